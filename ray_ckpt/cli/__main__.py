@@ -1,0 +1,3 @@
+from ray_ckpt.cli.main import main
+
+main()

@@ -1,0 +1,27 @@
+"""The ray-ckpt command. Each module that it names adds its own subcommands."""
+
+import sys
+
+import typer
+
+from ray_ckpt.errors import CheckpointError, ConfigError
+
+app = typer.Typer(
+    help="Snapshot warm inference replicas and restore them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _group() -> None:
+    """Keeps subcommands as subcommands, however few there are."""
+
+
+def main() -> None:
+    try:
+        app()
+    except CheckpointError as error:
+        print(f"ray-ckpt: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,1 @@
+"""The lifecycle of a replica, and what runs inside the sandbox."""

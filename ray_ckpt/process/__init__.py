@@ -1,0 +1,1 @@
+"""The sandbox, CRIU and the process image."""

@@ -1,0 +1,1 @@
+"""Ray Serve: the decorator, its shell and autoscaling."""

@@ -1,0 +1,1 @@
+"""What a snapshot is, and when it may be used."""

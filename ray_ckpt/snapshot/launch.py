@@ -1,0 +1,35 @@
+"""How a replica would be started now, on this node."""
+
+import msgspec
+
+# Inside the sandbox, on its private /dev/shm.
+RUN_DIR = "/dev/shm/.ray-ckpt"
+ROOTS_DIR = f"{RUN_DIR}/roots"
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """All paths are the host's."""
+
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    sys_path: list[str]  # where the engine's imports would be found
+    # Folders whose place changes from launch to launch, such as Ray's runtime environments.
+    # The sandbox sees each at ROOTS_DIR/<its name>, so that a snapshot holds no changing path.
+    roots: dict[str, str] = {}
+
+    def inside(self, text: str) -> str:
+        """`text` with every path under a root changed to where the sandbox sees it."""
+        for name, folder in self.roots.items():
+            text = text.replace(f"{folder}/", f"{ROOTS_DIR}/{name}/")
+            if text.endswith(folder):
+                text = f"{text.removesuffix(folder)}{ROOTS_DIR}/{name}"
+        return text
+
+    def outside(self, path: str) -> str:
+        """Where this node keeps what the sandbox sees at `path`."""
+        if path.startswith(f"{ROOTS_DIR}/"):
+            name, slash, rest = path.removeprefix(f"{ROOTS_DIR}/").partition("/")
+            if name in self.roots:
+                return self.roots[name] + slash + rest
+        return path

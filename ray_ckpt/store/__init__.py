@@ -1,0 +1,1 @@
+"""Where snapshots are kept: the node cache and the fsspec store."""

@@ -1,0 +1,30 @@
+"""Where the time of a start went."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Phases:
+    """Seconds by phase. A name with a dot is part of a phase, or ran beside the others."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+        self._seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(name, time.perf_counter() - began)
+
+    def add(self, name: str, seconds: float) -> None:
+        self._seconds[name] = self._seconds.get(name, 0.0) + seconds
+
+    def report(self) -> dict[str, float]:
+        """The phases, the time that they leave unexplained ("other"), and the "total"."""
+        total, seconds = time.perf_counter() - self._began, dict(self._seconds)
+        counted = sum(value for name, value in seconds.items() if "." not in name)
+        return {**seconds, "other": max(total - counted, 0.0), "total": total}

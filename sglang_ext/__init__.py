@@ -1,0 +1,1 @@
+"""SGLang from a snapshot: the launcher, its plugin and a Ray Serve deployment."""

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+
+TOOLS = Path(__file__).parent.parent / ".tools"
+
+
+def pytest_configure(config):
+    if not os.environ.get("LOOPBACK_ONLY"):
+        raise pytest.UsageError("Run the tests as: scripts/loopback.py .venv/bin/pytest")
+    if (TOOLS / "criu/bin/criu").exists():
+        os.environ.setdefault("RAY_CKPT_CRIU", str(TOOLS / "criu/bin/criu"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not os.path.exists("/dev/nvidiactl"):
+        pytest.skip("needs a real NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def own_store_and_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_CKPT_STORE", str(tmp_path / "store"))
+    monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("RAY_CKPT_MODE", raising=False)
+    monkeypatch.delenv("RAY_CKPT_KEY", raising=False)
