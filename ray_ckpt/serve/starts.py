@@ -1,18 +1,24 @@
-"""What a replica tells the autoscaling policy about its start."""
+"""What a replica tells the autoscaling policy about its start and its use."""
 
 from ray_ckpt.engine.info import CheckpointInfo
 
 START_SECONDS = "ray_ckpt_start_s"
-RESTORED = "ray_ckpt_restored"
+CAPTURED = "ray_ckpt_captured"
+REQUESTS = "ray_ckpt_requests"
 
 _stats: dict[str, float] = {}  # a replica has a process to itself
 
 
 def report_start(info: CheckpointInfo, seconds: float) -> None:
     """Record how this replica came up, and how long its constructor took."""
-    _stats.update({START_SECONDS: float(seconds), RESTORED: float(info.origin == "restored")})
+    _stats.update({START_SECONDS: float(seconds), CAPTURED: float(info.origin == "captured")})
+
+
+def report_request() -> None:
+    """Count a request. Serve only samples ongoing requests, and so misses short ones."""
+    _stats[REQUESTS] = _stats.get(REQUESTS, 0.0) + 1
 
 
 def autoscaling_stats() -> dict[str, float]:
-    """The entries to merge into `record_autoscaling_stats`; none before `report_start`."""
+    """The entries to merge into `record_autoscaling_stats`."""
     return dict(_stats)

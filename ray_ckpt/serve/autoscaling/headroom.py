@@ -1,0 +1,71 @@
+"""Keep enough spare capacity to last until the next replica is up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ray_ckpt.serve.autoscaling.policy import Policy, Setting
+
+if TYPE_CHECKING:
+    from ray.serve.config import AutoscalingContext
+
+SHORTEST_MEMORY_S = 10.0  # over less, growth cannot be told from chance
+
+
+class Trend:
+    """Level, growth and scatter of a signal, by double exponential smoothing."""
+
+    def __init__(self) -> None:
+        self.level = self.growth = self.variance = 0.0
+        self._once = self._twice = 0.0
+        self._updated: float | None = None
+
+    def add(self, value: float, now: float, memory_s: float) -> None:
+        if self._updated is None:
+            self._once = self._twice = self.level = value
+        else:
+            weight = -math.expm1(-max(now - self._updated, 0) / memory_s)
+            self.variance += weight * ((value - self.level) ** 2 - self.variance)
+            self._once += weight * (value - self._once)
+            self._twice += weight * (self._once - self._twice)
+            self.level = max(2 * self._once - self._twice, 0)
+            self.growth = (self._once - self._twice) / memory_s
+        self._updated = now
+
+
+class HeadroomPolicy(Policy):
+    """Provide for the load that is forecast one start from now, and for its chance peaks."""
+
+    SETTINGS: ClassVar[Mapping[str, Setting]] = {
+        "queue_risk": Setting(0.01, 1e-6, 0.5, "the share of requests that may have to queue")
+    }
+
+    def __init__(self, /, **settings: object) -> None:
+        super().__init__(**settings)
+        # Half the risk: a queue outlasts the peak that caused it.
+        self._deviations = NormalDist().inv_cdf(1 - self.settings["queue_risk"] / 2)
+        self._trend = Trend()
+
+    def decide(self, ctx: AutoscalingContext, now: float, arrived: int) -> int:
+        config: Any = ctx.config
+        lead_s = self.start_times.seconds + self.lag(ctx)
+        memory_s = max(lead_s, SHORTEST_MEMORY_S)
+        trend = self._trend
+        trend.add(ctx.total_num_requests, now, memory_s)
+
+        forecast = trend.level + max(trend.growth, 0) * lead_s
+        # Square-root staffing. Independent arrivals have a variance equal to their mean and bursts
+        # have more; the last term is for the long upper tail of small counts.
+        spread = math.sqrt(max(forecast, trend.variance))
+        slots = forecast + self._deviations * spread + self._deviations**2 / 6
+        needed = math.ceil(max(slots / config.target_ongoing_requests, self.load(ctx)))
+        if self.overflowing(ctx, now):
+            needed = max(needed, ctx.current_num_replicas + 1)
+
+        needed = min(needed, ctx.capacity_adjusted_max_replicas)
+        # The forecast wanders within its memory, so a shorter wait would follow noise.
+        idle_s = 3 * memory_s
+        return self.keep(needed, now, idle_s, idle_s)

@@ -1,0 +1,128 @@
+"""What the policies share: checked settings, start times, and never raising in the controller."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ray_ckpt.serve.autoscaling.start_times import StartTimes
+
+if TYPE_CHECKING:
+    from ray.serve.config import AutoscalingContext
+
+LOGGER = "ray.serve"  # the one that reaches the controller's log
+
+
+class Setting:
+    def __init__(self, default: float, low: float, high: float, meaning: str) -> None:
+        self.default, self.low, self.high, self.meaning = default, low, high, meaning
+
+    def allows(self, value: object) -> bool:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        return self.low <= value <= self.high
+
+
+class Policy:
+    """Subclasses name their SETTINGS and implement `decide`."""
+
+    SETTINGS: ClassVar[Mapping[str, Setting]] = {}
+
+    def __init__(self, /, **settings: object) -> None:
+        # An exception here would stall the controller's loop for every application.
+        for problem in self.problems(settings):
+            logging.getLogger(LOGGER).error("%s The policy ignores it.", problem)
+        self.settings: dict[str, float] = {}
+        for name, setting in self.SETTINGS.items():
+            value: Any = settings.get(name)
+            self.settings[name] = value if setting.allows(value) else setting.default
+        self.start_times = StartTimes()
+        self._logged: set[str] = set()
+        self._needed: list[float] = []  # when the first, second, ... replica was last needed
+        self._changed = -math.inf  # when the number of running replicas last changed
+        self._count = 0
+
+    @classmethod
+    def problems(cls, settings: Mapping[str, object]) -> list[str]:
+        """A sentence for each wrong setting."""
+        found = []
+        for name, value in settings.items():
+            setting = cls.SETTINGS.get(name)
+            if setting is None:
+                known = ", ".join(cls.SETTINGS)
+                found.append(f"{cls.__name__} has no setting {name!r}. Use: {known}.")
+            elif not setting.allows(value):
+                found.append(
+                    f"{name} is {value!r}. Give a number from {setting.low:g} to "
+                    f"{setting.high:g}: {setting.meaning}."
+                )
+        return found
+
+    def __call__(self, ctx: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        try:
+            return self._tick(ctx), {}
+        except Exception as error:
+            if self._first_time(type(error).__name__):
+                logging.getLogger(LOGGER).exception(
+                    "%s failed. It adds replicas as needed, and removes none.", type(self).__name__
+                )
+        try:
+            return max(ctx.target_num_replicas, math.ceil(self.load(ctx))), {}
+        except Exception:
+            return ctx.target_num_replicas, {}
+
+    def _tick(self, ctx: AutoscalingContext) -> int:
+        now = time.time() if ctx.current_time is None else ctx.current_time
+        config: Any = ctx.config
+        if config.upscale_delay_s > 0 and self._first_time("delay"):
+            logging.getLogger(LOGGER).warning(
+                "Serve holds back each scale-up of %s for %g s. Set upscale_delay_s to 0.",
+                ctx.deployment_name,
+                config.upscale_delay_s,
+            )
+        arrived = self.start_times.update(ctx, now)
+        if ctx.current_num_replicas != self._count:
+            self._count, self._changed = ctx.current_num_replicas, now
+        # A replica's idle time begins when it is up, so a start is never abandoned.
+        target = ctx.target_num_replicas
+        self._needed = self._needed[:target] + [now] * (target - len(self._needed))
+        if ctx.current_num_replicas < target:
+            self._needed[self._count : target] = [now] * (target - self._count)
+        return self.decide(ctx, now, arrived)
+
+    def decide(self, ctx: AutoscalingContext, now: float, arrived: int) -> int:
+        raise NotImplementedError
+
+    def load(self, ctx: AutoscalingContext) -> float:
+        """Running and queued requests, in replicas."""
+        config: Any = ctx.config
+        return float(ctx.total_num_requests / config.target_ongoing_requests)
+
+    def overflowing(self, ctx: AutoscalingContext, now: float) -> bool:
+        """Whether requests queue for the replicas that run now, whatever the target says."""
+        return now - self._changed > self.lag(ctx) and ctx.total_queued_requests >= 1
+
+    def lag(self, ctx: AutoscalingContext) -> float:
+        """The age of the oldest sample in Serve's request counts."""
+        config: Any = ctx.config
+        return float(config.look_back_period_s + config.metrics_interval_s)
+
+    def keep(self, needed: int, now: float, idle_s: float, last_idle_s: float) -> int:
+        """`needed` replicas, and any that were needed within `idle_s` (the last: `last_idle_s`)."""
+        count = len(self._needed)
+        if needed > count:
+            return needed
+        self._needed[:needed] = [now] * needed
+        while count > needed:
+            if now - self._needed[count - 1] < (idle_s if count > 1 else last_idle_s):
+                break
+            count -= 1
+        return count
+
+    def _first_time(self, topic: str) -> bool:
+        first = topic not in self._logged
+        self._logged.add(topic)
+        return first

@@ -1,0 +1,1 @@
+"""Replays a trace of requests against real autoscaling policies, on a simulated clock."""

@@ -1,0 +1,55 @@
+"""What goes into a simulation, and what comes out."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+
+class Request(NamedTuple):
+    arrival: float  # seconds from the beginning
+    duration: float  # seconds that it runs for, once it has a slot
+
+
+class Service(msgspec.Struct, frozen=True, kw_only=True):
+    """How long a request takes."""
+
+    base_s: float = 0.05
+    context_tokens_per_s: float = 20_000
+    generated_token_s: float = 0.02
+
+    def duration(self, context_tokens: float, generated_tokens: float) -> float:
+        reading = context_tokens / self.context_tokens_per_s
+        return self.base_s + reading + generated_tokens * self.generated_token_s
+
+
+class Replicas(msgspec.Struct, frozen=True, kw_only=True):
+    """How replicas behave."""
+
+    slots: int = 8  # max_ongoing_requests
+    start_s: float = 2.0  # the constructor: a restore or a cold start
+    ray_start_s: float = 2.0
+    drain_poll_s: float = 2.0  # graceful_shutdown_wait_loop_s
+
+
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
+    gpu_seconds: float  # from each decision to start a replica until it has drained
+    starts: int  # not counting the initial replicas
+    waits: list[float]  # of each request, in order of arrival
+    paid: list[tuple[float, int]]  # the number of replicas paid for, at each change
+
+    def summary(self) -> dict[str, float]:
+        waits = sorted(self.waits)
+        return {
+            "gpu_seconds": round(self.gpu_seconds, 1),
+            "wait_p50_s": round(_percentile(waits, 0.5), 3),
+            "wait_p99_s": round(_percentile(waits, 0.99), 3),
+            "wait_mean_s": round(sum(waits) / len(waits), 3),
+            "queued_share": round(sum(wait > 0 for wait in waits) / len(waits), 5),
+            "starts": self.starts,
+        }
+
+
+def _percentile(ordered: Sequence[float], share: float) -> float:
+    return ordered[math.ceil(share * len(ordered)) - 1]

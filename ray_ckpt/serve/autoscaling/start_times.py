@@ -1,0 +1,79 @@
+"""How long the next replica will take, judged by the last few."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import TYPE_CHECKING
+
+from ray_ckpt.serve.starts import CAPTURED, START_SECONDS
+
+if TYPE_CHECKING:
+    from ray.serve.config import AutoscalingContext
+
+RAY_START_S = 2.0  # worker start and imports, which come before a replica's own clock
+UNKNOWN_START_S = 60.0  # assume a cold start until there is evidence
+REMEMBERED = 4
+
+
+def reported(ctx: AutoscalingContext, name: str) -> dict[object, float]:
+    """The latest sane value of a custom metric from each replica that has one."""
+    by_replica = (ctx.raw_metrics or {}).get(name, {})
+    latest = {replica: series[-1].value for replica, series in by_replica.items() if series}
+    return {replica: value for replica, value in latest.items() if 0 <= value < math.inf}
+
+
+class _Start:
+    def __init__(self, replica: object, observed: float | None) -> None:
+        self.replica = replica
+        self.observed = observed  # from our decision to running; None if we did not ask for it
+        self.reported: float | None = None
+        self.captured = False
+
+    @property
+    def seconds(self) -> float | None:
+        if self.reported is None:
+            return self.observed
+        if self.observed is None:
+            return self.reported + RAY_START_S
+        return max(self.observed, self.reported)
+
+
+class StartTimes:
+    def __init__(self) -> None:
+        self.seconds = UNKNOWN_START_S
+        self._starts: deque[_Start] = deque(maxlen=REMEMBERED)
+        self._running: set[object] = set()
+        self._asked: list[float] = []  # when each replica that is still starting was asked for
+        self._updated = math.inf
+
+    def update(self, ctx: AutoscalingContext, now: float) -> int:
+        """Take in one tick. Returns the number of replicas that came up since the last one."""
+        new = [replica for replica in ctx.running_replicas if replica not in self._running]
+        self._running = set(ctx.running_replicas)
+        starting = max(ctx.target_num_replicas - ctx.current_num_replicas, 0)
+        # Serve leaves zero without calling the policy, so its record of the decision is needed.
+        decided = ctx.last_scale_up_time
+        if decided is not None and decided >= self._updated:
+            self._asked += [decided] * (starting + len(new) - len(self._asked))
+        for replica in new:
+            self._starts.append(_Start(replica, now - self._asked.pop(0) if self._asked else None))
+        del self._asked[starting:]
+        self._updated = now
+
+        if any(s.reported is None and s.replica in self._running for s in self._starts) or new:
+            seconds, captured = reported(ctx, START_SECONDS), reported(ctx, CAPTURED)
+            for start in self._starts:
+                if start.replica in seconds:
+                    start.reported = seconds[start.replica]
+                    start.captured = bool(captured.get(start.replica))
+            self._estimate()
+        return len(new)
+
+    def _estimate(self) -> None:
+        """One slow start counts at once; trust returns as quick ones outnumber it."""
+        known = [(start.seconds, start.captured) for start in self._starts if start.seconds]
+        if known:
+            # A capture is slow once, and says nothing about the starts that follow it.
+            recent = [seconds for seconds, captured in known[:-1] if not captured] + [known[-1][0]]
+            self.seconds = max(recent[-1], sum(recent) / len(recent))
