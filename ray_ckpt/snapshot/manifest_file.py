@@ -1,0 +1,132 @@
+"""The manifest as it is stored: a header line, a public part in JSON, and an opaque part.
+
+docs/storage.md describes the layout. A store may hold anything, so reading trusts nothing.
+"""
+
+import hashlib
+import re
+
+import msgspec
+from msgspec.structs import replace
+
+from ray_ckpt.errors import Damaged, Unsupported
+from ray_ckpt.snapshot.manifest import FORMAT, Blob, Manifest
+
+MAX_BYTES = 64 << 20
+MAX_BLOBS = 65536
+MAX_BLOB_SIZE = 1 << 40
+MAX_CHUNK_SIZE = 1 << 30
+MAX_FIELDS = 4096  # of `identity`, and of `facts`
+_YEAR_9999 = 253_370_764_800
+
+KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
+ID = re.compile(r"[0-9]{8}t[0-9]{6}-[0-9a-f]{12}")
+BLOB_NAME = re.compile(r"[a-z0-9-]{1,128}")
+_FORMAT = re.compile(rb"ray-ckpt ([0-9]{1,6}) ")
+_HEADER = re.compile(rb"ray-ckpt 1 (plain|sealed) ([0-9]{1,15}) ([0-9]{1,15}) ([0-9a-f]{64})\n")
+
+
+class Parts(msgspec.Struct, frozen=True):
+    sealed: bool
+    public: bytes
+    opaque: bytes
+
+
+class _Count(msgspec.Struct):
+    blobs: list[msgspec.Raw]
+
+
+def encode(manifest: Manifest) -> bytes:
+    """An unsealed manifest file."""
+    return join(Parts(False, public_part(manifest), bytes(manifest.state)))
+
+
+def decode(data: bytes) -> Manifest:
+    """Read a manifest file. Of a sealed one this gives only the outline, unauthenticated."""
+    parts = split(data)
+    try:
+        _require(
+            len(msgspec.json.decode(parts.public, type=_Count).blobs) <= MAX_BLOBS,
+            f"lists more than {MAX_BLOBS} blobs",
+        )
+        manifest = msgspec.json.decode(parts.public, type=Manifest)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Damaged(f"the manifest cannot be read ({str(error)[:200]})") from None
+    _check(manifest, parts.sealed)
+    return replace(manifest, state=msgspec.Raw(b"" if parts.sealed else parts.opaque))
+
+
+def public_part(manifest: Manifest) -> bytes:
+    return msgspec.json.encode(replace(manifest, state=msgspec.Raw(b"null")))
+
+
+def outline(manifest: Manifest) -> Manifest:
+    """What a sealed manifest shows without the key: enough to list and delete the snapshot."""
+    blobs = tuple(replace(blob, checksums=b"") for blob in manifest.blobs)
+    return replace(manifest, identity={}, inputs_digest="", facts={}, blobs=blobs)
+
+
+def join(parts: Parts) -> bytes:
+    body = parts.public + parts.opaque
+    kind = "sealed" if parts.sealed else "plain"
+    digest = hashlib.sha256(body).hexdigest()
+    header = f"ray-ckpt {FORMAT} {kind} {len(parts.public)} {len(parts.opaque)} {digest}\n"
+    return header.encode() + body
+
+
+def split(data: bytes) -> Parts:
+    header = _header(data)
+    _require(len(data) == stated_size(data), "is not as long as its header says")
+    digest = hashlib.sha256(memoryview(data)[header.end() :]).hexdigest()
+    _require(digest.encode() == header[4], "does not match its checksum")
+    middle = header.end() + int(header[2])
+    return Parts(header[1] == b"sealed", data[header.end() : middle], data[middle:])
+
+
+def is_sealed(data: bytes) -> bool:
+    return _header(data)[1] == b"sealed"
+
+
+def stated_size(start: bytes) -> int:
+    """The whole file's size, from its first 128 bytes, so that an oversized one is never read."""
+    header = _header(start)
+    size = header.end() + int(header[2]) + int(header[3])
+    _require(size <= MAX_BYTES, f"has {size} bytes, and the limit is {MAX_BYTES}")
+    return size
+
+
+def _header(data: bytes) -> re.Match[bytes]:
+    if (version := _FORMAT.match(data)) and int(version[1]) > FORMAT:
+        raise Unsupported(
+            f"it has format {int(version[1])}, and this release reads {FORMAT}: upgrade ray-ckpt"
+        )
+    if not (header := _HEADER.match(data)):
+        raise Damaged("the manifest has no valid header")
+    return header
+
+
+def _check(manifest: Manifest, sealed: bool) -> None:
+    _require(manifest.format == FORMAT, "states two different formats")
+    _require(KEY.fullmatch(manifest.key) and ID.fullmatch(manifest.id), "has an invalid key or id")
+    _require(0 <= manifest.created < _YEAR_9999, "has an invalid time")
+    fields = max(len(manifest.identity), len(manifest.facts))
+    _require(fields <= MAX_FIELDS, f"has more than {MAX_FIELDS} identity parts or facts")
+    names = {blob.name for blob in manifest.blobs}
+    _require(len(names) == len(manifest.blobs), "lists a blob twice")
+    for blob in manifest.blobs:
+        if not _is_sound(blob, sealed):
+            raise Damaged(f"the manifest's entry for the blob {blob.name[:128]!r} is invalid")
+
+
+def _is_sound(blob: Blob, sealed: bool) -> bool:
+    return (
+        BLOB_NAME.fullmatch(blob.name) is not None
+        and 0 <= blob.size <= MAX_BLOB_SIZE
+        and 0 < blob.chunk_size <= MAX_CHUNK_SIZE
+        and len(blob.checksums) == (0 if sealed else -(-blob.size // blob.chunk_size) * 8)
+    )
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Damaged(f"the manifest {otherwise}")

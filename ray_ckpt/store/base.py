@@ -1,0 +1,166 @@
+"""What the lifecycle holds: a snapshot to read, a draft to write, an upload to wait for."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+
+from ray_ckpt.errors import Damaged, NotCapturable, StoreError
+from ray_ckpt.snapshot import manifest_file
+from ray_ckpt.snapshot.manifest import Blob, Manifest
+from ray_ckpt.store import layout, private
+from ray_ckpt.store.folder import Folder, Limbo
+
+
+class Snapshot(ABC):
+    manifest: Manifest
+    tier: str  # "ram", "disk" or "store"
+
+    @abstractmethod
+    def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
+        """See BlobSource."""
+
+    @abstractmethod
+    def prefetch(self) -> None:
+        """Start to bring every blob to this node, and return at once."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """A reader found damage: let no one read these bytes again. Never raises."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End its use. Descriptors that fetch gave stay valid."""
+
+
+class FolderSnapshot(Snapshot):
+    """A whole snapshot in a folder of this node, read in place."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        tier: str,
+        folder: Folder,
+        limbo: Limbo,
+        on_damage: Callable[[], None],
+    ) -> None:
+        self.manifest, self.tier = manifest, tier
+        self._folder, self._limbo, self._on_damage = folder, limbo, on_damage
+        self._mutex = threading.Lock()
+
+    def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
+        for blob in blobs:
+            with self._mutex, private.translated(self._folder.path):
+                if self._folder.fd < 0:
+                    raise StoreError("The snapshot was closed while it was being read.")
+                fd = self._folder.open_blob(blob)
+            yield blob, fd
+
+    def prefetch(self) -> None:
+        """Everything is here already."""
+
+    def discard(self) -> None:
+        self._on_damage()
+
+    def close(self) -> None:
+        with self._mutex:
+            self._folder.close()
+        self._limbo.sweep()
+
+    def __del__(self) -> None:
+        self._folder.close()
+
+
+class Upload:
+    """Publishing, which may go on in the background."""
+
+    def __init__(self, work: Callable[[], None], *, background: bool) -> None:
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        if background:
+            threading.Thread(target=self._run, args=[work], name="upload", daemon=True).start()
+        else:
+            self._run(work)
+
+    def wait(self) -> None:
+        self._done.wait()
+        if isinstance(self._error, StoreError):
+            raise self._error
+        if self._error is not None:
+            raise StoreError(f"The snapshot was not stored. {self._error}") from self._error
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._done.set()
+
+
+class Draft(ABC):
+    """A snapshot being written. If its writer dies, the next user of the place removes it."""
+
+    def __init__(self, key: str, snapshot_id: str, tier: str, folder: Folder, limbo: Limbo) -> None:
+        self.key, self.id = key, snapshot_id
+        self.scratch = os.path.join(folder.path, "scratch")
+        self._tier, self._folder, self._limbo = tier, folder, limbo
+        self._manifest: Manifest | None = None
+        self._upload: Upload | None = None
+        try:
+            os.mkdir(self.scratch, 0o700)
+        except OSError:
+            self._drop()
+            raise
+
+    def create(self, name: str) -> int:
+        """See BlobSink."""
+        with private.translated(self._folder.path):
+            return private.create(layout.blob_file(name), self._folder.fd)
+
+    def finish(self, manifest: Manifest) -> Snapshot:
+        """The draft as a snapshot that only we can see."""
+        import shutil
+
+        if (manifest.key, manifest.id) != (self.key, self.id):
+            raise ValueError("The manifest must carry the draft's key and id.")
+        try:
+            manifest_file.decode(manifest_file.encode(manifest))
+        except (Damaged, UnicodeError) as error:
+            raise NotCapturable(f"No one could read this snapshot back: {error}.") from None
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        with private.translated(self._folder.path):
+            for blob in manifest.blobs:
+                os.close(self._folder.open_blob(blob))
+            listed = {layout.blob_file(blob.name) for blob in manifest.blobs}
+            for name in os.listdir(self._folder.path):
+                if name.endswith(".blob") and name not in listed:
+                    self._folder.unlink(name)
+            folder = Folder(self._folder.path)
+        self._manifest = manifest
+        return FolderSnapshot(manifest, self._tier, folder, self._limbo, self.abort)
+
+    def publish(self) -> Upload:
+        """Offer the snapshot to everyone, unless the store has one that can stand in for it."""
+        if self._upload is None:
+            if self._manifest is None:
+                raise StoreError("Only a finished draft can be published.")
+            self._upload = self._publish(self._manifest)
+        return self._upload
+
+    def abort(self) -> None:
+        """Does nothing after publish."""
+        if self._upload is None:
+            self._manifest = None
+            self._drop()
+
+    @abstractmethod
+    def _publish(self, manifest: Manifest) -> Upload: ...
+
+    def _drop(self) -> None:
+        if self._folder.fd >= 0:
+            self._folder.close()
+            try:
+                self._limbo.take(self._folder.path)
+            except OSError:
+                self._limbo.sweep()

@@ -1,0 +1,85 @@
+"""A store on a mounted file system."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from ray_ckpt.errors import StoreError
+from ray_ckpt.store import private
+from ray_ckpt.store.files import PIECE, FileInfo
+from ray_ckpt.store.folder import Limbo
+from ray_ckpt.store.location import Location
+
+
+class LocalFiles:
+    streams = 8
+    span = 16 * PIECE
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.limbo = Limbo(location.url)
+
+    def path(self, relative: str) -> str:
+        return os.path.join(self.location.url, relative)
+
+    def names(self, folder: str) -> list[str]:
+        with suppress(FileNotFoundError), self._errors():
+            if not (folder and os.path.isfile(self.path(folder))):
+                return os.listdir(self.path(folder))
+        return []
+
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        found = {}
+        for name in self.names(folder):
+            with suppress(FileNotFoundError), self._errors():
+                status = os.stat(self.path(f"{folder}/{name}"))
+                found[name] = FileInfo(status.st_size, status.st_mtime)
+        return found
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        with self._errors(), open(private.open_plain(self.path(path)), "rb") as file:
+            file.seek(start)
+            return file.read(max(min(end, os.fstat(file.fileno()).st_size) - start, 0))
+
+    def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
+        buffer = memoryview(bytearray(PIECE))
+        with self._errors(), open(private.open_plain(self.path(path)), "rb") as file:
+            file.seek(start)
+            for offset in range(start, end, PIECE):
+                yield buffer[: file.readinto(buffer[: min(PIECE, end - offset)])]
+
+    def put(self, path: str, data: bytes) -> None:
+        with self._errors():
+            private.write_file(self._prepare(path), data)
+
+    def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+        self.delete(path)
+        with self._errors(), open(private.create(self._prepare(path)), "wb") as file:
+            file.writelines(pieces)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError), self._errors():
+            os.unlink(self.path(path))
+
+    def delete_folder(self, folder: str) -> None:
+        with self._errors():
+            self.limbo.take(self.path(folder))
+        with suppress(OSError):
+            os.rmdir(os.path.dirname(self.path(folder)))
+
+    def _prepare(self, path: str) -> str:
+        folder = os.path.dirname(self.path(path))
+        try:
+            private.make_folder(folder)
+        except FileNotFoundError:  # someone removed the key's folder while it was empty
+            private.make_folder(folder)
+        return self.path(path)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise StoreError(str(private.translate(error, f"the store {self.location}"))) from error

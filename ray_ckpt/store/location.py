@@ -1,0 +1,46 @@
+"""A store's URL, understood without importing fsspec."""
+
+import os
+import re
+
+import msgspec
+
+from ray_ckpt.errors import ConfigError
+
+_URL = re.compile(r"((?:[A-Za-z][A-Za-z0-9+._-]*::)*[A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
+_EXAMPLES = "Use a folder such as /srv/snapshots, or a URL such as s3://bucket/snapshots."
+
+
+class Location(msgspec.Struct, frozen=True):
+    url: str  # an absolute path, if local
+    is_local: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Location":
+        if not text.strip() or "\0" in text:
+            raise ConfigError(f"The store is {text!r}. {_EXAMPLES}")
+        match = _URL.fullmatch(text.strip())
+        if match is None:
+            if text.startswith("file:/"):
+                return cls._local(text.removeprefix("file:"))
+            if "://" in text or re.match(r"(s3a?|gc?s|az|abfss?|https?)(:|//)", text):
+                raise ConfigError(f"The store {_hide(text)!r} is not a valid URL. {_EXAMPLES}")
+            return cls._local(text)
+        scheme, rest = match[1].lower(), match[2]
+        if not rest.strip("/"):
+            raise ConfigError(f"The store {text!r} names no bucket or folder. {_EXAMPLES}")
+        if scheme in ("file", "local"):
+            return cls._local(rest.removeprefix("localhost") if rest[:10] == "localhost/" else rest)
+        return cls(f"{scheme}://{rest.rstrip('/')}", False)
+
+    @classmethod
+    def _local(cls, path: str) -> "Location":
+        return cls(os.path.abspath(os.path.expanduser(path)), True)
+
+    def __str__(self) -> str:
+        return self.url if self.is_local else _hide(self.url)
+
+
+def _hide(url: str) -> str:
+    """Without a password or a signed query, which must not reach a log."""
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", url).partition("?")[0]

@@ -1,0 +1,55 @@
+"""What this node remembers for a while, such as a failure that may be its own."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+
+import msgspec
+
+from ray_ckpt import settings
+from ray_ckpt.errors import StoreError
+from ray_ckpt.store import private
+
+
+class _Note(msgspec.Struct):
+    reason: str
+    since: float
+    seconds: float
+
+
+def remember(topic: str, reason: str, seconds: float) -> None:
+    """Never raises: a node that cannot remember only tries again sooner."""
+    note = _Note(reason.encode(errors="backslashreplace").decode(), time.time(), seconds)
+    with suppress(OSError, StoreError):
+        path = _path(topic)
+        folder = os.path.dirname(path)
+        private.make_folder(folder)
+        private.write_file(path, msgspec.msgpack.encode(note))
+        for name in os.listdir(folder):
+            if "." not in name and _read(os.path.join(folder, name)) is None:
+                os.unlink(os.path.join(folder, name))
+
+
+def recall(topic: str) -> str | None:
+    try:
+        return _read(_path(topic))
+    except StoreError:
+        return None
+
+
+def _path(topic: str) -> str:
+    cache = settings.cache_dir()
+    private.check_cache(cache)
+    name = hashlib.sha256(topic.encode(errors="backslashreplace")).hexdigest()[:32]
+    return os.path.join(cache, "memory", name)
+
+
+def _read(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            note = msgspec.msgpack.decode(file.read(), type=_Note)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    # A clock that was set back must not make a note last longer.
+    return note.reason if abs(time.time() - note.since) < note.seconds else None
