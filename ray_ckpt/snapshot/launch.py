@@ -17,6 +17,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     # Folders whose place changes from launch to launch, such as Ray's runtime environments.
     # The sandbox sees each at ROOTS_DIR/<its name>, so that a snapshot holds no changing path.
     roots: dict[str, str] = {}
+    host_ports: list[int] = []  # TCP ports of the host's loopback that a private network reaches
 
     def inside(self, text: str) -> str:
         """`text` with every path under a root changed to where the sandbox sees it."""

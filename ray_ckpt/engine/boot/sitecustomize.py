@@ -1,0 +1,35 @@
+"""Runs first in every Python process of an engine: its folder leads PYTHONPATH there."""
+
+import os
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    if sys.version_info >= (3, 11) and "RAY_CKPT_RUN_DIR" in os.environ:
+        # This interpreter may be another than the one that ray-ckpt is installed in.
+        sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
+        try:
+            __import__("ray_ckpt")
+        finally:
+            del sys.path[0]
+        from ray_ckpt.engine import agent
+
+        agent.start()
+        from ray_ckpt.process import recorder
+
+        recorder.start()
+
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)  # the one that we hide
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    _start()

@@ -1,0 +1,1 @@
+"""The sandbox's first process: all the code that runs with privileges. Standard library only."""
