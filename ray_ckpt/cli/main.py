@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from ray_ckpt.cli import simulate
 from ray_ckpt.errors import CheckpointError, ConfigError
 
 app = typer.Typer(
@@ -17,6 +18,9 @@ app = typer.Typer(
 @app.callback()
 def _group() -> None:
     """Keeps subcommands as subcommands, however few there are."""
+
+
+simulate.register(app)
 
 
 def main() -> None:

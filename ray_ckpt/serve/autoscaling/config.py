@@ -22,7 +22,7 @@ def restore_aware_config(
     *,
     max_replicas: int,
     target_ongoing_requests: float = 5,
-    wait_cost: float = 1.0,
+    wait_cost: float = 0.1,
     min_replicas: int = 0,
     initial_replicas: int | None = None,
 ) -> AutoscalingConfig:

@@ -49,23 +49,22 @@ class HeadroomPolicy(Policy):
         self._deviations = NormalDist().inv_cdf(1 - self.settings["queue_risk"] / 2)
         self._trend = Trend()
 
-    def decide(self, ctx: AutoscalingContext, now: float, arrived: int) -> int:
+    def needed(self, ctx: AutoscalingContext, now: float) -> int:
         config: Any = ctx.config
         lead_s = self.start_times.seconds + self.lag(ctx)
-        memory_s = max(lead_s, SHORTEST_MEMORY_S)
         trend = self._trend
-        trend.add(ctx.total_num_requests, now, memory_s)
+        trend.add(ctx.total_num_requests, now, self._memory_s())
 
         forecast = trend.level + max(trend.growth, 0) * lead_s
         # Square-root staffing. Independent arrivals have a variance equal to their mean and bursts
         # have more; the last term is for the long upper tail of small counts.
         spread = math.sqrt(max(forecast, trend.variance))
         slots = forecast + self._deviations * spread + self._deviations**2 / 6
-        needed = math.ceil(max(slots / config.target_ongoing_requests, self.load(ctx)))
-        if self.overflowing(ctx, now):
-            needed = max(needed, ctx.current_num_replicas + 1)
+        return max(math.ceil(slots / config.target_ongoing_requests), self.demand(ctx, now))
 
-        needed = min(needed, ctx.capacity_adjusted_max_replicas)
-        # The forecast wanders within its memory, so a shorter wait would follow noise.
-        idle_s = 3 * memory_s
-        return self.keep(needed, now, idle_s, idle_s)
+    def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
+        # The forecast wanders within its memory, so a shorter time would follow noise.
+        return 3 * self._memory_s()
+
+    def _memory_s(self) -> float:
+        return max(self.start_times.seconds, SHORTEST_MEMORY_S)

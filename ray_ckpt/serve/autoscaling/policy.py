@@ -27,7 +27,7 @@ class Setting:
 
 
 class Policy:
-    """Subclasses name their SETTINGS and implement `decide`."""
+    """Subclasses name their SETTINGS and implement `needed` and `idle_s`."""
 
     SETTINGS: ClassVar[Mapping[str, Setting]] = {}
 
@@ -41,7 +41,7 @@ class Policy:
             self.settings[name] = value if setting.allows(value) else setting.default
         self.start_times = StartTimes()
         self._logged: set[str] = set()
-        self._needed: list[float] = []  # when the first, second, ... replica was last needed
+        self._leases: list[float] = []  # until when to keep the first, second, ... replica
         self._changed = -math.inf  # when the number of running replicas last changed
         self._count = 0
 
@@ -83,18 +83,44 @@ class Policy:
                 ctx.deployment_name,
                 config.upscale_delay_s,
             )
-        arrived = self.start_times.update(ctx, now)
+        self._observe(ctx, now)
+
+        target, leases = ctx.target_num_replicas, self._leases
+        needed = min(self.needed(ctx, now), ctx.capacity_adjusted_max_replicas)
+        count, known = max(needed, target), len(leases)
+        leases[:] = leases[:count] + [now] * (count - known)
+        for index in range(count):
+            # Idle time begins when a replica is up, so a start is never abandoned.
+            if index < needed or index >= min(known, self._count):
+                leases[index] = max(leases[index], now + self.idle_s(ctx, now, index))
+        while count > needed and leases[count - 1] <= now:
+            count -= 1
+        return count
+
+    def _observe(self, ctx: AutoscalingContext, now: float) -> None:
+        before = self.start_times.seconds
+        self.start_times.update(ctx, now)
+        # Leases rest on the start time: the first restore ends the caution that came before it.
+        scale = self.start_times.seconds / before
+        if scale < 0.5:
+            self._leases.clear()
+        elif scale != 1:
+            self._leases = [now + max(lease - now, 0) * scale for lease in self._leases]
         if ctx.current_num_replicas != self._count:
             self._count, self._changed = ctx.current_num_replicas, now
-        # A replica's idle time begins when it is up, so a start is never abandoned.
-        target = ctx.target_num_replicas
-        self._needed = self._needed[:target] + [now] * (target - len(self._needed))
-        if ctx.current_num_replicas < target:
-            self._needed[self._count : target] = [now] * (target - self._count)
-        return self.decide(ctx, now, arrived)
 
-    def decide(self, ctx: AutoscalingContext, now: float, arrived: int) -> int:
+    def needed(self, ctx: AutoscalingContext, now: float) -> int:
+        """The number of replicas that there is a use for now."""
         raise NotImplementedError
+
+    def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
+        """How long to keep the replica that has `below` others under it, if its use ended now."""
+        raise NotImplementedError
+
+    def demand(self, ctx: AutoscalingContext, now: float) -> int:
+        """The replicas that would take every present request."""
+        more = ctx.current_num_replicas + 1 if self.overflowing(ctx, now) else 0
+        return max(math.ceil(self.load(ctx)), more)
 
     def load(self, ctx: AutoscalingContext) -> float:
         """Running and queued requests, in replicas."""
@@ -109,18 +135,6 @@ class Policy:
         """The age of the oldest sample in Serve's request counts."""
         config: Any = ctx.config
         return float(config.look_back_period_s + config.metrics_interval_s)
-
-    def keep(self, needed: int, now: float, idle_s: float, last_idle_s: float) -> int:
-        """`needed` replicas, and any that were needed within `idle_s` (the last: `last_idle_s`)."""
-        count = len(self._needed)
-        if needed > count:
-            return needed
-        self._needed[:needed] = [now] * needed
-        while count > needed:
-            if now - self._needed[count - 1] < (idle_s if count > 1 else last_idle_s):
-                break
-            count -= 1
-        return count
 
     def _first_time(self, topic: str) -> bool:
         first = topic not in self._logged

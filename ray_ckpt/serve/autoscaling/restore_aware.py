@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ray_ckpt.serve.autoscaling.policy import Policy, Setting
-from ray_ckpt.serve.autoscaling.start_times import REMEMBERED, reported
-from ray_ckpt.serve.starts import REQUESTS
+from ray_ckpt.serve.autoscaling.traffic import Traffic
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 LONGEST_IDLE_S = 3600.0
+LONGEST_WINDOW_S = 10.0  # for the rate of arrivals
 
 
 class RestoreAwarePolicy(Policy):
@@ -25,37 +24,58 @@ class RestoreAwarePolicy(Policy):
     """
 
     SETTINGS: ClassVar[Mapping[str, Setting]] = {
-        "wait_cost": Setting(1.0, 0, 1e6, "the GPU-seconds that a second of waiting is worth")
+        "wait_cost": Setting(0.1, 0, 1e6, "the GPU-seconds that a second of waiting is worth")
     }
 
     def __init__(self, /, **settings: object) -> None:
         super().__init__(**settings)
-        # The backlog that each recent replica found when it came up: the first, and the others.
-        self._first: deque[float] = deque(maxlen=REMEMBERED)
-        self._others: deque[float] = deque(maxlen=REMEMBERED)
-        self._requests: dict[object, float] = {}
+        self._traffic = Traffic()
 
-    def decide(self, ctx: AutoscalingContext, now: float, arrived: int) -> int:
-        running, target = ctx.current_num_replicas, ctx.target_num_replicas
-        if arrived == running > 0:
-            self._first.append(ctx.total_queued_requests / arrived)
-        elif arrived:
-            self._others.append(ctx.total_queued_requests / max(target - running + arrived, 1))
+    def needed(self, ctx: AutoscalingContext, now: float) -> int:
+        self._traffic.update(ctx, now, min(self.start_times.seconds, LONGEST_WINDOW_S))
+        needed = max(self.demand(ctx, now), 1 if self._traffic.admitted else 0)
+        if needed > max(ctx.target_num_replicas, 1):
+            return min(needed, max(self._worth_having(ctx, now), ctx.target_num_replicas, 1))
+        return needed
 
-        needed = math.ceil(self.load(ctx))
-        if self.overflowing(ctx, now):
-            needed = max(needed, running + 1)
-        requests = reported(ctx, REQUESTS)
-        if any(count > self._requests.get(replica, 0) for replica, count in requests.items()):
-            needed = max(needed, 1)
-        self._requests = requests
+    def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
+        start_s = self.start_times.seconds
+        speed = self._speed(ctx, now)
+        # The requests that would meet a restart: those that the replicas below cannot take.
+        if speed is None:
+            slots = self._slots(ctx, now)
+            delayed = min(ctx.total_num_requests - below * slots, slots)
+        else:
+            delayed = (
+                min(self._traffic.rate - below * speed, speed if below else math.inf) * start_s
+            )
+        # The first of them waits for the whole start, and the others for half.
+        waiting = start_s * (max(delayed, 1) + 1) / 2
+        return min(start_s + self.settings["wait_cost"] * waiting, LONGEST_IDLE_S)
 
-        needed = min(needed, ctx.capacity_adjusted_max_replicas)
-        return self.keep(needed, now, self._idle_s(self._others, 0), self._idle_s(self._first, 1))
+    def _worth_having(self, ctx: AutoscalingContext, now: float) -> int:
+        """Enough for the arrivals, and for the backlog that will be left when they are up."""
+        speed = self._speed(ctx, now)
+        if speed is None:
+            return ctx.capacity_adjusted_max_replicas
+        rate, start_s = self._traffic.rate, self.start_times.seconds
+        growth = rate - ctx.current_num_replicas * speed
+        backlog = max(ctx.total_queued_requests + growth * start_s, 0)
+        # n more replicas each cost a start and as long again idle, and leave
+        # backlog^2 / (2 * n * speed) seconds of waiting. This n gives the least sum.
+        extra = backlog * math.sqrt(self.settings["wait_cost"] / (4 * speed * start_s))
+        return math.ceil(rate / speed + extra)
 
-    def _idle_s(self, backlogs: deque[float], least: float) -> float:
-        start = self.start_times.seconds
-        backlog = max(sum(backlogs) / len(backlogs) if backlogs else 1, least)
-        # The request that set off the start waited for all of it, and the others for half.
-        waiting = start * (backlog + min(backlog, 1)) / 2
-        return min(start + self.settings["wait_cost"] * waiting, LONGEST_IDLE_S)
+    def _speed(self, ctx: AutoscalingContext, now: float) -> float | None:
+        """The requests a second that one replica can serve, if that is known yet."""
+        request_s = self._traffic.request_s
+        return None if request_s is None else self._slots(ctx, now) / max(request_s, 1e-3)
+
+    def _slots(self, ctx: AutoscalingContext, now: float) -> float:
+        config: Any = ctx.config
+        slots: float = config.target_ongoing_requests
+        if ctx.current_num_replicas and self.overflowing(ctx, now):
+            # Full replicas show what they hold, which max_ongoing_requests may keep lower.
+            held = (ctx.total_num_requests - ctx.total_queued_requests) / ctx.current_num_replicas
+            return min(slots, max(held, 1))
+        return slots

@@ -47,8 +47,7 @@ class StartTimes:
         self._asked: list[float] = []  # when each replica that is still starting was asked for
         self._updated = math.inf
 
-    def update(self, ctx: AutoscalingContext, now: float) -> int:
-        """Take in one tick. Returns the number of replicas that came up since the last one."""
+    def update(self, ctx: AutoscalingContext, now: float) -> None:
         new = [replica for replica in ctx.running_replicas if replica not in self._running]
         self._running = set(ctx.running_replicas)
         starting = max(ctx.target_num_replicas - ctx.current_num_replicas, 0)
@@ -68,7 +67,6 @@ class StartTimes:
                     start.reported = seconds[start.replica]
                     start.captured = bool(captured.get(start.replica))
             self._estimate()
-        return len(new)
 
     def _estimate(self) -> None:
         """One slow start counts at once; trust returns as quick ones outnumber it."""

@@ -33,6 +33,19 @@ class Replicas(msgspec.Struct, frozen=True, kw_only=True):
     drain_poll_s: float = 2.0  # graceful_shutdown_wait_loop_s
 
 
+class Scenario(msgspec.Struct, frozen=True, kw_only=True):
+    """What a comparison of policies holds fixed."""
+
+    replicas: Replicas = Replicas()  # with restores
+    cold_start_s: float = 90.0
+    min_replicas: int = 0
+    initial_replicas: int | None = None
+    max_replicas: int = 8
+    ray_target: float = 4.0
+    wait_cost: float = 0.1
+    queue_risk: float = 0.01
+
+
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     gpu_seconds: float  # from each decision to start a replica until it has drained
     starts: int  # not counting the initial replicas

@@ -1,0 +1,58 @@
+"""The policies that `ray-ckpt simulate` sets side by side."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from ray.serve.config import AutoscalingConfig
+
+from ray_ckpt.serve.autoscaling.config import headroom_config, restore_aware_config
+from ray_ckpt.serve.autoscaling.simulator.deployment import simulate
+from ray_ckpt.serve.autoscaling.simulator.model import Outcome, Replicas, Request, Scenario
+
+
+def ray_default(scenario: Scenario, **changes: Any) -> AutoscalingConfig:
+    """Serve's own policy and delays, within the scenario's bounds."""
+    settings: dict[str, Any] = {"target_ongoing_requests": scenario.ray_target, **changes}
+    return AutoscalingConfig(**_bounds(scenario), **settings)
+
+
+def restore_aware(scenario: Scenario) -> AutoscalingConfig:
+    return restore_aware_config(
+        **_bounds(scenario),
+        target_ongoing_requests=scenario.replicas.slots,
+        wait_cost=scenario.wait_cost,
+    )
+
+
+def headroom(scenario: Scenario) -> AutoscalingConfig:
+    return headroom_config(
+        **_bounds(scenario, least=1),
+        target_ongoing_requests=scenario.replicas.slots,
+        queue_risk=scenario.queue_risk,
+    )
+
+
+def cold(scenario: Scenario) -> Replicas:
+    return msgspec.structs.replace(scenario.replicas, start_s=scenario.cold_start_s)
+
+
+def compare(requests: Sequence[Request], scenario: Scenario) -> dict[tuple[str, str], Outcome]:
+    """Each policy with cold starts and with restores, by (policy, start)."""
+    ours = {"restore-aware": restore_aware(scenario), "headroom": headroom(scenario)}
+    configs = {"ray-default": ray_default(scenario), **ours}  # ours give the better errors
+    starts = {"cold": cold(scenario), "restore": scenario.replicas}
+    return {
+        (policy, start): simulate(requests, config, replicas)
+        for policy, config in configs.items()
+        for start, replicas in starts.items()
+    }
+
+
+def _bounds(scenario: Scenario, least: int = 0) -> dict[str, int]:
+    low, initial = max(scenario.min_replicas, least), scenario.initial_replicas
+    return {
+        "min_replicas": low if least else scenario.min_replicas,
+        "initial_replicas": max(low, 1) if initial is None else initial or least,
+        "max_replicas": scenario.max_replicas,
+    }
