@@ -1,0 +1,29 @@
+/* The few parts of the CUDA driver API that our libraries call, so that they build without a CUDA
+ * toolkit. Functions carry the names that libcuda.so.1 exports. */
+#ifndef RC_DRIVER_H
+#define RC_DRIVER_H
+
+#include <dlfcn.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define HUGE_PAGE ((size_t)2 << 20)
+
+enum { CU_PINNED = 1, CU_ON_DEVICE = 1, CU_READ_WRITE = 3, CU_POSIX_FD = 1 };
+
+struct cu_properties { /* CUmemAllocationProp */
+  int type, handle_types, location_type, device;
+  void *win32;
+  unsigned char flags[8];
+};
+
+struct cu_access { /* CUmemAccessDesc */
+  int location_type, device, flags;
+};
+
+/* Each library lists its calls as X(name, parameters...), and declares and finds them by these. */
+#define CU_DECLARE(name, ...) static int (*name)(__VA_ARGS__);
+#define CU_FIND(name, ...) found &= (name = dlsym(library, #name)) != NULL;
+
+#endif

@@ -1,0 +1,167 @@
+"""The CUDA driver, through ctypes: NVIDIA's bindings would add their import to every restore."""
+
+import ctypes as C
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ray_ckpt.errors import CheckpointError, NoRoom, Unsupported
+
+OUT_OF_MEMORY, NOT_READY = 2, 600
+RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
+
+_PINNED = _ON_DEVICE = _POSIX_FD = 1
+_READ_WRITE = 3
+
+U64 = C.c_uint64  # also size_t, device pointers and allocation handles
+
+
+class DriverError(Exception):
+    """A call that the driver refused. It leaves this package as a CheckpointError."""
+
+    def __init__(self, name: str, code: int) -> None:
+        text = C.c_char_p()
+        _library().cuGetErrorName(code, C.byref(text))
+        super().__init__(f"{name} failed with {(text.value or b'an error').decode()} ({code})")
+        self.code = code
+
+
+@contextmanager
+def reported_as(kind: type[CheckpointError], doing: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        raise kind(f"{doing}: {error}. {advice}".strip()) from None
+
+
+@contextmanager
+def needing_memory(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        if error.code != OUT_OF_MEMORY:
+            raise
+        raise NoRoom(f"{doing}: {error}. Free some GPU memory and try again.") from None
+
+
+@functools.cache
+def _library() -> C.CDLL:
+    try:
+        return C.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise Unsupported(f"Cannot load the NVIDIA driver ({error}). Install it.") from None
+
+
+def call(name: str, *args: object) -> None:
+    """A plain int is passed as a C int. Wrap anything wider."""
+    function = getattr(_library(), name, None)
+    if function is None:
+        raise Unsupported(f"The NVIDIA driver lacks {name}. Install version 570 or later.")
+    if code := function(*args):
+        raise DriverError(name, code)
+
+
+def uuids() -> list[str]:
+    """This process's GPUs by ordinal, named as NVML names them."""
+    call("cuInit", 0)
+    count, raw, found = C.c_int(), C.create_string_buffer(16), []
+    call("cuDeviceGetCount", C.byref(count))
+    for ordinal in range(count.value):
+        call("cuDeviceGetUuid_v2", raw, ordinal)
+        text = raw.raw.hex()
+        found.append(f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}")
+    return found
+
+
+def bus_id(ordinal: int) -> str:
+    text = C.create_string_buffer(32)
+    call("cuDeviceGetPCIBusId", text, len(text), ordinal)
+    return text.value.decode().lower()
+
+
+class Context:
+    """A hold on a GPU's primary context, which is the one that the CUDA runtime uses."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._handle = C.c_void_p()
+        call("cuDevicePrimaryCtxRetain", C.byref(self._handle), ordinal)
+
+    def use(self) -> None:
+        """Make it current on this thread."""
+        call("cuCtxSetCurrent", self._handle)
+
+    def __enter__(self) -> "Context":
+        self.use()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        call("cuCtxSetCurrent", None)
+        call("cuDevicePrimaryCtxRelease_v2", self.ordinal)
+
+
+def reserve(size: int) -> int:
+    address = U64()
+    call("cuMemAddressReserve", C.byref(address), U64(size), U64(0), U64(0), U64(0))
+    return address.value
+
+
+def create(ordinal: int, address: int, size: int) -> int:
+    """Map new physical memory that another process can import, and return its handle."""
+    handle, properties = U64(), (C.c_int * 8)(_PINNED, _POSIX_FD, _ON_DEVICE, ordinal)
+    call("cuMemCreate", C.byref(handle), U64(size), properties, U64(0))
+    call("cuMemMap", U64(address), U64(size), U64(0), handle, U64(0))
+    access = (C.c_int * 3)(_ON_DEVICE, ordinal, _READ_WRITE)
+    call("cuMemSetAccess", U64(address), U64(size), access, U64(1))
+    return handle.value
+
+
+def export(handle: int) -> int:
+    fd = C.c_int()
+    call("cuMemExportToShareableHandle", C.byref(fd), U64(handle), _POSIX_FD, U64(0))
+    return fd.value
+
+
+@contextmanager
+def imported(fd: int) -> Iterator[int]:
+    handle = U64()
+    call("cuMemImportFromShareableHandle", C.byref(handle), U64(fd), _POSIX_FD)
+    try:
+        yield handle.value
+    finally:
+        call("cuMemRelease", handle)
+
+
+def home_of(handle: int) -> int:
+    """The ordinal of the GPU that holds this physical memory."""
+    properties = (C.c_int * 8)()
+    call("cuMemGetAllocationPropertiesFromHandle", properties, U64(handle))
+    return int(properties[3])
+
+
+def state(pid: int) -> int:
+    found = C.c_int()
+    call("cuCheckpointProcessGetState", pid, C.byref(found))
+    return found.value
+
+
+def lock(pid: int, seconds: float) -> None:
+    """Wait for the process's GPU work to end, and block its CUDA calls."""
+    milliseconds = min(max(round(seconds * 1000), 1), 2**32 - 1)  # 0 would wait for ever
+    call("cuCheckpointProcessLock", pid, (U64 * 8)(milliseconds))
+
+
+def checkpoint(pid: int) -> None:
+    call("cuCheckpointProcessCheckpoint", pid, None)
+
+
+def restore(pid: int, pairs: Sequence[Sequence[str]] = ()) -> None:
+    """`pairs` holds the old and the new UUID of every GPU, or nothing."""
+    raw = bytes.fromhex("".join(uuid[4:].replace("-", "") for pair in pairs for uuid in pair))
+    table = C.create_string_buffer(raw)
+    arguments = (U64 * 8)(C.addressof(table), len(pairs)) if pairs else None
+    call("cuCheckpointProcessRestore", pid, arguments)
+
+
+def unlock(pid: int) -> None:
+    call("cuCheckpointProcessUnlock", pid, None)

@@ -1,0 +1,43 @@
+"""Where a region's chunks lie in device memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+CHUNK = 2 << 20
+
+Run = tuple[int, int]  # address and size
+
+
+def runs(allocations: Iterable[Sequence[int]], stored: bytes, wanted: int = 1) -> Iterator[Run]:
+    """The stretches of stored chunks, or with `wanted` 0 of zero ones. None spans allocations."""
+    first = 0
+    for address, size in allocations:
+        end = first + size // CHUNK
+        start = stored.find(wanted, first, end)
+        while start >= 0:
+            stop = stored.find(1 - wanted, start, end)
+            stop = end if stop < 0 else stop
+            yield address + (start - first) * CHUNK, (stop - start) * CHUNK
+            start = stored.find(wanted, stop, end)
+        first = end
+
+
+def cut(stretches: Iterable[Run], size: int) -> Iterator[list[Run]]:
+    """The same bytes in groups of `size`; the last may be smaller."""
+    group: list[Run] = []
+    room = size
+    for address, left in stretches:
+        while left:
+            taken = min(left, room)
+            group.append((address, taken))
+            address, left, room = address + taken, left - taken, room - taken
+            if not room:
+                yield group
+                group, room = [], size
+    if group:
+        yield group
+
+
+def sums_of_stored(sums: bytes, stored: bytes) -> bytes:
+    """From a checksum for every chunk, those of the stored ones."""
+    whole = runs([(0, len(stored) * CHUNK)], stored)
+    return b"".join(sums[at // CHUNK * 8 : (at + size) // CHUNK * 8] for at, size in whole)

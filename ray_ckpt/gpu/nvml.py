@@ -1,0 +1,64 @@
+"""What NVML says of this host's GPUs. It needs no CUDA context.
+
+Every restore asks, so these few calls go through ctypes and spare it the import of pynvml.
+"""
+
+import ctypes as C
+import os
+from collections.abc import Mapping
+
+import msgspec
+
+from ray_ckpt.errors import Unsupported
+
+_NAME = "libnvidia-ml.so.1"
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    uuid: str
+    model: str
+
+
+class Nvml:
+    """Never shut down: without persistence mode, the GPU would go down and come up again."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        """Raises Unsupported if the engine, started under `env`, would find no driver."""
+        folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
+        paths = (os.path.join(folder, _NAME) for folder in folders)
+        try:
+            self._library = C.CDLL(next(filter(os.path.exists, paths), _NAME))
+        except OSError as error:
+            raise Unsupported(f"No NVIDIA driver was found ({error}).") from None
+        self._library.nvmlErrorString.restype = C.c_char_p
+        self._call("nvmlInit_v2")
+
+    def driver_version(self) -> str:
+        return self._text("nvmlSystemGetDriverVersion")
+
+    def gpus(self) -> list[Gpu]:
+        """All that the kernel driver exposes, in PCI order."""
+        count, handle, found = C.c_uint(), C.c_void_p(), []
+        self._call("nvmlDeviceGetCount_v2", C.byref(count))
+        for index in range(count.value):
+            # A container's device rules hide a GPU from CUDA, but leave it in this count.
+            if self._library.nvmlDeviceGetHandleByIndex_v2(index, C.byref(handle)) == 0:
+                uuid = self._text("nvmlDeviceGetUUID", handle)
+                found.append(Gpu(uuid, self._text("nvmlDeviceGetName", handle)))
+        return found
+
+    def free(self, uuid: str) -> int:
+        handle, memory = C.c_void_p(), (C.c_uint64 * 3)()  # total, free, used
+        self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), C.byref(handle))
+        self._call("nvmlDeviceGetMemoryInfo", handle, memory)
+        return int(memory[1])
+
+    def _text(self, name: str, *args: object) -> str:
+        text = C.create_string_buffer(96)
+        self._call(name, *args, text, len(text))
+        return text.value.decode()
+
+    def _call(self, name: str, *args: object) -> None:
+        if code := getattr(self._library, name)(*args):
+            reason = self._library.nvmlErrorString(code).decode()
+            raise Unsupported(f"{name} failed: {reason} ({code}). Check that nvidia-smi works.")

@@ -1,0 +1,99 @@
+"""Suspends a running engine in place: its GPU memory waits in the owner's RAM."""
+
+import ctypes as C
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+
+from ray_ckpt.gpu.capture import Files, Parking
+from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.snapshot.peer import Peer
+from ray_ckpt.timing import Phases
+
+_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432
+_CLOEXEC, _SET_STRING, _CREATE = 1, 1, 6
+
+
+class RamFiles:
+    """A sink of files without names, which go when they are closed."""
+
+    def __init__(self) -> None:
+        self._mount = _huge_mount()
+
+    def create(self, name: str) -> int:
+        if self._mount < 0:
+            return os.memfd_create(f"ray-ckpt-{name}")
+        return os.open(".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=self._mount)
+
+    def close(self) -> None:
+        if self._mount >= 0:
+            os.close(self._mount)
+            self._mount = -1
+
+
+class Suspended:
+    def __init__(
+        self,
+        peers: Sequence[Peer],
+        env: Mapping[str, str],
+        phases: Phases,
+        headroom: int | None,
+        tuning: Mapping[str, int] | None,
+    ) -> None:
+        self._peers, self._env, self._tuning = peers, env, tuning
+        with closing(RamFiles()) as sink, ExitStack() as undo:
+            self._files = undo.enter_context(closing(Files(sink)))
+            parking = Parking(peers, self._files, env, phases, tuning)
+            self._device, self._blobs = parking.run(headroom)
+            undo.pop_all()
+
+    def resume(self, phases: Phases) -> None:
+        """After NoRoom nothing is lost, and it can be tried again."""
+        if self._device is None:
+            return
+        with closing(Loader(self._env, self._tuning)) as loader:
+            loader.load(self._device, self._blobs, self._files, phases)
+            loader.attach(self._peers, phases)
+        self._device = None
+        # Giving gigabytes back to the kernel takes a while, and nobody needs to wait for it.
+        threading.Thread(target=self._files.close, daemon=True).start()
+
+    def close(self) -> None:
+        """Drop the saved memory, for an engine that ends while suspended."""
+        self._device = None
+        self._files.close()
+
+
+def suspend(
+    peers: Sequence[Peer],
+    env: Mapping[str, str],
+    phases: Phases,
+    *,
+    headroom: int | None = None,
+    tuning: Mapping[str, int] | None = None,
+) -> Suspended:
+    """Take the processes off the GPU, if their memory fits in `headroom` bytes of RAM."""
+    return Suspended(peers, env, phases, headroom, tuning)
+
+
+def _huge_mount() -> int:
+    """A tmpfs with huge pages that is mounted nowhere, or -1 without the privilege.
+
+    Writing to it is faster than to a memfd, whose huge pages the kernel must clear first.
+    """
+    syscall = C.CDLL(None).syscall
+    context = syscall(C.c_long(_FSOPEN), b"tmpfs", C.c_long(_CLOEXEC))
+    if context < 0:
+        return -1
+    try:
+        steps = (
+            (_SET_STRING, b"huge", b"always"),
+            (_SET_STRING, b"size", b"0"),
+            (_CREATE, None, None),
+        )
+        if any(syscall(C.c_long(_FSCONFIG), context, *step, C.c_long(0)) for step in steps):
+            return -1
+        return int(syscall(C.c_long(_FSMOUNT), context, C.c_long(_CLOEXEC), C.c_long(0)))
+    finally:
+        os.close(context)

@@ -1,0 +1,128 @@
+"""The transfer engine: threads that move bytes between files and one GPU through pinned slots."""
+
+import ctypes as C
+import errno
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+
+from ray_ckpt.errors import Damaged, NoRoom, StoreError
+from ray_ckpt.gpu import driver, limits
+from ray_ckpt.gpu.driver import U64
+from ray_ckpt.gpu.layout import Run
+from ray_ckpt.native import library_path
+
+_library = C.CDLL(library_path("transfer"), use_errno=True)
+_library.rc_failed_call.restype = C.c_char_p
+_SHORT = -2
+
+
+class Lane:
+    """One thread's ring of slots."""
+
+    def __init__(self, slot_size: int, slots: int, sleep: int) -> None:
+        self._handle = C.c_void_p()
+        try:
+            _check(_library.rc_lane_open(C.byref(self._handle), U64(slot_size), slots, sleep))
+        except BaseException:
+            self.close()
+            raise
+
+    def load(self, fd: int, offset: int, runs: Sequence[Run]) -> None:
+        """Copy from a file. The data is on the GPU once the lane is drained."""
+        _check(_library.rc_lane_load(self._handle, fd, U64(offset), *_table(runs)))
+
+    def save(self, fd: int, runs: Sequence[Run]) -> None:
+        _check(_library.rc_lane_save(self._handle, fd, U64(0), *_table(runs)))
+
+    def drain(self) -> None:
+        _check(_library.rc_lane_drain(self._handle))
+
+    def close(self) -> None:
+        _library.rc_lane_close(self._handle)
+
+
+class Pool:
+    """Lanes to one GPU, each on its own thread. The first error ends the work of all.
+
+    By default it sizes itself to the host. With `sleep`, a lane sleeps while the link is busy
+    and does not spin.
+    """
+
+    def __init__(
+        self,
+        context: driver.Context,
+        on_error: Callable[[Exception], None] = lambda error: None,
+        *,
+        gpus: int = 1,
+        threads: int = 0,
+        slot_size: int = 4 << 20,
+        slots: int = 2,
+        sleep: int = 0,
+    ) -> None:
+        # A quarter of the cores is left to the process restore. Four lanes keep a disk busy.
+        threads = threads or min(max(limits.cores() * 3 // 4 // gpus, 4), 16)
+        near = limits.cpus_near(driver.bus_id(context.ordinal))
+        self._cpus = near if 2 * len(near) >= threads else set()
+        self._context, self._on_error, self._shape = context, on_error, (slot_size, slots, sleep)
+        self._jobs: queue.SimpleQueue[Callable[[Lane], None] | None] = queue.SimpleQueue()
+        self._lanes: list[Lane] = []
+        self._errors: list[Exception] = []
+        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(threads)]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Callable[[Lane], None]) -> None:
+        self._jobs.put(job)
+
+    def finish(self) -> None:
+        """Wait until all that was submitted has arrived."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    def close(self) -> None:
+        """After `finish`, with the context current."""
+        while self._lanes:
+            self._lanes.pop().close()
+
+    def _work(self) -> None:
+        try:
+            if self._cpus:
+                os.sched_setaffinity(0, self._cpus)
+            self._context.use()
+            lane = Lane(*self._shape)
+            self._lanes.append(lane)
+            while not self._errors and (job := self._jobs.get()):
+                job(lane)
+            lane.drain()
+        except Exception as error:
+            self._errors.append(error)
+            self._on_error(error)
+
+
+def open_direct(fd: int, size: int) -> int | None:
+    """A second descriptor that bypasses the page cache, for a file on a local disk."""
+    direct = int(_library.rc_open_direct(fd, U64(size)))
+    return direct if direct >= 0 else None
+
+
+def _table(runs: Sequence[Run]) -> tuple[object, object]:
+    return (U64 * (2 * len(runs)))(*(word for run in runs for word in run)), U64(len(runs))
+
+
+def _check(status: int) -> None:
+    if status > 0:
+        raise driver.DriverError(_library.rc_failed_call().decode(), status)
+    if status == _SHORT:
+        raise Damaged("A file of GPU memory is shorter than the manifest says.")
+    if status:
+        code = C.get_errno()
+        text = f"Cannot move GPU memory to or from its files: {os.strerror(code)}."
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
+            raise NoRoom(f"{text} Make room in RAM, the node cache or the store.")
+        raise StoreError(f"{text} Check the node cache's file system.")
