@@ -1,0 +1,198 @@
+// Appends records to $RAY_CKPT_TRACE/log. Recording ends for good when that folder is gone.
+#include "trace.h"
+
+#include <limits.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <time.h>
+
+enum { UNKNOWN, ON, OFF };
+enum { ABSENT, REGULAR, FOLDER, SPECIAL };
+enum { SLOTS = 1 << 15, PROBES = 8, TICK = 10 * 1000 * 1000 };
+
+// Followed by the folder that a relative path starts from, the path, and the target of a link.
+struct record {
+    uint8_t event, type;
+    uint16_t base_size, path_size, target_size;
+    uint64_t inode, size, changed;
+    uint64_t pid, time;
+};
+
+extern char **environ;
+extern struct next __start_hooks[] __attribute__((visibility("hidden")));
+extern struct next __stop_hooks[] __attribute__((visibility("hidden")));
+
+static int state;
+static char log_path[512], lost_path[512];
+static uint64_t seen[SLOTS];
+
+const char *find_variable(const char *name) {
+    size_t size = strlen(name);
+    for (char **entry = environ; size && entry && *entry; entry++)
+        if (!strncmp(*entry, name, size) && (*entry)[size] == '=') return *entry + size + 1;
+    return NULL;
+}
+
+int recording(void) {
+    int now = __atomic_load_n(&state, __ATOMIC_ACQUIRE);
+    if (now != UNKNOWN || !environ) return now == ON;
+    const char *folder = find_variable("RAY_CKPT_TRACE");
+    size_t size = folder ? strlen(folder) : 0;
+    now = size && size < sizeof log_path - sizeof "/lost" ? ON : OFF;
+    if (now == ON) {
+        memcpy(mempcpy(log_path, folder, size), "/log", sizeof "/log");
+        memcpy(mempcpy(lost_path, folder, size), "/lost", sizeof "/lost");
+    }
+    __atomic_store_n(&state, now, __ATOMIC_RELEASE);
+    return now == ON;
+}
+
+static uint64_t nanoseconds(struct timespec time) {
+    return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static uint64_t clock_now(clockid_t clock) {
+    struct timespec time = {0};
+    RAW(SYS_clock_gettime, clock, &time);
+    return nanoseconds(time);
+}
+
+static uint64_t hash_more(uint64_t hash, const void *data, size_t size) {
+    for (const unsigned char *byte = data; size--; byte++) hash = (hash ^ *byte) * 0x100000001b3;
+    return hash;
+}
+
+// The slot in which to remember this hash, or NULL if it is there already.
+static uint64_t *slot_for(uint64_t hash) {
+    uint64_t *slot = NULL;
+    for (int probe = 0; probe < PROBES; probe++) {
+        slot = &seen[((hash >> 32) + probe) % SLOTS];
+        uint64_t held = __atomic_load_n(slot, __ATOMIC_RELAXED);
+        if (held == hash) return NULL;
+        if (!held) break;
+    }
+    return slot;
+}
+
+// An incomplete log must not pass for a whole one. This needs no descriptor and no free block.
+static void report_loss(void) {
+    RAW(SYS_mkdir, lost_path, 0700);
+}
+
+static void append(struct record *record, const char *base, const char *path, const char *target) {
+    struct iovec parts[] = {
+        {record, offsetof(struct record, pid)},
+        {(void *)base, record->base_size},
+        {(void *)path, record->path_size},
+        {(void *)target, record->target_size},
+    };
+    uint64_t hash = 0xcbf29ce484222325;
+    for (int at = 0; at < 4; at++) hash = hash_more(hash, parts[at].iov_base, parts[at].iov_len);
+    uint64_t *slot = slot_for(hash);
+    if (!slot) return;
+    record->pid = RAW(SYS_getpid, 0);
+    record->time = clock_now(CLOCK_REALTIME);
+    parts[0].iov_len = sizeof *record;
+    long size = sizeof *record + record->base_size + record->path_size + record->target_size;
+    long fd = RAW(SYS_open, log_path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+    if (fd == -ENOENT) {
+        __atomic_store_n(&state, OFF, __ATOMIC_RELEASE);
+        return;
+    }
+    if (fd < 0 || RAW(SYS_writev, fd, parts, 4) != size) report_loss();
+    if (fd >= 0) RAW(SYS_close, fd);
+    // What a listing means depends on who made it, so each is logged.
+    if (record->event != LISTED) __atomic_store_n(slot, hash, __ATOMIC_RELAXED);
+}
+
+// Kept apart, so that absolute paths need little stack.
+__attribute__((noinline)) static void append_relative(struct record *record, int folder,
+                                                      const char *path, const char *target) {
+    char base[PATH_MAX], link[32] = "/proc/self/fd/";
+    long size;
+    if (folder == AT_FDCWD) {
+        size = RAW(SYS_getcwd, base, sizeof base) - 1;
+    } else {
+        char *end = link + strlen(link);
+        for (int rest = folder; rest > 9; rest /= 10) end++;
+        for (int rest = folder; *end != '/'; rest /= 10) *end-- = '0' + rest % 10;
+        size = RAW(SYS_readlink, link, base, sizeof base);
+    }
+    if (size <= 0 || base[0] != '/') return;  // a deleted folder, or no folder at all
+    record->base_size = size;
+    append(record, base, path, target);
+}
+
+static void stamp(struct record *record, int folder, const char *path) {
+    struct stat info = {0};
+    if (RAW(SYS_newfstatat, folder, path, &info, *path ? 0 : AT_EMPTY_PATH)) return;
+    record->type = S_ISREG(info.st_mode) ? REGULAR : S_ISDIR(info.st_mode) ? FOLDER : SPECIAL;
+    record->inode = info.st_ino;
+    record->size = info.st_size;
+    record->changed = nanoseconds(info.st_ctim);
+}
+
+static int is_of_the_host(const char *path) {
+    return !strncmp(path, "/proc/", 6) || !strncmp(path, "/sys/", 5) || !strcmp(path, log_path);
+}
+
+static void note(enum event event, int folder, const char *path, int fd, const char *target,
+                 size_t target_size) {
+    if (!recording() || !path || is_of_the_host(path)) return;
+    size_t size = strnlen(path, PATH_MAX);
+    if (size == PATH_MAX || (!size && event != LISTED)) return;
+    struct record record = {.event = event, .path_size = size, .target_size = target_size};
+    stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
+    // A second write within one tick of the clock may leave ctime as it is. Let the tick pass
+    // before the program reads, so that every later write shows.
+    if (event == READ && record.type == REGULAR && strncmp(path, "/dev/shm/", 9) &&
+        record.changed - clock_now(CLOCK_REALTIME_COARSE) < TICK) {
+        RAW(SYS_nanosleep, &(struct timespec){.tv_nsec = TICK});
+        stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
+    }
+    if (*path == '/')
+        append(&record, "", path, target);
+    else
+        append_relative(&record, folder, path, target);
+}
+
+void note_path(enum event event, int folder, const char *path) {
+    note(event, folder, path, -1, "", 0);
+}
+
+void note_link(enum event event, int folder, const char *path, const char *target, size_t size) {
+    if (size < PATH_MAX) note(event, folder, path, -1, target, size);
+}
+
+void note_open(int folder, const char *path, int flags, long result) {
+    if (!recording() || !was_readable(result)) return;
+    int mode = flags & O_ACCMODE, fresh = flags & O_TRUNC || (flags & O_CREAT && flags & O_EXCL);
+    if ((flags & O_TMPFILE) == O_TMPFILE) return;
+    if (result < 0) {
+        if (mode != O_WRONLY && !(flags & O_CREAT)) note_path(LOOKED, folder, path);
+        return;
+    }
+    enum event event = mode == O_WRONLY || fresh ? WROTE : mode == O_RDWR ? UPDATED : READ;
+    note(flags & O_PATH && !(flags & O_DIRECTORY) ? READ : event, folder, path, result, "", 0);
+}
+
+void note_name(enum event event, const char *name) {
+    if (!recording() || !name) return;
+    struct record record = {.event = event, .path_size = strnlen(name, PATH_MAX)};
+    append(&record, "", name, "");
+}
+
+__attribute__((constructor)) static void start(void) {
+    int saved = errno;
+    for (struct next *next = __start_hooks; next < __stop_hooks; next++) resolve(next);
+    dlerror();  // some are absent from this glibc
+    if (recording()) {
+        note_name(BEGAN, "");
+        note_path(RAN, AT_FDCWD, (const char *)getauxval(AT_EXECFN));
+        note_libraries();
+    }
+    errno = saved;
+}
