@@ -148,7 +148,7 @@ static void note(enum event event, int folder, const char *path, int fd, const c
     stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
     // A second write within one tick of the clock may leave ctime as it is. Let the tick pass
     // before the program reads, so that every later write shows.
-    if (event == READ && record.type == REGULAR && strncmp(path, "/dev/shm/", 9) &&
+    if (event == READ && record.type == REGULAR && strncmp(path, "/dev/shm/tmp/", 13) &&
         record.changed - clock_now(CLOCK_REALTIME_COARSE) < TICK) {
         RAW(SYS_nanosleep, &(struct timespec){.tv_nsec = TICK});
         stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");

@@ -1,7 +1,6 @@
 """Reads the log that native/trace and the recorder write, into a history for each path."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ BEGAN, READ, UPDATED, WROTE, MOVED, LINKED, LOOKED = b"B", b"R", b"U", b"W", b"M
 LISTED, LINK, RESOLVED, RAN, LOADED = b"L", b"K", b"Z", b"X", b"Y"
 PROGRAM, LIBRARY, CONNECTED, LISTENED = b"Q", b"O", b"N", b"A"
 
-_BYTECODE = re.compile(r"/__pycache__/([^/.]+)\.[^/]+\.pyc$")
 _DISTRIBUTIONS = ("*.dist-info", "*.egg-info", "*.egg-link", "*.egg")
 
 
@@ -97,12 +95,8 @@ class Log:
 
     def _add_path(self, event: Event) -> None:
         path = _tidy(os.path.join(event.base, event.name))
-        if event.what == READ and (source := _BYTECODE.sub(r"/\1.py", path)) != path:
-            # Python has just looked at the source, which stands for its cached bytecode.
-            looks = self.paths[source].of(LOOKED)
-            if looks and looks[-1].type:
-                self.paths[source].events.append(looks[-1]._replace(what=READ))
-            return
+        if event.what == LOOKED and event.type and path.endswith(".py"):
+            event = event._replace(what=READ)  # Python goes on to read the cached bytecode
         history = self.paths[path]
         history.events.append(event)
         relative = event.base == self.cwd

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from ray_ckpt.errors import CheckpointError, NotCapturable
+from ray_ckpt.errors import CheckpointError, EngineDied, NotCapturable
 from ray_ckpt.native import library_path
 from ray_ckpt.process import events, recorder
 from ray_ckpt.process.survey import InputsChanged, Survey
@@ -35,7 +35,10 @@ def collect(
 
     Raises InputsChanged if something changed since it was read: a later capture may succeed.
     """
-    loaded = {os.fsdecode(path) for peer in peers for path in peer.call(_STOP)}
+    loaded: set[str] = set()
+    for peer in peers:
+        with contextlib.suppress(EngineDied):  # a process that exits logs its libraries itself
+            loaded.update(map(os.fsdecode, peer.call(_STOP)))
     homes = places.homes(launch)
     log = events.Log(_take_log(folder_outside), homes["cwd"])
     if not log.began:
@@ -46,12 +49,13 @@ def collect(
     entries = Survey(log, launch).entries(loaded, set(mapped))
     # Ray reads hundreds of its own settings, which differ between clusters and workers.
     read = {name for name in log.names[recorder.VARIABLE] if not name.startswith("RAY_")}
-    read |= log.names[recorder.OWN_VARIABLE] | ({"PATH"} if log.names[events.PROGRAM] else set())
+    read |= log.names[recorder.OWN_VARIABLE]
     digests, unset = variables.record(read, launch)
     imported = sorted(name for name in log.names[recorder.IMPORTED] if name.isprintable())
     return Inputs(
         files=Files.pack(entries),
         modules=modules.locate(imported, launch),
+        programs=modules.locate_programs(_programs(log, launch), launch),
         homes={name: os.fsencode(folder) for name, folder in homes.items()},
         variables=digests,
         unset=unset,
@@ -71,6 +75,15 @@ def abandon(folder_outside: str, peers: Iterable[Peer]) -> None:
     for peer in peers:
         with contextlib.suppress(CheckpointError):
             peer.call(_STOP)
+
+
+def _programs(log: events.Log, launch: Launch) -> list[str]:
+    """The names that were looked up along PATH, by execvp or folder by folder."""
+    folders = set(map(launch.inside, modules.program_path(launch)))
+    tried = {os.path.basename(path) for path in log.paths if os.path.dirname(path) in folders}
+    # An interpreter looks around its own folder, which is often on PATH.
+    names = {name for name in tried if not name.startswith(("python", "pyvenv", "pybuilddir"))}
+    return sorted(filter(str.isprintable, names | log.names[events.PROGRAM]))
 
 
 def _take_log(folder: str) -> bytes:

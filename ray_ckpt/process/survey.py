@@ -23,11 +23,12 @@ class InputsChanged(CheckpointError):
 
     cause = "inputs_changed"
 
-    def __init__(self, path: str) -> None:
-        super().__init__(
-            f"{path} changed while the engine was starting, so a snapshot could be stale. "
-            "The next start captures again."
-        )
+
+def _changed(path: str) -> InputsChanged:
+    return InputsChanged(
+        f"{path} changed while the engine was starting, so a snapshot could be stale. "
+        "A later start captures again."
+    )
 
 
 class Survey:
@@ -111,7 +112,7 @@ class Survey:
         info = _stat(outside)
         if info is None or digest == digests.NOTHING:
             if reads and kind != Kind.DATA:
-                raise InputsChanged(outside)
+                raise _changed(outside)
             if reads:  # it may stay away, but whatever comes in its place is not known to be equal
                 yield from self._spelt(path, Kind.DATA, _UNKNOWN)
             return
@@ -123,7 +124,7 @@ class Survey:
             for read in reads
         )
         if changed and info.st_ino not in self._inodes:
-            raise InputsChanged(outside)
+            raise _changed(outside)
         if digest is not None:
             kind = Kind.DATA if info.st_ino in self._inodes and changed else kind
             yield from self._spelt(path, kind, digest, info.st_size)
@@ -149,7 +150,7 @@ class Survey:
             if info is None:
                 yield from self._spelt(path, Kind.MISSING)
             elif info.st_ino not in self._inodes and not self._is_shared_download(path):
-                raise InputsChanged(outside)
+                raise _changed(outside)
         elif first.type == REGULAR and not history.of(*_READS):
             yield from self._spelt(path, Kind.SIZE, _UNKNOWN, first.size)
 
@@ -170,7 +171,7 @@ class Survey:
             # File times lag behind the clock, so an entry near the limit counts as unseen.
             since = max(since - 10_000_000, listing.changed if listing else 0)
             names = [name for name in names if self._was_there(f"{folder}/{name}", since)]
-        found = sorted(map(os.fsencode, names))
+        found = sorted(os.fsencode(name) for name in names if name != "__pycache__")
         return digests.digest_of_names(found), found
 
     def _was_there(self, path: str, moment: int) -> bool:
@@ -187,7 +188,7 @@ class Survey:
             path = path.removesuffix(" (deleted)")
             unknown = not self._log.paths[path].of(*_READS) and not self._is_made(path)
             if unknown and places.is_library(path) and not self._is_ignored(path):
-                raise InputsChanged(path)
+                raise _changed(path)
         elif (info := _stat(self._launch.outside(path))) and os.path.isfile(
             self._launch.outside(path)
         ):
@@ -199,12 +200,11 @@ class Survey:
             history.spellings.add(path)
 
     def _add_searches(self) -> None:
-        """Where execvp and the dynamic linker have looked, unseen."""
+        """Where the dynamic linker has looked, unseen."""
         log, env = self._log, self._launch.env
         loaded = {os.path.basename(p) for p, h in log.paths.items() if h.of(events.LOADED)}
         asked = log.names[events.LIBRARY]
         for folders, names in (
-            (env.get("PATH", "").split(":"), log.names[events.PROGRAM]),
             (env.get("LD_LIBRARY_PATH", "").split(":"), loaded | asked),
             (_LIBRARY_FOLDERS, asked),
         ):
@@ -233,7 +233,7 @@ class Survey:
         outside = self._launch.outside(folder)
         for name in os.listdir(os.fsencode(outside)) if os.path.isdir(outside) else ():
             if name not in seen and is_watched(name, watched):
-                raise InputsChanged(f"{outside}/{os.fsdecode(name)}")
+                raise _changed(f"{outside}/{os.fsdecode(name)}")
 
     def _spelt(
         self, path: str, kind: Kind, digest: bytes = _UNKNOWN, size: int = 0, detail: bytes = b""

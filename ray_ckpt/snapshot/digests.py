@@ -48,7 +48,7 @@ def split(packed: bytes, size: int) -> list[bytes]:
 
 
 def digest_of_names(names: Sequence[bytes]) -> bytes:
-    return xxhash.xxh3_128_digest(b"/".join(sorted(names)), seed=1)
+    return xxhash.xxh3_128_digest(b"/".join(sorted(set(names) - {b"__pycache__"})), seed=1)
 
 
 class Digests:

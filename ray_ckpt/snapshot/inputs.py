@@ -67,6 +67,7 @@ class Files(msgspec.Struct, frozen=True):
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     files: Files
     modules: dict[str, list[bytes]]  # top-level imports, and where sys.path led for each
+    programs: dict[str, bytes]  # the same for PATH
     homes: dict[str, bytes]
     variables: dict[str, bytes]  # digests, never values
     unset: list[str]
@@ -75,7 +76,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def digest(self) -> str:
-        checked = (self.files, self.modules, self.homes, self.variables, self.unset)
+        checked = (self.files, self.modules, self.programs, self.homes, self.variables, self.unset)
         return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(checked))
 
 
@@ -83,6 +84,9 @@ def check(inputs: Inputs, launch: Launch) -> str | None:
     """None if a start from `launch` would meet the same inputs. Otherwise, what changed."""
     if reason := variables.changed(inputs.variables, inputs.unset, launch):
         return reason
+    for name, program in modules.locate_programs(inputs.programs, launch).items():
+        if program != inputs.programs[name]:
+            return f"PATH now leads to {_shown(program) or 'nothing'} for the program {name}"
     moved: dict[bytes, bytes] = {}
     for name, now in modules.locate(inputs.modules, launch).items():
         then = inputs.modules[name]

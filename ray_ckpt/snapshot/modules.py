@@ -1,4 +1,4 @@
-"""Where a launch would find top-level modules, without importing anything."""
+"""Where a launch would find top-level modules and programs, without loading anything."""
 
 import os
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def search_path(launch: Launch) -> list[str]:
 def locate(names: Iterable[str], launch: Launch) -> dict[str, list[bytes]]:
     """The file or folder of each module, as the sandbox sees it.
 
-    None is a module that is not found, and several are the parts of a namespace package.
+    A module that is not found has none, and a namespace package may have several.
     """
     found: dict[str, list[bytes]] = {name: [] for name in names}
     wanted = set(found)
@@ -36,6 +36,21 @@ def locate(names: Iterable[str], launch: Launch) -> dict[str, list[bytes]]:
                 wanted.remove(name)
             elif name in entries and os.path.isdir(base):
                 found[name].append(os.fsencode(f"{inside}/{name}"))
+    return found
+
+
+def program_path(launch: Launch) -> list[str]:
+    entries = launch.env.get("PATH", os.defpath).split(":")
+    return [os.path.normpath(os.path.join(launch.cwd, entry)) for entry in entries]
+
+
+def locate_programs(names: Iterable[str], launch: Launch) -> dict[str, bytes]:
+    """The file that PATH leads to for each name, as the sandbox sees it. Empty if none."""
+    folders, found = program_path(launch), {}
+    for name in names:
+        paths = (f"{folder}/{name}" for folder in folders)
+        path = next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+        found[name] = os.fsencode(launch.inside(os.path.realpath(path))) if path else b""
     return found
 
 

@@ -16,7 +16,8 @@ _SYSTEM = re.compile(
     r"|/usr/share/(locale|zoneinfo)/|/nix/store/|.*/(site|dist)-packages/"
 )
 _HOST = re.compile(
-    r"/(proc|sys|dev|var/log|(var/)?run/(systemd|nscd|udev|lock|nvidia-\w+)|etc/ssl/certs)(/|$)"
+    r"/(proc|sys|dev(?!/shm/)|dev/shm/(\.ray-ckpt|\.?tmp)|var/log|etc/ssl/certs)(/|$)"
+    r"|(/var)?/run/(systemd|nscd|udev|lock|nvidia-\w+)(/|$)"
     r"|/etc/(resolv\.conf|hosts|hostname|host\.conf|machine-id|mtab|passwd|group|ld\.so\.cache)$"
     r"|/var/lib/dbus/machine-id$"
 )
@@ -99,13 +100,11 @@ class Noise:
         """`path` is absolute and normal."""
         if path.startswith(f"{ROOTS_DIR}/"):
             path = path.removeprefix(ROOTS_DIR)
-            if path.count("/") == 1:
-                return False
-        elif (
-            _HOST.match(path)
-            or f"{path}/".startswith(self._caches)
-            or (f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path)
-        ):
+        elif _HOST.match(path) or f"{path}/".startswith(self._caches):
+            return True
+        elif os.path.dirname(path) == "/dev/shm":  # only the host's folders show in the sandbox
+            return not os.path.isdir(path)
+        elif f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path:
             return True
         if _CACHE.search(path):
             return True
