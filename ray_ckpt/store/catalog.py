@@ -60,7 +60,7 @@ class Catalog:
     def __init__(self, files: Files, secret: str | None) -> None:
         self.files, self.secret = files, secret
 
-    def keys(self) -> list[str]:
+    def all_keys(self) -> list[str]:
         return sorted(filter(manifest_file.KEY.fullmatch, self.files.names("")))
 
     def folders(self, key: str) -> list[str]:
@@ -89,7 +89,7 @@ class Catalog:
         return sorted(found, key=lambda record: record.manifest.created, reverse=True)
 
     def equals(self, manifest: Manifest) -> list[str]:
-        """The folders of the snapshots that can stand in for this one, in the order of their ids."""
+        """The folders of the snapshots that can stand in for this one, by id."""
         return sorted(
             record.folder
             for record in self.records(manifest.key)

@@ -4,6 +4,7 @@ A missing file raises FileNotFoundError, and anything else that goes wrong a Sto
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
@@ -43,7 +44,7 @@ class Files(Protocol):
     def put(self, path: str, data: bytes) -> None:
         """Write a small file."""
 
-    def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+    def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
         """Write a large file. One attempt, with no time limit."""
 
     def delete(self, path: str) -> None:
@@ -51,6 +52,22 @@ class Files(Protocol):
 
     def delete_folder(self, folder: str) -> None:
         """Delete a snapshot's folder, with whatever an upload left unfinished."""
+
+
+class Transient(StoreError):
+    """A failure that the next attempt may not meet."""
+
+
+def retry(attempts: int, work: Callable[[], T], stop: threading.Event | None = None) -> T:
+    for attempt in range(attempts - 1):
+        try:
+            return work()
+        except Transient:
+            # Replicas that were throttled together should not come back together.
+            pause = 0.1 * 2**attempt * (1 + time.monotonic_ns() % 997 / 997)
+            if (stop or threading.Event()).wait(pause):
+                raise
+    return work()
 
 
 def stalled(place: object, seconds: float) -> StoreError:

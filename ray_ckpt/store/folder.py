@@ -22,6 +22,8 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 def set_lock(fd: int, byte: int, kind: int) -> bool:
     """Take or drop a lock without waiting. False if someone else is in the way."""
+    if fd < 0:
+        return True
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
     except OSError as error:
@@ -67,10 +69,14 @@ class Folder:
             return False
 
     def claim(self, byte: int) -> bool:
+        """Take a lock until close."""
         return set_lock(self._lock, byte, fcntl.F_WRLCK)
 
-    def release(self, byte: int) -> None:
-        set_lock(self._lock, byte, fcntl.F_UNLCK)
+    def clone(self) -> "Folder":
+        """A second hold, with locks of its own."""
+        clone = Folder(f"/proc/self/fd/{self.fd}", writable=True)
+        clone.path = self.path
+        return clone
 
     def has(self, name: str) -> bool:
         return os.access(name, os.F_OK, dir_fd=self.fd)

@@ -12,6 +12,7 @@ UPLOADING = "uploading"  # rewritten now and then, for as long as the writer liv
 RETIRED = "retired"  # gc took the manifest away, and waits for running restores
 LOCK = "lock"
 LOGS = "_logs"
+NOTES = "_notes"
 LIMBO = "_limbo"  # drafts, and what was deleted while in use
 
 # A writer that has given no sign of life for this long is taken for dead.

@@ -52,7 +52,7 @@ class LocalFiles:
         with self._errors():
             private.write_file(self._prepare(path), data)
 
-    def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+    def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
         self.delete(path)
         with self._errors(), open(private.create(self._prepare(path)), "wb") as file:
             file.writelines(pieces)

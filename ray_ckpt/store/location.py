@@ -24,7 +24,9 @@ class Location(msgspec.Struct, frozen=True):
             if text.startswith("file:/"):
                 return cls._local(text.removeprefix("file:"))
             if "://" in text or re.match(r"(s3a?|gc?s|az|abfss?|https?)(:|//)", text):
-                raise ConfigError(f"The store {_hide(text)!r} is not a valid URL. {_EXAMPLES}")
+                raise ConfigError(
+                    f"The store {hide_secrets(text)!r} is not a valid URL. {_EXAMPLES}"
+                )
             return cls._local(text)
         scheme, rest = match[1].lower(), match[2]
         if not rest.strip("/"):
@@ -38,9 +40,10 @@ class Location(msgspec.Struct, frozen=True):
         return cls(os.path.abspath(os.path.expanduser(path)), True)
 
     def __str__(self) -> str:
-        return self.url if self.is_local else _hide(self.url)
+        return self.url if self.is_local else hide_secrets(self.url)
 
 
-def _hide(url: str) -> str:
-    """Without a password or a signed query, which must not reach a log."""
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", url).partition("?")[0]
+def hide_secrets(text: str) -> str:
+    """Without the passwords and signed queries of its URLs, which must not reach a log."""
+    text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)

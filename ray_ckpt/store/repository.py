@@ -1,18 +1,17 @@
 """The one way in: a store, with this node's cache in front of it."""
 
-import os
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ray_ckpt import settings
-from ray_ckpt.errors import CheckpointError, ConfigError
+from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
 from ray_ckpt.snapshot.manifest import Manifest
-from ray_ckpt.store import layout, limits, private
+from ray_ckpt.store import extras, layout, limits, private
 from ray_ckpt.store.base import Draft, Snapshot, Upload
 from ray_ckpt.store.catalog import Catalog
-from ray_ckpt.store.files import within
+from ray_ckpt.store.files import Files, T, within
 from ray_ckpt.store.in_place import InPlaceStore
 from ray_ckpt.store.location import Location
 
@@ -22,9 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["Draft", "Repository", "Snapshot", "Upload"]
 
 _SHORTEST_SECRET = 16
-_LOG_SECONDS = 5.0
-_LOG_BYTES = 1 << 20
-_LOGS_PER_KEY = 10
+_BRIEF_SECONDS = 8.0
 
 
 class Repository:
@@ -69,10 +66,22 @@ class Repository:
 
     def manifests(self, name: str | None = None) -> Iterator[Manifest]:
         """Every usable snapshot in the store, or those of one workload."""
-        for key in self.catalog.keys():  # noqa: SIM118
-            for record in self.catalog.records(key):
-                if name is None or record.manifest.name == name:
-                    yield record.manifest
+        from concurrent.futures import ThreadPoolExecutor
+
+        catalog = self.catalog
+        keys, width = catalog.all_keys(), catalog.files.streams
+        for start in range(0, len(keys), width):
+            with ThreadPoolExecutor(width) as pool:
+                found = list(pool.map(catalog.records, keys[start : start + width]))
+            manifests = (record.manifest for records in found for record in records)
+            yield from (manifest for manifest in manifests if name in (None, manifest.name))
+
+    def forget(self, key: str, snapshot_id: str) -> None:
+        """Drop this node's cached copies of a snapshot, under whichever sealing key."""
+        from ray_ckpt.store.cache import Cache
+
+        with suppress(StoreError):
+            Cache(self._cache_dir, self.location, self._secret).forget(key, snapshot_id)
 
     def draft(self, key: str, expected_size: int) -> Draft:
         """Begin a snapshot. The size must cover its blobs and its scratch folder together."""
@@ -81,25 +90,23 @@ class Repository:
 
     def keep_log(self, key: str, text: str) -> str | None:
         """Put a log in the store, or failing that in the cache, and say where. Never raises."""
-        stamp = time.strftime("%Y%m%dt%H%M%S", time.gmtime())
-        name = f"{stamp}-{os.urandom(6).hex()}.log"
-        data = text.encode(errors="backslashreplace")[-_LOG_BYTES:]
-
-        def keep(repository: Repository) -> str:
-            files, folder = repository.catalog.files, f"{layout.LOGS}/{layout.checked_key(key)}"
-            files.put(f"{folder}/{name}", data)
-            try:
-                for old in sorted(set(files.names(folder)) - {name})[: 1 - _LOGS_PER_KEY]:
-                    files.delete(f"{folder}/{old}")
-            except CheckpointError:
-                pass  # this log is kept, which is what matters
-            return f"{repository.location}/{folder}/{name}"
-
-        try:
-            return within(_LOG_SECONDS, self.location, lambda: keep(self))
-        except (CheckpointError, OSError):
-            try:
+        for place in (self, Repository(self._cache_dir)):
+            with suppress(CheckpointError, OSError):
                 private.check_cache(self._cache_dir)
-                return keep(Repository(self._cache_dir))
-            except (CheckpointError, OSError):
-                return None
+                return place._briefly(lambda files: extras.keep_log(files, key, text))
+        return None
+
+    def keep_note(self, name: str, data: bytes) -> None:
+        """Keep a little data in the store under a name, sealed if snapshots are. Never raises."""
+        with suppress(CheckpointError, OSError):
+            self._briefly(lambda files: extras.keep_note(files, self._secret, name, data))
+
+    def note(self, name: str) -> bytes | None:
+        """What keep_note kept, if it can be had and is intact."""
+        with suppress(CheckpointError, OSError):
+            return self._briefly(lambda files: extras.read_note(files, self._secret, name))
+        return None
+
+    def _briefly(self, work: Callable[[Files], T]) -> T:
+        files = self.catalog.files
+        return within(min(self._stall, _BRIEF_SECONDS), self.location, lambda: work(files))

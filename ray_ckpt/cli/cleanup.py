@@ -1,0 +1,160 @@
+"""ray-ckpt rm, gc, pin and unpin."""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from ray_ckpt.cli import store_options as common
+from ray_ckpt.cli.store_options import AsJson, Key, StorageOptions, Store
+from ray_ckpt.errors import ConfigError, NoSnapshot
+from ray_ckpt.store import layout
+from ray_ckpt.store.limits import parse_size
+from ray_ckpt.store.room import show_size
+
+if TYPE_CHECKING:
+    from ray_ckpt.store.collect import Verdict
+    from ray_ckpt.store.repository import Repository
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")]
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def rm(
+    key: Key,
+    force: Annotated[bool, typer.Option("--force", help="Delete it even if pinned.")] = False,
+    dry_run: DryRun = False,
+    store: Store = None,
+    storage_options: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete a key's snapshots, or one of them, from the store and this node's cache."""
+    from ray_ckpt.store.collect import Verdict
+    from ray_ckpt.store.inventory import select
+
+    with common.opened(store, storage_options) as repository:
+        items = select(repository.catalog, key)
+        if not force and (pinned := [item.folder for item in items if item.pinned]):
+            message = f"{pinned[0]} is pinned, so nothing was deleted. Unpin it, or add --force."
+            raise common.fail(common.PINNED, message)
+        verdicts = [Verdict(item, "delete", "requested") for item in items]
+        if not dry_run:
+            for item in items:
+                repository.catalog.remove(item.folder)
+            _forget(repository, verdicts)
+    _report(verdicts, dry_run, as_json)
+
+
+def gc(
+    older_than: Annotated[str | None, typer.Option(help="Remove what is older, as in 30d.")] = None,
+    keep: Annotated[
+        int | None, typer.Option(min=0, help="Keep this many of each workload, newest first.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(help="Remove the oldest until the store fits, as in 500GB.")
+    ] = None,
+    grace: Annotated[
+        str, typer.Option(help="How long running restores may still need a removed snapshot.")
+    ] = "15m",
+    unfinished_after: Annotated[
+        str, typer.Option(help="Remove unfinished and damaged uploads that are idle this long.")
+    ] = "1h",
+    dry_run: DryRun = False,
+    store: Store = None,
+    storage_options: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old snapshots and unfinished uploads. Without a limit, every whole snapshot stays."""
+    from ray_ckpt.store import collect
+    from ray_ckpt.store.inventory import survey
+
+    policy = collect.Policy(
+        older_than=None if older_than is None else _duration("--older-than", older_than),
+        keep=keep,
+        max_size=None if max_size is None else parse_size("--max-size", max_size),
+        grace=_duration("--grace", grace),
+        unfinished_after=_duration("--unfinished-after", unfinished_after),
+    )
+    with common.opened(store, storage_options) as repository:
+        catalog = repository.catalog
+        verdicts = collect.plan(survey(catalog), policy, in_place=repository.location.is_local)
+        if not dry_run:
+            verdicts = collect.carry_out(catalog, verdicts)
+            _forget(repository, verdicts)
+    _report(verdicts, dry_run, as_json)
+    if not as_json and any(verdict.action == "retire" for verdict in verdicts):
+        print(f"Retired snapshots are out of use. A gc that runs {grace} later frees their space.")
+
+
+def pin(
+    key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
+) -> None:
+    """Keep snapshots from gc and rm, for a rollback."""
+    from ray_ckpt.store.inventory import select
+
+    with common.opened(store, storage_options) as repository:
+        items = [item for item in select(repository.catalog, key) if item.state == "ready"]
+        if not items:
+            raise NoSnapshot(f"No snapshot that matches {key!r} is ready for use.")
+        for item in items:
+            repository.catalog.files.put(f"{item.folder}/{layout.PIN}", b"pinned\n")
+    _confirm("Pinned", [item.folder for item in items], as_json)
+
+
+def unpin(
+    key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
+) -> None:
+    """Let gc and rm have snapshots again."""
+    from ray_ckpt.store.inventory import select
+
+    with common.opened(store, storage_options) as repository:
+        items = select(repository.catalog, key)
+        for item in items:
+            repository.catalog.files.delete(f"{item.folder}/{layout.PIN}")
+    _confirm("Unpinned", [item.folder for item in items], as_json)
+
+
+def _duration(name: str, text: str) -> float:
+    if text.strip() == "0":
+        return 0
+    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([smhdw])", text.strip())):
+        raise ConfigError(f"{name} is {text!r}. Give a time such as 90s, 15m, 12h, 30d or 2w.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _forget(repository: "Repository", verdicts: list["Verdict"]) -> None:
+    for verdict in verdicts:
+        repository.forget(verdict.item.key, verdict.item.id)
+
+
+def _report(verdicts: list["Verdict"], dry_run: bool, as_json: bool) -> None:
+    freed = sum(verdict.item.size for verdict in verdicts if verdict.action == "delete")
+    if as_json:
+        removed = [
+            msgspec.to_builtins(v.item) | {"action": v.action, "reason": v.reason} for v in verdicts
+        ]
+        common.print_json({"dry_run": dry_run, "freed": freed, "removed": removed})
+    elif not verdicts:
+        print("Nothing to remove.")
+    else:
+        common.print_table(
+            ("KEY", "ID", "NAME", "SIZE", "ACTION", "REASON"),
+            [
+                (v.item.key, v.item.id, v.item.name, show_size(v.item.size), v.action, v.reason)
+                for v in verdicts
+            ],
+        )
+        print(f"{'Would free' if dry_run else 'Freed'} {show_size(freed)}.")
+
+
+def _confirm(verb: str, folders: list[str], as_json: bool) -> None:
+    if as_json:
+        common.print_json({verb.lower(): folders})
+    else:
+        print(*(f"{verb} {folder}" for folder in folders), sep="\n")
+
+
+def register(app: typer.Typer) -> None:
+    for command in (rm, gc, pin, unpin):
+        app.command()(command)

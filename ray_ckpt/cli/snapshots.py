@@ -1,0 +1,133 @@
+"""ray-ckpt ls, inspect and verify: the commands that change nothing."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from ray_ckpt.cli import store_options as common
+from ray_ckpt.cli.store_options import AsJson, Key, StorageOptions, Store
+from ray_ckpt.errors import Damaged, Unsupported
+from ray_ckpt.store.room import show_size
+
+if TYPE_CHECKING:
+    from ray_ckpt.store.catalog import Catalog
+    from ray_ckpt.store.inventory import Item
+
+
+def ls(
+    name: Annotated[str | None, typer.Option(help="Only the snapshots of this workload.")] = None,
+    store: Store = None,
+    storage_options: StorageOptions = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the snapshots in a store, newest first."""
+    from ray_ckpt.store.inventory import survey
+
+    with common.opened(store, storage_options) as repository:
+        items = [item for item in survey(repository.catalog) if name in (None, item.name)]
+    if as_json:
+        common.print_json(items)
+    elif not items:
+        print(f"No snapshots in {repository.location}.")
+    else:
+        common.print_table(
+            ("KEY", "ID", "NAME", "CREATED", "SIZE", "STATE"),
+            [
+                (i.key, i.id, i.name, common.show_time(i.created), show_size(i.size), _state(i))
+                for i in items
+            ],
+        )
+
+
+def inspect(
+    key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
+) -> None:
+    """Show what a snapshot was made from and what it holds."""
+    from ray_ckpt.store.inventory import select
+
+    with common.opened(store, storage_options) as repository:
+        catalog = repository.catalog
+        found = [(item, _details(catalog, item)) for item in select(catalog, key)]
+    if as_json:
+        return common.print_json([msgspec.to_builtins(item) | details for item, details in found])
+    for index, (item, details) in enumerate(found):
+        rows = [
+            ("snapshot", item.folder),
+            ("name", item.name),
+            ("created", common.show_time(item.created)),
+            ("state", _state(item) + (f": {item.problem}" if item.problem else "")),
+            ("size", show_size(item.size)),
+        ]
+        for kind in dict.fromkeys(blob["kind"] for blob in details["blobs"]):
+            sizes = [blob["size"] for blob in details["blobs"] if blob["kind"] == kind]
+            rows.append((f"  {kind}", f"{show_size(sum(sizes))} in {len(sizes)} blob(s)"))
+        rows += [(name, str(value)) for name, value in details["facts"].items()]
+        if details["identity"]:
+            rows += [("identity", ""), *((f"  {k}", v) for k, v in details["identity"].items())]
+        if details["hidden"]:
+            rows.append(("not shown", f"its identity and facts, since {details['hidden']}"))
+        print(end="\n" if index else "")
+        common.print_table((), rows)
+
+
+def verify(
+    key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
+) -> None:
+    """Read every byte of a snapshot in the store, and check it. Exits with 4 if it is damaged."""
+    from ray_ckpt.store import checking
+    from ray_ckpt.store.inventory import select
+
+    results: list[dict[str, Any]] = []
+    with common.opened(store, storage_options) as repository:
+        items = select(repository.catalog, key)
+        published = [item for item in items if item.state not in ("unfinished", "retired")]
+        for item in published or items:
+            try:
+                problems = checking.verify(repository, item.folder)
+                result = "damaged" if problems else "ok"
+            except Unsupported as error:
+                problems, result = [str(error)], "refused"
+            results.append({"key": item.key, "id": item.id, "result": result, "problems": problems})
+    if as_json:
+        common.print_json(results)
+    else:
+        common.print_table(
+            ("KEY", "ID", "RESULT", "PROBLEMS"),
+            [(one["key"], one["id"], one["result"], " ".join(one["problems"])) for one in results],
+        )
+    if any(one["result"] != "ok" for one in results):
+        raise typer.Exit(common.DAMAGED)
+
+
+def _state(item: "Item") -> str:
+    return item.state + (", sealed" if item.sealed else "") + (", pinned" if item.pinned else "")
+
+
+def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
+    from ray_ckpt.snapshot import manifest_file
+    from ray_ckpt.store.catalog import open_record
+
+    details = {"format": None, "identity": {}, "facts": {}, "blobs": [], "hidden": None}
+    try:
+        manifest = manifest_file.decode(data := catalog.read(item.folder))
+    except (FileNotFoundError, Damaged, Unsupported):
+        return details
+    hidden = None
+    if item.sealed:
+        try:
+            manifest = open_record(data, item.folder, catalog.secret).manifest
+        except (Damaged, Unsupported) as error:
+            hidden = str(error)
+    return {
+        "format": manifest.format,
+        "identity": manifest.identity,
+        "facts": manifest.facts,
+        "blobs": [{"name": b.name, "kind": b.kind, "size": b.size} for b in manifest.blobs],
+        "hidden": hidden,
+    }
+
+
+def register(app: typer.Typer) -> None:
+    for command in (ls, inspect, verify):
+        app.command()(command)

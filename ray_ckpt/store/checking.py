@@ -1,0 +1,91 @@
+"""Reading whole snapshots to check them, in the store or on their way into the cache."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+
+from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot
+from ray_ckpt.native import host
+from ray_ckpt.snapshot.manifest import Blob
+from ray_ckpt.store import limits, private, room
+from ray_ckpt.store.base import FolderSnapshot, Snapshot
+from ray_ckpt.store.cached import CachedStore
+from ray_ckpt.store.catalog import open_record
+from ray_ckpt.store.download import Download
+from ray_ckpt.store.folder import Folder, Limbo
+from ray_ckpt.store.repository import Repository
+
+
+def verify(repository: Repository, folder: str) -> list[str]:
+    """What is wrong with the store's copy. It changes nothing, and does not use the cache."""
+    catalog, root = repository.catalog, repository.location.url
+    snapshot: Snapshot
+    try:
+        record = open_record(catalog.read(folder), folder, catalog.secret)
+        if isinstance(repository.store, CachedStore):
+            snapshot = Download(record, catalog, None, limits.stall_seconds())
+        else:
+            held = Folder(os.path.join(root, folder))
+            snapshot = FolderSnapshot(record.manifest, "disk", held, Limbo(root), lambda: None)
+    except FileNotFoundError:
+        return ["the manifest is missing"]
+    except Damaged as error:
+        return [str(error)]
+    problems = []
+    with closing(snapshot):
+        for blob in record.manifest.blobs:
+            try:
+                _read_all(snapshot, [blob])
+            except Damaged as error:
+                problems.append(str(error))
+    return problems
+
+
+def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
+    """Bring a snapshot into this node's cache, checked. Returns the tier that now holds it."""
+    damage = None
+    for snapshot in repository.candidates(key):
+        with closing(snapshot):
+            if snapshot.manifest.id != snapshot_id:
+                continue
+            if isinstance(snapshot, Download) and snapshot.destination() is None:
+                raise _no_room(snapshot)
+            try:
+                _read_all(snapshot, snapshot.manifest.blobs)
+            except Damaged as error:
+                damage = Damaged(f"Snapshot {key}/{snapshot_id} is damaged. {error}")
+                if isinstance(repository.store, CachedStore):
+                    repository.store.cache.forget(key, snapshot_id)
+                continue
+            return _cached_tier(repository, snapshot)
+    reasons = " ".join(repository.skipped) or f"Snapshot {key}/{snapshot_id} is gone."
+    raise damage or NoSnapshot(reasons)
+
+
+def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
+    if not isinstance(repository.store, CachedStore):
+        return snapshot.tier
+    for cached in repository.store.cache.snapshots(snapshot.manifest.key):
+        with closing(cached):
+            if cached.manifest.id == snapshot.manifest.id:
+                return cached.tier
+    raise _no_room(snapshot)
+
+
+def _no_room(snapshot: Snapshot) -> NoRoom:
+    return NoRoom(
+        f"The node cache has no room for {room.show_size(snapshot.manifest.size)}. Raise "
+        "RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger disk."
+    )
+
+
+def _read_all(snapshot: Snapshot, blobs: Sequence[Blob]) -> None:
+    with closing(snapshot.fetch(blobs)) as landed:
+        for blob, fd in landed:
+            try:
+                with private.translated(f"the blob {blob.name}"):
+                    sums = host.checksum_file(fd, 0, blob.size, blob.chunk_size)
+            finally:
+                os.close(fd)
+            if sums != blob.checksums:
+                raise Damaged(f"The blob {blob.name} does not match its checksums.")

@@ -1,0 +1,182 @@
+"""A store behind fsspec. Every error of a file system is translated here."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import Any
+
+import fsspec
+
+from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
+from ray_ckpt.store.files import PIECE, FileInfo, T, Transient, retry, within
+from ray_ckpt.store.location import Location, hide_secrets
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_TIME_FIELDS = ("LastModified", "mtime", "updated", "last_modified", "created")
+# S3 wants parts of at least 5 MiB, and at most 10,000 of them.
+_PART, _PARTS = 8 * PIECE, 9000
+
+
+class RemoteFiles:
+    span = 8 * PIECE
+
+    def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
+        self.location, self._stall = location, stall
+        # A cached listing would hide what other nodes publish, and a cached instance would keep
+        # the credentials that it began with.
+        options = {**options, "use_listings_cache": False, "skip_instance_cache": True}
+        scheme = location.url.partition("://")[0]
+        try:
+            self.fs, root = fsspec.core.url_to_fs(location.url, **options)
+        except ImportError as error:
+            fix = f"pip install 'ray-ckpt[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else error
+            raise StoreError(f"The store {location} needs another package: {fix}") from error
+        except (TypeError, ValueError, KeyError) as error:
+            raise ConfigError(
+                f"Cannot open the store {location}: {hide_secrets(str(error))}. "
+                "Check the URL and storage_options."
+            ) from error
+        except Exception as error:
+            raise self._translate(error) from error
+        self._root = root.rstrip("/")
+        # Only fsspec's asynchronous file systems promise to work from several threads.
+        self.streams = 16 if self.fs.async_impl else 1
+        self._buffers = threading.Semaphore(self.streams)
+
+    def path(self, relative: str) -> str:
+        return f"{self._root}/{relative}" if relative else self._root
+
+    def names(self, folder: str) -> list[str]:
+        return list(self._list(folder))
+
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        return {
+            name: FileInfo(entry.get("size") or 0, _modified(entry))
+            for name, entry in self._list(folder).items()
+            if entry.get("type") != "directory"
+        }
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        return self.request(lambda: self._range(path, start, end))
+
+    def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
+        with self._buffers:
+            with self.errors():
+                data = memoryview(self._range(path, start, end))
+            for offset in range(0, end - start, PIECE):
+                yield data[offset : offset + PIECE]
+
+    def put(self, path: str, data: bytes) -> None:
+        self.request(lambda: self.fs.pipe_file(self._prepare(path), data))
+
+    def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
+        part = max(_PART, -(-size // (_PARTS * PIECE)) * PIECE)
+        with self.errors():
+            file = self.fs.open(self._prepare(path), "wb", block_size=part)
+            try:
+                for piece in pieces:
+                    file.write(piece)
+                file.close()
+            except BaseException:
+                # Closing, even by the garbage collector, would commit the part written so far.
+                with suppress(Exception):
+                    file.closed = True
+                with suppress(Exception):
+                    file.discard()
+                raise
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.request(lambda: self.fs.rm_file(self.path(path)))
+
+    def delete_folder(self, folder: str) -> None:
+        for name in self.listing(folder):
+            self.delete(f"{folder}/{name}")
+        for empty in (folder, folder.partition("/")[0]):
+            with suppress(StoreError, FileNotFoundError):
+                if not self.fs.async_impl and not self.names(empty):
+                    with self.errors():
+                        self.fs.rmdir(self.path(empty))
+
+    def request(self, work: Callable[[], T]) -> T:
+        """One small request, with retries and a time limit."""
+
+        def attempt() -> T:
+            with self.errors():
+                return work()
+
+        stop = threading.Event()
+        try:
+            return within(self._stall, self.location, lambda: retry(3, attempt, stop))
+        finally:
+            stop.set()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, CheckpointError):
+            raise
+        except Exception as error:
+            raise self._translate(error) from error
+
+    def _translate(self, error: Exception) -> StoreError:
+        kind = type(error).__name__
+        problem = f"{kind}: {hide_secrets(str(error))}".rstrip(": .")
+        if isinstance(error, PermissionError) or "Credential" in kind:
+            return StoreError(
+                f"The store {self.location} refused access ({problem}). Check the credentials; "
+                'for a read-only store use mode="restore".'
+            )
+        if isinstance(error, NotImplementedError):
+            return StoreError(f'The store {self.location} is read-only. Use mode="restore".')
+        return Transient(
+            f"Cannot use the store {self.location} ({problem}). Check that it is up, and its "
+            "URL and storage_options."
+        )
+
+    def _list(self, folder: str) -> dict[str, dict[str, Any]]:
+        path = self.path(folder)
+        try:
+            entries = self.request(lambda: self.fs.ls(f"{path}/", detail=True))
+        except FileNotFoundError:  # object stores have no empty folders
+            return {}
+        named = ((entry["name"].rstrip("/"), entry) for entry in entries)
+        return {name.rpartition("/")[2]: entry for name, entry in named if name != path}
+
+    def _range(self, path: str, start: int, end: int) -> bytes:
+        try:
+            data: bytes = self.fs.cat_file(self.path(path), start=start, end=end)
+        except Exception as error:
+            if 416 in _statuses(error):  # the file ends before the range begins
+                return b""
+            raise
+        if len(data) > end - start:
+            raise StoreError(f"The store {self.location} ignores ranges. Use a server with them.")
+        return data
+
+    def _prepare(self, path: str) -> str:
+        # Object stores need no folders, and their makedirs would create a mistyped bucket.
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.path(path.rpartition("/")[0]), exist_ok=True)
+        return self.path(path)
+
+
+def _statuses(error: BaseException) -> list[object]:
+    """The HTTP status, wherever aiohttp, gcsfs or botocore put it."""
+    response = getattr(error.__cause__, "response", None)
+    details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    return [getattr(error, "status", 0), getattr(error, "code", 0), details.get("HTTPStatusCode")]
+
+
+def _modified(entry: Mapping[str, Any]) -> float | None:
+    for value in map(entry.get, _TIME_FIELDS):
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = datetime.fromisoformat(value)
+        if isinstance(value, datetime):
+            return value.timestamp()
+        if isinstance(value, int | float):
+            return float(value)
+    return None

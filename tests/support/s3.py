@@ -1,0 +1,239 @@
+"""A real S3 server on loopback, and a relay in front of it that fails on demand.
+
+Import the fixtures into a conftest.py: `from tests.support.s3 import bucket, s3_server`.
+"""
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+WEED = Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed"
+WRITER = {"key": "writer", "secret": "writer-secret"}
+READER = {"key": "reader", "secret": "reader-secret"}
+PR_SET_PDEATHSIG = 1
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for sock in sockets:
+            sock.bind(("127.0.0.1", 0))
+        return [sock.getsockname()[1] for sock in sockets]
+
+
+class S3Server:
+    """SeaweedFS if it is installed, else moto. Only SeaweedFS checks credentials."""
+
+    def __init__(self, folder=None):
+        import s3fs
+
+        self.is_seaweedfs = WEED.exists()
+        self._folder = Path(tempfile.mkdtemp(prefix="s3-", dir=folder))
+        self.port, *self._ports = free_ports(8)
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+        prctl = ctypes.CDLL(None).prctl
+        with open(self._folder / "log", "wb") as log:
+            self._process = subprocess.Popen(
+                self._weed() if self.is_seaweedfs else moto,
+                cwd=self._folder,
+                env={**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"},
+                stdout=log,
+                stderr=log,
+                preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        self.fs = s3fs.S3FileSystem(
+            endpoint_url=self.endpoint, use_listings_cache=False, skip_instance_cache=True, **WRITER
+        )
+        try:
+            self._wait_until_writable()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder)
+        for port in (self.port, *self._ports):  # SeaweedFS has no option to move all of these
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink()
+
+    def _weed(self):
+        identities = [
+            {
+                "name": user["key"],
+                "credentials": [{"accessKey": user["key"], "secretKey": user["secret"]}],
+                "actions": actions,
+            }
+            for user, actions in ((WRITER, ["Admin"]), (READER, ["Read", "List"]))
+        ]
+        (self._folder / "users.json").write_text(json.dumps({"identities": identities}))
+        names = [
+            f"{part}.port{end}" for part in ("master", "volume", "filer") for end in ("", ".grpc")
+        ]
+        flags = {
+            **dict(zip([*names, "s3.port.grpc"], self._ports, strict=True)),
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "dir": self._folder,
+            "master.telemetry": "false",
+            "master.peers": "none",
+            "master.volumeSizeLimitMB": 2048,
+            "volume.max": 64,
+            "volume.minFreeSpace": "100MiB",
+            "s3": "true",
+            "s3.ip.bind": "127.0.0.1",
+            "s3.port": self.port,
+            "s3.port.iceberg": 0,
+            "s3.config": self._folder / "users.json",
+        }
+        return [WEED, "server", *(f"-{name}={value}" for name, value in flags.items())]
+
+    def _wait_until_writable(self):
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                socket.create_connection(("127.0.0.1", self.port)).close()
+                self.fs.makedirs("tests", exist_ok=True)
+                return self.fs.pipe_file("tests/ready", b"ready")
+            except OSError as error:
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    log = (self._folder / "log").read_text()[-3000:]
+                    raise RuntimeError(f"The S3 server did not start:\n{log}") from error
+                time.sleep(0.1)
+
+
+class Relay:
+    """Passes TCP to the server, and notes the requests.
+
+    `state` is "up", "down" (connections are dropped) or "stalled" (nothing moves). `on_request`
+    sees each request as (method, path), and may return "cut" to drop that connection part-way
+    through the answer, "stall" to freeze it, or an HTTP status to answer with.
+    """
+
+    def __init__(self, port):
+        self.state = "up"
+        self.requests = []
+        self.on_request = lambda method, path: None
+        self._target = port
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
+        self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def count(self, method, part=""):
+        return sum(one == method and part in path for one, path in self.requests)
+
+    def close(self):
+        self.state = "down"
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client):
+        with client, suppress(OSError), socket.create_connection(("127.0.0.1", self._target)) as s3:
+            fault = [None]
+            back = threading.Thread(target=self._pump, args=(s3, client, fault, False), daemon=True)
+            back.start()
+            self._pump(client, s3, fault, True)
+            back.join()
+
+    def _pump(self, source, sink, fault, is_request):
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                if is_request and (line := re.match(rb"([A-Z]+) (/\S*) HTTP/1.1\r\n", data)):
+                    self.requests.append(request := (line[1].decode(), line[2].decode()))
+                    fault[0] = self.on_request(*request)
+                while self.state == "stalled" or (fault[0] == "stall" and self.state == "up"):
+                    time.sleep(0.02)
+                if self.state == "down":
+                    break
+                if isinstance(fault[0], int):
+                    head = f"HTTP/1.1 {fault[0]} Fault\r\nContent-Length: 0\r\nConnection: close"
+                    source.sendall(f"{head}\r\n\r\n".encode())
+                    break
+                if fault[0] == "cut" and not is_request:
+                    sink.sendall(data[: len(data) // 2])
+                    break
+                sink.sendall(data)
+        for sock in (source, sink):
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+class Bucket:
+    """An empty store. `options` and `environment` reach it through the relay; `fs` directly."""
+
+    def __init__(self, server):
+        self.server, self.fs, self.relay = server, server.fs, Relay(server.port)
+        self.root = f"tests/{uuid.uuid4().hex}"
+        self.url = f"s3://{self.root}"
+        self.options = {"endpoint_url": self.relay.endpoint, **WRITER}
+        self.environment = {
+            "RAY_CKPT_STORE": self.url,
+            "AWS_ENDPOINT_URL": self.relay.endpoint,
+            "AWS_ACCESS_KEY_ID": WRITER["key"],
+            "AWS_SECRET_ACCESS_KEY": WRITER["secret"],
+        }
+
+    def files(self):
+        return sorted(os.path.relpath(path, self.root) for path in self.fs.find(self.root))
+
+    def read(self, name):
+        return self.fs.cat_file(f"{self.root}/{name}")
+
+    def write(self, name, data):
+        self.fs.pipe_file(f"{self.root}/{name}", data)
+
+    def delete(self, name):
+        self.fs.rm_file(f"{self.root}/{name}")
+
+    def open_uploads(self):
+        uploads = self.fs.list_multipart_uploads("tests")
+        return [one["Key"] for one in uploads if f"tests/{one['Key']}".startswith(self.root)]
+
+    def close(self):
+        self.relay.close()
+        for name in self.files():
+            self.delete(name)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    if not WEED.exists():
+        if os.environ.get("CI"):
+            pytest.fail("SeaweedFS is missing. Run scripts/get-seaweedfs.sh .tools/seaweedfs.")
+        pytest.importorskip("moto.server", reason="needs SeaweedFS, or moto[server]")
+    server = S3Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def bucket(s3_server, own_store_and_cache, monkeypatch):
+    """A store on S3, which is also the test's default store."""
+    bucket = Bucket(s3_server)
+    for name, value in bucket.environment.items():
+        monkeypatch.setenv(name, value)
+    yield bucket
+    bucket.close()

@@ -1,0 +1,87 @@
+"""Snapshots of plain bytes, for tests of the store that need no process."""
+
+import os
+import time
+from contextlib import closing
+
+import msgspec
+
+from ray_ckpt.errors import Damaged
+from ray_ckpt.native import host
+from ray_ckpt.snapshot.manifest import Blob, Manifest
+
+KEY = "0123456789abcdef0123456789abcdef"
+SECRET = "a key for tests, of some length"
+MIB = 1 << 20
+CHUNK = 256 << 10
+
+
+def contents(size=3000):
+    """Blobs by name. The name begins with the kind."""
+    return {"image": os.urandom(size), "pages-0": os.urandom(size), "device-0": os.urandom(size)}
+
+
+def finished(repository, blobs, key=KEY, **fields):
+    """A finished draft, and its snapshot."""
+    draft = repository.draft(key, sum(map(len, blobs.values())))
+    described = []
+    for name, data in blobs.items():
+        with open(draft.create(name), "wb") as file:
+            file.write(data)
+            file.flush()
+            sums = host.checksum_file(file.fileno(), 0, len(data), CHUNK)
+        described.append(Blob(name, name.partition("-")[0], len(data), CHUNK, sums))
+    fields = {
+        "name": "Model",
+        "created": time.time(),
+        "identity": {"class": "digest-of-the-class"},
+        "inputs_digest": "same",
+        "facts": {"processes": 1},
+        "state": msgspec.Raw(b"\x00opaque state"),
+        **fields,
+    }
+    return draft, draft.finish(Manifest(key=key, id=draft.id, blobs=tuple(described), **fields))
+
+
+def publish(repository, blobs, key=KEY, **fields):
+    draft, snapshot = finished(repository, blobs, key, **fields)
+    snapshot.close()
+    draft.publish().wait()
+    return snapshot.manifest
+
+
+def read(snapshot):
+    """Every blob, checked as a restore checks it."""
+    found = {}
+    for blob, fd in snapshot.fetch(snapshot.manifest.blobs):
+        with open(fd, "rb") as file:
+            if host.checksum_file(fd, 0, blob.size, blob.chunk_size) != blob.checksums:
+                raise Damaged(f"{blob.name} does not match its checksums")
+            found[blob.name] = file.read()
+    return found
+
+
+def restore(repository, key=KEY):
+    """The first candidate's tier and blobs."""
+    with closing(next(repository.candidates(key))) as snapshot:
+        return snapshot.tier, read(snapshot)
+
+
+def ids(repository, key=KEY):
+    found = []
+    for snapshot in repository.candidates(key):
+        found.append(snapshot.manifest.id)
+        snapshot.close()
+    return found
+
+
+def flipped(data, at=None):
+    at = len(data) // 2 if at is None else at
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
