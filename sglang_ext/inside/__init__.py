@@ -1,0 +1,1 @@
+"""What runs in SGLang's own processes. Importing any of it does not import SGLang."""

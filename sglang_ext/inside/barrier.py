@@ -1,0 +1,140 @@
+"""The scheduler's side: orders that it carries out between two steps, when it is idle.
+
+Orders travel with the requests, so every rank meets them at the same point. A rank that was
+stopped by a message of its own would leave the others waiting in a collective.
+"""
+
+import collections
+import ctypes
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ray_ckpt.errors import NotCapturable
+from sglang_ext.inside import credentials, private
+
+_HOLD_TIMEOUT = 120
+
+_backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
+_attached = threading.Event()
+_held = threading.Event()
+_released = threading.Event()
+_failures: list[Exception] = []
+_process_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def install() -> None:
+    if private.in_scheduler():
+        private.hook(private.REPORTS_READY, _attach)
+        private.hook(private.TAKES_INPUT, _take_input)
+        private.hook(private.SLEEPS, _sleep)
+        private.hook("psutil.Process.__init__", _note_handle)
+
+
+# The owner calls these in every process of the tree. Outside a scheduler they do nothing.
+
+
+def attached() -> bool:
+    return _attached.is_set()
+
+
+def prepare() -> None:
+    _held.clear()
+    _released.clear()
+    _failures.clear()
+
+
+def wait_held() -> None:
+    if attached() and not _held.wait(_HOLD_TIMEOUT):
+        raise NotCapturable(f"SGLang's scheduler was still busy after {_HOLD_TIMEOUT} s.")
+    if _failures:
+        raise NotCapturable(f"Cannot empty SGLang's KV cache: {_failures[0]!r}.")
+
+
+def release() -> None:
+    _released.set()
+
+
+def _attach(original: Callable[..., Any], scheduler: Any) -> Any:
+    _attached.set()
+    return original(scheduler)
+
+
+def _take_input(original: Callable[..., None], scheduler: Any, requests: list[Any]) -> None:
+    if not requests and not _backlog:
+        return original(scheduler, requests)
+    _backlog.extend(requests)
+    passed: list[Any] = []
+    while _backlog:
+        order = private.order_in(_backlog[0])
+        if order is None:
+            passed.append(_backlog.popleft())
+        elif passed or not private.is_idle(scheduler):
+            break
+        else:
+            _backlog.popleft()
+            _carry_out(order, scheduler)
+    return original(scheduler, passed)
+
+
+def _sleep(original: Callable[..., None], scheduler: Any) -> None:
+    if not _backlog:  # --sleep-on-idle would wait a second for a message that is already here
+        original(scheduler)
+
+
+def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
+    if order["do"] == "flush":
+        private.flush_prefix_cache(scheduler)
+    elif order["do"] == "hold":
+        _hold(scheduler)
+    else:
+        private.set_fields(order["fields"])
+        private.set_seed(scheduler, order["fields"]["random_seed"])
+        credentials.hand_back(order["env"])
+        _renew_handles()
+
+
+def _hold(scheduler: Any) -> None:
+    try:
+        private.synchronize(scheduler)
+        private.flush_prefix_cache(scheduler)
+        for tensor in private.kv_tensors(scheduler):
+            _clear(tensor)
+        private.synchronize(scheduler)
+    except Exception as error:
+        _failures.append(error)
+    _held.set()
+    _released.wait()
+
+
+def _clear(tensor: Any) -> None:
+    """Zeros are not stored. In host memory, give the pages back too, or CRIU would copy them."""
+    import torch
+
+    with torch.inference_mode():
+        tensor.zero_()
+    if tensor.device.type == "cpu" and tensor.is_contiguous():
+        first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if size > 0:
+            madvise = ctypes.CDLL(None).madvise
+            madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def _note_handle(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:
+    original(handle, *args, **kwargs)
+    _process_handles[id(handle)] = handle
+
+
+def _renew_handles() -> None:
+    """psutil knows a process by its start time, which a restore changes.
+
+    Left alone, it refuses to signal the server when the scheduler fails or its watchdog fires.
+    """
+    import psutil
+
+    for handle in list(_process_handles.values()):
+        if psutil.pid_exists(handle.pid):
+            psutil.Process.__init__(handle, handle.pid)

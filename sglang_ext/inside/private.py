@@ -1,0 +1,203 @@
+"""Every use of SGLang's and uvicorn's internals. Written against SGLang 0.5.17 and 1.0.1."""
+
+import argparse
+import asyncio
+import json
+import pkgutil
+import shlex
+import socket
+import ssl
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_SCHEDULER_MODULE = "sglang.srt.managers.scheduler"
+_HTTP_MODULE = "sglang.srt.entrypoints.http_server"
+_SENDER = "ray_ckpt"
+
+HTTP_STARTS = "uvicorn.Server.startup"
+WARMED_UP = f"{_HTTP_MODULE}._wait_and_warmup"
+REPORTS_READY = f"{_SCHEDULER_MODULE}.Scheduler.get_init_info"
+TAKES_INPUT = f"{_SCHEDULER_MODULE}.Scheduler.process_input_requests"
+SLEEPS = f"{_SCHEDULER_MODULE}.Scheduler.maybe_sleep_on_idle"
+READY_LOGGER, READY_LINE = _HTTP_MODULE, "The server is fired up and ready to roll!"
+LISTENING_LOGGER, LISTENING_LINE = "uvicorn.error", "Uvicorn running on"
+
+_NEEDED = (
+    REPORTS_READY,
+    TAKES_INPUT,
+    SLEEPS,
+    f"{_SCHEDULER_MODULE}.Scheduler.flush_cache",
+    f"{_SCHEDULER_MODULE}.Scheduler.is_fully_idle",
+    f"{_HTTP_MODULE}._global_state",
+    "sglang.srt.managers.io_struct.RpcReqInput",
+    "sglang.srt.managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler",
+    "sglang.srt.runtime_context.RuntimeContext.override",
+    "sglang.srt.utils.set_random_seed",
+)
+
+
+def hook(target: str, function: Callable[..., Any]) -> None:
+    """Have `function(original, *args, **kwargs)` called in place of `target`."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(target, function, HookType.AROUND)
+
+
+def load_plugins() -> None:
+    pkgutil.resolve_name("sglang.srt.plugins.load_plugins")()
+
+
+def missing() -> str | None:
+    """The first thing that we need and this SGLang lacks. It only logs a hook that failed."""
+    for name in _NEEDED:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return name
+    for name in (HTTP_STARTS, WARMED_UP):
+        try:
+            pkgutil.resolve_name(f"{name}.__wrapped__")
+        except (ImportError, AttributeError):
+            return name
+    return None
+
+
+def command_line() -> tuple[argparse.ArgumentParser, list[str], list[str]]:
+    """The parser, the keys of a --config file that take no value, and those that it refuses."""
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    try:
+        from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+    except ImportError:
+        from sglang.srt.server_args_config_parser import ConfigArgumentMerger
+    merger = ConfigArgumentMerger(parser)
+    return parser, sorted(merger.store_true_actions), sorted(merger.unsupported_actions)
+
+
+def check_flags(argv: list[str]) -> None:
+    pkgutil.resolve_name("sglang.srt.server_args.prepare_server_args")(argv)
+
+
+# The process that serves HTTP.
+
+
+def _state() -> Any:
+    return sys.modules[_HTTP_MODULE]._global_state
+
+
+def model_facts() -> tuple[str, bool, bool]:
+    """The served name, whether the model generates text, and whether it runs on a CPU."""
+    from sglang.srt.runtime_context import get_device
+
+    manager = _state().tokenizer_manager
+    return manager.served_model_name, bool(manager.is_generation), get_device().device == "cpu"
+
+
+def send_order(order: dict[str, Any]) -> None:
+    """Queue an order behind the requests sent so far. All ranks get it in the same step."""
+    from sglang.srt.managers.io_struct import RpcReqInput
+
+    carrier = RpcReqInput(method=_SENDER, parameters={"order": json.dumps(order)})
+    _state().tokenizer_manager._dispatch_to_scheduler(carrier)
+
+
+def set_frontend_fields(fields: dict[str, Any]) -> None:
+    """Change settings where they are enforced, and where /server_info reads them."""
+    record = _state().tokenizer_manager.server_args
+    set_fields(fields)
+    if hasattr(record, "override"):
+        record.override(_SENDER, **fields)
+    else:
+        record._resolved_overrides.append((_SENDER, dict(fields)))
+    layer = sys.modules[_HTTP_MODULE].app.middleware_stack
+    while layer is not None:
+        if hasattr(layer, "admin_api_key"):  # before 1.0, the middleware has its own copy
+            layer.api_key, layer.admin_api_key = fields["api_key"], fields["admin_api_key"]
+        layer = getattr(layer, "app", None)
+
+
+def report(flags: list[str], snapshot: dict[str, Any]) -> None:
+    """Put this launch into /server_info."""
+    record = _state().tokenizer_manager.server_args
+    if hasattr(record, "_launch_command"):
+        record._launch_command = shlex.join(flags)
+    _state().scheduler_info["snapshot"] = snapshot
+
+
+def open_connections(server: Any) -> int:
+    return len(server.server_state.connections)
+
+
+async def listen(server: Any, sockets: list[socket.socket], tls: ssl.SSLContext | None) -> None:
+    """Make a running uvicorn server accept on `sockets`, and no longer where it did."""
+    config, loop = server.config, asyncio.get_running_loop()
+
+    def protocol() -> Any:
+        return config.http_protocol_class(
+            config=config, server_state=server.server_state, app_state=server.lifespan.state
+        )
+
+    await server.on_tick(0)  # or the Date header is that of the capture
+    while server.servers:
+        server.servers.pop().close()
+    for sock in sockets:
+        server.servers.append(
+            await loop.create_server(protocol, sock=sock, ssl=tls, backlog=config.backlog)
+        )
+
+
+# The scheduler processes.
+
+
+def in_scheduler() -> bool:
+    return _SCHEDULER_MODULE in sys.modules
+
+
+def order_in(request: Any) -> dict[str, Any] | None:
+    if getattr(request, "method", None) != _SENDER:
+        return None
+    return dict(json.loads(request.parameters["order"]))
+
+
+def is_idle(scheduler: Any) -> bool:
+    return bool(scheduler.is_fully_idle())
+
+
+def flush_prefix_cache(scheduler: Any) -> None:
+    # Emptying torch's cache as well would make the next request allocate again.
+    if not scheduler.flush_cache(empty_cache=False):
+        raise RuntimeError("SGLang would not flush its prefix cache")
+
+
+def synchronize(scheduler: Any) -> None:
+    scheduler.device_module.synchronize()
+
+
+def kv_tensors(scheduler: Any) -> Iterator[Any]:
+    """The tensors that hold cached keys and values, all of which SGLang creates as zeros.
+
+    Scales, pointer tables and recurrent state are left out: a snapshot keeps them.
+    """
+    pools = [scheduler.token_to_kv_pool_allocator.get_kvcache()]
+    for pool in pools:
+        pools += filter(None, (getattr(pool, n, None) for n in ("full_kv_pool", "swa_kv_pool")))
+        for name in ("k_buffer", "v_buffer", "kv_buffer"):
+            layers = vars(pool).get(name)
+            if isinstance(layers, list):
+                yield from (layer for layer in layers if layer is not None)
+
+
+def set_fields(fields: dict[str, Any]) -> None:
+    from sglang.srt.runtime_context import get_context
+
+    get_context().override(_SENDER, **fields)
+
+
+def set_seed(scheduler: Any, seed: int) -> None:
+    from sglang.srt.utils import set_random_seed
+
+    scheduler.random_seed = scheduler.tp_worker.random_seed = seed
+    set_random_seed(seed)
