@@ -57,7 +57,9 @@ class Capture:
             self._draft = draft = self._make_room(holdings, gpu.estimate(peers))
 
         self._written = OpenBlobs(draft)
-        self._device, self._device_blobs = gpu.park(peers, self._written, start.launch.env, phases)
+        with phases("park"):
+            parked = gpu.park(peers, self._written, start.launch.env, phases)
+            self._device, self._device_blobs = parked
         holdings = inspect(tree.sandbox, start.launch)
         with phases("inputs"):
             folder = f"{tree.sandbox.folder}/inputs"
@@ -106,7 +108,8 @@ class Capture:
         late = [file.path for name, (_, file) in after.held.items() if name not in holdings.held]
         if late := late + sorted(after.installed - recorded):
             raise NotCapturable(
-                f"it opened {late[0]} during the capture. Stop background work in before_snapshot()."
+                f"it opened {late[0]} during the capture. "
+                "Stop background work in before_snapshot()."
             )
         return dumped
 

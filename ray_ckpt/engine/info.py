@@ -19,7 +19,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     def describe(self, name: str) -> str:
         """The start in one line, for a log."""
         verb = {"captured": "started and was captured", "cold": "started cold"}
-        line = f"{name} {verb.get(self.origin, 'was restored')} in {self.timings.get('total', 0):.2f} s"
+        seconds = self.timings.get("total", 0)
+        line = f"{name} {verb.get(self.origin, 'was restored')} in {seconds:.2f} s"
         facts = [f"origin={self.origin}"]
         if self.tier:
             facts += [f"key={(self.key or '')[:12]}", f"tier={self.tier}", f"bytes={self.size}"]

@@ -1,7 +1,6 @@
 """Starts a replica: from a snapshot if one may be used, else cold, capturing where it can."""
 
 import logging
-import threading
 from contextlib import ExitStack, closing
 
 from ray_ckpt.engine import lookup
@@ -97,13 +96,10 @@ def _restore(run: Start) -> Replica:
                 memory.remember(lookup.failure_topic(snapshot.manifest), why, _REMEMBER_SECONDS)
                 raise
             on_failure.pop_all()
-    except BaseException:
+            return replica
+    finally:
         if loader:
-            loader.close()  # a cold start needs its memory
-        raise
-    if loader:
-        threading.Thread(target=loader.close).start()
-    return replica
+            loader.close()
 
 
 def _capture(run: Start, key: str) -> Replica:
@@ -123,7 +119,15 @@ def _capture(run: Start, key: str) -> Replica:
         cleanup.callback(original.close)
         run.open_network(original)
         spawn_recorded(run, original)
-        _warm(run, original)
+        try:
+            _warm(run, original)
+        except Exception:
+            if not (why := gpu_host.interference(original.sandbox.folder)):
+                raise
+            run.obstacle = NotCapturable(f"cannot snapshot {run.workload.name}: {why}")
+            memory.remember(topic, str(run.obstacle), _REMEMBER_SECONDS)
+            cleanup.close()
+            return _start_cold(run)
         capture = Capture(run, key, original)
         with ExitStack() as attempt:
             attempt.callback(capture.discard)
@@ -170,7 +174,7 @@ def _start_cold(run: Start) -> Replica:
     with ExitStack() as on_failure:
         on_failure.callback(tree.close)
         run.open_network(tree)
-        tree.spawn([] if run.options.stock else gpu_host.preload(run.launch.env), {})
+        tree.spawn([], {})
         _warm(run, tree)
         on_failure.pop_all()
     return _activate(run, Replica(run, tree), "cold")

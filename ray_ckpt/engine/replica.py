@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ray_ckpt.engine.info import CheckpointInfo
 from ray_ckpt.engine.start import Start, log
 from ray_ckpt.errors import CheckpointError
+from ray_ckpt.store.room import ram_headroom
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
@@ -42,7 +43,9 @@ class Replica:
         phases = Phases()
         with self._lock:
             if not self._suspended:
-                self._suspended = suspend(self.tree.peers(), self.tree.launch.env, phases)
+                self._suspended = suspend(
+                    self.tree.peers(), self.tree.launch.env, phases, headroom=ram_headroom()
+                )
         return phases.report()
 
     def resume(self) -> dict[str, float]:

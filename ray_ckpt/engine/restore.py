@@ -37,7 +37,8 @@ def restore(
         loader.load(state.device, device_blobs, snapshot, phases)
     _restore_processes(start, tree, manifest, snapshot, state)
     if loader and state.device:
-        loader.attach(tree.peers(), phases)
+        with phases("gpu"):
+            loader.attach(tree.peers(), phases)
 
     with _time_limit(tree, _HOOK_SECONDS + 10 * state.canary_seconds):
         with phases("hooks"):

@@ -109,7 +109,7 @@ def restore(
     kernel_facts: bytes,
     phases: Phases,
 ) -> bytes:
-    """Leave the processes running. Returns CRIU's `kernel_facts`, which make the next one quicker."""
+    """Leave the processes running. Returns `kernel_facts`, which speed up CRIU's next run."""
     scratch = f"{sandbox.folder}/scratch"
     with ExitStack() as stack:
         with phases("unpack"):

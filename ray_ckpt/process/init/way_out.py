@@ -7,6 +7,7 @@ from ray_ckpt.process.init.children import Children
 
 # Fixed, so that a restored socket finds its address, and link-local, so that they hide no host.
 ADDRESS, HOST, RESOLVER = "169.254.2.1", "169.254.2.2", "169.254.2.3"
+_NAMESPACE = "/dev/shm/.ray-ckpt-network"
 
 
 class WayOut:
@@ -17,9 +18,12 @@ class WayOut:
     ) -> None:
         self._children, self._run_dir = children, run_dir
         self._log = os.memfd_create("pasta")
+        # pasta gives up the right to look into /proc/1 before it opens the namespace.
+        os.mknod(_NAMESPACE)
+        linux.mount("/proc/1/ns/net", _NAMESPACE, flags=linux.BIND)
         argv = [pasta, "--quiet", "--config-net", "--ipv4-only", "--runas", "0:0"]
         argv += ["--address", ADDRESS, "--netmask", "24", "--gateway", HOST]
-        argv += ["--dns-forward", RESOLVER, "--no-netns-quit", "--netns", "/proc/1/ns/net"]
+        argv += ["--dns-forward", RESOLVER, "--no-netns-quit", "--netns", _NAMESPACE]
         for ports in ("--tcp-ports", "--udp-ports", "--udp-ns"):
             argv += [ports, "none"]
         argv += ["--tcp-ns", ",".join(map(str, host_ports)) or "none"]
@@ -28,14 +32,20 @@ class WayOut:
 
     def wait(self) -> str | None:
         """Why there is no way out, if so. pasta goes into the background once it is ready."""
-        if self._children.wait(self._pid, 20) != 0:
-            said = os.pread(self._log, 4096, 0).decode(errors="replace").split("\n")
-            return "pasta failed: " + ("; ".join(filter(None, said)) or "it did not answer")
+        status = self._children.wait(self._pid, 20)
+        linux.unmount(_NAMESPACE)
+        os.unlink(_NAMESPACE)
+        if status != 0:
+            lines = os.pread(self._log, 4096, 0).decode(errors="replace").splitlines()
+            said = "; ".join(line for line in lines if "syslog" not in line)
+            return (
+                f"pasta failed ({said or 'no answer'}). It needs /dev/net/tun and a default route."
+            )
         self._forward_resolver()
         return None
 
     def _forward_resolver(self) -> None:
-        """A resolver on the host's loopback (systemd's, Docker's) is out of reach by its address."""
+        """A resolver on the host's loopback (systemd's, Docker's) needs another address."""
         try:
             with open("/etc/resolv.conf") as settings:
                 lines = settings.readlines()

@@ -1,0 +1,50 @@
+# Every target installs what it needs: Debian packages, and the rest in .venv and .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+OFFLINE := $(BIN)/python scripts/loopback.py
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+TEST_MODELS := openai-community/gpt2 sentence-transformers/all-MiniLM-L6-v2
+export RAY_CKPT_CRIU ?= $(CURDIR)/.tools/criu/bin/criu
+
+.PHONY: demo test quick lint
+
+demo: .tools/demo.done .tools/package.done
+	$(OFFLINE) $(BIN)/python examples/demo.py
+
+test: lint .tools/slow.done
+	$(OFFLINE) $(BIN)/pytest --durations=10
+
+quick: lint
+	$(OFFLINE) $(BIN)/pytest -m "not slow"
+
+lint: .tools/test.done .tools/package.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+
+.tools/base.done:
+	scripts/get-system-packages.sh ca-certificates gcc libc6-dev passt python3-venv
+	scripts/get-criu.sh .tools/criu
+	$(PYTHON) -m venv .venv
+	touch $@
+
+.tools/package.done: .tools/base.done pyproject.toml setup.py $(wildcard native/*.h native/*/*)
+	$(PIP) --editable .
+	touch $@
+
+.tools/demo.done: .tools/base.done requirements/demo.txt
+	$(PIP) --requirement requirements/demo.txt
+	$(BIN)/python scripts/get-models.py $(DEMO_MODEL)
+	touch $@
+
+.tools/test.done: .tools/demo.done requirements/test.txt
+	scripts/get-system-packages.sh git iproute2 sudo
+	$(PIP) --requirement requirements/test.txt
+	touch $@
+
+.tools/slow.done: .tools/test.done .tools/package.done $(wildcard scripts/get-s*)
+	$(BIN)/python scripts/get-models.py $(TEST_MODELS)
+	scripts/get-seaweedfs.sh .tools/seaweedfs
+	scripts/get-sglang.sh .tools/sglang
+	touch $@
