@@ -76,6 +76,8 @@ class Policy:
 
     def _tick(self, ctx: AutoscalingContext) -> int:
         now = time.time() if ctx.current_time is None else ctx.current_time
+        if not math.isfinite(ctx.total_num_requests + ctx.total_queued_requests):
+            raise ValueError("Serve's request counts are not finite.")  # they would spoil averages
         config: Any = ctx.config
         if config.upscale_delay_s > 0 and self._first_time("delay"):
             logging.getLogger(LOGGER).warning(
@@ -83,6 +85,7 @@ class Policy:
                 ctx.deployment_name,
                 config.upscale_delay_s,
             )
+        running_before = self._count
         self._observe(ctx, now)
 
         target, leases = ctx.target_num_replicas, self._leases
@@ -91,7 +94,7 @@ class Policy:
         leases[:] = leases[:count] + [now] * (count - known)
         for index in range(count):
             # Idle time begins when a replica is up, so a start is never abandoned.
-            if index < needed or index >= min(known, self._count):
+            if index < needed or index >= min(known, running_before, self._count):
                 leases[index] = max(leases[index], now + self.idle_s(ctx, now, index))
         while count > needed and leases[count - 1] <= now:
             count -= 1
@@ -103,7 +106,7 @@ class Policy:
         # Leases rest on the start time: the first restore ends the caution that came before it.
         scale = self.start_times.seconds / before
         if scale < 0.5:
-            self._leases.clear()
+            self._leases.clear()  # to be drawn up anew
         elif scale != 1:
             self._leases = [now + max(lease - now, 0) * scale for lease in self._leases]
         if ctx.current_num_replicas != self._count:
@@ -125,7 +128,8 @@ class Policy:
     def load(self, ctx: AutoscalingContext) -> float:
         """Running and queued requests, in replicas."""
         config: Any = ctx.config
-        return float(ctx.total_num_requests / config.target_ongoing_requests)
+        # An average of 24s can come out a hair over 24, which must not cost a replica.
+        return round(float(ctx.total_num_requests / config.target_ongoing_requests), 6)
 
     def overflowing(self, ctx: AutoscalingContext, now: float) -> bool:
         """Whether requests queue for the replicas that run now, whatever the target says."""

@@ -10,6 +10,12 @@ LONGEST_TRACE_S = 366 * 86_400
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '\u00a0\u202f\u2019\ufffd])\d{3}(\1\d{3})*((?!\1)[.,]0+)?")
 _DATE = re.compile(r"(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4}),?[ T]+(\d{1,2}):(.*?) ?([AP]M)?")
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})[A-Z]*\.?"
+_NAMED_DATES = [
+    re.compile(rf"(?:[A-Z]+, )?{day_and_month},?[ -](?P<year>\d{{4}})(?P<rest>.*)")
+    for day_and_month in (rf"(?P<day>\d\d?)[ -]{_MONTH}", rf"{_MONTH} (?P<day>\d\d?)")
+]
 
 
 class BadLine(Exception):
@@ -28,17 +34,19 @@ class Cell(NamedTuple):
         return BadLine(self.line, f"{self.column} is {shown}. {advice}")
 
 
-def count(cell: Cell) -> float:
-    """A number of tokens. Since it is whole, 1,234 and 1.234 both have a thousands separator."""
-    text = cell.text
-    if grouped := _GROUPED.fullmatch(text):
-        if re.fullmatch(r"\d+\.000", text):
-            raise cell.error("That is a thousand times more in some countries. Drop the point.")
-        text = text.replace(grouped[1], "")
-    value = _number(text)
-    if value is None or value < 0 or value != value.to_integral_value():
-        raise cell.error("Give a whole number of tokens, 0 or more.")
-    return float(value)
+def counts(cells: list[Cell]) -> list[float]:
+    """Numbers of tokens. Since they are whole, 1,234 and 1.234 both have a thousands separator."""
+    decimals = all(re.fullmatch(r"\d+[.,]000", cell.text) for cell in cells)
+    if decimals and all(_GROUPED.fullmatch(cell.text) for cell in cells):
+        raise cells[0].error("That may mark decimals or thousands. Write digits only.")
+    values = []
+    for cell in cells:
+        grouped = None if decimals else _GROUPED.fullmatch(cell.text)
+        value = _number(cell.text.replace(grouped[1], "") if grouped else cell.text)
+        if value is None or value < 0 or value != value.to_integral_value():
+            raise cell.error("Give a whole number of tokens, 0 or more.")
+        values.append(float(value))
+    return values
 
 
 def offsets(cells: list[Cell], unit: str | None) -> list[float]:
@@ -62,6 +70,9 @@ def _from_numbers(cells: list[Cell], unit: str | None) -> list[float]:
         if (value := _number(cell.text)) is None:
             raise cell.error(f"Give a number, as on line {cells[0].line}.")
         values.append(value)
+    commas = [cell for cell in cells if "," in cell.text]
+    if commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell.text) for cell in commas):
+        raise commas[0].error("The comma may mark decimals or thousands. Write 1.5 or 1500.")
     first, last = min(values), max(values)
     if unit is None:
         if 36_526 < first <= last < 55_000 and last - first < 32:  # the years 2000 to 2050
@@ -102,6 +113,10 @@ def _since_first(cells: list[Cell], moments: list[datetime]) -> list[float]:
 def _moment(cell: Cell, day_first: bool) -> datetime:
     text = " ".join(cell.text.upper().split())
     text = re.sub(r" ?(UTC|GMT)$", "Z", text)
+    for pattern in _NAMED_DATES:
+        if named := pattern.fullmatch(text):
+            number = _MONTHS.index(named["month"]) + 1
+            text = f"{named['year']}-{number}-{named['day']}{named['rest']}"
     if date := _DATE.fullmatch(text):
         year, month, day, hour, rest, half = date.groups()
         if len(year) < 4:

@@ -16,7 +16,7 @@ TICK_S = 0.1
 
 
 class Controller:
-    """Calls a config's policy inside Serve's wrapper: its delays, and its rule for zero replicas."""
+    """Calls a policy inside Serve's wrapper: its delays, and its rule for zero replicas."""
 
     def __init__(self, config: AutoscalingConfig) -> None:
         policy = config.policy.get_policy()

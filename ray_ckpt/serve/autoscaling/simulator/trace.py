@@ -63,18 +63,17 @@ def _decode(data: bytes) -> str:
 def _parse(text: str, service: Service, time_unit: str | None) -> list[Request]:
     lines = io.StringIO(text, newline=None).readlines()
     header = _find_header(lines)
-    times: list[cells.Cell] = []
-    durations = []
-    for line, row in _rows(lines, header):
-        time, context, generated = (
-            cells.Cell(line, header.names[column], row[column]) for column in header.columns
-        )
-        times.append(time)
-        durations.append(service.duration(cells.count(context), cells.count(generated)))
-        if durations[-1] > LONGEST_REQUEST_S:
-            raise cells.BadLine(line, "this request would run for over a day. Check its tokens.")
-    if not times:
+    rows = list(_rows(lines, header))
+    if not rows:
         raise cells.BadLine(header.lines, "no requests follow the header.")
+    times, context, generated = (
+        [cells.Cell(line, header.names[column], row[column]) for line, row in rows]
+        for column in header.columns
+    )
+    durations = list(map(service.duration, cells.counts(context), cells.counts(generated)))
+    for (line, _), duration in zip(rows, durations, strict=True):
+        if duration > LONGEST_REQUEST_S:
+            raise cells.BadLine(line, "this request would run for over a day. Check its tokens.")
     named = re.fullmatch(NAMES["TIMESTAMP"], _plain(times[0].column))
     arrivals = cells.offsets(times, time_unit or (named["unit"] if named else None))
     return sorted(map(Request, arrivals, durations))
