@@ -1,15 +1,15 @@
 """Takes an engine off the GPU: its memory goes to files, the rest to the driver's checkpoint."""
 
-import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+from ray_ckpt.channel import close_all
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
 from ray_ckpt.gpu import layout, limits
 from ray_ckpt.gpu.host import Host
 from ray_ckpt.gpu.restore import INSIDE, Loader
-from ray_ckpt.snapshot.blobs import SHARD_SIZE, BlobSink
+from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs
 from ray_ckpt.snapshot.device import Device, Process, Region
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.snapshot.peer import Peer
@@ -18,27 +18,6 @@ from ray_ckpt.timing import Phases
 LOCK_SECONDS = 20.0
 _CONTEXT_SIZE = 640 << 20  # an empty context on a large GPU, with some to spare
 _SLOWEST = 20e6  # bytes a second, for time limits
-
-
-class Files:
-    """A sink whose files stay open, so that they can be read back."""
-
-    def __init__(self, sink: BlobSink) -> None:
-        self._sink = sink
-        self._fds: dict[str, int] = {}
-
-    def add(self, name: str) -> int:
-        self._fds[name] = self._sink.create(name)
-        return self._fds[name]
-
-    def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
-        for blob in blobs:
-            yield blob, os.dup(self._fds[blob.name])
-
-    def close(self) -> None:
-        with suppress(KeyError):  # any thread may close
-            while True:
-                os.close(self._fds.popitem()[1])
 
 
 def estimate(peers: Sequence[Peer]) -> int:
@@ -58,40 +37,38 @@ def estimate(peers: Sequence[Peer]) -> int:
 
 def park(
     peers: Sequence[Peer],
-    sink: BlobSink,
+    files: OpenBlobs,
     env: Mapping[str, str],
     phases: Phases,
+    *,
+    headroom: int | None = None,
     tuning: Mapping[str, int] | None = None,
 ) -> tuple[Device | None, list[Blob]]:
     """Leave no process holding a GPU. A Loader brings them back.
 
     After an error they run as before; if that cannot be done, the error is EngineDied.
-    `tuning` overrides the settings of the transfer engine's Pool.
+    `headroom` is the free RAM, if that is where the files are. `tuning` overrides the settings
+    of the transfer engine's Pool.
     """
-    with closing(Files(sink)) as files:
-        return Parking(peers, files, env, phases, tuning).run()
+    users = _users(peers)
+    return _Parking(users, files, env, phases, tuning).run(headroom) if users else (None, [])
 
 
-class Parking:
-    """The steps of `park`, for a caller that keeps the files."""
-
+class _Parking:
     def __init__(
         self,
-        peers: Sequence[Peer],
-        files: Files,
+        users: Sequence[Peer],
+        files: OpenBlobs,
         env: Mapping[str, str],
         phases: Phases,
         tuning: Mapping[str, int] | None,
     ) -> None:
-        self._users, self._files, self._env, self._phases = _users(peers), files, env, phases
+        self._users, self._files, self._env, self._phases = users, files, env, phases
+        self._host = Host(env)
         self._tuning = dict(tuning or {})
         self._blobs: list[Blob] = []
 
-    def run(self, headroom: int | None = None) -> tuple[Device | None, list[Blob]]:
-        """`headroom` is the free RAM, if that is where the files are."""
-        if not self._users:
-            return None, []
-        self._host = Host(self._env)
+    def run(self, headroom: int | None) -> tuple[Device, list[Blob]]:
         with ExitStack() as undo:
             for peer in self._users:
                 undo.callback(_release, peer)
@@ -127,8 +104,8 @@ class Parking:
                 f"The GPU's memory needs {size >> 20} MiB of RAM, and {headroom >> 20} MiB are "
                 "free. Free some, or raise the container's memory limit."
             )
-        count = sum(_stored(s) // SHARD_SIZE + len(s["regions"]) for s in surveys)
-        if limits.allow_files(count) < count:
+        count = 2 * sum(_stored(s) // SHARD_SIZE + len(s["regions"]) for s in surveys)
+        if limits.allow_files(count + 512) < count:
             raise NoRoom(f"Saving GPU memory takes {count} open files. Raise `ulimit -n`.")
 
     def _save(self, peer: Peer, survey: dict[str, Any]) -> Process:
@@ -137,10 +114,7 @@ class Parking:
         for index, found in enumerate(survey["regions"]):
             blobs = self._plan_blobs(layout.sums_of_stored(found["sums"], found["stored"]))
             if blobs:
-                fds = [self._files.add(blob.name) for blob in blobs]
-                limit = 120 + len(blobs) * SHARD_SIZE / _SLOWEST
-                peer.call(f"{INSIDE}:reserve_files", len(fds))
-                peer.call(f"{INSIDE}:save", index, SHARD_SIZE, self._tuning, fds=fds, timeout=limit)
+                self._write(peer, index, blobs)
             region = Region(
                 gpu=gpus[found["ordinal"]],
                 allocations=[(address, size) for address, size in found["allocations"]],
@@ -149,6 +123,16 @@ class Parking:
             )
             regions.append(region)
         return Process(pid=peer.pid, gpus=gpus, regions=regions)
+
+    def _write(self, peer: Peer, index: int, blobs: list[Blob]) -> None:
+        peer.call(f"{INSIDE}:reserve_files", len(blobs))
+        limit, fds = 120 + len(blobs) * SHARD_SIZE / _SLOWEST, []
+        try:
+            for blob in blobs:
+                fds.append(self._files.create(blob.name))
+            peer.call(f"{INSIDE}:save", index, SHARD_SIZE, self._tuning, fds=fds, timeout=limit)
+        finally:
+            close_all(fds)
 
     def _plan_blobs(self, sums: bytes) -> list[Blob]:
         first, step = len(self._blobs), SHARD_SIZE // layout.CHUNK * 8

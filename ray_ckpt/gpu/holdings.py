@@ -18,5 +18,6 @@ def devices() -> list[str]:
 
 
 def _is_device(path: str) -> bool:
-    _, found, rest = path.removesuffix(" (deleted)").rpartition(_DEVICE)
-    return bool(found) and ("/" not in rest or path.startswith(_DEVICE))
+    # By the end of the path, since a driver that runs in a container has its own root.
+    _, found, name = path.removesuffix(" (deleted)").rpartition(_DEVICE)
+    return bool(found) and (path.startswith(_DEVICE) or name.isdigit() or name in ("ctl", "-uvm"))

@@ -8,7 +8,6 @@ import functools
 import os
 import socket
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,6 +16,7 @@ from typing import Any
 from ray_ckpt.channel import Channel, close_all
 from ray_ckpt.errors import NotCapturable, RestoreFailed
 from ray_ckpt.gpu import allocator, driver, holdings, layout, limits, scan
+from ray_ckpt.gpu import checkpoint as own
 from ray_ckpt.gpu.transfer import Lane, Pool
 from ray_ckpt.native.host import make_huge
 
@@ -26,7 +26,6 @@ _STOP_WORK = "Stop the threads that use the GPU in before_snapshot()."
 class _State:
     """Part of the process image, so a restored copy carries on from it."""
 
-    stage = driver.RUNNING
     generation = 0
     kernel = b""
     uuids: Sequence[str] = ()  # as the driver reported them at capture
@@ -43,7 +42,7 @@ def survey(lock_seconds: float) -> dict[str, Any]:
     # Behind a kernel that never ends, every other call would wait for ever. This one has a limit.
     lock(lock_seconds)
     with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
-        _unlock()
+        own.run_again()
         reserved = _empty_torch_cache()
         allocator.hold(True)
         table = allocator.Table()
@@ -92,34 +91,12 @@ def unmap() -> bool:
 
 
 def lock(seconds: float) -> None:
-    """Wait for the GPU's work to end and block CUDA calls, or leave the process as it was."""
-    outcome: list[Exception | None] = []
-    decided = threading.Lock()  # taken by whoever is first: the answer or the time limit
-
-    def ask() -> None:
-        try:
-            driver.lock(os.getpid(), seconds)
-            outcome.append(None)
-        except Exception as error:
-            outcome.append(error)
-        if not decided.acquire(blocking=False) and outcome == [None]:
-            driver.unlock(os.getpid())
-
-    # The driver has been seen to ignore its own time limit.
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(1.5 * seconds + 1)
-    late = decided.acquire(blocking=False)
-    error = None if late else outcome[0]
-    if late or (isinstance(error, driver.DriverError) and error.code == driver.NOT_READY):
-        raise NotCapturable(
-            f"The GPU work of {_me()} did not end within {seconds:g} s (a kernel that keeps "
-            f"running, or NCCL). {_STOP_WORK}"
-        )
-    if error:
-        with driver.reported_as(NotCapturable, f"The driver cannot lock {_me()}"):
-            raise error
-    _State.stage = driver.LOCKED
+    with driver.reported_as(NotCapturable, f"The driver cannot lock {_me()}"):
+        if not own.lock(seconds):
+            raise NotCapturable(
+                f"The GPU work of {_me()} did not end within {seconds:g} s (a kernel that keeps "
+                f"running, or NCCL). {_STOP_WORK}"
+            )
 
 
 def checkpoint() -> int:
@@ -127,8 +104,7 @@ def checkpoint() -> int:
     advice = "Managed memory, CUDA IPC and live NCCL communicators cannot be checkpointed."
     before = _resident()
     with driver.reported_as(NotCapturable, f"The driver cannot checkpoint {_me()}", advice):
-        driver.checkpoint(os.getpid())
-    _State.stage = driver.CHECKPOINTED
+        own.checkpoint()
     if holdings.devices():
         raise NotCapturable(
             f"{_me()} still holds {_devices()} after the driver's checkpoint. "
@@ -146,18 +122,14 @@ def restore(
         closing(Channel(socket.socket(fileno=fds[0]))) as loader,
         driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}"),
     ):
-        if _State.stage == driver.CHECKPOINTED:
-            driver.restore(os.getpid(), pairs)
-            _State.stage = driver.LOCKED
-        if _State.stage == driver.LOCKED:
-            _unlock()
+        own.run_again(pairs)
         # A driver may go on reporting the old names. Then the memory's own location tells.
         if (found := driver.uuids()) not in (expected, list(_State.uuids)):
             raise _misplaced(", ".join(found), ", ".join(expected))
         restored = time.perf_counter()
         for region in _State.regions:
             with driver.Context(region["ordinal"]):
-                _map(region, loader, expected)
+                _map(region, loader, expected if found != expected else None)
     _State.landed = expected
     return {"driver": restored - began, "map": time.perf_counter() - restored}
 
@@ -168,7 +140,7 @@ def release() -> None:
     allocator.hold(False)
 
 
-def _map(region: dict[str, Any], loader: Channel, expected: list[str]) -> None:
+def _map(region: dict[str, Any], loader: Channel, unconfirmed: list[str] | None) -> None:
     addresses = [address for address, _ in region["allocations"]]
     done = 0
     while done < len(addresses):
@@ -180,8 +152,8 @@ def _map(region: dict[str, Any], loader: Channel, expected: list[str]) -> None:
         try:
             for fd in fds:
                 with driver.imported(fd) as handle:
-                    if not done and driver.home_of(handle) != region["ordinal"]:
-                        raise _misplaced("another GPU", expected[region["ordinal"]])
+                    if unconfirmed and driver.home_of(handle) != region["ordinal"]:
+                        raise _misplaced("another GPU", unconfirmed[region["ordinal"]])
                     allocator.back(addresses[done], handle)
                 done += 1
         finally:
@@ -193,11 +165,6 @@ def _misplaced(found: str, expected: str) -> RestoreFailed:
         f"The driver restored {_me()} onto {found} instead of {expected}. "
         "Moving between the GPUs of a host needs driver 580 or later."
     )
-
-
-def _unlock() -> None:
-    driver.unlock(os.getpid())
-    _State.stage = driver.RUNNING
 
 
 def _refuse_unsupported(table: allocator.Table) -> None:

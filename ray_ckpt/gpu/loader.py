@@ -139,13 +139,11 @@ def main() -> None:
     owner = Channel(socket.socket(fileno=int(sys.argv[1])))
     watch = select.poll()
     watch.register(owner.socket, select.POLLRDHUP)
-    try:
-        # The owner's forked children may keep its end of the socket open.
+    with suppress(OSError):  # the owner's forked children may keep its end of the socket open
         watch.register(os.pidfd_open(int(sys.argv[2])), select.POLLIN)
+    with suppress(EOFError, ConnectionError):
         tuning, _ = owner.receive()
         loader = _Loader(owner, tuning)
         loader.spawn(loader.run)
         watch.poll()
-    except (EOFError, ConnectionError, ProcessLookupError):
-        pass
     os._exit(0)  # the kernel driver frees faster than we could

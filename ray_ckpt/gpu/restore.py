@@ -78,12 +78,16 @@ class Loader:
         for thread in threads:
             thread.join()
         with phases("gpu.wait_fill"):
-            self._wait(lambda: self._done)
+            self.wait()
         for process in self._device.processes:
             by_pid[process.pid].call(f"{INSIDE}:release")
         for name in ("driver", "map"):
             phases.add(f"gpu.{name}", max(one[name] for one in seconds))
         self._attached = True
+
+    def wait(self) -> None:
+        """Until the memory is filled and checked."""
+        self._wait(lambda: self._done)
 
     def close(self) -> None:
         """End the loader. After a failure, wait until its memory is free for a cold start."""

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 
-from ray_ckpt.gpu.capture import Files, Parking
+from ray_ckpt.gpu.capture import park
 from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.snapshot.peer import Peer
 from ray_ckpt.timing import Phases
 
@@ -42,10 +43,12 @@ class Suspended:
         tuning: Mapping[str, int] | None,
     ) -> None:
         self._peers, self._env, self._tuning = peers, env, tuning
-        with closing(RamFiles()) as sink, ExitStack() as undo:
-            self._files = undo.enter_context(closing(Files(sink)))
-            parking = Parking(peers, self._files, env, phases, tuning)
-            self._device, self._blobs = parking.run(headroom)
+        self._sink = RamFiles()
+        with closing(self._sink), ExitStack() as undo:
+            self._files = undo.enter_context(closing(OpenBlobs(self._sink)))
+            self._device, self._blobs = park(
+                peers, self._files, env, phases, headroom=headroom, tuning=tuning
+            )
             undo.pop_all()
 
     def resume(self, phases: Phases) -> None:
@@ -57,7 +60,8 @@ class Suspended:
             loader.attach(self._peers, phases)
         self._device = None
         # Giving gigabytes back to the kernel takes a while, and nobody needs to wait for it.
-        threading.Thread(target=self._files.close, daemon=True).start()
+        files, self._files = self._files, OpenBlobs(self._sink)
+        threading.Thread(target=files.close, daemon=True).start()
 
     def close(self) -> None:
         """Drop the saved memory, for an engine that ends while suspended."""

@@ -1,0 +1,1 @@
+"""What `ray-ckpt bench` measures, and how. The scripts in benchmarks/ share it."""

@@ -1,0 +1,40 @@
+"""A model in a plain child process, for measuring the GPU's part without CRIU or a store."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray_ckpt.engine.tree import Tree
+
+_models: list[Any] = []
+
+
+@contextmanager
+def started(
+    model: str, size: int, libraries: Sequence[str], env: Mapping[str, str] = {}
+) -> Iterator["Tree"]:
+    from ray_ckpt.engine.tree import Tree
+    from ray_ckpt.snapshot.launch import Launch
+
+    argv = [sys.executable, "-c", "import signal; signal.pause()"]
+    launch = Launch(argv=argv, env={**os.environ, **env}, cwd=os.getcwd(), sys_path=sys.path)
+    with closing(Tree(launch, isolated=False, private_network=False, listener=None)) as tree:
+        tree.spawn(libraries, {})
+        tree.main.call(f"{__name__}:_make", model, size, timeout=600)
+        yield tree
+
+
+def call(tree: "Tree", method: str) -> Any:
+    return tree.main.call(f"{__name__}:_call", method)
+
+
+def _make(model: str, size: int) -> None:
+    _models.append(pkgutil.resolve_name(model)(size))
+
+
+def _call(method: str) -> Any:
+    return getattr(_models[0], method)()

@@ -1,0 +1,66 @@
+"""The model that is measured: random weights of any size, and a CUDA graph that reads them all."""
+
+import os
+import statistics
+import time
+from typing import Any
+
+_ROWS, _COLUMNS = 4096, 8192
+
+
+class Weights:
+    def __init__(self, size: int) -> None:
+        import torch
+
+        self._torch, self._gpu = torch, torch.cuda.is_available()
+        self._like: dict[str, Any] = (
+            {"device": "cuda", "dtype": torch.bfloat16} if self._gpu else {}
+        )
+        torch.manual_seed(int.from_bytes(os.urandom(7)))  # no fresh start gives the same result
+        self._input = torch.randn(8, _ROWS, **self._like)
+        count = max(round(size / (_ROWS * _COLUMNS * self._input.element_size())), 1)
+        self._weights = [torch.randn(_ROWS, _COLUMNS, **self._like) for _ in range(count)]
+        self._output = self._forward()
+        if self._gpu:
+            torch.cuda.synchronize()
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._output = self._forward()
+
+    def infer(self) -> float:
+        if not self._gpu:
+            return float(self._forward())
+        self._output.zero_()
+        self._graph.replay()
+        return float(self._output)
+
+    canary = infer
+
+    def inference_seconds(self) -> float:
+        seconds = []
+        for _ in range(9):
+            began = time.perf_counter()
+            self.infer()
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds)
+
+    def allocates(self) -> bool:
+        """Whether new memory can be had, used and given back."""
+        fresh = self._torch.ones(32 << 20, **self._like)
+        right = int(fresh.count_nonzero()) == len(fresh)
+        del fresh
+        self.trim()
+        return right and float(self._forward()) == self.infer()
+
+    def trim(self) -> None:
+        if self._gpu:
+            self._torch.cuda.empty_cache()
+
+    def drop_half(self) -> int:
+        """Free half of the weights, and return their bytes. `infer` cannot be used after."""
+        dropped = sum(self._weights.pop().nbytes for _ in range(len(self._weights) // 2))
+        self.trim()
+        return int(dropped)
+
+    def _forward(self) -> Any:
+        return sum((self._input @ weight).float().sum() for weight in self._weights)

@@ -1,0 +1,157 @@
+"""What the tests snapshot. It calls CUDA through ctypes, so it runs on either driver."""
+
+import ctypes as C
+import hashlib
+import multiprocessing
+import os
+import time
+
+MIB = 1 << 20
+U64 = C.c_uint64
+
+
+class Cuda:
+    def __init__(self):
+        self.driver = C.CDLL("libcuda.so.1")
+        self._runtime = C.CDLL(os.environ["TEST_CUDA_RUNTIME"])  # RTLD_LOCAL, as torch loads it
+
+    def __getattr__(self, name):
+        """A runtime call as the dynamic linker would bind it: a preloaded library comes first."""
+        return getattr(C.CDLL(None), name, None) or getattr(self._runtime, name)
+
+    def malloc(self, size):
+        pointer = U64()
+        assert self.cudaMalloc(C.byref(pointer), U64(size)) == 0
+        return pointer.value
+
+    def free(self, address):
+        assert self.cudaFree(U64(address)) == 0
+
+    def write(self, address, data):
+        assert self.driver.cuMemcpyHtoD_v2(U64(address), data, U64(len(data))) == 0
+
+    def read(self, address, size):
+        data = C.create_string_buffer(size)
+        assert self.driver.cuMemcpyDtoH_v2(data, U64(address), U64(size)) == 0
+        return data.raw
+
+
+class Buffers:
+    """Random bytes on each of `gpus` GPUs. Every third 2 MiB of the large buffers is zero."""
+
+    def __init__(self, sizes=(12 * MIB, 2 * MIB, 5 * MIB + 24, 4096), gpus=1):
+        self.cuda, self.buffers = Cuda(), []
+        for gpu in range(gpus):
+            for size in sizes:
+                self.add(size, gpu)
+
+    def add(self, size, gpu=0):
+        assert self.cuda.cudaSetDevice(gpu) == 0
+        address = self.cuda.malloc(size)
+        for index, at in enumerate(range(0, size, 2 * MIB)):
+            length = min(2 * MIB, size - at)
+            page = bytes(4096) if index % 3 == 1 else os.urandom(4096)
+            self.cuda.write(address + at, (page * 512)[:length])
+        self.buffers.append((gpu, address, size))
+
+    def drop(self):
+        """Free the first buffer, and return its size."""
+        gpu, address, size = self.buffers.pop(0)
+        assert self.cuda.cudaSetDevice(gpu) == 0
+        self.cuda.free(address)
+        return size
+
+    def digest(self):
+        digest = hashlib.sha1()
+        for gpu, address, size in self.buffers:
+            assert self.cuda.cudaSetDevice(gpu) == 0
+            digest.update(self.cuda.read(address, size))
+        return digest.hexdigest()
+
+    def uuids(self):
+        from ray_ckpt.gpu.driver import uuids
+
+        return uuids()
+
+
+class Checked(Buffers):
+    def canary(self):
+        return self.digest()
+
+
+class Managed(Buffers):
+    def __init__(self):
+        super().__init__()
+        assert self.cuda.cudaMallocManaged(C.byref(U64()), U64(MIB), 1) == 0
+
+
+class Sharing(Buffers):
+    def __init__(self, size):
+        super().__init__([size])
+        status = self.cuda.cudaIpcGetMemHandle(C.create_string_buffer(64), U64(self.buffers[0][1]))
+        if status:
+            raise RuntimeError(f"cudaIpcGetMemHandle: {status}")
+
+
+class Unseen(Buffers):
+    """Memory that the allocator library does not see, as from a static runtime."""
+
+    def __init__(self, size):
+        super().__init__([2 * MIB])
+        pointer = U64()
+        assert self.cuda.driver.cuMemAlloc_v2(C.byref(pointer), U64(size)) == 0
+        self.cuda.write(pointer.value, os.urandom(MIB) * (size // MIB))
+        self.buffers.append((0, pointer.value, size))
+
+
+def _child(kind, connection):
+    if kind == "cuda":
+        buffers = Buffers([4 * MIB])
+    elif kind == "nvml":
+        assert C.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
+    connection.send(None)
+    while connection.recv():
+        connection.send(buffers.digest() if kind == "cuda" else kind)
+
+
+class Family(Buffers):
+    """Has children that hold the GPU's device files in different ways."""
+
+    def __init__(self, kinds):
+        super().__init__([4 * MIB])
+        self.connections = []
+        for kind in kinds:
+            context = multiprocessing.get_context("fork" if kind == "fork" else "spawn")
+            ours, theirs = context.Pipe()
+            context.Process(target=_child, args=(kind, theirs), daemon=True).start()
+            ours.recv()
+            self.connections.append(ours)
+
+    def digest(self):
+        for connection in self.connections:
+            connection.send(True)
+        return [super().digest(), *(connection.recv() for connection in self.connections)]
+
+
+class Model(Checked):
+    """Stands in for ray_ckpt.bench.model.Weights, which needs torch's CUDA build."""
+
+    def __init__(self, size):
+        super().__init__([max(size // 4, 2 * MIB)] * 4)
+
+    infer = Buffers.digest
+
+    def inference_seconds(self):
+        began = time.perf_counter()
+        self.infer()
+        return time.perf_counter() - began
+
+    def allocates(self):
+        self.cuda.free(self.cuda.malloc(4 * MIB))
+        return True
+
+    def trim(self):
+        pass
+
+    def drop_half(self):
+        return self.drop() + self.drop()

@@ -1,0 +1,151 @@
+/* Initialisation, devices and primary contexts. */
+#include "simulated.h"
+
+struct process process = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+__thread struct context *current;
+static __thread struct context *pushed;
+
+int enter(bool needs_context) {
+  pthread_mutex_lock(&process.lock);
+  REQUIRE(process.initialised && !process.forked, NOT_INITIALIZED);
+  while (process.state != RUNNING) pthread_cond_wait(&process.changed, &process.lock);
+  return needs_context && !(current && current->references) ? INVALID_CONTEXT : 0;
+}
+
+void leave(int *entered) {
+  (void)entered;
+  pthread_mutex_unlock(&process.lock);
+}
+
+int ordinal_of(int gpu) {
+  for (int i = 0; i < process.count; i++)
+    if (process.gpus[i] == gpu) return i;
+  return -1;
+}
+
+static void in_child(void) {
+  pthread_mutex_init(&process.lock, NULL);
+  process.forked = true;
+}
+
+static int initialise(void) {
+  const char *selection = getenv("CUDA_VISIBLE_DEVICES");
+  REQUIRE(read_host(&process.host), NO_DEVICE);
+  process.count = selection ? 0 : process.host.count;
+  memcpy(process.gpus, process.host.gpus, sizeof process.gpus);
+  for (const char *at = selection; at && *at; at = strchr(at, ','), at += !!at) {
+    unsigned gpu, index = atoi(at);
+    if (sscanf(at, "GPU-%2x", &gpu) != 1) {
+      if (index >= (unsigned)process.host.count) break;
+      gpu = process.host.gpus[index];
+    }
+    process.gpus[process.count++] = gpu;
+  }
+  REQUIRE(process.count, NO_DEVICE);
+  REQUIRE(!listen_for_checkpoints(), ILLEGAL_STATE);
+  open_control();
+  pthread_atfork(NULL, NULL, in_child);
+  process.initialised = true;
+  return 0;
+}
+
+EXPORT int cuInit(unsigned flags) {
+  REQUIRE(!flags, INVALID_VALUE);
+  REQUIRE(!process.forked, NOT_INITIALIZED);
+  pthread_mutex_lock(&process.lock);
+  int status = process.initialised ? 0 : initialise();
+  pthread_mutex_unlock(&process.lock);
+  return status;
+}
+
+EXPORT int cuGetErrorName(int code, const char **name) {
+  *name = code == OUT_OF_MEMORY     ? "CUDA_ERROR_OUT_OF_MEMORY"
+          : code == NOT_INITIALIZED ? "CUDA_ERROR_NOT_INITIALIZED"
+          : code == NOT_SUPPORTED   ? "CUDA_ERROR_NOT_SUPPORTED"
+                                    : NULL;
+  return *name ? 0 : INVALID_VALUE;
+}
+
+#define DEVICE(ordinal) \
+  ENTER(false);         \
+  REQUIRE(ordinal >= 0 && ordinal < process.count, INVALID_DEVICE)
+
+EXPORT int cuDeviceGetCount(int *count) {
+  ENTER(false);
+  *count = process.count;
+  return 0;
+}
+
+EXPORT int cuDeviceGetUuid_v2(char *uuid, int ordinal) {
+  DEVICE(ordinal);
+  memset(uuid, process.gpus[ordinal], 16);
+  return 0;
+}
+
+EXPORT int cuDeviceGetPCIBusId(char *text, int size, int ordinal) {
+  DEVICE(ordinal);
+  snprintf(text, size, "FFFF:%02X:00.0", process.gpus[ordinal]);
+  return 0;
+}
+
+EXPORT int cuDevicePrimaryCtxRetain(struct context **out, int ordinal) {
+  DEVICE(ordinal);
+  struct context *context = *out = &process.contexts[ordinal];
+  int status = context->references ? 0 : allocate(ordinal, CONTEXT_SIZE, &context->memory);
+  context->references += !status;
+  return status;
+}
+
+EXPORT int cuDevicePrimaryCtxRelease_v2(int ordinal) {
+  DEVICE(ordinal);
+  struct context *context = &process.contexts[ordinal];
+  REQUIRE(context->references, INVALID_CONTEXT);
+  return --context->references ? 0 : release(context->memory);
+}
+
+EXPORT int cuCtxSetCurrent(struct context *context) {
+  ENTER(false);
+  current = context;
+  return 0;
+}
+
+EXPORT int cuCtxGetCurrent(struct context **context) {
+  ENTER(false);
+  *context = current;
+  return 0;
+}
+
+EXPORT int cuCtxPushCurrent_v2(struct context *context) {
+  ENTER(false);
+  REQUIRE(context && context->references, INVALID_CONTEXT);
+  pushed = current, current = context;
+  return 0;
+}
+
+EXPORT int cuCtxPopCurrent_v2(struct context **context) {
+  ENTER(true);
+  *context = current, current = pushed;
+  return 0;
+}
+
+EXPORT int cuCtxGetDevice(int *ordinal) {
+  ENTER(true);
+  *ordinal = current - process.contexts;
+  return 0;
+}
+
+EXPORT int cuCtxSynchronize(void) {
+  while (flag("busy")) usleep(10000);
+  ENTER(true);
+  if (process.capture) return process.capture = CAPTURE_INVALIDATED, CAPTURE_UNSUPPORTED;
+  run_all_streams();
+  return 0;
+}
+
+/* For the simulated runtime: start or end a graph capture; returns how the last one went. */
+EXPORT int simulated_capture(bool begin) {
+  ENTER(true);
+  int status = process.capture == CAPTURE_INVALIDATED ? CAPTURE_INVALIDATED : 0;
+  process.capture = begin;
+  return status;
+}

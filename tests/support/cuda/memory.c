@@ -1,0 +1,208 @@
+/* Plain and virtual memory management. */
+#include "simulated.h"
+
+static struct reservation {
+  struct reservation *next;
+  uint64_t address;
+  size_t size;
+} *reservations;
+
+static void *inaccessible(uint64_t address, size_t size) {
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
+  return mmap((void *)address, size, PROT_NONE, flags, -1, 0);
+}
+
+static struct mapping *overlapping(uint64_t address, size_t size) {
+  struct mapping *m = process.mappings;
+  while (m && (m->address >= address + size || address >= m->address + m->size)) m = m->next;
+  return m;
+}
+
+bool accessible(uint64_t address, size_t size) {
+  for (uint64_t at = address; at < address + size;) {
+    struct mapping *m = overlapping(at, 1);
+    if (!m || !(m->readers >> (current - process.contexts) & 1)) return false;
+    at = m->address + m->size;
+  }
+  return true;
+}
+
+static int reserve(uint64_t *address, size_t size) {
+  REQUIRE(size && size % HUGE_PAGE == 0, INVALID_VALUE);
+  char *area = inaccessible(0, size + HUGE_PAGE), *start = area + -(uintptr_t)area % HUGE_PAGE;
+  REQUIRE(area != MAP_FAILED, OUT_OF_MEMORY);
+  if (start > area) munmap(area, start - area);
+  munmap(start + size, area + HUGE_PAGE - start);
+  struct reservation *r = malloc(sizeof *r);
+  *r = (struct reservation){reservations, *address = (uint64_t)start, size};
+  reservations = r;
+  return 0;
+}
+
+static int unreserve(uint64_t address, size_t size) {
+  struct reservation **link = &reservations, *r;
+  while ((r = *link) && (r->address != address || r->size != size)) link = &r->next;
+  REQUIRE(r && !overlapping(address, size), INVALID_VALUE);
+  *link = r->next;
+  free(r);
+  return munmap((void *)address, size);
+}
+
+static int create(struct memory **out, size_t size, int ordinal) {
+  REQUIRE(size && size % HUGE_PAGE == 0, INVALID_VALUE);
+  REQUIRE(ordinal >= 0 && ordinal < process.count, INVALID_DEVICE);
+  struct memory memory = {.gpu = process.gpus[ordinal], .references = 1, .size = size};
+  int status = back_memory(&memory);
+  if (!status) *(*out = malloc(sizeof memory)) = memory;
+  return status;
+}
+
+static void drop(struct memory *memory) {
+  if (--memory->references) return;
+  munmap(memory->anchor, 4096);
+  free(memory);
+}
+
+static int map(uint64_t address, size_t size, struct memory *memory) {
+  struct reservation *r = reservations;
+  while (r && (address < r->address || address + size > r->address + r->size)) r = r->next;
+  REQUIRE(r && size == memory->size && !overlapping(address, size), INVALID_VALUE);
+  REQUIRE(!map_memory(memory, address), OUT_OF_MEMORY);
+  struct mapping *m = malloc(sizeof *m);
+  *m = (struct mapping){.next = process.mappings, address, size, memory};
+  process.mappings = m, memory->references++;
+  return 0;
+}
+
+static int unmap(uint64_t address, size_t size) {
+  struct mapping **link = &process.mappings, *m;
+  while ((m = *link) && (m->address != address || m->size != size)) link = &m->next;
+  REQUIRE(m, INVALID_VALUE);
+  *link = m->next;
+  inaccessible(address, size);
+  drop(m->memory);
+  free(m);
+  return 0;
+}
+
+int allocate(int ordinal, size_t size, uint64_t *address) {
+  struct memory *memory;
+  REQUIRE(size < 1ull << 48, OUT_OF_MEMORY);
+  size = (size + HUGE_PAGE - 1) & -HUGE_PAGE;
+  int status = create(&memory, size, ordinal);
+  if (status) return status;
+  if (!(status = reserve(address, size)) && !(status = map(*address, size, memory)))
+    process.mappings->readers = 1 << ordinal, process.mappings->plain = true;
+  drop(memory);
+  return status;
+}
+
+int release(uint64_t address) {
+  struct mapping *m = overlapping(address, 1);
+  REQUIRE(m && m->plain && m->address == address, INVALID_VALUE);
+  size_t size = m->size;
+  run_all_streams();
+  return unmap(address, size) || unreserve(address, size);
+}
+
+EXPORT int cuMemAlloc_v2(uint64_t *address, size_t size) {
+  ENTER(true);
+  return allocate(current - process.contexts, size, address);
+}
+
+EXPORT int cuMemAllocManaged(uint64_t *address, size_t size, unsigned flags) {
+  ENTER(true);
+  int status = flags == 1 ? allocate(current - process.contexts, size, address) : INVALID_VALUE;
+  if (!status) process.mappings->managed = true;
+  return status;
+}
+
+EXPORT int cuMemFree_v2(uint64_t address) {
+  ENTER(true);
+  return release(address);
+}
+
+EXPORT int cuIpcGetMemHandle(char *handle, uint64_t address) {
+  ENTER(true);
+  struct mapping *m = overlapping(address, 1);
+  REQUIRE(m && m->plain, INVALID_VALUE); /* virtual memory cannot be shared this way */
+  memcpy(handle, m->memory->name, sizeof m->memory->name);
+  process.shares = true;
+  return 0;
+}
+
+EXPORT int cuMemAddressReserve(uint64_t *address, size_t size, size_t alignment, uint64_t hint,
+                               uint64_t flags) {
+  ENTER(false);
+  return alignment || hint || flags ? INVALID_VALUE : reserve(address, size);
+}
+
+EXPORT int cuMemAddressFree(uint64_t address, size_t size) {
+  ENTER(false);
+  return unreserve(address, size);
+}
+
+EXPORT int cuMemCreate(struct memory **handle, size_t size, const struct cu_properties *wanted,
+                       uint64_t flags) {
+  ENTER(false);
+  REQUIRE(wanted->type == CU_PINNED && wanted->location_type == CU_ON_DEVICE, INVALID_VALUE);
+  REQUIRE(!flags && !wanted->win32, INVALID_VALUE);
+  int status = create(handle, size, wanted->device);
+  if (!status) (*handle)->exportable = wanted->handle_types == CU_POSIX_FD;
+  return status;
+}
+
+EXPORT int cuMemRelease(struct memory *handle) {
+  ENTER(false);
+  drop(handle);
+  return 0;
+}
+
+EXPORT int cuMemMap(uint64_t address, size_t size, size_t offset, struct memory *handle,
+                    uint64_t flags) {
+  ENTER(false);
+  return offset || flags ? INVALID_VALUE : map(address, size, handle);
+}
+
+EXPORT int cuMemUnmap(uint64_t address, size_t size) {
+  ENTER(false);
+  return unmap(address, size);
+}
+
+EXPORT int cuMemSetAccess(uint64_t address, size_t size, const struct cu_access *access,
+                          size_t count) {
+  ENTER(false);
+  for (uint64_t at = address; at < address + size;) {
+    struct mapping *m = overlapping(at, 1);
+    REQUIRE(m && m->address == at && at + m->size <= address + size, INVALID_VALUE);
+    for (const struct cu_access *one = access; one < access + count; one++) {
+      REQUIRE(one->location_type == CU_ON_DEVICE && one->flags == CU_READ_WRITE, INVALID_VALUE);
+      REQUIRE(one->device >= 0 && one->device < process.count, INVALID_DEVICE);
+      m->readers |= 1 << one->device;
+    }
+    at += m->size;
+  }
+  return 0;
+}
+
+EXPORT int cuMemExportToShareableHandle(int *fd, struct memory *handle, int type, uint64_t flags) {
+  ENTER(false);
+  REQUIRE(handle->exportable && type == CU_POSIX_FD && !flags, INVALID_VALUE);
+  handle->exported = true;
+  return (*fd = open_memory(handle)) < 0 ? OUT_OF_MEMORY : 0;
+}
+
+EXPORT int cuMemImportFromShareableHandle(struct memory **handle, intptr_t fd, int type) {
+  ENTER(false);
+  struct memory memory = {.references = 1, .imported = true};
+  int status = type == CU_POSIX_FD ? adopt_memory(&memory, fd) : INVALID_VALUE;
+  if (!status) *(*handle = malloc(sizeof memory)) = memory;
+  return status;
+}
+
+EXPORT int cuMemGetAllocationPropertiesFromHandle(struct cu_properties *out,
+                                                  struct memory *handle) {
+  ENTER(false);
+  *out = (struct cu_properties){CU_PINNED, 0, CU_ON_DEVICE, ordinal_of(handle->gpu), NULL, {0}};
+  return 0;
+}
