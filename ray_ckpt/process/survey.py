@@ -134,9 +134,9 @@ class Survey:
         if listings := [event for event in history.of(events.LISTED) if event.type == FOLDER]:
             digest, names = self._listing(path, listings[0])
             yield from self._spelt(path, Kind.LISTED, digest, 0, b"/".join(names) + b"\0")
-        if made and not path.startswith(self._hub):
-            return
-        for event in history.of(events.LINK, events.RESOLVED):
+        # A copy of the hub's cache may hold files where it had links: content is what counts.
+        by_link = not history.of(*_READS) if path.startswith(self._hub) else not made
+        for event in history.of(events.LINK, events.RESOLVED) if by_link else ():
             if event.what == events.LINK:
                 if outside == path or outside not in self._launch.roots.values():
                     yield from self._spelt(path, Kind.LINK, detail=os.fsencode(event.target))

@@ -11,6 +11,7 @@ from typing import Any
 from ray_ckpt.snapshot.places import PACKAGE
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_FRAMEWORKS = sys.stdlib_module_names | {"fastapi", "pydantic", "ray", "ray_ckpt", "torch"}
 _LOAD_GLOBAL, _LOAD_NAME = opcode.opmap["LOAD_GLOBAL"], opcode.opmap["LOAD_NAME"]
 # Made from the rest of a class, on demand or with addresses and line numbers in them.
 _DERIVED = frozenset(
@@ -69,8 +70,12 @@ def function_parts(function: types.FunctionType) -> list[Any]:
 
 
 def globals_used(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """The globals that a function reads. A library's wrapper has only the library's own."""
-    if _is_library_file(function.__code__.co_filename):
+    """The globals that a function reads, unless it is a wrapper that a framework made.
+
+    Other installed code is not exempt: it may be the user's, and never imported by the engine.
+    """
+    module, file = (str(function.__globals__.get(name)) for name in ("__name__", "__file__"))
+    if module.partition(".")[0] in _FRAMEWORKS and _is_library_file(file):
         return []
     names = sorted(set(_global_names(function.__code__)) & function.__globals__.keys())
     return [(name, function.__globals__[name]) for name in names]
@@ -137,7 +142,7 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_library_file(path: str) -> bool:
-    if path.startswith((f"{_STANDARD_LIBRARY}/", f"{PACKAGE}/", "<frozen ")):
+    if path.startswith((f"{_STANDARD_LIBRARY}/", f"{PACKAGE}/")):
         return True
     return "/site-packages/" in path or "/dist-packages/" in path
 

@@ -123,10 +123,15 @@ def _has_settled(changed: int, now: int) -> bool:
 
 def _hash_all(paths: Sequence[bytes], stamps: Sequence[Stamp]) -> list[bytes | None]:
     pieces: list[list[bytes | None]] = [[None] * (s.size // _SEGMENT + 1) for s in stamps]
-    jobs = [(at, piece) for at, file in enumerate(pieces) for piece in range(len(file))]
-    # Threads would only fight over the GIL for small files.
-    small = iter([job for job in jobs if stamps[job[0]].size < 1 << 20])
-    large = [job for job in jobs if stamps[job[0]].size >= 1 << 20]
+    small, large = [], []  # threads would only fight over the GIL for small files
+    first: dict[object, int] = {}  # a library is often known by several paths
+    for at, stamp in enumerate(stamps):
+        if stamp.size < 1 << 20:
+            small.append((at, 0))
+        elif (twin := first.setdefault((_inode(paths[at]), stamp), at)) != at:
+            pieces[at] = pieces[twin]
+        else:
+            large += [(at, piece) for piece in range(len(pieces[at]))]
     shared = iter(large)
 
     def work(*queues: Iterable[tuple[int, int]]) -> None:
@@ -143,6 +148,14 @@ def _hash_all(paths: Sequence[bytes], stamps: Sequence[Stamp]) -> list[bytes | N
     for thread in threads:
         thread.join()
     return [_combine(file) for file in pieces]
+
+
+def _inode(path: bytes) -> object:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return path
+    return info.st_dev, info.st_ino
 
 
 def _combine(pieces: list[bytes | None]) -> bytes | None:

@@ -192,7 +192,7 @@ def _first_change(
         if entry.kind not in (Kind.LISTED, Kind.SEARCHED):
             return f"the file {_shown(path)} changed"
         if name := _new_entry(entry, path, noise):
-            return f"{_shown(os.path.join(path, name))} is new"
+            return f"{_shown(os.path.join(path.removesuffix(b'/.'), name))} is new"
     return None
 
 
@@ -227,7 +227,7 @@ def _new_entry(entry: Entry, path: bytes, noise: places.Noise) -> bytes | None:
         if entry.kind == Kind.SEARCHED:
             if is_watched(name, watched):
                 return name
-        elif not noise(os.fsdecode(os.path.normpath(os.path.join(entry.path, name)))):
+        elif not noise(os.fsdecode(os.path.normpath(os.path.join(path, name)))):
             return name
     return None
 

@@ -26,7 +26,12 @@ _CACHE = re.compile(
     r"|torch_extensions|torch_compile_cache|\.locks|\.no_exist|huggingface/(xet|download)"
     r"|\.cache/(flashinfer|triton|torch/(kernels|inductor)|sglang|vllm|deep_gemm|tvm-ffi|ccache"
     r"|matplotlib|fontconfig|pip|uv|outlines|numba|ray-ckpt))(/|$)"
+    r"|/huggingface/\.[^/]*$|/models--[^/]*/(trees(/|$)|snapshots$)"
     r"|\.(log(\.\d+)?|lock|incomplete)$|/nohup\.out$"
+)
+_MODEL_FILE = re.compile(
+    r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|model|ya?ml)$|/models--[^/]*/(refs|snapshots)/"
+    r"|/(\w+_)?(config|tokenizer|vocab)\.json$"
 )
 _CREDENTIAL_FOLDER = re.compile(r"/(\.?secrets|\.aws|\.azure|\.ssh|\.kube|\.config/gcloud)(/|$)")
 _CREDENTIAL_FILE = re.compile(
@@ -82,7 +87,7 @@ class Noise:
 
     def __init__(self, launch: Launch) -> None:
         env, known = launch.env, homes(launch)
-        folders = [env[name] for name in (*COMPILE_CACHES, "RAY_CKPT_CACHE_DIR") if env.get(name)]
+        folders = [env[name] for name in COMPILE_CACHES if env.get(name)]
         folders += [f"{known['hugging face']}/{name}" for name in ("xet", "modules")]
         # A cache that is set to a folder as wide as these would hide real inputs.
         wide = [*known.values(), "/tmp"]
@@ -100,8 +105,10 @@ class Noise:
         """`path` is absolute and normal."""
         if path.startswith(f"{ROOTS_DIR}/"):
             path = path.removeprefix(ROOTS_DIR)
-        elif _HOST.match(path) or f"{path}/".startswith(self._caches):
+        elif _HOST.match(path):
             return True
+        elif f"{path}/".startswith(self._caches):
+            return not _MODEL_FILE.search(path)  # one volume may serve for both
         elif os.path.dirname(path) == "/dev/shm":  # only the host's folders show in the sandbox
             return not os.path.isdir(path)
         elif f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path:

@@ -1,0 +1,79 @@
+"""The verdict cache saves reading, and never hides a change."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from ray_ckpt import settings
+from ray_ckpt.snapshot import digests
+from ray_ckpt.snapshot.digests import Digests
+
+
+def digest(path):
+    with Digests() as cache:
+        return cache.of([bytes(path)])[0]
+
+
+def remembered(path):
+    return Digests().recall(digests.stamps_of([bytes(path)]))[0]
+
+
+@pytest.fixture
+def settled(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(b"one")
+    time.sleep(0.1 if path.stat().st_ctime_ns % 10**9 else 2.1)
+    return path
+
+
+def test_a_verdict_is_kept_until_the_file_is_touched(settled):
+    first = digest(settled)
+    assert remembered(settled) == first
+    before = settled.stat()
+    settled.write_bytes(b"two")
+    os.utime(settled, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert remembered(settled) is None
+    assert digest(settled) != first
+
+
+def test_a_file_written_within_this_tick_of_the_clock_is_not_remembered(settled, monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: settled.stat().st_ctime_ns + 4_000_000)
+    assert digest(settled) is not None
+    assert remembered(settled) is None
+
+
+@pytest.mark.parametrize("harm", ["flip", "truncate", "writable"])
+def test_a_cache_that_cannot_be_trusted_is_not_used(settled, harm):
+    first = digest(settled)
+    cache = Path(settings.cache_dir(), "verdicts")
+    data = cache.read_bytes()
+    if harm == "writable":
+        cache.chmod(0o666)
+    else:
+        cache.write_bytes(data.replace(first, bytes(16)) if harm == "flip" else data[:-1])
+    assert remembered(settled) is None
+    assert digest(settled) == first
+
+
+def test_checking_works_without_a_cache_folder(settled, monkeypatch):
+    first = digest(settled)
+    monkeypatch.setenv("RAY_CKPT_CACHE_DIR", f"{settled}/not-a-folder")
+    assert digest(settled) == first
+
+
+def test_every_segment_of_a_large_file_counts(tmp_path):
+    path, size, seen = tmp_path / "large", (64 << 20) + 5, set()
+    with path.open("wb", buffering=0) as file:
+        file.truncate(size)
+        seen.add(digest(path))
+        for offset in (0, (32 << 20) - 1, 32 << 20, size - 1):
+            os.pwrite(file.fileno(), b"x", offset)
+            seen.add(digest(path))
+    assert len(seen - {None}) == 5
+
+
+def test_a_pipe_in_place_of_a_file_does_not_block(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert digest(tmp_path / "pipe") is None

@@ -1,0 +1,126 @@
+"""A miss whenever an import would now give other code, and only then."""
+
+import shutil
+import zipfile
+
+import pytest
+
+
+@pytest.fixture
+def imported(project):
+    project.write("helper.py", "x = 1")
+    project.write("package/__init__.py", "")
+    project.write("package/part.py", "y = 1")
+    project.write("package/table.json")
+    project.record("""
+        import colorsys, helper, package.part
+        open(package.__path__[0] + '/table.json').read()
+        for name in ('accelerator', 'package.fast'):
+            try:
+                __import__(name)
+            except ImportError:
+                pass
+    """)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [
+        ("helper.py", "helper.py changed"),
+        ("package/part.py", "part.py changed"),
+        ("colorsys.py", "project/colorsys.py"),
+        ("helper/__init__.py", "the module helper would now be imported from"),
+        ("accelerator.py", "the module accelerator would now be imported from"),
+        ("package/fast.py", "package/fast.py is new"),
+        ("package/part/__init__.py", "package/part is new"),
+    ],
+)
+def test_changed_or_shadowed_modules_are_named(imported, name, named):
+    imported.write(name, "z = 2")
+    assert named in imported.change()
+
+
+@pytest.mark.parametrize("name", ["helper.py", "package/part.py"])
+def test_absent_code_is_a_miss(imported, name):
+    (imported.folder / name).unlink()
+    assert name in imported.change()
+
+
+def test_unrelated_files_beside_modules_do_not_matter(imported):
+    for name in ("other.py", "package/other.py", "helper.txt", "colorsys/data.csv"):
+        imported.write(name)
+    shutil.rmtree(imported.folder / "__pycache__")
+    assert imported.change() is None
+
+
+@pytest.mark.parametrize("name", ["helper.py", "package/part.py", "package/table.json"])
+def test_a_project_may_move_but_not_change_on_the_way(imported, name):
+    moved = shutil.copytree(imported.folder, imported.top / "elsewhere/release-2")
+    assert imported.change(modules=[moved]) is None
+    (moved / name).write_text("z = 2")
+    assert imported.change(modules=[moved]) == f"the file {moved / name} changed"
+    shutil.copy(imported.folder / name, moved / name)
+    shutil.rmtree(imported.folder)
+    assert imported.change(modules=[moved], cwd=moved) is None
+
+
+def test_a_longer_sys_path_matters_only_if_it_shadows(imported):
+    extra = imported.top / "extra"
+    extra.mkdir()
+    assert imported.change(modules=[extra, imported.folder]) is None
+    (extra / "helper.py").write_text("x = 2")
+    assert imported.change(modules=[imported.folder, extra]) is None
+    assert "extra/helper.py changed" in imported.change(modules=[extra, imported.folder])
+
+
+def test_an_archive_on_sys_path_shadows_too(imported):
+    with zipfile.ZipFile(imported.top / "extra.zip", "w") as archive:
+        archive.writestr("helper.py", "x = 2")
+    assert "extra.zip/helper.py" in imported.change(modules=[archive.filename, imported.folder])
+
+
+def test_a_folder_that_the_program_adds_to_sys_path_is_watched(project):
+    project.write("plugins/keep")
+    project.record("import sys; sys.path.insert(0, 'plugins'); import colorsys")
+    assert f"{project.write('plugins/colorsys.py')} is new" == project.change()
+
+
+@pytest.mark.parametrize("prefix", [None, "bytecode"])
+def test_the_source_counts_when_cached_bytecode_was_read(project, prefix):
+    if prefix:
+        project.env["PYTHONPYCACHEPREFIX"] = str(project.top / prefix)
+    project.write("helper.py", "x = 1")
+    project.record("import helper")
+    project.record("import helper")
+    project.write("helper.py", "x = 2")
+    assert "helper.py changed" in project.change()
+
+
+def test_a_python_child_that_has_ended_was_recorded(project):
+    project.write("helper.py", "import os; os.environ.get('FLAVOUR')")
+    project.record(
+        "import subprocess, sys; subprocess.run([sys.executable, '-c', 'import helper'])"
+    )
+    assert "FLAVOUR" in project.change(FLAVOUR="mint")
+    project.write("unrelated.txt")
+    assert project.change() is None
+    project.write("helper.py", "x = 2")
+    assert "helper.py changed" in project.change()
+
+
+def test_a_new_distribution_matters_to_code_that_listed_them(project):
+    project.record("import importlib.metadata as m; m.entry_points(group='plugins')")
+    project.write("notes.txt")
+    assert project.change() is None
+    project.write("plugin-1.0.dist-info/METADATA")
+    assert "plugin-1.0.dist-info is new" in project.change()
+
+
+def test_a_module_that_appears_before_hashing_never_looks_fresh(project):
+    from ray_ckpt.process.recording import InputsChanged
+
+    project.run("import colorsys")
+    project.write("colorsys.py", "x = 1")
+    with pytest.raises(InputsChanged, match=r"colorsys\.py"):
+        project.collect()
