@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ray_ckpt.cli import cleanup, simulate, snapshots
+from ray_ckpt.cli import cleanup, doctor, simulate, snapshots
 from ray_ckpt.errors import CheckpointError, ConfigError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ def _group() -> None:
     """Keeps subcommands as subcommands, however few there are."""
 
 
+doctor.register(app)
 snapshots.register(app)
 cleanup.register(app)
 simulate.register(app)

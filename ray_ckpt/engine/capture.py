@@ -168,7 +168,7 @@ class Capture:
             with closing(Loader(start.launch.env)) as loader:
                 loader.load(self._device, self._device_blobs, self._written, Phases())
                 loader.attach(tree.peers(), Phases())
-        tree.call_all("ray_ckpt.process.recorder:stop")
+        recording.abandon(f"{tree.sandbox.folder}/inputs", tree.peers())
         if self._quiet:
             start.workload.resume(tree, start.info("cold"))
 

@@ -104,6 +104,7 @@ def _restore(run: Start) -> Replica:
 
 def _capture(run: Start, key: str) -> Replica:
     from ray_ckpt.engine.capture import Capture, spawn_recorded
+    from ray_ckpt.process.recording import InputsChanged
 
     topic = f"capture {key}"
     try:
@@ -137,7 +138,7 @@ def _capture(run: Start, key: str) -> Replica:
                 failure = translated(error, NotCapturable)
                 why = f"cannot snapshot {run.workload.name}: {failure}"
                 run.obstacle = type(failure)(why)
-                if not isinstance(failure, NoRoom | StoreError):
+                if not isinstance(failure, NoRoom | StoreError | InputsChanged):
                     memory.remember(topic, why, _REMEMBER_SECONDS)
             else:
                 with run.phases("retire"):

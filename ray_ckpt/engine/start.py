@@ -38,7 +38,9 @@ class Start:
         if options.depends_on:
             from ray_ckpt.store.dependencies import fingerprint
 
-            parts |= fingerprint(options.depends_on, options.storage_options)
+            parts |= fingerprint(
+                options.depends_on, options.storage_options, options.effective_store
+            )
         self.identity, self.key = parts, identity.key_of(parts)
         return self.key
 

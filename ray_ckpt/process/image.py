@@ -19,7 +19,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ray_ckpt.process.inspection import Holdings
 
-_NOT_SAVED = [f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs")]
+_NOT_SAVED = [
+    f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs.ended")
+]
 
 
 class Held(msgspec.Struct):
@@ -38,7 +40,6 @@ class Image(msgspec.Struct):
     shm: list[Entry]
     held: list[Held]
     extents: dict[str, bytes]  # by blob of pages
-    needs_run: bool  # whether CRIU must open something under /run
 
 
 class CriuFailed(RestoreFailed):
@@ -91,10 +92,6 @@ def dump(
             shm=files.add_folder(f"{scratch}/shm", skip=_NOT_SAVED + sandbox.shared),
             held=held,
             extents={blob.name: extents for blob, extents in moved},
-            needs_run=any(
-                file.path.startswith("/run/") and file.criu_id not in holdings.held
-                for file in holdings.survey.files
-            ),
         )
         return image, [*images.finish(), *files.finish(), *(blob for blob, _ in moved)]
 
@@ -137,7 +134,7 @@ def restore(
                 "inherited": list(inherited),
                 "folders": {held.criu_id: cwd for held in image.held if held.treatment == "cwd"},
                 "pipes": image.pipes,
-                "kernel": None if image.needs_run else kernel_facts,
+                "kernel": kernel_facts,
                 "timeout": _time_limit(sum(blob.size for blob in whole)),
             }
             fds = [*(unpacker.fds[entry.target] for entry in linked), *inherited.values()]
@@ -148,7 +145,7 @@ def restore(
     with phases("pages"):
         _fill(sandbox, image, [blob for blob in blobs if blob.kind == "pages"], source)
         sandbox.request("release", image.main)
-    return bytes(learnt) or kernel_facts
+    return bytes(learnt)
 
 
 def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch) -> int:

@@ -19,8 +19,8 @@ from ray_ckpt.process.programs import find_program
 from ray_ckpt.snapshot.launch import RUN_DIR
 
 PRIVILEGE_FIX = (
-    "Run as root or as a user with passwordless sudo; a container also needs the capabilities "
-    "listed in docs/containers.md."
+    "Run as root or as a user with passwordless sudo; a container also needs the settings in "
+    "docs/containers.md."
 )
 
 

@@ -38,6 +38,12 @@ def unmount(target: str) -> None:
     _checked(f"umount {target}", _libc.umount2(os.fsencode(target), 2))  # MNT_DETACH
 
 
+def is_tmpfs(path: str) -> bool:
+    facts = (C.c_long * 16)()
+    _checked(f"statfs {path}", _libc.statfs(os.fsencode(path), facts))
+    return bool(facts[0] == 0x01021994)
+
+
 def die_with_parent() -> None:
     _prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
 

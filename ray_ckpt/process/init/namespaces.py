@@ -10,6 +10,31 @@ from contextlib import suppress
 from ray_ckpt.process.init import linux
 
 SHM = "/dev/shm"
+_CAPABILITIES = {
+    "SYS_ADMIN": 21,
+    "SYS_PTRACE": 19,
+    "NET_ADMIN": 12,
+    "SYS_TIME": 25,
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "SETPCAP": 8,
+    "SYS_CHROOT": 18,
+}
+
+
+def require_capabilities() -> None:
+    """Without some of them CRIU fails only after a whole initialisation, or hangs."""
+    with open("/proc/self/status") as status:
+        fields = dict(line.split(":", 1) for line in status)
+    held = int(fields["CapEff"], 16)
+    if missing := [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
+        raise OSError(f"these capabilities are missing: {', '.join(missing)}")
+    if int(fields.get("Seccomp", "0")):
+        raise OSError("CRIU cannot work under a seccomp profile")
 
 
 def become_pid_one() -> None:
@@ -34,13 +59,23 @@ def isolate(run_dir: str, roots: dict[str, str], private_network: bool) -> list[
     folders |= {f"{SHM}/{name}": f"{SHM}/{name}" for name in shared if f"{SHM}/{name}" != run_dir}
     _cover(SHM, "mode=1777,size=100%", folders)
     os.makedirs(f"{run_dir}/roots", exist_ok=True)
-    if os.statvfs("/tmp").f_flag & os.ST_RDONLY:  # CRIU makes a folder there to probe the kernel
-        _cover("/tmp", "mode=755", {entry.path: entry.path for entry in os.scandir("/tmp")})
+    # CRIU probes the kernel in /tmp, on every run unless it can keep the result on a tmpfs in /run.
+    for folder, needs_tmpfs in (("/tmp", False), ("/run", True)):
+        if os.statvfs(folder).f_flag & os.ST_RDONLY or (needs_tmpfs and not linux.is_tmpfs(folder)):
+            _make_writable(folder)
 
     if private_network:
         with socket.socket() as sock:
             fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
     return shared
+
+
+def _make_writable(folder: str) -> None:
+    entries = [entry for entry in os.scandir(folder) if not entry.name.startswith("criu.kdat")]
+    links = {entry.path: os.readlink(entry) for entry in entries if entry.is_symlink()}
+    _cover(folder, "mode=755", {e.path: e.path for e in entries if e.path not in links})
+    for path, target in links.items():
+        os.symlink(target, path)
 
 
 def _cover(folder: str, options: str, kept: dict[str, str]) -> None:

@@ -41,6 +41,7 @@ class Supervisor:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         os.chdir("/")
         if config["isolated"]:
+            namespaces.require_capabilities()
             namespaces.become_pid_one()
             host_network = os.open("/proc/self/ns/net", os.O_RDONLY)
             shared = namespaces.isolate(self.run_dir, config["roots"], config["private_network"])
@@ -155,7 +156,8 @@ class Supervisor:
     def do_dump(
         self, fds: list[int], out: list[int], argv: list[str], timeout: float
     ) -> tuple[int | None, str]:
-        return imaging.dump(self.children, argv, fds[0], f"{self.run_dir}/scratch", timeout)
+        scratch, owner = f"{self.run_dir}/scratch", (self.config["uid"], self.config["gid"])
+        return imaging.dump(self.children, argv, fds[0], scratch, owner, timeout)
 
     def do_restore(
         self, fds: list[int], out: list[int], plan: dict[str, Any]
