@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _threads = Threads()
 _host: Host | None = None
 _sockets: list[socket.socket] = []
+_owners_path: list[str] = []
 
 
 def main() -> None:
@@ -33,13 +34,11 @@ def connect(host: str, sys_path: list[str], *, fds: list[int]) -> None:
     _sockets[:] = [socket.socket(fileno=fd) for fd in fds]
     for sock in _sockets:
         sock.set_inheritable(False)
+    _follow_path(sys_path)
     if _host is None:
-        sys.path[:] = [*sys_path, *(entry for entry in sys.path if entry not in sys_path)]
         os.register_at_fork(after_in_child=_drop_sockets)
         module, _, name = host.partition(":")
         _host = getattr(importlib.import_module(module), name)(_threads)
-    else:
-        sys.path.extend([entry for entry in sys_path if entry not in sys.path])
     assert _host is not None
     asyncio.run_coroutine_threadsafe(_host.attach(_sockets), _host.loop).result()
 
@@ -47,6 +46,17 @@ def connect(host: str, sys_path: list[str], *, fds: list[int]) -> None:
 def disconnect() -> None:
     if _host is not None:
         asyncio.run_coroutine_threadsafe(_host.detach(), _host.loop).result()
+
+
+def _follow_path(path: list[str]) -> None:
+    """Put today's owner's entries where the last one's were, among those that the user added."""
+    if path == _owners_path:
+        return
+    at = next((at for at, entry in enumerate(sys.path) if entry in _owners_path), 0)
+    rest = [entry for entry in sys.path[at:] if entry not in (*_owners_path, *path)]
+    sys.path[at:] = [*path, *rest]
+    _owners_path[:] = path
+    sys.path_importer_cache.clear()
 
 
 def _drop_sockets() -> None:

@@ -18,7 +18,8 @@ def test_the_second_start_is_a_copy_of_the_first():
     with Engine.start(Model, args=("hi",), mode="require") as second:
         assert (second.info.origin, second.call("get", "token")) == ("restored", token)
         assert second.call("get", "checkpoint_info").origin == "restored"
-        assert second.call("get", "events") == ["init", "warmup", "before_snapshot", "after_restore"]
+        events = second.call("get", "events")
+        assert events == ["init", "warmup", "before_snapshot", "after_restore"]
     with pytest.raises(CheckpointError, match="argument"):
         Engine.start(Model, args=("other",), mode="require")
 

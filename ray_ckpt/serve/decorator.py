@@ -1,0 +1,235 @@
+"""`@checkpointable`: gives Serve a stand-in for the user's class."""
+
+from __future__ import annotations
+
+import abc
+import copyreg
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.settings import Location, Mode, Network, Options
+
+C = TypeVar("C", bound=type)
+
+_ORDER = """Write the decorators in this order:
+
+    @serve.deployment
+    @checkpointable
+    @serve.ingress(app)  # if you use it
+    class {name}: ..."""
+
+
+@overload
+def checkpointable(cls: C, /) -> C: ...
+
+
+@overload
+def checkpointable(
+    *,
+    store: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    version: str | int | None = None,
+    depends_on: Location | Iterable[Location] = (),
+    network: Network = "host",
+    mode: Mode | None = None,
+) -> Callable[[C], C]: ...
+
+
+def checkpointable(
+    cls: Any = None,
+    /,
+    *,
+    store: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    version: str | int | None = None,
+    depends_on: Location | Iterable[Location] = (),
+    network: Network = "host",
+    mode: Mode | None = None,
+) -> Any:
+    """Start this deployment's replicas from a snapshot. Goes right under `@serve.deployment`."""
+    options = Options.parse(
+        store=store,
+        storage_options=storage_options,
+        version=version,
+        depends_on=depends_on,
+        network=network,
+        mode=mode,
+    )
+    return functools.partial(_decorate, options) if cls is None else _decorate(options, cls)
+
+
+def _decorate(options: Options, cls: Any) -> Any:
+    if hasattr(cls, "func_or_class"):
+        order = _ORDER.format(name=getattr(cls.func_or_class, "__name__", "Model"))
+        raise ConfigError(f"@checkpointable is above @serve.deployment. {order}")
+    if not isinstance(cls, type):
+        raise ConfigError(
+            f"@checkpointable takes a class, not {cls!r}. Load the model in the class's __init__, "
+            "and give options by name: @checkpointable(store=...)."
+        )
+    worker = sys.modules.get("ray_ckpt.engine.worker")
+    if worker and worker.running():
+        return cls  # the engine is importing the user's module
+    try:
+        from ray_ckpt.serve import internals
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"@checkpointable needs Ray Serve ({error}). Run: pip install 'ray-ckpt[ray]'"
+        ) from None
+    cls = StandInType.unwrap(cls)
+    bases, marks = internals.marks_of(cls)
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    return StandInType(
+        cls.__name__, (_StandIn, *bases), {**names, **marks, "_blueprint": _Live(cls, options)}
+    )
+
+
+class Blueprint(msgspec.Struct, frozen=True, kw_only=True):
+    """The user's class as a replica gets it: bytes, so that it need not import what they name."""
+
+    name: str
+    options: Options
+    data: bytes
+    buffers: list[bytearray]
+    class_ids: dict[str, str]  # see wire.Codec
+    identity: dict[str, str] | str  # or why there is none
+    ingress: bool
+    obstacle: str | None  # why it cannot run in an engine
+
+    def load(self) -> Any:
+        return pickle.loads(self.data, buffers=self.buffers)
+
+    def freeze(self) -> Blueprint:
+        return self
+
+
+class _Live:
+    """Frozen anew each time that Serve pickles it, when later globals of its module exist too."""
+
+    def __init__(self, cls: type, options: Options) -> None:
+        self._cls, self.options = cls, options
+
+    def load(self) -> Any:
+        return self._cls
+
+    def freeze(self) -> Blueprint:
+        from ray_ckpt.serve import internals
+        from ray_ckpt.snapshot import identity
+
+        packed, class_ids = internals.codec().define(self._cls, _reduce_to_wrapped)
+        described: dict[str, str] | str
+        try:
+            described = identity.describe_class(self._cls)
+        except NotCapturable as error:
+            described = str(error)
+        return Blueprint(
+            name=self._cls.__name__,
+            options=self.options,
+            data=b"".join(packed.chunks),
+            buffers=[bytearray(buffer) for buffer in packed.buffers],
+            class_ids=class_ids,
+            identity=described,
+            ingress=bool(internals.marks_of(self._cls)[0]),
+            obstacle=internals.obstacle_in(self._cls),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.freeze(),)
+
+
+class StandInType(abc.ABCMeta):
+    """Outside Serve, a stand-in acts as the class that it wraps: call it, read it, subclass it."""
+
+    def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], **kw: Any) -> Any:
+        if not any(isinstance(base, StandInType) for base in bases):
+            return super().__new__(mcs, name, bases, body, **kw)
+        if any(base.__name__ == "ASGIAppReplicaWrapper" for base in bases):
+            order = _ORDER.format(name=bases[0].__name__)
+            raise ConfigError(f"@serve.ingress is above @checkpointable. {order}")
+        return type(name, tuple(map(StandInType.unwrap, bases)), body, **kw)
+
+    @staticmethod
+    def unwrap(cls: Any) -> Any:
+        return vars(cls)["_blueprint"].load() if isinstance(cls, StandInType) else cls
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return StandInType.unwrap(cls)(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, other: Any) -> bool:
+        return other is cls or _live_class(cls) in getattr(other, "__mro__", ())
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("__") or (wrapped := _live_class(cls)) is None:
+            raise AttributeError(name)
+        return getattr(wrapped, name)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if name.startswith(("__", "_abc_")) or (wrapped := _live_class(cls)) is None:
+            super().__setattr__(name, value)
+        elif name not in vars(cls):  # cloudpickle sets those again when it loads its own pickle
+            setattr(wrapped, name, value)
+
+
+class _StandIn:
+    def __new__(cls) -> Any:
+        # Serve calls __new__, and then __init__ on whatever that returned.
+        from ray_ckpt.serve import shell
+
+        return shell.new_replica(blueprint_of(cls))
+
+
+def blueprint_of(cls: Any) -> Blueprint:
+    blueprint: Blueprint = vars(cls)["_blueprint"].freeze()
+    return blueprint
+
+
+def _live_class(cls: type) -> type | None:
+    blueprint = vars(cls).get("_blueprint")
+    return blueprint.load() if isinstance(blueprint, _Live) else None
+
+
+def _reduce_to_wrapped(obj: Any) -> Any:
+    """Pickle what undecorated code would: no stand-ins, and an importable class by its name."""
+    if not isinstance(obj, type):
+        return NotImplemented
+    from ray_ckpt.serve import internals
+
+    module, name = obj.__module__, obj.__qualname__
+    named = functools.reduce(
+        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
+    )
+    wrapped = StandInType.unwrap(obj)
+    importable = isinstance(named, StandInType) and _live_class(named) is wrapped
+    if importable and not internals.pickled_by_value(module):
+        return _import_wrapped, (module, name)
+    return NotImplemented if wrapped is obj else (_same, (wrapped,))
+
+
+def _import_wrapped(module: str, name: str) -> Any:
+    found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    return StandInType.unwrap(found)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _reduce_importable(cls: StandInType) -> tuple[Any, ...]:
+    """By name, a replica would import the user's module, and with it torch."""
+    body = {name: value for name, value in vars(cls).items() if not name.startswith("_abc_")}
+    for name in ("__dict__", "__weakref__", "__abstractmethods__"):
+        body.pop(name, None)
+    return StandInType, (cls.__name__, cls.__bases__, {**body, "__qualname__": cls.__qualname__})
+
+
+copyreg.pickle(StandInType, _reduce_importable)

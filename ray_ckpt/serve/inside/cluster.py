@@ -1,0 +1,72 @@
+"""Stands in for Ray in an engine: some things are asked of the shell, the rest is refused."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from typing import Any, NoReturn
+
+import ray
+
+from ray_ckpt.errors import Unsupported
+from ray_ckpt.serve import internals
+from ray_ckpt.serve.inside.bridge import Bridge
+from ray_ckpt.serve.inside.handles import Handles
+
+_OURS = (os.path.dirname(ray.__file__) + os.sep, __file__)
+
+
+def refuse(*_: Any, **__: Any) -> NoReturn:
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_OURS)]
+    raise Unsupported(
+        f"`{frames[-1].line or 'This call'}` needs a connection to Ray, which a @checkpointable "
+        "class does not have: tasks, actors and object references cannot be used in it. "
+        "Do this in another deployment, and call that through a DeploymentHandle."
+    )
+
+
+class Client:
+    """The part of Serve's controller client that a replica uses."""
+
+    def __init__(self, bridge: Bridge, handles: Handles) -> None:
+        self._bridge, self._handles = bridge, handles
+        self._routing_info: Any = None
+        internals.replace_cluster(
+            refuse,
+            self,
+            get_app_handle=self._get_app_handle,
+            get_gpu_ids=lambda: bridge.call("runtime", "get_gpu_ids", ()),
+            get_runtime_context=lambda: _RuntimeContext(bridge),
+        )
+
+    def get_handle(self, name: str, app: str, check_exists: bool = True, **_: Any) -> Any:
+        self._bridge.call("find_deployment", name, app, check_exists)
+        return self._handles.make(name, app)
+
+    def record_request_routing_info(self, info: Any) -> None:
+        self._routing_info = info
+        self.announce_models()
+
+    def announce_models(self) -> None:
+        """A copy holds the multiplexed models that were loaded before capture."""
+        if self._routing_info is not None:
+            self._bridge.notify("routing", self._routing_info)
+
+    def _get_app_handle(self, name: str) -> Any:
+        return self._handles.make(self._bridge.call("find_app", name), name)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse()
+
+
+class _RuntimeContext:
+    def __init__(self, bridge: Bridge) -> None:
+        self._ask = functools.partial(bridge.call, "runtime")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("current_actor", "worker"):
+            refuse()
+        if isinstance(getattr(ray.runtime_context.RuntimeContext, name), property):
+            return self._ask(name, ())
+        return lambda *args: self._ask(name, args)

@@ -1,0 +1,232 @@
+"""The object that Serve runs in place of the user's. It passes every call on to the engine."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import logging
+import os
+import time
+import weakref
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import msgspec
+from ray import serve
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from ray_ckpt.engine import lifecycle, mixin
+from ray_ckpt.engine.info import CheckpointInfo
+from ray_ckpt.engine.link import Call, Message
+from ray_ckpt.engine.wire import Unopened
+from ray_ckpt.errors import CheckpointError, EngineDied, Unsupported
+from ray_ckpt.serve import asgi, grpc_calls, internals, services, starts, telemetry
+from ray_ckpt.serve.autoscaling.deployed import refuse_bad_policy
+from ray_ckpt.serve.decorator import Blueprint
+from ray_ckpt.serve.workload import ServeWorkload
+
+logger = logging.getLogger("ray_ckpt")
+PUBLISHED = "_ray_ckpt_published"  # the method that `ray-ckpt build` calls
+_HOOKS = ("reconfigure", "record_routing_stats", "record_replica_metadata")
+
+
+def new_replica(blueprint: Blueprint) -> Any:
+    """The object on which Serve goes on to call `__init__`."""
+    if not internals.in_replica():
+        return _undecorated(blueprint, "it does not run in a Ray actor")
+    telemetry.log_to_serve()
+    if obstacle := blueprint.obstacle or internals.missing():
+        if blueprint.options.effective_mode == "require":
+            raise Unsupported(f"Cannot restore {blueprint.name}: {obstacle}.")
+        return _undecorated(blueprint, obstacle)
+    kind = _ingress_shell() if blueprint.ingress else Shell
+    shell = kind.__new__(kind)
+    shell._relay = _Relay(blueprint)
+    return shell
+
+
+def _undecorated(blueprint: Blueprint, reason: str) -> Any:
+    logger.warning("%s runs undecorated, without snapshots: %s.", blueprint.name, reason)
+    mixin.set_info(CheckpointInfo(origin="cold", reason=reason, cause=Unsupported.cause))
+    cls = blueprint.load()
+    return cls.__new__(cls)
+
+
+class Shell:
+    """Has the user's methods and no others, since Serve finds hooks and methods by name."""
+
+    _relay: _Relay
+
+    async def __init__(self, /, *args: Any, **kwargs: Any) -> None:  # type: ignore[misc]
+        relay = self._relay
+        vars(self)["__del__"] = relay.close
+        await relay.start(args, kwargs)
+        # What the engine's object has from Serve's own base classes is not to be forwarded.
+        own = {name for name in dir(self) if name != "__call__"}
+        vars(self).update({name: it for name, it in relay.methods().items() if name not in own})
+        if isinstance(self, internals.asgi_wrapper()):
+            internals.adopt_asgi_app(self, asgi.Outline(relay.workload.surface.routes))
+
+
+@functools.cache
+def _ingress_shell() -> type[Shell]:
+    class IngressShell(Shell, internals.asgi_wrapper()):  # type: ignore[misc]
+        @property
+        def docs_path(self) -> str | None:
+            return self._relay.workload.surface.docs_path
+
+        def __del__(self) -> None:
+            """Serve calls the instance's own. The garbage collector must not call Serve's."""
+
+    return IngressShell
+
+
+class _Relay:
+    workload: ServeWorkload
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self._replica: lifecycle.Replica | None = None
+        self._probe: tuple[float, asyncio.Future[Any]] | None = None
+
+    async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        began = time.perf_counter()
+        refuse_bad_policy()
+        loop, app_name = asyncio.get_running_loop(), serve.get_replica_context().app_name
+        self.workload = ServeWorkload(self._blueprint, args, kwargs, loop, app_name)
+        self.workload.handlers = services.handlers()
+        try:
+            self._replica = await asyncio.to_thread(
+                lifecycle.start, self.workload, self._blueprint.options
+            )
+        except CheckpointError as error:
+            telemetry.record_failure(error.cause)
+            raise
+        assert self.workload.connection is not None
+        self.workload.connection.on_death = self._exit
+        telemetry.record_start(self._replica.info)
+        starts.report_start(self._replica.info, time.perf_counter() - began)
+
+    def methods(self) -> dict[str, Callable[..., Any]]:
+        found = self.workload.surface.methods
+        methods = {name: self._method(name, wanted) for name, wanted in found.items()}
+        if self._blueprint.ingress:
+            methods["__call__"] = self._asgi
+        return methods | {
+            "check_health": self._check_health,
+            "record_autoscaling_stats": self._autoscaling_stats,
+            PUBLISHED: self._published,
+        }
+
+    async def close(self) -> None:
+        if (replica := self._replica) is None:
+            return
+        self._replica, connection = None, self.workload.connection
+        assert connection is not None
+        connection.on_death = None
+        try:
+            await self.workload.link.call("finish")
+        except EngineDied:
+            pass
+        finally:
+            connection.close(f"The replica of {self.workload.name} has shut down.")
+            await asyncio.to_thread(replica.close)
+
+    def _method(self, name: str, wanted: tuple[str, ...]) -> Callable[..., Any]:
+        async def method(*args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and isinstance(args[0], Request):
+                return asgi.Forwarded(functools.partial(self._http, name))
+            starts.report_request()
+            request = internals.request_state()
+            if request.get("grpc_context") and grpc_calls.is_direct(args):
+                return await grpc_calls.forward(self._open, name, request, args, kwargs)
+            return await self._call(name, request, args, kwargs)
+
+        async def hook(*args: Any, **kwargs: Any) -> Any:
+            return await self._hook(name, *args, **kwargs)
+
+        stub: Any = hook if name in _HOOKS else method
+        stub.__name__ = stub.__qualname__ = name
+        stub.__signature__ = inspect.Signature(
+            [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+            + [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in wanted]
+        )
+        return stub  # type: ignore[no-any-return]
+
+    def _open(self, target: str, *args: Any) -> Call:
+        self.workload.follow_replica()
+        link = self.workload.link
+        return link.open(link.request(target, *args))
+
+    async def _call(self, name: str, request: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        call = self._open("request", name, request, args, kwargs)
+        try:
+            message = await call.receive()
+        except BaseException:
+            call.cancel()
+            raise
+        if message.last:
+            return _pass_on(message)
+        items = _items(call)
+        # Serve drops it unstarted if the caller did not ask for a stream.
+        weakref.finalize(items, self.workload.loop.call_soon_threadsafe, call.cancel).atexit = False
+        return items
+
+    async def _asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._http(None, scope, receive, send)
+
+    async def _http(self, name: str | None, scope: Scope, receive: Receive, send: Send) -> None:
+        starts.report_request()
+        call = self._open("http", name, internals.request_state(), scope)
+        await asgi.forward(call, scope, receive, send)
+
+    async def _hook(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with self._open("hook", name, args, kwargs) as call:
+            return (await call.receive()).value()
+
+    async def _check_health(self) -> Any:
+        if "check_health" in self.workload.surface.methods:
+            return await self._hook("check_health")
+        # As in Serve itself: the process must answer at once, but its loop may be busy for long.
+        assert self.workload.connection is not None
+        self.workload.follow_replica()
+        await self.workload.connection.links[1].call("ping")
+        if self._probe is None or self._probe[1].done():
+            self._probe = time.monotonic(), asyncio.ensure_future(self.workload.link.call("ping"))
+        elif 0 < internals.stuck_after() < (blocked := time.monotonic() - self._probe[0]):
+            raise EngineDied(f"The event loop of {self.workload.name} is stuck ({blocked:.0f} s).")
+        return None
+
+    async def _autoscaling_stats(self) -> dict[str, float]:
+        name = "record_autoscaling_stats"
+        own = await self._hook(name) if name in self.workload.surface.methods else {}
+        return {**starts.autoscaling_stats(), **own} if isinstance(own, dict) else own
+
+    async def _published(self) -> dict[str, Any]:
+        assert self._replica is not None
+        await asyncio.to_thread(self._replica.wait_published)
+        return msgspec.structs.asdict(self._replica.info)
+
+    def _exit(self, reason: str) -> None:
+        # Serve replaces a replica only after three failed health checks, and until then would
+        # send it requests to fail. When the actor dies, routers move on at once.
+        logger.error("%s Ending this replica, so that Serve replaces it.", reason)
+        telemetry.flush_logs()
+        os._exit(1)
+
+
+async def _items(call: Call) -> AsyncGenerator[Any, None]:
+    with call:
+        await call.send(None)  # the generator starts only now
+        while not (message := await call.receive()).last:
+            yield _pass_on(message)
+        message.value()
+
+
+def _pass_on(message: Message) -> Any:
+    """A tensor or an object of the user's is loaded by the caller, so that we import nothing."""
+    if message.failed or message.packed.plain:
+        return message.value()
+    return Unopened(b"".join(message.packed.chunks), message.packed.buffers)

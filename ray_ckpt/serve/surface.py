@@ -1,0 +1,47 @@
+"""What Serve would see of the user's object. The engine looks, and the shell imitates it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.serve import internals
+from ray_ckpt.serve.asgi import Routes
+
+_LOOKED_FOR = ("grpc_context", "rank")
+
+
+class Surface(msgspec.Struct, frozen=True, kw_only=True):
+    methods: dict[str, tuple[str, ...]]  # each with the parameters that Serve looks for by name
+    routes: Routes | None = None
+    docs_path: str | None = None
+
+
+def surface_of(instance: Any) -> Surface:
+    methods = {}
+    for name in dir(instance):
+        if name.startswith("__") and name != "__call__":
+            continue
+        found = inspect.getattr_static(instance, name, None)  # a property must not run
+        if callable(found) or isinstance(found, classmethod) or _binds_a_method(found):
+            methods[name] = _looked_for(getattr(instance, name))
+    if not isinstance(instance, internals.asgi_wrapper()):
+        return Surface(methods=methods)
+    routes = internals.route_patterns(instance.app)
+    return Surface(methods=methods, routes=routes, docs_path=instance.docs_path)
+
+
+def _binds_a_method(found: object) -> bool:
+    return type(found).__name__ in ("partialmethod", "singledispatchmethod")
+
+
+def _looked_for(method: Any) -> tuple[str, ...]:
+    if not inspect.isroutine(method):
+        return ()
+    try:
+        parameters = inspect.signature(method).parameters
+    except (TypeError, ValueError):
+        return ()
+    return tuple(name for name in _LOOKED_FOR if name in parameters)

@@ -1,0 +1,83 @@
+"""The class workload of a Serve replica."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.engine.hosted import ClassWorkload
+from ray_ckpt.engine.wire import Packed, Unopened
+from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.serve import internals
+from ray_ckpt.serve.decorator import Blueprint
+from ray_ckpt.serve.surface import Surface
+from ray_ckpt.snapshot.launch import Launch
+
+
+class ServeWorkload(ClassWorkload):
+    host = "ray_ckpt.serve.inside.host:ServeHost"
+    sockets = 2  # the second keeps logs, metrics and handles moving while the user's loop is busy
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        loop: asyncio.AbstractEventLoop,
+        app_name: str,
+    ) -> None:
+        super().__init__(blueprint.name, args, kwargs, loop)
+        self.codec = internals.codec()
+        self.surface = Surface(methods={})
+        self._blueprint = blueprint
+        self._context: Any = None
+        internals.identify_handles(app_name)
+
+    def launch(self) -> Launch:
+        launch = super().launch()
+        folder = internals.runtime_resources()
+        return msgspec.structs.replace(
+            launch,
+            # Child processes of the engine must not start a cluster of their own either.
+            env=launch.env | {"RAY_ENABLE_AUTO_CONNECT": "0"},
+            roots={"ray": folder} if folder else {},
+        )
+
+    def identity(self) -> dict[str, str]:
+        described = self._blueprint.identity
+        if isinstance(described, str):
+            raise NotCapturable(described)
+        return {**described, **self.describe_arguments(), "host": "Ray Serve"}
+
+    def definition(self) -> tuple[Packed, dict[str, str]]:
+        blueprint = self._blueprint
+        try:
+            cls = Unopened(blueprint.data, blueprint.buffers)
+            packed, ids = self.codec.define((cls, self.args, self.kwargs))
+        except Exception as error:
+            raise ConfigError(
+                f"The arguments of {self.name} cannot be sent to its engine: {error}"
+            ) from error
+        return packed, {f"argument {name}": ids[name] for name in ids} | blueprint.class_ids
+
+    def connected(self) -> None:
+        async def tell() -> None:
+            await self.link.call("replica", *self._replica(internals.replica_context()))
+
+        self.wait(tell())
+
+    def activated(self, report: Any) -> None:
+        self.surface = report
+
+    def follow_replica(self) -> None:
+        """Serve makes a new context when the rank or the configuration changes."""
+        if (context := internals.replica_context()) is not self._context:
+            self.link.notify(self.link.request("replica", *self._replica(context)))
+
+    def _replica(self, context: Any) -> tuple[Any, ...]:
+        self._context = context
+        level = logging.getLogger("ray.serve").getEffectiveLevel()
+        return internals.replica_state(context), level, internals.sync_in_threads()

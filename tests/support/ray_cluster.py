@@ -1,0 +1,98 @@
+"""A Ray cluster with Serve on this machine, for one test module or benchmark."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+PROJECT = Path(__file__).parent.parent.parent
+
+
+@dataclasses.dataclass
+class Cluster:
+    url: str
+    grpc_address: str
+    metrics_url: str
+    logs: Path
+
+    def replica_log(self, replica_id):
+        return "".join(path.read_text() for path in self.logs.glob(f"serve/*{replica_id}*.log"))
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        return sock.getsockname()[1]
+
+
+def eventually(probe, seconds=120):
+    """The first true result of `probe`."""
+    deadline = time.monotonic() + seconds
+    while not (result := probe()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def deploy(*targets):
+    """`serve.run_many`, with the replicas' own words if it fails."""
+    from ray import serve
+
+    try:
+        return serve.run_many(targets)
+    except RuntimeError as error:
+        for application in serve.status().applications.values():
+            for deployment in application.deployments.values():
+                error.add_note(deployment.message)
+        raise
+
+
+@contextlib.contextmanager
+def cluster(folder, *, http=True, grpc_servicers=(), env=None, **init):
+    """Its replicas keep their store and their cache under `folder`."""
+    import ray
+    from ray import serve
+
+    settings = {
+        "RAY_CKPT_STORE": str(Path(folder, "store")),
+        "RAY_CKPT_CACHE_DIR": str(Path(folder, "cache")),
+        "PYTHONPATH": str(PROJECT),
+        "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "0.1",
+        "RAY_memory_monitor_refresh_ms": "0",
+        **(env or {}),
+    }
+    http_port, grpc_port, metrics_port = free_port(), free_port(), free_port()
+    # Not under `folder`: the path of a Unix socket has at most 107 bytes.
+    scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
+    with scratch, contextlib.ExitStack() as stack:
+        with mock.patch.dict(os.environ, settings):
+            context = ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=200 * 2**20,
+                _temp_dir=scratch.name,
+                _metrics_export_port=metrics_port,
+                _system_config={
+                    "metrics_report_interval_ms": 1000,
+                    "prestart_worker_first_driver": False,
+                },
+                **{"num_cpus": 16, **init},
+            )
+        stack.callback(ray.shutdown)
+        stack.callback(serve.shutdown)
+        grpc = {"port": grpc_port, "grpc_servicer_functions": list(grpc_servicers)}
+        serve.start(
+            proxy_location="HeadOnly" if http else "Disabled",
+            http_options={"host": "127.0.0.1", "port": http_port},
+            grpc_options=grpc if grpc_servicers else None,
+        )
+        yield Cluster(
+            url=f"http://127.0.0.1:{http_port}",
+            grpc_address=f"127.0.0.1:{grpc_port}",
+            metrics_url=f"http://127.0.0.1:{metrics_port}/metrics",
+            logs=Path(context.address_info["session_dir"], "logs"),
+        )
