@@ -160,7 +160,9 @@ class Benchmark:
                 say(line)
         return {"seconds": seconds}
 
-    def _restore(self, name: str, command: list[str], flags: list[str], at: int | None) -> Any:
+    def _restore(
+        self, name: str, command: list[str], flags: list[str], at: int | None
+    ) -> dict[str, Any]:
         own = ["--snapshot-store", self._store(name), "--snapshot-mode", "require"]
         with self._server(f"{name}-{at or 0}", [*command, *own, *flags]) as server:
             seconds = server.first_token()
@@ -235,7 +237,7 @@ class Benchmark:
         if not (folder / "config.json").exists():
             began, script = time.monotonic(), Path(__file__).with_name("sglang_model.py")
             words = [sys.executable, script, args.shape, args.tokenizer, folder, str(args.layers)]
-            subprocess.run(words, check=True, timeout=args.step_limit)
+            subprocess.run(list(map(str, words)), check=True, timeout=args.step_limit)
             say(f"model: written in {time.monotonic() - began:.0f} s")
         return str(folder)
 

@@ -15,7 +15,7 @@ REVISION_FIELDS = ("revision", "speculative_draft_model_revision")
 _TIMEOUT = 3
 # The first of these that a repository has is what SGLang loads; the others can be as large.
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
-_NEVER = ("original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "runs/*")
+_NEVER: tuple[str, ...] = ("original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "runs/*")
 _NEVER += ("*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.ot", "*.pth", "*.tflite")
 
 

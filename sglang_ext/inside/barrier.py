@@ -5,8 +5,10 @@ stopped by a message of its own would leave the others waiting in a collective.
 """
 
 import collections
+import contextlib
 import ctypes
 import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -133,8 +135,7 @@ def _renew_handles() -> None:
 
     Left alone, it refuses to signal the server when the scheduler fails or its watchdog fires.
     """
-    import psutil
-
+    psutil = sys.modules["psutil"]
     for handle in list(_process_handles.values()):
-        if psutil.pid_exists(handle.pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
             psutil.Process.__init__(handle, handle.pid)

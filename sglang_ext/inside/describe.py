@@ -21,7 +21,8 @@ _NOTICED = ("radix_eviction_policy", "fuseep_mode")
 
 
 def describe(parser: argparse.ArgumentParser, switches: list[str], refused: list[str]) -> Grammar:
-    flags, defaults = {}, {}
+    flags: dict[str, Flag] = {}
+    defaults: dict[str, Any] = {}
     for action in parser._actions:
         for option in action.option_strings:
             flags[option] = _flag(parser, action, option)
