@@ -108,11 +108,10 @@ def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
     from ray_ckpt.snapshot import manifest_file
     from ray_ckpt.store.catalog import open_record
 
-    details = {"format": None, "identity": {}, "facts": {}, "blobs": [], "hidden": None}
     try:
         manifest = manifest_file.decode(data := catalog.read(item.folder))
     except (FileNotFoundError, Damaged, Unsupported):
-        return details
+        return {"format": None, "identity": {}, "facts": {}, "blobs": [], "hidden": None}
     hidden = None
     if item.sealed:
         try:

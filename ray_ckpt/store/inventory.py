@@ -51,14 +51,14 @@ def select(catalog: Catalog, reference: str) -> list[Item]:
     if not key:
         raise ConfigError("Give a snapshot's key. `ray-ckpt ls` lists them.")
     keys = [one for one in catalog.all_keys() if one.startswith(key)]
-    groups = [catalog.folders(one) for one in ([key] if key in keys else keys)]
-    groups = [group for group in groups if group]
-    if len(groups) == 1 and slash:
-        groups = [[one] for one in groups[0] if one.partition("/")[2].startswith(snapshot_id)]
-    if len(groups) > 1:
-        shown = [group[0] if slash else group[0].partition("/")[0] for group in groups[:5]]
-        raise ConfigError(f"{reference!r} could mean {', '.join(shown)}. Give more of it.")
-    if not groups or not (items := survey(catalog, groups[0])):
+    folders = [one for name in ([key] if key in keys else keys) for one in catalog.folders(name)]
+    items = survey(
+        catalog, [one for one in folders if one.partition("/")[2].startswith(snapshot_id)]
+    )
+    meanings = sorted({item.folder if slash else item.key for item in items})
+    if len(meanings) > 1:
+        raise ConfigError(f"{reference!r} could mean {', '.join(meanings[:5])}. Give more of it.")
+    if not items:
         raise NoSnapshot(
             f"No snapshot in {catalog.files.location} matches {reference!r}. "
             "`ray-ckpt ls` lists them."

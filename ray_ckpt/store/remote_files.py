@@ -124,12 +124,13 @@ class RemoteFiles:
     def _translate(self, error: Exception) -> StoreError:
         kind = type(error).__name__
         problem = f"{kind}: {hide_secrets(str(error))}".rstrip(": .")
-        if isinstance(error, PermissionError) or "Credential" in kind:
+        statuses = _statuses(error)
+        if isinstance(error, PermissionError) or "Credential" in kind or statuses & {401, 403}:
             return StoreError(
                 f"The store {self.location} refused access ({problem}). Check the credentials; "
                 'for a read-only store use mode="restore".'
             )
-        if isinstance(error, NotImplementedError):
+        if isinstance(error, NotImplementedError) or statuses & {405, 501}:
             return StoreError(f'The store {self.location} is read-only. Use mode="restore".')
         return Transient(
             f"Cannot use the store {self.location} ({problem}). Check that it is up, and its "
@@ -163,11 +164,12 @@ class RemoteFiles:
         return self.path(path)
 
 
-def _statuses(error: BaseException) -> list[object]:
+def _statuses(error: BaseException) -> set[int]:
     """The HTTP status, wherever aiohttp, gcsfs or botocore put it."""
     response = getattr(error.__cause__, "response", None)
     details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-    return [getattr(error, "status", 0), getattr(error, "code", 0), details.get("HTTPStatusCode")]
+    own = getattr(error, "status", None) or getattr(error, "code", None)
+    return {status for status in (own, details.get("HTTPStatusCode")) if isinstance(status, int)}
 
 
 def _modified(entry: Mapping[str, Any]) -> float | None:

@@ -3,7 +3,9 @@
 Import the fixtures into a conftest.py: `from tests.support.s3 import bucket, s3_server`.
 """
 
+import atexit
 import ctypes
+import functools
 import json
 import os
 import re
@@ -41,7 +43,7 @@ class S3Server:
     def __init__(self, folder=None):
         import s3fs
 
-        self.is_seaweedfs = WEED.exists()
+        self.is_seaweedfs, self._owner = WEED.exists(), os.getpid()
         self._folder = Path(tempfile.mkdtemp(prefix="s3-", dir=folder))
         self.port, *self._ports = free_ports(8)
         self.endpoint = f"http://127.0.0.1:{self.port}"
@@ -66,6 +68,8 @@ class S3Server:
             raise
 
     def close(self):
+        if os.getpid() != self._owner:
+            return
         self._process.kill()
         self._process.wait()
         shutil.rmtree(self._folder)
@@ -110,7 +114,9 @@ class S3Server:
             try:
                 socket.create_connection(("127.0.0.1", self.port)).close()
                 self.fs.makedirs("tests", exist_ok=True)
-                return self.fs.pipe_file("tests/ready", b"ready")
+                # SeaweedFS takes one write at once, then none until it is 15 seconds old.
+                self.fs.pipe_file("tests/ready", b"once")
+                return self.fs.pipe_file("tests/ready", b"twice")
             except OSError as error:
                 if self._process.poll() is not None or time.monotonic() > deadline:
                     log = (self._folder / "log").read_text()[-3000:]
@@ -168,7 +174,7 @@ class Relay:
                     time.sleep(0.02)
                 if self.state == "down":
                     break
-                if isinstance(fault[0], int):
+                if type(fault[0]) is int:
                     head = f"HTTP/1.1 {fault[0]} Fault\r\nContent-Length: 0\r\nConnection: close"
                     source.sendall(f"{head}\r\n\r\n".encode())
                     break
@@ -197,7 +203,8 @@ class Bucket:
         }
 
     def files(self):
-        return sorted(os.path.relpath(path, self.root) for path in self.fs.find(self.root))
+        paths = self.fs.find(self.root)  # SeaweedFS lists an emptied folder for a while
+        return sorted(os.path.relpath(path, self.root) for path in paths if path != self.root)
 
     def read(self, name):
         return self.fs.cat_file(f"{self.root}/{name}")
@@ -224,14 +231,29 @@ def s3_server():
         if os.environ.get("CI"):
             pytest.fail("SeaweedFS is missing. Run scripts/get-seaweedfs.sh .tools/seaweedfs.")
         pytest.importorskip("moto.server", reason="needs SeaweedFS, or moto[server]")
+    return _shared_server()
+
+
+@functools.cache
+def _shared_server():
+    """One for the whole run, however many conftest.py files import the fixture."""
     server = S3Server()
-    yield server
-    server.close()
+    atexit.register(server.close)
+    return server
+
+
+@functools.cache
+def _shared_loader(search_path):
+    from botocore.loaders import create_loader
+
+    return create_loader(search_path)
 
 
 @pytest.fixture
 def bucket(s3_server, own_store_and_cache, monkeypatch):
     """A store on S3, which is also the test's default store."""
+    # Or each client parses botocore's data anew, which takes longer than most tests.
+    monkeypatch.setattr("botocore.session.create_loader", _shared_loader)
     bucket = Bucket(s3_server)
     for name, value in bucket.environment.items():
         monkeypatch.setenv(name, value)

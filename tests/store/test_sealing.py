@@ -1,0 +1,112 @@
+import os
+import shutil
+from contextlib import closing
+
+import pytest
+
+from ray_ckpt.errors import Damaged
+from ray_ckpt.native import host
+from ray_ckpt.store.repository import Repository
+from tests.store.conftest import cached_blobs, stores
+from tests.support.snapshots import CHUNK, KEY, MIB, SECRET, contents, ids, publish, restore
+
+sealed = stores("local-sealed")
+
+
+@stores("local-sealed", "s3-sealed")
+def test_only_device_memory_is_readable_in_the_store(store, node):
+    kinds = ("image", "pages-0", "files-0", "device-0")
+    publish(node("a"), {name: f"text of {name}".encode() * 9 for name in kinds})
+    everything = b"".join(map(store.read, store.files()))
+    assert [name for name in kinds if f"text of {name}".encode() in everything] == ["device-0"]
+    for hidden in (b"opaque state", b"digest-of-the-class", SECRET.encode()):
+        assert hidden not in everything
+
+
+def same_checksum(data):
+    """Other bytes with the same checksum: swap two words, and correct for their positions."""
+    step = 0x9E3779B97F4A7C15
+    first, second = (int.from_bytes(data[at : at + 8], "little") for at in (0, 8))
+    words = ((second + step) % 2**64, (first - step) % 2**64)
+    return b"".join(word.to_bytes(8, "little") for word in words) + data[16:]
+
+
+@sealed
+@pytest.mark.parametrize("name", ["pages-0", "device-0"])
+@pytest.mark.parametrize("change", ["words", "pieces", "other blob", "other snapshot"])
+def test_altered_bytes_are_never_handed_over(store, node, tmp_path, name, change):
+    kind = name.partition("-")[0]
+    blobs = {name: os.urandom(2 * MIB), f"{kind}-1": os.urandom(2 * MIB)}
+    folder = f"{KEY}/{publish(node('a'), blobs).id}"
+    data = store.read(f"{folder}/{name}.blob")
+    if change == "words":
+        forged = same_checksum(data)
+        assert host.checksum(forged[:CHUNK]) == host.checksum(data[:CHUNK])
+    elif change == "pieces":
+        forged = data[MIB:] + data[:MIB]
+    elif change == "other blob":
+        forged = store.read(f"{folder}/{kind}-1.blob")
+    else:
+        other = publish(node("a"), {name: os.urandom(2 * MIB)}, "other")
+        forged = store.read(f"other/{other.id}/{name}.blob")
+    store.write(f"{folder}/{name}.blob", forged)
+    with closing(next(node("b").candidates(KEY))) as snapshot:
+        with pytest.raises(Damaged, match="altered after it was sealed"):
+            next(snapshot.fetch(snapshot.manifest.blobs[:1]))
+        assert cached_blobs(tmp_path / "b") == []
+
+
+@sealed
+def test_a_snapshot_cannot_be_moved_to_another_key(store, node):
+    publish(node("a"), contents(), "other")
+    shutil.copytree(store.path / "other", store.path / KEY)
+    repository = node("b")
+    assert ids(repository) == []
+    assert "belongs to other/" in repository.skipped[0]
+
+
+@stores("local", "s3")
+@pytest.mark.parametrize(
+    ("writer", "reader", "reason"),
+    [
+        ("", SECRET, "it is not sealed"),
+        (SECRET, "", "set RAY_CKPT_KEY"),
+        (SECRET, SECRET.upper(), "another RAY_CKPT_KEY"),
+    ],
+)
+def test_only_the_same_key_will_do_even_on_one_node(
+    store, node, monkeypatch, writer, reader, reason
+):
+    monkeypatch.setenv("RAY_CKPT_KEY", writer)
+    theirs = publish(node("a"), contents())
+    monkeypatch.setenv("RAY_CKPT_KEY", reader)
+    repository = node("a")
+    assert ids(repository) == []
+    assert reason in repository.skipped[0]
+
+    ours = publish(repository, contents())
+    assert ids(node("b")) == [ours.id]
+    monkeypatch.setenv("RAY_CKPT_KEY", writer)
+    assert ids(node("b")) == [theirs.id], "while keys change, neither side removes the other's"
+
+
+@sealed
+def test_an_unsealed_entry_put_in_the_cache_is_not_trusted(store, node, monkeypatch, tmp_path):
+    from ray_ckpt.snapshot import manifest_file
+
+    manifest = publish(node("a"), contents())
+    next(tmp_path.glob("a/snapshots/*/manifest")).write_bytes(manifest_file.encode(manifest))
+    assert restore(node("a"))[0] == "store"
+
+
+@sealed
+def test_a_newline_after_the_key_does_not_matter(store, node, monkeypatch):
+    publish(node("a"), blobs := contents())
+    monkeypatch.setenv("RAY_CKPT_KEY", f"{SECRET}\n")
+    assert restore(node("b"))[1] == blobs
+
+
+def test_only_an_unsealed_remote_store_is_exposed(monkeypatch):
+    assert [Repository(url).exposed for url in ("s3://bucket", "/srv")] == [True, False]
+    monkeypatch.setenv("RAY_CKPT_KEY", SECRET)
+    assert not Repository("s3://bucket").exposed
