@@ -12,6 +12,7 @@ _stats: dict[str, float] = {}  # a replica has a process to itself
 def report_start(info: CheckpointInfo, seconds: float) -> None:
     """Record how this replica came up, and how long its constructor took."""
     _stats.update({START_SECONDS: float(seconds), CAPTURED: float(info.origin == "captured")})
+    _stats.setdefault(REQUESTS, 0.0)
 
 
 def report_request() -> None:

@@ -53,6 +53,19 @@ def test_a_backlog_that_will_be_gone_before_help_comes_adds_no_replica():
     assert most(outcome) == 1
 
 
+def test_requests_that_turn_long_get_replicas_despite_a_history_of_short_ones():
+    short = [Request(i / 10, 0.05) for i in range(300)]
+    outcome = aware(short + [Request(30 + i / 3, 10) for i in range(100)])
+    assert max(outcome.waits) < 4 + 3
+
+
+def test_a_new_controller_does_not_take_old_counts_for_quick_requests():
+    controller = Controller(restore_aware_config(max_replicas=8))
+    stats = {0: {starts.START_SECONDS: 2, starts.REQUESTS: 1e6}}
+    controller.decide(0, stats, 0, 0)
+    assert controller.decide(0.1, stats, 20, 15) == 4
+
+
 @pytest.mark.parametrize(("start_s", "wait_cost"), [(2, 0), (2, 1), (2, 10), (90, 0.1)])
 def test_an_idle_replica_stays_for_the_cost_of_a_restart(start_s, wait_cost):
     outcome = aware([Request(0, 1)], start_s, until=200, wait_cost=wait_cost)
@@ -97,6 +110,19 @@ def test_intermittent_traffic_costs_a_fraction_of_rays_default(shape):
     requests, scenario = generate(shape, 1200), Scenario()
     theirs = simulate(requests, comparison.ray_default(scenario), comparison.cold(scenario))
     assert aware(requests).gpu_seconds < 0.3 * theirs.gpu_seconds
+
+
+def test_a_replica_that_finds_no_room_does_not_keep_the_others():
+    controller = Controller(restore_aware_config(max_replicas=8))
+    stats = {0: {starts.START_SECONDS: 2}}
+    assert controller.decide(0, stats, 20, 15) == 4
+    targets = [controller.decide(now, stats, 0, 0) for now in range(1, 140)]
+    assert (targets[100], targets[-1]) == (4, 0)
+
+
+def test_the_first_start_is_waited_for_however_long_it_takes():
+    controller = Controller(restore_aware_config(max_replicas=8))
+    assert {controller.decide(now, {}, 0, 0) for now in range(0, 7200, 10)} == {1}
 
 
 def test_bounds_hold():

@@ -95,7 +95,7 @@ def _config(
             metrics_interval_s=0.25,
             look_back_period_s=0.5,
             # Named through the package, so that Serve pickles all of its modules by value.
-            policy=AutoscalingPolicy(
+            policy=AutoscalingPolicy(  # type: ignore[no-untyped-call]
                 policy_function=f"{PACKAGE}:{policy.__name__}", policy_kwargs=settings
             ),
         )

@@ -4,25 +4,30 @@ Serve first hands those settings to our code in its controller, where nothing ma
 can raise, which fails the deployment with the message.
 """
 
+import re
 from typing import Any
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.serve.autoscaling.config import PACKAGE
+from ray_ckpt.serve.autoscaling.headroom import HeadroomPolicy
+from ray_ckpt.serve.autoscaling.restore_aware import RestoreAwarePolicy
+
+POLICIES = {policy.__name__: policy for policy in (HeadroomPolicy, RestoreAwarePolicy)}
 
 
 def refuse_bad_policy() -> None:
     """Call from a replica's constructor."""
     from ray import serve
 
-    context: Any = serve.get_replica_context()
+    context = serve.get_replica_context()
     config = getattr(getattr(context, "_deployment_config", None), "autoscaling_config", None)
-    policy = getattr(config, "policy", None)
-    if policy is None or not str(policy.policy_function).startswith(f"{__package__}"):
-        return
-    problems = policy.get_policy().problems(policy.policy_kwargs or {})
-    if not problems:
+    chosen: Any = getattr(config, "policy", None)
+    path = str(getattr(chosen, "policy_function", ""))
+    policy = POLICIES.get(re.split("[.:]", path)[-1]) if path.startswith(PACKAGE) else None
+    if policy is None or not (problems := policy.problems(getattr(chosen, "policy_kwargs", {}))):
         return
     # Settings can change under a running application. Failing its later replicas would turn a
     # typing error into an outage; the controller has logged it.
     application = serve.status().applications.get(context.app_name)
-    if application is None or application.status != "RUNNING":
+    if application is None or application.status not in ("RUNNING", "UNHEALTHY"):
         raise ConfigError(" ".join(problems))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 LOGGER = "ray.serve"  # the one that reaches the controller's log
+LEAST_PATIENCE_S = 120.0  # with a start that is no longer needed
 
 
 class Setting:
@@ -42,8 +43,9 @@ class Policy:
         self.start_times = StartTimes()
         self._logged: set[str] = set()
         self._leases: list[float] = []  # until when to keep the first, second, ... replica
-        self._changed = -math.inf  # when the number of running replicas last changed
-        self._count = 0
+        self._running: set[object] = set()
+        self._changed = -math.inf  # when that set last changed
+        self._short = -math.inf  # when more replicas were last wanted than ran
 
     @classmethod
     def problems(cls, settings: Mapping[str, object]) -> list[str]:
@@ -85,16 +87,25 @@ class Policy:
                 ctx.deployment_name,
                 config.upscale_delay_s,
             )
-        running_before = self._count
+        settled = len(self._running.intersection(ctx.running_replicas))
         self._observe(ctx, now)
 
-        target, leases = ctx.target_num_replicas, self._leases
         needed = min(self.needed(ctx, now), ctx.capacity_adjusted_max_replicas)
-        count, known = max(needed, target), len(leases)
+        return self._renew(ctx, now, needed, settled)
+
+    def _renew(self, ctx: AutoscalingContext, now: float, needed: int, settled: int) -> int:
+        """Extend the leases of replicas that are needed or new, and count those that hold."""
+        running, leases = ctx.current_num_replicas, self._leases
+        count, known = max(needed, ctx.target_num_replicas), len(leases)
+        if needed > running or not running or count > known:
+            self._short = now
+        # Idle time begins when a replica is up. But Serve stops starting replicas first, so one
+        # that the cluster has no room for would keep all the others for ever.
+        patient = now - self._short < max(2 * self.start_times.seconds, LEAST_PATIENCE_S)
+        new = range(min(known, settled), count if patient else running)
         leases[:] = leases[:count] + [now] * (count - known)
         for index in range(count):
-            # Idle time begins when a replica is up, so a start is never abandoned.
-            if index < needed or index >= min(known, running_before, self._count):
+            if index < needed or index in new:
                 leases[index] = max(leases[index], now + self.idle_s(ctx, now, index))
         while count > needed and leases[count - 1] <= now:
             count -= 1
@@ -109,8 +120,8 @@ class Policy:
             self._leases.clear()  # to be drawn up anew
         elif scale != 1:
             self._leases = [now + max(lease - now, 0) * scale for lease in self._leases]
-        if ctx.current_num_replicas != self._count:
-            self._count, self._changed = ctx.current_num_replicas, now
+        if self._running != set(ctx.running_replicas):
+            self._running, self._changed = set(ctx.running_replicas), now
 
     def needed(self, ctx: AutoscalingContext, now: float) -> int:
         """The number of replicas that there is a use for now."""

@@ -69,7 +69,11 @@ class RestoreAwarePolicy(Policy):
     def _speed(self, ctx: AutoscalingContext, now: float) -> float | None:
         """The requests a second that one replica can serve, if that is known yet."""
         request_s = self._traffic.request_s
-        return None if request_s is None else self._slots(ctx, now) / max(request_s, 1e-3)
+        if request_s is None:
+            return None
+        if self.overflowing(ctx, now):  # requests may have become longer than they used to be
+            request_s = max(request_s, self._traffic.recent_request_s)
+        return self._slots(ctx, now) / max(request_s, 1e-3)
 
     def _slots(self, ctx: AutoscalingContext, now: float) -> float:
         config: Any = ctx.config

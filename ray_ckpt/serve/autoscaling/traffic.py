@@ -17,36 +17,51 @@ LONGEST_TICK_S = 1.0  # a longer one is a stretch without replicas, in which not
 
 
 class Traffic:
+    """Durations follow Little's law: the time spent in requests, over the number that ended."""
+
     def __init__(self) -> None:
         self.admitted = 0.0  # by all replicas, since the last tick
         self.rate = 0.0  # arrivals a second
-        self.request_s: float | None = None
+        self.request_s: float | None = None  # the mean of the last few hundred
+        self.recent_request_s = 0.0  # the same within the window
         self._counts: dict[object, float] = {}
-        self._total = 0.0
-        self._arrivals: deque[tuple[float, float]] = deque()  # running totals, by time
-        self._busy_s = self._begun = 0.0
+        self._begun = self._busy_s = 0.0
+        self._forgotten = self._forgotten_s = 0.0
+        # The time, and the running totals of arrivals, ended requests and busy seconds.
+        self._totals: deque[tuple[float, float, float, float]] = deque()
 
     def update(self, ctx: AutoscalingContext, now: float, window_s: float) -> None:
-        counts = reported(ctx, REQUESTS)
-        self.admitted = sum(max(n - self._counts.get(key, 0), 0) for key, n in counts.items())
-        self._counts = counts
-        self._total += self.admitted
-
-        arrivals = self._arrivals
-        elapsed = now - arrivals[-1][0] if arrivals else 0
-        arrivals.append((now, self._total + ctx.total_queued_requests))
-        while len(arrivals) > 2 and arrivals[1][0] <= now - window_s:
-            arrivals.popleft()
-        if now > arrivals[0][0]:
-            self.rate = max(arrivals[-1][1] - arrivals[0][1], 0) / (now - arrivals[0][0])
-
-        # Little's law. Requests still running add time but no count, which errs on the long side.
+        self._count(ctx)
+        totals = self._totals
         running = max(ctx.total_num_requests - ctx.total_queued_requests, 0)
-        if counts and 0 < elapsed < LONGEST_TICK_S:
-            self._busy_s += running * elapsed
-        self._begun += self.admitted
+        if self._counts and totals and 0 < now - totals[-1][0] < LONGEST_TICK_S:
+            self._busy_s += running * (now - totals[-1][0])
         ended = self._begun - running
-        self.request_s = self._busy_s / ended if ended >= LEAST_EVIDENCE else None
-        if ended > MEMORY:
-            self._busy_s /= 2
-            self._begun -= ended / 2
+        totals.append((now, self._begun + ctx.total_queued_requests, ended, self._busy_s))
+        while len(totals) > 2 and totals[1][0] <= now - window_s:
+            totals.popleft()
+
+        seconds, arrived, just_ended, busy_s = (
+            new - old for old, new in zip(totals[0], totals[-1], strict=True)
+        )
+        if seconds > 0:
+            self.rate = max(arrived, 0) / seconds
+            self.recent_request_s = busy_s / max(just_ended, 1)
+
+        evidence, evidence_s = ended - self._forgotten, self._busy_s - self._forgotten_s
+        self.request_s = evidence_s / evidence if evidence >= LEAST_EVIDENCE else None
+        if evidence > MEMORY:
+            self._forgotten += evidence / 2
+            self._forgotten_s += evidence_s / 2
+
+    def _count(self, ctx: AutoscalingContext) -> None:
+        # A new config or controller meets replicas that have been counting for a long time.
+        watched = bool(self._totals) and ctx.last_scale_up_time is not None
+        before = {key: self._counts[key] for key in ctx.running_replicas if key in self._counts}
+        latest = reported(ctx, REQUESTS)
+        self.admitted = sum(
+            max(count - before.get(key, 0 if watched else count), 0)
+            for key, count in latest.items()
+        )
+        self._counts = before | latest
+        self._begun += self.admitted

@@ -49,10 +49,10 @@ def compare(requests: Sequence[Request], scenario: Scenario) -> dict[tuple[str, 
     }
 
 
-def _bounds(scenario: Scenario, least: int = 0) -> dict[str, int]:
+def _bounds(scenario: Scenario, least: int = 0) -> dict[str, Any]:
     low, initial = max(scenario.min_replicas, least), scenario.initial_replicas
     return {
-        "min_replicas": low if least else scenario.min_replicas,
+        "min_replicas": low,
         "initial_replicas": max(low, 1) if initial is None else initial or least,
         "max_replicas": scenario.max_replicas,
     }

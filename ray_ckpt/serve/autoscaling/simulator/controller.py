@@ -19,7 +19,7 @@ class Controller:
     """Calls a policy inside Serve's wrapper: its delays, and its rule for zero replicas."""
 
     def __init__(self, config: AutoscalingConfig) -> None:
-        policy = config.policy.get_policy()
+        policy: Any = config.policy.get_policy()
         if inspect.isclass(policy):
             policy = policy(**config.policy.policy_kwargs)
         self._policy = autoscaling_policy._apply_autoscaling_config(policy)
