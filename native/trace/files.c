@@ -66,7 +66,7 @@ EACH_SIZE(FOPEN, fopen)
 EACH_SIZE(FREOPEN, freopen)
 
 static long looked(int folder, const char *path, long result) {
-    if (was_readable(result)) note_path(LOOKED, folder, path);
+    note_look(folder, path, result);
     return result;
 }
 

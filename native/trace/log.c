@@ -145,7 +145,7 @@ static void note(enum event event, int folder, const char *path, int fd, const c
     size_t size = strnlen(path, PATH_MAX);
     if (size == PATH_MAX || (!size && event != LISTED)) return;
     struct record record = {.event = event, .path_size = size, .target_size = target_size};
-    stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
+    if (event != MISSED) stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
     // A second write within one tick of the clock may leave ctime as it is. Let the tick pass
     // before the program reads, so that every later write shows.
     if (event == READ && record.type == REGULAR && strncmp(path, "/dev/shm/tmp/", 13) &&
@@ -163,6 +163,12 @@ void note_path(enum event event, int folder, const char *path) {
     note(event, folder, path, -1, "", 0);
 }
 
+// What the program did not find is not looked for again: it may have appeared since.
+void note_look(int folder, const char *path, long result) {
+    if (was_readable(result))
+        note_path(result < 0 && errno == ENOENT ? MISSED : LOOKED, folder, path);
+}
+
 void note_link(enum event event, int folder, const char *path, const char *target, size_t size) {
     if (size < PATH_MAX) note(event, folder, path, -1, target, size);
 }
@@ -172,11 +178,11 @@ void note_open(int folder, const char *path, int flags, long result) {
     int mode = flags & O_ACCMODE, fresh = flags & O_TRUNC || (flags & O_CREAT && flags & O_EXCL);
     if ((flags & O_TMPFILE) == O_TMPFILE) return;
     if (result < 0) {
-        if (mode != O_WRONLY && !(flags & O_CREAT)) note_path(LOOKED, folder, path);
+        if (mode != O_WRONLY && !(flags & O_CREAT)) note_look(folder, path, result);
         return;
     }
     enum event event = mode == O_WRONLY || fresh ? WROTE : mode == O_RDWR ? UPDATED : READ;
-    note(flags & O_PATH && !(flags & O_DIRECTORY) ? READ : event, folder, path, result, "", 0);
+    note(event, folder, path, result, "", 0);
 }
 
 void note_name(enum event event, const char *name) {

@@ -23,6 +23,7 @@ enum event {
     MOVED = 'M',     // the new name of a file or of a whole folder
     LINKED = 'H',    // a new hard or symbolic link
     LOOKED = 'S',
+    MISSED = 'T',
     LISTED = 'L',
     LINK = 'K',      // with the link's target
     RESOLVED = 'Z',  // with the real path
@@ -39,6 +40,7 @@ int recording(void);
 const char *find_variable(const char *name);
 void note_name(enum event event, const char *name);
 void note_path(enum event event, int folder, const char *path);
+void note_look(int folder, const char *path, long result);
 void note_link(enum event event, int folder, const char *path, const char *target, size_t size);
 void note_open(int folder, const char *path, int flags, long result);
 void note_libraries(void);

@@ -58,7 +58,8 @@ class Log:
                 early[event.pid] = []
             elif event.what == recorder.STARTED:
                 for listing in early.pop(event.pid, ()):
-                    self._add_search(listing, "*.pth")
+                    is_site = listing.name.endswith("-packages")
+                    self._add_search(listing, *(["*.pth"] if is_site else []))
             elif event.what == LISTED and event.pid in early:
                 early[event.pid].append(event)
             else:

@@ -55,6 +55,7 @@ def collect(
     return Inputs(
         files=Files.pack(entries),
         modules=modules.locate(imported, launch),
+        search_path=modules.search_path_inside(launch),
         programs=modules.locate_programs(_programs(log, launch), launch),
         homes={name: os.fsencode(folder) for name, folder in homes.items()},
         variables=digests,

@@ -42,7 +42,10 @@ class Survey:
         self._moved = tuple(
             f"{p}/" for p, e in writes if e.what == events.MOVED and e.type == FOLDER
         )
-        self._inodes = {e.inode for _, e in writes if e.what in (*_WRITES, events.UPDATED)}
+        # The engine may have written a file under another name than it read it by.
+        written = {p for p, e in writes if e.what in (*_WRITES, events.UPDATED)}
+        found = filter(None, map(_stat, map(launch.outside, written)))
+        self._written = {(info.st_dev, info.st_ino) for info in found}
 
     def entries(self, loaded: set[str], mapped: set[str]) -> list[Entry]:
         log = self._log
@@ -123,11 +126,10 @@ class Survey:
             or (read.what == events.LOADED and self._log.began < read.changed <= read.time)
             for read in reads
         )
-        if changed and info.st_ino not in self._inodes:
+        if changed and (info.st_dev, info.st_ino) not in self._written:
             raise _changed(outside)
-        if digest is not None:
-            kind = Kind.DATA if info.st_ino in self._inodes and changed else kind
-            yield from self._spelt(path, kind, digest, info.st_size)
+        kind = Kind.DATA if changed else kind
+        yield from self._spelt(path, kind, digest or _UNKNOWN, info.st_size)
 
     def _without_content(self, path: str, history: History) -> Iterator[Entry]:
         outside, made = self._launch.outside(path), self._is_made(path)
@@ -149,12 +151,12 @@ class Survey:
             info = _stat(outside)
             if info is None:
                 yield from self._spelt(path, Kind.MISSING)
-            elif info.st_ino not in self._inodes and not self._is_shared_download(path):
+            elif (info.st_dev, info.st_ino) not in self._written and not self._was_awaited(path):
                 raise _changed(outside)
         elif first.type == REGULAR and not history.of(*_READS):
             yield from self._spelt(path, Kind.SIZE, _UNKNOWN, first.size)
 
-    def _is_shared_download(self, path: str) -> bool:
+    def _was_awaited(self, path: str) -> bool:
         """Whether the engine waited for a file or folder that another replica was fetching."""
         later = self._log.paths[path].events[1:]
         return path.startswith(self._hub) or any(event.type != ABSENT for event in later)

@@ -15,7 +15,7 @@ from ray_ckpt.snapshot.digests import Digests, Stamp
 from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 from ray_ckpt.snapshot.places import is_installed
 
-__all__ = ["Entry", "Inputs", "Kind", "check", "is_installed"]
+__all__ = ["Entry", "Inputs", "Kind", "check", "is_installed", "moves"]
 
 
 class Kind(enum.IntEnum):
@@ -67,7 +67,8 @@ class Files(msgspec.Struct, frozen=True):
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     files: Files
     modules: dict[str, list[bytes]]  # top-level imports, and where sys.path led for each
-    programs: dict[str, bytes]  # the same for PATH
+    search_path: list[bytes]
+    programs: dict[str, bytes]  # what PATH led to
     homes: dict[str, bytes]
     variables: dict[str, bytes]  # digests, never values
     unset: list[str]
@@ -92,7 +93,8 @@ def check(inputs: Inputs, launch: Launch) -> str | None:
         then = inputs.modules[name]
         if now == then:
             continue
-        if list(map(os.path.basename, now)) != list(map(os.path.basename, then)):
+        alike = list(map(os.path.basename, now)) == list(map(os.path.basename, then))
+        if not alike or modules.search_path_inside(launch) == inputs.search_path:
             if not now:
                 return f"the module {name} ({_shown(then[0])}) is no longer found on sys.path"
             return f"the module {name} would now be imported from {', '.join(map(_shown, now))}"
@@ -101,6 +103,17 @@ def check(inputs: Inputs, launch: Launch) -> str | None:
     rows, paths = table.places(inputs, launch, moved)
     with Digests() as cache:
         return _first_change(table, rows, paths, cache, launch)
+
+
+def moves(inputs: Inputs, launch: Launch) -> dict[bytes, bytes]:
+    """After a good check: the old and new place of each module that is found elsewhere now."""
+    if modules.search_path_inside(launch) == inputs.search_path:
+        return {}
+    found = modules.locate(inputs.modules, launch)
+    pairs = (
+        pair for name in found for pair in zip(inputs.modules[name], found[name], strict=False)
+    )
+    return {old: new for old, new in pairs if old != new}
 
 
 def is_watched(name: bytes, watched: set[bytes]) -> bool:

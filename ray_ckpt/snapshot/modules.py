@@ -16,6 +16,10 @@ def search_path(launch: Launch) -> list[str]:
     return list(dict.fromkeys(map(os.path.normpath, entries)))
 
 
+def search_path_inside(launch: Launch) -> list[bytes]:
+    return [os.fsencode(launch.inside(folder)) for folder in search_path(launch)]
+
+
 def locate(names: Iterable[str], launch: Launch) -> dict[str, list[bytes]]:
     """The file or folder of each module, as the sandbox sees it.
 

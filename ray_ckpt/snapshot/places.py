@@ -35,7 +35,7 @@ _MODEL_FILE = re.compile(
 )
 _CREDENTIAL_FOLDER = re.compile(r"/(\.?secrets|\.aws|\.azure|\.ssh|\.kube|\.config/gcloud)(/|$)")
 _CREDENTIAL_FILE = re.compile(
-    r"(\.netrc|\.git-credentials|stored_tokens|.*\.(pem|crt|jwt)|tls\.key)"
+    r"([._]netrc|\.git-credentials|stored_tokens|.*\.(pem|crt|jwt)|tls\.key)"
 )
 
 

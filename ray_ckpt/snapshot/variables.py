@@ -32,6 +32,7 @@ _NEVER = re.compile(
     r"|TORCH_HOME|TRITON_HOME|FLASHINFER_WORKSPACE_BASE"
     # The way to the network.
     r"|(?i:(https?|all|no)_proxy)|HF_HUB_OFFLINE|TRANSFORMERS_OFFLINE"
+    r"|SSL_CERT_(FILE|DIR)|.*_CA_BUNDLE"
 )
 _CREDENTIAL = re.compile(
     r"(.*_)?(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY"

@@ -1,0 +1,175 @@
+"""Never stale, and no needless miss, through Engine and real CRIU."""
+
+import json
+import logging
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from ray_ckpt import CheckpointError, Engine
+from tests.support.scripted import Script
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "app").mkdir()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def test_each_content_of_a_file_has_its_own_snapshot(folder):
+    data, script = folder / "weights", Script("value = open('weights').read()")
+    data.write_text("one")
+    script.capture()
+    first = script.token
+    data.write_text("two")
+    assert script.miss("value") == (f"the file {data} changed", "two")
+    assert script.restore("value") == "two"
+    data.write_text("one")
+    script.token = first
+    assert script.restore("value") == "one"
+
+
+def test_a_variable_that_was_read_is_followed_and_others_are_not(monkeypatch):
+    script = Script("value = os.environ.get('FLAVOUR'); os.environ.copy()")
+    script.capture()
+    monkeypatch.setenv("UNREAD", "1")
+    assert script.restore("value") is None
+    monkeypatch.setenv("FLAVOUR", "mint")
+    assert script.miss("value") == ("the environment variable FLAVOUR is now set", "mint")
+
+
+def test_code_may_move_but_not_change(folder, monkeypatch):
+    (folder / "shop").mkdir()
+    for name, text in {"__init__": "value = 1", "late": "value = 2"}.items():
+        (folder / f"shop/{name}.py").write_text(text)
+    script = Script("from shop import value")
+    with monkeypatch.context() as first:
+        first.syspath_prepend(folder)
+        script.capture()
+    moved = folder.rename(folder.with_name("release-2"))
+    monkeypatch.chdir(moved)
+    monkeypatch.syspath_prepend(moved)
+    assert script.restore("value, __import__('shop.late').late.value") == (1, 2)
+    (moved / "shop/__init__.py").write_text("value = 33")
+    assert script.miss("value") == (f"the file {moved}/shop/__init__.py changed", 33)
+
+
+def test_what_a_clone_reads_later_is_not_recorded_or_slowed(folder):
+    script = Script("")
+    script.capture()
+    (folder / "request").write_text("one")
+    look = "open('request').read(), os.listdir(os.environ['RAY_CKPT_RUN_DIR']), repr(os.listdir)"
+    text, kept, listdir = script.restore(look)
+    assert (text, listdir) == ("one", "<built-in function listdir>")
+    assert not [name for name in kept if name.startswith("inputs")]
+
+
+def test_a_file_that_changes_during_initialisation_is_captured_on_the_next_start(folder):
+    data = folder / "weights"
+    data.write_text("one")
+    script = Script("""
+        import subprocess
+        value = open('weights').read()
+        if value == 'one':  # with no environment it is not recorded, like a writer from outside
+            subprocess.run(['/bin/sh', '-c', 'printf two > weights'], env={})
+    """)
+    with script.start() as engine:
+        assert (engine.info.origin, engine.call("get", "value")) == ("cold", "one")
+        assert f"{data} changed while the engine was starting" in engine.info.reason
+    assert script.capture("value") == "two"
+
+
+def test_depends_on_pins_what_cannot_be_seen(folder):
+    (folder / "revision").write_text("one")
+    script = Script("", depends_on=folder / "revision")
+    script.capture()
+    script.restore()
+    (folder / "revision").write_text("two")
+    assert f"depends_on {folder}/revision changed" in script.miss()[0]
+
+
+@pytest.mark.parametrize("version", [None, "1"])
+def test_unpinned_use_of_the_network_is_warned_of(version, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        source = f"import socket; socket.create_connection({server.getsockname()}).close()"
+        Script(source, version=version).capture()
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert any("used the network" in line for line in warnings) == (version is None)
+
+
+def test_an_argument_without_an_encoding_means_a_cold_start_that_says_so():
+    class Model:
+        def __init__(self, marker):
+            pass
+
+    with Engine.start(Model, (object(),)) as engine:
+        assert engine.info.origin == "cold"
+        assert "argument marker has no canonical encoding" in engine.info.reason
+
+
+MAIN = """
+import json, os
+from ray_ckpt import CheckpointError, Engine
+
+SCALE = 2
+
+class Model:
+    def __init__(self, size, names):
+        self.answer = [size * SCALE, os.urandom(8).hex()]
+
+    def get(self):
+        return self.answer
+
+with Engine.start(Model, (3, {"a", "b", "c"})) as engine:
+    print(json.dumps([engine.info.reason, *engine.call("get")]))
+"""
+
+
+def test_a_script_is_known_by_what_its_class_does(folder):
+    def run(name, source):
+        (folder / name).write_text(source)
+        return json.loads(subprocess.check_output([sys.executable, name]))
+
+    token = run("first.py", MAIN)[2]
+    respelt = MAIN.replace('(3, {"a", "b", "c"})', 'kwargs={"names": {"c", "b", "a"}, "size": 3}')
+    assert run("second.py", f"# A remark.\n{respelt}") == [None, 6, token]
+    reason, answer, _ = run("first.py", MAIN.replace("SCALE = 2", "SCALE = 5"))
+    assert (reason, answer) == ("the nearest snapshot differs: global SCALE changed", 15)
+
+
+@pytest.mark.slow
+def test_a_transformers_model_restores_without_its_cache_and_misses_on_a_new_revision(
+    tmp_path, monkeypatch
+):
+    from huggingface_hub import constants
+
+    name = "models--sentence-transformers--all-MiniLM-L6-v2"
+    model = tmp_path / "hf/hub" / name
+    shutil.copytree(f"{constants.HF_HUB_CACHE}/{name}", model, symlinks=True)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    script = Script("""
+        import torch, transformers
+        model = transformers.AutoModel.from_pretrained('sentence-transformers/all-MiniLM-L6-v2')
+        def canary():
+            return model(torch.tensor([[101, 7592, 102]])).pooler_output.tolist()
+    """)
+    answer = script.capture("canary()")
+    revision = (model / "refs/main").read_text()
+    (model / "refs/main").write_text("0" * 40)
+    with pytest.raises(CheckpointError, match="refs/main changed"):
+        script.restore()
+    (model / "refs/main").write_text(revision)
+    with open(model / "snapshots" / revision / "model.safetensors", "r+b") as weights:
+        weights.seek(50 << 20)
+        weights.write(b"tuned")
+    with pytest.raises(CheckpointError, match=r"the file .* changed"):
+        script.restore()
+
+    shutil.rmtree(tmp_path / "hf")
+    for variable in ("HOME", "HF_HOME", "RAY_CKPT_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "new node" / variable))
+    assert script.restore("canary()") == answer
