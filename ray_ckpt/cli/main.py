@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ray_ckpt.cli import cleanup, doctor, simulate, snapshots
+from ray_ckpt.cli import apps, bench, cleanup, doctor, prefetch, simulate, snapshots, suspend
 from ray_ckpt.errors import CheckpointError, ConfigError
 
 app = typer.Typer(
@@ -21,8 +21,12 @@ def _group() -> None:
 
 
 doctor.register(app)
+apps.register(app)
 snapshots.register(app)
 cleanup.register(app)
+prefetch.register(app)
+suspend.register(app)
+bench.register(app)
 simulate.register(app)
 
 

@@ -3,8 +3,11 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
-from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot
+import msgspec
+
+from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, NoSnapshot
 from ray_ckpt.native import host
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.store import limits, private, room
@@ -14,6 +17,34 @@ from ray_ckpt.store.catalog import open_record
 from ray_ckpt.store.download import Download
 from ray_ckpt.store.folder import Folder, Limbo
 from ray_ckpt.store.repository import Repository
+
+
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot to prefetch, in a form that can be sent to another node."""
+
+    store: str
+    storage_options: dict[str, Any]
+    key: str
+    id: str
+    runtime_env: dict[str, Any] = {}
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    node: str = ""
+    key: str
+    id: str
+    tier: str | None = None
+    problem: str | None = None
+    cause: str | None = None
+
+
+def fill(order: Order) -> Outcome:
+    outcome = Outcome(node=os.uname().nodename, key=order.key, id=order.id)
+    try:
+        outcome.tier = prefetch(Repository(order.store, order.storage_options), order.key, order.id)
+    except CheckpointError as error:
+        outcome.problem, outcome.cause = str(error), error.cause
+    return outcome
 
 
 def verify(repository: Repository, folder: str) -> list[str]:
@@ -54,8 +85,7 @@ def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
                 _read_all(snapshot, snapshot.manifest.blobs)
             except Damaged as error:
                 damage = Damaged(f"Snapshot {key}/{snapshot_id} is damaged. {error}")
-                if isinstance(repository.store, CachedStore):
-                    repository.store.cache.forget(key, snapshot_id)
+                repository.forget(key, snapshot_id)
                 continue
             return _cached_tier(repository, snapshot)
     reasons = " ".join(repository.skipped) or f"Snapshot {key}/{snapshot_id} is gone."
