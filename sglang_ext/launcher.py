@@ -84,7 +84,7 @@ def _run(command: Command, shown: Progress) -> int:
 
 
 def _serve(command: Command, shown: Progress) -> int:
-    chosen = plan.make(command, shown.step)
+    chosen = plan.make(command, shown.step, roots={})
     sockets = [] if command.create else listen.bind(chosen.fields["host"], chosen.fields["port"])
     server = Server(chosen, sockets, shown)
     _on_signals(server)

@@ -5,6 +5,8 @@ import socket
 
 from ray_ckpt.errors import ConfigError
 
+LOOPBACK = "127.0.0.1"
+
 
 class CannotBind(ConfigError):
     """The address is taken, or is not this host's."""
@@ -36,6 +38,11 @@ def bind(host: str, port: int) -> list[socket.socket]:
             f"Cannot listen on {host}:{port}: {why}. Change --host or --port."
         ) from None
     return sockets
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _bound(family: int, kind: int, protocol: int, address: tuple[object, ...]) -> socket.socket:

@@ -43,7 +43,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     shown_flags: list[str]
 
 
-def make(command: Command, announce: Callable[[str], None]) -> Plan:
+def make(command: Command, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to SGLang's own launcher."""
     requests = []
     if command.warmup:
@@ -57,7 +57,13 @@ def make(command: Command, announce: Callable[[str], None]) -> Plan:
     values, words = flags.values, flags.words(without=_PER_LAUNCH)
     tls, repos = _tls(values), hub.resolve(values, env)
 
-    identity = {"SGLang": grammar.version(), **_identity(values, repos)}
+    withheld = _withhold(env, offline=bool(repos))
+    if refusals.on_several_gpus(flags):
+        env |= _NO_SHARING
+        words.append("--disable-custom-all-reduce")
+    launch = _launch(env, roots, _collector_ports({**known.defaults, **values}))
+
+    identity = {"SGLang": grammar.version(), **_identity(values, repos, launch)}
     if requests:
         sent = msgspec.json.encode([request[1:] for request in requests], order="sorted")
         identity["--snapshot-warmup"] = xxhash.xxh3_128_hexdigest(sent)
@@ -65,17 +71,12 @@ def make(command: Command, announce: Callable[[str], None]) -> Plan:
     fields = {name: values.get(name, known.defaults.get(name)) for name in ("host", "port")}
     fields["random_seed"] = values.get("random_seed", int.from_bytes(os.urandom(4)) >> 2)
     fields["api_key"] = values.get("api_key")
-    from_env = None if identity["SGLang"].startswith("0.") else env.get(_ADMIN_KEY) or None
+    from_env = None if identity["SGLang"].startswith("0.") else withheld[_ADMIN_KEY] or None
     fields["admin_api_key"] = values.get("admin_api_key", from_env)
-
-    withheld = _withhold(env, offline=bool(repos))
-    if refusals.on_several_gpus(flags):
-        env |= _NO_SHARING
-        words.append("--disable-custom-all-reduce")
     return Plan(
         model=values["model_path"],
         identity=identity,
-        launch=_launch(env, _collector_ports({**known.defaults, **values})),
+        launch=launch,
         flags=words,
         ranks=values.get("tp_size", 1),
         repos=repos,
@@ -88,15 +89,15 @@ def make(command: Command, announce: Callable[[str], None]) -> Plan:
     )
 
 
-def _identity(values: dict[str, Any], repos: list[hub.Repo]) -> dict[str, str]:
+def _identity(values: dict[str, Any], repos: list[hub.Repo], launch: Launch) -> dict[str, str]:
     parts = {f"revision of {repo.name} ({at})": repo.commit for at, repo in enumerate(repos, 1)}
     for field, value in values.items():
         if field in _PER_LAUNCH or field in hub.REVISION_FIELDS:
             continue
         text = value if isinstance(value, str) else repr(value)
         if field.endswith(_PATH_ENDINGS) and _is_relative_path(value):
-            text += f" in {os.getcwd()}"
-        parts[f"--{field.replace('_', '-')}"] = text
+            text += f" in {launch.cwd}"
+        parts[f"--{field.replace('_', '-')}"] = launch.inside(text)
     return parts
 
 
@@ -142,7 +143,7 @@ def _collector_ports(values: dict[str, Any]) -> list[int]:
     return [int(port)] if values.get("enable_trace") and local and port.isdecimal() else []
 
 
-def _launch(env: dict[str, str], host_ports: list[int]) -> Launch:
+def _launch(env: dict[str, str], roots: dict[str, str], host_ports: list[int]) -> Launch:
     env = {**env, **_LOOPBACK, plugin.SWITCH: "1"}
     env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or its idle workers are stored too
     if env.get("SGLANG_PLUGINS"):
@@ -152,5 +153,13 @@ def _launch(env: dict[str, str], host_ports: list[int]) -> Launch:
         env=env,
         cwd=os.getcwd(),
         host_ports=host_ports,
-        sys_path=sys.path[0 if sys.flags.safe_path else 1 :],
+        sys_path=fresh_sys_path(),
+        roots=roots,
     )
+
+
+def fresh_sys_path() -> list[str]:
+    """That of a new `python -P`. A script, or Ray, puts folders of its own in front of ours."""
+    library = os.path.dirname(os.__file__)
+    first = sys.path.index(library) if library in sys.path else 0
+    return [*filter(None, os.environ.get("PYTHONPATH", "").split(":")), *sys.path[first:]]

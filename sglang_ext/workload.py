@@ -44,7 +44,7 @@ class Server(Workload):
             with self._progress.paused():
                 hub.download(repo, self._plan.download_dir, self._progress.on_terminal)
         self._progress.step("Starting SGLang")
-        obstacle = self._until_done(tree, "start", self._plan.flags)
+        obstacle = self._until_done(tree, "start", list(map(tree.inside, self._plan.flags)))
         if not obstacle and sum(self._everywhere(tree, "attached")) != self._plan.ranks:
             obstacle = "its schedulers were not hooked"
         if obstacle:

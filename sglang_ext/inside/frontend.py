@@ -18,8 +18,8 @@ from typing import Any
 
 from ray_ckpt.errors import CheckpointError, ConfigError, NotCapturable
 from sglang_ext.inside import credentials, private, traffic
+from sglang_ext.listen import LOOPBACK, free_port
 
-_LOOPBACK = "127.0.0.1"
 _WARMUP_TIMEOUT, _CANARY_TIMEOUT = 1800, 120
 
 _obstacle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -61,15 +61,12 @@ def start(flags: list[str]) -> str | None:
     """Returns when SGLang is up, or with the reason why this version cannot be hooked."""
     if obstacle := _obstacle.get():
         return obstacle
-    with socket.create_server((_LOOPBACK, 0)) as probe:
-        _Server.port = probe.getsockname()[1]
+    _Server.port = free_port()
     # With any key at all, every version installs the middleware that will check the real ones.
     _Server.key = secrets.token_hex(16)
     for name in (private.LISTENING_LOGGER, private.READY_LOGGER):
         logging.getLogger(name).addFilter(_not_premature)
-    _flags.put(
-        [*flags, f"--host={_LOOPBACK}", f"--port={_Server.port}", f"--api-key={_Server.key}"]
-    )
+    _flags.put([*flags, f"--host={LOOPBACK}", f"--port={_Server.port}", f"--api-key={_Server.key}"])
     _warm.wait()
     try:
         return None if _keys_can_change() else "its API keys cannot be replaced"
@@ -193,7 +190,7 @@ def _post(request: traffic.Request, timeout: float = _WARMUP_TIMEOUT) -> tuple[i
 
 
 def _send(method: str, path: str, body: str | None, key: str, timeout: float) -> tuple[int, bytes]:
-    connection = http.client.HTTPConnection(_LOOPBACK, _Server.port, timeout=timeout)
+    connection = http.client.HTTPConnection(LOOPBACK, _Server.port, timeout=timeout)
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     try:
         connection.request(method, path, body and body.encode(), headers)

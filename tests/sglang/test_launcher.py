@@ -1,0 +1,145 @@
+"""The launcher's own flags, and the launches that it leaves to SGLang."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from ray_ckpt.errors import ConfigError
+from sglang_ext import listen, plugin
+from sglang_ext.command import Command
+from tests.sglang import servers
+from tests.sglang.servers import UNHOOKABLE
+
+MODEL = ["--model-path", "/models/any"]
+
+
+@pytest.fixture
+def env(installed, tmp_path):
+    path = os.pathsep.join(filter(None, [str(UNHOOKABLE), os.environ.get("PYTHONPATH")]))
+    return servers.node(tmp_path, PYTHONPATH=path, HF_TOKEN="hf_mine")
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ([], "Starting cold. Snapshots do not work with SGLang 9.9.9"),
+        (["--nnodes", "2"], "Starting cold. --nnodes spreads the server over several nodes"),
+        (["--snapshot-mode=off"], ""),
+    ],
+)
+def test_it_becomes_sglangs_own_launcher(env, launch, flags, said):
+    server = launch([*MODEL, *flags], env).ready()
+    _, about = server.get("/")
+    assert said in server.log and (said or "sglang-fast-launch" not in server.log)
+    assert about["pid"] == server.process.pid and len(server.family()) == 1
+    theirs = [flag for flag in flags if not flag.startswith("--snapshot")]
+    assert about["argv"] == ["sglang", "serve", *MODEL, *theirs, "--port", str(server.port)]
+    assert about["env"]["HF_TOKEN"] == "hf_mine" and plugin.SWITCH not in about["env"]
+    server.process.terminate()
+    assert server.process.wait(60) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        (["--snapshot-mode=require"], 1, "there is no snapshot yet"),
+        (["--snapshot-mode=require", "--nnodes=2"], 1, "--nnodes spreads"),
+        (["--snapshot-mode=create"], 1, "do not work with SGLang 9.9.9"),
+        (["--snapshot-mode=create", "--nope"], 2, "sglang serve: error: unrecognized arguments"),
+        (["--nope"], 2, "sglang serve: error: unrecognized arguments: --nope"),
+        (["--snapshot-mode=fast"], 2, "auto, restore, require, off, create"),
+        (["--snapshot-warmup=absent.jsonl"], 2, "absent.jsonl: No such file"),
+        (["--port=70000"], 3, "from 0 to 65535"),
+    ],
+)
+def test_failures_have_a_status_and_a_reason(env, flags, status, said):
+    done = servers.run([*MODEL, *flags], env)
+    assert (done.returncode, said in done.stderr) == (status, True), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_help_lists_both_sets_of_flags(env):
+    done = servers.run(["--help"], env)
+    assert done.returncode == 0
+    assert "--snapshot-store" in done.stdout and "--nnodes" in done.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_the_start_ends_everything(env, launch, tmp_path, number):
+    slow = tmp_path / "site/sglang"
+    shutil.copytree(UNHOOKABLE / "sglang", slow)
+    (slow / "srt/plugins.py").write_text(
+        "import os, time\n"
+        "def load_plugins():\n"
+        f"    if {plugin.SWITCH!r} in os.environ:\n"
+        "        print('importing', flush=True)\n"
+        "        time.sleep(600)\n"
+    )
+    server = launch(MODEL, {**env, "PYTHONPATH": f"{slow.parent}:{env['PYTHONPATH']}"})
+    server.wait_for(lambda: "importing" in server.log)
+    assert not server.listens()
+    family = server.family()
+    server.process.send_signal(number)
+    assert server.process.wait(60) == -number
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in family)
+    assert "Traceback" not in server.log
+
+
+def test_without_sglang_it_names_the_install_command():
+    command = [sys.executable, "-P", "-m", "sglang_ext.launcher", *MODEL]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "pip install 'ray-ckpt[sglang]'" in done.stderr
+
+
+def test_under_sglangs_own_launcher_the_plugin_does_nothing(installed):
+    code = (
+        "import sys, importlib.metadata as m\n"
+        "(entry,) = m.entry_points(group='sglang.srt.plugins', name='ray_ckpt')\n"
+        "before = set(sys.modules)\n"
+        "entry.load()()\n"
+        "print(*sorted(set(sys.modules) - before))"
+    )
+    imported = subprocess.check_output([servers.BIN / "python", "-c", code], text=True)
+    assert imported.split() == ["sglang_ext", "sglang_ext.plugin"]
+
+
+def test_our_flags_may_stand_anywhere():
+    command = Command.parse(["m", "--snapshot-store", "s3://b/p", "--tp=2", "--snapshot-multi-gpu"])
+    assert command.flags == ["m", "--tp=2"]
+    assert (command.options.store, command.options.mode) == ("s3://b/p", "auto")
+    assert command.multi_gpu and not command.create
+
+
+def test_the_mode_comes_from_the_environment_unless_given(monkeypatch):
+    monkeypatch.setenv("RAY_CKPT_MODE", "require")
+    assert Command.parse([]).options.mode == "require"
+    assert Command.parse(["--snapshot-mode=off"]).options.mode == "off"
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["--snapshot-store"],
+        ["--snapshot-store", "--port=1"],
+        ["--snapshot-store="],
+        ["--snapshot-stor=x"],
+        ["--snapshot_mode=off"],
+        ["--snapshot-multi-gpu=no"],
+    ],
+)
+def test_a_slip_in_our_flags_is_named(argv):
+    with pytest.raises(ConfigError, match=argv[0].partition("=")[0]):
+        Command.parse(argv)
+
+
+def test_a_bound_port_refuses_connections_until_the_server_listens():
+    sockets = listen.bind("localhost", port := listen.free_port())
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+    for sock in sockets:
+        sock.close()

@@ -1,0 +1,52 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from ray_ckpt.errors import ConfigError
+from tests.sglang.servers import BIN, PROJECT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+
+def test_the_deployment_scales_from_the_launchers_snapshot(capture, cold, tmp_path):
+    flags = [*capture.flags, "--snapshot-mode=require", "--api-key=serve-key"]
+    path = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [BIN / "python", "-P", "-m", "tests.sglang.under_serve", tmp_path, *flags],
+        env={**capture.env, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    seen = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
+
+    assert list(map(tuple, seen["tokens"])) == cold.tokens
+    assert (seen["wrong key"], seen["first chunk"]) == (401, None)
+    assert seen["replicas at first"] == 1
+    one, two = seen["replicas"]
+    for replica in (one, two):
+        assert replica["snapshot"]["origin"] == "restored"
+        assert replica["snapshot"]["key"] == capture.first.info["snapshot"]["key"]
+    assert one["random_seed"] != two["random_seed"]
+    # A version that cannot be hooked serves too.
+    assert seen["plain"] == "/a%20b?x=1&x=2"
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ({}, "must be a list"),
+        ({"flags": "--model-path m"}, "must be a list"),
+        ({"flags": ["--enable-metrics", True]}, "quote JSON, true and false"),
+        ({"flags": ["m"], "store": "s3://b"}, "only `flags`, not store"),
+        ({"flags": ["m", "--snapshot-mode=create"]}, "never serves"),
+        ({"flags": ["m", "--ssl-keyfile=k"]}, "TLS is the proxy's"),
+    ],
+)
+def test_wrong_arguments_fail_when_the_application_is_built(args, said):
+    from sglang_ext.serve import build
+
+    with pytest.raises(ConfigError, match=said):
+        build(args)

@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from ray_ckpt.errors import ConfigError
+from sglang_ext import warmup
+from tests.sglang.servers import WARMUP
+
+TEXT = WARMUP.read_text()
+VALUES = [json.loads(line) for line in TEXT.splitlines()]
+
+
+def read(tmp_path, data):
+    (path := tmp_path / "warm.jsonl").write_bytes(data)
+    return warmup.read(str(path))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n\r\n").encode(),
+        json.dumps(VALUES, indent=2).encode(),
+        "\n".join(json.dumps(value, indent=2) for value in VALUES).encode(),
+    ],
+)
+def test_requests_find_their_endpoints_however_the_file_was_saved(tmp_path, data):
+    assert [request[1:] for request in read(tmp_path, data)] == [
+        ("/v1/chat/completions", VALUES[0]),
+        ("/v1/completions", VALUES[1]),
+        ("/v1/tokenize", VALUES[2]["body"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (b"\n", "holds no request"),
+        (b'{"text": "a"}\n\n{"text": "b",}', "line 3: not JSON"),
+        (b'{\n"text": "a"}\n"hello"', "line 3: a request is a JSON object"),
+        (b'{"question": "a"}', "line 1: cannot tell which endpoint"),
+        (b'{"url": "http://elsewhere/v1", "body": {}}', "must be a path"),
+        ('{"text": "Café"}'.encode("cp1252"), "Save it as UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, data, said):
+    with pytest.raises(ConfigError, match=said):
+        read(tmp_path, data)

@@ -1,0 +1,2 @@
+def load_plugins():
+    """Loads none."""
