@@ -38,7 +38,7 @@ def restore(
     _restore_processes(start, tree, manifest, snapshot, state)
     if loader and state.device:
         with phases("gpu"):
-            loader.attach(tree.peers(), phases)
+            loader.attach(tree.peers(), phases, disposable=True)
 
     with _time_limit(tree, _HOOK_SECONDS + 10 * state.canary_seconds):
         with phases("hooks"):

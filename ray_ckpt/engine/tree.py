@@ -52,9 +52,7 @@ class Agent:
                 ) from None
             except (EOFError, OSError):
                 raise self._gone() from None
-            with suppress(OSError):
-                sock.settimeout(5)
-                sock.recv(1)  # once it has closed its end, the process can be dumped
+            _hang_up(sock)
         if kinds:
             raise next(getattr(errors, kind) for kind in kinds if hasattr(errors, kind))(result)
         return result
@@ -65,6 +63,14 @@ class Agent:
             return EngineDied(f"process {self.pid} of the engine has ended or does not answer")
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return EngineDied(f"the engine {how}")
+
+
+def _hang_up(sock: socket.socket) -> None:
+    """Wait for the agent to close its end: until then the process cannot be dumped."""
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+        sock.settimeout(30)
+        sock.recv(1)
 
 
 class Tree:
@@ -124,8 +130,8 @@ class Tree:
         alive = [self.main]
         for agent in (Agent(self.sandbox, pid) for pid in pids if pid != self.main.pid):
             if sock := agent.connect():
-                with sock, suppress(OSError):
-                    sock.shutdown(socket.SHUT_WR)
+                with sock:
+                    _hang_up(sock)
                 alive.append(agent)
         return alive
 

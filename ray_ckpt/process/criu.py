@@ -11,7 +11,6 @@ OLDEST = (4, 2)
 _FIX = "Install CRIU 4.2 or later (scripts/get-criu.sh), and put it on PATH or in RAY_CKPT_CRIU."
 _COMMON = [
     "--no-default-config",
-    "--tcp-established",
     "--network-lock=skip",
     "--file-locks",
     "--manage-cgroups=ignore",
@@ -44,14 +43,19 @@ def checked_version(path: str) -> str:
     return found[1]
 
 
-def dump_command(path: str, pid: int, external: list[str]) -> list[str]:
+def dump_command(path: str, pid: int, external: list[str], private_network: bool) -> list[str]:
     argv = [path, "dump", f"--tree={pid}", "--leave-running", "--link-remap", "--ghost-limit=2G"]
-    return [*argv, *_COMMON, *(f"--external={name}" for name in external)]
+    return [*argv, *_COMMON, _tcp(private_network), *(f"--external={name}" for name in external)]
 
 
-def restore_command(path: str) -> list[str]:
+def restore_command(path: str, private_network: bool) -> list[str]:
     argv = [path, "restore", "--restore-detached", "--leave-stopped", "--skip-file-rwx-check"]
-    return [*argv, *_COMMON]
+    return [*argv, *_COMMON, _tcp(private_network)]
+
+
+def _tcp(private_network: bool) -> str:
+    # On the host's network, clones would fight over a connection made at the last moment.
+    return "--tcp-established" if private_network else "--tcp-close"
 
 
 def explain(status: int | None, log: str) -> str:

@@ -68,7 +68,7 @@ def dump(
     with phases("dump"), ExitStack() as stack:
         folder = os.open(scratch, os.O_RDONLY)
         stack.callback(os.close, folder)
-        argv = criu.dump_command(criu.find(), main, list(holdings.held))
+        argv = criu.dump_command(criu.find(), main, list(holdings.held), sandbox.private_network)
         status, log = sandbox.request("dump", argv, _time_limit(holdings.size), fds=[folder])
         if status != 0:
             raise CheckpointError(f"CRIU could not dump it: {criu.explain(status, log)}.")
@@ -129,7 +129,7 @@ def restore(
         with phases("criu"):
             cwd = launch.inside(launch.cwd)
             plan = {
-                "argv": criu.restore_command(criu.find()),
+                "argv": criu.restore_command(criu.find(), sandbox.private_network),
                 "linked": [entry.path for entry in linked],
                 "inherited": list(inherited),
                 "folders": {held.criu_id: cwd for held in image.held if held.treatment == "cwd"},
@@ -160,7 +160,10 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch) -> 
                 "in after_restore()."
             ) from None
     if held.treatment == "shared" and held.content.has_own_blob:
-        return os.dup(unpacker.fds[held.content.target])
+        fd = unpacker.fds[held.content.target]
+        is_code = os.pread(fd, 4, 0) == b"\x7fELF"
+        if not (is_code and os.fstatvfs(fd).f_flag & os.ST_NOEXEC):
+            return os.dup(fd)
     unpacker.extract([held.content], scratch)
     return os.open(f"{scratch}/{held.content.path}", os.O_RDONLY)
 

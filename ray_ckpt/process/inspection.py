@@ -40,7 +40,6 @@ class File(msgspec.Struct):
     deleted: bool
     private: bool
     flags: int
-    executable: bool
 
 
 class Socket(msgspec.Struct):
@@ -114,7 +113,7 @@ def _sort_file(file: File, holdings: Holdings, launch: Launch) -> None:
         if not file.deleted and is_installed(file.path, launch):
             holdings.installed.add(file.path)
             return
-        treatment = "own" if file.executable else "shared"  # the cache may be mounted noexec
+        treatment = "shared"
     elif file.deleted or (access == os.O_RDWR and not file.size and not file.flags & os.O_APPEND):
         treatment = "own"  # a temporary file or a lock
     elif access == os.O_WRONLY and file.flags & os.O_APPEND:

@@ -42,7 +42,7 @@ def _fields(path: str) -> dict[str, str]:
         return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
-def _file(pid: int, link: str, how: str, flags: int = 0, executable: bool = False) -> Record:
+def _file(pid: int, link: str, how: str, flags: int = 0) -> Record:
     fd = os.open(link, os.O_PATH)
     try:
         info, mount = os.fstat(fd), int(_fields(f"/proc/self/fdinfo/{fd}")["mnt_id"])
@@ -59,7 +59,6 @@ def _file(pid: int, link: str, how: str, flags: int = 0, executable: bool = Fals
         "deleted": not info.st_nlink,
         "private": info.st_dev == os.stat("/dev/shm").st_dev,
         "flags": flags,
-        "executable": executable,
     }
 
 
@@ -79,8 +78,8 @@ def _mappings(pid: int, found: Record) -> None:
     with open(f"/proc/{pid}/maps", "rb") as maps:
         for line in maps:
             span, rights, _, device, inode, *path = line.split(maxsplit=5)
-            executable, writes = b"x" in rights, b"w" in rights and b"s" in rights
-            mapping = (device, inode, *path, executable, writes)
+            writes = b"w" in rights and b"s" in rights
+            mapping = (device, inode, *path, writes)
             if not path or not path[0].startswith(b"/") or mapping in seen:
                 continue
             seen.add(mapping)
@@ -88,7 +87,7 @@ def _mappings(pid: int, found: Record) -> None:
             link = f"/proc/{pid}/map_files/{start:x}-{end:x}"
             with suppress(FileNotFoundError):
                 flags = os.O_RDWR if writes else os.O_RDONLY
-                found["files"].append(_file(pid, link, "mapped", flags, executable))
+                found["files"].append(_file(pid, link, "mapped", flags))
 
 
 def _socket(pid: int, fd: int) -> Record:

@@ -1,0 +1,137 @@
+"""Serves a small chat model on a local Ray Serve, and scales it from one replica to two.
+
+Run it with `make demo`. It uses a GPU if there is one.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+import tempfile
+import time
+from typing import Any
+
+import ray
+from ray import serve
+
+from ray_ckpt import CheckpointMixin, checkpointable
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+@serve.deployment(
+    max_ongoing_requests=1,
+    autoscaling_config={
+        "max_replicas": 2,
+        "target_ongoing_requests": 1,
+        "upscale_delay_s": 0,
+        "look_back_period_s": 1,
+        "metrics_interval_s": 0.2,
+    },
+    logging_config={"log_level": "WARNING"},
+)
+@checkpointable
+class Chat(CheckpointMixin):
+    def __init__(self, name: str) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        self.drawn = os.urandom(4).hex()  # equal in two replicas only if one is a copy
+
+    def warmup(self) -> None:
+        self.generate(QUESTION, 2)
+
+    def canary(self) -> list[int]:
+        return self.generate("Hi", 2)
+
+    def generate(self, prompt: str, count: int) -> list[int]:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = self.tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        ).to(self.model.device)
+        output = self.model.generate(**inputs, max_new_tokens=count, do_sample=False)
+        return output[0, inputs["input_ids"].shape[1] :].tolist()
+
+    async def report(self, known: list[str]) -> dict[str, Any] | None:
+        replica = serve.get_replica_context().replica_id.unique_id
+        if replica in known:
+            await asyncio.sleep(0.5)  # keeps requests waiting, so that Serve adds a replica
+            return None
+        tokens, info = self.generate(QUESTION, 12), self.checkpoint_info
+        return {
+            "replica": replica,
+            "origin": info.origin,
+            "reason": info.reason,
+            "timings": info.timings,
+            "drawn": self.drawn,
+            "tokens": tokens,
+            "answer": self.tokenizer.decode(tokens, skip_special_tokens=True),
+        }
+
+
+def scale_to_two() -> list[dict[str, Any]]:
+    gpus = 0.5 if ray.cluster_resources().get("GPU") else 0
+    chat = Chat.options(ray_actor_options={"num_cpus": 0, "num_gpus": gpus})
+    serve.start(proxy_location="Disabled")
+    print(f"Starting the first replica of {MODEL} ...", file=sys.stderr)
+    handle = serve.run(chat.bind(MODEL))
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    first = handle.report.remote([]).result()
+    print("Sending more requests than it can take ...", file=sys.stderr)
+    deadline = time.monotonic() + 600
+    while time.monotonic() < deadline:
+        responses = [handle.report.remote([first["replica"]]) for _ in range(3)]
+        if reports := [report for response in responses if (report := response.result())]:
+            return [first, reports[0]]
+    raise TimeoutError("Serve did not add a second replica.")
+
+
+def show(reports: list[dict[str, Any]]) -> None:
+    for number, report in enumerate(reports, 1):
+        times = report["timings"]
+        if report["origin"] == "restored":
+            how = f"restored in {times['total']:.2f} s"
+        else:
+            cold = times["init"] + times["warmup"]
+            how = f"cold start in {cold:.2f} s"
+            captured = report["origin"] == "captured"
+            how += (
+                f", snapshot in {times['total'] - cold:.2f} s"
+                if captured
+                else f": {report['reason']}"
+            )
+        print(f"\nReplica {number}: {how}")
+        print(f"  drawn in __init__: {report['drawn']}")
+        print(f"  {QUESTION} {report['answer']}")
+
+
+def main() -> None:
+    # A store of its own, so that every run shows a cold start too.
+    with tempfile.TemporaryDirectory(prefix="demo-", ignore_cleanup_errors=True) as folder:
+        os.environ.update(RAY_CKPT_STORE=f"{folder}/store", RAY_CKPT_CACHE_DIR=f"{folder}/cache")
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level="WARNING",
+            object_store_memory=200 << 20,
+            _temp_dir=folder,
+        )
+        try:
+            reports = scale_to_two()
+        finally:
+            serve.shutdown()
+            ray.shutdown()
+    if "--json" in sys.argv:
+        print(json.dumps(reports))
+    else:
+        show(reports)
+
+
+if __name__ == "__main__":
+    main()
