@@ -12,6 +12,7 @@ from ray_ckpt.engine.tree import Tree
 from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.process import criu, image
+from ray_ckpt.snapshot import inputs
 from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import memory
 from ray_ckpt.store.repository import Snapshot
@@ -42,6 +43,8 @@ def restore(
 
     with _time_limit(tree, _HOOK_SECONDS + 10 * state.canary_seconds):
         with phases("hooks"):
+            if moved := inputs.moves(state.inputs, start.launch):
+                tree.call_all("ray_ckpt.process.relocation:relocate", moved)
             changes = tree.main.call(f"{_CLONE}:environment_changes", tree.environment())
             tree.call_all(f"{_CLONE}:adopt", changes, os.urandom(32))
             start.open_network(tree)
