@@ -13,6 +13,7 @@ demo: .tools/demo.done .tools/package.done
 	$(OFFLINE) $(BIN)/python examples/demo.py
 
 test: lint .tools/slow.done
+	scripts/check-install.sh
 	$(OFFLINE) $(BIN)/pytest --durations=10
 
 quick: lint
@@ -43,8 +44,9 @@ lint: .tools/test.done .tools/package.done
 	$(PIP) --requirement requirements/test.txt
 	touch $@
 
-.tools/slow.done: .tools/test.done .tools/package.done $(wildcard scripts/get-s*)
+.tools/slow.done: .tools/test.done .tools/package.done $(wildcard scripts/get-se* scripts/*sglang*)
 	$(BIN)/python scripts/get-models.py $(TEST_MODELS)
 	scripts/get-seaweedfs.sh .tools/seaweedfs
+	test -x .tools/seaweedfs/bin/weed || $(PIP) "moto[server]"
 	scripts/get-sglang.sh .tools/sglang
 	touch $@

@@ -64,6 +64,11 @@ class Capture:
         with phases("inputs"):
             folder = f"{tree.sandbox.folder}/inputs"
             inputs = recording.collect(folder, peers, start.launch, holdings.installed)
+            if start.fingerprint() != start.dependencies:
+                raise recording.InputsChanged(
+                    "something in depends_on changed while the engine was starting. "
+                    "A later start captures again."
+                )
         process_image, blobs = self._dump(draft, holdings.installed)
         state = State(process_image, self._device, inputs, canary, canary_seconds)
         manifest = self._manifest(draft, state, [*blobs, *self._device_blobs], holdings)

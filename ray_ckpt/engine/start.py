@@ -23,6 +23,7 @@ class Start:
         self.launch = workload.launch()
         self.repository = Repository(options.effective_store, options.storage_options)
         self.identity: dict[str, str] = {}
+        self.dependencies: dict[str, str] = {}
         self.key: str | None = None
         self.obstacle: CheckpointError | None = None  # why it is not being restored
         self._warned = False
@@ -35,14 +36,19 @@ class Start:
             parts["version"] = options.version
         if options.stock:
             parts["method"] = "stock"
-        if options.depends_on:
-            from ray_ckpt.store.dependencies import fingerprint
-
-            parts |= fingerprint(
-                options.depends_on, options.storage_options, options.effective_store
-            )
+        self.dependencies = self.fingerprint()
+        parts |= self.dependencies
         self.identity, self.key = parts, identity.key_of(parts)
         return self.key
+
+    def fingerprint(self) -> dict[str, str]:
+        """What `depends_on` names, as it is now."""
+        options = self.options
+        if not options.depends_on:
+            return {}
+        from ray_ckpt.store.dependencies import fingerprint
+
+        return fingerprint(options.depends_on, options.storage_options, options.effective_store)
 
     def new_tree(self, isolated: bool = True) -> Tree:
         return Tree(

@@ -6,7 +6,7 @@ import pytest
 from ray_ckpt import CheckpointError, Engine
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.store.repository import Repository
-from tests.process.subjects import Moody, Plain, Uncopyable, Unsteady
+from tests.process.subjects import Meddler, Moody, Plain, Uncopyable, Unsteady
 
 
 def stored():
@@ -117,3 +117,11 @@ def test_a_failed_restore_leaves_criu_s_log_in_the_store(tmp_path, monkeypatch):
     (log,) = (tmp_path / "store").rglob("*.log")
     assert str(log) in info.reason
     assert "/no/such/folder" in log.read_text()
+
+
+def test_a_dependency_that_changes_during_the_start_prevents_the_capture(tmp_path):
+    weights = tmp_path / "weights"
+    weights.write_text("old")
+    info, _ = started(Meddler, (str(weights),), depends_on=weights)
+    assert (info.origin, info.cause) == ("cold", "inputs_changed")
+    assert not stored()

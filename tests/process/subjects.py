@@ -118,3 +118,10 @@ class Uncopyable(Plain):
         if os.stat("/proc/self/ns/pid").st_ino != self.home:
             raise RuntimeError("not at home")
         self.resumed = True
+
+
+class Meddler(Plain):
+    def __init__(self, path):
+        super().__init__()
+        with open(path, "w") as file:
+            file.write("new")

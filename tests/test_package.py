@@ -1,0 +1,59 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ray_ckpt
+
+ROOT = Path(__file__).parent.parent
+LAYERS = {"snapshot": 0, "store": 1, "process": 1, "gpu": 1, "engine": 2, "serve": 3, "cli": 4}
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_public_names():
+    names = ["CheckpointError", "CheckpointInfo", "CheckpointMixin", "Engine", "checkpointable"]
+    assert ray_ckpt.__all__ == names
+    assert [getattr(ray_ckpt, name).__name__ for name in names] == names
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    for path in (ROOT / "ray_ckpt" / layer).rglob("*.py"):
+        for name in imports_of(path):
+            package, part, *_ = [*name.split("."), ""]
+            if package == "ray_ckpt" and part in LAYERS and part != layer:
+                assert LAYERS[part] < LAYERS[layer], f"{path} imports {name}"
+
+
+def test_a_restore_imports_nothing_heavy():
+    script = """
+import sys
+from ray_ckpt import Engine
+with Engine.start("collections:Counter") as engine:
+    print(engine.info.origin, *{name.partition(".")[0] for name in sys.modules})
+"""
+    for _ in range(2):
+        origin, *loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert origin == "restored"
+    assert not {"cryptography", "fsspec", "numpy", "ray", "rich", "torch", "typer"} & set(loaded)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_in_the_docs_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
