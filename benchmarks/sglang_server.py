@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+_FLUSH = "/flush_cache?timeout=10"
+
 
 class Server:
     def __init__(self, command: list[str], env: dict[str, str], log: Path, limit: float) -> None:
@@ -54,12 +56,14 @@ class Server:
 
     def sample(self, tokens: int) -> list[list[list[float]]]:
         """For each of four prompts, the log-probability and id of each greedy token."""
+        self.call(_FLUSH)
         rows = self._generate(_prompts(4, 24), tokens, return_logprob=True)
         return [[item[:2] for item in row["meta_info"]["output_token_logprobs"]] for row in rows]
 
     def throughput(self, batch: int, prompt: int, tokens: int) -> float:
         """Generated tokens a second."""
         prompts = _prompts(batch, prompt)
+        self.call(_FLUSH)
         began = time.perf_counter()
         rows = self._generate(prompts, tokens)
         seconds = time.perf_counter() - began
@@ -87,7 +91,6 @@ class Server:
 
     def _generate(self, prompts: list[list[int]], tokens: int, **more: Any) -> Any:
         # Token ids travel as one batch, so that two servers compute exactly the same.
-        self.call("/flush_cache?timeout=10")
         body = {"input_ids": prompts, "sampling_params": _greedy(tokens), **more}
         return self.call("/generate", body)
 
@@ -103,6 +106,16 @@ class Server:
         if (left := self._deadline - time.perf_counter()) <= 0:
             raise TimeoutError(f"still not done after {self.elapsed():.0f} s")
         return left
+
+
+def wait_for_an_empty_gpu() -> None:
+    """The driver frees a dead server's memory in its own time, which is no part of a start."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        for _ in range(20):
+            time.sleep(0.5)
+            if int(subprocess.check_output(query, timeout=20)) < 1000:
+                break
 
 
 def _greedy(tokens: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_model import SHAPES
-from sglang_server import Server
+from sglang_server import Server, wait_for_an_empty_gpu
 
 STEPS = ("cold", "capture", "restore", "warm", "stock")
 CPU_FLAGS = (
@@ -87,12 +87,12 @@ class Benchmark:
         return self._capture("capture", self.fast, self.flags)
 
     def restore(self) -> dict[str, Any]:
-        aside = self.work / "compile-caches-aside"
+        aside, repeats = self.work / "compile-caches-aside", range(self.args.restores)
         shutil.rmtree(aside, ignore_errors=True)
         self.caches.mkdir(exist_ok=True)
         self.caches.rename(aside)  # gone for the servers, and back for the step "warm"
         try:
-            runs = [self._restore("restore", self.fast, self.flags, at) for at in self._repeats()]
+            runs = [self._restore("restore", self.fast, self.flags, at) for at in repeats]
             compiled = [str(path) for path in self.caches.rglob("*") if path.is_file()]
         finally:
             shutil.rmtree(self.caches, ignore_errors=True)
@@ -194,6 +194,8 @@ class Benchmark:
 
     @contextmanager
     def _server(self, name: str, command: list[str]) -> Iterator[Server]:
+        if self.gpu:
+            wait_for_an_empty_gpu()
         limit = min(self.args.step_limit, self.deadline - time.monotonic())
         try:
             with closing(Server(command, self.env, self._log(name), limit)) as server:
@@ -202,9 +204,6 @@ class Benchmark:
             tail = self._log(name).read_text(errors="replace").splitlines()[-45:]
             say("\n".join(f"  | {line[-400:]}" for line in tail))
             raise
-
-    def _repeats(self) -> range:
-        return range(self.args.restores)
 
     def _log(self, name: str) -> Path:
         return Path(self.work, f"{name}.log")

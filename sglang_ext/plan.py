@@ -58,6 +58,8 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
     tls, repos = _tls(values), hub.resolve(values, env)
 
     withheld = _withhold(env, offline=bool(repos))
+    if "--mm-feature-transport" in known.flags:  # on a GPU, 0.5 would choose CUDA IPC
+        words.append("--mm-feature-transport=cpu")
     if refusals.on_several_gpus(flags):
         env |= _NO_SHARING
         words.append("--disable-custom-all-reduce")

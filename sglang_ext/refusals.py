@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from sglang_ext.errors import Declined
 from sglang_ext.flags import Flags
 
+_SHARES = "shares GPU memory between processes, which the driver cannot checkpoint"
 # Each matters only when it is not at its default.
 _FIELDS = {
     "spreads the server over several nodes": "nnodes node_rank dist_init_addr elastic_ep_backend",
@@ -38,11 +39,13 @@ _FIELDS = {
         "modelopt_checkpoint_save_path"
     ),
     "keeps a file open that every copy would write to in private": "export_metrics_to_file",
+    _SHARES: "keep_mm_feature_on_device",
     "holds a secret that would enter the snapshot": "enable_watermark watermark_config",
 }
 _VARIABLES = {
     "SGLANG_RUST_SERVER": "replaces the single HTTP server that takes over the port",
     "SGLANG_GRPC_PORT": "opens a port of its own",
+    "SGLANG_USE_CUDA_IPC_TRANSPORT": _SHARES,
     "SGLANG_USE_MODELSCOPE": "names models whose revision cannot be resolved",
 }
 
@@ -67,6 +70,8 @@ def check(flags: Flags, env: Mapping[str, str], multi_gpu: bool) -> None:
         raise Declined(
             "--log-requests-target keeps a file open that a copy would write in private."
         )
+    if values.get("mm_feature_transport", "cpu") != "cpu":
+        raise Declined(f"--mm-feature-transport {values['mm_feature_transport']} {_SHARES}.")
     if values.get("device", "cpu").partition(":")[0] not in ("cpu", "cuda"):
         raise Declined(f"--device {values['device']} has no checkpoint interface.")
     if os.path.exists(os.path.join(values["model_path"], "model_index.json")):

@@ -103,6 +103,7 @@ def test_an_error_does_not_repeat_a_secret(make):
         ("--enable-memory-saver", "--enable-memory-saver"),
         ("--weight-cache-mode client", "--weight-cache-mode"),
         ("--log-requests-target stdout /logs", "--log-requests-target"),
+        ("--mm-feature-transport cuda_ipc", "--mm-feature-transport cuda_ipc"),
         ("--device xpu", "--device xpu"),
         ("--device cuda --tp-size 2", "--tp-size 2 .* --snapshot-multi-gpu"),
         ("--model-path s3://bucket/model", "s3://"),
@@ -123,7 +124,8 @@ def test_so_is_a_variable(make, monkeypatch):
 def test_refused_fields_exist(grammar_file):
     known = msgspec.json.decode(grammar_file.read_bytes(), type=grammar.Grammar)
     fields = {flag.dest for flag in known.flags.values()}
-    assert set(" ".join(refusals._FIELDS.values()).split()) - fields == {"smg_grpc_mode"}  # 0.5
+    before_1_0 = {"smg_grpc_mode", "keep_mm_feature_on_device"}
+    assert set(" ".join(refusals._FIELDS.values()).split()) - fields == before_1_0
 
 
 def test_several_gpus_can_be_opted_into(make):

@@ -1,0 +1,46 @@
+"""The examples of docs/sglang.md are read by the code that they are for."""
+
+import re
+import shlex
+
+import yaml
+
+from sglang_ext import command, refusals, warmup
+from tests.sglang.servers import PROJECT
+
+MANUAL = (PROJECT / "docs/sglang.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+
+
+def test_commands():
+    lines = [shlex.split(block.replace("\\\n", "")) for block in blocks("sh")]
+    assert {words[0] for words in lines} == {"sglang-fast-launch"}
+    serving, building = (command.Command.parse(words[1:]) for words in lines)
+    assert building.create and serving.flags[:2] == building.flags
+    assert warmup.read(PROJECT / building.warmup)
+
+
+def test_warmup_file(tmp_path):
+    (path := tmp_path / "warm.jsonl").write_text(*blocks("json"))
+    paths = [request[1] for request in warmup.read(path)]
+    assert paths == ["/v1/chat/completions", "/v1/completions", "/v1/tokenize"]
+
+
+def test_serve_config():
+    from ray.serve.schema import ServeDeploySchema
+
+    from sglang_ext.serve import build
+
+    (application,) = ServeDeploySchema.model_validate(yaml.safe_load(*blocks("yaml"))).applications
+    assert application.import_path == "sglang_ext.serve:build"
+    assert build(application.args)
+
+
+def test_every_flag_of_ours_and_every_refusal_is_listed():
+    fields = " ".join(refusals._FIELDS.values()).split()
+    names = [f"--{field.replace('_', '-')}" for field in fields]
+    names += [*refusals._VARIABLES, *re.findall(r"--snapshot-[a-z-]+", command.HELP)]
+    assert [name for name in names if f"`{name}" not in MANUAL] == []
