@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_ckpt.bench import bare, link
+from ray_ckpt.bench.measure import LOADING
 from ray_ckpt.engine.tree import Tree
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gpu import host, limits
@@ -30,17 +31,14 @@ KIB = 1 << 10
 Tuning = dict[str, int]
 LOADS: list[Tuning] = [
     {},
-    *({"threads": n, "slot_size": kib * KIB} for kib in (1024, 4096, 512) for n in (12, 8, 16)),
-    {"slot_size": 2048 * KIB},
+    *({"threads": n, "slot_size": kib * KIB} for kib in (4096, 2048) for n in (8, 10, 12, 16)),
+    {"slots": 3},
     {"slot_size": 2048 * KIB, "slots": 4},
-    {"slot_size": 1024 * KIB, "slots": 4},
-    {"slot_size": 4096 * KIB, "sleep": 1},
-    {"slot_size": 2048 * KIB, "slots": 4, "sleep": 1},
-    {"slot_size": 8192 * KIB},
-    {"threads": 4},
-    {"threads": 2},
+    {"sleep": 1},
+    *({"slot_size": kib * KIB} for kib in (1024, 8192)),
+    *({"threads": n, "slot_size": kib * KIB} for kib in (4096, 1024) for n in (4, 2)),
 ]
-SAVES: list[Tuning] = [{}, {"threads": 16}, {"threads": 16, "slot_size": 1024 * KIB}]
+SAVES: list[Tuning] = [{"threads": 8}, {"threads": 2}]
 
 
 class Memfds:
@@ -78,17 +76,17 @@ class Trial:
         if device is None:
             raise SystemExit("The model does not use a GPU.")
         self.device = device
-        self.record(f"save to {type(sink).__name__} {tuning}", phases, "save")
+        self.record(f"save to {type(sink).__name__} {tuning}", phases, "gpu.save")
 
-    def load(self, tuning: Tuning, env: dict[str, str]) -> None:
+    def load(self, tuning: Tuning) -> None:
         phases = Phases()
         try:
-            with closing(Loader(os.environ | env, tuning)) as loader, time_limit(self.seconds):
+            with closing(Loader(os.environ, tuning)) as loader, time_limit(self.seconds):
                 loader.load(self.device, self.blobs, self.files, phases)
                 loader.wait()
-                self.record(f"load {tuning | env}", phases, "fill", "check")
+                self.record(f"load {tuning}", phases, *LOADING)
         except CheckpointError as error:
-            print(f"load {tuning | env}: {error}", flush=True)
+            print(f"load {tuning}: {error}", flush=True)
 
     def restore(self) -> None:
         phases = Phases()
@@ -97,7 +95,7 @@ class Trial:
             loader.attach([self.tree.main], phases)
             with phases("first result"):
                 self.check(bare.call(self.tree, "infer") == self.expected, "the result changed")
-            self.record("restore", phases, "fill", "check")
+            self.record("restore", phases, *LOADING)
         self.files.close()
 
     def check(self, holds: bool, otherwise: str) -> None:
@@ -107,7 +105,9 @@ class Trial:
     def record(self, case: str, phases: Phases, *counted: str) -> None:
         seconds = {name.removeprefix("gpu."): value for name, value in phases.report().items()}
         del seconds["other"]
-        rate = sum(blob.size for blob in self.blobs) / sum(seconds[name] for name in counted)
+        rate = sum(blob.size for blob in self.blobs) / sum(
+            phases.report()[name] for name in counted
+        )
         self.rows.append({"case": case, "rate": rate, "seconds": seconds})
         details = " ".join(f"{name} {value:.3f}" for name, value in seconds.items())
         print(f"{rate / 1e9:5.1f} GB/s  {case}: {details}", flush=True)
@@ -134,7 +134,7 @@ def main() -> None:
         print(f"GPU memory {when}: {(idle - gpus.free()[0]) >> 20} MiB", flush=True)
 
     def in_time() -> bool:
-        return time.monotonic() - began < args.seconds
+        return time.monotonic() - began < float(args.seconds)
 
     with bare.started(args.model, int(args.gb * 1e9), host.preload(os.environ)) as tree:
         trial = Trial(tree, args.case_seconds)
@@ -147,10 +147,8 @@ def main() -> None:
         trial.check(bare.call(tree, "allocates"), "new allocations do not work")
 
         trial.save(RamFiles(), {})
-        for connections in ("1", "2"):
-            trial.load({}, {"CUDA_DEVICE_MAX_CONNECTIONS": connections})
         for tuning in filter(lambda _: in_time(), LOADS):
-            trial.load(tuning, {})
+            trial.load(tuning)
         trial.restore()
         saves: list[tuple[BlobSink, Tuning]] = [(Memfds(), {}), *((RamFiles(), t) for t in SAVES)]
         for sink, tuning in filter(lambda _: in_time(), saves):

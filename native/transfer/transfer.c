@@ -17,8 +17,6 @@
 #include "driver.h"
 
 #define CALLS(X)                                                  \
-  X(cuMemHostRegister_v2, void *, size_t, unsigned)               \
-  X(cuMemHostUnregister, void *)                                  \
   X(cuStreamCreate, void **, unsigned)                            \
   X(cuStreamSynchronize, void *)                                  \
   X(cuStreamDestroy_v2, void *)                                   \
@@ -31,7 +29,7 @@
 CALLS(CU_DECLARE)
 
 #define MAX_SLOTS 8
-enum { PORTABLE = 1, NON_BLOCKING = 1, BLOCKING_SYNC = 1, DISABLE_TIMING = 2 };
+enum { NON_BLOCKING = 1, BLOCKING_SYNC = 1, DISABLE_TIMING = 2 };
 
 /* Positive results are the driver's, from the call that rc_failed_call names. */
 enum { OK = 0, SEE_ERRNO = -1, SHORT = -2 };
@@ -41,10 +39,9 @@ struct run {
 };
 
 struct lane {
-  char *area, *ring;
-  size_t area_size, slot_size;
+  char *ring;
+  size_t slot_size;
   unsigned slots, turn;
-  bool registered;
   void *stream, *done[MAX_SLOTS];
 };
 
@@ -70,9 +67,9 @@ static void find_driver(void) {
   ready = found;
 }
 
-/* On the thread that will use the lane, with its context current: the thread's first touch puts
- * the ring on its NUMA node. Close the lane after a failure too. */
-EXPORT int rc_lane_open(struct lane **out, size_t slot_size, unsigned slots, int sleep) {
+/* `ring` is pinned, and the thread's context is current. Close the lane after a failure too. */
+EXPORT int rc_lane_open(struct lane **out, char *ring, size_t slot_size, unsigned slots,
+                        int sleep) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, find_driver);
   *out = NULL;
@@ -81,16 +78,7 @@ EXPORT int rc_lane_open(struct lane **out, size_t slot_size, unsigned slots, int
     return errno = EINVAL, SEE_ERRNO;
   struct lane *lane = *out = calloc(1, sizeof *lane);
   if (!lane) return SEE_ERRNO;
-  size_t size = (slot_size * slots + HUGE_PAGE - 1) & -HUGE_PAGE;
-  char *area =
-      mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (area == MAP_FAILED) return SEE_ERRNO;
-  *lane = (struct lane){.area = area, .ring = area + -(uintptr_t)area % HUGE_PAGE,
-                        .area_size = size + HUGE_PAGE, .slot_size = slot_size, .slots = slots};
-  madvise(lane->ring, size, MADV_HUGEPAGE);
-  for (size_t at = 0; at < size; at += 4096) lane->ring[at] = 1;
-  TRY(cuMemHostRegister_v2, lane->ring, size, PORTABLE);
-  lane->registered = true;
+  *lane = (struct lane){.ring = ring, .slot_size = slot_size, .slots = slots};
   TRY(cuStreamCreate, &lane->stream, NON_BLOCKING);
   for (unsigned i = 0; i < slots; i++)
     TRY(cuEventCreate, &lane->done[i], DISABLE_TIMING | (sleep ? BLOCKING_SYNC : 0));
@@ -108,8 +96,6 @@ EXPORT void rc_lane_close(struct lane *lane) {
   for (unsigned i = 0; i < lane->slots; i++)
     if (lane->done[i]) cuEventDestroy_v2(lane->done[i]);
   if (lane->stream) cuStreamDestroy_v2(lane->stream);
-  if (lane->registered) cuMemHostUnregister(lane->ring);
-  if (lane->area) munmap(lane->area, lane->area_size);
   free(lane);
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray_ckpt.channel import close_all
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
-from ray_ckpt.gpu import layout, limits
+from ray_ckpt.gpu import layout, limits, staging
 from ray_ckpt.gpu.host import Host
 from ray_ckpt.gpu.restore import INSIDE, Loader
 from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs
@@ -16,7 +16,6 @@ from ray_ckpt.snapshot.peer import Peer
 from ray_ckpt.timing import Phases
 
 LOCK_SECONDS = 20.0
-_CONTEXT_SIZE = 640 << 20  # an empty context on a large GPU, with some to spare
 _SLOWEST = 20e6  # bytes a second, for time limits
 
 
@@ -96,7 +95,7 @@ class _Parking:
                 )
         # Without room for the loader's context, the memory could not be put back.
         used = {s["uuids"][region["ordinal"]] for s in surveys for region in s["regions"]}
-        needs = {self._host.uuids.index(uuid): _CONTEXT_SIZE for uuid in used}
+        needs = {self._host.uuids.index(uuid): staging.CONTEXT_SIZE for uuid in used}
         self._host.require(needs, "the process that loads its memory back")
         size = sum(survey["unseen"] + _stored(survey) for survey in surveys)
         if headroom is not None and size > headroom:
@@ -169,15 +168,8 @@ class _Parking:
     def _checkpoint(self, peer: Peer, process: Process) -> None:
         before = self._host.free()
         staged = process.driver_bytes = peer.call(f"{INSIDE}:checkpoint", timeout=1800)
-        freed = [now - then for now, then in zip(self._host.free(), before, strict=True)]
-        # NVML names processes by the host's PIDs, so go by what the GPU got back. Others may
-        # allocate or free meanwhile: then go by what the driver staged.
-        measured = {gpu: freed[gpu] for gpu in process.gpus if freed[gpu] > 0}
-        used = [region.gpu for region in process.regions] or list(measured)
-        if staged // 2 <= sum(measured.values()) <= staged + _CONTEXT_SIZE * len(used):
-            process.driver_memory = measured
-        else:
-            process.driver_memory = {gpu: staged // len(used) for gpu in used}
+        used = [region.gpu for region in process.regions]
+        process.driver_memory = staging.needed_back(before, self._host.free(), staged, used)
 
     def _put_back(self, device: Device, cause: CheckpointError) -> None:
         try:

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray_ckpt.errors import Damaged, StoreError
@@ -21,7 +21,7 @@ class Filling:
 
     def __init__(self, region: dict[str, Any], context: driver.Context, pool: Pool) -> None:
         self.context, self._pool = context, pool
-        self.handles: list[int] = []
+        self._handles: list[int] = []
         self._sizes: list[int] = region["sizes"]
         self._stored: bytes = region["stored"]
         self._sums: dict[str, bytes] = region["sums"]  # by blob, in order
@@ -31,22 +31,32 @@ class Filling:
         shard_size = len(next(iter(self._sums.values()), bytes(8))) // 8 * CHUNK
         shards = layout.cut(layout.runs(self._whole, self._stored), shard_size)
         self.blobs = dict(zip(self._sums, shards, strict=True))
-        self._unread = len(self.blobs)
+        self._read: list[str] = []  # their copies are under way, or done
+        self._checked = 0
         self._progress = threading.Condition()
 
     def create(self) -> None:
         """Lanes follow close behind."""
         self.context.use()
         for size in self._sizes:
-            self.handles.append(driver.create(self.context.ordinal, self._created, size))
+            self._handles.append(driver.create(self.context.ordinal, self._created, size))
             with self._progress:
                 self._created += size
                 self._progress.notify_all()
 
+    def handles(self, count: int) -> Iterator[list[int]]:
+        """The allocations in order, so many at a time, as they are created."""
+        for at in range(0, len(self._sizes), count):
+            end = min(at + count, len(self._sizes))
+            with self._progress:
+                while len(self._handles) < end:
+                    self._progress.wait()
+            yield self._handles[at:end]
+
     def prepare(self, kernel: bytes) -> None:
         """Clear the chunks that were not stored, since fresh memory need not be zero."""
         self.context.use()
-        self._scanner = Scanner(kernel, self._whole)
+        self._scanner = Scanner(kernel, sum(self._sizes))
         for address, size in layout.runs(self._whole, self._stored, wanted=0):
             driver.call("cuMemsetD32Async", U64(address), 0, U64(size // 4), None)
 
@@ -70,7 +80,7 @@ class Filling:
                 left.remove(index)
                 if left:
                     return
-                self._unread -= 1
+                self._read.append(name)
                 self._progress.notify_all()
             os.close(fd)
             if direct is not None:
@@ -80,18 +90,18 @@ class Filling:
         for index in range(len(pieces)):
             self._pool.submit(functools.partial(load, index))
 
-    def wait_until_read(self) -> None:
+    def wait_until_read(self, share: float = 1) -> None:
         with self._progress:
-            self._progress.wait_for(lambda: not self._unread)
+            self._progress.wait_for(lambda: len(self._read) >= int(share * len(self.blobs)))
 
-    def check(self) -> None:
-        """Compare what the GPU now holds with the manifest, so the link is checked too."""
+    def check_blobs(self) -> None:
+        """Compare what has arrived with the manifest. That is on the GPU, so after the link."""
         self.context.use()
-        sums, used = self._scanner.scan()
-        found, at = layout.sums_of_stored(sums, self._stored), 0
-        for name, wanted in self._sums.items():
-            if found[at : at + len(wanted)] != wanted:
+        names = self._read[self._checked :]
+        self._checked += len(names)
+        stretches = layout.joined(run for name in sorted(names) for run in self.blobs[name])
+        found, at = self._scanner.scan(stretches)[0], 0
+        for name in sorted(names):
+            if not found.startswith(self._sums[name], at):
                 raise Damaged(f"A chunk of GPU memory in {name} does not match its checksum.")
-            at += len(wanted)
-        if used != self._stored:
-            raise Damaged("GPU memory that the manifest lists as zero is not.")
+            at += len(self._sums[name])

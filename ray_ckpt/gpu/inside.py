@@ -15,7 +15,7 @@ from typing import Any
 
 from ray_ckpt.channel import Channel, close_all
 from ray_ckpt.errors import NotCapturable, RestoreFailed
-from ray_ckpt.gpu import allocator, driver, holdings, layout, limits, scan
+from ray_ckpt.gpu import allocator, driver, holdings, layout, limits, scan, staging
 from ray_ckpt.gpu import checkpoint as own
 from ray_ckpt.gpu.transfer import Lane, Pool
 from ray_ckpt.native.host import make_huge
@@ -71,7 +71,8 @@ def save(index: int, shard_size: int, tuning: dict[str, Any], fds: Sequence[int]
         ):
             shards = layout.cut(layout.runs(region["allocations"], region["stored"]), shard_size)
             jobs = [functools.partial(_write, *shard) for shard in zip(fds, shards, strict=True)]
-            with closing(Pool(context, **tuning)) as pool:
+            with closing(Pool(context.ordinal, **tuning)) as pool:
+                pool.start(context)
                 for job in jobs:
                     pool.submit(job)
                 pool.finish()
@@ -102,7 +103,7 @@ def lock(seconds: float) -> None:
 def checkpoint() -> int:
     """Returns the bytes that the driver moved into this process's memory."""
     advice = "Managed memory, CUDA IPC and live NCCL communicators cannot be checkpointed."
-    before = _resident()
+    before = staging.resident(os.getpid())
     with driver.reported_as(NotCapturable, f"The driver cannot checkpoint {_me()}", advice):
         own.checkpoint()
     if holdings.devices():
@@ -110,7 +111,7 @@ def checkpoint() -> int:
             f"{_me()} still holds {_devices()} after the driver's checkpoint. "
             "Close it in before_snapshot() and reopen it in after_restore()."
         )
-    return max(_resident() - before, 0)
+    return max(staging.resident(os.getpid()) - before, 0)
 
 
 def restore(
@@ -122,9 +123,11 @@ def restore(
         closing(Channel(socket.socket(fileno=fds[0]))) as loader,
         driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}"),
     ):
-        own.run_again(pairs)
-        # A driver may go on reporting the old names. Then the memory's own location tells.
-        if (found := driver.uuids()) not in (expected, list(_State.uuids)):
+        with driver.needing_memory(f"The driver cannot restore {_me()}"):
+            own.run_again(pairs)
+        # Given pairs, a driver may go on with the old names. Then the memory's location tells.
+        found = driver.uuids()
+        if found != expected and not (pairs and found == _State.uuids):
             raise _misplaced(", ".join(found), ", ".join(expected))
         restored = time.perf_counter()
         for region in _State.regions:
@@ -192,8 +195,8 @@ def _empty_torch_cache() -> int:
 def _scan(ordinal: int, allocations: list[layout.Run]) -> dict[str, Any]:
     with driver.Context(ordinal):
         _State.kernel = _State.kernel or scan.compile_kernel()
-        with closing(scan.Scanner(_State.kernel, allocations)) as scanner:
-            sums, stored = scanner.scan()
+        with closing(scan.Scanner(_State.kernel, sum(size for _, size in allocations))) as scanner:
+            sums, stored = scanner.scan(allocations)
     return {"ordinal": ordinal, "allocations": allocations, "stored": stored, "sums": sums}
 
 
@@ -204,12 +207,6 @@ def _write(fd: int, runs: list[layout.Run], lane: Lane) -> None:
     if os.fstat(fd).st_blksize < layout.CHUNK:
         make_huge(fd, size)
     lane.save(fd, runs)
-
-
-def _resident() -> int:
-    with open("/proc/self/status") as status:
-        kinds = ("RssAnon:", "RssShmem:")
-        return sum(int(line.split()[1]) << 10 for line in status if line.startswith(kinds))
 
 
 def _devices() -> str:

@@ -37,6 +37,17 @@ def cut(stretches: Iterable[Run], size: int) -> Iterator[list[Run]]:
         yield group
 
 
+def joined(stretches: Iterable[Run]) -> list[Run]:
+    """The same bytes in the same order, with neighbours as one."""
+    whole: list[Run] = []
+    for address, size in stretches:
+        if whole and sum(whole[-1]) == address:
+            whole[-1] = whole[-1][0], whole[-1][1] + size
+        else:
+            whole.append((address, size))
+    return whole
+
+
 def sums_of_stored(sums: bytes, stored: bytes) -> bytes:
     """From a checksum for every chunk, those of the stored ones."""
     whole = runs([(0, len(stored) * CHUNK)], stored)

@@ -11,8 +11,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ray_ckpt.channel import Channel, close_all
@@ -35,13 +35,11 @@ class _Loader:
         self._files = limits.allow_files(_FILES)
 
     def run(self) -> None:
-        began = time.perf_counter()
         with driver.needing_memory("Cannot make a CUDA context to load the snapshot"):
-            self._uuids = driver.uuids()
-            self._seconds["init"] = time.perf_counter() - began
+            with self._timed("init"):
+                self._uuids = driver.uuids()
             if len(self._uuids) == 1:  # with several, the plan says which are needed
                 self._open(self._uuids[0], 1)
-                self._seconds["context"] = time.perf_counter() - began - self._seconds["init"]
             (_, processes, kernel), _ = self._owner.receive()
             self._plan(processes)
         self.spawn(self._fill, kernel)
@@ -68,8 +66,12 @@ class _Loader:
                 "set CUDA_DEVICE_ORDER=PCI_BUS_ID."
             )
         if uuid not in self._gpus:
-            context = driver.Context(self._uuids.index(uuid))
-            self._gpus[uuid] = context, Pool(context, self._fail, gpus=gpus, **self._tuning)
+            with self._timed("context"):
+                pool = Pool(self._uuids.index(uuid), self._fail, gpus=gpus, **self._tuning)
+                context = driver.Context(self._uuids.index(uuid))
+            with self._timed("ring"):
+                pool.start(context)
+            self._gpus[uuid] = context, pool
         return self._gpus[uuid]
 
     def _plan(self, processes: dict[int, list[dict[str, Any]]]) -> None:
@@ -80,23 +82,30 @@ class _Loader:
 
     def _fill(self, kernel: bytes) -> None:
         fillings = [filling for some in self._fillings.values() for filling in some]
+        with self._timed("fill"):
+            with driver.needing_memory("Cannot allocate the snapshot's GPU memory"):
+                with self._timed("create"):
+                    for filling in fillings:
+                        filling.create()
+                with self._timed("clear"):
+                    for filling in fillings:
+                        filling.prepare(kernel)
+            self._send("created")
+            for filling in fillings:  # most is checked while the rest is on the link
+                filling.wait_until_read(0.9)
+                filling.check_blobs()
+            for filling in fillings:
+                filling.wait_until_read()
+        with self._timed("check"):  # it first waits for the last copies
+            for filling in fillings:
+                filling.check_blobs()
+        self._send("done", self._seconds)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
-        with driver.needing_memory("Cannot allocate the snapshot's GPU memory"):
-            for filling in fillings:
-                filling.create()
-            self._seconds["create"] = time.perf_counter() - began
-            for filling in fillings:
-                filling.prepare(kernel)
-        self._send("created")
-        for filling in fillings:
-            filling.wait_until_read()
-        for _, pool in self._gpus.values():
-            pool.finish()
-        filled = time.perf_counter()
-        for filling in fillings:
-            filling.check()
-        checked = time.perf_counter()
-        self._send("done", self._seconds | {"fill": filled - began, "check": checked - filled})
+        yield
+        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
 
     def _serve(self, fillings: list[Filling], fd: int) -> None:
         """Export ahead of the process, as far as the limit on descriptors in flight allows."""
@@ -108,11 +117,11 @@ class _Loader:
         ):
             for filling in fillings:
                 filling.context.use()
-                for at in range(0, len(filling.handles), _BATCH):
+                for handles in filling.handles(_BATCH):
                     if unanswered == window:
                         peer.receive()
                         unanswered -= 1
-                    fds = [driver.export(handle) for handle in filling.handles[at : at + _BATCH]]
+                    fds = [driver.export(handle) for handle in handles]
                     try:
                         peer.send(None, fds)
                     finally:

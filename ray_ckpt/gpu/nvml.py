@@ -48,10 +48,22 @@ class Nvml:
         return found
 
     def free(self, uuid: str) -> int:
-        handle, memory = C.c_void_p(), (C.c_uint64 * 3)()  # total, free, used
-        self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), C.byref(handle))
-        self._call("nvmlDeviceGetMemoryInfo", handle, memory)
+        memory = (C.c_uint64 * 3)()  # total, free, used
+        self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), memory)
         return int(memory[1])
+
+    def used_by(self, uuid: str, pid: int) -> int:
+        """0 where NVML does not say, as in a container with its own PIDs."""
+        count, rows = C.c_uint(512), (C.c_int64 * 3 * 512)()  # PID, bytes or -1, MIG instance
+        listing = self._library.nvmlDeviceGetComputeRunningProcesses_v3
+        if listing(self._handle(uuid), C.byref(count), rows):
+            return 0
+        return sum(max(row[1], 0) for row in rows[: count.value] if row[0] & 0xFFFFFFFF == pid)
+
+    def _handle(self, uuid: str) -> C.c_void_p:
+        handle = C.c_void_p()
+        self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), C.byref(handle))
+        return handle
 
     def _text(self, name: str, *args: object) -> str:
         text = C.create_string_buffer(96)

@@ -12,6 +12,7 @@ from ray_ckpt import errors, helper
 from ray_ckpt.channel import Channel
 from ray_ckpt.errors import Damaged, RestoreFailed
 from ray_ckpt.gpu.host import Host
+from ray_ckpt.gpu.staging import CONTEXT_SIZE
 from ray_ckpt.snapshot.blobs import BlobSource
 from ray_ckpt.snapshot.device import Device, Process, Region
 from ray_ckpt.snapshot.manifest import Blob
@@ -20,6 +21,8 @@ from ray_ckpt.timing import Phases
 
 INSIDE = "ray_ckpt.gpu.inside"
 
+# Each hardware queue adds to the time that a context takes to make, and copies need few.
+_LEAN_CONTEXT = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_MODULE_LOADING": "LAZY"}
 _STALL_SECONDS = 300
 # Blobs that the loader may hold unread. One without a name lives in RAM for as long.
 _AHEAD, _AHEAD_NAMELESS = 64, 6
@@ -39,7 +42,7 @@ class Loader:
         with theirs:
             self._process = subprocess.Popen(
                 [*helper.command("ray_ckpt.gpu.loader"), str(theirs.fileno()), str(os.getpid())],
-                env={name: value for name, value in env.items() if name != "LD_PRELOAD"},
+                env={**env, "LD_PRELOAD": "", **_LEAN_CONTEXT},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -47,6 +50,7 @@ class Loader:
         self._changed = threading.Condition()
         self._error: Exception | None = None
         self._unread: set[str] = set()
+        self._room: int | None = None  # how many times over it would all fit
         self._created = self._done = self._fetching = self._attached = self._closed = False
         self._listener: threading.Thread | None = None
 
@@ -58,25 +62,35 @@ class Loader:
         self._listener = self._spawn(self._listen, phases)
         self._spawn(self._feed, {blob.name: blob for blob in blobs}, source)
 
-    def attach(self, peers: Sequence[Peer], phases: Phases) -> None:
+    def attach(self, peers: Sequence[Peer], phases: Phases, disposable: bool = False) -> None:
         """Give each process its GPU state and its memory, filled and checked.
 
-        After NoRoom the processes are still parked, and another Loader may try.
+        After NoRoom the processes are still parked, and another Loader may try. Processes that
+        are `disposable`, such as a snapshot's copy, take a small risk of losing that for speed.
         """
         by_pid = {peer.pid: peer for peer in peers}
         if missing := [p.pid for p in self._device.processes if p.pid not in by_pid]:
             raise RestoreFailed(f"Process {missing[0]}, which used the GPU, is gone.")
         with phases("gpu.wait_memory"):
-            self._wait(lambda: self._created)
-            # The driver cannot be asked twice, so ask only once it is sure to have room.
-            self._host.require(_needs(self._device, regions=False), "the engine's context")
+            # The driver cannot be asked twice, so it must be sure to have room. With plenty, even
+            # for a neighbour that starts now, it need not wait to see what the loader leaves.
+            self._wait(lambda: self._room is not None)
+            if (self._room or 0) < (1 if disposable else 2):
+                self._wait(lambda: self._created)
+                self._host.require(_needs(self._device, regions=False), "the engine's context")
         seconds: list[dict[str, float]] = []
         threads = [
             self._spawn(self._restore, by_pid[process.pid], process, seconds)
             for process in self._device.processes
         ]
-        for thread in threads:
-            thread.join()
+        try:
+            self._wait(lambda: len(seconds) == len(threads))
+        except BaseException:
+            self._process.kill()  # or a process would wait for memory that never comes
+            raise
+        finally:
+            for thread in threads:
+                thread.join()
         with phases("gpu.wait_fill"):
             self.wait()
         for process in self._device.processes:
@@ -115,7 +129,9 @@ class Loader:
         device = self._device
         self._host = Host(self._env)
         self._pairs = self._host.pairs(device.visible, device.hidden)
-        self._host.require(_needs(device, regions=True), "the snapshot")
+        needs = _needs(device, regions=True)
+        self._host.require(needs, "the snapshot")
+        free = self._host.free()
         regions = [region for process in device.processes for region in process.regions]
         if lost := {name for region in regions for name in region.blobs} - set(blobs):
             raise Damaged(f"The manifest does not list {min(lost)}.")
@@ -123,7 +139,12 @@ class Loader:
             p.pid: [self._plan(region, blobs) for region in p.regions] for p in device.processes
         }
         self._send(("plan", plan, device.kernel))
-        self._fetching = True
+        with self._changed:
+            self._room = min(
+                (free[gpu] // (n + CONTEXT_SIZE) for gpu, n in needs.items()), default=0
+            )
+            self._fetching = True
+            self._changed.notify_all()
         wanted = [blobs[name] for region in regions for name in region.blobs]
         with closing(source.fetch(wanted)) as arrivals:
             for blob, fd in arrivals:
@@ -177,7 +198,10 @@ class Loader:
             with ours:
                 self._send(("serve", process.pid), ours.fileno())
             target, fds = f"{INSIDE}:restore", [theirs.fileno()]
-            seconds.append(peer.call(target, self._pairs, expected, fds=fds, timeout=600))
+            taken = peer.call(target, self._pairs, expected, fds=fds, timeout=600)
+        with self._changed:
+            seconds.append(taken)
+            self._changed.notify_all()
 
     def _send(self, message: object, *fds: int) -> None:
         with self._sending, suppress(OSError):  # the listener reports a loader that is gone

@@ -2,7 +2,7 @@
 
 import ctypes as C
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 from ray_ckpt.gpu.driver import U64, call
@@ -27,11 +27,10 @@ def compile_kernel() -> bytes:
 
 
 class Scanner:
-    """Scans the same stretches of the current context's memory, as often as asked."""
+    """Scans up to `size` bytes of the current context's memory at a time."""
 
-    def __init__(self, kernel: bytes, stretches: Sequence[Run]) -> None:
-        self._stretches = stretches
-        self._chunks = sum(size for _, size in stretches) // CHUNK
+    def __init__(self, kernel: bytes, size: int) -> None:
+        self._chunks = size // CHUNK
         module, self._function, self._results = C.c_void_p(), C.c_void_p(), C.c_void_p()
         with ExitStack() as undo:
             call("cuModuleLoadData", C.byref(module), kernel)
@@ -42,16 +41,16 @@ class Scanner:
             undo.callback(call, "cuMemFreeHost", self._results)
             self.close = undo.pop_all().close
 
-    def scan(self) -> tuple[bytes, bytes]:
+    def scan(self, stretches: Iterable[Run]) -> tuple[bytes, bytes]:
         """For each chunk its 64-bit checksum; and for each a 1, or a 0 if it is all zeros."""
         sums = self._results.value or 0
         used, done = sums + 8 * self._chunks, 0
         call("cuCtxSynchronize")
-        for address, size in self._stretches:
+        for address, size in stretches:
             values = (U64 * 3)(address, sums + 8 * done, used + done)
             pointers = (C.c_void_p * 3)(*(C.addressof(values) + 8 * i for i in range(3)))
             grid, block = (size // CHUNK, 1, 1), (_THREADS, 1, 1)
             call("cuLaunchKernel", self._function, *grid, *block, 0, None, pointers, None)
             done += size // CHUNK
         call("cuCtxSynchronize")
-        return C.string_at(sums, 8 * self._chunks), C.string_at(used, self._chunks)
+        return C.string_at(sums, 8 * done), C.string_at(used, done)

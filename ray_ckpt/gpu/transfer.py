@@ -2,29 +2,33 @@
 
 import ctypes as C
 import errno
+import mmap
 import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ray_ckpt.errors import Damaged, NoRoom, StoreError
 from ray_ckpt.gpu import driver, limits
 from ray_ckpt.gpu.driver import U64
-from ray_ckpt.gpu.layout import Run
+from ray_ckpt.gpu.layout import CHUNK, Run
 from ray_ckpt.native import library_path
 
 _library = C.CDLL(library_path("transfer"), use_errno=True)
 _library.rc_failed_call.restype = C.c_char_p
 _SHORT = -2
+_PORTABLE = 1
 
 
 class Lane:
     """One thread's ring of slots."""
 
-    def __init__(self, slot_size: int, slots: int, sleep: int) -> None:
+    def __init__(self, ring: int, slot_size: int, slots: int, sleep: int) -> None:
         self._handle = C.c_void_p()
         try:
-            _check(_library.rc_lane_open(C.byref(self._handle), U64(slot_size), slots, sleep))
+            shape = U64(ring), U64(slot_size), slots, sleep
+            _check(_library.rc_lane_open(C.byref(self._handle), *shape))
         except BaseException:
             self.close()
             raise
@@ -47,12 +51,12 @@ class Pool:
     """Lanes to one GPU, each on its own thread. The first error ends the work of all.
 
     By default it sizes itself to the host. With `sleep`, a lane sleeps while the link is busy
-    and does not spin.
+    and does not spin. Make it early: its ring is faulted in while the context is made.
     """
 
     def __init__(
         self,
-        context: driver.Context,
+        ordinal: int,
         on_error: Callable[[Exception], None] = lambda error: None,
         *,
         gpus: int = 1,
@@ -62,16 +66,32 @@ class Pool:
         sleep: int = 0,
     ) -> None:
         # A quarter of the cores is left to the process restore. Four lanes keep a disk busy.
-        threads = threads or min(max(limits.cores() * 3 // 4 // gpus, 4), 16)
-        near = limits.cpus_near(driver.bus_id(context.ordinal))
-        self._cpus = near if 2 * len(near) >= threads else set()
-        self._context, self._on_error, self._shape = context, on_error, (slot_size, slots, sleep)
+        self._count = threads or min(max(limits.cores() * 3 // 4 // gpus, 4), 16)
+        near = limits.cpus_near(driver.bus_id(ordinal))
+        self._cpus = near if 2 * len(near) >= self._count else set()
+        self._on_error, self._shape = on_error, (slot_size, slots, sleep)
         self._jobs: queue.SimpleQueue[Callable[[Lane], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
         self._lanes: list[Lane] = []
         self._errors: list[Exception] = []
-        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(threads)]
-        for thread in self._threads:
-            thread.start()
+        self._size, self._pinned = -(-self._count * slots * slot_size // CHUNK) * CHUNK, False
+        self._memory = mmap.mmap(-1, self._size + CHUNK, flags=mmap.MAP_PRIVATE)
+        address = C.addressof(C.c_char.from_buffer(self._memory))
+        self._ring = address + -address % CHUNK
+        self._faulting = threading.Thread(target=self._fault, daemon=True)
+        self._faulting.start()
+
+    def start(self, context: driver.Context) -> None:
+        self._faulting.join()
+        context.use()
+        driver.call("cuMemHostRegister_v2", U64(self._ring), U64(self._size), _PORTABLE)
+        self._pinned = True
+        slot_size, slots, _ = self._shape
+        for index in range(self._count):
+            ring = self._ring + index * slots * slot_size
+            self._threads.append(threading.Thread(target=self._work, args=(context, ring)))
+            self._threads[-1].daemon = True
+            self._threads[-1].start()
 
     def submit(self, job: Callable[[Lane], None]) -> None:
         self._jobs.put(job)
@@ -89,13 +109,27 @@ class Pool:
         """After `finish`, with the context current."""
         while self._lanes:
             self._lanes.pop().close()
+        self._faulting.join()
+        if self._pinned:
+            driver.call("cuMemHostUnregister", U64(self._ring))
+        self._memory.close()
 
-    def _work(self) -> None:
-        try:
-            if self._cpus:
+    def _fault(self) -> None:
+        self._go_near()  # the first touch decides the ring's NUMA node
+        with suppress(OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        C.memset(self._ring, 1, self._size)
+
+    def _go_near(self) -> None:
+        if self._cpus:
+            with suppress(OSError):
                 os.sched_setaffinity(0, self._cpus)
-            self._context.use()
-            lane = Lane(*self._shape)
+
+    def _work(self, context: driver.Context, ring: int) -> None:
+        try:
+            self._go_near()
+            context.use()
+            lane = Lane(ring, *self._shape)
             self._lanes.append(lane)
             while not self._errors and (job := self._jobs.get()):
                 job(lane)

@@ -68,6 +68,11 @@ class Buffers:
             digest.update(self.cuda.read(address, size))
         return digest.hexdigest()
 
+    def scribble(self):
+        gpu, address, _ = self.buffers[0]
+        assert self.cuda.cudaSetDevice(gpu) == 0
+        self.cuda.write(address + 2 * MIB - 8, os.urandom(8))
+
     def uuids(self):
         from ray_ckpt.gpu.driver import uuids
 
@@ -75,8 +80,30 @@ class Buffers:
 
 
 class Checked(Buffers):
+    quiesced = False
+
+    def warmup(self):
+        self.first = self.digest()
+
     def canary(self):
         return self.digest()
+
+    def before_snapshot(self):
+        self.quiesced = True
+
+    def survived_a_capture(self):
+        """False in a process that was started again."""
+        return self.quiesced and self.digest() == self.first
+
+
+class Sparse(Buffers):
+    """Many allocations, of which a few bytes are written and read."""
+
+    def __init__(self, count):
+        self.cuda = Cuda()
+        self.buffers = [(0, self.cuda.malloc(2 * MIB), 16) for _ in range(count)]
+        for index, (_, address, _) in enumerate(self.buffers):
+            self.cuda.write(address, index.to_bytes(16))
 
 
 class Managed(Buffers):
@@ -155,3 +182,15 @@ class Model(Checked):
 
     def drop_half(self):
         return self.drop() + self.drop()
+
+
+class Hog:
+    """Takes all of the GPU's free memory but `spare` bytes."""
+
+    def __init__(self, spare):
+        from ray_ckpt.gpu.host import Host
+
+        cuda = Cuda()
+        assert cuda.cudaSetDevice(0) == 0
+        cuda.free(0)
+        cuda.malloc((Host(os.environ).free()[0] - spare) // (2 * MIB) * (2 * MIB))

@@ -29,7 +29,7 @@ static int checkpoint(void) {
   char *at = staging = mmap(NULL, staged, PROT_READ | PROT_WRITE, flags | MAP_POPULATE, -1, 0);
   REQUIRE(staging != MAP_FAILED, OUT_OF_MEMORY);
   for (struct mapping *m = process.mappings; m; at += m->size, m = m->next) {
-    memcpy(at, (void *)m->address, m->size);
+    transfer(false, m->address, at, m->size);
     mmap((void *)m->address, m->size, PROT_NONE, flags | MAP_FIXED | MAP_NORESERVE, -1, 0);
     munmap(m->memory->anchor, 4096);
   }
@@ -64,8 +64,9 @@ static int restore(const struct request *request) {
   char *at = staging;
   for (struct mapping *m = process.mappings; m; at += m->size, m = m->next) {
     m->memory->gpu = moved[m->memory->gpu];
-    REQUIRE(!back_memory(m->memory) && !map_memory(m->memory, m->address), OUT_OF_MEMORY);
-    memcpy((void *)m->address, at, m->size);
+    REQUIRE(!back_memory(m->memory), OUT_OF_MEMORY);
+    map_memory(m->memory, m->address, m->size);
+    transfer(true, m->address, at, m->size);
   }
   return munmap(staging, staged);
 }

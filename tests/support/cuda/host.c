@@ -8,11 +8,16 @@
 #include <time.h>
 
 /* These stand for ioctls, so they go past libraries that record which files a program opens. */
+static long raw(long call, long a, long b, long c) {
+  __asm__ volatile("syscall" : "+a"(call) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
+  return call < 0 ? -1 : call;
+}
+
 static int open_raw(const char *folder, const char *name, int flags) {
   const char *root = getenv("SIMULATED_GPUS");
   char path[512];
   snprintf(path, sizeof path, "%s/%s/%s", root ? root : "/nonexistent", folder, name);
-  return syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
+  return raw(SYS_open, (long)path, flags | O_CLOEXEC, 0600);
 }
 
 bool read_host(struct host *host) {
@@ -44,23 +49,37 @@ void open_control(void) {
   if (!process.control) process.control = open_raw("dev", "nvidiactl", O_RDONLY);
 }
 
-uint64_t memory_used(int gpu) {
-  DIR *folder = fdopendir(open_raw("memory", ".", O_RDONLY | O_DIRECTORY));
+struct user {
+  uint64_t pid, size, instance;
+};
+
+/* With `users`, also list each allocation under the PID that made it. */
+static uint64_t memory_used(int gpu, struct user *users, unsigned *count) {
+  unsigned room = users ? *count : 0, listed = 0, pid;
+  int folder = open_raw("memory", ".", O_RDONLY | O_DIRECTORY);
+  char *entries = malloc(1 << 20);
   uint64_t used = 0;
   struct stat file;
   int turn = open_raw(".", "host", O_RDONLY);
   flock(turn, LOCK_EX); /* or another's test for use would look like use */
-  for (struct dirent *entry; folder && (entry = readdir(folder));) {
+  char *end = entries + raw(SYS_getdents64, folder, (long)entries, 1 << 20);
+  for (struct dirent *entry = (void *)entries; (char *)entry < end;
+       entry = (void *)entry + entry->d_reclen) {
     int fd = atoi(entry->d_name) == gpu ? open_raw("memory", entry->d_name, O_RDONLY) : -1;
     if (fd < 0) continue;
     if (!fstat(fd, &file) && file.st_size) { /* an empty one is still being made */
-      if (flock(fd, LOCK_EX | LOCK_NB)) used += file.st_size;
-      else unlinkat(dirfd(folder), entry->d_name, 0);
+      bool in_use = flock(fd, LOCK_EX | LOCK_NB);
+      if (in_use) used += file.st_size;
+      else unlinkat(folder, entry->d_name, 0);
+      if (in_use && listed < room && sscanf(entry->d_name, "%*d-%u", &pid) == 1)
+        users[listed++] = (struct user){pid, file.st_size, 0};
     }
     close(fd);
   }
   close(turn);
-  if (folder) closedir(folder);
+  if (users) *count = listed;
+  close(folder);
+  free(entries);
   return used;
 }
 
@@ -71,7 +90,7 @@ static bool has_room(int gpu, size_t size) {
   clock_gettime(CLOCK_REALTIME, &now);
   uint64_t tick = now.tv_sec * 10 + now.tv_nsec / 100000000, capacity = process.host.capacity;
   if (tick != counted[gpu] || size > 8 * HUGE_PAGE || used[gpu] + size > capacity)
-    used[gpu] = memory_used(gpu), counted[gpu] = tick;
+    used[gpu] = memory_used(gpu, NULL, NULL), counted[gpu] = tick;
   return size <= capacity && used[gpu] + size <= capacity && (used[gpu] += size);
 }
 
@@ -81,28 +100,27 @@ int open_memory(const struct memory *memory) {
   return fd;
 }
 
-static void *map_file(void *at, size_t size, int fd) {
-  at = mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0), fd, 0);
+/* As on a real GPU, the mapping shows in /proc but the CPU cannot use it. */
+void *map_memory(const struct memory *memory, uint64_t address, size_t size) {
+  int fd = open_raw("memory", memory->name, O_RDONLY);
+  flock(fd, LOCK_SH);
+  void *at = mmap((void *)address, size, PROT_NONE, MAP_SHARED | (address ? MAP_FIXED : 0), fd, 0);
   madvise(at, size, MADV_DONTFORK);
   close(fd);
   return at;
-}
-
-int map_memory(const struct memory *memory, uint64_t address) {
-  return map_file((void *)address, memory->size, open_memory(memory)) == MAP_FAILED;
 }
 
 int back_memory(struct memory *memory) {
   uint64_t unique;
   REQUIRE(has_room(memory->gpu, memory->size), OUT_OF_MEMORY);
   REQUIRE(getrandom(&unique, sizeof unique, 0) == sizeof unique, INVALID_VALUE);
-  snprintf(memory->name, sizeof memory->name, "%d-%lx", memory->gpu, unique);
+  snprintf(memory->name, sizeof memory->name, "%d-%d-%lx", memory->gpu, getpid(), unique);
   int fd = open_raw("memory", memory->name, O_RDWR | O_CREAT | O_EXCL);
   REQUIRE(fd >= 0 && !flock(fd, LOCK_SH) && !ftruncate(fd, memory->size), INVALID_VALUE);
   for (size_t at = HUGE_PAGE; at <= memory->size; at += HUGE_PAGE) /* fresh memory is not zero */
     REQUIRE(pwrite(fd, &unique, 8, at - 8) == 8, OUT_OF_MEMORY);
-  memory->anchor = map_file(NULL, 4096, fd);
-  return 0;
+  memory->anchor = map_memory(memory, 0, 4096);
+  return close(fd);
 }
 
 int adopt_memory(struct memory *memory, int fd) {
@@ -114,7 +132,7 @@ int adopt_memory(struct memory *memory, int fd) {
   snprintf(memory->name, sizeof memory->name, "%s", strrchr(path, '/') + 1);
   memory->gpu = atoi(memory->name), memory->size = file.st_size;
   REQUIRE(ordinal_of(memory->gpu) >= 0, INVALID_DEVICE);
-  memory->anchor = map_file(NULL, 4096, open_memory(memory));
+  memory->anchor = map_memory(memory, 0, 4096);
   return 0;
 }
 
@@ -173,7 +191,13 @@ EXPORT int nvmlDeviceGetName(intptr_t gpu, char *text, unsigned size) {
 
 EXPORT int nvmlDeviceGetMemoryInfo(intptr_t gpu, uint64_t memory[3]) {
   READ_HOST;
-  memory[0] = host.capacity, memory[2] = memory_used(gpu);
+  memory[0] = host.capacity, memory[2] = memory_used(gpu, NULL, NULL);
   memory[1] = memory[2] < memory[0] ? memory[0] - memory[2] : 0;
+  return 0;
+}
+
+EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t gpu, unsigned *count,
+                                                   struct user *users) {
+  memory_used(gpu, users, count);
   return 0;
 }

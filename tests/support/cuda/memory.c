@@ -27,6 +27,17 @@ bool accessible(uint64_t address, size_t size) {
   return true;
 }
 
+void transfer(bool to_device, uint64_t address, void *data, size_t size) {
+  for (ssize_t moved; size; address += moved, data += moved, size -= moved) {
+    struct mapping *m = overlapping(address, 1);
+    if (!m) abort(); /* it was unmapped under a copy */
+    size_t offset = address - m->address, part = m->size - offset < size ? m->size - offset : size;
+    int fd = open_memory(m->memory);
+    moved = to_device ? pwrite(fd, data, part, offset) : pread(fd, data, part, offset);
+    if (moved <= 0 || close(fd)) abort();
+  }
+}
+
 static int reserve(uint64_t *address, size_t size) {
   REQUIRE(size && size % HUGE_PAGE == 0, INVALID_VALUE);
   char *area = inaccessible(0, size + HUGE_PAGE), *start = area + -(uintptr_t)area % HUGE_PAGE;
@@ -67,7 +78,7 @@ static int map(uint64_t address, size_t size, struct memory *memory) {
   struct reservation *r = reservations;
   while (r && (address < r->address || address + size > r->address + r->size)) r = r->next;
   REQUIRE(r && size == memory->size && !overlapping(address, size), INVALID_VALUE);
-  REQUIRE(!map_memory(memory, address), OUT_OF_MEMORY);
+  REQUIRE(map_memory(memory, address, size) != MAP_FAILED, OUT_OF_MEMORY);
   struct mapping *m = malloc(sizeof *m);
   *m = (struct mapping){.next = process.mappings, address, size, memory};
   process.mappings = m, memory->references++;

@@ -1,6 +1,6 @@
 /* A simulated CUDA driver and NVML, strict where the real ones are. See __init__.py.
  *
- * Device memory is files in $SIMULATED_GPUS/memory, mapped at the device address. A file is in use
+ * Device memory is files in $SIMULATED_GPUS/memory. A file is in use
  * while someone holds its flock, which lasts as long as any descriptor or mapping of it. */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -84,10 +84,9 @@ extern __thread struct context *current;
 bool read_host(struct host *);
 bool flag(const char *name);
 void note(const char *event);
-uint64_t memory_used(int gpu);
 void open_control(void);
 int back_memory(struct memory *);
-int map_memory(const struct memory *, uint64_t address);
+void *map_memory(const struct memory *, uint64_t address, size_t size);
 int open_memory(const struct memory *);
 int adopt_memory(struct memory *, int fd);
 
@@ -98,6 +97,7 @@ int ordinal_of(int gpu);
 int allocate(int ordinal, size_t size, uint64_t *address);
 int release(uint64_t address);
 bool accessible(uint64_t address, size_t size);
+void transfer(bool to_device, uint64_t address, void *data, size_t size);
 void run_all_streams(void);
 int listen_for_checkpoints(void);
 

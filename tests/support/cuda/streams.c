@@ -8,9 +8,10 @@
 
 struct operation {
   struct operation *next;
-  enum { COPY, SET, SCAN } kind;
-  char *to, *from, *flags;
+  enum { UPLOAD, DOWNLOAD, SET, SCAN } kind;
+  uint64_t device;
   size_t size;
+  char *host, *flags;
   unsigned value;
 };
 
@@ -40,12 +41,17 @@ static bool pinned(const char *start, size_t size, bool for_kernel) {
 
 static void perform(const struct operation *op) {
   static const char zeros[HUGE_PAGE];
-  if (op->kind == COPY) memcpy(op->to, op->from, op->size);
-  for (size_t i = 0; op->kind == SET && i < op->size; i++) ((unsigned *)op->to)[i] = op->value;
-  for (size_t i = 0; op->kind == SCAN && i < op->size; i++) {
-    ((uint64_t *)op->to)[i] = rc_sum(op->from + i * HUGE_PAGE, HUGE_PAGE);
-    op->flags[i] = memcmp(op->from + i * HUGE_PAGE, zeros, HUGE_PAGE) != 0;
+  if (op->kind < SET) return transfer(op->kind == UPLOAD, op->device, op->host, op->size);
+  unsigned *chunk = malloc(HUGE_PAGE);
+  for (size_t at = 0, i = 0; at < op->size; at += HUGE_PAGE, i++) {
+    size_t size = op->size - at < HUGE_PAGE ? op->size - at : HUGE_PAGE;
+    for (size_t word = 0; op->kind == SET && word < size / 4; word++) chunk[word] = op->value;
+    transfer(op->kind == SET, op->device + at, chunk, size);
+    if (op->kind == SET) continue;
+    ((uint64_t *)op->host)[i] = rc_sum(chunk, HUGE_PAGE);
+    op->flags[i] = memcmp(chunk, zeros, HUGE_PAGE) != 0;
   }
+  free(chunk);
 }
 
 static void run(struct stream *stream, uint64_t until) {
@@ -157,35 +163,35 @@ EXPORT int cuEventDestroy_v2(struct event *event) {
 EXPORT int cuMemcpyHtoDAsync_v2(uint64_t to, void *from, size_t size, struct stream *stream) {
   ENTER(true);
   REQUIRE(accessible(to, size) && pinned(from, size, false), INVALID_VALUE);
-  return enqueue(stream, (struct operation){.kind = COPY, (char *)to, from, .size = size});
+  return enqueue(stream, (struct operation){.kind = UPLOAD, to, size, from});
 }
 
 EXPORT int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t size, struct stream *stream) {
   ENTER(true);
   REQUIRE(accessible(from, size) && pinned(to, size, false), INVALID_VALUE);
-  return enqueue(stream, (struct operation){.kind = COPY, to, (char *)from, .size = size});
+  return enqueue(stream, (struct operation){.kind = DOWNLOAD, from, size, to});
 }
 
 EXPORT int cuMemsetD32Async(uint64_t to, unsigned value, size_t count, struct stream *stream) {
   ENTER(true);
   REQUIRE(accessible(to, 4 * count), INVALID_VALUE);
-  return enqueue(stream, (struct operation){.kind = SET, (char *)to, .size = count, value});
+  return enqueue(stream, (struct operation){.kind = SET, to, 4 * count, .value = value});
 }
 
-static int copy(void *to, const void *from, size_t size, uint64_t device) {
+static int copy(bool to_device, uint64_t device, const void *host, size_t size) {
   ENTER(true);
   REQUIRE(accessible(device, size), INVALID_VALUE);
   run(&legacy, legacy.queued);
-  memcpy(to, from, size);
+  transfer(to_device, device, (void *)host, size);
   return 0;
 }
 
 EXPORT int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size) {
-  return copy((void *)to, from, size, to);
+  return copy(true, to, from, size);
 }
 
 EXPORT int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) {
-  return copy(to, (void *)from, size, from);
+  return copy(false, from, to, size);
 }
 
 EXPORT int cuLinkCreate_v2(unsigned options, int *names, void **values, bool **link) {
@@ -236,8 +242,9 @@ EXPORT int cuLaunchKernel(struct context *function, unsigned blocks, unsigned gr
   ENTER(true);
   REQUIRE(function == current && blocks && threads == 512 && !shared && !extra, INVALID_VALUE);
   REQUIRE(grid_y * grid_z * block_y * block_z == 1, INVALID_VALUE);
-  char *memory = *arguments[0], *sums = *arguments[1], *used = *arguments[2];
-  REQUIRE(accessible((uint64_t)memory, blocks * HUGE_PAGE), ILLEGAL_ADDRESS);
+  uint64_t memory = (uint64_t)*arguments[0];
+  char *sums = *arguments[1], *used = *arguments[2];
+  REQUIRE(accessible(memory, blocks * HUGE_PAGE), ILLEGAL_ADDRESS);
   REQUIRE(pinned(sums, 8 * blocks, true) && pinned(used, blocks, true), ILLEGAL_ADDRESS);
-  return enqueue(stream, (struct operation){.kind = SCAN, sums, memory, used, blocks});
+  return enqueue(stream, (struct operation){.kind = SCAN, memory, blocks * HUGE_PAGE, sums, used});
 }

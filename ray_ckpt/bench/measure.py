@@ -1,0 +1,130 @@
+"""One run of `ray-ckpt bench`: a cold start, ray-ckpt's restore and the stock way's."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import Any
+
+from msgspec.structs import replace
+
+from ray_ckpt import __version__
+from ray_ckpt.bench import link
+from ray_ckpt.bench.trial import Setup, Trial
+from ray_ckpt.errors import CheckpointError, NoRoom, RestoreFailed
+from ray_ckpt.gpu import host, limits
+from ray_ckpt.store.repository import Repository
+from ray_ckpt.store.room import free_space, ram_headroom, show_size
+
+Results = dict[str, Any]
+LOADING = ("gpu.ring", "gpu.fill", "gpu.check")  # from a CUDA context to checked memory
+_PROCESS = 6 << 30  # a process with torch, its image, and the copy that checks the image
+
+
+def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) -> Results:
+    """Times are medians, in seconds; sizes are in bytes. Stores go below `setup.store`."""
+    gpu = Gpu() if host.facts(os.environ) else None
+    results: Results = {"host": describe_host(), "weights": setup.size, "runs": runs}
+    if gpu:
+        results["pinned_copy_rate"] = link.rates()[0]
+    say("Starting cold")
+    with closing(Trial(setup, "off")) as cold:
+        results["cold"] = {"seconds": cold.seconds, **_steady_state(cold, gpu)}
+    results["restored"] = _snapshot(setup, runs, gpu, say)
+    if stock:
+        try:
+            # The driver's copy, the image twice over, and the copy that checks the image.
+            if (free := ram_headroom()) < 4 * setup.size:
+                raise NoRoom(f"It needs the weights in RAM four times; {show_size(free)} is free.")
+            results["stock"] = _snapshot(replace(setup, method="stock"), runs, gpu, say)
+            results["speedup"] = results["stock"]["seconds"] / results["restored"]["seconds"]
+        except CheckpointError as error:
+            results["stock_skipped"] = str(error)
+    if rate := results["restored"].get("transfer_rate"):
+        results["share_of_link"] = rate / results["pinned_copy_rate"]
+    return results
+
+
+def describe_host() -> dict[str, str | int]:
+    about = {"ray-ckpt": __version__, "kernel": os.uname().release}
+    return {**about, "cores": limits.cores(), **host.facts(os.environ)}
+
+
+def default_folder(size: int) -> str:
+    """RAM, if the snapshot fits there."""
+    fits = os.path.isdir("/dev/shm") and free_space("/dev/shm") > size + _PROCESS
+    return "/dev/shm" if fits else tempfile.gettempdir()
+
+
+class Gpu:
+    """Memory in use on the visible GPUs, beyond what was in use when this was made."""
+
+    def __init__(self) -> None:
+        self._host = host.Host(os.environ)
+        self._idle = sum(self._host.free())
+
+    def used(self) -> int:
+        """Once it is 0 or steady: a process takes a moment to give its memory back."""
+        readings = [self._idle - sum(self._host.free())]
+        while readings[-1] and readings[-12:] != readings[-1:] * 12 and len(readings) < 200:
+            time.sleep(0.05)
+            readings.append(self._idle - sum(self._host.free()))
+        return readings[-1]
+
+
+def _snapshot(setup: Setup, runs: int, gpu: Gpu | None, say: Callable[[str], None]) -> Results:
+    with tempfile.TemporaryDirectory(prefix="ray-ckpt-bench-", dir=setup.store) as store:
+        setup = replace(setup, store=store)
+        say(f"Capturing ({setup.method})")
+        with closing(Trial(setup, "auto")) as captured:
+            (manifest,) = Repository(store, {}).manifests()
+        results: Results = {"snapshot": manifest.size, **manifest.facts}
+        results["capture"] = {"seconds": captured.seconds, "phases": captured.phases}
+        trials, extra_ram = [], []
+        for run in range(runs):
+            say(f"Restoring ({setup.method}), {run + 1} of {runs}")
+            if gpu:
+                gpu.used()
+            with closing(Trial(setup, "require")) as trial:
+                if trial.result != captured.result:
+                    raise RestoreFailed(f"The result was {captured.result}, and is {trial.result}.")
+                trials.append(trial)
+                extra_ram.append(max(trial.peak_ram - trial.ask("resident"), 0))
+                if run == 0:
+                    results |= _steady_state(trial, gpu) | _changes(trial, gpu)
+    results |= {
+        "seconds": statistics.median(trial.seconds for trial in trials),
+        "each": [trial.seconds for trial in trials],
+        "phases": median_phases(trial.phases for trial in trials),
+        "tier": trials[0].tier,
+        "extra_host_memory": max(extra_ram),
+    }
+    if gpu:
+        results["gpu_memory_after_shutdown"] = gpu.used()
+    if stored := sum(blob.size for blob in manifest.blobs if blob.kind == "device"):
+        loading = (sum(trial.phases[name] for name in LOADING) for trial in trials)
+        results["transfer_rate"] = stored / statistics.median(loading)
+        results["capture_rate"] = stored / captured.phases["gpu.save"]
+    elif staged := manifest.facts.get("gpu_driver_bytes"):
+        results["capture_rate"] = int(staged) / captured.phases["gpu.checkpoint"]
+    return results
+
+
+def _steady_state(trial: Trial, gpu: Gpu | None) -> Results:
+    trial.ask("trim")
+    memory = {"gpu_memory": gpu.used()} if gpu else {}
+    return {**memory, "inference_seconds": trial.ask("inference_seconds")}
+
+
+def _changes(trial: Trial, gpu: Gpu | None) -> Results:
+    """Whether new memory can be had, and whether restored memory goes back when it is freed."""
+    works, before = trial.ask("allocates"), gpu.used() if gpu else 0
+    dropped = trial.ask("drop_half")
+    return {"allocates_and_frees": works and (not gpu or before - gpu.used() >= 0.95 * dropped)}
+
+
+def median_phases(runs: Iterable[dict[str, float]]) -> dict[str, float]:
+    first, *rest = runs
+    return {name: statistics.median(run.get(name, 0) for run in (first, *rest)) for name in first}

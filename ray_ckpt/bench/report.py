@@ -1,0 +1,53 @@
+"""The results of `ray-ckpt bench` as tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ray_ckpt.store.room import show_size
+
+_COLUMNS = {"cold": "cold start", "stock": "stock driver + CRIU", "restored": "ray-ckpt"}
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "seconds": ("command to first result", "{:.2f} s".format),
+    "snapshot": ("snapshot", show_size),
+    "tier": ("read from", str),
+    "transfer_rate": ("transfer to the GPU, checked", lambda rate: f"{rate / 1e9:.1f} GB/s"),
+    "capture_rate": ("transfer from the GPU", lambda rate: f"{rate / 1e9:.1f} GB/s"),
+    "extra_host_memory": ("peak RAM beyond files and process", show_size),
+    "gpu_memory": ("GPU memory in use", show_size),
+    "inference_seconds": ("one inference", lambda seconds: f"{seconds * 1000:.2f} ms"),
+    "allocates_and_frees": ("new allocations and frees", lambda works: "work" if works else "FAIL"),
+    "gpu_memory_after_shutdown": ("GPU memory after shutdown", show_size),
+}
+
+
+def show(results: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False)
+    console.print(", ".join(f"{name} {value}" for name, value in results["host"].items()))
+    console.print(f"{results['weights'] / 1e9:g} GB of weights, median of {results['runs']}\n")
+    ways = [way for way in _COLUMNS if way in results]
+    table = Table("", *(_COLUMNS[way] for way in ways), box=None)
+    for name, (label, text) in _ROWS.items():
+        cells = [text(results[way][name]) if name in results[way] else "" for way in ways]
+        if any(cells):
+            table.add_row(label, *cells)
+    console.print(table, "")
+
+    phases = Table("phase of the restore", "seconds", box=None)
+    seconds = results["restored"]["phases"]
+    for name in sorted(seconds, key=lambda name: "." in name):
+        phases.add_row(name, f"{seconds[name]:.3f}")
+    console.print(phases)
+    console.print("Names with a dot are parts of a phase, or run beside the others.\n")
+
+    if "speedup" in results:
+        console.print(f"The restore is {results['speedup']:.1f} times as fast as the stock way.")
+    if "stock_skipped" in results:
+        console.print(f"The stock way was not measured. {results['stock_skipped']}")
+    if "share_of_link" in results:
+        console.print(
+            f"The transfer reaches {results['share_of_link']:.0%} of the pinned-copy rate, "
+            f"{results['pinned_copy_rate'] / 1e9:.1f} GB/s."
+        )

@@ -1,0 +1,98 @@
+"""One start of a replica from a fresh command, watched from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.store.room import ram_headroom
+
+_ORIGINS = {"off": "cold", "auto": "captured", "require": "restored"}
+
+
+class Setup(msgspec.Struct, frozen=True):
+    model: str  # "module:Class", with the methods of bench.model.Weights
+    size: int
+    store: str
+    method: str = "ray-ckpt"  # or "stock"
+
+
+class Trial:
+    """The clock runs from just before the command is executed to its first result."""
+
+    def __init__(self, setup: Setup, mode: str) -> None:
+        read, write = os.pipe()
+        self._answers = open(read)  # noqa: SIM115 (closed in `close`)
+        words = [setup.model, setup.size, setup.store, mode, setup.method, write]
+        command = [sys.executable, "-m", "ray_ckpt.bench.replica", *map(str, words)]
+        try:
+            with _watching_ram() as levels:
+                began = time.monotonic()
+                try:
+                    self._process = subprocess.Popen(
+                        command, stdin=subprocess.PIPE, stdout=2, pass_fds=[write], text=True
+                    )
+                finally:
+                    os.close(write)
+                first = self._receive()
+            if first["origin"] != _ORIGINS[mode]:
+                raise CheckpointError(f"The model was not {_ORIGINS[mode]}: {first['reason']}")
+        except BaseException:
+            self.close()
+            raise
+        self.result, self.tier = first["result"], first["tier"]
+        self.seconds: float = first["answered"] - began
+        self.peak_ram = levels[0] - min(levels)
+        timings = {k: v for k, v in first["timings"].items() if k not in ("other", "total")}
+        self.phases: dict[str, float] = {
+            "python and imports": first["imported"] - began,
+            **timings,
+            "first result": first["answered"] - first["started"],
+        }
+        counted = sum(seconds for name, seconds in self.phases.items() if "." not in name)
+        self.phases["not accounted for"] = self.seconds - counted
+
+    def ask(self, order: str) -> Any:
+        """Call a method of the model, or "suspend", "resume" or "resident"."""
+        print(order, file=self._process.stdin, flush=True)
+        return self._receive()
+
+    def close(self) -> None:
+        if process := getattr(self, "_process", None):
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=60)
+            process.kill()
+            process.wait()
+        self._answers.close()
+
+    def _receive(self) -> Any:
+        answer = json.loads(self._answers.readline() or "{}")
+        if "value" not in answer:
+            raise CheckpointError(answer.get("error", "The model's process ended; see above."))
+        return answer["value"]
+
+
+@contextmanager
+def _watching_ram() -> Iterator[list[int]]:
+    """Free RAM as the kernel counts it, which includes what the driver pins."""
+    levels, stop = [ram_headroom()], threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(0.02):
+            levels.append(ram_headroom())
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield levels
+    finally:
+        stop.set()
+        thread.join()

@@ -1,0 +1,27 @@
+import json
+
+import pytest
+
+from ray_ckpt.bench import report
+from tests.gpu.test_suspend import cli
+
+
+def test_bench_reports_every_figure(simulated, tmp_path, capsys):
+    model = "tests.gpu.programs:Model"
+    text = cli("bench", "--gb", 0.02, "--runs", 1, "--json", "--folder", tmp_path, "--model", model)
+    results, _ = json.JSONDecoder().raw_decode(text)
+    cold, stock, restored = results["cold"], results["stock"], results["restored"]
+    assert (restored["gpu_bytes"], stock["gpu_bytes"]) == (24 << 20, 0)
+    assert restored["gpu_memory"] == cold["gpu_memory"] > 0
+    assert restored["allocates_and_frees"] and restored["gpu_memory_after_shutdown"] == 0
+    counted = sum(seconds for name, seconds in restored["phases"].items() if "." not in name)
+    assert counted == pytest.approx(restored["seconds"])
+    assert not list(tmp_path.glob("ray-ckpt-bench-*"))
+
+    report.show(results)
+    shown = capsys.readouterr().out
+    assert "times as fast as the stock way" in shown and "of the pinned-copy rate" in shown
+
+
+def test_a_size_that_makes_no_sense_is_refused():
+    assert "--gb is nan" in cli("bench", "--gb", "nan", status=2)

@@ -1,0 +1,52 @@
+"""What cannot be captured starts cold, names the cause, and loses nothing."""
+
+import pytest
+
+from ray_ckpt import Engine
+from ray_ckpt.gpu import capture
+from tests.gpu.programs import MIB, Checked, Family, Managed, Sharing
+
+
+@pytest.mark.parametrize(
+    ("program", "args", "cause"),
+    [
+        (Managed, (), "managed memory (cudaMallocManaged)"),
+        (Sharing, (4096,), "CUDA IPC"),
+        (Sharing, (4 * MIB,), "CUDA IPC"),  # this call fails on the allocator library's memory
+        (Family, (["fork"],), "/dev/nvidia"),
+    ],
+    ids=["managed", "ipc-small", "ipc-large", "forked-child"],
+)
+def test_unsupported_use_starts_cold_with_the_cause(gpu, program, args, cause):
+    with Engine.start(program, args=args) as engine:
+        assert engine.info.origin == "cold"
+        assert cause in engine.info.reason
+        assert engine.call("digest")
+
+
+@pytest.mark.parametrize("flags", [["busy"], ["busy", "deaf"]], ids=["times-out", "never-returns"])
+def test_a_lock_that_does_not_come_has_a_time_limit(simulated, monkeypatch, flags):
+    monkeypatch.setattr(capture, "LOCK_SECONDS", 0.1)
+    with simulated.behaving(*flags):
+        engine = Engine.start(Checked)
+    with engine:
+        assert engine.info.origin == "cold"
+        assert "did not end within 0.1 s" in engine.info.reason
+        monkeypatch.setattr(capture, "LOCK_SECONDS", 20)
+        engine.suspend()  # so a lock that came late was given up
+        engine.resume()
+        assert engine.call("survived_a_capture")
+
+
+def test_memory_is_put_back_when_the_driver_refuses_at_the_last_step(simulated):
+    with simulated.behaving("refuse"), Engine.start(Checked) as engine:
+        assert engine.info.origin == "cold"
+        assert "cuCheckpointProcessCheckpoint failed with CUDA_ERROR_NOT_SUP" in engine.info.reason
+        assert engine.call("survived_a_capture")
+
+
+def test_a_gpu_too_full_for_the_loader_is_not_captured(simulated):
+    simulated.equip(capacity=36 * MIB)
+    with Engine.start(Checked) as engine:
+        assert (engine.info.origin, engine.info.cause) == ("cold", "no_room")
+        assert engine.call("survived_a_capture")
