@@ -161,7 +161,7 @@ def main() -> None:
         try:
             report = measure(deploy(config, store), config, args.bursts, args.burst_s)
         finally:
-            serve.shutdown()
+            serve.shutdown()  # type: ignore[no-untyped-call]
             ray.shutdown()
     print(json.dumps(report) if args.json else "\n".join(f"{k}: {v}" for k, v in report.items()))
 

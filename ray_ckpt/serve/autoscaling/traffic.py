@@ -57,7 +57,8 @@ class Traffic:
     def _count(self, ctx: AutoscalingContext) -> None:
         # A new config or controller meets replicas that have been counting for a long time.
         watched = bool(self._totals) and ctx.last_scale_up_time is not None
-        before = {key: self._counts[key] for key in ctx.running_replicas if key in self._counts}
+        running = set(ctx.running_replicas)
+        before = {key: n for key, n in self._counts.items() if key in running}
         latest = reported(ctx, REQUESTS)
         self.admitted = sum(
             max(count - before.get(key, 0 if watched else count), 0)
