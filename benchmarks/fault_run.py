@@ -8,6 +8,7 @@ It needs root, and touches only processes, file systems and an S3 server of its 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,7 @@ def prepare(options: argparse.Namespace) -> int:
 
     if (criu := ROOT / ".tools/criu/bin/criu").exists():
         os.environ.setdefault("RAY_CKPT_CRIU", str(criu))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     server = None if options.s3_port else S3Server()
     try:
         with tempfile.TemporaryDirectory(prefix="fault-run-") as top:

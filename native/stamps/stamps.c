@@ -1,14 +1,25 @@
 // Looks at thousands of files in one call, which takes Python several times as long.
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 enum { ABSENT, REGULAR, FOLDER, SPECIAL, UNREADABLE };
+enum { THREADS = 4, PATHS_FOR_A_THREAD = 500 };
 
 struct stamp {
     uint64_t type, size, changed, rest;
+};
+
+struct share {
+    const char *paths;
+    struct stamp *stamps;
+    uint64_t count;
 };
 
 static uint64_t mix(uint64_t hash, uint64_t word) {
@@ -20,26 +31,67 @@ static uint64_t nanoseconds(struct timespec time) {
     return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
+// `name` is `path` as seen from `folder`.
+static void take(struct stamp *stamp, const char *path, int folder, const char *name) {
+    struct stat info;
+    if (fstatat(folder, name, &info, 0)) {
+        int absent = errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG;
+        stamp->type = absent ? ABSENT : UNREADABLE;
+        return;
+    }
+    stamp->type = S_ISREG(info.st_mode) ? REGULAR : S_ISDIR(info.st_mode) ? FOLDER : SPECIAL;
+    stamp->size = info.st_size;
+    stamp->changed = nanoseconds(info.st_ctim);
+    // Each container sees its image under another device number. That number is needed only
+    // where times are too coarse to tell two file systems apart.
+    uint64_t rest = mix(info.st_ctim.tv_nsec ? 0 : info.st_dev, info.st_ino);
+    rest = mix(rest, nanoseconds(info.st_mtim));
+    while (*path) rest = (rest ^ (unsigned char)*path++) * 0x100000001b3;
+    stamp->rest = rest;
+}
+
+// Most of the time goes into walking long paths, so neighbours share the walk to their folder.
+static void *take_share(void *argument) {
+    struct share *share = argument;
+    char opened[PATH_MAX];
+    size_t size = 0;
+    int folder = -1;
+    const char *path = share->paths;
+    for (uint64_t at = 0; at < share->count; at++) {
+        const char *next = path + strlen(path) + 1, *slash = strrchr(path, '/');
+        size_t parent = slash ? slash + 1 - path : 0;
+        int within = folder >= 0 && !strncmp(path, opened, size) && parent - size < 32;
+        if (!within && parent && parent < PATH_MAX && at + 1 < share->count &&
+            !strncmp(path, next, parent)) {
+            if (folder >= 0) close(folder);
+            *(char *)mempcpy(opened, path, size = parent) = 0;
+            folder = open(opened, O_PATH | O_DIRECTORY | O_CLOEXEC);
+            within = folder >= 0;
+        }
+        within = within && path[size] && path[size] != '/';
+        take(&share->stamps[at], path, within ? folder : AT_FDCWD, within ? path + size : path);
+        path = next;
+    }
+    if (folder >= 0) close(folder);
+    return NULL;
+}
+
 // `paths` holds `count` strings, one after the other. `stamps` starts out as zeros.
 __attribute__((visibility("default"))) void rc_stamps(const char *paths, uint64_t count,
                                                       struct stamp *stamps) {
-    for (struct stamp *stamp = stamps; stamp < stamps + count; stamp++) {
-        const char *path = paths;
-        paths += strlen(path) + 1;
-        struct stat info;
-        if (stat(path, &info)) {
-            int absent = errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG;
-            stamp->type = absent ? ABSENT : UNREADABLE;
-            continue;
-        }
-        stamp->type = S_ISREG(info.st_mode) ? REGULAR : S_ISDIR(info.st_mode) ? FOLDER : SPECIAL;
-        stamp->size = info.st_size;
-        stamp->changed = nanoseconds(info.st_ctim);
-        // Each container sees its image under another device number. That number is needed only
-        // where times are too coarse to tell two file systems apart.
-        uint64_t rest = mix(info.st_ctim.tv_nsec ? 0 : info.st_dev, info.st_ino);
-        rest = mix(rest, nanoseconds(info.st_mtim));
-        while (*path) rest = (rest ^ (unsigned char)*path++) * 0x100000001b3;
-        stamp->rest = rest;
+    struct share shares[THREADS];
+    pthread_t threads[THREADS];
+    int started[THREADS];
+    uint64_t each = count / THREADS + PATHS_FOR_A_THREAD;
+    for (int at = 0; at < THREADS; at++) {
+        struct share *share = &shares[at];
+        *share = (struct share){paths, stamps, count < each ? count : each};
+        for (uint64_t left = share->count; left; left--) paths += strlen(paths) + 1;
+        stamps += share->count;
+        count -= share->count;
+        started[at] = count && !pthread_create(&threads[at], NULL, take_share, share);
+        if (!started[at]) take_share(share);
     }
+    for (int at = 0; at < THREADS; at++)
+        if (started[at]) pthread_join(threads[at], NULL);
 }

@@ -58,7 +58,7 @@ class Survey:
         found: list[Entry] = []
         files: list[tuple[str, Kind, list[Event]]] = []
         for path, history in list(log.paths.items()):
-            if not history.events or self._is_ignored(path):
+            if not history.events or (path not in mapped and self._is_ignored(path)):
                 continue
             found += self._without_content(path, history)
             if file := self._file(path, history, path in mapped):
@@ -84,7 +84,10 @@ class Survey:
         reads = [event for event in history.of(*_READS) if event.type == REGULAR]
         if not reads:
             return None
-        if history.of(*_WRITES) or path.startswith(self._moved):
+        written = history.of(*_WRITES) or path.startswith(self._moved)
+        if mapped:  # CRIU takes it from the node, whoever made it
+            return Kind.MAPPED, [] if written else reads
+        if written:
             # The engine's own output is no input, unless the engine would have taken a file that
             # it found there, as with a download. Then what it left behind counts.
             if history.events[0].what in _WRITES and not self._was_missed(path):
@@ -94,8 +97,6 @@ class Survey:
             return (Kind.DATA, []) if reads[0].size else None
         if history.of(events.LINKED):
             return Kind.DATA, reads
-        if mapped:
-            return Kind.MAPPED, reads
         code = path.endswith((".py", ".pyc")) or history.of(events.RAN, events.LOADED)
         return (Kind.CODE if code and not path.startswith(self._hub) else Kind.DATA), reads
 
@@ -114,7 +115,7 @@ class Survey:
         outside = self._launch.outside(path)
         info = _stat(outside)
         if info is None or digest == digests.NOTHING:
-            if reads and kind != Kind.DATA:
+            if kind != Kind.DATA:
                 raise _changed(outside)
             if reads:  # it may stay away, but whatever comes in its place is not known to be equal
                 yield from self._spelt(path, Kind.DATA, _UNKNOWN)
@@ -128,7 +129,7 @@ class Survey:
         )
         if changed and (info.st_dev, info.st_ino) not in self._written:
             raise _changed(outside)
-        kind = Kind.DATA if changed else kind
+        kind = Kind.DATA if changed and kind == Kind.CODE else kind
         yield from self._spelt(path, kind, digest or _UNKNOWN, info.st_size)
 
     def _without_content(self, path: str, history: History) -> Iterator[Entry]:
@@ -225,6 +226,7 @@ class Survey:
                 # Inputs.modules follows these names along sys.path, from how it is now.
                 self._refuse_new_modules(folder, set(names), watched)
                 watched = {name for name in watched if not name.endswith(b".*")}
+            if not places.is_installed(f"{folder}/", self._launch):
                 digest = _UNKNOWN  # unrelated entries must not tell two candidates apart
             if watched:
                 known = b"/".join(name for name in names if is_watched(name, watched))

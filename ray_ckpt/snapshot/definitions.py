@@ -39,7 +39,8 @@ def is_importable(module: str) -> bool:
     top = module.partition(".")[0]
     if is_library(module) or is_library(top):
         return True
-    return any(finder.find_spec(top, None) for finder in sys.meta_path)
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    return any(finder.find_spec(top, None) for finder in finders)
 
 
 def code_parts(code: types.CodeType) -> list[Any]:

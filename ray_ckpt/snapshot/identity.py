@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -56,17 +57,16 @@ def describe_arguments(cls: type, args: Sequence[Any], kwargs: Mapping[str, Any]
     named = {str(at + 1): value for at, value in enumerate(args)} | dict(kwargs)
     defaults = {}
     try:
-        bound = inspect.signature(init, follow_wrapped=False).bind(None, *args, **kwargs)
+        signature = inspect.signature(types.MethodType(init, cls), follow_wrapped=False)
+        named = dict(signature.bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         pass  # the engine raises the error that the user expects
     else:
-        named = {k: v[1:] if isinstance(v, tuple) else v for k, v in [*bound.arguments.items()][:1]}
-        named = {k: v for k, v in named.items() if v} | dict([*bound.arguments.items()][1:])
         # An imported class takes its defaults from its file, which may be newer than ours.
         if not Encoder().is_imported(cls) and not Encoder().is_imported(init):
             defaults = {
                 name: parameter.default
-                for name, parameter in bound.signature.parameters.items()
+                for name, parameter in signature.parameters.items()
                 if parameter.default is not parameter.empty and name not in named
             }
     parts = {}

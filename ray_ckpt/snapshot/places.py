@@ -66,8 +66,9 @@ def homes(launch: Launch) -> dict[str, str]:
     cache = env.get("XDG_CACHE_HOME") or f"{home}/.cache"
     hugging_face = env.get("HF_HOME") or f"{cache}/huggingface"
     hub = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{hugging_face}/hub"
+    in_root = launch.inside(launch.cwd) != launch.cwd
     found = {
-        "cwd": os.path.realpath(launch.cwd),
+        "cwd": launch.cwd if in_root else os.path.realpath(launch.cwd),
         "home": home,
         "cache": cache,
         "config": env.get("XDG_CONFIG_HOME") or f"{home}/.config",

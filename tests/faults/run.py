@@ -80,6 +80,8 @@ class Run:
             raise Broken(f"unavailable: {record['reason']}")
         if outcome is None and fault.harm != "kill owner":
             raise Broken("crash of the owner")
+        if is_damage and not fault.at.startswith("cached") and record["outcome"] != "captured":
+            raise Broken(f"damage must lead to a new capture: {outcome}")
         site.check_host()
         if is_damage:
             self._tokens.pop(fault.store)
@@ -157,7 +159,7 @@ class Run:
         go_on()
         while owner.messages.empty():
             if found := [pid for pid in _children(sandboxes) if _read(pid, "comm") == "criu\n"]:
-                time.sleep(chance.uniform(0, 0.02))
+                time.sleep(chance.choice([0, 0.002, 0.008]))
                 return _kill([pid for pid in found if _read(pid, "comm") == "criu\n"])
             time.sleep(0.001)
         return False
@@ -172,7 +174,8 @@ class Run:
         else:
             files = _LocalFiles()
             names = (node if fault.store == "s3" else site.disk / "store").rglob("*")
-        name = chance.choice(sorted(n for n in names if fnmatch.fnmatch(str(n), f"*/{pattern}")))
+        names = [name for name in names if fnmatch.fnmatch(str(name), f"*/{pattern}")]
+        name = chance.choice(sorted(filter(files.read, names)))  # an empty file cannot be harmed
         data = bytearray(files.read(name))
         at = chance.randrange(len(data))
         data[at] ^= 1 << chance.randrange(8)

@@ -11,6 +11,9 @@ import ray_ckpt
 from ray_ckpt.process import recording
 from ray_ckpt.snapshot.inputs import Inputs, check
 from ray_ckpt.snapshot.launch import Launch
+from tests.support.s3 import bucket, s3_server
+
+__all__ = ["bucket", "s3_server"]
 
 BOOT = f"""
 import sys

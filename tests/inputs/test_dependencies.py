@@ -1,6 +1,7 @@
 """depends_on follows paths by content, and URLs by what their server says of them."""
 
 import http.server
+import json
 import os
 import threading
 
@@ -42,6 +43,23 @@ def test_mistakes_are_named(tmp_path):
         fingerprint(["s4://bucket/key"], {})
 
 
+@pytest.mark.slow
+def test_a_prefix_on_s3_counts_by_the_etags_below_it(bucket):
+    def state():
+        return fingerprint([f"{bucket.url}/model"], bucket.options, bucket.url)
+
+    bucket.write("model/deep/weights", b"one")
+    first = state()
+    bucket.write("model/deep/weights", b"one")
+    bucket.write("model-2/weights", b"other")
+    assert state() == first
+    bucket.write("model/deep/weights", b"two")
+    assert state() != first
+    bucket.delete("model/deep/weights")
+    with pytest.raises(StoreError, match="FileNotFoundError"):
+        fingerprint([f"{bucket.url}/model/deep/weights"], bucket.options, bucket.url)
+
+
 @pytest.fixture
 def server():
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -51,6 +69,15 @@ def server():
             for name, value in {"Content-Length": "3", **self.server.facts}.items():
                 self.send_header(name, value)
             self.end_headers()
+
+        def do_GET(self):
+            """As much of the Hugging Face Hub as a listing needs."""
+            listing = [{"type": "file", "path": "weights", "size": 3, "oid": self.server.revision}]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps(listing if "/tree/" in self.path else {"id": "a/b"}).encode()
+            )
 
         def log_message(self, *_):
             pass
@@ -72,6 +99,17 @@ def test_a_url_counts_by_etag_and_its_signature_stays_secret(server):
     assert fingerprint([f"{server.url}?signature=rotated"], {}) == first
     server.facts = {"ETag": '"two"'}
     assert fingerprint([server.url], {}) != first
+
+
+def test_a_model_on_the_hub_counts_by_the_revisions_of_its_files(server, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    states = []
+    for server.revision in ("abc", "abc", "def"):
+        states.append(fingerprint(["hf://org/model@main"], {}))
+    assert states[0] == states[1] != states[2]
 
 
 def test_a_url_that_says_nothing_of_its_content_is_refused(server):

@@ -74,6 +74,20 @@ def test_every_segment_of_a_large_file_counts(tmp_path):
     assert len(seen - {None}) == 5
 
 
+def test_many_paths_are_stamped_as_each_would_be_alone(tmp_path):
+    paths = [b"missing", bytes(tmp_path) + b"/", bytes(tmp_path) + b"//a"]
+    for folder in ("a", "a/b", "ab", "a/" + "c" * 40, "gone"):
+        names = [tmp_path / folder / str(number) for number in range(300)]
+        paths += map(bytes, names)
+        if folder != "gone":
+            (tmp_path / folder).mkdir()
+            for name in names[::7]:
+                name.touch()
+    stamps = digests.stamps_of(paths)
+    assert stamps == [digests.stamps_of([path])[0] for path in paths]
+    assert [any(stamp) for stamp in stamps] == list(map(os.path.exists, paths))
+
+
 def test_a_pipe_in_place_of_a_file_does_not_block(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert digest(tmp_path / "pipe") is None

@@ -241,9 +241,10 @@ def test_weights_and_refs_in_the_hugging_face_cache_are_inputs_wherever_it_is(pr
     assert "refs/main changed" in project.change(HF_HOME=other)
 
 
-def test_a_mapped_library_must_be_there(project):
-    library = project.write("libthing.so")
-    project.run("pass")
+@pytest.mark.parametrize("program", ["pass", "open('.triton/libthing.so', 'w').write('built')"])
+def test_a_mapped_library_must_be_there_whoever_made_it(project, program):
+    library = project.write(".triton/libthing.so")
+    project.run(program)
     project.collect(mapped=[library])
     assert project.change() is None
     library.unlink()

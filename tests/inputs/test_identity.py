@@ -200,7 +200,7 @@ class Model(Base):
 """
 WEB = """
 import pydantic
-from fastapi import Depends, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 from ray import serve
 
 app = FastAPI()
@@ -219,6 +219,23 @@ def user():
 @app.get("/14")
 def health():
     return 15
+
+router = APIRouter()
+
+@router.get("/extra")
+def extra():
+    return 31
+
+@app.middleware("http")
+async def stamp(request, call_next):
+    return 32
+
+@app.exception_handler(KeyError)
+def sorry(request, error):
+    return 33
+
+app.include_router(router, prefix="/34")
+app.state.limit = 35
 
 @serve.ingress(app)
 class Model:
@@ -290,7 +307,7 @@ def test_the_state_of_the_shared_random_generator_does_not_count():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_routes_models_and_serve_decorators_count():
-    numbers = ["11", "12", "13", "14", "15", "216", "17", "18"]
+    numbers = ["11", "12", "13", "14", "15", "216", "17", "18", "31", "32", "33", "34", "35"]
     sources = [WEB, *(WEB.replace(number, str(int(number) + 10)) for number in numbers)]
     assert len({key_of(describe_class(defined(source))) for source in sources}) == len(sources)
 

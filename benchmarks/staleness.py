@@ -1,0 +1,71 @@
+"""What the staleness check adds to a restore, for an engine that has loaded a transformers model.
+
+scripts/loopback.py .venv/bin/python benchmarks/staleness.py
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from ray_ckpt import Engine
+from ray_ckpt.engine.hosted import ClassWorkload
+from ray_ckpt.engine.state import State
+from ray_ckpt.snapshot.inputs import Inputs, check
+from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.store.repository import Repository
+
+
+class Model:
+    def __init__(self, name: str) -> None:
+        import transformers
+
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+
+def seconds_to_check(inputs: Inputs, launch: Launch) -> float:
+    began = time.perf_counter()
+    if change := check(inputs, launch):
+        raise SystemExit(f"An input changed during the benchmark: {change}")
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    options = parser.parse_args()
+    if (criu := Path(__file__).resolve().parent.parent / ".tools/criu/bin/criu").exists():
+        os.environ.setdefault("RAY_CKPT_CRIU", str(criu))
+
+    with tempfile.TemporaryDirectory() as top, closing(asyncio.new_event_loop()) as loop:
+        os.environ["RAY_CKPT_CACHE_DIR"] = f"{top}/first"
+        with Engine.start(Model, (options.model,), store=f"{top}/store") as engine:
+            if engine.info.origin != "captured":
+                raise SystemExit(f"No snapshot was made: {engine.info.reason}")
+        (manifest,) = Repository(f"{top}/store").manifests()
+        inputs, launch = State.of(manifest).inputs, ClassWorkload(Model, (), {}, loop).launch()
+        os.environ["RAY_CKPT_CACHE_DIR"] = f"{top}/second"
+        results = {
+            "paths": len(inputs.files.kinds),
+            "bytes_in_manifest": len(msgspec.msgpack.encode(inputs)),
+            "first_check_seconds": seconds_to_check(inputs, launch),  # from the page cache
+            "later_check_seconds": statistics.median(
+                seconds_to_check(inputs, launch) for _ in range(21)
+            ),
+        }
+    print(json.dumps(results, indent=2))
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
