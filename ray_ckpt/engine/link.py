@@ -15,8 +15,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from ray_ckpt.engine.failures import load_error, pack_error
 from ray_ckpt.engine.frames import Frames
-from ray_ckpt.engine.wire import Codec, Packed, load_error
+from ray_ckpt.engine.wire import Codec, Packed
 from ray_ckpt.errors import EngineDied
 
 Handler = Callable[..., Awaitable[Any]]  # takes the Call, then the request's arguments
@@ -205,7 +206,7 @@ class Link:
         except BaseException as error:
             if call._ended:
                 return
-            kind, answer = _ERROR, self.codec.pack_error(error)
+            kind, answer = _ERROR, pack_error(self.codec, error)
         if not call._ended:
             self._frames.write(kind, call._number, answer)
             call._task = None

@@ -1,4 +1,4 @@
-"""Values and exceptions as they cross between the owner and the engine."""
+"""Values as they cross between the owner and the engine."""
 
 from __future__ import annotations
 
@@ -45,10 +45,6 @@ class Unopened:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(pickle.loads, buffers=self._buffers), (self._data,)
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that was raised in the other process."""
 
 
 class _ByValue(Exception):
@@ -120,27 +116,6 @@ class Codec:
                 module._DYNAMIC_CLASS_TRACKER_BY_ID[class_id] = cls
                 module._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = class_id
 
-    def pack_error(self, error: BaseException) -> Packed:
-        """Never fails: what cannot be pickled arrives as a RuntimeError with the same text."""
-        import traceback
-
-        text = "".join(traceback.format_exception(error))
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit):
-            error = RuntimeError(summary)  # the other process was not asked to end
-        forms = []
-        for form in (error, _Parts(error, vars(error)), _Parts(error, {})):
-            try:
-                packed = self.pack(form)
-                copy = packed.load()
-                # An __init__ that formats its arguments would format them a second time.
-                if form is not error or str(copy) == str(error):
-                    forms.append((b"".join(packed.chunks), [bytes(b) for b in packed.buffers]))
-                    break
-            except Exception:
-                continue
-        return self.pack((forms, summary, text))
-
     def _pack(self, value: Any, reducer: Callable[[Any], Any] | None) -> tuple[Packed, list[Any]]:
         if self._try_by_name and reducer is None:
             sink = _Sink()
@@ -157,35 +132,6 @@ class Codec:
         pickler.dump(value)
         plain = all(str(o.__module__).partition(".")[0] in ("builtins", "numpy") for o in seen)
         return Packed(sink.chunks, sink.buffers, plain), seen
-
-
-def load_error(packed: Packed) -> BaseException:
-    forms, summary, text = packed.load()
-    error: BaseException = RuntimeError(summary)
-    for data, buffers in forms:
-        try:
-            error = pickle.loads(data, buffers=buffers)
-        except Exception as problem:
-            error.add_note(f"Its type cannot be loaded in this process: {problem!r}")
-    error.__cause__ = RemoteTraceback(f"\n{text.rstrip()}")
-    return error
-
-
-class _Parts:
-    """Pickles as an exception that is put together without calling its `__init__`."""
-
-    def __init__(self, error: BaseException, state: dict[str, Any]) -> None:
-        self._parts = (type(error), error.args, state)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, self._parts
-
-
-def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: Any) -> BaseException:
-    error = cls.__new__(cls)
-    error.args = args
-    vars(error).update(state)
-    return error
 
 
 def _watching(base: Any) -> Any:

@@ -126,7 +126,10 @@ class _Live:
         packed, class_ids = internals.codec().define(self._cls, _reduce_to_wrapped)
         described: dict[str, str] | str
         try:
-            described = identity.describe_class(self._cls)
+            if _is_imported(self._cls):  # its file is among the inputs that the engine records
+                described = {"class": f"{self._cls.__module__}.{self._cls.__qualname__}"}
+            else:
+                described = identity.describe_class(self._cls)
         except NotCapturable as error:
             described = str(error)
         return Blueprint(
@@ -142,6 +145,9 @@ class _Live:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _same, (self.freeze(),)
+
+    def __ray_ckpt_identity__(self) -> type:
+        return self._cls  # a method may name its own class, which is the stand-in
 
 
 class StandInType(abc.ABCMeta):
@@ -193,6 +199,13 @@ def blueprint_of(cls: Any) -> Blueprint:
     return blueprint
 
 
+def with_options(cls: Any, changes: Mapping[str, Any]) -> Any:
+    """Anything but a stand-in comes back as it is."""
+    if not isinstance(cls, StandInType):
+        return cls
+    return _decorate(msgspec.structs.replace(vars(cls)["_blueprint"].options, **changes), cls)
+
+
 def _live_class(cls: type) -> type | None:
     blueprint = vars(cls).get("_blueprint")
     return blueprint.load() if isinstance(blueprint, _Live) else None
@@ -202,17 +215,21 @@ def _reduce_to_wrapped(obj: Any) -> Any:
     """Pickle what undecorated code would: no stand-ins, and an importable class by its name."""
     if not isinstance(obj, type):
         return NotImplemented
+    wrapped = StandInType.unwrap(obj)
+    if _is_imported(wrapped):
+        return _import_wrapped, (wrapped.__module__, wrapped.__qualname__)
+    return NotImplemented if wrapped is obj else (_same, (wrapped,))
+
+
+def _is_imported(cls: type) -> bool:
+    """Whether the engine can import the class, whose name its stand-in has taken."""
     from ray_ckpt.serve import internals
 
-    module, name = obj.__module__, obj.__qualname__
-    named = functools.reduce(
-        lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(module)
-    )
-    wrapped = StandInType.unwrap(obj)
-    importable = isinstance(named, StandInType) and _live_class(named) is wrapped
-    if importable and not internals.pickled_by_value(module):
-        return _import_wrapped, (module, name)
-    return NotImplemented if wrapped is obj else (_same, (wrapped,))
+    named: Any = sys.modules.get(cls.__module__)
+    for part in cls.__qualname__.split("."):
+        named = getattr(named, part, None)
+    stands_in = isinstance(named, StandInType) and _live_class(named) is cls
+    return stands_in and not internals.pickled_by_value(cls.__module__)
 
 
 def _import_wrapped(module: str, name: str) -> Any:

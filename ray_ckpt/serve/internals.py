@@ -304,3 +304,37 @@ def is_response(value: object) -> bool:
 async def result_of(response: Any) -> Any:
     """What the router gave for this response."""
     return await response._fetch_future_result_async()
+
+
+# In the commands that take an application.
+
+
+def start_cluster(**settings: Any) -> None:
+    no_idle_workers = {"prestart_worker_first_driver": False, "enable_worker_prestart": False}
+    ray.init(address="local", include_dashboard=False, _system_config=no_idle_workers, **settings)
+
+
+def import_application(import_path: str, args: dict[str, Any], name: str) -> list[Any]:
+    """Its deployments, each after those that it calls, with handles among their arguments."""
+    module, _, attribute = import_path.rpartition(":" if ":" in import_path else ".")
+    make = _find("ray.serve._private.api:call_user_app_builder_with_args_if_necessary")
+    application = make(_find(f"{module}:{attribute}"), args)
+    return list(_find("ray.serve._private.build_app:build_app")(application, name=name).deployments)
+
+
+def with_arguments(deployment: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return deployment.options(_init_args=args, _init_kwargs=kwargs)
+
+
+def deploy(name: str, ingress: str, deployments: list[Any]) -> Any:
+    """Run deployments that have their handles already, and return a handle to one."""
+    built = _find("ray.serve._private.build_app:BuiltApplication")(
+        name=name,
+        route_prefix=None,
+        logging_config=None,
+        ingress_deployment_name=ingress,
+        deployments=deployments,
+        deployment_handles={},
+        external_scaler_enabled=False,
+    )
+    return _get("client")().deploy_applications([built])[0]

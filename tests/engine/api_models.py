@@ -76,7 +76,7 @@ class Model(CheckpointMixin):
             "exit": SystemExit(3),
             "stop": StopIteration(),
         }
-        raise errors[kind]
+        raise errors[kind] from KeyError("deeper")
 
     def unpicklable(self):
         return threading.Lock()

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -72,7 +73,9 @@ def test_exceptions_keep_their_type_and_traceback(engine):
     with pytest.raises(Refusal, match=r"^model says 7$") as caught:
         engine.call("throw", "custom")
     assert caught.value.code == 7
-    assert "raise errors[kind]" in str(caught.value.__cause__)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "in throw\n    raise errors[kind] from" in shown
+    assert repr(caught.value.__cause__) == "KeyError('deeper')"
     with pytest.raises(FileNotFoundError) as caught:
         engine.call("throw", "missing file")
     assert caught.value.filename == "weights.bin"

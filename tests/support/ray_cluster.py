@@ -6,6 +6,7 @@ import os
 import socket
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,17 @@ class Cluster:
     grpc_address: str
     metrics_url: str
     logs: Path
+
+    def metrics(self):
+        """The lines that Prometheus would scrape."""
+        from ray._private.authentication import http_token_authentication as tokens
+
+        # Newer releases of Ray make a token for a local cluster, and ask for it here.
+        request = urllib.request.Request(
+            self.metrics_url, headers=tokens.get_auth_headers_if_auth_enabled({})
+        )
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            return reply.read().decode().splitlines()
 
     def replica_log(self, replica_id):
         return "".join(path.read_text() for path in self.logs.glob(f"serve/*{replica_id}*.log"))
@@ -34,7 +46,7 @@ def eventually(probe, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := probe()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 
@@ -80,7 +92,7 @@ def cluster(folder, *, http=True, grpc_servicers=(), env=None, **init):
                     "metrics_report_interval_ms": 1000,
                     "prestart_worker_first_driver": False,
                 },
-                **{"num_cpus": 16, **init},
+                **{"num_cpus": 16, "log_to_driver": False, **init},
             )
         stack.callback(ray.shutdown)
         stack.callback(serve.shutdown)

@@ -80,7 +80,7 @@ class Metrics:
             held.append((spec, value, dict(tags)))
 
     def _current(self, tags: dict[str, str]) -> dict[str, str]:
-        """ray.serve.metrics names the replica when a metric is made, which may be before capture."""
+        """A Serve metric names the replica that made it, which may be the captured one."""
         if tags.get("replica") not in self._replica.tags:
             return tags
         context = self._replica.context

@@ -1,0 +1,93 @@
+"""The examples and the documentation's code, as users run them."""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+
+import httpx
+import numpy
+import pytest
+import yaml
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from ray_ckpt.serve.shell import PUBLISHED
+from tests.support import ray_cluster
+from tests.support.ray_cluster import PROJECT
+
+
+def code_in(page):
+    return "\n".join(
+        re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / page).read_text(), re.S)
+    )
+
+
+def run(*argv):
+    done = subprocess.run([sys.executable, *argv], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_engine_page(tmp_path):
+    (tmp_path / "page.py").write_text(code_in("engine.md"))
+    assert run(tmp_path / "page.py").splitlines()[0] == "captured 144"
+    assert run(tmp_path / "page.py").splitlines()[0] == "restored 144"
+
+
+def test_the_kuberay_manifest_holds_a_valid_serve_config():
+    manifest = yaml.safe_load((PROJECT / "examples/kuberay/rayservice.yaml").read_text())
+    config = ServeDeploySchema(**yaml.safe_load(manifest["spec"]["serveConfigV2"]))
+    assert config.applications[0].deployments[0].name == "Chat"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_scaling_up_and_down_with_a_killed_engine_loses_only_its_requests():
+    script = PROJECT / "benchmarks/serve_overhead.py"
+    scaling = json.loads(run(script, "--calls", "5", "--seconds", "0.1", "--json"))["scaling"]
+    assert scaling["origins"] == ["restored"] * 4
+    assert scaling["lost_outside_the_kill"] == 0
+    assert scaling["lost"] <= scaling["in_flight_at_most"] < scaling["answered"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+class TestUnderServe:
+    @pytest.fixture(scope="class")
+    def url(self, tmp_path_factory):
+        with ray_cluster.cluster(tmp_path_factory.mktemp("examples")) as cluster:
+            yield cluster.url
+
+    @staticmethod
+    def deploy(*names):
+        apps = {name: importlib.import_module(f"examples.{name}").app for name in names}
+        return ray_cluster.deploy(*(serve.RunTarget(app, n, f"/{n}") for n, app in apps.items()))
+
+    def test_the_serve_page_in_a_scripts_main(self, url):
+        namespace = {"__name__": "__main__"}
+        exec(code_in("ray-serve.md"), namespace)
+        for name, origin in [("one", "captured"), ("two", "restored")]:
+            ray_cluster.deploy(serve.RunTarget(namespace["app"], name, f"/{name}"))
+            reply = httpx.get(f"{url}/{name}?n=12", timeout=120).json()
+            assert reply == {"square": 144, "origin": origin}
+            serve.delete(name, _blocking=False)
+
+    def test_the_models(self, url):
+        def post(path, **body):
+            return httpx.post(f"{url}/{path}", json=body, timeout=300).raise_for_status()
+
+        for handle in self.deploy("embeddings", "pipeline"):
+            info = getattr(handle, PUBLISHED).remote().result()
+            assert info["origin"] == "captured", info["reason"]
+        texts = ("A cat", "A kitten", "Tax law")
+        cat, kitten, law = (numpy.array(post("embeddings/embed", text=t).json()) for t in texts)
+        assert cat @ kitten > 0.5 > cat @ law
+        reply = post("pipeline", question="How tall is the tower?").json()
+        assert "330" in reply["passage"]
+
+        (chat,) = self.deploy("llm")
+        assert chat.origin.remote().result() == "restored"
+        prompt = f"{reply['passage']}\nHow tall is the tower?"
+        assert post("llm", prompt=prompt, max_tokens=16).text == reply["answer"] != ""

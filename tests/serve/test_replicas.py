@@ -1,0 +1,169 @@
+"""Replicas in less usual circumstances."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+import ray
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from ray_ckpt import CheckpointMixin, checkpointable
+from tests.support import ray_cluster
+from tests.support.ray_cluster import eventually
+
+pytestmark = pytest.mark.slow
+QUICK = {"graceful_shutdown_wait_loop_s": 0.1, "max_constructor_retry_count": 1}
+
+
+class Probe(CheckpointMixin):
+    def __init__(self, label):
+        self.token, self.config = os.urandom(8).hex(), None
+        if label == "shard":
+            self.shard = serve.get_replica_context().rank
+        if label == "broken":
+            raise ValueError("no weights here")
+
+    def reconfigure(self, config):
+        self.config = config
+
+    def __call__(self):
+        return {
+            "info": self.checkpoint_info,
+            "token": self.token,
+            "config": self.config,
+            "gpus": (os.environ.get("CUDA_VISIBLE_DEVICES"), ray.get_gpu_ids()),
+            "in engine": "ray_ckpt.engine.worker" in sys.modules,
+            "replica": serve.get_replica_context().replica_tag,
+        }
+
+    def crash(self):
+        os._exit(3)
+
+
+def build(args):
+    return serve.deployment(checkpointable(Probe), **QUICK).bind(args["label"])
+
+
+class Forgetful:
+    """Loading this argument in a replica turns its Ray into one that lacks a private name."""
+
+    def __reduce__(self):
+        return forget, ()
+
+
+def forget():
+    if os.environ.pop("FORGETFUL", None):
+        del serve.handle._DeploymentResponseBase._fetch_future_result_async
+    return Forgetful()
+
+
+def target(label, name=None, mode=None, **options):
+    deployment = serve.deployment(checkpointable(mode=mode)(Probe), **QUICK, **options)
+    return serve.RunTarget(deployment.bind(label), name or label, route_prefix=None)
+
+
+def in_env(**runtime_env):
+    return {"ray_actor_options": {"runtime_env": runtime_env}}
+
+
+def ask(name):
+    return serve.get_app_handle(name).remote().result(timeout_s=120)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with ray_cluster.cluster(tmp_path_factory.mktemp("replicas"), http=False, num_gpus=1) as it:
+        yield it
+
+
+@pytest.fixture(autouse=True)
+def no_applications_left(cluster):
+    yield
+    for name in serve.status().applications:
+        serve.delete(name, _blocking=False)
+
+
+def test_whatever_prevents_a_snapshot_it_serves_and_says_why(cluster):
+    ray_cluster.deploy(
+        target("no-criu", **in_env(env_vars={"RAY_CKPT_CRIU": "/absent/criu"})),
+        target("shard"),
+        target(object(), "no-encoding"),
+        target(Forgetful(), "old-ray", **in_env(env_vars={"FORGETFUL": "1"})),
+    )
+    for name, reason in {
+        "no-criu": "/absent/criu",
+        "shard": "reads the replica's rank",
+        "no-encoding": "no canonical encoding",
+        "old-ray": "lacks ray.serve.handle._DeploymentResponseBase._fetch_future_result_async",
+    }.items():
+        seen = ask(name)
+        assert (seen["info"].origin, seen["in engine"]) == ("cold", name != "old-ray")
+        assert reason in seen["info"].reason
+        assert reason in cluster.replica_log(seen["replica"])
+
+
+def test_a_failed_start_gives_its_reason():
+    with pytest.raises(RuntimeError, match=r'(?s)raise ValueError\("no weights here"\)'):
+        ray_cluster.deploy(target("broken"))
+    with pytest.raises(RuntimeError, match=r'(?s)Cannot restore Probe, and the mode is "require"'):
+        ray_cluster.deploy(target("never built", "required", mode="require"))
+
+
+def test_a_config_file_scales_and_reconfigures_on_fractions_of_a_gpu():
+    def apply(replicas, config):
+        deployment = {"name": "Probe", "num_replicas": replicas, "user_config": config}
+        deployment["ray_actor_options"] = {"num_gpus": 0.5}
+        application = {"name": "config", "import_path": f"{__name__}:build", "route_prefix": None}
+        application |= {"args": {"label": "config"}, "deployments": [deployment]}
+        # What `serve deploy` does, by way of the dashboard.
+        serve.context._get_global_client().deploy_apps(
+            ServeDeploySchema(applications=[application]), _blocking=True
+        )
+
+    def two_answers():
+        seen = {(it := ask("config"))["replica"]: it for _ in range(20)}
+        return len(seen) == 2 and all(it["config"] == {"n": 2} for it in seen.values()) and seen
+
+    apply(1, {"n": 1})
+    first = ask("config")
+    assert (first["info"].origin, first["config"]) == ("captured", {"n": 1}), first["info"].reason
+    apply(2, {"n": 2})
+    seen = eventually(two_answers)
+    assert seen.pop(first["replica"])["info"].origin == "captured"
+    (second,) = seen.values()
+    assert (second["info"].origin, second["token"]) == ("restored", first["token"])
+    assert second["gpus"][0] == str(second["gpus"][1][0]) == "0"
+
+
+def engine_of(name):
+    controller = serve.context._get_global_client()._controller
+    details = ray.get(controller.get_serve_instance_details.remote())["applications"][name]
+    (replica,) = [
+        it for it in details["deployments"]["Probe"]["replicas"] if it["state"] == "RUNNING"
+    ]
+    return next(
+        process
+        for process in psutil.Process(replica["pid"]).children(recursive=True)
+        if "ray_ckpt.engine.worker" in " ".join(process.cmdline())
+    )
+
+
+def test_a_dead_or_stuck_engine_is_replaced_and_its_callers_get_an_error(cluster):
+    limits = {"health_check_period_s": 0.2, "health_check_timeout_s": 3}
+    (handle,) = ray_cluster.deploy(target("mortal", **limits, graceful_shutdown_timeout_s=1))
+    first = ask("mortal")
+    with pytest.raises(ray.exceptions.ActorDiedError):
+        handle.crash.remote().result(timeout_s=120)
+    assert "exited with status 3" in cluster.replica_log(first["replica"])
+    second = ask("mortal")
+    assert (second["info"].origin, second["token"]) == ("restored", first["token"])
+
+    engine = engine_of("mortal")
+    engine.send_signal(signal.SIGSTOP)
+    with pytest.raises(ray.exceptions.ActorDiedError):
+        ask("mortal")
+    assert ask("mortal")["replica"] != second["replica"]
+    eventually(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
