@@ -1,6 +1,7 @@
 """Decides which of the paths in a log are inputs, and takes their digests."""
 
 import os
+import stat
 import time
 from collections.abc import Iterator
 
@@ -51,9 +52,13 @@ class Survey:
         log = self._log
         # Mapped files may have been opened by the dynamic linker, which the log does not see.
         mapped = set(map(self._launch.inside, mapped))
+        opened = (
+            e for history in log.paths.values() for e in history.of(events.RAN, events.LOADED)
+        )
+        known = {(event.inode, event.changed) for event in opened}  # perhaps through a link
         for path in loaded | mapped:
             if path.startswith("/") and not log.paths[path].of(*_READS):
-                self._add_loaded(path)
+                self._add_loaded(path, set() if path in mapped else known)
         self._add_searches()
         found: list[Entry] = []
         files: list[tuple[str, Kind, list[Event]]] = []
@@ -186,20 +191,17 @@ class Survey:
         except OSError:
             return False
 
-    def _add_loaded(self, path: str) -> None:
+    def _add_loaded(self, path: str, known: set[tuple[int, int]]) -> None:
+        info = _stat(self._launch.outside(path))
         if path.endswith(" (deleted)"):
             path = path.removesuffix(" (deleted)")
             unknown = not self._log.paths[path].of(*_READS) and not self._is_made(path)
             if unknown and places.is_library(path) and not self._is_ignored(path):
                 raise _changed(path)
-        elif (info := _stat(self._launch.outside(path))) and os.path.isfile(
-            self._launch.outside(path)
-        ):
-            stamp = (info.st_ino, info.st_size, info.st_ctime_ns)
+        elif info and stat.S_ISREG(info.st_mode) and (info.st_ino, info.st_ctime_ns) not in known:
+            stamp = (REGULAR, info.st_ino, info.st_size, info.st_ctime_ns)
             history = self._log.paths[path]
-            history.events.append(
-                Event(events.LOADED, REGULAR, *stamp, 0, time.time_ns(), "", path, "")
-            )
+            history.events.append(Event(events.LOADED, *stamp, 0, time.time_ns(), "", path, ""))
             history.spellings.add(path)
 
     def _add_searches(self) -> None:

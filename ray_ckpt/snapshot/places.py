@@ -51,12 +51,19 @@ def is_library(path: str) -> bool:
 
 def is_installed(path: str, launch: Launch) -> bool:
     """Whether another node with the same software has this file, unlike data and caches."""
-    if _SYSTEM.match(path) or (path.startswith(("/usr/", "/opt/")) and is_library(path)):
-        return True
     prefixes = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(launch.argv[0]))}
     folders = [f"{prefix}/{part}" for prefix in prefixes for part in ("bin", "lib", "lib64")]
     folders += [PACKAGE, ROOTS_DIR, *launch.roots.values()]
-    return path.startswith(tuple(f"{folder}/" for folder in folders))
+    vendored = path.startswith(("/usr/", "/opt/")) and is_library(path)
+    if vendored:  # unless it is where libraries are looked for, it may be a compiler's output
+        lists = (launch.env.get(name, "") for name in ("PYTHONPATH", "LD_LIBRARY_PATH"))
+        entries = [*launch.sys_path, *":".join(lists).split(":")]
+        folders += [entry.rstrip("/") for entry in entries if entry.strip("/")]
+    return bool(
+        _SYSTEM.match(path)
+        or (vendored and re.search(r"/lib(64)?/", path))
+        or path.startswith(tuple(f"{folder}/" for folder in folders))
+    ) and not Noise(launch)(os.path.normpath(path))
 
 
 def homes(launch: Launch) -> dict[str, str]:
@@ -92,7 +99,7 @@ class Noise:
         folders += [f"{known['hugging face']}/{name}" for name in ("xet", "modules")]
         # A cache that is set to a folder as wide as these would hide real inputs.
         wide = [*known.values(), "/tmp"]
-        folders = [os.path.normpath(folder) for folder in folders]
+        folders = [*map(os.path.normpath, folders), *map(os.path.realpath, folders)]
         self._caches = tuple(
             f"{folder}/"
             for folder in folders

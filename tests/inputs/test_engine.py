@@ -83,6 +83,26 @@ def test_a_file_that_changes_during_initialisation_is_captured_on_the_next_start
     assert script.capture("value") == "two"
 
 
+@pytest.mark.parametrize("warm", [False, True], ids=["compiled now", "compiled before"])
+def test_a_library_from_a_compile_cache_travels_in_the_snapshot(warm, tmp_path, monkeypatch):
+    cache = tmp_path / "site-packages/kernels"  # a place that looks like installed software
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+    script = Script("""
+        import ctypes, subprocess
+        path = os.environ['TRITON_CACHE_DIR'] + '/abc/cuda_utils.so'
+        if not os.path.exists(path):
+            os.makedirs(os.path.dirname(path))
+            source = b'int answer() { return 42; }'
+            subprocess.run(['cc', '-shared', '-xc', '-', '-o', path], input=source, check=True)
+        library = ctypes.CDLL(path)
+    """)
+    if warm:
+        script.start(mode="off").close()
+    script.capture()
+    shutil.rmtree(cache)
+    assert script.restore("library.answer()") == 42
+
+
 def test_depends_on_pins_what_cannot_be_seen(folder):
     (folder / "revision").write_text("one")
     script = Script("", depends_on=folder / "revision")

@@ -280,7 +280,12 @@ def test_equal_starts_have_equal_digests(project):
         ("/usr/src/app/model.safetensors", False),
         ("/root/.triton/cache/abc/launcher.so", False),
         ("/dev/shm/tmp/x", False),
+        ("/opt/site/package/_native.so", True),
+        ("/opt/site/kernels/abc/cuda_utils.so", False),
+        ("/opt/unknown-cache/abc/cuda_utils.so", False),
+        (f"{ROOTS_DIR}/working_dir/.triton/cache/abc/cuda_utils.so", False),
     ],
 )
 def test_installed_software_is_told_from_data(project, path, installed):
-    assert is_installed(path, project.launch()) is installed
+    launch = project.launch(modules=["/opt/site"], TRITON_CACHE_DIR="/opt/site/kernels")
+    assert is_installed(path, launch) is installed
