@@ -23,6 +23,8 @@ from ray_ckpt.gpu.transfer import Pool
 
 _BATCH = 32  # descriptors in one message
 _FILES = 8192
+# So few cross the link before CRIU and the driver are done, and those need the cores more.
+_FEW_BLOBS = 100
 
 
 class _Loader:
@@ -79,6 +81,9 @@ class _Loader:
         for pid, regions in processes.items():
             self._fillings[pid] = [Filling(r, *self._open(r["uuid"], len(gpus))) for r in regions]
             self._by_blob |= {name: one for one in self._fillings[pid] for name in one.blobs}
+        if len(self._by_blob) <= _FEW_BLOBS:
+            for _, pool in self._gpus.values():
+                pool.give_way()
 
     def _fill(self, kernel: bytes) -> None:
         fillings = [filling for some in self._fillings.values() for filling in some]

@@ -93,6 +93,13 @@ class Pool:
             self._threads[-1].daemon = True
             self._threads[-1].start()
 
+    def give_way(self) -> None:
+        """Let other work have the cores first."""
+        for thread in self._threads:
+            with suppress(OSError):
+                lane = thread.native_id or 0
+                os.setpriority(os.PRIO_PROCESS, lane, os.getpriority(os.PRIO_PROCESS, lane) + 8)
+
     def submit(self, job: Callable[[Lane], None]) -> None:
         self._jobs.put(job)
 

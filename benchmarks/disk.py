@@ -1,0 +1,88 @@
+"""A restore from a snapshot on disk that is not in the page cache, against the disk's own rate.
+
+    scripts/loopback.py .venv/bin/python benchmarks/disk.py --folder /mnt/nvme --json disk.json
+
+The disk's rate is the best of plain direct reads of the same files, by 4, 16 and 32 threads.
+"""
+
+import argparse
+import json
+import mmap
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from ray_ckpt.bench.measure import LOADING, Gpu, describe_host, median_phases
+from ray_ckpt.bench.trial import Setup, Trial
+
+BLOCK = 4 << 20
+
+
+def evict(store: Path) -> None:
+    for path in filter(Path.is_file, store.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_directly(path: Path) -> int:
+    with mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE) as buffer:
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+            return sum(iter(lambda: file.readinto(buffer), 0))
+
+
+def direct_rate(paths: list[Path], threads: int) -> float:
+    began = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(read_directly, paths)) / (time.perf_counter() - began)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", required=True, help="on the disk to measure")
+    parser.add_argument("--gb", type=float, default=12, help="size of the weights")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--model", default="ray_ckpt.bench.model:Weights")
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    args = parser.parse_args()
+
+    gpu, trials = Gpu(), []
+    with tempfile.TemporaryDirectory(dir=args.folder) as name:
+        store, setup = Path(name), Setup(args.model, int(args.gb * 1e9), os.path.abspath(name))
+        with closing(Trial(setup, "auto")) as captured:
+            pass
+        blobs = sorted(store.rglob("device-*"))
+        on_gpu, size = (sum(p.stat().st_size for p in some) for some in (blobs, store.rglob("*")))
+        evict(store)
+        disk = max(direct_rate(blobs, threads) for threads in (4, 16, 32))
+        for _ in range(args.runs):
+            gpu.used()
+            evict(store)
+            with closing(Trial(setup, "require")) as trial:
+                trials.append(trial)
+            if trial.result != captured.result:
+                raise SystemExit("The result changed.")
+    phases = median_phases(trial.phases for trial in trials)
+    seconds = statistics.median(trial.seconds for trial in trials)
+    results = {
+        "host": describe_host(),
+        "snapshot": size,
+        "seconds": seconds,
+        "disk_rate": disk,
+        "share_of_disk_from_command": size / seconds / disk,
+        # The process image is read from the same disk meanwhile.
+        "share_of_disk_while_loading": on_gpu / sum(phases[name] for name in LOADING) / disk,
+        "phases": phases,
+    }
+    print(json.dumps(results, indent=1))
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,187 @@
+"""A 16 GB transformers model with a CUDA graph under Ray Serve.
+
+    scripts/loopback.py .venv/bin/python benchmarks/serve_gpu.py --folder /dev/shm --json serve.json
+
+  scale  one replica captures; then one more is restored, then two at once. All must give the
+         same logits. The four share the GPU.
+  zero   from no replica, request to response: an empty deployment, the model with
+         @checkpointable, and the same class undecorated.
+
+Without a GPU, pass --shape tiny.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gpu_deployments
+import ray
+from gpu_deployments import Empty, Llama
+from ray import serve
+
+from ray_ckpt import checkpointable
+from ray_ckpt.bench.measure import Gpu, describe_host
+from ray_ckpt.gpu import host
+
+HERE = Path(__file__).resolve().parent
+Answer = dict[str, Any]
+
+
+def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SystemExit(f"Nothing after {seconds:g} s. {serve.status()}")
+        time.sleep(0.02)
+
+
+def replicas(name: str) -> dict[str, int]:
+    (deployment,) = serve.status().applications[name].deployments.values()
+    return {str(getattr(k, "value", k)): n for k, n in deployment.replica_states.items() if n}
+
+
+class Benchmark:
+    def __init__(self, weights: str, runs: int) -> None:
+        self.weights, self.runs = weights, runs
+        self.gpu = Gpu() if host.facts(os.environ) else None
+        self.actor = {"num_gpus": 0.25 if self.gpu else 0}
+        self.first: Answer | None = None
+
+    def deploy(self, name: str, target: type, **options: Any) -> Any:
+        deployment: Any = serve.deployment(ray_actor_options=self.actor, **options)(target)
+        application = deployment.bind(*([] if target is Empty else [self.weights]))
+        by_hand = "num_replicas" in options
+        return serve.run(application, name=name, route_prefix=None, external_scaler_enabled=by_hand)
+
+    def check(self, answer: Answer) -> None:
+        if self.first is None:
+            self.first = answer
+            print(f"first replica: {answer}", flush=True)
+        origin = "captured" if answer["replica"] == self.first["replica"] else "restored"
+        same = all(answer[part] == self.first[part] for part in ("logits", "drawn"))
+        if answer["origin"] != origin or not same or not answer["spread"] > 0.01:
+            raise SystemExit(f"WRONG: expected a {origin} copy of {self.first}, and got {answer}")
+
+    def scale(self) -> dict[str, Any]:
+        from ray.serve.context import _get_global_client
+
+        # serve.run with another count would replace the replicas that are running.
+        handle = self.deploy("scale", checkpointable(Llama), num_replicas=1)
+        answers, results = dict[str, Answer](), {}
+
+        def heard_from(count: int) -> bool:
+            answer = handle.remote().result()
+            self.check(answer)
+            answers[answer["replica"]] = answer
+            return len(answers) == count
+
+        heard_from(1)
+        client: Any = _get_global_client()
+        for before, count in ((1, 2), (2, 4)):
+            began = time.perf_counter()
+            ray.get(
+                client._controller.update_deployment_replicas.remote(handle.deployment_id, count)
+            )
+            wait_for(lambda: heard_from(count))  # noqa: B023
+            new = [answer["timings"] for answer in list(answers.values())[before:]]
+            results[f"{before} to {count}"] = {"seconds": time.perf_counter() - began, "new": new}
+            print(
+                f"{before} to {count}, identical logits:",
+                results[f"{before} to {count}"],
+                flush=True,
+            )
+        serve.delete("scale")
+        return results
+
+    def zero(self) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for name, target, runs in (
+            ("empty", Empty, self.runs),
+            ("checkpointable", checkpointable(Llama), self.runs),
+            ("undecorated", Llama, 1),
+        ):
+            results[name] = self.from_zero(name, target, runs)
+        ours, rays = results["checkpointable"]["seconds"], results["empty"]["seconds"]
+        print(f"beyond Ray's own time: {ours - rays:.2f} s", flush=True)
+        return results | {"beyond_ray": ours - rays}
+
+    def from_zero(self, name: str, target: type, runs: int) -> dict[str, Any]:
+        scaling = {
+            "min_replicas": 0,
+            "initial_replicas": 0,
+            "max_replicas": 1,
+            "upscale_delay_s": 0,
+            "downscale_delay_s": 1,
+            "metrics_interval_s": 0.1,
+            "look_back_period_s": 0.5,
+        }
+        handle = self.deploy(
+            name, target, autoscaling_config=scaling, graceful_shutdown_wait_loop_s=0.1
+        )
+        each: list[float] = []
+        while len(each) < runs:
+            wait_for(lambda: not replicas(name))
+            time.sleep(1)
+            if self.gpu:
+                self.gpu.used()
+            began = time.perf_counter()
+            answer = handle.remote().result(timeout_s=300)
+            seconds = time.perf_counter() - began
+            print(f"{name}: {seconds:.2f} s {answer.get('timings') or ''}", flush=True)
+            if name == "checkpointable":
+                self.check(answer)
+            elif answer and self.first and answer["logits"] != self.first["logits"]:
+                raise SystemExit("WRONG: a restored replica's logits are not a normal start's.")
+            if answer.get("origin") != "captured":
+                each.append(seconds)
+        serve.delete(name)
+        return {"seconds": statistics.median(each), "each": each, "timings": answer.get("timings")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", default=["scale", "zero"])
+    parser.add_argument("--folder", help="for the weights and the snapshot; in RAM, 35 GB")
+    parser.add_argument("--shape", choices=gpu_deployments.SHAPES, default="8b")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    args = parser.parse_args()
+    if not os.environ.get("LOOPBACK_ONLY") or not set(args.steps) <= {"scale", "zero"}:
+        parser.error("Run it through scripts/loopback.py. The steps are scale and zero.")
+
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        weights = os.path.join(folder, "weights")
+        subprocess.run([sys.executable, gpu_deployments.__file__, args.shape, weights], check=True)
+        size = sum(path.stat().st_size for path in Path(weights).iterdir())
+        results: dict[str, Any] = {"host": describe_host(), "weights": size}
+        print(results, flush=True)
+        os.environ |= {
+            "RAY_CKPT_STORE": os.path.join(folder, "store"),
+            "RAY_CKPT_CACHE_DIR": os.path.join(folder, "cache"),
+            "PYTHONPATH": ":".join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
+        }
+        benchmark = Benchmark(weights, args.runs)
+        ray.init(address="local", include_dashboard=False, num_cpus=8, object_store_memory=1 << 28)
+        try:
+            serve.start(proxy_location="Disabled")
+            for step in args.steps:
+                results[step] = getattr(benchmark, step)()
+                if args.json:
+                    args.json.write_text(json.dumps(results, indent=1))
+        finally:
+            serve.shutdown()
+            ray.shutdown()
+    if benchmark.gpu:
+        print(f"GPU memory after shutdown: {benchmark.gpu.used() >> 20} MiB")
+
+
+if __name__ == "__main__":
+    main()

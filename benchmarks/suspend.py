@@ -1,0 +1,98 @@
+"""Suspend and resume in place, three ways: the driver alone, under `ray-ckpt run`, and Engine.
+
+    scripts/loopback.py .venv/bin/python benchmarks/suspend.py --json suspend.json
+
+Each time is that of the call, without the start of a command. The first of the cycles is not
+counted, so `ray-ckpt run` has its staging buffer already; it is reported beside the medians.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ray_ckpt import Engine
+from ray_ckpt.bench import bare
+from ray_ckpt.bench.measure import Gpu, default_folder, describe_host
+from ray_ckpt.gpu.foreign import Program, run_environment
+from ray_ckpt.store.room import ram_headroom
+
+Step = Callable[[], object]
+
+
+def cycle(suspend: Step, resume: Step, infer: Step, gpu: Gpu, runs: int) -> dict[str, Any]:
+    expected, cycles = infer(), []
+    for _ in range(1 + runs):
+        away, left = seconds(suspend), gpu.used()
+        cycles.append((away, seconds(resume)))
+        if infer() != expected:
+            raise SystemExit("The result changed.")
+        gpu.used()  # until the loader has ended
+    return {
+        "suspend": statistics.median(away for away, _ in cycles[1:]),
+        "resume": statistics.median(back for _, back in cycles[1:]),
+        "both": statistics.median(map(sum, cycles[1:])),
+        "first_cycle": sum(cycles[0]),
+        "gpu_memory_while_suspended": left,
+    }
+
+
+def seconds(step: Step) -> float:
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
+
+
+def by_pid(args: argparse.Namespace, env: Mapping[str, str], gpu: Gpu) -> dict[str, Any]:
+    with bare.started(args.model, args.size, [], env) as tree:
+        program, needs = Program(tree.main.pid), dict[str, int]()
+        return cycle(
+            lambda: needs.update(program.suspend(30, ram_headroom()) or {}),
+            lambda: program.resume(needs),
+            lambda: bare.call(tree, "infer"),
+            gpu,
+            args.runs,
+        )
+
+
+def by_engine(args: argparse.Namespace, gpu: Gpu) -> dict[str, Any]:
+    with (
+        tempfile.TemporaryDirectory(dir=args.folder or default_folder(args.size)) as store,
+        Engine.start(args.model, args=(args.size,), store=store) as engine,
+    ):
+        if engine.info.origin != "captured":
+            raise SystemExit(engine.info.reason)
+        return cycle(engine.suspend, engine.resume, lambda: engine.call("infer"), gpu, args.runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gib", type=float, default=16, help="size of the weights")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--folder", help="for Engine's snapshot")
+    parser.add_argument("--model", default="ray_ckpt.bench.model:Weights")
+    parser.add_argument("--json", type=Path, help="write the results here too")
+    args = parser.parse_args()
+    args.size, gpu = int(args.gib * 2**30), Gpu()
+
+    ways: dict[str, dict[str, Any]] = {}
+    for name, measure in {
+        "driver alone": lambda: by_pid(args, {}, gpu),
+        "ray-ckpt run": lambda: by_pid(args, run_environment(os.environ), gpu),
+        "Engine": lambda: by_engine(args, gpu),
+    }.items():
+        way = ways[name] = measure()
+        way["speedup"] = ways["driver alone"]["both"] / way["both"]
+        print(f"{name}:", " ".join(f"{key} {value:.2f}" for key, value in way.items()), flush=True)
+    if args.json:
+        results = {"host": describe_host(), "weights": args.size, "ways": ways}
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
