@@ -37,6 +37,7 @@ class Download(Snapshot):
         self._pipeline: Pipeline | None = None
         self._entry: tuple[Tier, Folder] | None = None
         self._beaten = 0.0
+        self._cache_is_suspect = False
 
     def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
         try:
@@ -47,6 +48,7 @@ class Download(Snapshot):
                 raise StoreError(
                     f"Snapshot {self._record.folder} was removed while it was being read."
                 ) from None
+            self._cache_is_suspect = False
             raise
 
     def prefetch(self) -> None:
@@ -61,7 +63,9 @@ class Download(Snapshot):
         with suppress(CheckpointError):
             if self._cache is not None:
                 self._cache.forget(self.manifest.key, self.manifest.id)
-            self._catalog.condemn(self._record.folder)
+            # Blobs that were here before us may have gone bad here. The next start will tell.
+            if not self._cache_is_suspect:
+                self._catalog.condemn(self._record.folder)
 
     def close(self) -> None:
         self._closed.set()
@@ -79,6 +83,9 @@ class Download(Snapshot):
             self._check_open()
             if self._pipeline is None:
                 self._entry = self._cache.admit(self._record) if self._cache else None
+                if self._entry is not None:
+                    names = (layout.blob_file(blob.name) for blob in self.manifest.blobs)
+                    self._cache_is_suspect = any(map(self._entry[1].has, names))
                 self._ranges.on_progress = self._beat
                 budget = min(2 * SHARD_SIZE, room.ram_headroom() // 4)
                 self._pipeline = Pipeline(self._obtain, budget)

@@ -150,6 +150,18 @@ def test_damage_in_the_cache_leaves_the_stores_copy_alone(node, tmp_path):
         assert (stored.tier, read(stored)) == ("store", blobs)
 
 
+def test_damage_in_a_half_filled_entry_is_not_held_against_the_store(node, tmp_path):
+    publish(node("a"), blobs := contents())
+    spoilt, missing, _ = cached_blobs(tmp_path / "a")
+    spoilt.write_bytes(flipped(spoilt.read_bytes()))
+    missing.unlink()
+    with closing(next(node("a").candidates(KEY))) as snapshot:
+        with pytest.raises(Damaged):
+            read(snapshot)
+        snapshot.discard()
+    assert restore(node("a")) == ("store", blobs)
+
+
 @pytest.mark.parametrize("name", ["manifest", "image.blob", "reserved", "lock"])
 def test_a_file_missing_from_the_cache_costs_a_download_at_most(node, tmp_path, name):
     publish(node("a"), blobs := contents())

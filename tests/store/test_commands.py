@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import shutil
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -14,7 +16,7 @@ from hypothesis import strategies as st
 from ray_ckpt.cli.main import main
 from ray_ckpt.store import collect
 from ray_ckpt.store.inventory import Item
-from tests.store.conftest import cached_blobs, stores
+from tests.store.conftest import ROOT, cached_blobs, stores
 from tests.support.snapshots import KEY, contents, flipped, ids, publish, read, restore
 
 DAY = 86400
@@ -256,3 +258,13 @@ def test_prefetch_mends_the_cache_or_says_that_it_is_too_small(cli, store, node,
     result = cli("prefetch", KEY)
     assert result.status == 1
     assert "RAY_CKPT_CACHE_SIZE" in result.out
+
+
+def test_the_manuals_commands_run(store, node):
+    publish(node("a"), contents())
+    manuals = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("storage", "security"))
+    script = "".join(re.findall(r"```sh\n(.*?)```", manuals, re.DOTALL))
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-euc", script], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert store.files() == []

@@ -1,13 +1,17 @@
+import json
 import os
 import shutil
 from contextlib import closing
 
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from ray_ckpt.errors import Damaged
 from ray_ckpt.native import host
 from ray_ckpt.store.repository import Repository
-from tests.store.conftest import cached_blobs, stores
+from tests.store.conftest import ROOT, cached_blobs, stores
 from tests.support.snapshots import CHUNK, KEY, MIB, SECRET, contents, ids, publish, restore
 
 sealed = stores("local-sealed")
@@ -110,3 +114,22 @@ def test_only_an_unsealed_remote_store_is_exposed(monkeypatch):
     assert [Repository(url).exposed for url in ("s3://bucket", "/srv")] == [True, False]
     monkeypatch.setenv("RAY_CKPT_KEY", SECRET)
     assert not Repository("s3://bucket").exposed
+
+
+def test_the_documented_construction_opens_the_fixture():
+    """Written from docs/storage.md alone, with none of our code."""
+    (folder,) = (ROOT / "tests/store/format1/sealed").iterdir()
+
+    def split(data):
+        header, _, body = data.partition(b"\n")
+        public, opaque = map(int, header.split()[3:5])
+        return body[:public], body[public : public + opaque], body[public + opaque :]
+
+    public, opaque, _ = split((folder / "manifest").read_bytes())
+    secret = b"the key of the format 1 fixture"
+    cipher = AESGCM(HKDF(SHA256(), 32, opaque[:32], b"ray-ckpt 1").derive(secret))
+    inner, _, tags = split(cipher.decrypt(b"\xff" * 12, opaque[32:], public))
+    assert [blob["name"] for blob in json.loads(inner)["blobs"]][::3] == ["image", "device-0"]
+    image, device = ((folder / f"{name}.blob").read_bytes() for name in ("image", "device-0"))
+    assert cipher.decrypt(bytes(12), image + tags[:16], None) == b"process image\n" * 5
+    assert cipher.decrypt((3).to_bytes(4) + bytes(8), tags[-16:], device) == b""

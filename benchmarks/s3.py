@@ -1,0 +1,224 @@
+"""How fast a snapshot comes from S3, against plain parallel downloads from the same server.
+
+    scripts/loopback.py .venv/bin/python -m benchmarks.s3 [--gb 0.4 4] [--json]
+
+It starts the tests' S3 server and captures a process that holds random bytes. Each run is a new
+process with an empty cache. The clock starts once the client has connected, except in the
+"engine" rows, which time all of Engine.start: imports, lookup, CRIU and the first call too.
+"""
+
+import argparse
+import http.client
+import json
+import multiprocessing
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ray_ckpt import Engine
+from ray_ckpt.native import host
+from ray_ckpt.store.repository import Repository
+
+MIB = 1 << 20
+STORE = "s3://tests/benchmark"
+CRIU = Path(__file__).parents[1] / ".tools/criu/bin/criu"
+Work = Callable[[], object]
+
+
+class Ballast:
+    def __init__(self, size: int) -> None:
+        self.parts = [os.urandom(min(64 * MIB, size - at)) for at in range(0, size, 64 * MIB)]
+
+    def sample(self) -> bytes:
+        return b"".join(part[-8:] for part in self.parts)
+
+
+def start(size: int, mode: Any) -> Engine:
+    return Engine.start("benchmarks.s3:Ballast", args=(size,), store=STORE, mode=mode)
+
+
+def client() -> Any:
+    import s3fs
+
+    config = {"max_pool_connections": 64, "signature_version": "s3v4"}
+    return s3fs.S3FileSystem(config_kwargs=config, skip_instance_cache=True)
+
+
+def stored_blobs(fs: Any, key: str) -> dict[str, int]:
+    found = fs.find(f"{STORE}/{key}", detail=True)
+    return {path: info["size"] for path, info in found.items() if path.endswith(".blob")}
+
+
+def plain_s3fs(key: str, size: int, folder: str) -> Work:
+    fs = client()
+    paths = list(stored_blobs(fs, key))
+    return lambda: fs.get(paths, [f"{folder}/{index}" for index in range(len(paths))], batch_size=4)
+
+
+def plain_http(threads: int, span: int, key: str, size: int, folder: str) -> Work:
+    """Ranges of presigned URLs, written to files: nothing but the download."""
+    fs, jobs, local = client(), [], threading.local()
+    for index, (path, length) in enumerate(stored_blobs(fs, key).items()):
+        fd, url = os.open(f"{folder}/{index}", os.O_RDWR | os.O_CREAT), urlsplit(fs.url(path))
+        jobs += [(url, fd, at, min(at + span, length)) for at in range(0, length, span)]
+
+    def get(job: Any) -> None:
+        url, fd, at, end = job
+        if not hasattr(local, "line"):
+            local.line, local.buffer = http.client.HTTPConnection(url.netloc), bytearray(MIB)
+        local.line.request(
+            "GET", f"{url.path}?{url.query}", None, {"Range": f"bytes={at}-{end - 1}"}
+        )
+        response = local.line.getresponse()
+        while count := response.readinto(local.buffer):
+            at += os.pwrite(fd, memoryview(local.buffer)[:count], at)
+        if at != end:
+            raise RuntimeError(f"A range came back with status {response.status}, or short.")
+
+    return lambda: list(ThreadPoolExecutor(threads).map(get, jobs))
+
+
+def fetch(key: str, size: int, folder: str) -> Work:
+    """The store's part of a restore: look up, download, and check every chunk."""
+    repository = Repository(STORE)
+    repository.catalog.folders(key)
+
+    def work() -> None:
+        with closing(next(repository.candidates(key))) as snapshot:
+            snapshot.prefetch()
+            for blob, fd in snapshot.fetch(snapshot.manifest.blobs):
+                if host.checksum_file(fd, 0, blob.size, blob.chunk_size) != blob.checksums:
+                    raise RuntimeError(f"{blob.name} is damaged.")
+                os.close(fd)
+
+    return work
+
+
+def engine(key: str, size: int, folder: str) -> Work:
+    return lambda: start(size, "require").call("sample")
+
+
+NO_CACHE = {"RAY_CKPT_CACHE_SIZE": "0"}
+WAYS: dict[str, tuple[Callable[[str, int, str], Work], dict[str, str]]] = {
+    "plain: s3fs.get": (plain_s3fs, {}),
+    "plain: 4 threads x 64 MiB": (partial(plain_http, 4, 64 * MIB), {}),
+    "plain: 8 threads x 16 MiB": (partial(plain_http, 8, 16 * MIB), {}),
+    "plain: 32 threads x 8 MiB": (partial(plain_http, 32, 8 * MIB), {}),
+    "fetch and check": (fetch, {}),
+    "fetch and check, no cache": (fetch, NO_CACHE),
+    "engine": (engine, {}),
+    "engine, no cache": (engine, NO_CACHE),
+}
+
+
+def held_bytes() -> int:
+    """This process's own memory, and the nameless files in RAM that it holds."""
+    status = Path("/proc/self/status").read_text()
+    files = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if os.readlink(link).startswith("/memfd:"):
+                files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return int(status.split("RssAnon:")[1].split()[0]) * 1024 + sum(files.values())
+
+
+def measure(way: str, key: str, size: int, folder: str) -> dict[str, float]:
+    prepare, settings = WAYS[way]
+    os.environ.update(settings, RAY_CKPT_CACHE_DIR=folder)
+    work, done = prepare(key, size, folder), threading.Event()
+    samples = [held_bytes()]
+
+    def watch() -> None:
+        while not done.wait(0.03):
+            samples.append(held_bytes())
+
+    threading.Thread(target=watch).start()
+    began = time.perf_counter()
+    try:
+        work()
+    finally:
+        done.set()
+    return {"seconds": time.perf_counter() - began, "buffers": max(samples) - samples[0]}
+
+
+def capture(size: int, folder: str) -> tuple[str, int]:
+    os.environ["RAY_CKPT_CACHE_DIR"] = folder
+    with start(size, "auto") as first:
+        if first.info.origin != "captured" or first.info.key is None:
+            raise RuntimeError(f"Nothing was captured: {first.info.reason}")
+        return first.info.key, first.info.size
+
+
+def apart(function: Callable[..., Any], *args: Any, parent: str | None) -> Any:
+    """In a new process, with a new folder."""
+    folder = tempfile.mkdtemp(prefix="ray-ckpt-s3-", dir=parent)
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *args, folder).result()
+    finally:
+        shutil.rmtree(folder)
+
+
+def compare(gb: float, runs: int, cache: str) -> dict[str, Any]:
+    size = int(gb * 1e9)
+    key, stored = apart(capture, size, parent=None)
+    seen: dict[str, list[dict[str, float]]] = {way: [] for way in WAYS}
+    for _ in range(runs):  # in turns, so that a change in the machine's load meets every way
+        for way, results in seen.items():
+            results.append(apart(measure, way, key, size, parent=cache))
+            print(f"{gb:g} GB, {way}: {results[-1]['seconds']:.2f} s", file=sys.stderr)
+    seconds = {way: statistics.median(one["seconds"] for one in all_) for way, all_ in seen.items()}
+    best = min(value for way, value in seconds.items() if way.startswith("plain"))
+    ways = {
+        way: {
+            "seconds": seconds[way],
+            "gb_per_second": stored / 1e9 / seconds[way],
+            "share_of_best_plain": best / seconds[way],
+            "buffer_bytes": max(one["buffers"] for one in results),
+        }
+        for way, results in seen.items()
+    }
+    return {"gb": gb, "snapshot_bytes": stored, "ways": ways}
+
+
+def main() -> None:
+    from tests.support.s3 import WRITER, S3Server
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gb", type=float, nargs="+", default=[0.4, 4])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--cache", default="/dev/shm", help="where every way puts its files")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if not os.environ.get("LOOPBACK_ONLY"):
+        parser.error("run it through scripts/loopback.py")
+    if CRIU.exists():
+        os.environ.setdefault("RAY_CKPT_CRIU", str(CRIU))
+    with closing(S3Server()) as server:  # type: ignore[no-untyped-call]
+        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+        os.environ.update(AWS_ACCESS_KEY_ID=WRITER["key"], AWS_SECRET_ACCESS_KEY=WRITER["secret"])
+        results = [compare(gb, options.runs, options.cache) for gb in options.gb]
+    if options.json:
+        return print(json.dumps(results, indent=2))
+    for result in results:
+        print(f"\n{result['snapshot_bytes'] / 1e9:.2f} GB{'':22}      s   GB/s  of best  buffers")
+        for way, row in result["ways"].items():
+            print(
+                f"{way:29}{row['seconds']:7.2f}{row['gb_per_second']:7.2f}"
+                f"{row['share_of_best_plain']:9.0%}{row['buffer_bytes'] / MIB:5.0f} MiB"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Real engines on nodes that have nothing in common but the store."""
+
+import os
+import shutil
+import socket
+from contextlib import ExitStack
+
+import pytest
+
+from ray_ckpt import CheckpointError, Engine
+from ray_ckpt.store.repository import Repository
+from tests.fleet.models import Token
+from tests.fleet.replica import launch, outcome
+from tests.support.snapshots import SECRET, flipped
+
+pytestmark = pytest.mark.slow
+# So that the default cache, which is in /dev/shm, begins empty and leaves nothing behind.
+OWN_SHM = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs shm /dev/shm && exec "$@"', "sh"]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch, bucket):
+    """Starts and ends an engine with the named node's cache. Returns its info and token."""
+
+    def on(node, **options):
+        monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / node))
+        with Engine.start(Token, **options) as engine:
+            assert engine.info.cause != "not_capturable", engine.info.reason
+            return engine.info, engine.call("report")["token"]
+
+    return on
+
+
+def largest_blob(bucket):
+    return max(bucket.files(), key=lambda name: bucket.fs.size(f"{bucket.root}/{name}"))
+
+
+def test_a_fresh_node_needs_no_weights_and_no_compile_cache(bucket, tmp_path):
+    def run(host, mode):
+        (home := tmp_path / host).mkdir(exist_ok=True)
+        settings = {"HOME": str(home), "HOSTNAME": host, "RAY_CKPT_MODE": mode}
+        env = os.environ | settings | {"RAY_CKPT_CACHE_DIR": "", "XDG_CACHE_HOME": ""}
+        return outcome(launch("Compiled", env, OWN_SHM, host=host))
+
+    (hub := tmp_path / "builder/.cache/hub").mkdir(parents=True)
+    (hub / "weights.bin").write_bytes(os.urandom(3 << 20))
+    first = run("builder", "auto")
+    assert (first["origin"], first["tier"]) == ("captured", "ram"), first["reason"]
+    shutil.rmtree(tmp_path / "builder")
+
+    second = run("newcomer", "require")
+    assert (second["origin"], second["tier"]) == ("restored", "store")
+    assert (second["token"], second["digest"]) == (first["token"], first["digest"])
+    assert (second["host"], second["home"]) == ("newcomer", str(tmp_path / "newcomer"))
+    assert not (tmp_path / "builder").exists(), "a restore writes nothing at the old paths"
+
+
+@pytest.mark.parametrize("kind", ["local", "s3"])
+def test_replicas_that_start_together_all_serve_and_leave_one_snapshot(kind, request, tmp_path):
+    if kind == "s3":
+        request.getfixturevalue("bucket")
+
+    def replica(node, **settings):
+        env = os.environ | settings | {"RAY_CKPT_CACHE_DIR": str(tmp_path / node)}
+        return launch("Token", env, gate=gate.getsockname()[1])
+
+    with socket.create_server(("127.0.0.1", 0)) as gate:
+        gate.settimeout(200)
+        with ExitStack() as held:
+            replicas = [replica(node) for node in ("a", "a", "b")]
+            for _ in replicas:
+                held.enter_context(gate.accept()[0])
+        firsts = [outcome(process) for process in replicas]
+        assert [first["origin"] for first in firsts] == ["captured"] * 3, firsts
+        assert len(list(Repository(os.environ["RAY_CKPT_STORE"]).manifests())) == 1
+        later = [replica(node, RAY_CKPT_MODE="require") for node in ("a", "b")]
+        (token,) = {outcome(process)["token"] for process in later}
+    assert token in {first["token"] for first in firsts}
+
+
+def test_a_cached_snapshot_restores_while_the_store_is_down(bucket, start, monkeypatch):
+    _, token = start("a")
+    monkeypatch.setenv("RAY_CKPT_CACHE_SIZE", "1MiB")
+    for _ in range(2):
+        info, restored = start("small", mode="require")
+        assert (info.tier, restored) == ("store", token)
+    monkeypatch.delenv("RAY_CKPT_CACHE_SIZE")
+
+    bucket.relay.state = "down"
+    assert start("a", mode="require")[1] == token
+    info, cold = start("b")
+    assert (info.origin, info.cause) == ("cold", "store")
+    assert cold != token
+
+
+def test_a_download_that_stalls_gives_way_to_a_cold_start(bucket, start, monkeypatch):
+    _, token = start("a")
+    bucket.relay.on_request = lambda _, path: "stall" if ".blob" in path else None
+    with monkeypatch.context() as patch:
+        patch.setenv("RAY_CKPT_STORE_TIMEOUT", "2")
+        info, _ = start("b")
+    assert (info.origin, info.cause) == ("cold", "store")
+    bucket.relay.on_request = lambda *_: None
+    assert start("b", mode="require")[1] == token, "nothing was held against the snapshot"
+
+
+@pytest.mark.parametrize("secret", ["", SECRET], ids=["unsealed", "sealed"])
+def test_an_altered_snapshot_does_not_run_and_is_captured_anew(bucket, start, monkeypatch, secret):
+    monkeypatch.setenv("RAY_CKPT_KEY", secret)
+    _, old = start("a")
+    name = largest_blob(bucket)
+    bucket.write(name, flipped(bucket.read(name)))
+
+    info, new = start("b")
+    assert (info.origin, info.cause) == ("captured", "damaged")
+    assert ("sealed" if secret else "checksum") in info.reason
+    assert name not in bucket.files()
+    assert start("c", mode="require")[1] == new != old
+
+
+def test_with_a_key_an_unsealed_snapshot_is_refused_even_from_the_cache(start, monkeypatch):
+    start("a")
+    monkeypatch.setenv("RAY_CKPT_KEY", SECRET)
+    with pytest.raises(CheckpointError, match="not sealed"):
+        start("a", mode="require")
