@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import psutil
+import psutil  # type: ignore[import-untyped]
 import ray
 from ray import serve
 
@@ -154,7 +154,8 @@ def measure(calls: int, seconds: float) -> dict[str, Any]:
 
     def scale(replicas: int) -> None:
         # What Serve's REST endpoint for external scalers calls; that needs the dashboard.
-        update = serve.context._get_global_client()._controller.update_deployment_replicas
+        client: Any = serve.context._get_global_client()
+        update = client._controller.update_deployment_replicas
         ray.get(update.remote(handles["restored"].deployment_id, replicas))
 
     return {**results, "scaling": asyncio.run(scaling(handles["restored"], scale))}
@@ -169,7 +170,7 @@ def main() -> None:
     with (
         contextlib.redirect_stdout(sys.stderr),
         tempfile.TemporaryDirectory() as folder,
-        cluster(folder, http=False, log_to_driver=False, logging_level=logging.ERROR),
+        cluster(folder, http=False, logging_level=logging.ERROR),
     ):
         results = measure(options.calls, options.seconds)
     if options.json:

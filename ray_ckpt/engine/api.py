@@ -19,6 +19,7 @@ from ray_ckpt.settings import Location, Mode, Network, Options
 if TYPE_CHECKING:
     from ray_ckpt.engine.info import CheckpointInfo
     from ray_ckpt.engine.link import Call, Message
+    from ray_ckpt.engine.replica import Replica
     from ray_ckpt.engine.wire import Packed
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ _FINISH_SECONDS = 20
 class Engine:
     """Make one with `Engine.start`. Any number of threads and event loops may call it at once."""
 
-    def __init__(self, workload: ClassWorkload, replica: lifecycle.Replica, loop: _Loop) -> None:
+    def __init__(self, workload: ClassWorkload, replica: Replica, loop: _Loop) -> None:
         self._workload, self._replica, self._loop = workload, replica, loop
         self._link = workload.link
         self._changing = threading.Lock()  # suspend, resume and close take turns

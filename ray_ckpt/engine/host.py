@@ -86,7 +86,7 @@ class Host:
 
     async def pump(self, call: Call, items: Any, pack: Callable[[Any], Any] | None = None) -> None:
         """Send what a generator yields, and stop it if the call ends first."""
-        if inspect.isasyncgen(items):
+        if isinstance(items, AsyncGenerator):
             await self._pump_async(call, items, pack or self.codec.pack)
         else:
             # One thread for the whole generator: `with torch.no_grad()` may span a yield.
@@ -167,7 +167,7 @@ class Host:
         return result
 
     async def _pump_async(
-        self, call: Call, items: AsyncGenerator[Any, None], pack: Callable[[Any], Any]
+        self, call: Call, items: AsyncGenerator[Any, Any], pack: Callable[[Any], Any]
     ) -> None:
         try:
             async for item in items:

@@ -115,6 +115,7 @@ class _Live:
 
     def __init__(self, cls: type, options: Options) -> None:
         self._cls, self.options = cls, options
+        self.original = dict(vars(cls))
 
     def load(self) -> Any:
         return self._cls
@@ -184,6 +185,15 @@ class StandInType(abc.ABCMeta):
             super().__setattr__(name, value)
         elif name not in vars(cls):  # cloudpickle sets those again when it loads its own pickle
             setattr(wrapped, name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        # This is how test tools undo a patch of what they take for an inherited attribute.
+        if name in vars(cls) or (wrapped := _live_class(cls)) is None:
+            super().__delattr__(name)
+        elif name in (original := vars(cls)["_blueprint"].original):
+            setattr(wrapped, name, original[name])
+        else:
+            delattr(wrapped, name)
 
 
 class _StandIn:

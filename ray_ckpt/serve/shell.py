@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from ray_ckpt.engine import lifecycle, mixin
 from ray_ckpt.engine.info import CheckpointInfo
 from ray_ckpt.engine.link import Call, Message
+from ray_ckpt.engine.replica import Replica
 from ray_ckpt.engine.wire import Unopened
 from ray_ckpt.errors import CheckpointError, EngineDied, Unsupported
 from ray_ckpt.serve import asgi, grpc_calls, internals, services, starts, telemetry
@@ -88,7 +89,7 @@ class _Relay:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self._replica: lifecycle.Replica | None = None
+        self._replica: Replica | None = None
         self._probe: tuple[float, asyncio.Future[Any]] | None = None
 
     async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -53,10 +53,11 @@ def record_failure(cause: str) -> None:
 @functools.cache
 def _instruments() -> tuple[Any, Any, Any, Any]:
     how: Any = ("origin", "tier")
+    phased: Any = (*how, "phase")
     return (
         metrics.Counter("ckpt_starts", "Replica starts.", how),
         metrics.Histogram(
-            "ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, (*how, "phase")
+            "ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, phased
         ),
         metrics.Gauge("ckpt_snapshot_bytes", "Size of the replica's snapshot.", how),
         metrics.Counter("ckpt_failures", "Starts that did not restore, by cause.", ("cause",)),

@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.faults import plan
-from tests.faults.site import PATIENCE, Broken, Owner, alive
+from tests.faults.site import PATIENCE, Broken, Owner
+
+_ATTEMPTS = 5  # a process may be gone before it is hit
 
 
 class Run:
@@ -24,8 +26,12 @@ class Run:
         for fault in [fault for fault in chosen if only in str(fault)][:count]:
             record = {"fault": str(fault), "struck": False, "outcome": None, "broken": None}
             try:
-                self._inject(fault, random.Random(self._random.random()), record)
-                self._site.check_files(fault.store)
+                chance = random.Random(self._random.random())
+                for _ in range(_ATTEMPTS):
+                    self._inject(fault, chance, record)
+                    self._site.check_files(fault.store)
+                    if record["struck"]:
+                        break
             except Broken as error:
                 record["broken"] = str(error)
                 self._tokens.pop(fault.store, None)
@@ -151,16 +157,15 @@ class Run:
         if harm == "kill owner":
             return _kill([pid])
         # Where no engine runs yet, its sandbox is hit instead.
-        processes = list(alive(pid))
+        processes = _below(pid)
         return _kill([one for one in processes if _is_engine(one)] or processes)
 
     def _kill_criu(self, owner, go_on, chance):
-        sandboxes = list(alive(owner.process.pid))
         go_on()
         while owner.messages.empty():
-            if found := [pid for pid in _children(sandboxes) if _read(pid, "comm") == "criu\n"]:
+            if found := list(filter(_is_criu, _below(owner.process.pid))):
                 time.sleep(chance.choice([0, 0.002, 0.008]))
-                return _kill([pid for pid in found if _read(pid, "comm") == "criu\n"])
+                return _kill(list(filter(_is_criu, found[:1])))
             time.sleep(0.001)
         return False
 
@@ -200,10 +205,21 @@ def _is_engine(pid):
     return "ray_ckpt.engine.worker" in _read(pid, "cmdline")
 
 
-def _children(parents):
+def _is_criu(pid):
+    words = _read(pid, "cmdline").split("\0")
+    is_shell = words[0].endswith("sh")  # the script that starts it
+    named = "criu" in map(os.path.basename, words)
+    return named and not is_shell and bool({"dump", "restore"} & set(words))
+
+
+def _below(pid):
     """Much quicker than a walk over all processes, which CRIU could outrun."""
-    found = [int(p) for parent in parents for p in _read(parent, f"task/{parent}/children").split()]
-    return found + _children(found) if found else []
+    found = []
+    with suppress(OSError):
+        for task in os.listdir(f"/proc/{pid}/task"):
+            for child in map(int, _read(pid, f"task/{task}/children").split()):
+                found += [child, *_below(child)]
+    return found
 
 
 def _kill(pids):

@@ -19,4 +19,4 @@ def test_no_fault_gives_a_wrong_answer_a_hang_or_a_leak(s3_server, pytestconfig,
     summary = json.loads(report.read_text())
     assert (summary["broken"], status) == ([], 0)
     assert {record["fault"].partition(" at ")[0] for record in summary["records"]} == harms
-    assert summary["struck"] >= len(harms) - 1  # CRIU may finish before it is hit
+    assert summary["struck"] == len(harms)

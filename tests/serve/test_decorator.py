@@ -58,6 +58,8 @@ def test_outside_serve_it_is_still_the_class(monkeypatch):
     assert (Importable.__name__, Importable.__doc__) == ("Importable", "Its own words.")
     monkeypatch.setattr(Importable, "LIMIT", 4)
     assert model.LIMIT == Importable.LIMIT == 4
+    monkeypatch.undo()
+    assert model.LIMIT == 3
 
 
 def test_a_subclass_inherits_the_methods_and_chooses_its_own_options():

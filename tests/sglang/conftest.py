@@ -35,10 +35,10 @@ class Capture:
     first: Observed
 
 
-def observe(server, key, admin_key=None):
+def observe(server, key):
     with closing(server):
         server.ready()
-        tokens, (_, info) = greedy(server.client(key)), server.get("/server_info", admin_key or key)
+        tokens, (_, info) = greedy(server.client(key)), server.get("/server_info", key)
         server.process.send_signal(signal.SIGTERM)
         return Observed(tokens, info, server.log, server.process.wait(PATIENCE))
 
@@ -71,7 +71,7 @@ def capture(installed, tmp_path_factory):
         server = Launched(
             [*flags, "--api-key", key], {**env, "SGLANG_ADMIN_API_KEY": admin_key}, folder
         )
-        first = observe(server, key, admin_key)
+        first = observe(server, key)
         assert first.info["snapshot"]["origin"] == "captured", first.log[-3000:]
         yield Capture(folder, flags, env, hub, [key, admin_key, hub.token, stored_token], first)
     shutil.rmtree(folder)

@@ -7,7 +7,9 @@ import socket
 import tempfile
 import time
 import urllib.request
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 PROJECT = Path(__file__).parent.parent.parent
@@ -20,7 +22,7 @@ class Cluster:
     metrics_url: str
     logs: Path
 
-    def metrics(self):
+    def metrics(self) -> list[str]:
         """The lines that Prometheus would scrape."""
         from ray._private.authentication import http_token_authentication as tokens
 
@@ -29,19 +31,19 @@ class Cluster:
             self.metrics_url, headers=tokens.get_auth_headers_if_auth_enabled({})
         )
         with urllib.request.urlopen(request, timeout=60) as reply:
-            return reply.read().decode().splitlines()
+            return str(reply.read(), "utf-8").splitlines()
 
-    def replica_log(self, replica_id):
+    def replica_log(self, replica_id: str) -> str:
         return "".join(path.read_text() for path in self.logs.glob(f"serve/*{replica_id}*.log"))
 
 
-def free_port():
+def free_port() -> int:
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+        return int(sock.getsockname()[1])
 
 
-def eventually(probe, seconds=120):
+def eventually(probe: Callable[[], Any], seconds: float = 120) -> Any:
     """The first true result of `probe`."""
     deadline = time.monotonic() + seconds
     while not (result := probe()):
@@ -50,7 +52,7 @@ def eventually(probe, seconds=120):
     return result
 
 
-def deploy(*targets):
+def deploy(*targets: Any) -> list[Any]:
     """`serve.run_many`, with the replicas' own words if it fails."""
     from ray import serve
 
@@ -64,7 +66,7 @@ def deploy(*targets):
 
 
 @contextlib.contextmanager
-def cluster(folder, *, http=True, grpc_servicers=(), env=None, **init):
+def cluster(folder: str | Path, *, http: bool = True, grpc_servicers: Sequence[str] = (), env: dict[str, str] | None = None, **init: Any) -> Iterator[Cluster]:
     """Its replicas keep their store and their cache under `folder`."""
     import ray
     from ray import serve
@@ -82,7 +84,7 @@ def cluster(folder, *, http=True, grpc_servicers=(), env=None, **init):
     scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
     with scratch, contextlib.ExitStack() as stack:
         with mock.patch.dict(os.environ, settings):
-            context = ray.init(
+            context: Any = ray.init(
                 address="local",
                 include_dashboard=False,
                 object_store_memory=200 * 2**20,

@@ -33,7 +33,7 @@ class Bridge:
         async def change() -> None:
             if self._link:
                 self._link.close()
-            self._link = sock and Link(sock, self.codec, {"ping": ping}, owner=False)
+            self._link = Link(sock, self.codec, {"ping": ping}, owner=False) if sock else None
 
         await asyncio.wrap_future(self.submit(change()))
 

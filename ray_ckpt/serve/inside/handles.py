@@ -25,7 +25,7 @@ _children: contextvars.ContextVar[weakref.WeakSet[_Result]] = contextvars.Contex
 @contextlib.contextmanager
 def cancelling_children() -> Iterator[None]:
     """As in Serve, cancelling a request cancels the requests that it made."""
-    _children.set(children := weakref.WeakSet())
+    _children.set(children := weakref.WeakSet[_Result]())
     try:
         yield
     except (asyncio.CancelledError, CallEnded):
@@ -179,7 +179,7 @@ class _Result:
         self._cancelled = True
         if self._next:
             self._next.cancel()
-        self._bridge.loop.call_soon_threadsafe(lambda: self._call and self._call.cancel())
+        self._bridge.loop.call_soon_threadsafe(self._cancel_call)
 
     def to_object_ref(self, *_: Any, **__: Any) -> NoReturn:
         raise Unsupported("A @checkpointable class cannot hold ObjectRefs. Await the response.")
@@ -189,6 +189,10 @@ class _Result:
     def __del__(self) -> None:
         if self._streaming and self._call:  # nobody is left to read it
             self._bridge.loop.call_soon_threadsafe(self._call.cancel)
+
+    def _cancel_call(self) -> None:
+        if self._call:
+            self._call.cancel()
 
     async def _start(self, request: list[Any]) -> Message:
         self._call = self._bridge.open("handle", *await _resolved(self._bridge, request))
