@@ -48,7 +48,11 @@ def build(
     for application, deployment, result in results:
         info = {"origin": "cold", "reason": result} if isinstance(result, str) else result
         outcome = {"captured": "built", "restored": "present", "cold": "failed"}[info["origin"]]
-        row: dict[str, Any] = {"application": application, "deployment": deployment, "outcome": outcome}
+        row: dict[str, Any] = {
+            "application": application,
+            "deployment": deployment,
+            "outcome": outcome,
+        }
         rows.append(row | {name: info.get(name) for name in ("key", "size", "reason")})
     if as_json:
         common.print_json(rows)

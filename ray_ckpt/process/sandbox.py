@@ -56,7 +56,7 @@ class Sandbox:
         with theirs:
             self._process = subprocess.Popen(
                 argv,
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 env={k: v for k, v in os.environ.items() if k in ("PATH", "LD_LIBRARY_PATH")},

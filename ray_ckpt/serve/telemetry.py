@@ -56,9 +56,7 @@ def _instruments() -> tuple[Any, Any, Any, Any]:
     phased: Any = (*how, "phase")
     return (
         metrics.Counter("ckpt_starts", "Replica starts.", how),
-        metrics.Histogram(
-            "ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, phased
-        ),
+        metrics.Histogram("ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, phased),
         metrics.Gauge("ckpt_snapshot_bytes", "Size of the replica's snapshot.", how),
         metrics.Counter("ckpt_failures", "Starts that did not restore, by cause.", ("cause",)),
     )

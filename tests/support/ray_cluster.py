@@ -66,7 +66,14 @@ def deploy(*targets: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def cluster(folder: str | Path, *, http: bool = True, grpc_servicers: Sequence[str] = (), env: dict[str, str] | None = None, **init: Any) -> Iterator[Cluster]:
+def cluster(
+    folder: str | Path,
+    *,
+    http: bool = True,
+    grpc_servicers: Sequence[str] = (),
+    env: dict[str, str] | None = None,
+    **init: Any,
+) -> Iterator[Cluster]:
     """Its replicas keep their store and their cache under `folder`."""
     import ray
     from ray import serve

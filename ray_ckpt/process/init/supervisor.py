@@ -86,6 +86,7 @@ class Supervisor:
             while True:
                 (name, args), fds = channel.receive()
                 out: list[int] = []
+                reply: tuple[str | None, object]
                 try:
                     reply = None, getattr(self, f"do_{name}")(fds, out, *args)
                 except Exception as error:

@@ -58,7 +58,7 @@ class Traffic:
         # A new config or controller meets replicas that have been counting for a long time.
         watched = bool(self._totals) and ctx.last_scale_up_time is not None
         running = set(ctx.running_replicas)
-        before = {key: n for key, n in self._counts.items() if key in running}
+        before: dict[object, float] = {key: n for key, n in self._counts.items() if key in running}
         latest = reported(ctx, REQUESTS)
         self.admitted = sum(
             max(count - before.get(key, 0 if watched else count), 0)
