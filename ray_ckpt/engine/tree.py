@@ -8,12 +8,11 @@ from typing import Any
 
 from ray_ckpt import errors
 from ray_ckpt.channel import Channel
+from ray_ckpt.engine import boot
 from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.process.output import Listener
 from ray_ckpt.process.sandbox import Sandbox
 from ray_ckpt.snapshot.launch import Launch
-
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
 class Agent:
@@ -99,7 +98,7 @@ class Tree:
         env = {name: self.inside(value) for name, value in self.launch.env.items()}
         env.pop("RAY_CKPT_KEY", None)  # it must not end up in the image that it seals
         env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [self.inside(_BOOT), env.get("PYTHONPATH")])
+            filter(None, [self.inside(boot.FOLDER), env.get("PYTHONPATH")])
         )
         env["RAY_CKPT_RUN_DIR"] = self.sandbox.run_dir
         if self.isolated:

@@ -9,6 +9,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
+from ray_ckpt.engine import boot
 from ray_ckpt.engine.threads import Threads
 
 if TYPE_CHECKING:
@@ -53,8 +54,9 @@ def _follow_path(path: list[str]) -> None:
     if path == _owners_path:
         return
     at = next((at for at, entry in enumerate(sys.path) if entry in _owners_path), 0)
-    rest = [entry for entry in sys.path[at:] if entry not in (*_owners_path, *path)]
-    sys.path[at:] = [*path, *rest]
+    rest = [entry for entry in sys.path[at:] if entry not in (*_owners_path, *path, boot.FOLDER)]
+    # The first entry is the script's folder, and a later one may have a sitecustomize of its own.
+    sys.path[at:] = [*path[:1], boot.FOLDER, *path[1:], *rest]
     _owners_path[:] = path
     sys.path_importer_cache.clear()
 

@@ -193,3 +193,15 @@ def test_a_transformers_model_restores_without_its_cache_and_misses_on_a_new_rev
     for variable in ("HOME", "HF_HOME", "RAY_CKPT_CACHE_DIR"):
         monkeypatch.setenv(variable, str(tmp_path / "new node" / variable))
     assert script.restore("canary()") == answer
+
+
+def test_a_child_whose_path_is_made_from_sys_path_does_not_make_the_folder_an_input(folder):
+    """As torch's compiler starts its children."""
+    script = Script(
+        "import subprocess, sys\n"
+        "env = {**os.environ, 'PYTHONPATH': ':'.join(sys.path)}\n"
+        "value = subprocess.call([sys.executable, '-c', 'import colorsys'], env=env)"
+    )
+    script.capture()
+    (folder / "notes.txt").write_text("")
+    assert script.restore("value") == 0

@@ -1,4 +1,8 @@
-"""Runs first in every Python process of an engine: its folder leads PYTHONPATH there."""
+"""Runs first in every Python process of an engine: its folder leads PYTHONPATH there.
+
+The folder stays on sys.path, from which programs such as torch's compiler make their children's
+PYTHONPATH.
+"""
 
 import os
 import sys
@@ -7,7 +11,8 @@ import sys
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    if sys.version_info >= (3, 11) and "RAY_CKPT_RUN_DIR" in os.environ:
+    wanted = sys.version_info >= (3, 11) and "RAY_CKPT_RUN_DIR" in os.environ
+    if wanted:
         # This interpreter may be another than the one that ray-ckpt is installed in.
         sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(here))))
         try:
@@ -15,8 +20,6 @@ def _start() -> None:
         finally:
             del sys.path[0]
         from ray_ckpt.engine import agent
-
-        agent.start()
         from ray_ckpt.process import recorder
 
         recorder.start()
@@ -29,6 +32,9 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault(__name__, ours)
+        sys.path.insert(0, here)
+        if wanted:
+            agent.start()  # last, or the owner's first call would import things unrecorded
 
 
 if __name__ == "sitecustomize":
