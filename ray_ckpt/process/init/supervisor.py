@@ -40,6 +40,9 @@ class Supervisor:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         os.chdir("/")
+        if os.getuid() != config["uid"]:
+            # CRIU leaves its own groups, which sudo made root's, to a process that had none.
+            os.setgroups(config["groups"])
         if config["isolated"]:
             namespaces.require_capabilities()
             namespaces.become_pid_one()
@@ -126,7 +129,6 @@ class Supervisor:
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(config["open_files"], hard), hard))
             if os.getuid() != config["uid"]:
-                os.setgroups(config["groups"])
                 os.setgid(config["gid"])
                 os.setuid(config["uid"])
             os.chdir(cwd)
