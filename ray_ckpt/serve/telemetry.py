@@ -41,7 +41,7 @@ def record_start(info: CheckpointInfo) -> None:
     for phase, value in info.timings.items():
         seconds.observe(value, tags={**tags, "phase": phase})
     if info.size:
-        size.set(info.size, tags=tags)
+        size.inc(info.size, tags=tags)
     if info.cause:
         record_failure(info.cause)
 
@@ -57,6 +57,7 @@ def _instruments() -> tuple[Any, Any, Any, Any]:
     return (
         metrics.Counter("ckpt_starts", "Replica starts.", how),
         metrics.Histogram("ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, phased),
-        metrics.Gauge("ckpt_snapshot_bytes", "Size of the replica's snapshot.", how),
+        # Ray forgets a gauge that is not set again within seconds.
+        metrics.Counter("ckpt_snapshot_bytes", "Size of the replica's snapshot.", how),
         metrics.Counter("ckpt_failures", "Starts that did not restore, by cause.", ("cause",)),
     )

@@ -79,7 +79,7 @@ class Core(Diary):
         self.ticker = asyncio.get_running_loop().create_task(self.tick())
         self.counter = metrics.Counter("core_events", tag_keys=("kind",))
         self.level = metrics.Gauge("core_level")
-        self.level.set(42)
+        metrics.Counter("core_loads").inc()
 
     async def tick(self):
         while True:
@@ -216,6 +216,9 @@ class Core(Diary):
 
     def use_ray(self):
         return ray.get(ray.put(1))
+
+    def set_level(self):
+        self.level.set(42)
 
     def report(self, text):
         logger.info("user says %s", text)

@@ -57,6 +57,7 @@ with cluster(sys.argv[1], http=False, log_to_driver=False):
     finally:
         print(serve.status(), file=sys.stderr)
     print(json.dumps(serve.get_app_handle("shop").remote().result()))
+    sys.stdout = sys.stderr  # Ray may print as it shuts down
 """
 
 

@@ -383,7 +383,9 @@ def test_logs_and_metrics_are_this_replicas(way):
     eventually(lambda: any(f"user prints {way.name}" in path.read_text() for path in outputs))
     mine = (f'replica="{replica}"', f'application="{way.name}"')
     assert eventually(lambda: way.metric("core_events_total", *mine)) == [3]
-    assert eventually(lambda: way.metric("core_level", *mine)) == [42]
+    assert way.metric("core_loads_total", *mine) == [1]  # counted in __init__
+    # Ray keeps a gauge for two seconds here.
+    assert eventually(lambda: way.call("set_level") or way.metric("core_level", *mine)) == [42]
 
 
 def test_operators_see_each_start(decorated):
@@ -392,7 +394,7 @@ def test_operators_see_each_start(decorated):
     assert re.search(rf"origin={way.name} key=\w+ tier=\w+ bytes=\d+ .*=\d", line)
     mine = (f'replica="{replica}"', f'origin="{way.name}"')
     assert eventually(lambda: way.metric("ckpt_starts_total", *mine)) == [1]
-    assert way.metric("ckpt_snapshot_bytes", *mine)[0] > 1e6
+    assert way.metric("ckpt_snapshot_bytes_total", *mine)[0] > 1e6
     assert way.metric("ckpt_start_seconds_count", *mine, 'phase="total"') == [1]
     missed = way.metric("ckpt_failures_total", mine[0], 'cause="miss"')
     assert missed == ([1] if way.name == "captured" else [])
