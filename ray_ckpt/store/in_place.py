@@ -15,6 +15,8 @@ from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.local_files import LocalFiles
 from ray_ckpt.store.location import Location
 
+_SPARE_RAM = 2 << 30
+
 
 class InPlaceStore:
     def __init__(self, location: Location, stall: float) -> None:
@@ -45,8 +47,9 @@ class InPlaceStore:
             within(self._stall, self._root, lambda: private.make_folder(self._root))
             self._files.limbo.sweep()
             tier, free = self._tier(), room.free_space(self._root)
-            if tier == "ram":  # the other half is for the copy that capture restores
-                free = min(free, room.ram_headroom() // 2)
+            if tier == "ram":  # the copy that capture restores takes the scratch folder's place
+                headroom = room.ram_headroom()
+                free = min(free, headroom - min(headroom // 2, _SPARE_RAM))
             if size > free:
                 raise NoRoom(
                     f"The snapshot needs {room.show_size(size)}, and the store {self._root} has "
