@@ -5,16 +5,24 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 OFFLINE := $(BIN)/python scripts/loopback.py
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 TEST_MODELS := openai-community/gpt2 sentence-transformers/all-MiniLM-L6-v2
+RAY_TESTS := tests/autoscaling tests/fleet tests/serve tests/test_demo.py
 export RAY_CKPT_CRIU ?= $(CURDIR)/.tools/criu/bin/criu
 
-.PHONY: demo test quick lint
+.PHONY: demo test test-ray test-rest quick lint
 
 demo: .tools/demo.done .tools/package.done
 	$(OFFLINE) $(BIN)/python examples/demo.py
 
+# Two lanes side by side, each in a network of its own.
 test: lint .tools/slow.done
+	$(MAKE) --jobs=2 --keep-going --output-sync test-ray test-rest
+
+test-ray:
+	$(OFFLINE) $(BIN)/pytest --durations=10 $(RAY_TESTS)
 	scripts/check-install.sh
-	$(OFFLINE) $(BIN)/pytest --durations=10
+
+test-rest:
+	$(OFFLINE) $(BIN)/pytest --durations=10 $(addprefix --ignore=,$(RAY_TESTS))
 
 quick: lint
 	$(OFFLINE) $(BIN)/pytest -m "not slow"

@@ -1,12 +1,15 @@
 import ast
+import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 import ray_ckpt
+from ray_ckpt.cli.main import app
 
 ROOT = Path(__file__).parent.parent
 LAYERS = {"snapshot": 0, "store": 1, "process": 1, "gpu": 1, "engine": 2, "serve": 3, "cli": 4}
@@ -57,3 +60,10 @@ def test_links_in_the_docs_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_reference_names_every_command_and_only_what_exists():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert set(re.findall(r"`ray-ckpt (\w+)", page)) == set(get_command(app).commands)
+    for name in re.findall(r"`((?:ray_ckpt|sglang_ext)\.[\w.]+)`", page):
+        assert pkgutil.resolve_name(name)

@@ -29,7 +29,8 @@ def address(bucket, tmp_path, monkeypatch):
     with ExitStack() as stack:
         # Not under tmp_path: the path of a Unix socket has at most 107 bytes.
         scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
-        head = {"temp_dir": stack.enter_context(scratch), "include_dashboard": False}
+        monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(scratch))
+        head = {"include_dashboard": False}
         cluster = Cluster()
         stack.callback(cluster.shutdown)
         for name, extra in (("one", head), ("two", {})):

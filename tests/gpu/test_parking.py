@@ -53,13 +53,13 @@ class Interrupted:
     [("save", "scribble", "wrote to GPU memory"), ("save", "drop", "allocated or freed")],
 )
 def test_capture_gives_up_if_memory_changes(gpu, step, method, cause):
-    with started() as tree:
+    with started([256 * MIB, 2 * MIB]) as tree:  # more than a real driver takes for the attempt
         peer, before = Interrupted(tree, step, method), gpu.used
         with pytest.raises(NotCapturable, match=cause):
             park(peer)
         assert bare.call(tree, "digest") == peer.digest
         if method == "drop":  # the free was put off, not lost
-            wait_for(lambda: gpu.used <= before - 8 * MIB)
+            wait_for(lambda: gpu.used <= before - 128 * MIB)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def capture(installed, tmp_path_factory):
     with closing(Hub(MODEL, cached(MODEL))) as hub:
         key, admin_key = os.urandom(16).hex(), os.urandom(16).hex()
         env = servers.node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
+        env |= {"HARMLESS": os.urandom(16).hex(), "PYTHONPATH": str(servers.PROJECT)}
         (folder / "hf").mkdir()
         (folder / "hf/token").write_text(stored_token := f"hf_{os.urandom(16).hex()}")
         flags = ["--model-path", MODEL, *ON_CPU, "--enable-metrics", f"--snapshot-warmup={WARMUP}"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import openai
 
-from tests.support.ray_cluster import free_port
+from tests.support.ports import free_port
 
 PROJECT = Path(__file__).parent.parent.parent
 BIN = PROJECT / ".tools/sglang/bin"

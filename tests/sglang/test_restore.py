@@ -56,7 +56,7 @@ def test_the_first_launch_reports_its_steps_and_is_ready_once(capture):
 
 
 def test_no_key_or_token_is_in_the_snapshot_or_the_log(capture):
-    harmless, found = "Any endpoint can be named.", set()  # shows that the search can succeed
+    harmless, found = capture.env["HARMLESS"], set()  # shows that the search can succeed
     for path in (capture.folder / "store").rglob("*"):
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:

@@ -1,21 +1,19 @@
 import json
-import os
 import subprocess
 
 import pytest
 
 from ray_ckpt.errors import ConfigError
-from tests.sglang.servers import BIN, PROJECT
+from tests.sglang.servers import BIN
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
 def test_the_deployment_scales_from_the_launchers_snapshot(capture, cold, tmp_path):
     flags = [*capture.flags, "--snapshot-mode=require", "--api-key=serve-key"]
-    path = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [BIN / "python", "-P", "-m", "tests.sglang.under_serve", tmp_path, *flags],
-        env={**capture.env, "PYTHONPATH": path},
+        env=capture.env,
         capture_output=True,
         text=True,
     )

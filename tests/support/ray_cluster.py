@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import socket
 import tempfile
 import time
 import urllib.request
@@ -11,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from tests.support.ports import free_port
 
 PROJECT = Path(__file__).parent.parent.parent
 
@@ -35,12 +36,6 @@ class Cluster:
 
     def replica_log(self, replica_id: str) -> str:
         return "".join(path.read_text() for path in self.logs.glob(f"serve/*{replica_id}*.log"))
-
-
-def free_port() -> int:
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return int(sock.getsockname()[1])
 
 
 def eventually(probe: Callable[[], Any], seconds: float = 120) -> Any:

@@ -18,23 +18,17 @@ import tempfile
 import threading
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from tests.support.ports import free_port
 
 WEED = Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed"
 WRITER = {"key": "writer", "secret": "writer-secret"}
 READER = {"key": "reader", "secret": "reader-secret"}
 PR_SET_PDEATHSIG = 1
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for sock in sockets:
-            sock.bind(("127.0.0.1", 0))
-        return [sock.getsockname()[1] for sock in sockets]
 
 
 class S3Server:
@@ -45,7 +39,7 @@ class S3Server:
 
         self.is_seaweedfs, self._owner = WEED.exists(), os.getpid()
         self._folder = Path(tempfile.mkdtemp(prefix="s3-", dir=folder))
-        self.port, *self._ports = free_ports(8)
+        self.port, *self._ports = (free_port() for _ in range(8))
         self.endpoint = f"http://127.0.0.1:{self.port}"
         moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         prctl = ctypes.CDLL(None).prctl
