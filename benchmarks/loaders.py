@@ -91,6 +91,8 @@ def measure(name: str, folder: str, runs: int) -> None:
         kept = load(name, files)
         torch.cuda.synchronize()
         rates.append(len(files) * FILE_SIZE / (time.perf_counter() - began))
+        if name == "fastsafetensors":
+            kept[0].__exit__(None, None, None)
         del kept  # torch's cache keeps the memory, which favours the loader
     print(statistics.median(rates[1:]))
 

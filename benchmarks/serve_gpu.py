@@ -169,7 +169,14 @@ def main() -> None:
             "PYTHONPATH": ":".join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
         }
         benchmark = Benchmark(weights, args.runs)
-        ray.init(address="local", include_dashboard=False, num_cpus=8, object_store_memory=1 << 28)
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_cpus=8,
+            object_store_memory=1 << 28,
+            # Ray does not refill its idle workers, so they would favour whatever is timed first.
+            _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
+        )
         try:
             serve.start(proxy_location="Disabled")
             for step in args.steps:

@@ -196,6 +196,7 @@ class Benchmark:
     def _server(self, name: str, command: list[str]) -> Iterator[Server]:
         if self.gpu:
             wait_for_an_empty_gpu()
+        os.makedirs(self.env["HOME"], exist_ok=True)
         limit = min(self.args.step_limit, self.deadline - time.monotonic())
         try:
             with closing(Server(command, self.env, self._log(name), limit)) as server:
@@ -223,8 +224,7 @@ class Benchmark:
         env |= {name: str(self.caches / name.lower()) for name in CACHE_VARIABLES.split()}
         env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
         env["HF_HOME"] = env.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
-        env["HOME"] = str(self.work / "home")  # the same in a later run, or its snapshot is a miss
-        os.makedirs(env["HOME"], exist_ok=True)
+        env["HOME"] = str(self.caches / "home")  # whatever is cached there goes with the rest
         criu = Path(__file__).resolve().parent.parent / ".tools/criu/bin/criu"
         return {"RAY_CKPT_CRIU": str(criu), **env} if criu.exists() else env
 

@@ -3,7 +3,9 @@
 import ctypes
 import gc
 import hashlib
+import mmap
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,14 @@ from ray_ckpt.engine.agent import environment_at_start
 
 Changes = dict[str, tuple[str | None, str | None]]
 Generator = tuple[Callable[[], Any], Callable[[Any], object], Callable[[int], object]]
+
+_AREA = re.compile(
+    r"^(\w+)-(\w+) rw-p \w+ 00:00 0 +(?:\[heap\]|\[anon:.*\])?\n"
+    r"(?:.*\n)*?Anonymous: +(\d+).*\n(?:.*\n)*?VmFlags:(.*)",
+    re.MULTILINE,
+)
+_HUGE_PAGE = 2 << 20
+_DENSE = 0.8  # a sparser area would grow too much
 
 _put_back: list[tuple[Callable[[Any], object], Any]] = []
 
@@ -24,6 +34,19 @@ def shrink() -> None:
             stream.flush()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+    _advise_huge_pages()
+
+
+def _advise_huge_pages() -> None:
+    """The advice survives CRIU, and spares the page fill 511 of every 512 faults."""
+    with open("/proc/self/smaps", errors="replace") as smaps:
+        areas = _AREA.findall(smaps.read())
+    madvise = ctypes.CDLL(None).madvise
+    for first, last, resident_kib, flags in areas:
+        start, size = int(first, 16), int(last, 16) - int(first, 16)
+        dense = int(resident_kib) << 10 >= _DENSE * size >= _DENSE * _HUGE_PAGE
+        if dense and "nh" not in flags.split():  # or the program has asked for small pages
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def environment_changes(now: dict[str, str]) -> Changes:

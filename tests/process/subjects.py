@@ -5,6 +5,7 @@ import hashlib
 import mmap
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -125,3 +126,21 @@ class Meddler(Plain):
         super().__init__()
         with open(path, "w") as file:
             file.write("new")
+
+
+class Areas:
+    def __init__(self):
+        # One mapping, so that no part merges with a neighbour. The parts differ in their flags.
+        self.memory, self.size = mmap.mmap(-1, 24 << 20, flags=mmap.MAP_PRIVATE), 8 << 20
+        self.memory.madvise(mmap.MADV_DONTDUMP)
+        self.memory.madvise(mmap.MADV_RANDOM, self.size, self.size)
+        self.memory.madvise(mmap.MADV_NOHUGEPAGE, 2 * self.size, self.size)
+        self.memory[: self.size] = self.memory[2 * self.size :] = os.urandom(self.size)
+        self.memory[self.size] = 1
+
+    def advised(self):
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        with open("/proc/self/smaps") as smaps:
+            flags = dict(re.findall(r"^(\w+)-.*?VmFlags:(.*?)$", smaps.read(), re.M | re.S))
+        names = ("dense", "sparse", "declined")
+        return {name: "hg" in flags[f"{start + at * self.size:x}"] for at, name in enumerate(names)}

@@ -6,7 +6,7 @@ import pytest
 from ray_ckpt import Engine
 from ray_ckpt.process import pages
 from ray_ckpt.store.repository import Repository
-from tests.process.subjects import Holder, Memory, Plain
+from tests.process.subjects import Areas, Holder, Memory, Plain
 
 
 def blob_kinds():
@@ -88,3 +88,8 @@ def test_a_sitecustomize_of_the_user_s_still_runs(tmp_path, monkeypatch):
     with Engine.start(Plain) as engine:
         assert engine.info.origin == "captured"
         assert engine.call("run", "os.theirs") == "ran"
+
+
+def test_only_dense_memory_comes_back_on_huge_pages():
+    with Engine.start(Areas), Engine.start(Areas, mode="require") as engine:
+        assert engine.call("advised") == {"dense": True, "sparse": False, "declined": False}
