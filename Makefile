@@ -40,6 +40,7 @@ lint: .tools/test.done .tools/package.done
 
 .tools/package.done: .tools/base.done pyproject.toml setup.py $(wildcard native/*.h native/*/*)
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q ray_ckpt sglang_ext
 	touch $@
 
 .tools/demo.done: .tools/base.done requirements/demo.txt

@@ -217,7 +217,7 @@ class Benchmark:
         return sum(file.stat().st_size for file in Path(self.flags[1]).glob("*.safetensors"))
 
     def _environment(self) -> dict[str, str]:
-        defaults = GPU_ENV if self.gpu else {"OMP_NUM_THREADS": "1"}
+        defaults = GPU_ENV if self.gpu else {}
         env = {**defaults, "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
         env |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         env |= {"NCCL_SOCKET_IFNAME": "lo", "RAY_CKPT_CACHE_DIR": str(self.work / "node-cache")}
