@@ -25,7 +25,7 @@ class Server:
             self._process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(self._port)],
                 env=env,
-                cwd=log.parent,
+                cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,
