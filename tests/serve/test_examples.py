@@ -74,6 +74,14 @@ class TestUnderServe:
             assert reply == {"square": 144, "origin": origin}
             serve.delete(name, _blocking=False)
 
+    def test_the_readme(self, url):
+        namespace = {"__name__": "__main__"}
+        exec(code_in("../README.md"), namespace)
+        (handle,) = ray_cluster.deploy(serve.RunTarget(namespace["app"], "readme", "/readme"))
+        assert httpx.get(f"{url}/readme?n=12", timeout=120).json() == 144
+        assert getattr(handle, PUBLISHED).remote().result()["origin"] == "captured"
+        serve.delete("readme", _blocking=False)
+
     def test_the_models(self, url):
         def post(path, **body):
             return httpx.post(f"{url}/{path}", json=body, timeout=300).raise_for_status()
