@@ -73,6 +73,11 @@ class _ByName(pickle.Pickler):
         return NotImplemented
 
 
+class _BuiltIn(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise _ByValue  # numbers, text and plain containers never come here
+
+
 class Codec:
     """Pickles with one cloudpickle: Ray has a copy of its own, which knows Ray's serializers.
 
@@ -83,8 +88,8 @@ class Codec:
 
     def __init__(self, module: str = "cloudpickle.cloudpickle") -> None:
         self._module = module
-        # Most values need no cloudpickle, and importing it would delay a restore.
-        self._try_by_name = module.startswith("cloudpickle")
+        # Most values need no cloudpickle, which is slow to import and to set up for each value.
+        self._first_try = _ByName if module.startswith("cloudpickle") else _BuiltIn
         self._pickler: Any = None
         self._adopted: dict[str, type] = {}
 
@@ -117,11 +122,11 @@ class Codec:
                 module._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = class_id
 
     def _pack(self, value: Any, reducer: Callable[[Any], Any] | None) -> tuple[Packed, list[Any]]:
-        if self._try_by_name and reducer is None:
+        if reducer is None:
             sink = _Sink()
             try:
-                _ByName(sink, 5, buffer_callback=sink.keep_in_band).dump(value)
-                return Packed(sink.chunks, sink.buffers, False), []
+                self._first_try(sink, 5, buffer_callback=sink.keep_in_band).dump(value)
+                return Packed(sink.chunks, sink.buffers, self._first_try is _BuiltIn), []
             except Exception:
                 pass  # cloudpickle manages, or raises the error that the user should see
         if self._pickler is None:

@@ -1,5 +1,7 @@
 """The node cache, in front of a sealed local store, which uses it as a remote one does."""
 
+import ctypes
+import mmap
 import os
 import shutil
 from contextlib import closing
@@ -7,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from ray_ckpt.errors import Damaged, NoRoom, StoreError
-from ray_ckpt.store import download, memory, room
+from ray_ckpt.store import checking, download, memory, room
 from tests.store.conftest import cached_blobs, stores
 from tests.support.snapshots import (
     KEY,
@@ -22,6 +24,7 @@ from tests.support.snapshots import (
 )
 
 pytestmark = [stores("local-sealed"), pytest.mark.usefixtures("store")]
+HUGE = 1 << 22  # KPF_THP
 
 
 def cached_keys(folder):
@@ -125,6 +128,35 @@ def test_ram_is_used_while_the_cgroup_has_headroom(node, monkeypatch, small_moun
     monkeypatch.setattr(room, "ram_headroom", lambda: MIB)
     assert restore(node("b"), "y")[1] == blobs
     assert (cached_keys(ram), cached_keys(tmp_path / "b")) == (["x"], ["y"])
+
+
+def test_a_prefetched_snapshot_in_ram_gets_huge_pages(node, monkeypatch, small_mount):
+    publish(node("a"), blobs := {"image": os.urandom(5 * MIB)})
+    ram = small_mount("ram", "64m")
+    monkeypatch.setenv("RAY_CKPT_RAM_CACHE_DIR", str(ram))
+    (manifest,) = node("b").manifests()
+    assert checking.prefetch(node("b"), KEY, manifest.id) == "ram"
+    (path,) = cached_blobs(ram)
+    assert [bool(flags & HUGE) for flags in page_flags(path)] == [True, True, False]
+    assert restore(node("b")) == ("ram", blobs)
+
+
+def page_flags(path):
+    """The kernel's flags for the first page of each 2 MiB of a file."""
+    with (
+        path.open("r+b") as file,
+        mmap.mmap(file.fileno(), 0) as mapped,
+        open("/proc/self/pagemap", "rb", buffering=0) as frames,
+        open("/proc/kpageflags", "rb", buffering=0) as flags,
+    ):
+        assert mapped[:]  # a page that was not touched has no frame
+        start = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+        pages = range(start >> 12, (start + len(mapped)) >> 12, 512)
+        return [word(flags, word(frames, page) % 2**55) for page in pages]
+
+
+def word(file, index):
+    return int.from_bytes(os.pread(file.fileno(), 8, 8 * index), "little")
 
 
 def test_with_no_room_anywhere_the_error_says_so(node, monkeypatch, small_mount):
