@@ -93,3 +93,6 @@ class Outline:
             route.methods = set(methods) if methods else None
             self.router.routes.append(route)
         self.routes: list[Any] = self.router.routes
+
+    def add_exception_handler(self, *_: object) -> None:
+        """Older Ray takes every app for Starlette's. The engine's app gets the real handlers."""

@@ -152,6 +152,11 @@ def replica_state(context: Any) -> dict[str, Any]:
     return {k: v for k, v in vars(context).items() if k not in _STAYS_IN_THE_REPLICA}
 
 
+def autoscaling_config() -> Any:
+    config = getattr(serve.get_replica_context(), "_deployment_config", None)
+    return getattr(config, "autoscaling_config", None)
+
+
 def stuck_after() -> float:
     """For how many seconds Serve lets the user's event loop be blocked; 0 is for ever."""
     seconds = getattr(_get("constants"), "USER_HEALTH_CHECK_PROBE_TIMEOUT_S", 300)

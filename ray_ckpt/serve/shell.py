@@ -30,7 +30,12 @@ from ray_ckpt.serve.workload import ServeWorkload
 
 logger = logging.getLogger("ray_ckpt")
 PUBLISHED = "_ray_ckpt_published"  # the method that `ray-ckpt build` calls
-_HOOKS = ("reconfigure", "record_routing_stats", "record_replica_metadata")
+_HOOKS = (
+    "reconfigure",
+    "record_autoscaling_stats",
+    "record_routing_stats",
+    "record_replica_metadata",
+)
 
 
 def new_replica(blueprint: Blueprint) -> Any:
@@ -115,11 +120,9 @@ class _Relay:
         methods = {name: self._method(name, wanted) for name, wanted in found.items()}
         if self._blueprint.ingress:
             methods["__call__"] = self._asgi
-        return methods | {
-            "check_health": self._check_health,
-            "record_autoscaling_stats": self._autoscaling_stats,
-            PUBLISHED: self._published,
-        }
+        if internals.autoscaling_config():  # without one, older Ray fails on this hook
+            methods["record_autoscaling_stats"] = self._autoscaling_stats
+        return methods | {"check_health": self._check_health, PUBLISHED: self._published}
 
     async def close(self) -> None:
         if (replica := self._replica) is None:

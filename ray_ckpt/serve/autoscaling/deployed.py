@@ -19,15 +19,15 @@ def refuse_bad_policy() -> None:
     """Call from a replica's constructor."""
     from ray import serve
 
-    context = serve.get_replica_context()
-    config = getattr(getattr(context, "_deployment_config", None), "autoscaling_config", None)
-    chosen: Any = getattr(config, "policy", None)
+    from ray_ckpt.serve import internals
+
+    chosen: Any = getattr(internals.autoscaling_config(), "policy", None)
     path = str(getattr(chosen, "policy_function", ""))
     policy = POLICIES.get(re.split("[.:]", path)[-1]) if path.startswith(PACKAGE) else None
     if policy is None or not (problems := policy.problems(getattr(chosen, "policy_kwargs", {}))):
         return
     # Settings can change under a running application. Failing its later replicas would turn a
     # typing error into an outage; the controller has logged it.
-    application = serve.status().applications.get(context.app_name)
+    application = serve.status().applications.get(serve.get_replica_context().app_name)
     if application is None or application.status not in ("RUNNING", "UNHEALTHY"):
         raise ConfigError(" ".join(problems))
