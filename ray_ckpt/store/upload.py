@@ -155,27 +155,29 @@ class _Sender:
     def _work(self) -> None:
         try:
             while True:
-                with self._mutex:  # the source is closed once we have stopped
+                with self._mutex:
                     if not self._waiting or self._stop.is_set():
                         return
                     blob = self._waiting.popleft()
-                    fd = self._source.open_blob(blob)
-                try:
-                    retry(_ATTEMPTS, partial(self._write, blob, fd), self._stop)
-                finally:
-                    os.close(fd)
+                retry(_ATTEMPTS, partial(self._write, blob), self._stop)
                 self._progress = time.monotonic()
         except Exception as error:
             self._errors.append(error)
 
-    def _write(self, blob: Blob, fd: int) -> None:
+    def _write(self, blob: Blob) -> None:
         path = f"{self._place}/{layout.blob_file(blob.name)}"
-        self._files.write(path, blob.size, self._pieces(blob, fd))
+        self._files.write(path, blob.size, self._pieces(blob))
 
-    def _pieces(self, blob: Blob, fd: int) -> Iterator[bytes]:
+    def _pieces(self, blob: Blob) -> Iterator[bytes]:
+        """No file stays open across a request: a stuck one would keep a dropped draft's space."""
         for offset in range(0, blob.size, PIECE):
-            if self._stop.is_set():
-                raise StoreError("The upload was stopped.")
-            piece = os.pread(fd, PIECE, offset)
+            with self._mutex:  # the source is closed once we have stopped
+                if self._stop.is_set():
+                    raise StoreError("The upload was stopped.")
+                fd = self._source.open_blob(blob)
+            try:
+                piece = os.pread(fd, PIECE, offset)
+            finally:
+                os.close(fd)
             yield piece if self._seal is None else self._seal.protect(blob, offset, piece)
             self._progress = time.monotonic()

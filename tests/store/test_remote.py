@@ -124,12 +124,14 @@ def test_a_failed_upload_is_reported_and_leaves_nothing(bucket, node, tmp_path):
     assert bucket.files() == bucket.open_uploads() == cached_blobs(tmp_path) == []
 
 
-def test_a_stalled_upload_is_given_up(bucket, node, monkeypatch):
+def test_a_stalled_upload_is_given_up(bucket, node, monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "1")
     bucket.relay.on_request = fail_first(99, "stall", "PUT", ".blob")
     with pytest.raises(StoreError, match="Check that it is up"):
         publish(node("a"), contents())
     assert ids(node("a")) == []
+    held = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    assert [path for path in held if path.startswith(str(tmp_path)) and ".blob" in path] == []
 
 
 def test_an_upload_whose_blob_was_collected_does_not_appear(bucket, node):
