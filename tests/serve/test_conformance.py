@@ -35,7 +35,10 @@ WAYS = {
     "captured": checkpointable,
     "restored": checkpointable(mode="require"),
 }
-OFTEN = {"RAY_SERVE_REPLICA_AUTOSCALING_METRIC_RECORD_INTERVAL_S": "1"}
+SETTINGS = {
+    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_RECORD_INTERVAL_S": "1",
+    "RAY_SERVE_RUN_SYNC_IN_THREADPOOL": "1",  # not the default in older Ray
+}
 # One client, since making one takes long; no connection is kept, since some tests drop theirs.
 http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 QUICK = {
@@ -97,7 +100,7 @@ class Way:
 @pytest.fixture(scope="module")
 def ways(tmp_path_factory):
     folder = tmp_path_factory.mktemp("conformance")
-    with ray_cluster.cluster(folder, grpc_servicers=[SERVICER], env=OFTEN) as cluster:
+    with ray_cluster.cluster(folder, grpc_servicers=[SERVICER], env=SETTINGS) as cluster:
         ways = {name: Way(name, cluster, folder) for name in WAYS}
         ray_cluster.deploy(*ways["undecorated"].targets(), *ways["captured"].targets())
         ray_cluster.deploy(*ways["restored"].targets())
