@@ -4,6 +4,8 @@ s3fs moves every byte through one event loop and copies it twice. So ranges are 
 URLs, by plain threads into one small buffer each. Whatever that cannot do is left to s3fs.
 """
 
+import base64
+import hashlib
 import http.client
 import os
 import ssl
@@ -78,6 +80,11 @@ class S3Files(RemoteFiles):
             if not response.isclosed():
                 response.close()
                 line.connection.close()
+
+    def put(self, path: str, data: bytes) -> None:
+        # Without a digest, some servers keep an empty object from a request that was cut off.
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        self.request(lambda: self.fs.pipe_file(self.path(path), data, ContentMD5=md5))
 
     def delete_folder(self, folder: str) -> None:
         # The parts of a dead writer's uploads are paid for, and show in no listing of objects.

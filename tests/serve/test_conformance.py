@@ -14,7 +14,7 @@ import pytest
 import ray
 from ray import serve
 from ray.serve import grpc_util
-from ray.serve._private import constants
+from ray.serve._private import constants, http_util
 from ray.serve.exceptions import RequestCancelledError
 from ray.serve.generated import serve_pb2_grpc
 from ray.serve.generated.serve_pb2 import UserDefinedMessage
@@ -317,6 +317,9 @@ def test_http_disconnects(way):
     way.wait_for("response cancelled")
 
 
+@pytest.mark.skipif(
+    not hasattr(http_util, "parse_request_timeout_header"), reason="not in this Ray"
+)
 def test_http_timeout(way):
     reply = http.get(way.url("hang"), headers={"x-request-timeout-seconds": "1"})
     assert reply.status_code == 408
