@@ -73,9 +73,11 @@ def test_replicas_that_start_together_all_serve_and_leave_one_snapshot(kind, req
         firsts = [outcome(process) for process in replicas]
         assert [first["origin"] for first in firsts] == ["captured"] * 3, firsts
         assert len(list(Repository(os.environ["RAY_CKPT_STORE"]).manifests())) == 1
-        later = [replica(node, RAY_CKPT_MODE="require") for node in ("a", "b")]
-        (token,) = {outcome(process)["token"] for process in later}
-    assert token in {first["token"] for first in firsts}
+        later = [replica(node, RAY_CKPT_MODE="require") for node in "abcd"]
+        a, b, c, d = (outcome(process)["token"] for process in later)
+    # A node that published before the winner did still has its own equal snapshot in its cache.
+    assert {a, b, c} <= {first["token"] for first in firsts}
+    assert c == d
 
 
 def test_a_cached_snapshot_restores_while_the_store_is_down(bucket, start, monkeypatch):
