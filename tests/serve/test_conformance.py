@@ -424,7 +424,8 @@ def test_a_failed_health_check_replaces_the_replica(ways):
         way.call("fall_sick")
     for name, way in ways.items():
         eventually((way.folder / before[name]).exists)  # written by __del__
-        assert way.call("whoami")["replica"] != before[name]
+        # The router may hear of it a moment later.
+        eventually(lambda way=way: way.call("whoami")["replica"] != before[way.name])
 
 
 def test_shutdown_ends_the_lifespan(ways):
