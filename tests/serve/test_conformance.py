@@ -3,6 +3,7 @@
 Each way is an application of its own, so a restored replica also has another name than the first.
 """
 
+import contextlib
 import dataclasses
 import re
 from pathlib import Path
@@ -419,13 +420,16 @@ def test_ray_core_is_refused_by_name(decorated):
 
 
 def test_a_failed_health_check_replaces_the_replica(ways):
+    def replaced(way):
+        with contextlib.suppress(ray.exceptions.ActorDiedError):  # the router may hear of it late
+            return way.call("whoami")["replica"] != before[way.name]
+
     before = {name: way.call("whoami")["replica"] for name, way in ways.items()}
     for way in ways.values():
         way.call("fall_sick")
     for name, way in ways.items():
         eventually((way.folder / before[name]).exists)  # written by __del__
-        # The router may hear of it a moment later.
-        eventually(lambda way=way: way.call("whoami")["replica"] != before[way.name])
+        eventually(lambda way=way: replaced(way))
 
 
 def test_shutdown_ends_the_lifespan(ways):
