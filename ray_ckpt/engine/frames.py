@@ -7,7 +7,7 @@ import itertools
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 
 from ray_ckpt.engine.wire import Buffer, Packed
 
@@ -30,8 +30,8 @@ class Frames:
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[Buffer | asyncio.Future[None]] = deque()
         self._scratch = memoryview(bytearray(_SCRATCH))
-        self._parser = self._parse()
-        self._wanted = memoryview(next(self._parser))
+        self._parser: Iterator[bytearray] = iter(())
+        self._wanted = memoryview(b"")  # empty between frames
         self._open = True
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
@@ -41,12 +41,22 @@ class Frames:
         if not self._open:
             return
         chunks, buffers, plain = packed
-        head = _HEADER.pack(kind, plain, call, sum(map(len, chunks)), len(buffers))
+        size = sum(map(len, chunks))
+        head = _HEADER.pack(kind, plain, call, size, len(buffers))
         if buffers:
             head += struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
-        waiting = bool(self._unsent)
-        self._unsent.extend((head, *chunks, *buffers))
-        if not waiting and not self._send():
+            size += sum(map(len, buffers))
+        parts = (head, *chunks, *buffers)
+        if self._unsent:
+            self._unsent.extend(parts)
+            return
+        try:
+            sent = self._socket.sendmsg(parts[:_PARTS_AT_ONCE], (), socket.MSG_NOSIGNAL)
+        except OSError:
+            sent = 0  # the next try tells a full socket from a broken one
+        if sent < len(head) + size:
+            self._unsent.extend(parts)
+            self._advance(sent)
             self._loop.add_writer(self._socket.fileno(), self._writable)
 
     async def flush(self) -> None:
@@ -70,21 +80,19 @@ class Frames:
         self._unsent.clear()
 
     def _writable(self) -> None:
-        if self._send():
-            self._loop.remove_writer(self._socket.fileno())
-
-    def _send(self) -> bool:
-        """True once nothing is left."""
-        unsent = self._unsent
-        parts = itertools.islice(unsent, _PARTS_AT_ONCE)
+        parts = itertools.islice(self._unsent, _PARTS_AT_ONCE)
         data = [part for part in parts if not isinstance(part, asyncio.Future)]
         try:
-            sent = self._socket.sendmsg(data, (), socket.MSG_NOSIGNAL) if data else 0
+            self._advance(self._socket.sendmsg(data, (), socket.MSG_NOSIGNAL) if data else 0)
         except BlockingIOError:
-            return False
+            pass
         except OSError:
             self._drop_unsent()  # the reader reports the end, after any last answers
-            return True
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _advance(self, sent: int) -> None:
+        unsent = self._unsent
         while unsent:
             part = unsent[0]
             if isinstance(part, asyncio.Future):
@@ -92,11 +100,10 @@ class Frames:
                     part.set_result(None)
             elif len(part) > sent:
                 unsent[0] = memoryview(part)[sent:]
-                return False
+                return
             else:
                 sent -= len(part)
             unsent.popleft()
-        return True
 
     def _read(self) -> None:
         direct = len(self._wanted) >= _SCRATCH
@@ -114,30 +121,40 @@ class Frames:
         else:
             at = 0
             while at < count:
-                step = min(count - at, len(self._wanted))
-                self._wanted[:step] = self._scratch[at : at + step]
-                at += step
-                self._filled(step)
+                at = self._continue_frame(at, count) if self._wanted else self._frame(at, count)
+
+    def _frame(self, at: int, end: int) -> int:
+        """Most frames are small and arrive whole. Those need no parser."""
+        if (body := at + _HEADER.size) <= end:
+            kind, plain, call, size, buffers = _HEADER.unpack_from(self._scratch, at)
+            if not buffers and body + size <= end:
+                data = self._scratch[body : body + size].tobytes()
+                self._on_frame(kind, call, Packed((data,), (), plain))
+                return body + size
+        self._parser = self._parse()
+        self._filled(0)
+        return at
+
+    def _continue_frame(self, at: int, end: int) -> int:
+        step = min(end - at, len(self._wanted))
+        self._wanted[:step] = self._scratch[at : at + step]
+        self._filled(step)
+        return at + step
 
     def _filled(self, count: int) -> None:
         self._wanted = self._wanted[count:]
         while not self._wanted:
-            self._wanted = memoryview(next(self._parser))
+            if (buffer := next(self._parser, None)) is None:
+                self._wanted = memoryview(b"")  # the last buffer is its reader's now
+                return
+            self._wanted = memoryview(buffer)
 
-    def _parse(self) -> Generator[bytearray, None, None]:
-        """Yields each buffer that the socket must fill next."""
-        head = bytearray(_HEADER.size)
-        while True:
-            yield head
-            yield from self._parse_body(*_HEADER.unpack(head))
-
-    def _parse_body(
-        self, kind: int, plain: bool, call: int, size: int, count: int
-    ) -> Generator[bytearray, None, None]:
-        buffers = []
-        if count:
-            yield (sizes := bytearray(8 * count))
-            buffers = [bytearray(each) for each in struct.unpack(f"<{count}Q", sizes)]
+    def _parse(self) -> Iterator[bytearray]:
+        """Yields each buffer of one frame that the socket must fill."""
+        yield (head := bytearray(_HEADER.size))
+        kind, plain, call, size, count = _HEADER.unpack(head)
+        yield (sizes := bytearray(8 * count))
+        buffers = [bytearray(each) for each in struct.unpack(f"<{count}Q", sizes)]
         yield (body := bytearray(size))
         yield from buffers
         self._on_frame(kind, call, Packed((body,), buffers, plain))

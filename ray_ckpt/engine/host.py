@@ -12,6 +12,7 @@ import pickle
 import socket
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from ray_ckpt.engine import equality, mixin
@@ -186,7 +187,7 @@ class Host:
 
 
 def is_generator(value: object) -> bool:
-    return inspect.isgenerator(value) or inspect.isasyncgen(value)
+    return type(value) is GeneratorType or type(value) is AsyncGeneratorType
 
 
 def import_class(path: str) -> Any:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextlib
 import contextvars
 import weakref
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from ray.exceptions import GetTimeoutError
@@ -19,19 +17,20 @@ from ray_ckpt.serve import internals
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.context import Replica
 
-_children: contextvars.ContextVar[weakref.WeakSet[_Result]] = contextvars.ContextVar("children")
+_children: contextvars.ContextVar[Children] = contextvars.ContextVar("children")
 
 
-@contextlib.contextmanager
-def cancelling_children() -> Iterator[None]:
-    """As in Serve, cancelling a request cancels the requests that it made."""
-    _children.set(children := weakref.WeakSet[_Result]())
-    try:
-        yield
-    except (asyncio.CancelledError, CallEnded):
-        for child in list(children):
-            child.cancel()
-        raise
+class Children(set["weakref.ref[_Result]"]):
+    """Encloses a request. As in Serve, cancelling it cancels the requests that it made."""
+
+    def __enter__(self) -> None:
+        _children.set(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self and isinstance(error, asyncio.CancelledError | CallEnded):
+            for reference in list(self):
+                if child := reference():
+                    child.cancel()
 
 
 class Handles:
@@ -86,7 +85,7 @@ class _Router:
     def assign_request(self, metadata: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = _Result(self._bridge, metadata, self._request(metadata, args, kwargs))
         if (children := _children.get(None)) is not None:
-            children.add(result)
+            children.add(weakref.ref(result, children.discard))
         return self._done(result)
 
     async def broadcast(self, metadata: Any, /, *args: Any, **kwargs: Any) -> list[_Known]:

@@ -23,7 +23,7 @@ from ray_ckpt.serve import asgi, grpc_calls, internals
 from ray_ckpt.serve.inside import context, reporting
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.cluster import Client
-from ray_ckpt.serve.inside.handles import Handles, cancelling_children
+from ray_ckpt.serve.inside.handles import Children, Handles
 from ray_ckpt.serve.surface import Surface, surface_of
 
 logger = logging.getLogger("ray.serve")
@@ -121,7 +121,7 @@ class ServeHost(Host):
 
     async def on_request(self, call: Call, name: str, request: Any, args: Any, kwargs: Any) -> Any:
         internals.enter_request(request)
-        with cancelling_children():
+        with Children():
             result = await self.run(getattr(self.instance, name), *args, **kwargs)
             if not is_generator(result):
                 return result
@@ -132,7 +132,7 @@ class ServeHost(Host):
     async def on_http(self, call: Call, name: str | None, request: Any, scope: Any) -> None:
         internals.enter_request(request)
         receive, send = asgi.channels(call, scope)
-        with cancelling_children():
+        with Children():
             if name is None:
                 await self.instance(scope, receive, send)
                 return
@@ -152,7 +152,7 @@ class ServeHost(Host):
 
         internals.enter_request(request)
         message = grpc_calls.input_stream(call) if message is None else message
-        with cancelling_children():
+        with Children():
             try:
                 result = await self.run(getattr(self.instance, name), message, **kwargs)
                 if not is_generator(result):
