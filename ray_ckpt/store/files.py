@@ -27,7 +27,7 @@ class FileInfo(msgspec.Struct, frozen=True):
 class Files(Protocol):
     location: Location
     streams: int  # how many requests at once fill the link
-    span: int  # how much one request should ask for, in whole pieces
+    span: int  # the most that one request should ask for, in whole pieces
 
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder, as of now. Nothing, if there is no such folder."""

@@ -16,13 +16,14 @@ from ray_ckpt.store.files import PIECE, Files, retry, stalled
 
 _ATTEMPTS = 6  # about five seconds, in which a store can restart
 _IDLE_SECONDS = 5.0
+_LEAST_SPAN = 8 * PIECE
 
 
 class _Copy:
     """One blob on its way. It has its own descriptor, since a stuck request may outlive it."""
 
-    def __init__(self, blob: Blob, fd: int, ranges: int) -> None:
-        self.blob, self.fd, self.left = blob, os.dup(fd), ranges
+    def __init__(self, blob: Blob, fd: int, starts: range) -> None:
+        self.blob, self.fd, self.left, self.span = blob, os.dup(fd), len(starts), starts.step
         self.error: BaseException | None = None
         self.over = threading.Event()
 
@@ -42,7 +43,9 @@ class Ranges:
 
     def copy(self, blob: Blob, fd: int) -> None:
         """Fill `fd`. With a seal, only authentic bytes reach it."""
-        starts = range(0, blob.size, self._files.span)
+        # Long requests cost the least, but one blob alone should keep every stream busy.
+        span = max(blob.size // (self._files.streams * PIECE) * PIECE, _LEAST_SPAN)
+        starts = range(0, blob.size, min(span, self._files.span))
         with self._mutex:
             if self._ended is not None:
                 raise StoreError(str(self._ended))
@@ -50,7 +53,7 @@ class Ranges:
                 return
             if not self._copies:
                 self._progress = time.monotonic()
-            self._copies.add(copy := _Copy(blob, fd, len(starts)))
+            self._copies.add(copy := _Copy(blob, fd, starts))
             for start in starts:
                 # CRIU cannot begin without all of its blobs, while the GPU takes any that come.
                 self._jobs.put((blob.kind == "device", next(self._order), copy, start))
@@ -118,7 +121,7 @@ class Ranges:
             return
         blob, seal = copy.blob, self._record.seal
         path = f"{self._record.folder}/{layout.blob_file(blob.name)}"
-        end = min(offset + self._files.span, blob.size)
+        end = min(offset + copy.span, blob.size)
         try:
             for piece in self._files.pieces(path, offset, end):
                 if copy.over.is_set():

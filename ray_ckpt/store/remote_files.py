@@ -16,10 +16,11 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _TIME_FIELDS = ("LastModified", "mtime", "updated", "last_modified", "created")
 # S3 wants parts of at least 5 MiB, and at most 10,000 of them.
 _PART, _PARTS = 8 * PIECE, 9000
+_BUFFER = 8 * PIECE  # fsspec holds a whole answer in memory
 
 
 class RemoteFiles:
-    span = 8 * PIECE
+    span = _BUFFER
 
     def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
         self.location, self._stall = location, stall
@@ -61,11 +62,13 @@ class RemoteFiles:
         return self.request(lambda: self._range(path, start, end))
 
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
-        with self._buffers:
-            with self.errors():
-                data = memoryview(self._range(path, start, end))
-            for offset in range(0, end - start, PIECE):
-                yield data[offset : offset + PIECE]
+        for at in range(start, end, _BUFFER):
+            size = min(_BUFFER, end - at)
+            with self._buffers:
+                with self.errors():
+                    data = memoryview(self._range(path, at, at + size))
+                for offset in range(0, size, PIECE):
+                    yield data[offset : offset + PIECE]
 
     def put(self, path: str, data: bytes) -> None:
         self.request(lambda: self.fs.pipe_file(self._prepare(path), data))

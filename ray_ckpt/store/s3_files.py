@@ -37,6 +37,8 @@ class _Line:
 
 
 class S3Files(RemoteFiles):
+    span = 64 * PIECE
+
     def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
         # Left alone, botocore's retries multiply with s3fs's, and a dead store takes minutes.
         self._timeout = stall / 2
