@@ -99,7 +99,8 @@ class Survey:
                 return None
             return Kind.DATA, []
         if history.of(events.UPDATED):
-            return (Kind.DATA, []) if reads[0].size else None
+            # SQLite's index of its journal changes with every reader.
+            return None if path.endswith("-shm") else (Kind.DATA, [])
         if history.of(events.LINKED):
             return Kind.DATA, reads
         code = path.endswith((".py", ".pyc")) or history.of(events.RAN, events.LOADED)
@@ -124,6 +125,8 @@ class Survey:
                 raise _changed(outside)
             if reads:  # it may stay away, but whatever comes in its place is not known to be equal
                 yield from self._spelt(path, Kind.DATA, _UNKNOWN)
+            elif self._log.paths[path].of(events.UPDATED):  # a journal, which must stay empty
+                yield from self._spelt(path, Kind.SIZE)
             return
         # This look comes after the hashing, so it vouches for all the time since the first read.
         now = (info.st_ino, info.st_size, info.st_ctime_ns)

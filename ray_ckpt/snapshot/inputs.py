@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
-from ray_ckpt.snapshot import digests, modules, places, variables
+from ray_ckpt.snapshot import digests, modules, moving, places, variables
 from ray_ckpt.snapshot.digests import Digests, Stamp
 from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 from ray_ckpt.snapshot.places import is_installed
@@ -28,6 +28,10 @@ class Kind(enum.IntEnum):
     SEARCHED = 6  # a folder that must gain none of certain entries
     LINK = 7  # must point where it did
     RESOLVED = 8  # must lead where it did, through any number of links
+
+
+_NEEDED = (Kind.CODE, Kind.MAPPED)
+_OF_IMPORTS = (Kind.CODE, Kind.SEARCHED)
 
 
 class Entry(NamedTuple):
@@ -100,9 +104,8 @@ def check(inputs: Inputs, launch: Launch) -> str | None:
             return f"the module {name} would now be imported from {', '.join(map(_shown, now))}"
         moved.update(pair for pair in zip(then, now, strict=True) if pair[0] != pair[1])
     table = _Table(inputs.files)
-    rows, paths = table.places(inputs, launch, moved)
     with Digests() as cache:
-        return _first_change(table, rows, paths, cache, launch)
+        return _first_change(table, table.places(inputs, launch, moved), cache, launch)
 
 
 def moves(inputs: Inputs, launch: Launch) -> dict[bytes, bytes]:
@@ -124,6 +127,14 @@ def is_watched(name: bytes, watched: set[bytes]) -> bool:
     return stem + b".*" in watched and (not dot or os.fsdecode(dot + rest) in modules.SUFFIXES)
 
 
+class _Places(NamedTuple):
+    """Every path on this node that must be looked at, and the row that it must match."""
+
+    rows: list[int]
+    paths: list[bytes]
+    optional: set[int]  # positions at which code may be absent
+
+
 class _Table:
     def __init__(self, files: Files) -> None:
         text = zlib.decompress(files.text)
@@ -138,40 +149,30 @@ class _Table:
         kind, detail = Kind(self.kinds[at]), self.details.get(at, b"")
         return Entry(self.paths[at], kind, self.digests[at], self.sizes[at], detail)
 
-    def places(
-        self, inputs: Inputs, launch: Launch, moved: dict[bytes, bytes]
-    ) -> tuple[list[int], list[bytes]]:
-        """Every path on this node that must be looked at, and the row that it must match.
-
-        A path does not say whether it was spelt out or built from HOME, the working folder or
-        `__file__`. So where such a folder has moved, data is checked in both places.
-        """
+    def places(self, inputs: Inputs, launch: Launch, moved: dict[bytes, bytes]) -> "_Places":
         homes = {name: os.fsencode(folder) for name, folder in places.homes(launch).items()}
-        pairs = {(inputs.homes[name], homes[name]) for name in homes}
-        pairs |= {(os.path.dirname(old), os.path.dirname(new)) for old, new in moved.items()}
-        # A path may also have been built upwards, as in abspath("../settings.json").
-        pairs |= {
-            (os.path.dirname(old), os.path.dirname(new))
-            for old, new in pairs - {(inputs.homes[n], homes[n]) for n in homes if n != "cwd"}
-        }
         rows, paths = list(range(len(self.paths))), list(self.paths)
         for old, new in moved.items():
             for at in self._under(old):
                 if self.kinds[at] != Kind.MAPPED:
                     paths[at] = new + self.paths[at][len(old) :]
-        for old, new in sorted(pair for pair in pairs if pair[0] != pair[1]):
-            old, new = old.rstrip(b"/"), new.rstrip(b"/")
+        project, optional = moving.Project(inputs.search_path, launch), set[int]()
+        for old, new in moving.folders(inputs.homes, homes, moved):
             for at in self._under(old):
-                if self.kinds[at] in (Kind.DATA, Kind.SIZE, Kind.MISSING, Kind.LISTED, Kind.LINK):
-                    rows.append(at)
-                    paths.append(new + self.paths[at][len(old) :])
+                kind, path = self.kinds[at], self.paths[at]
+                if kind == Kind.RESOLVED or (kind in _OF_IMPORTS and paths[at] != path):
+                    continue
+                if kind in _NEEDED and not project.took_along(old, path):
+                    optional.add(len(rows))
+                rows.append(at)
+                paths.append(new + path[len(old) :])
         joined = b"\0".join([b"", *paths, b""]).replace(b"\0./", b"\0" + homes["cwd"] + b"/")
         for name, folder in launch.roots.items():
             old, new = os.fsencode(f"\0{ROOTS_DIR}/{name}"), os.fsencode(f"\0{folder}")
             joined = joined.replace(old + b"/", new + b"/")
             while old + b"\0" in joined:
                 joined = joined.replace(old + b"\0", new + b"\0")
-        return rows, joined.split(b"\0")[1:-1]
+        return _Places(rows, joined.split(b"\0")[1:-1], optional)
 
     def _under(self, folder: bytes) -> list[int]:
         if b"\0" + folder not in self.joined:
@@ -180,18 +181,19 @@ class _Table:
         return [at for at, p in enumerate(self.paths) if p.startswith(prefix) or p == folder]
 
 
-def _first_change(
-    table: _Table, rows: list[int], paths: list[bytes], cache: Digests, launch: Launch
-) -> str | None:
-    stamps = digests.stamps_of(paths)
+def _first_change(table: _Table, where: _Places, cache: Digests, launch: Launch) -> str | None:
+    stamps = digests.stamps_of(where.paths)
     expected, links = table.digests, (Kind.LINK, Kind.RESOLVED)
     unread: list[tuple[bytes, Entry]] = []
     noise = places.Noise(launch)
     # What costs no reading comes first, so that most misses are found without hashing.
-    for row, path, raw, known in zip(rows, paths, stamps, cache.recall(stamps), strict=True):
+    for at, (row, known) in enumerate(zip(where.rows, cache.recall(stamps), strict=True)):
         if known == expected[row] and table.kinds[row] not in links:
             continue
-        entry, stamp = table.entry(row), Stamp.parse(raw)
+        stamp = Stamp.parse(stamps[at])
+        if stamp.type == digests.ABSENT and at in where.optional:
+            continue
+        entry, path = table.entry(row), where.paths[at]
         if change := _plain_change(entry, path, stamp, launch):
             return change
         hashed = entry.kind not in (Kind.SIZE, Kind.MISSING, *links)
@@ -212,8 +214,7 @@ def _first_change(
 def _plain_change(entry: Entry, path: bytes, stamp: Stamp, launch: Launch) -> str | None:
     kind = entry.kind
     if stamp.type == digests.ABSENT:
-        needed = kind in (Kind.CODE, Kind.MAPPED)
-        return f"the file {_shown(path)} is missing" if needed else None
+        return f"the file {_shown(path)} is missing" if kind in _NEEDED else None
     if kind == Kind.MISSING:
         if stamp.type == digests.UNREADABLE:
             return None

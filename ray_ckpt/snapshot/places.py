@@ -49,6 +49,11 @@ def is_library(path: str) -> bool:
     return _LIBRARY.search(path) is not None
 
 
+def is_system(path: str) -> bool:
+    """Whether a package manager has put it there."""
+    return _SYSTEM.match(path) is not None
+
+
 def is_installed(path: str, launch: Launch) -> bool:
     """Whether another node with the same software has this file, unlike data and caches."""
     prefixes = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(launch.argv[0]))}

@@ -1,5 +1,6 @@
 """Which changes to files are a miss, and which are not."""
 
+import contextlib
 import os
 import shutil
 
@@ -145,6 +146,31 @@ def test_a_database_that_is_opened_for_writing_but_only_read_is_an_input(project
     project.record("import sqlite3; sqlite3.connect('labels.db').execute('select * from t')")
     store(2)
     assert "labels.db changed" in project.change()
+
+
+def test_a_change_that_lies_only_in_a_databases_journal_is_a_miss(project):
+    import sqlite3
+
+    def connect():
+        return contextlib.closing(sqlite3.connect(project.folder / "a.db", isolation_level=None))
+
+    with connect() as database:
+        database.executescript("pragma journal_mode=wal; create table t (x)")
+    project.record(
+        "import sqlite3; d = sqlite3.connect('a.db'); d.execute('select * from t'); d.close()"
+    )
+    with connect() as database:
+        database.execute("select * from t")
+        assert project.change() is None
+        database.execute("insert into t values (1)")
+        assert "a.db-wal changed" in project.change()
+
+
+def test_a_file_that_was_empty_when_opened_for_update_is_an_input(project):
+    project.record("open('blocked.txt', 'a+').read()")
+    assert project.change() is None
+    blocked = project.write("blocked.txt")
+    assert project.change() == f"the file {blocked} changed"
 
 
 @pytest.mark.parametrize("how", ["in place", "by rename"])

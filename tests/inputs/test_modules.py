@@ -124,3 +124,52 @@ def test_a_module_that_appears_before_hashing_never_looks_fresh(project):
     project.write("colorsys.py", "x = 1")
     with pytest.raises(InputsChanged, match=r"colorsys\.py"):
         project.collect()
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "sys.path.insert(0, 'vendor'); import helper",
+        "sys.path.insert(0, os.path.dirname(app.__file__) + '/vendor'); import helper",
+        "runpy.run_path(os.path.abspath('vendor/helper.py'))",
+    ],
+)
+def test_code_outside_sys_path_is_checked_where_the_project_is_now(project, load):
+    project.write("app.py", "")
+    project.write("vendor/helper.py", "x = 1")
+    project.record(f"import app, os, runpy, sys; {load}")
+    moved = shutil.copytree(project.folder, project.top / "release-2")
+    launch, helper = {"modules": [moved], "cwd": moved}, moved / "vendor/helper.py"
+    assert project.change(**launch) is None
+    helper.write_text("x = 2")
+    assert project.change(**launch) == f"the file {helper} changed"
+    helper.unlink()
+    assert project.change(**launch) == f"the file {helper} is missing"
+
+
+def test_a_folder_added_to_sys_path_is_watched_where_the_project_is_now(project):
+    project.write("vendor/other.py", "")
+    project.record("import sys; sys.path.insert(0, 'vendor'); import colorsys")
+    moved = shutil.copytree(project.folder, project.top / "release-2")
+    (moved / "vendor/colorsys.py").touch()
+    assert project.change(modules=[moved], cwd=moved) == f"{moved}/vendor/colorsys.py is new"
+
+
+def test_code_need_not_follow_a_working_folder_that_moves_alone(project):
+    helper = project.write("vendor/helper.py", "x = 1")
+    project.record(f"import sys; sys.path.insert(0, {str(helper.parent)!r}); import helper")
+    assert project.change(cwd=project.home) is None
+
+
+def test_a_mapped_library_is_checked_in_both_places_of_a_moved_package(project):
+    project.write("package/__init__.py", "import ctypes; ctypes.CDLL(__path__[0] + '/libk.so')")
+    library = project.compile("package/libk.so", "int value = 1;", "-shared")
+    project.run("import package")
+    project.collect(mapped=[library])
+    moved = shutil.copytree(project.folder, project.top / "release-2")
+    assert project.change(modules=[moved]) is None
+    rebuilt = project.compile("../release-2/package/libk.so", "int value = 2;", "-shared")
+    assert project.change(modules=[moved]) == f"the file {rebuilt.resolve()} changed"
+    shutil.copy(library, rebuilt)
+    library.unlink()
+    assert project.change(modules=[moved]) == f"the file {library} is missing"
