@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import xxhash
 
+from ray_ckpt.snapshot.identity import key_of
 from ray_ckpt.snapshot.launch import Launch
 from sglang_ext import flags as flag_parser
 from sglang_ext import grammar, hub, plugin, refusals
@@ -99,7 +100,10 @@ def _identity(values: dict[str, Any], repos: list[hub.Repo], launch: Launch) -> 
         text = value if isinstance(value, str) else repr(value)
         if field.endswith(_PATH_ENDINGS) and _is_relative_path(value):
             text += f" in {launch.cwd}"
-        parts[f"--{field.replace('_', '-')}"] = launch.inside(text)
+        text = launch.inside(text)
+        if any(mark in text for mark in "{@?"):  # JSON and URLs may hold credentials
+            text = key_of({field: text})
+        parts[f"--{field.replace('_', '-')}"] = text
     return parts
 
 

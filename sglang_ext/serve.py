@@ -48,6 +48,8 @@ class _Replica:
         self._replica: Replica | None = None
         telemetry.log_to_serve()
         refuse_bad_policy()
+        if internals.autoscaling_config():  # without one, older Ray fails on this hook
+            self.record_autoscaling_stats = self._autoscaling_stats
         try:
             replica, self._port = await asyncio.to_thread(_start, _command(flags))
         except CheckpointError as error:
@@ -82,7 +84,7 @@ class _Replica:
         response.raw_headers = [item for item in headers if item[0].decode() not in _NOT_FORWARDED]
         return response
 
-    async def record_autoscaling_stats(self) -> dict[str, float]:
+    async def _autoscaling_stats(self) -> dict[str, float]:
         return starts.autoscaling_stats()
 
     async def __del__(self) -> None:

@@ -86,6 +86,12 @@ def test_secrets_stay_out_of_what_the_engine_starts_with(make, tmp_path, monkeyp
     assert chosen.withheld["HF_TOKEN"] == "SECRET-1"
 
 
+def test_json_in_a_flag_counts_without_being_shown(make):
+    one, other = (make(f'--model-loader-extra-config={{"key": "SECRET-{n}"}}') for n in "12")
+    assert one.identity != other.identity
+    assert "SECRET-" not in repr(one.identity)
+
+
 def test_an_error_does_not_repeat_a_secret(make):
     with pytest.raises(WrongFlags, match="--apikey") as error:
         make("--apikey", "SECRET", "--api_key=SECRET")
