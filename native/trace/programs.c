@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 typedef const char *text;
 
@@ -115,8 +116,18 @@ HOOK(char *, secure_getenv, (text name)) {
     return getauxval(AT_SECURE) ? NULL : hook_getenv(name);
 }
 
+// Logged as "u" and the path. An abstract socket has none.
+static void note_socket_file(enum event event, const struct sockaddr_un *address, size_t size) {
+    char name[sizeof address->sun_path + 2] = "u";
+    size_t start = offsetof(struct sockaddr_un, sun_path);
+    if (size <= start || size > sizeof *address || !address->sun_path[0]) return;
+    memcpy(name + 1, address->sun_path, size - start);
+    note_name(event, name);
+}
+
 // Logged as "l" for loopback or "r" for remote, and the port in hexadecimal.
-static void note_address(enum event event, const struct sockaddr *address) {
+static void note_address(enum event event, const struct sockaddr *address, size_t size) {
+    if (address->sa_family == AF_UNIX) return note_socket_file(event, (const void *)address, size);
     const struct sockaddr_in *v4 = (const void *)address;
     const struct sockaddr_in6 *v6 = (const void *)address;
     int local;
@@ -138,7 +149,7 @@ HOOK(int, connect, (int fd, const struct sockaddr *address, socklen_t size)) {
     if (recording() && (!result || errno == EINPROGRESS || errno == EINTR)) {
         // Connecting a datagram socket sends nothing. Programs do it to learn their own address.
         RAW(SYS_getsockopt, fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type});
-        if (type == SOCK_STREAM) note_address(CONNECTED, address);
+        if (type == SOCK_STREAM) note_address(CONNECTED, address, size);
     }
     return result;
 }
@@ -146,7 +157,8 @@ HOOK(int, connect, (int fd, const struct sockaddr *address, socklen_t size)) {
 HOOK(int, listen, (int fd, int backlog)) {
     int result = NEXT(listen)(fd, backlog);
     struct sockaddr_storage address = {0};
-    if (!result && recording() && !RAW(SYS_getsockname, fd, &address, &(socklen_t){sizeof address}))
-        note_address(LISTENED, (struct sockaddr *)&address);
+    socklen_t size = sizeof address;
+    if (!result && recording() && !RAW(SYS_getsockname, fd, &address, &size))
+        note_address(LISTENED, (struct sockaddr *)&address, size);
     return result;
 }

@@ -30,10 +30,24 @@ def _start_in_child() -> None:
         _sockets.pop().close()
     with suppress(OSError):
         _listen()
+        _sweep()
+
+
+def _sweep() -> None:
+    """A forked worker ends without tidying up, and a program may fork for every request."""
+    folder = _folder()
+    for pid in os.listdir(folder):
+        if not os.path.exists(f"/proc/{pid}"):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{folder}/{pid}")
+
+
+def _folder() -> str:
+    return f"{environment_at_start['RAY_CKPT_RUN_DIR']}/agents"
 
 
 def _listen() -> None:
-    path = f"{environment_at_start['RAY_CKPT_RUN_DIR']}/agents/{os.getpid()}"
+    path = f"{_folder()}/{os.getpid()}"
     listener = socket.socket(socket.AF_UNIX)
     with suppress(FileNotFoundError):
         os.unlink(path)  # this process's, from before an exec

@@ -23,6 +23,8 @@ from ray_ckpt.store.repository import Draft
 from ray_ckpt.store.room import ram_headroom, show_size
 from ray_ckpt.timing import Phases
 
+COMPILE_SECONDS = 1500  # the first canary may be the model's first run
+
 
 def spawn_recorded(start: Start, tree: Tree) -> None:
     """Start the engine, noting everything that its initialisation uses."""
@@ -31,6 +33,17 @@ def spawn_recorded(start: Start, tree: Tree) -> None:
     if not start.options.stock:
         libraries += gpu_host.preload(start.launch.env)
     tree.spawn(libraries, recording.environment(f"{tree.sandbox.run_dir}/inputs"))
+
+
+def sandbox_at_fault(start: Start, tree: Tree) -> str | None:
+    """Why an initialisation that failed here may succeed in a plain process."""
+    folder, temporary = f"{tree.sandbox.folder}/inputs", tree.environment()["TMPDIR"]
+    if path := recording.hidden_file(folder, start.launch, temporary):
+        return (
+            f"it needs {path}, and an engine has its own /dev/shm and temporary folder. "
+            "Move the file to another folder, such as /dev/shm/models, and name it in full."
+        )
+    return None
 
 
 class Capture:
@@ -46,11 +59,12 @@ class Capture:
 
     def run(self) -> Replica:
         start, tree, phases = self._start, self._original, self._start.phases
-        with phases("first canary"):
+        with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
             canary, canary_seconds = self._steady_canary()
         with phases("quiesce"):
             self._quiet = True
-            start.workload.quiesce(tree)
+            with tree.time_limit("before_snapshot()", NotCapturable):
+                start.workload.quiesce(tree)
             tree.call_all("ray_ckpt.engine.clone:shrink")
             peers = tree.peers()
             holdings = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers])
@@ -153,11 +167,13 @@ class Capture:
 
     def _warn(self, inputs: Inputs) -> None:
         start, name = self._start, self._start.workload.name
-        if inputs.used_network and start.options.version is None and not start.options.depends_on:
+        unseen = ["the network"] * inputs.used_network + start.workload.sources()
+        if unseen and start.options.version is None and not start.options.depends_on:
             log.warning(
-                "%s used the network while it initialised, and a snapshot cannot tell when that "
+                "%s used %s while it initialised, and a snapshot cannot tell when that "
                 "content changes. Pin it with version= or depends_on=.",
                 name,
+                " and ".join(unseen),
             )
         if inputs.secret_names and start.repository.exposed:
             log.warning(
@@ -175,7 +191,8 @@ class Capture:
                 loader.attach(tree.peers(), Phases())
         recording.abandon(f"{tree.sandbox.folder}/inputs", tree.peers())
         if self._quiet:
-            start.workload.resume(tree, start.info("cold"))
+            with tree.time_limit("after_restore()", NotCapturable):
+                start.workload.resume(tree, start.info("cold"))
 
     def discard(self) -> None:
         """Drop what this attempt still holds. A published snapshot stays."""

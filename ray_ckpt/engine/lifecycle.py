@@ -103,7 +103,7 @@ def _restore(run: Start) -> Replica:
 
 
 def _capture(run: Start, key: str) -> Replica:
-    from ray_ckpt.engine.capture import Capture, spawn_recorded
+    from ray_ckpt.engine.capture import Capture, sandbox_at_fault, spawn_recorded
     from ray_ckpt.process.recording import InputsChanged
 
     topic = f"capture {key}"
@@ -118,11 +118,20 @@ def _capture(run: Start, key: str) -> Replica:
 
     with ExitStack() as cleanup:
         cleanup.callback(original.close)
-        run.open_network(original)
-        spawn_recorded(run, original)
+        try:
+            run.open_network(original)
+            spawn_recorded(run, original)
+        except (CheckpointError, OSError) as error:
+            run.obstacle = translated(error, Unsupported)
+            cleanup.close()
+            return _start_cold(run, sandbox=False)
         try:
             _warm(run, original)
         except Exception:
+            if why := sandbox_at_fault(run, original):
+                run.obstacle = NotCapturable(f"cannot snapshot {run.workload.name}: {why}")
+                cleanup.close()
+                return _start_cold(run, sandbox=False)
             if not (why := gpu_host.interference(original.sandbox.folder)):
                 raise
             run.obstacle = NotCapturable(f"cannot snapshot {run.workload.name}: {why}")
@@ -165,10 +174,10 @@ def _ready_sandbox(run: Start) -> Tree:
     return tree
 
 
-def _start_cold(run: Start) -> Replica:
+def _start_cold(run: Start, sandbox: bool = True) -> Replica:
     try:
         # Without a snapshot, only a private network is worth a sandbox.
-        wanted = run.options.network == "private" and run.mode != "off"
+        wanted = sandbox and run.options.network == "private" and run.mode != "off"
         tree = _ready_sandbox(run) if wanted else run.new_tree(isolated=False)
     except Unsupported:
         tree = run.new_tree(isolated=False)

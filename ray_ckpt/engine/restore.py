@@ -1,9 +1,6 @@
 """Brings a snapshot back: the process tree and device memory at once, then the checks."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ray_ckpt.engine.info import CheckpointInfo, Origin
 from ray_ckpt.engine.start import Start
@@ -18,7 +15,6 @@ from ray_ckpt.store import memory
 from ray_ckpt.store.repository import Snapshot
 
 _CLONE = "ray_ckpt.engine.clone"
-_HOOK_SECONDS = 300
 _MONTH = 30 * 86400
 
 
@@ -41,7 +37,7 @@ def restore(
         with phases("gpu"):
             loader.attach(tree.peers(), phases, disposable=True)
 
-    with _time_limit(tree, _HOOK_SECONDS + 10 * state.canary_seconds):
+    with tree.time_limit("after_restore() and canary()", RestoreFailed, 10 * state.canary_seconds):
         with phases("hooks"):
             if moved := inputs.moves(state.inputs, start.launch):
                 tree.call_all("ray_ckpt.process.relocation:relocate", moved)
@@ -86,26 +82,3 @@ def _restore_processes(
     if learnt != known:
         memory.remember(topic, learnt.hex(), _MONTH)
     tree.found(state.image.main)
-
-
-@contextmanager
-def _time_limit(tree: Tree, seconds: float) -> Iterator[None]:
-    """End a tree that hangs, which makes whatever waits for it fail."""
-    expired = threading.Event()
-
-    def expire() -> None:
-        expired.set()
-        tree.sandbox.kill()
-
-    timer = threading.Timer(seconds, expire)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    except Exception:
-        if not expired.is_set():
-            raise
-    finally:
-        timer.cancel()
-    if expired.is_set():
-        raise RestoreFailed(f"after_restore() and canary() did not finish in {seconds:.0f} s")

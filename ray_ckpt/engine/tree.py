@@ -2,8 +2,9 @@
 
 import os
 import socket
-from collections.abc import Sequence
-from contextlib import closing, suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ray_ckpt import errors
@@ -13,6 +14,8 @@ from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.process.output import Listener
 from ray_ckpt.process.sandbox import Sandbox
 from ray_ckpt.snapshot.launch import Launch
+
+HOOK_SECONDS = 300
 
 
 class Agent:
@@ -142,6 +145,30 @@ class Tree:
             except EngineDied:
                 if peer is self.main or any(peer.pid == other.pid for other in self.peers()):
                     raise
+
+    @contextmanager
+    def time_limit(
+        self, hooks: str, failure: type[CheckpointError], extra_seconds: float = 0
+    ) -> Iterator[None]:
+        """End the tree if the user's hooks hang, which makes whatever waits for it fail."""
+        expired, seconds = threading.Event(), HOOK_SECONDS + extra_seconds
+
+        def expire() -> None:
+            expired.set()
+            self.sandbox.kill()
+
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except Exception:
+            if not expired.is_set():
+                raise
+        finally:
+            timer.cancel()
+        if expired.is_set():
+            raise failure(f"{hooks} did not finish in {seconds:.0f} s")
 
     def signal(self, signum: int) -> None:
         with suppress(CheckpointError):  # it has ended already

@@ -54,6 +54,10 @@ class Workload(ABC):
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
         """Begin to serve from this tree."""
 
+    def sources(self) -> list[str]:
+        """What the owner has consulted on the engine's behalf, which no input records."""
+        return []
+
     def output(self, stream: int, data: bytes) -> bool:
         """Offered what the engine writes to descriptor 1 or 2; True keeps it from the owner's."""
         return False

@@ -1,6 +1,7 @@
 """Reads the log that native/trace and the recorder write, into a history for each path."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ LISTED, LINK, RESOLVED, RAN, LOADED = b"L", b"K", b"Z", b"X", b"Y"
 PROGRAM, LIBRARY, CONNECTED, LISTENED = b"Q", b"O", b"N", b"A"
 
 _DISTRIBUTIONS = ("*.dist-info", "*.egg-info", "*.egg-link", "*.egg")
+# Sockets of the system and the driver, which serve no content.
+_PLUMBING = re.compile(r"(/var)?/run/(systemd|nscd|dbus|nvidia)|/var/lib/sss/|/tmp/nvidia|/dev/")
 
 
 class Event(NamedTuple):
@@ -71,8 +74,11 @@ class Log:
     @property
     def used_network(self) -> bool:
         """Whether any process connected to a server other than one of the tree's own."""
-        own = {int(name[1:], 16) for name in self.names[LISTENED]}
-        peers = [(name[0] == "l", int(name[1:], 16)) for name in self.names[CONNECTED]]
+        others = self.names[CONNECTED] - self.names[LISTENED]
+        if any(name[0] == "u" and not _PLUMBING.match(name[1:]) for name in others):
+            return True
+        own = {int(name[1:], 16) for name in self.names[LISTENED] if name[0] != "u"}
+        peers = [(name[0] == "l", int(name[1:], 16)) for name in others if name[0] != "u"]
         return any(port not in own or (not local and port < 1024) for local, port in peers)
 
     def _add(self, event: Event) -> None:

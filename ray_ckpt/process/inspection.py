@@ -1,6 +1,7 @@
 """Decides, before a dump, what becomes of each thing that the engine holds."""
 
 import os
+import re
 import stat
 from collections.abc import Collection
 from typing import Literal
@@ -11,9 +12,11 @@ from ray_ckpt.errors import NotCapturable
 from ray_ckpt.process.sandbox import Sandbox
 from ray_ckpt.snapshot.inputs import is_installed
 from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.snapshot.places import Noise
 
 _PLAIN_DEVICES = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
 _NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/dev/zero", "/SYSV", "/[aio]")
+_LOCK = re.compile(r"(^|[._-])lo?ck(file)?($|[._-])", re.IGNORECASE)
 _REOPEN = "Close it in before_snapshot() and reopen it in after_restore()."
 _PRIVATE = 'Pass network="private", or close it in before_snapshot().'
 
@@ -114,8 +117,8 @@ def _sort_file(file: File, holdings: Holdings, launch: Launch) -> None:
             holdings.installed.add(file.path)
             return
         treatment = "shared"
-    elif file.deleted or (access == os.O_RDWR and not file.size and not file.flags & os.O_APPEND):
-        treatment = "own"  # a temporary file or a lock
+    elif file.deleted or (access == os.O_RDWR and _is_lock(file, launch)):
+        treatment = "own"
     elif access == os.O_WRONLY and file.flags & os.O_APPEND:
         treatment = "log"
     else:
@@ -126,6 +129,13 @@ def _sort_file(file: File, holdings: Holdings, launch: Launch) -> None:
     if earlier != treatment and "log" in (earlier, treatment):
         raise NotCapturable(f"{holds} {file.path} open both to append and to read. {_REOPEN}")
     holdings.held[file.criu_id] = ("own" if earlier == "own" else treatment), file
+
+
+def _is_lock(file: File, launch: Launch) -> bool:
+    """Any other empty file may be output, which would be lost in a copy."""
+    if file.size or file.flags & os.O_APPEND or file.path.endswith(".log"):
+        return False
+    return bool(_LOCK.search(os.path.basename(file.path))) or Noise(launch)(file.path)
 
 
 def _sort_socket(sock: Socket, holdings: Holdings, private_network: bool) -> None:

@@ -14,7 +14,7 @@ from ray_ckpt.snapshot.inputs import Files, Inputs
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.snapshot.peer import Peer
 
-__all__ = ["InputsChanged", "abandon", "collect", "environment", "preload"]
+__all__ = ["InputsChanged", "abandon", "collect", "environment", "hidden_file", "preload"]
 
 _STOP = f"{recorder.__name__}:stop"
 
@@ -76,6 +76,29 @@ def abandon(folder_outside: str, peers: Iterable[Peer]) -> None:
     for peer in peers:
         with contextlib.suppress(CheckpointError):
             peer.call(_STOP)
+
+
+def hidden_file(folder_outside: str, launch: Launch, temporary: str) -> str | None:
+    """A file of the host that the engine missed, having its own /dev/shm and `temporary` folder."""
+    import tempfile
+
+    try:
+        with open(f"{folder_outside}/log", "rb") as file:
+            log = events.Log(file.read(), launch.cwd)
+    except OSError:
+        return None
+    noise = places.Noise(launch)
+    for path, history in reversed(log.paths.items()):
+        if not path.startswith("/dev/shm/") or any(event.type for event in history.events):
+            continue
+        if path.startswith(f"{temporary}/"):
+            if noise(path := tempfile.gettempdir() + path.removeprefix(temporary)):
+                continue
+        elif os.path.dirname(path) != "/dev/shm":
+            continue
+        if os.path.exists(path):
+            return path
+    return None
 
 
 def _programs(log: events.Log, launch: Launch) -> list[str]:

@@ -17,6 +17,8 @@ from ray_ckpt.serve import internals
 
 Target = tuple[str, str, bool]  # deployment, application, and whether to prefer this node
 
+called: set[str] = set()  # the deployments that this replica's engine has called
+
 
 def handlers() -> dict[str, Handler]:
     every = (log, metric, handle, broadcast, find_deployment, find_app, routing, runtime, sync)
@@ -66,6 +68,7 @@ async def broadcast(
 
 @functools.cache
 def _handle(target: Target) -> Any:
+    called.add(target[0])
     return internals.make_handle(*target)
 
 

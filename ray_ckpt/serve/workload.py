@@ -11,7 +11,7 @@ import msgspec
 from ray_ckpt.engine.hosted import ClassWorkload
 from ray_ckpt.engine.wire import Packed, Unopened
 from ray_ckpt.errors import ConfigError, NotCapturable
-from ray_ckpt.serve import internals
+from ray_ckpt.serve import internals, services
 from ray_ckpt.serve.decorator import Blueprint
 from ray_ckpt.serve.surface import Surface
 from ray_ckpt.snapshot.launch import Launch
@@ -62,6 +62,9 @@ class ServeWorkload(ClassWorkload):
                 f"The arguments of {self.name} cannot be sent to its engine: {error}"
             ) from error
         return packed, {f"argument {name}": ids[name] for name in ids} | blueprint.class_ids
+
+    def sources(self) -> list[str]:
+        return [f"the deployment {name}" for name in sorted(services.called)]
 
     def connected(self) -> None:
         async def tell() -> None:

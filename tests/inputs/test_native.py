@@ -199,3 +199,12 @@ def test_only_connections_that_leave_the_tree_count_as_network_use(project):
     with socket.create_server(("127.0.0.1", 0)) as server:
         outside = f"import socket; socket.create_connection({server.getsockname()})"
         assert project.record(outside).used_network
+
+
+def test_a_server_behind_a_unix_socket_counts_as_network_use(project, monkeypatch):
+    connect = "socket.socket(socket.AF_UNIX).connect({!r})".format
+    own = "server = socket.create_server('own', family=socket.AF_UNIX)"
+    assert not project.record(f"import socket; {own}; {connect('own')}").used_network
+    monkeypatch.chdir(project.folder)
+    with socket.create_server("database", family=socket.AF_UNIX):
+        assert project.record(f"import socket; {connect('database')}").used_network

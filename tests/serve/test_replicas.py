@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 import psutil
 import pytest
@@ -103,6 +104,32 @@ def test_whatever_prevents_a_snapshot_it_serves_and_says_why(cluster):
         assert (seen["info"].origin, seen["in engine"]) == ("cold", name != "old-ray")
         assert reason in seen["info"].reason
         assert reason in cluster.replica_log(seen["replica"])
+
+
+class Index(CheckpointMixin):
+    async def __init__(self, embedder):
+        self.vectors = await embedder.remote()
+        self.node = ray.get_runtime_context().get_node_id()
+        self.share = 1 / serve.get_replica_context().world_size
+        self.thread = threading.get_ident()
+
+    def __call__(self):
+        yield self.checkpoint_info.origin, serve.get_replica_context().replica_tag
+        yield threading.get_ident() == self.thread
+
+
+def test_what_a_start_took_from_its_cluster_is_warned_of_and_generators_can_stay_on_the_loop(
+    cluster,
+):
+    embedder = serve.deployment(Probe, name="Embedder", **QUICK).bind("plain")
+    on_the_loop = in_env(env_vars={"RAY_SERVE_RUN_SYNC_IN_THREADPOOL": "0"})
+    index = serve.deployment(checkpointable(Index), **QUICK, **on_the_loop).bind(embedder)
+    (handle,) = ray_cluster.deploy(serve.RunTarget(index, "index", route_prefix=None))
+    (origin, replica), same_thread = handle.options(stream=True).remote()
+    assert (origin, same_thread) == ("captured", True)
+    log = cluster.replica_log(replica)
+    assert "used the deployment Embedder while it initialised" in log
+    assert "reads the replica's node_id, world_size while it starts" in log
 
 
 def test_a_failed_start_gives_its_reason():

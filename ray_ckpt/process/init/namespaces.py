@@ -35,6 +35,8 @@ def require_capabilities() -> None:
         raise OSError(f"these capabilities are missing: {', '.join(missing)}")
     if int(fields.get("Seccomp", "0")):
         raise OSError("CRIU cannot work under a seccomp profile")
+    if not all(map(os.path.exists, ("/proc/self/ns/time", "/proc/sys/kernel/ns_last_pid"))):
+        raise OSError("this kernel lacks time namespaces or support for checkpoint/restore")
 
 
 def become_pid_one() -> None:

@@ -12,6 +12,7 @@ import ray
 from ray_ckpt.errors import Unsupported
 from ray_ckpt.serve import internals
 from ray_ckpt.serve.inside.bridge import Bridge
+from ray_ckpt.serve.inside.context import Replica
 from ray_ckpt.serve.inside.handles import Handles
 
 _OURS = (os.path.dirname(ray.__file__) + os.sep, __file__)
@@ -29,15 +30,15 @@ def refuse(*_: Any, **__: Any) -> NoReturn:
 class Client:
     """The part of Serve's controller client that a replica uses."""
 
-    def __init__(self, bridge: Bridge, handles: Handles) -> None:
-        self._bridge, self._handles = bridge, handles
+    def __init__(self, bridge: Bridge, handles: Handles, replica: Replica) -> None:
+        self._bridge, self._handles, self._replica = bridge, handles, replica
         self._routing_info: Any = None
         internals.replace_cluster(
             refuse,
             self,
             get_app_handle=self._get_app_handle,
-            get_gpu_ids=lambda: bridge.call("runtime", "get_gpu_ids", ()),
-            get_runtime_context=lambda: _RuntimeContext(bridge),
+            get_gpu_ids=self._get_gpu_ids,
+            get_runtime_context=lambda: _RuntimeContext(bridge, replica),
         )
 
     def get_handle(self, name: str, app: str, check_exists: bool = True, **_: Any) -> Any:
@@ -53,6 +54,10 @@ class Client:
         if self._routing_info is not None:
             self._bridge.notify("routing", self._routing_info)
 
+    def _get_gpu_ids(self) -> Any:
+        self._replica.note_read("get_gpu_ids")
+        return self._bridge.call("runtime", "get_gpu_ids", ())
+
     def _get_app_handle(self, name: str) -> Any:
         return self._handles.make(self._bridge.call("find_app", name), name)
 
@@ -61,12 +66,13 @@ class Client:
 
 
 class _RuntimeContext:
-    def __init__(self, bridge: Bridge) -> None:
-        self._ask = functools.partial(bridge.call, "runtime")
+    def __init__(self, bridge: Bridge, replica: Replica) -> None:
+        self._ask, self._replica = functools.partial(bridge.call, "runtime"), replica
 
     def __getattr__(self, name: str) -> Any:
         if name in ("current_actor", "worker"):
             refuse()
+        self._replica.note_read(name)
         if isinstance(getattr(ray.runtime_context.RuntimeContext, name), property):
             return self._ask(name, ())
         return lambda *args: self._ask(name, args)

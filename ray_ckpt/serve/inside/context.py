@@ -9,7 +9,11 @@ from ray_ckpt.serve import internals
 
 # What replicas differ in on purpose, as when each loads its own shard.
 PLACEMENT = frozenset({"rank", "gang_context"})
-IDENTITY = frozenset({"replica_id", "replica_tag", "app_name", "deployment"})
+# Fields of the context, then what Ray's runtime context tells.
+IDENTITY = frozenset(
+    {"replica_id", "replica_tag", "app_name", "deployment", "world_size", "code_version"}
+    | {"get_node_id", "get_actor_id", "get_worker_id", "get_gpu_ids", "get_accelerator_ids"}
+)
 _WATCHED = PLACEMENT | IDENTITY
 
 
@@ -17,19 +21,24 @@ class Replica:
     """Holds one context object, changed in place, so that a reference to it stays current."""
 
     def __init__(self) -> None:
-        read = self.read = set[str]()  # the fields that the user's code has looked at
+        self.read = set[str]()  # the fields that the user's code has looked at
+        note_read = self.note_read
 
         class ReplicaContext(internals.context_class()):  # type: ignore[misc]
             def __getattribute__(self, name: str) -> Any:
-                if name in _WATCHED and name not in read:
-                    reader = str(sys._getframe(1).f_globals.get("__name__"))
-                    if not reader.startswith(("ray.", "ray_ckpt.")):
-                        read.add(name)
+                note_read(name)
                 return super().__getattribute__(name)
 
         self.context: Any = ReplicaContext.__new__(ReplicaContext)
         self.context.servable_object = self.context._handle_registration_callback = None
         self.tags: set[str] = set()  # every replica that this engine has been
+
+    def note_read(self, name: str) -> None:
+        """To be called by the very function that the reader calls."""
+        if name in _WATCHED and name not in self.read:
+            reader = str(sys._getframe(2).f_globals.get("__name__"))
+            if not reader.startswith(("ray.", "ray_ckpt.")):
+                self.read.add(name)
 
     def become(self, state: dict[str, Any]) -> None:
         vars(self.context).update(state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import logging
@@ -36,7 +37,7 @@ class ServeHost(Host):
         self._replica = context.Replica()
         self._bridge = Bridge(self.codec)
         self._handles = Handles(self._bridge, self._replica)
-        self._client = Client(self._bridge, self._handles)
+        self._client = Client(self._bridge, self._handles, self._replica)
         self._metrics = reporting.Metrics(self._bridge, self._replica)
         self._takes_request: dict[str, bool] = {}
         reporting.Logs(self._bridge)
@@ -57,6 +58,13 @@ class ServeHost(Host):
     async def run_sync(self, function: Callable[[], Any]) -> Any:
         plain = inspect.isroutine(getattr(function, "func", function))
         return await self.in_thread(function) if plain and self._sync_in_threads else function()
+
+    async def pump(self, call: Call, items: Any, pack: Callable[[Any], Any] | None = None) -> None:
+        if self._sync_in_threads or not inspect.isgenerator(items):
+            return await super().pump(call, items, pack)
+        with contextlib.closing(items):
+            for item in items:
+                await call.send((pack or self.codec.pack)(item))
 
     async def run_like_init(self, function: Callable[[], Any]) -> None:
         if inspect.isawaitable(result := function()):
@@ -100,9 +108,10 @@ class ServeHost(Host):
                 "as this replica. Read it in after_restore() or reconfigure()."
             )
         if read := sorted(self._replica.read & context.IDENTITY):
+            fields = ", ".join(field.removeprefix("get_") for field in read)
             logger.warning(
-                f"{name} reads the replica's {read[0]} while it starts. Restored replicas keep "
-                "what was made of it: read it again in after_restore()."
+                f"{name} reads the replica's {fields} while it starts. "
+                "Restored replicas keep what was made of it: read it again in after_restore()."
             )
         await super().on_before_snapshot(call)
         await self._flush()

@@ -1,0 +1,75 @@
+"""What works in a plain process still serves, and loses nothing, if a snapshot is not to be had."""
+
+import os
+import tempfile
+
+import pytest
+
+from ray_ckpt import CheckpointError
+from ray_ckpt.engine import capture, tree
+from ray_ckpt.process.sandbox import Sandbox
+from tests.support.scripted import Script
+
+
+@pytest.mark.parametrize(
+    ("hook", "named"),
+    [
+        ("canary", "canary() did not finish"),
+        ("before_snapshot", "before_snapshot() did not finish"),
+        ("after_restore", "after_restore() and canary() did not finish"),
+    ],
+)
+def test_a_hook_that_never_returns_means_a_cold_start(hook, named, monkeypatch):
+    monkeypatch.setattr(tree, "HOOK_SECONDS", 3)
+    monkeypatch.setattr(capture, "COMPILE_SECONDS", 0)
+    with Script(f"import threading; {hook} = threading.Event().wait").start() as engine:
+        assert (engine.info.origin, engine.call("get", "1 + 1")) == ("cold", 2)
+        assert named in engine.info.reason
+
+
+def test_a_sandbox_that_cannot_start_a_process_means_a_cold_start(monkeypatch):
+    request = Sandbox.request
+
+    def without_time_namespaces(sandbox, name, *args, **kwargs):
+        if name == "spawn" and sandbox.isolated:
+            raise CheckpointError("cannot make a time namespace")
+        return request(sandbox, name, *args, **kwargs)
+
+    monkeypatch.setattr(Sandbox, "request", without_time_namespaces)
+    with Script("").start(network="private") as engine:
+        assert (engine.info.origin, engine.call("get", "1 + 1")) == ("cold", 2)
+        assert "time namespace" in engine.info.reason
+
+
+@pytest.mark.parametrize("place", ["'/dev/shm'", "tempfile.gettempdir()"])
+def test_a_file_that_the_sandbox_hides_is_named_and_read_without_it(place):
+    with tempfile.NamedTemporaryFile("w", dir=eval(place)) as file:
+        print("weights", end="", file=file, flush=True)
+        name = os.path.basename(file.name)
+        with Script(f"import tempfile; model = open({place} + '/{name}').read()").start() as engine:
+            assert (engine.info.origin, engine.call("get", "model")) == ("cold", "weights")
+            assert f"it needs {file.name}" in engine.info.reason
+
+
+def test_an_output_file_that_is_still_empty_gets_what_is_written_to_it(folder):
+    with Script("out = open('results.jsonl', 'w+', buffering=1)").start() as engine:
+        engine.call("get", "print('kept', file=out)")
+        assert "results.jsonl open for writing" in engine.info.reason
+    assert (folder / "results.jsonl").read_text() == "kept\n"
+
+
+@pytest.mark.parametrize("name", ["model.lock", "LOCK", "index.lck"])
+def test_an_open_lock_file_is_no_obstacle(name):
+    script = Script(f"lock = open({name!r}, 'w+')")
+    script.capture()
+    assert script.restore("lock.closed") is False
+
+
+def test_forked_workers_leave_nothing_behind():
+    script = Script("""
+        def forks(count):
+            for _ in range(count):
+                os.waitpid(os.fork() or os._exit(0), 0)
+            return len(os.listdir(os.environ['RAY_CKPT_RUN_DIR'] + '/agents'))
+    """)
+    assert script.capture("forks(20)") <= 2
