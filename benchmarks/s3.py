@@ -3,13 +3,18 @@
     scripts/loopback.py .venv/bin/python -m benchmarks.s3 [--gb 0.4 4] [--json]
 
 It starts the tests' S3 server and captures a process that holds random bytes. Each run is a new
-process with an empty cache. The clock starts once the client has connected, except in the
-"engine" rows, which time all of Engine.start: imports, lookup, CRIU and the first call too.
+process with an empty cache. Every clock starts before the S3 client is imported. The "engine" rows
+time all of Engine.start and the first call; the others also show their time to connect and list.
+
+A virtual machine may hand free memory back to its host, and touching that again is slow. Whichever
+way ran second would inherit the first one's memory, so each run starts with memory that was just
+used, as on a real machine. With --untouched each waits for the host to take it instead.
 """
 
 import argparse
 import http.client
 import json
+import mmap
 import multiprocessing
 import os
 import shutil
@@ -29,8 +34,10 @@ from urllib.parse import urlsplit
 from ray_ckpt import Engine
 from ray_ckpt.native import host
 from ray_ckpt.store.repository import Repository
+from ray_ckpt.store.room import ram_headroom
 
 MIB = 1 << 20
+POPULATE_WRITE = 23
 STORE = "s3://tests/benchmark"
 CRIU = Path(__file__).parents[1] / ".tools/criu/bin/criu"
 Work = Callable[[], object]
@@ -136,8 +143,7 @@ def held_bytes() -> int:
 def measure(way: str, key: str, size: int, folder: str) -> dict[str, float]:
     prepare, settings = WAYS[way]
     os.environ.update(settings, RAY_CKPT_CACHE_DIR=folder)
-    work, done = prepare(key, size, folder), threading.Event()
-    samples = [held_bytes()]
+    samples, done = [held_bytes()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.03):
@@ -146,10 +152,19 @@ def measure(way: str, key: str, size: int, folder: str) -> dict[str, float]:
     threading.Thread(target=watch).start()
     began = time.perf_counter()
     try:
+        work = prepare(key, size, folder)
+        connect = time.perf_counter() - began
         work()
     finally:
         done.set()
-    return {"seconds": time.perf_counter() - began, "buffers": max(samples) - samples[0]}
+    seconds = time.perf_counter() - began
+    return {"seconds": seconds, "connect": connect, "buffers": max(samples) - samples[0]}
+
+
+def touch_memory(size: int) -> None:
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(POPULATE_WRITE)
 
 
 def capture(size: int, folder: str) -> tuple[str, int]:
@@ -170,12 +185,16 @@ def apart(function: Callable[..., Any], *args: Any, parent: str | None) -> Any:
         shutil.rmtree(folder)
 
 
-def compare(gb: float, runs: int, cache: str) -> dict[str, Any]:
+def compare(gb: float, runs: int, cache: str, untouched: bool) -> dict[str, Any]:
     size = int(gb * 1e9)
     key, stored = apart(capture, size, parent=None)
     seen: dict[str, list[dict[str, float]]] = {way: [] for way in WAYS}
     for _ in range(runs):  # in turns, so that a change in the machine's load meets every way
         for way, results in seen.items():
+            if untouched:
+                time.sleep(25)
+            else:
+                touch_memory(min(3 * stored, ram_headroom() * 3 // 4))
             results.append(apart(measure, way, key, size, parent=cache))
             print(f"{gb:g} GB, {way}: {results[-1]['seconds']:.2f} s", file=sys.stderr)
     seconds = {way: statistics.median(one["seconds"] for one in all_) for way, all_ in seen.items()}
@@ -183,6 +202,7 @@ def compare(gb: float, runs: int, cache: str) -> dict[str, Any]:
     ways = {
         way: {
             "seconds": seconds[way],
+            "connect_seconds": statistics.median(one["connect"] for one in results),
             "gb_per_second": stored / 1e9 / seconds[way],
             "share_of_best_plain": best / seconds[way],
             "buffer_bytes": max(one["buffers"] for one in results),
@@ -197,26 +217,29 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gb", type=float, nargs="+", default=[0.4, 4])
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--cache", default="/dev/shm", help="where every way puts its files")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--cache", default="/dev/shm", help="for all files, the server's too")
+    parser.add_argument("--untouched", action="store_true")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if not os.environ.get("LOOPBACK_ONLY"):
         parser.error("run it through scripts/loopback.py")
     if CRIU.exists():
         os.environ.setdefault("RAY_CKPT_CRIU", str(CRIU))
-    with closing(S3Server()) as server:  # type: ignore[no-untyped-call]
+    with closing(S3Server(options.cache)) as server:  # type: ignore[no-untyped-call]
         os.environ["AWS_ENDPOINT_URL"] = server.endpoint
         os.environ.update(AWS_ACCESS_KEY_ID=WRITER["key"], AWS_SECRET_ACCESS_KEY=WRITER["secret"])
-        results = [compare(gb, options.runs, options.cache) for gb in options.gb]
+        results = [compare(gb, options.runs, options.cache, options.untouched) for gb in options.gb]
     if options.json:
         return print(json.dumps(results, indent=2))
     for result in results:
-        print(f"\n{result['snapshot_bytes'] / 1e9:.2f} GB{'':22}      s   GB/s  of best  buffers")
+        size = result["snapshot_bytes"] / 1e9
+        print(f"\n{size:.2f} GB{'':22}      s  connect   GB/s  of best  buffers")
         for way, row in result["ways"].items():
             print(
-                f"{way:29}{row['seconds']:7.2f}{row['gb_per_second']:7.2f}"
-                f"{row['share_of_best_plain']:9.0%}{row['buffer_bytes'] / MIB:5.0f} MiB"
+                f"{way:29}{row['seconds']:7.2f}{row['connect_seconds']:9.2f}"
+                f"{row['gb_per_second']:7.2f}{row['share_of_best_plain']:9.0%}"
+                f"{row['buffer_bytes'] / MIB:5.0f} MiB"
             )
 
 
