@@ -8,7 +8,7 @@ TEST_MODELS := openai-community/gpt2 sentence-transformers/all-MiniLM-L6-v2
 RAY_TESTS := tests/autoscaling tests/fleet tests/serve tests/test_demo.py
 export RAY_CKPT_CRIU ?= $(CURDIR)/.tools/criu/bin/criu
 
-.PHONY: demo test test-ray test-rest quick lint
+.PHONY: demo test test-ray test-rest test-oldest-ray quick lint
 
 demo: .tools/demo.done .tools/package.done
 	$(OFFLINE) $(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ test-ray:
 
 test-rest:
 	$(OFFLINE) $(BIN)/pytest --durations=10 $(addprefix --ignore=,$(RAY_TESTS))
+
+test-oldest-ray: .tools/oldest-ray.done .tools/package.done
+	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
 
 quick: lint
 	$(OFFLINE) $(BIN)/pytest -m "not slow"
@@ -58,4 +61,9 @@ lint: .tools/test.done .tools/package.done
 	scripts/get-seaweedfs.sh .tools/seaweedfs
 	test -x .tools/seaweedfs/bin/weed || $(PIP) "moto[server]"
 	scripts/get-sglang.sh .tools/sglang
+	touch $@
+
+.tools/oldest-ray.done: .tools/base.done requirements/oldest-ray.txt
+	$(PYTHON) -m venv .tools/oldest-ray
+	.tools/oldest-ray/bin/pip install --quiet --requirement requirements/oldest-ray.txt --editable .
 	touch $@

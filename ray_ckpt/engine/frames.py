@@ -130,7 +130,7 @@ class Frames:
             if not buffers and body + size <= end:
                 data = self._scratch[body : body + size].tobytes()
                 self._on_frame(kind, call, Packed((data,), (), plain))
-                return body + size
+                return body + len(data)
         self._parser = self._parse()
         self._filled(0)
         return at
