@@ -45,11 +45,13 @@ class Program:
         """Returns the memory that `resume` needs, by UUID; None if it was suspended already."""
         if (state := self._state()) == driver.CHECKPOINTED:
             return None
-        held = sum(self._host.nvml.used_by(uuid, self.pid) for uuid in self._host.uuids)
+        nvml, uuids = self._host.nvml, self._host.uuids
+        # Where NVML does not tell processes apart, the fullest GPU may be all this one's.
+        held = sum(nvml.used_by(uuid, self.pid) for uuid in uuids) or max(map(nvml.used, uuids))
         if held > headroom:
             raise NoRoom(
-                f"Suspending {self.name} needs {held >> 20} MiB of RAM, and {headroom >> 20} MiB "
-                "are free. Free some. It goes on running."
+                f"Suspending {self.name} needs up to {held >> 20} MiB of RAM, and "
+                f"{headroom >> 20} MiB are free. Free some. It goes on running."
             )
         with self._locked(state, seconds):
             free, resident = self._host.free(), staging.resident(self.pid)

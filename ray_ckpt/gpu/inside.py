@@ -125,9 +125,10 @@ def restore(
     ):
         with driver.needing_memory(f"The driver cannot restore {_me()}"):
             own.run_again(pairs)
-        # Given pairs, a driver may go on with the old names. Then the memory's location tells.
+        # After a move, a driver may go on with the old names. Then the memory's location tells.
         found = driver.uuids()
-        if found != expected and not (pairs and found == _State.uuids):
+        moved = pairs or _State.landed == expected
+        if found != expected and not (moved and found == _State.uuids):
             raise _misplaced(", ".join(found), ", ".join(expected))
         restored = time.perf_counter()
         for region in _State.regions:

@@ -48,9 +48,10 @@ class Nvml:
         return found
 
     def free(self, uuid: str) -> int:
-        memory = (C.c_uint64 * 3)()  # total, free, used
-        self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), memory)
-        return int(memory[1])
+        return self._memory(uuid)[1]
+
+    def used(self, uuid: str) -> int:
+        return self._memory(uuid)[2]
 
     def used_by(self, uuid: str, pid: int) -> int:
         """0 where NVML does not say, as in a container with its own PIDs."""
@@ -59,6 +60,11 @@ class Nvml:
         if listing(self._handle(uuid), C.byref(count), rows):
             return 0
         return sum(max(row[1], 0) for row in rows[: count.value] if row[0] & 0xFFFFFFFF == pid)
+
+    def _memory(self, uuid: str) -> list[int]:
+        memory = (C.c_uint64 * 3)()  # total, free, used
+        self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), memory)
+        return list(memory)
 
     def _handle(self, uuid: str) -> C.c_void_p:
         handle = C.c_void_p()

@@ -90,6 +90,17 @@ def test_a_program_that_cannot_be_suspended_goes_on(simulated):
         assert count(client) == 101
 
 
+def test_ram_is_checked_where_nvml_tells_no_processes_apart(simulated):
+    script = (
+        "import sys; from ray_ckpt.gpu import foreign, nvml; nvml.Nvml.used_by = lambda *_: 0; "
+        "foreign.Program(int(sys.argv[1])).suspend(5, headroom=1)"
+    )
+    with counter() as (pid, client):
+        done = subprocess.run([sys.executable, "-c", script, str(pid)], capture_output=True)
+        assert b"NoRoom: Suspending process" in done.stderr
+        assert count(client) == 101
+
+
 def test_wrong_pids_are_named(simulated):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         assert f"does not know process {other.pid} (cat)" in cli("suspend", other.pid, status=1)
