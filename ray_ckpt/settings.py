@@ -22,6 +22,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     depends_on: tuple[str, ...] = ()
     network: Network = "host"
     mode: Mode | None = None
+    publishing: bool = False  # a build job, to which a copy in the node cache proves nothing
     stock: bool = False  # the benchmarks' baseline: the driver and CRIU move everything
 
     @classmethod

@@ -64,7 +64,7 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
         )
         return cls(
             flags=flags,
-            options=options,
+            options=msgspec.structs.replace(options, publishing=mode == "create"),
             create=mode == "create",
             warmup=ours.get("--snapshot-warmup"),
             multi_gpu=_MULTI_GPU in ours,

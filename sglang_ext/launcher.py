@@ -85,6 +85,10 @@ def _run(command: Command, shown: Progress) -> int:
 
 def _serve(command: Command, shown: Progress) -> int:
     chosen = plan.make(command, shown.step, roots={})
+    if chosen.tls:
+        from sglang_ext import tls
+
+        tls.context(**chosen.tls)  # a wrong password should not cost a cold start
     sockets = [] if command.create else listen.bind(chosen.fields["host"], chosen.fields["port"])
     server = Server(chosen, sockets, shown)
     _on_signals(server)

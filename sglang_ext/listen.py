@@ -40,6 +40,13 @@ def bind(host: str, port: int) -> list[socket.socket]:
     return sockets
 
 
+def adopt(fd: int) -> socket.socket:
+    """One of `bind`'s sockets, ready to listen beside the connections of an earlier server."""
+    sock = socket.socket(fileno=fd)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return sock
+
+
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
@@ -52,6 +59,8 @@ def _bound(family: int, kind: int, protocol: int, address: tuple[object, ...]) -
         if family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         sock.bind(address)
+        # While it is set, a second launch could bind too, and would fail only once it is warm.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError:
         sock.close()
         raise

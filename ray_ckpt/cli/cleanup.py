@@ -49,7 +49,7 @@ def rm(
 def gc(
     older_than: Annotated[str | None, typer.Option(help="Remove what is older, as in 30d.")] = None,
     keep: Annotated[
-        int | None, typer.Option(min=0, help="Keep this many of each workload, newest first.")
+        int | None, typer.Option(min=0, help="Keep this many of each NAME, newest first.")
     ] = None,
     max_size: Annotated[
         str | None, typer.Option(help="Remove the oldest until the store fits, as in 500GB.")
@@ -72,7 +72,7 @@ def gc(
     policy = collect.Policy(
         older_than=None if older_than is None else _duration("--older-than", older_than),
         keep=keep,
-        max_size=None if max_size is None else parse_size("--max-size", max_size),
+        max_size=None if max_size is None else _size("--max-size", max_size),
         grace=_duration("--grace", grace),
         unfinished_after=_duration("--unfinished-after", unfinished_after),
     )
@@ -113,6 +113,13 @@ def unpin(
         for item in items:
             repository.catalog.files.delete(f"{item.folder}/{layout.PIN}")
     _confirm("Unpinned", [item.folder for item in items], as_json)
+
+
+def _size(name: str, text: str) -> int:
+    """A forgotten unit would empty the store."""
+    if (size := parse_size(name, text)) and text.strip()[-1].isdigit():
+        raise ConfigError(f"{name} is {text!r}, which has no unit. Give a size such as 500GB.")
+    return size
 
 
 def _duration(name: str, text: str) -> float:

@@ -1,5 +1,6 @@
 """ray-ckpt ls, inspect and verify: the commands that change nothing."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -29,7 +30,9 @@ def ls(
     if as_json:
         common.print_json(items)
     elif not items:
-        print(f"No snapshots in {repository.location}.")
+        location = repository.location
+        absent = location.is_local and not os.path.isdir(location.url)
+        print(f"No snapshots in {location}{', which does not exist' if absent else ''}.")
     else:
         common.print_table(
             ("KEY", "ID", "NAME", "CREATED", "SIZE", "STATE"),

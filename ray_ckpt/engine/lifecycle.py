@@ -86,10 +86,17 @@ def _restore(run: Start) -> Replica:
             try:
                 restore(run, tree, snapshot, state, loader, "restored")
                 replica = _activate(run, Replica(run, tree, snapshot), "restored")
-            except Damaged:
-                snapshot.discard()
-                raise
-            except (NoRoom, StoreError, Unsupported):
+            except Damaged as error:
+                if snapshot.confirms_damage():
+                    snapshot.discard()
+                    raise
+                why = (
+                    f"{str(error).rstrip('.')}. A second reading did not confirm that, so the "
+                    "snapshot stays. If it recurs, check this node's RAM, disk and GPU."
+                )
+                memory.remember(lookup.failure_topic(snapshot.manifest), why, _REMEMBER_SECONDS)
+                raise RestoreFailed(why) from error
+            except (ConfigError, NoRoom, StoreError, Unsupported):
                 raise  # they cost little to find again, and may be gone by then
             except Exception as error:
                 why = str(translated(error, RestoreFailed))

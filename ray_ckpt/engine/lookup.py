@@ -8,7 +8,8 @@ from ray_ckpt.engine.state import State
 from ray_ckpt.errors import Damaged, NoSnapshot, RestoreFailed, StoreError
 from ray_ckpt.snapshot import identity, inputs
 from ray_ckpt.snapshot.manifest import Manifest
-from ray_ckpt.store import memory
+from ray_ckpt.store import limits, memory
+from ray_ckpt.store.files import within
 from ray_ckpt.store.repository import Snapshot
 
 _NEAREST_AMONG = 50
@@ -23,6 +24,8 @@ def find(
 ) -> tuple[Snapshot, State]:
     """The first candidate whose inputs hold. `on_candidate` may get a head start on each."""
     reasons, failed_here = [], None
+    if start.options.publishing:
+        start.repository.forget_unlisted(key)
     for snapshot in start.repository.candidates(key):
         try:
             state = State.of(snapshot.manifest)
@@ -49,9 +52,10 @@ def find(
 
 
 def _nearest(start: Start) -> str:
+    others = islice(start.repository.manifests(start.workload.name), _NEAREST_AMONG)
     try:
-        others = islice(start.repository.manifests(start.workload.name), _NEAREST_AMONG)
-        changes = [identity.differences(start.identity, other.identity) for other in others]
+        found = within(limits.stall_seconds(), start.repository.location, lambda: list(others))
+        changes = [identity.differences(start.identity, other.identity) for other in found]
     except StoreError:
         changes = []
     if nearest := min(filter(None, changes), key=len, default=None):

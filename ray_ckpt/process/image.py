@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, Damaged, RestoreFailed
-from ray_ckpt.process import criu
+from ray_ckpt.process import criu, packing
 from ray_ckpt.process.packing import Entry, Packer, Unpacker
 from ray_ckpt.process.sandbox import Sandbox
 from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
@@ -173,7 +173,9 @@ def _fill(sandbox: Sandbox, image: Image, blobs: list[Blob], source: BlobSource)
         for blob, fd in arriving:
             try:
                 layout = blob.size, blob.chunk_size, blob.checksums, image.extents[blob.name]
-                sandbox.request("fill", *layout, fds=[fd])
+                sandbox.request("fill", *layout, packing.STALL_SECONDS, fds=[fd])
+            except TimeoutError:
+                raise packing.stalled() from None
             except Damaged as error:
                 raise Damaged(f"the snapshot's file {blob.name} is damaged: {error}") from None
             finally:

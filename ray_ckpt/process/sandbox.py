@@ -122,6 +122,8 @@ class Sandbox:
                 raise EngineDied(f"the engine ended during the step '{name}'") from None
         if error == "Damaged":
             raise Damaged(result)
+        if error == "TimeoutError" and name == "fill":
+            raise TimeoutError
         if error:
             raise CheckpointError(f"the sandbox failed at the step '{name}': {result}")
         return received[0] if received else result

@@ -13,25 +13,37 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 
-def in_parallel(work: Callable[[T], object], items: Sequence[T], threads: int = 0) -> None:
-    """Call `work` on every item, and raise the first error once all threads have stopped."""
+def in_parallel(
+    work: Callable[[T], object], items: Sequence[T], patience: float | None = None
+) -> None:
+    """Call `work` on every item, and raise the first error once all threads have stopped.
+
+    If no item is finished for `patience` seconds, raise TimeoutError and leave the stuck threads.
+    """
     pending = iter(items)
     errors: list[BaseException] = []
+    finished: list[T] = []
 
     def run() -> None:
         try:
             for item in pending:
                 if not errors:
                     work(item)
+                    finished.append(item)
         except BaseException as error:
             errors.append(error)
 
-    count = min(threads or min(len(os.sched_getaffinity(0)), 16), len(items))
-    others = [threading.Thread(target=run) for _ in range(count - 1)]
-    for thread in others:
+    count = min(len(os.sched_getaffinity(0)), 16, len(items))
+    threads = [threading.Thread(target=run, daemon=True) for _ in range(count)]
+    for thread in threads:
         thread.start()
-    run()
-    for thread in others:
-        thread.join()
+    for thread in threads:
+        seen = -1
+        while thread.is_alive():
+            if seen == len(finished):
+                errors.append(error := TimeoutError())
+                raise error
+            seen = len(finished)
+            thread.join(patience)
     if errors:
         raise errors[0]

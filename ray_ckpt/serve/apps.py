@@ -194,7 +194,8 @@ def _build(target: Target, changes: dict[str, Any], cache: str) -> list[tuple[st
 def _deployment(part: Part, wanted: bool, cache: str) -> Any:
     """The others start only if the wanted one calls them, so they hold no GPU meanwhile."""
     idle = {"autoscaling_config": {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}}
-    env = _merged(part.actor["runtime_env"], {"env_vars": {"RAY_CKPT_CACHE_DIR": cache}})
+    empty_cache = {"RAY_CKPT_CACHE_DIR": cache, "RAY_CKPT_RAM_CACHE_SIZE": "0"}
+    env = _merged(part.actor["runtime_env"], {"env_vars": empty_cache})
     options = {**part.config, **_QUIET, **({} if wanted else idle)}
     deployment = serve.deployment(
         part.cls, name=part.name, ray_actor_options={**part.actor, "runtime_env": env}, **options

@@ -4,11 +4,15 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from functools import partial
 
-from ray_ckpt.errors import Damaged, NotCapturable, StoreError
+from ray_ckpt.errors import Damaged, NoRoom, NotCapturable, StoreError
+from ray_ckpt.native import host
 from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Blob, Manifest
-from ray_ckpt.store import layout, private
+from ray_ckpt.store import layout, limits, private
+from ray_ckpt.store.files import within
 from ray_ckpt.store.folder import Folder, Limbo
 
 
@@ -32,6 +36,26 @@ class Snapshot(ABC):
     def close(self) -> None:
         """End its use. Descriptors that fetch gave stay valid."""
 
+    def check(self, blobs: Sequence[Blob]) -> None:
+        """Read these blobs, and raise Damaged unless they match their checksums."""
+        with closing(self.fetch(blobs)) as landed:
+            for blob, fd in landed:
+                try:
+                    with private.translated(f"the blob {blob.name}"):
+                        sums = host.checksum_file(fd, 0, blob.size, blob.chunk_size)
+                finally:
+                    os.close(fd)
+                if sums != blob.checksums:
+                    raise Damaged(f"The blob {blob.name} does not match its checksums.")
+
+    def confirms_damage(self) -> bool:
+        """Whether a second reading fails too. If not, the first went wrong in this node."""
+        try:
+            self.check(self.manifest.blobs)
+        except (Damaged, NoRoom, StoreError) as error:
+            return isinstance(error, Damaged)
+        return False
+
 
 class FolderSnapshot(Snapshot):
     """A whole snapshot in a folder of this node, read in place."""
@@ -53,7 +77,11 @@ class FolderSnapshot(Snapshot):
             with self._mutex, private.translated(self._folder.path):
                 if self._folder.fd < 0:
                     raise StoreError("The snapshot was closed while it was being read.")
-                fd = self._folder.open_blob(blob)
+                opening = partial(self._folder.open_blob, blob)
+                if self.tier == "ram":
+                    fd = opening()
+                else:  # it may be a network mount
+                    fd = within(limits.stall_seconds(), self._folder.path, opening)
             yield blob, fd
 
     def prefetch(self) -> None:

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from ray_ckpt.store.location import Location
 from ray_ckpt.store.tier import Tier, is_orphan
 
 _TURN_SECONDS = 2.0
+# Any tier with room is tried before one that would have to evict what was used this recently.
+_SPARE_SECONDS = (3600, 0)
 
 
 class Cache:
@@ -31,7 +34,7 @@ class Cache:
         self._namespace = f"{self._store}.{seal}"
         self._tiers = [Tier(folder, limits.cache_size())]
         ram_folder, ram_size = limits.ram_cache_dir(), limits.ram_cache_size()
-        if ram_folder is not None and ram_folder != folder:
+        if ram_folder is not None and ram_folder != folder and ram_size != 0:
             self._tiers.insert(0, Tier(ram_folder, ram_size))
 
     def path(self, tier: Tier, key: str, snapshot_id: str) -> str:
@@ -58,9 +61,9 @@ class Cache:
                         return tier, folder
                     folder.close()
                     tier.limbo.take(path)
-            for tier in tiers:
+            for spare, tier in itertools.product(_SPARE_SECONDS, tiers):
                 with suppress(OSError):
-                    if tier.make_room(manifest.size):
+                    if tier.make_room(manifest.size, spare=spare):
                         return tier, self._enter(tier, record)
         return None
 
@@ -73,8 +76,8 @@ class Cache:
                 "that can be written."
             )
         with _turn(tiers), private.translated(f"the cache {self._folder}"):
-            for tier in tiers:
-                if tier.make_room(size):
+            for spare, tier in itertools.product(_SPARE_SECONDS, tiers):
+                if tier.make_room(size, spare=spare):
                     return tier, tier.create(size)
             if tiers[-1].make_room(size, past_limit=True):
                 return tiers[-1], tiers[-1].create(size)

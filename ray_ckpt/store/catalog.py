@@ -94,7 +94,11 @@ class Catalog:
             record.folder
             for record in self.records(manifest.key)
             if record.manifest.inputs_digest == manifest.inputs_digest
+            and self.trusts(record.folder)
         )
+
+    def trusts(self, folder: str) -> bool:
+        return True
 
     def settle(self, manifest: Manifest) -> bool:
         """Leave one of the equals that were published at once. True if that is this one.

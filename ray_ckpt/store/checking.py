@@ -1,16 +1,13 @@
 """Reading whole snapshots to check them, in the store or on their way into the cache."""
 
 import os
-from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, NoSnapshot
-from ray_ckpt.native import host
-from ray_ckpt.snapshot.manifest import Blob
-from ray_ckpt.store import limits, private, room
+from ray_ckpt.store import limits, room
 from ray_ckpt.store.base import FolderSnapshot, Snapshot
 from ray_ckpt.store.cached import CachedStore
 from ray_ckpt.store.catalog import open_record
@@ -66,7 +63,7 @@ def verify(repository: Repository, folder: str) -> list[str]:
     with closing(snapshot):
         for blob in record.manifest.blobs:
             try:
-                _read_all(snapshot, [blob])
+                snapshot.check([blob])
             except Damaged as error:
                 problems.append(str(error))
     return problems
@@ -82,14 +79,15 @@ def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
             if isinstance(snapshot, Download) and snapshot.destination() is None:
                 raise _no_room(snapshot)
             try:
-                _read_all(snapshot, snapshot.manifest.blobs)
+                snapshot.check(snapshot.manifest.blobs)
             except Damaged as error:
                 damage = Damaged(f"Snapshot {key}/{snapshot_id} is damaged. {error}")
                 repository.forget(key, snapshot_id)
                 continue
             return _cached_tier(repository, snapshot)
-    reasons = " ".join(repository.skipped) or f"Snapshot {key}/{snapshot_id} is gone."
-    raise damage or NoSnapshot(reasons)
+    if refusals := [reason for reason in repository.skipped if snapshot_id in reason]:
+        damage = damage or Damaged(refusals[0])
+    raise damage or NoSnapshot(f"Snapshot {key}/{snapshot_id} is gone.")
 
 
 def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
@@ -107,15 +105,3 @@ def _no_room(snapshot: Snapshot) -> NoRoom:
         f"The node cache has no room for {room.show_size(snapshot.manifest.size)}. Raise "
         "RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger disk."
     )
-
-
-def _read_all(snapshot: Snapshot, blobs: Sequence[Blob]) -> None:
-    with closing(snapshot.fetch(blobs)) as landed:
-        for blob, fd in landed:
-            try:
-                with private.translated(f"the blob {blob.name}"):
-                    sums = host.checksum_file(fd, 0, blob.size, blob.chunk_size)
-            finally:
-                os.close(fd)
-            if sums != blob.checksums:
-                raise Damaged(f"The blob {blob.name} does not match its checksums.")

@@ -59,6 +59,17 @@ class Download(Snapshot):
         self._begin()
         return None if self._entry is None else self._entry[0].name
 
+    def confirms_damage(self) -> bool:
+        if self._cache_is_suspect:
+            return True  # which costs only the cached copy
+        self._ranges.close()
+        with closing(Download(self._record, self._catalog, None, self._stall)) as afresh:
+            confirmed = Snapshot.confirms_damage(afresh)
+        if not confirmed and self._cache is not None:
+            with suppress(CheckpointError):
+                self._cache.forget(self.manifest.key, self.manifest.id)
+        return confirmed
+
     def discard(self) -> None:
         with suppress(CheckpointError):
             if self._cache is not None:

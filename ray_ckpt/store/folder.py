@@ -52,6 +52,8 @@ class Folder:
         try:
             try:
                 flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY | os.O_NONBLOCK
+                if not self.has(layout.LOCK) and os.fstat(self.fd).st_uid == os.geteuid():
+                    flags |= os.O_CREAT  # a copy of a remote store has none
                 self._lock = os.open(layout.LOCK, flags | os.O_NOFOLLOW, 0o600, dir_fd=self.fd)
             except OSError:
                 if writable:

@@ -9,7 +9,7 @@ from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout, private, room
 from ray_ckpt.store.base import Draft, FolderSnapshot, Snapshot, Upload
-from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.catalog import Catalog, Record
 from ray_ckpt.store.files import within
 from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.local_files import LocalFiles
@@ -18,29 +18,50 @@ from ray_ckpt.store.location import Location
 _SPARE_RAM = 2 << 30
 
 
+class _Catalog(Catalog):
+    def trusts(self, folder: str) -> bool:
+        path = os.path.join(self.files.location.url, folder)
+        try:
+            return not _may_be_planted(path, os.stat(path))
+        except OSError:
+            return False
+
+
+def _may_be_planted(path: str, status: os.stat_result) -> bool:
+    """Owners mean little on network mounts, so they count only below a public folder."""
+    key = os.path.dirname(path)
+    if any(os.stat(above).st_mode & 0o002 for above in (os.path.dirname(key), key)):
+        return not private.is_trusted(status)
+    return bool(status.st_mode & 0o002)
+
+
 class InPlaceStore:
     def __init__(self, location: Location, stall: float) -> None:
         self._root, self._stall = location.url, stall
         self._files = LocalFiles(location)
-        self.catalog = Catalog(self._files, None)
+        self.catalog: Catalog = _Catalog(self._files, None)
 
     def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
         for record in within(self._stall, self._root, lambda: self.catalog.records(key, skipped)):
             with private.translated(f"the store {self._root}"):
-                try:
-                    folder = Folder(self._files.path(record.folder))
-                except FileNotFoundError:
-                    continue
-                if self._may_be_planted(folder):
-                    folder.close()
-                    skipped.append(
-                        f"Snapshot {record.folder} is not used: any user could have written it. "
-                        f"Run `chmod -R o-w` on {self._root}, or seal with RAY_CKPT_KEY."
-                    )
-                    continue
-                tier = self._tier()
-            condemn = partial(self.catalog.condemn, record.folder)
-            yield FolderSnapshot(record.manifest, tier, folder, self._files.limbo, condemn)
+                snapshot = within(self._stall, self._root, partial(self._open, record, skipped))
+            if snapshot:
+                yield snapshot
+
+    def _open(self, record: Record, skipped: list[str]) -> Snapshot | None:
+        try:
+            folder = Folder(self._files.path(record.folder))
+        except FileNotFoundError:
+            return None
+        if _may_be_planted(folder.path, os.fstat(folder.fd)):
+            folder.close()
+            skipped.append(
+                f"Snapshot {record.folder} is not used: any user could have written it. "
+                f"Run `chmod -R o-w` on {self._root}, or seal with RAY_CKPT_KEY."
+            )
+            return None
+        condemn = partial(self.catalog.condemn, record.folder)
+        return FolderSnapshot(record.manifest, self._tier(), folder, self._files.limbo, condemn)
 
     def draft(self, key: str, size: int) -> Draft:
         with private.translated(f"the store {self._root}"):
@@ -59,14 +80,6 @@ class InPlaceStore:
 
     def _tier(self) -> str:
         return "ram" if room.is_ram(self._root) else "disk"
-
-    def _may_be_planted(self, folder: Folder) -> bool:
-        """Owners mean little on network mounts, so they count only below a public folder."""
-        status = os.fstat(folder.fd)
-        above = (self._root, os.path.dirname(folder.path))
-        if any(os.stat(path).st_mode & 0o002 for path in above):
-            return not private.is_trusted(status)
-        return bool(status.st_mode & 0o002)
 
 
 class _InPlaceDraft(Draft):

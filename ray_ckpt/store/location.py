@@ -23,7 +23,7 @@ class Location(msgspec.Struct, frozen=True):
         if match is None:
             if text.startswith("file:/"):
                 return cls._local(text.removeprefix("file:"))
-            if "://" in text or re.match(r"(s3a?|gc?s|az|abfss?|https?)(:|//)", text):
+            if "://" in text or re.match(r"(?i)(s3a?|gc?s|az|abfss?|https?)(:|//)", text):
                 raise ConfigError(
                     f"The store {hide_secrets(text)!r} is not a valid URL. {_EXAMPLES}"
                 )
@@ -32,7 +32,12 @@ class Location(msgspec.Struct, frozen=True):
         if not rest.strip("/"):
             raise ConfigError(f"The store {text!r} names no bucket or folder. {_EXAMPLES}")
         if scheme in ("file", "local"):
-            return cls._local(rest.removeprefix("localhost") if rest[:10] == "localhost/" else rest)
+            path = rest.removeprefix("localhost") if rest[:10] == "localhost/" else rest
+            if not path.startswith(("/", "~", ".")):
+                raise ConfigError(
+                    f"The store {text!r} lacks the third slash of {scheme}:///{path}. {_EXAMPLES}"
+                )
+            return cls._local(path)
         return cls(f"{scheme}://{rest.rstrip('/')}", False)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import time
 from contextlib import suppress
 
@@ -27,7 +28,7 @@ def remember(topic: str, reason: str, seconds: float) -> None:
         private.make_folder(folder)
         private.write_file(path, msgspec.msgpack.encode(note))
         for name in os.listdir(folder):
-            if "." not in name and _read(os.path.join(folder, name)) is None:
+            if re.fullmatch("[0-9a-f]{32}", name) and _read(os.path.join(folder, name)) is None:
                 os.unlink(os.path.join(folder, name))
 
 

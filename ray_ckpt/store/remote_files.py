@@ -1,6 +1,7 @@
 """A store behind fsspec. Every error of a file system is translated here."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -44,6 +45,7 @@ class RemoteFiles:
         # Only fsspec's asynchronous file systems promise to work from several threads.
         self.streams = 16 if self.fs.async_impl else 1
         self._buffers = threading.Semaphore(self.streams)
+        self._request_size = PIECE
 
     def path(self, relative: str) -> str:
         return f"{self._root}/{relative}" if relative else self._root
@@ -62,13 +64,17 @@ class RemoteFiles:
         return self.request(lambda: self._range(path, start, end))
 
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
-        for at in range(start, end, _BUFFER):
-            size = min(_BUFFER, end - at)
+        while start < end:
             with self._buffers:
+                size, began = min(self._request_size, end - start), time.monotonic()
                 with self.errors():
-                    data = memoryview(self._range(path, at, at + size))
+                    data = memoryview(self._range(path, start, start + size))
+                # Progress shows only when an answer is whole, so a slow link gets small requests.
+                in_time = int(size * self._stall / 4 / max(time.monotonic() - began, 1e-6))
+                self._request_size = min(max(in_time // PIECE * PIECE, PIECE), _BUFFER)
                 for offset in range(0, size, PIECE):
                     yield data[offset : offset + PIECE]
+            start += size
 
     def put(self, path: str, data: bytes) -> None:
         self.request(lambda: self.fs.pipe_file(self._prepare(path), data))

@@ -64,6 +64,15 @@ class Repository:
         private.check_cache(self._cache_dir)
         yield from self.store.candidates(layout.checked_key(key), self.skipped)
 
+    def forget_unlisted(self, key: str) -> None:
+        """Drop this node's cached snapshots of a key that the store no longer has."""
+        if not isinstance(self.store, InPlaceStore):
+            listed = {record.manifest.id for record in self.catalog.records(key)}
+            for cached in self.store.cache.snapshots(key):
+                cached.close()
+                if cached.manifest.id not in listed:
+                    self.forget(key, cached.manifest.id)
+
     def manifests(self, name: str | None = None) -> Iterator[Manifest]:
         """Every usable snapshot in the store, or those of one workload."""
         from concurrent.futures import ThreadPoolExecutor

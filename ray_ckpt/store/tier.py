@@ -1,16 +1,21 @@
 """One folder of the node cache, in RAM or on disk: what it holds, and what must go."""
 
 import os
+import re
+import time
 from contextlib import suppress
 from functools import cached_property
 
 import msgspec
 
+from ray_ckpt.snapshot.manifest_file import ID, KEY
 from ray_ckpt.store import layout, private, room
 from ray_ckpt.store.folder import IN_USE, WRITER, Folder, Limbo, is_locked
 
 _RESERVED = "reserved"  # holds the size that an entry will reach
 _DISK_MARGIN = 1 << 30
+# The folder may hold other things too, even a store. Only what has a name of ours is evicted.
+_ENTRY = re.compile(rf"[0-9a-f]{{16}}\.(plain|[0-9a-f]{{16}})\.{KEY.pattern}\.{ID.pattern}")
 
 
 class _Entry(msgspec.Struct):
@@ -60,7 +65,7 @@ class Tier:
         return self.is_safe() and os.access(self.entries, os.W_OK)
 
     def names(self) -> list[str]:
-        return _names(self.entries)
+        return list(filter(_ENTRY.fullmatch, _names(self.entries)))
 
     def create(self, size: int) -> Folder:
         folder = self.limbo.create()
@@ -72,20 +77,20 @@ class Tier:
             raise
         return folder
 
-    def make_room(self, size: int, *, past_limit: bool = False) -> bool:
-        """Evict what is not in use, least recently used first, but only if that is enough."""
+    def make_room(self, size: int, *, past_limit: bool = False, spare: float = 0) -> bool:
+        """Evict what is not in use, least recently used first, but only if that is enough.
+
+        What was used within the last `spare` seconds stays.
+        """
         for name in self.names():
             if is_orphan(path := os.path.join(self.entries, name)):
                 self.limbo.take(path)
         self.limbo.sweep()
-        entries = [
-            entry
-            for parent in (self.entries, self.limbo.path)
-            for name in _names(parent)
-            if (entry := _measure(os.path.join(parent, name)))
-        ]
-        idle = sorted((entry for entry in entries if not entry.in_use), key=lambda e: e.used)
-        busy = [entry for entry in entries if entry.in_use]
+        paths = [os.path.join(self.entries, name) for name in self.names()]
+        paths += [os.path.join(self.limbo.path, name) for name in _names(self.limbo.path)]
+        entries = list(filter(None, map(_measure, paths)))
+        busy = [e for e in entries if e.in_use or 0 < time.time() - e.used < spare]
+        idle = sorted((entry for entry in entries if entry not in busy), key=lambda e: e.used)
         if not self._fits(size, busy, sum(entry.filled for entry in idle), past_limit):
             return False
         # Measure anew each time: evicted RAM may have been charged to another cgroup.

@@ -9,16 +9,15 @@ import json
 import logging
 import queue
 import secrets
-import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ray_ckpt.errors import CheckpointError, ConfigError, NotCapturable
+from sglang_ext import tls
 from sglang_ext.inside import credentials, private, traffic
-from sglang_ext.listen import LOOPBACK, free_port
+from sglang_ext.listen import LOOPBACK, adopt, free_port
 
 _WARMUP_TIMEOUT, _CANARY_TIMEOUT = 1800, 120
 
@@ -117,15 +116,15 @@ def hold() -> None:
 
 def activate(launch: dict[str, Any], *, fds: list[int]) -> None:
     """Take on this launch's settings, and then its sockets."""
-    sockets = [socket.socket(fileno=fd) for fd in fds]
-    tls = _tls_context(**launch["tls"]) if launch["tls"] else None
+    sockets = list(map(adopt, fds))
+    secure = tls.context(**launch["tls"]) if launch["tls"] else None
     credentials.hand_back(launch["env"])
 
     async def go() -> None:
         private.set_frontend_fields(launch["fields"])
         private.report(launch["flags"], launch["snapshot"])
         private.send_order({"do": "activate", "fields": launch["fields"], "env": launch["env"]})
-        await private.listen(_Server.uvicorn, sockets, tls)
+        await private.listen(_Server.uvicorn, sockets, secure)
 
     try:
         _on_loop(go())
@@ -165,19 +164,6 @@ def _keys_can_change() -> bool:
     answers = [_send("GET", path, None, key, _CANARY_TIMEOUT)[0] for path, key in tries]
     private.set_frontend_fields({"api_key": first, "admin_api_key": None})
     return answers == [401, 200, 401]
-
-
-def _tls_context(
-    certfile: str, keyfile: str, keyfile_password: str | None = None, ca_certs: str | None = None
-) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(certfile, keyfile, keyfile_password or "")
-        if ca_certs:
-            context.load_verify_locations(ca_certs)
-    except OSError as error:
-        raise ConfigError(f"Cannot load --ssl-certfile and --ssl-keyfile: {error}") from None
-    return context
 
 
 def _on_loop(work: Coroutine[Any, Any, None]) -> None:

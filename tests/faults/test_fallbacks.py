@@ -1,14 +1,21 @@
 """What works in a plain process still serves, and loses nothing, if a snapshot is not to be had."""
 
 import os
+import shutil
 import tempfile
+import threading
 
 import pytest
+from msgspec.structs import replace
 
 from ray_ckpt import CheckpointError
 from ray_ckpt.engine import capture, tree
+from ray_ckpt.native import host
+from ray_ckpt.process import packing
 from ray_ckpt.process.sandbox import Sandbox
+from ray_ckpt.settings import Options
 from tests.support.scripted import Script
+from tests.support.snapshots import SECRET
 
 
 @pytest.mark.parametrize(
@@ -73,3 +80,47 @@ def test_forked_workers_leave_nothing_behind():
             return len(os.listdir(os.environ['RAY_CKPT_RUN_DIR'] + '/agents'))
     """)
     assert script.capture("forks(20)") <= 2
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+def test_a_node_that_misreads_a_sound_snapshot_takes_it_from_no_one(sealed, monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_CKPT_KEY", SECRET * sealed)
+    script = Script("")
+    script.capture()
+    checksum_file, wrong = host.checksum_file, [bytes(8)]
+    with monkeypatch.context() as faulty:
+        faulty.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / "faulty"))
+        faulty.setattr(
+            host, "checksum_file", lambda *a: wrong.pop() if wrong else checksum_file(*a)
+        )
+        for reason in ("check this node's RAM", "a short while ago"):
+            with script.start() as engine:
+                assert engine.info.origin == "cold"
+                assert reason in engine.info.reason
+    monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / "another"))
+    script.restore()
+
+
+def test_a_folder_store_that_stops_answering_means_a_cold_start(monkeypatch):
+    script, answers = Script(""), threading.Event()
+    script.capture()
+    with monkeypatch.context() as stalled:
+        stalled.setattr(packing, "STALL_SECONDS", 0.2)
+        stalled.setattr(host, "checksum_file", lambda *_: answers.wait() and b"")
+        with script.start() as engine:
+            answers.set()
+            assert (engine.info.origin, engine.info.cause) == ("cold", "store")
+    script.restore()
+
+
+def test_a_build_job_does_not_take_its_cache_for_the_store(monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_CKPT_KEY", SECRET)
+    script = Script("")
+    script.capture()
+    shutil.rmtree(tmp_path / "store")
+    script.restore()
+    parse = Options.parse
+    monkeypatch.setattr(Options, "parse", lambda **given: replace(parse(**given), publishing=True))
+    script.capture()
+    monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / "production"))
+    script.restore()

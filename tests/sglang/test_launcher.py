@@ -143,3 +143,9 @@ def test_a_bound_port_refuses_connections_until_the_server_listens():
         socket.create_connection(("127.0.0.1", port))
     for sock in sockets:
         sock.close()
+
+
+def test_a_port_is_taken_from_the_moment_it_is_bound():
+    (sock,) = listen.bind(listen.LOOPBACK, port := listen.free_port())
+    with sock, pytest.raises(listen.CannotBind, match="in use"):
+        listen.bind(listen.LOOPBACK, port)

@@ -231,3 +231,32 @@ def test_a_ram_folder_that_is_not_ours_is_passed_over(node, monkeypatch, tmp_pat
     publish(node("a"), contents())
     assert is_cached(node("a"))
     assert list(taken.iterdir()) == []
+
+
+def test_eviction_touches_only_the_caches_own_entries(node, monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_CKPT_STORE", str(tmp_path / "a/snapshots"))
+    monkeypatch.setenv("RAY_CKPT_CACHE_SIZE", "4MiB")
+    others = [tmp_path / "a/snapshots/backup/rows", tmp_path / "a/memory/notes"]
+    for path in others:
+        path.parent.mkdir(0o700, parents=True)
+        path.write_text("mine")
+    for key in ("first", "second"):
+        publish(node("a"), contents(MIB), key)
+    memory.remember("topic", "reason", 1)
+    assert [path.read_text() for path in others] == ["mine", "mine"]
+    assert len(ids(node("b"), "first")) == len(ids(node("b"), "second")) == 1
+
+
+def test_an_empty_disk_is_used_before_a_recent_snapshot_leaves_ram(node, monkeypatch, tmp_path):
+    for key in ("first", "second", "third"):
+        publish(node("a"), contents(MIB), key)
+    monkeypatch.setenv("RAY_CKPT_RAM_CACHE_DIR", str(ram := tmp_path / "ram"))
+    monkeypatch.setenv("RAY_CKPT_RAM_CACHE_SIZE", "4MiB")
+    for key in ("first", "second"):
+        restore(node("b"), key)
+    assert (cached_keys(ram), cached_keys(tmp_path / "b")) == (["first"], ["second"])
+    os.utime(cached_blobs(ram)[0].parent, (1, 1))
+    restore(node("b"), "third")
+    assert cached_keys(ram) == ["third"]
+    monkeypatch.setenv("RAY_CKPT_RAM_CACHE_SIZE", "0")
+    assert not is_cached(node("b"), "third")

@@ -118,6 +118,7 @@ def test_a_key_must_name_exactly_one(cli, store, node, command):
         ["gc", "--older-than", "30"],
         ["gc", "--older-than", "-1d"],
         ["gc", "--max-size", "big"],
+        ["gc", "--max-size", "500"],
         ["gc", "--keep", "-1"],
         ["gc", "--keep", "0", "--grace", ""],
         ["gc", "--keep", "0", "--store", ""],
@@ -258,6 +259,17 @@ def test_prefetch_mends_the_cache_or_says_that_it_is_too_small(cli, store, node,
     result = cli("prefetch", KEY)
     assert result.status == 1
     assert "RAY_CKPT_CACHE_SIZE" in result.out
+
+
+@stores("local-sealed")
+def test_prefetch_without_the_sealing_key_is_status_4(cli, store, node, monkeypatch):
+    publish(node("a"), contents())
+    monkeypatch.delenv("RAY_CKPT_KEY")
+    assert cli("prefetch", KEY).status == 4
+
+
+def test_ls_says_when_there_is_no_such_folder(cli, tmp_path):
+    assert "does not exist" in cli("ls", "--store", tmp_path / "typo").out
 
 
 def test_the_manuals_commands_run(store, node):

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import threading
+import time
 import uuid
 from contextlib import closing
 
@@ -243,12 +244,15 @@ def test_any_fsspec_file_system_will_do(node, monkeypatch):
 
 
 class _Ranged(http.server.SimpleHTTPRequestHandler):
+    seconds_per_mib = 0
+
     def do_GET(self):
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not wanted or not os.path.isfile(path := self.translate_path(self.path)):
             return super().do_GET()
         with open(path, "rb") as file:
             data = file.read()[int(wanted[1]) : int(wanted[2]) + 1]
+        time.sleep(self.seconds_per_mib * len(data) / MIB)
         self.send_response(206)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
@@ -258,8 +262,12 @@ class _Ranged(http.server.SimpleHTTPRequestHandler):
         pass
 
 
-def test_a_copy_of_a_store_on_a_web_server_restores(node, tmp_path):
-    publish(node("a"), blobs := contents())
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_copy_of_a_store_on_a_web_server_restores(node, tmp_path, monkeypatch, slow):
+    publish(node("a"), blobs := contents(8 * MIB if slow else 3000))
+    if slow:  # a whole blob takes longer than a store may be silent
+        monkeypatch.setattr(_Ranged, "seconds_per_mib", 0.6)
+        monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "4")
     shutil.copytree(tmp_path / "store", tmp_path / "www/snapshots")
     handler = functools.partial(_Ranged, directory=tmp_path / "www")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

@@ -240,7 +240,20 @@ def test_a_note_comes_back_only_if_it_is_intact(store, node):
 
 
 @pytest.mark.parametrize(
-    "url", ["", " ", "s3://", "s3:/bucket", "s3:bucket", "s3//bucket", "://x", "file://", "a\0b"]
+    "url",
+    [
+        "",
+        " ",
+        "s3://",
+        "s3:/bucket",
+        "s3:bucket",
+        "s3//bucket",
+        "://x",
+        "file://",
+        "a\0b",
+        "S3:/b",
+        "file://mnt/x",
+    ],
 )
 def test_a_nonsensical_url_is_refused(url):
     with pytest.raises(ConfigError, match="s3://bucket/snapshots"):
@@ -275,3 +288,17 @@ def test_a_wrong_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ConfigError, match=name):
         ids(Repository("memory://store"))
+
+
+def test_a_snapshot_that_anyone_could_have_written_does_not_keep_out_a_new_one(store, node):
+    (store.path / KEY / publish(node("a"), contents()).id).chmod(0o777)
+    new = publish(node("a"), contents())
+    assert ids(node("a")) == [new.id]
+
+
+def test_a_reader_holds_a_snapshot_that_was_copied_from_a_remote_store(store, node):
+    folder = f"{KEY}/{publish(node('a'), blobs := contents()).id}"
+    store.delete(f"{folder}/lock")
+    with closing(next(node("a").candidates(KEY))) as snapshot:
+        node("a").catalog.remove(folder)
+        assert read(snapshot) == blobs

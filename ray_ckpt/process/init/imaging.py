@@ -87,10 +87,10 @@ def restore(
     return status, log, facts
 
 
-def fill(fd: int, size: int, chunk_size: int, sums: bytes, extents: bytes) -> None:
+def fill(fd: int, size: int, chunk_size: int, sums: bytes, extents: bytes, patience: float) -> None:
     """Check one blob of pages and write it into the stopped tree."""
 
     def write(offset: int) -> None:
         host.fill(fd, offset, min(_FILL_STEP, size - offset), chunk_size, sums, extents)
 
-    in_parallel(write, range(0, size, _FILL_STEP))
+    in_parallel(write, range(0, size, _FILL_STEP), patience)
