@@ -145,7 +145,7 @@ class _Live:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self.freeze(),)
+        return _arrived, (self.freeze(),)
 
     def __ray_ckpt_identity__(self) -> type:
         return self._cls  # a method may name its own class, which is the stand-in
@@ -245,6 +245,25 @@ def _is_imported(cls: type) -> bool:
 def _import_wrapped(module: str, name: str) -> Any:
     found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     return StandInType.unwrap(found)
+
+
+def _arrived(blueprint: Blueprint) -> Blueprint:
+    """Runs before Serve sets a replica up.
+
+    Serve gives user code a thread of its own, in case it blocks. A shell never does, and the way
+    to that thread and back would cost as much as the way to the engine.
+    """
+    from ray_ckpt.serve import internals
+
+    if internals.in_replica():
+        internals.run_on_main_loop(_runs_as_shell)
+    return blueprint
+
+
+def _runs_as_shell(cls: Any) -> bool:
+    from ray_ckpt.serve import internals
+
+    return isinstance(cls, StandInType) and not (blueprint_of(cls).obstacle or internals.missing())
 
 
 def _same(value: Any) -> Any:

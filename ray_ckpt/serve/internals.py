@@ -148,6 +148,22 @@ def in_replica() -> bool:
     return bool(ray.is_initialized() and ray.get_runtime_context().get_actor_id())
 
 
+@functools.cache
+def run_on_main_loop(wanted: Callable[[Any], bool]) -> None:
+    """Give the `wanted` classes what RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 gives all."""
+    if not (wrapper := _optional(_NAMES["CallableWrapper"])):
+        return
+    construct, flag = wrapper.__init__, "run_user_code_in_separate_thread"
+
+    @functools.wraps(construct)
+    def choosing(self: Any, *args: Any, **kwargs: Any) -> None:
+        if args and kwargs.get(flag) and wanted(args[0]):
+            kwargs[flag] = False
+        construct(self, *args, **kwargs)
+
+    wrapper.__init__ = choosing
+
+
 def replica_state(context: Any) -> dict[str, Any]:
     return {k: v for k, v in vars(context).items() if k not in _STAYS_IN_THE_REPLICA}
 

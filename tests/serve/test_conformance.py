@@ -6,6 +6,7 @@ Each way is an application of its own, so a restored replica also has another na
 import contextlib
 import dataclasses
 import re
+import time
 from pathlib import Path
 
 import grpc
@@ -389,6 +390,10 @@ def test_logs_and_metrics_are_this_replicas(way):
     outputs = list(way.cluster.logs.glob("worker-*.out"))
     eventually(lambda: any(f"user prints {way.name}" in path.read_text() for path in outputs))
     mine = (f'replica="{replica}"', f'application="{way.name}"')
+    if ray.__version__.startswith("2.55."):
+        # Its agent deadlocks if it is scraped just as it first hears of a metric.
+        way.call("set_level")
+        time.sleep(4)
     assert eventually(lambda: way.metric("core_events_total", *mine)) == [3]
     assert way.metric("core_loads_total", *mine) == [1]  # counted in __init__
     # Ray keeps a gauge for two seconds here.

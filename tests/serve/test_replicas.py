@@ -132,6 +132,19 @@ def test_what_a_start_took_from_its_cluster_is_warned_of_and_generators_can_stay
     assert "reads the replica's node_id, world_size while it starts" in log
 
 
+def test_only_a_shell_goes_without_a_thread_for_user_code():
+    def wrapper_of(replica):
+        return replica._replica_impl._user_callable_wrapper._run_user_code_in_separate_thread
+
+    plain = serve.deployment(Probe, **QUICK).bind(checkpointable(Probe))
+    ray_cluster.deploy(target("shell"), serve.RunTarget(plain, "plain", route_prefix=None))
+    threaded = {}
+    for name in ("shell", "plain"):
+        actor = ray.get_actor(f"SERVE_REPLICA::{name}#Probe#{ask(name)['replica']}", "serve")
+        threaded[name] = ray.get(actor.__ray_call__.remote(wrapper_of))
+    assert threaded == {"shell": False, "plain": True}
+
+
 def test_a_failed_start_gives_its_reason():
     with pytest.raises(RuntimeError, match=r'(?s)raise ValueError\("no weights here"\)'):
         ray_cluster.deploy(target("broken"))
