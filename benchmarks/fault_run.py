@@ -24,7 +24,7 @@ sys.path.insert(0, str(ROOT))
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=220)
     parser.add_argument("--restores", type=int, default=200)
     parser.add_argument("--only", default="", help="faults with this in their name")
     parser.add_argument("--json", type=Path, help="write the record of every fault here")
