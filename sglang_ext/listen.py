@@ -41,7 +41,7 @@ def bind(host: str, port: int) -> list[socket.socket]:
 
 
 def adopt(fd: int) -> socket.socket:
-    """One of `bind`'s sockets, ready to listen beside the connections of an earlier server."""
+    """One of `bind`'s sockets, set so that its closed connections keep no later server out."""
     sock = socket.socket(fileno=fd)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return sock
@@ -55,12 +55,15 @@ def free_port() -> int:
 def _bound(family: int, kind: int, protocol: int, address: tuple[object, ...]) -> socket.socket:
     sock = socket.socket(family, kind, protocol)
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        sock.bind(address)
-        # While it is set, a second launch could bind too, and would fail only once it is warm.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        try:
+            sock.bind(address)  # with SO_REUSEADDR, a second launch could bind until we listen
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)  # it may be only an earlier server's closed connections
     except OSError:
         sock.close()
         raise

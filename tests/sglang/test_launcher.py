@@ -149,3 +149,14 @@ def test_a_port_is_taken_from_the_moment_it_is_bound():
     (sock,) = listen.bind(listen.LOOPBACK, port := listen.free_port())
     with sock, pytest.raises(listen.CannotBind, match="in use"):
         listen.bind(listen.LOOPBACK, port)
+
+
+def test_a_restart_gets_the_port_while_old_connections_linger():
+    port = listen.free_port()
+    for _ in range(2):
+        (sock,) = listen.bind(listen.LOOPBACK, port)
+        with listen.adopt(sock.detach()) as server:
+            server.listen()
+            with socket.create_connection((listen.LOOPBACK, port)) as client:
+                server.accept()[0].close()
+                assert client.recv(1) == b""
