@@ -31,7 +31,6 @@ _MULTI_GPU = "--snapshot-multi-gpu"
 class Command(msgspec.Struct, frozen=True, kw_only=True):
     flags: list[str]  # SGLang's
     options: Options
-    create: bool
     warmup: str | None
     multi_gpu: bool
 
@@ -65,10 +64,13 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
         return cls(
             flags=flags,
             options=msgspec.structs.replace(options, publishing=mode == "create"),
-            create=mode == "create",
             warmup=ours.get("--snapshot-warmup"),
             multi_gpu=_MULTI_GPU in ours,
         )
+
+    @property
+    def create(self) -> bool:
+        return self.options.publishing
 
     @property
     def needs_snapshot(self) -> bool:
