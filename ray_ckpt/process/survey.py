@@ -100,7 +100,8 @@ class Survey:
             return Kind.DATA, []
         if history.of(events.UPDATED):
             # SQLite's index of its journal changes with every reader.
-            return None if path.endswith("-shm") else (Kind.DATA, [])
+            is_index = path.endswith("-shm") and f"{path[:-4]}-wal" in self._log.paths
+            return None if is_index else (Kind.DATA, [])
         if history.of(events.LINKED):
             return Kind.DATA, reads
         code = path.endswith((".py", ".pyc")) or history.of(events.RAN, events.LOADED)

@@ -166,6 +166,13 @@ def test_a_change_that_lies_only_in_a_databases_journal_is_a_miss(project):
         assert "a.db-wal changed" in project.change()
 
 
+def test_a_file_that_is_only_named_like_a_databases_index_is_an_input(project):
+    project.write("table-shm", "one")
+    project.record("open('table-shm', 'r+').read()")
+    project.write("table-shm", "two")
+    assert "table-shm changed" in project.change()
+
+
 def test_a_file_that_was_empty_when_opened_for_update_is_an_input(project):
     project.record("open('blocked.txt', 'a+').read()")
     assert project.change() is None
