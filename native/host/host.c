@@ -1,17 +1,15 @@
 /* Bulk work on host memory, for ray_ckpt.native.host. */
 #define _GNU_SOURCE
 #include <errno.h>
-#include <linux/magic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "checksum.h"
+#include "huge.h"
 
 #define EXPORT __attribute__((visibility("default")))
-#define HUGE_PAGE (2ull << 20)
 #define MAX_RANGES 256
 #define COLLAPSE 25       /* MADV_COLLAPSE, Linux 6.1 */
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, Linux 5.14 */
@@ -64,18 +62,13 @@ EXPORT int rc_checksum_file(int fd, uint64_t offset, uint64_t size, uint64_t chu
 
 /* MADV_COLLAPSE ignores the mount's huge= option, but wants one page present in each range. */
 EXPORT int rc_make_huge(int fd, uint64_t size) {
-  struct statfs where;
   uint64_t whole = size / HUGE_PAGE * HUGE_PAGE;
-  if (ftruncate(fd, size) || fstatfs(fd, &where)) return SEE_ERRNO;
-  if (where.f_type != TMPFS_MAGIC || !whole) return OK;
-  char *area = mmap(NULL, whole + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (area == MAP_FAILED) return OK;
-  char *file = area + -(uintptr_t)area % HUGE_PAGE;
-  if (mmap(file, whole, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED)
-    for (uint64_t at = 0; at < whole; at += HUGE_PAGE)
-      if (madvise(file + at, 4096, POPULATE_WRITE) || madvise(file + at, HUGE_PAGE, COLLAPSE))
-        break;
-  munmap(area, whole + HUGE_PAGE);
+  if (ftruncate(fd, size)) return SEE_ERRNO;
+  char *file = map_ram_file(fd, whole, PROT_READ | PROT_WRITE);
+  if (!file) return OK;
+  for (uint64_t at = 0; at < whole; at += HUGE_PAGE)
+    if (madvise(file + at, 4096, POPULATE_WRITE) || madvise(file + at, HUGE_PAGE, COLLAPSE)) break;
+  munmap(file, whole);
   return OK;
 }
 

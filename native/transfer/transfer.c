@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -109,16 +111,18 @@ static int move_all(bool writing, int fd, char *data, size_t size, uint64_t offs
   return OK;
 }
 
-/* From the file, at `offset` and on, to the runs. The last copies are still under way on return. */
-EXPORT int rc_lane_load(struct lane *lane, int fd, uint64_t offset, const struct run *runs,
-                        size_t count) {
+/* From the file or its mapping, at `offset` and on, to the runs. The last copies are still under
+ * way on return. */
+EXPORT int rc_lane_load(struct lane *lane, int fd, const char *mapped, uint64_t offset,
+                        const struct run *runs, size_t count) {
   for (const struct run *run = runs; run < runs + count; run++)
     for (uint64_t at = 0, size; at < run->size; at += size, offset += size) {
       unsigned slot = lane->turn++ % lane->slots;
       char *data = lane->ring + slot * lane->slot_size;
       size = smaller(lane->slot_size, run->size - at);
       TRY(cuEventSynchronize, lane->done[slot]);
-      int outcome = move_all(false, fd, data, size, offset);
+      if (mapped) memcpy(data, mapped + offset, size);
+      int outcome = mapped ? OK : move_all(false, fd, data, size, offset);
       if (outcome) return outcome;
       TRY(cuMemcpyHtoDAsync_v2, run->address + at, data, size, lane->stream);
       TRY(cuEventRecord, lane->done[slot], lane->stream);
@@ -179,4 +183,29 @@ EXPORT int rc_open_direct(int fd, size_t size) {
   if (!on_local_disk(fd) || mostly_cached(fd, size)) return -1;
   snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
   return open(path, O_RDONLY | O_DIRECT | O_CLOEXEC);
+}
+
+static long faults(void) {
+  struct rusage usage;
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
+/* A mapping of a file in RAM that is on huge pages, or NULL. On small pages, reading is faster.
+ * A file that is too short is left to the reads, which report it where a mapping would crash. */
+EXPORT char *rc_map_huge(int fd, size_t size) {
+  struct stat status;
+  if (fstat(fd, &status) || (size_t)status.st_size < size) return NULL;
+  volatile char *file = map_ram_file(fd, size, PROT_READ);
+  if (!file) return NULL;
+  (void)file[0];
+  long before = faults();
+  (void)file[HUGE_PAGE - 1];
+  if (faults() == before) return (char *)file;
+  munmap((char *)file, size);
+  return NULL;
+}
+
+EXPORT void rc_unmap(char *mapped, size_t size) {
+  if (mapped) munmap(mapped, size);
 }

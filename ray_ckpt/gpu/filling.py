@@ -1,17 +1,16 @@
 """One region of a snapshot on its way into the GPU, in the loader process."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.errors import Damaged
 from ray_ckpt.gpu import driver, layout
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.layout import CHUNK
 from ray_ckpt.gpu.scan import Scanner
-from ray_ckpt.gpu.transfer import Lane, Pool, open_direct
+from ray_ckpt.gpu.transfer import Lane, Pool, Source
 
 _PIECE = 16 << 20  # a lane's share of a blob: small enough that all lanes end together
 
@@ -60,31 +59,27 @@ class Filling:
         for address, size in layout.runs(self._whole, self._stored, wanted=0):
             driver.call("cuMemsetD32Async", U64(address), 0, U64(size // 4), None)
 
-    def read(self, name: str, fd: int, on_read: Callable[[str], None]) -> None:
-        """Share a blob out among the lanes. Takes the descriptor."""
+    def read(
+        self, name: str, fd: int, going: threading.Event, on_read: Callable[[str], None]
+    ) -> None:
+        """Share a blob out among the lanes, which wait unless `going`. Takes the descriptor."""
         pieces = list(layout.cut(self.blobs[name], _PIECE))
-        direct = open_direct(fd, len(self._sums[name]) // 8 * CHUNK)
+        source = Source(fd, len(self._sums[name]) // 8 * CHUNK)
         left = set(range(len(pieces)))
 
         def load(index: int, lane: Lane) -> None:
             runs = pieces[index]
             with self._progress:
                 self._progress.wait_for(lambda: self._created >= sum(runs[-1]))
-            try:
-                lane.load(fd if direct is None else direct, index * _PIECE, runs)
-            except StoreError:
-                if direct is None:
-                    raise
-                lane.load(fd, index * _PIECE, runs)  # some file systems refuse only the read
+            going.wait()
+            source.load(lane, index * _PIECE, runs)
             with self._progress:
                 left.remove(index)
                 if left:
                     return
                 self._read.append(name)
                 self._progress.notify_all()
-            os.close(fd)
-            if direct is not None:
-                os.close(direct)
+            source.close()
             on_read(name)
 
         for index in range(len(pieces)):

@@ -17,7 +17,7 @@ from ray_ckpt.channel import Channel, close_all
 from ray_ckpt.errors import NotCapturable, RestoreFailed
 from ray_ckpt.gpu import allocator, driver, holdings, layout, limits, scan, staging
 from ray_ckpt.gpu import checkpoint as own
-from ray_ckpt.gpu.transfer import Lane, Pool
+from ray_ckpt.gpu.transfer import SAVING, Lane, Pool
 from ray_ckpt.native.host import make_huge
 
 _STOP_WORK = "Stop the threads that use the GPU in before_snapshot()."
@@ -71,6 +71,7 @@ def save(index: int, shard_size: int, tuning: dict[str, Any], fds: Sequence[int]
         ):
             shards = layout.cut(layout.runs(region["allocations"], region["stored"]), shard_size)
             jobs = [functools.partial(_write, *shard) for shard in zip(fds, shards, strict=True)]
+            tuning = {**SAVING, **tuning}
             with closing(Pool(context.ordinal, **tuning)) as pool:
                 pool.start(context)
                 for job in jobs:

@@ -1,11 +1,12 @@
 """The loader process: creates physical GPU memory, fills and checks it, and hands it over.
 
 It works while CRIU and the driver restore the engine. The memory outlives it.
-The owner sends "plan", a "blob" for each file and a "serve" for each process. The loader answers
-"created", a "read" for each blob and "done", or "error".
+The owner sends "plan", a "blob" for each file and a "serve" for each process, and may "pause" the
+transfer. The loader answers "created", a "read" for each blob and "done", or "error".
 """
 
 import os
+import queue
 import select
 import socket
 import sys
@@ -23,8 +24,6 @@ from ray_ckpt.gpu.transfer import Pool
 
 _BATCH = 32  # descriptors in one message
 _FILES = 8192
-# So few cross the link before CRIU and the driver are done, and those need the cores more.
-_FEW_BLOBS = 100
 
 
 class _Loader:
@@ -35,6 +34,21 @@ class _Loader:
         self._by_blob: dict[str, Filling] = {}
         self._seconds: dict[str, float] = {}
         self._files = limits.allow_files(_FILES)
+        self._orders: queue.SimpleQueue[tuple[Any, list[int]]] = queue.SimpleQueue()
+        self._going = threading.Event()
+        self._going.set()
+
+    def listen(self) -> None:
+        """From the first moment, or the owner would wait with us for the context."""
+        with suppress(EOFError, ConnectionError):
+            while True:
+                order, fds = self._owner.receive()
+                if order[0] != "pause":
+                    self._orders.put((order, fds))
+                elif order[1]:
+                    self._going.clear()
+                else:
+                    self._going.set()
 
     def run(self) -> None:
         with driver.needing_memory("Cannot make a CUDA context to load the snapshot"):
@@ -42,13 +56,13 @@ class _Loader:
                 self._uuids = driver.uuids()
             if len(self._uuids) == 1:  # with several, the plan says which are needed
                 self._open(self._uuids[0], 1)
-            (_, processes, kernel), _ = self._owner.receive()
+            (_, processes, kernel), _ = self._orders.get()
             self._plan(processes)
         self.spawn(self._fill, kernel)
         while True:
-            (verb, subject), fds = self._owner.receive()
+            (verb, subject), fds = self._orders.get()
             if verb == "blob":
-                self._by_blob[subject].read(subject, fds[0], self._report_read)
+                self._by_blob[subject].read(subject, fds[0], self._going, self._report_read)
             else:
                 self.spawn(self._serve, self._fillings[subject], fds[0])
 
@@ -81,9 +95,6 @@ class _Loader:
         for pid, regions in processes.items():
             self._fillings[pid] = [Filling(r, *self._open(r["uuid"], len(gpus))) for r in regions]
             self._by_blob |= {name: one for one in self._fillings[pid] for name in one.blobs}
-        if len(self._by_blob) <= _FEW_BLOBS:
-            for _, pool in self._gpus.values():
-                pool.give_way()
 
     def _fill(self, kernel: bytes) -> None:
         fillings = [filling for some in self._fillings.values() for filling in some]
@@ -159,5 +170,6 @@ def main() -> None:
         tuning, _ = owner.receive()
         loader = _Loader(owner, tuning)
         loader.spawn(loader.run)
+        loader.spawn(loader.listen)
         watch.poll()
     os._exit(0)  # the kernel driver frees faster than we could

@@ -5,8 +5,8 @@ import socket
 import subprocess
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 
 from ray_ckpt import errors, helper
 from ray_ckpt.channel import Channel
@@ -26,6 +26,7 @@ _LEAN_CONTEXT = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_MODULE_LOADING": "LAZ
 _STALL_SECONDS = 300
 # Blobs that the loader may hold unread. One without a name lives in RAM for as long.
 _AHEAD, _AHEAD_NAMELESS = 64, 6
+_SOON_OVER = 24 << 30  # crosses the link in about the time that the driver needs
 
 
 class Loader:
@@ -35,7 +36,7 @@ class Loader:
     """
 
     def __init__(self, env: Mapping[str, str], tuning: Mapping[str, int] | None = None) -> None:
-        self._env = env
+        self._env, self._size = env, 0
         ours, theirs = socket.socketpair()
         self._channel, self._sending = Channel(ours), threading.Lock()
         self._channel.send(dict(tuning or {}))
@@ -58,9 +59,18 @@ class Loader:
         self, device: Device, blobs: Sequence[Blob], source: BlobSource, phases: Phases
     ) -> None:
         """Begin to create and fill the memory. Errors come from `attach`."""
-        self._device = device
+        self._device, self._size = device, sum(blob.size for blob in blobs)
         self._listener = self._spawn(self._listen, phases)
         self._spawn(self._feed, {blob.name: blob for blob in blobs}, source)
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Leave the cores to the block, if the transfer can catch up while the driver restores."""
+        self._send(("pause", self._size <= _SOON_OVER))
+        try:
+            yield
+        finally:
+            self._send(("pause", False))
 
     def attach(self, peers: Sequence[Peer], phases: Phases, disposable: bool = False) -> None:
         """Give each process its GPU state and its memory, filled and checked.

@@ -17,8 +17,12 @@ from ray_ckpt.native import library_path
 
 _library = C.CDLL(library_path("transfer"), use_errno=True)
 _library.rc_failed_call.restype = C.c_char_p
+_library.rc_map_huge.restype = U64
 _SHORT = -2
 _PORTABLE = 1
+
+# A write that covers only part of a new huge page has the kernel clear the rest.
+SAVING = {"slot_size": 2 * CHUNK, "slots": 2}
 
 
 class Lane:
@@ -33,9 +37,9 @@ class Lane:
             self.close()
             raise
 
-    def load(self, fd: int, offset: int, runs: Sequence[Run]) -> None:
-        """Copy from a file. The data is on the GPU once the lane is drained."""
-        _check(_library.rc_lane_load(self._handle, fd, U64(offset), *_table(runs)))
+    def load(self, fd: int, mapped: int, offset: int, runs: Sequence[Run]) -> None:
+        """Copy from a file, or its mapping. The data is on the GPU once the lane is drained."""
+        _check(_library.rc_lane_load(self._handle, fd, U64(mapped), U64(offset), *_table(runs)))
 
     def save(self, fd: int, runs: Sequence[Run]) -> None:
         _check(_library.rc_lane_save(self._handle, fd, U64(0), *_table(runs)))
@@ -45,6 +49,27 @@ class Lane:
 
     def close(self) -> None:
         _library.rc_lane_close(self._handle)
+
+
+class Source:
+    """A file to load, in the way that is fastest where it lies. Takes the descriptor."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self._fd, self._size = fd, U64(size)
+        self.mapped: int = _library.rc_map_huge(fd, self._size)
+        self._direct: int = _library.rc_open_direct(fd, self._size)
+
+    def load(self, lane: Lane, offset: int, runs: Sequence[Run]) -> None:
+        if self._direct >= 0:
+            with suppress(StoreError):  # some file systems refuse only the read
+                return lane.load(self._direct, 0, offset, runs)
+        lane.load(self._fd, self.mapped, offset, runs)
+
+    def close(self) -> None:
+        _library.rc_unmap(U64(self.mapped), self._size)
+        os.close(self._fd)
+        if self._direct >= 0:
+            os.close(self._direct)
 
 
 class Pool:
@@ -61,12 +86,12 @@ class Pool:
         *,
         gpus: int = 1,
         threads: int = 0,
-        slot_size: int = 4 << 20,
-        slots: int = 2,
+        slot_size: int = 1 << 20,  # the ring should stay in the processor's cache
+        slots: int = 3,
         sleep: int = 0,
     ) -> None:
-        # A quarter of the cores is left to the process restore. Four lanes keep a disk busy.
-        self._count = threads or min(max(limits.cores() * 3 // 4 // gpus, 4), 16)
+        # An eighth of the cores is left to the process restore. Four lanes keep a disk busy.
+        self._count = threads or min(max(limits.cores() * 7 // 8 // gpus, 4), 16)
         near = limits.cpus_near(driver.bus_id(ordinal))
         self._cpus = near if 2 * len(near) >= self._count else set()
         self._on_error, self._shape = on_error, (slot_size, slots, sleep)
@@ -92,13 +117,6 @@ class Pool:
             self._threads.append(threading.Thread(target=self._work, args=(context, ring)))
             self._threads[-1].daemon = True
             self._threads[-1].start()
-
-    def give_way(self) -> None:
-        """Let other work have the cores first."""
-        for thread in self._threads:
-            with suppress(OSError):
-                lane = thread.native_id or 0
-                os.setpriority(os.PRIO_PROCESS, lane, os.getpriority(os.PRIO_PROCESS, lane) + 8)
 
     def submit(self, job: Callable[[Lane], None]) -> None:
         self._jobs.put(job)
@@ -144,12 +162,6 @@ class Pool:
         except Exception as error:
             self._errors.append(error)
             self._on_error(error)
-
-
-def open_direct(fd: int, size: int) -> int | None:
-    """A second descriptor that bypasses the page cache, for a file on a local disk."""
-    direct = int(_library.rc_open_direct(fd, U64(size)))
-    return direct if direct >= 0 else None
 
 
 def _table(runs: Sequence[Run]) -> tuple[object, object]:

@@ -1,10 +1,12 @@
 """Parking and loading in a plain process, where a test can step in between."""
 
+import ctypes
 import fcntl
 import os
 import resource
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -14,6 +16,7 @@ from ray_ckpt.errors import NoRoom, NotCapturable, RestoreFailed, StoreError
 from ray_ckpt.gpu import capture, host
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.gpu.suspend import RamFiles, suspend
+from ray_ckpt.gpu.transfer import Source
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.timing import Phases
 from tests.gpu.conftest import Meter, wait_for
@@ -152,6 +155,33 @@ def test_a_restore_that_fails_after_the_driver_can_be_tried_again(gpu):
             loader.load(device, blobs, failing, Phases())
             loader.attach([failing], Phases())
         bring_back(tree.main, device, blobs, files)
+        assert bare.call(tree, "digest") == digest
+
+
+@pytest.mark.parametrize("cut", [0, 3 * MIB])
+def test_files_on_huge_pages_are_mapped_unless_they_are_too_short(cut):
+    with closing(RamFiles()) as files:
+        fd = files.create("blob")
+    os.pwrite(fd, b"x", 0)
+    is_huge = os.fstat(fd).st_blocks * 512 >= 2 * MIB  # the kernel may have none to give
+    os.pwrite(fd, os.urandom(4 * MIB - cut), 0)
+    with closing(Source(fd, 4 * MIB)) as source:
+        assert bool(source.mapped) == (is_huge and not cut)
+        if source.mapped:
+            assert ctypes.string_at(source.mapped, 4 * MIB) == os.pread(fd, 4 * MIB, 0)
+
+
+def test_a_loader_gives_way_until_it_is_let_go(gpu):
+    with started() as tree:
+        digest, phases = bare.call(tree, "digest"), Phases()
+        device, blobs, files = park(tree.main)
+        with closing(files), closing(Loader(os.environ)) as loader:
+            with loader.giving_way():
+                loader.load(device, blobs, files, phases)
+                wait_for(lambda: loader._created and loader._unread)
+                time.sleep(0.2)
+                assert len(loader._unread) == len(blobs)
+            loader.attach([tree.main], phases)
         assert bare.call(tree, "digest") == digest
 
 
