@@ -1,7 +1,7 @@
 """Starts a replica: from a snapshot if one may be used, else cold, capturing where it can."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from ray_ckpt.engine import lookup
 from ray_ckpt.engine.info import Origin
@@ -27,6 +27,7 @@ from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.process import criu
 from ray_ckpt.settings import Options
 from ray_ckpt.store import memory
+from ray_ckpt.store.repository import Snapshot
 
 # Long enough to spare a burst of starts the same failure, short enough to notice a repair.
 _REMEMBER_SECONDS = 600
@@ -38,7 +39,9 @@ def start(workload: Workload, options: Options) -> Replica:
         run.obstacle = NoSnapshot('the mode is "off"')
         return _start_cold(run)
     try:
-        return _restore(run)
+        with suppress(lookup.Outdated):
+            return _restore(run, hopeful=True)
+        return _restore(run, hopeful=False)
     except ConfigError:
         raise
     except Exception as error:
@@ -57,7 +60,7 @@ def explain(workload: Workload, options: Options) -> tuple[bool, str]:
     if run.mode == "off":
         return False, 'the mode is "off"'
     try:
-        snapshot, _ = lookup.find(run, run.identify())
+        snapshot = lookup.find(run, run.identify()).snapshot
         with closing(snapshot), closing(run.new_tree()) as tree:
             criu.checked_version(criu.find())
             tree.sandbox.wait_until_ready()
@@ -68,7 +71,7 @@ def explain(workload: Workload, options: Options) -> tuple[bool, str]:
         return False, str(error)
 
 
-def _restore(run: Start) -> Replica:
+def _restore(run: Start, hopeful: bool) -> Replica:
     loader: Loader | None = None
 
     def start_loader(state: State) -> None:
@@ -81,32 +84,40 @@ def _restore(run: Start) -> Replica:
             with run.phases("lookup"):
                 criu.find()
                 tree = on_failure.enter_context(closing(run.new_tree()))
-                snapshot, state = lookup.find(run, run.identify(), start_loader)
-            on_failure.callback(snapshot.close)
+                found = lookup.find(run, run.identify(), start_loader, hopeful)
+            snapshot = on_failure.enter_context(closing(found.snapshot))
             try:
-                restore(run, tree, snapshot, state, loader, "restored")
+                restore(run, tree, snapshot, found.state, loader, "restored", found.confirm)
                 replica = _activate(run, Replica(run, tree, snapshot), "restored")
-            except Damaged as error:
-                if snapshot.confirms_damage():
-                    snapshot.discard()
-                    raise
-                why = (
-                    f"{str(error).rstrip('.')}. A second reading did not confirm that, so the "
-                    "snapshot stays. If it recurs, check this node's RAM, disk and GPU."
-                )
-                memory.remember(lookup.failure_topic(snapshot.manifest), why, _REMEMBER_SECONDS)
-                raise RestoreFailed(why) from error
-            except (ConfigError, NoRoom, StoreError, Unsupported):
-                raise  # they cost little to find again, and may be gone by then
+            except lookup.Outdated:
+                raise
             except Exception as error:
-                why = str(translated(error, RestoreFailed))
-                memory.remember(lookup.failure_topic(snapshot.manifest), why, _REMEMBER_SECONDS)
+                found.confirm()  # an outdated snapshot is a miss, whatever else went wrong
+                _judge(snapshot, error)
                 raise
             on_failure.pop_all()
             return replica
     finally:
         if loader:
             loader.close()
+
+
+def _judge(snapshot: Snapshot, error: Exception) -> None:
+    """After a failed restore: discard the snapshot, or have this node avoid it for a while."""
+    if isinstance(error, ConfigError | NoRoom | StoreError | Unsupported):
+        return  # they cost little to find again, and may be gone by then
+    topic = lookup.failure_topic(snapshot.manifest)
+    if not isinstance(error, Damaged):
+        memory.remember(topic, str(translated(error, RestoreFailed)), _REMEMBER_SECONDS)
+    elif snapshot.confirms_damage():
+        snapshot.discard()
+    else:
+        why = (
+            f"{str(error).rstrip('.')}. A second reading did not confirm that, so the "
+            "snapshot stays. If it recurs, check this node's RAM, disk and GPU."
+        )
+        memory.remember(topic, why, _REMEMBER_SECONDS)
+        raise RestoreFailed(why) from error
 
 
 def _capture(run: Start, key: str) -> Replica:

@@ -13,16 +13,44 @@ from ray_ckpt.store.files import within
 from ray_ckpt.store.repository import Snapshot
 
 _NEAREST_AMONG = 50
+_DAY = 86400
 
 
 def failure_topic(manifest: Manifest) -> str:
     return f"restore {manifest.key} {manifest.id}"
 
 
+class Outdated(Exception):
+    """The check that was put off has failed."""
+
+
+class Found:
+    """A snapshot to restore. Nothing of it may run before `confirm` has returned."""
+
+    def __init__(self, start: Start, snapshot: Snapshot, state: State, checked: bool) -> None:
+        self._start, self.snapshot, self.state, self._checked = start, snapshot, state, checked
+
+    def confirm(self) -> None:
+        if self._checked:
+            return
+        start = self._start
+        with start.phases("lookup.inputs"):
+            if inputs.check(self.state.inputs, start.launch):
+                memory.remember(_miss_topic(self.snapshot.manifest), "outdated", _DAY)
+                raise Outdated
+        self._checked = True
+
+
 def find(
-    start: Start, key: str, on_candidate: Callable[[State], None] = lambda state: None
-) -> tuple[Snapshot, State]:
-    """The first candidate whose inputs hold. `on_candidate` may get a head start on each."""
+    start: Start,
+    key: str,
+    on_candidate: Callable[[State], None] = lambda state: None,
+    hopeful: bool = False,
+) -> Found:
+    """The first candidate whose inputs hold. `on_candidate` may get a head start on each.
+
+    If `hopeful`, the check of a likely one is put off, to be done while CRIU works.
+    """
     reasons, failed_here = [], None
     if start.options.publishing:
         start.repository.forget_unlisted(key)
@@ -30,14 +58,15 @@ def find(
         try:
             state = State.of(snapshot.manifest)
             on_candidate(state)
+            failure = start.mode != "require" and memory.recall(failure_topic(snapshot.manifest))
+            if hopeful and not failure and _worth_a_try(snapshot, state):
+                return Found(start, snapshot, state, checked=False)
             if change := inputs.check(state.inputs, start.launch):
                 reasons.append(change)
-            elif start.mode != "require" and (
-                why := memory.recall(failure_topic(snapshot.manifest))
-            ):
-                failed_here = why
+            elif failure:
+                failed_here = failure
             else:
-                return snapshot, state
+                return Found(start, snapshot, state, checked=True)
         except Damaged as error:
             reasons.append(f"a snapshot is damaged: {error}")
             snapshot.discard()
@@ -49,6 +78,16 @@ def find(
         raise RestoreFailed(f"a restore failed on this node a short while ago: {failed_here}")
     reasons += start.repository.skipped
     raise NoSnapshot(reasons[0] if reasons else _nearest(start))
+
+
+def _worth_a_try(snapshot: Snapshot, state: State) -> bool:
+    """Whether a restore in vain would download nothing, change nothing, and be the first."""
+    harmless = snapshot.tier != "store" and not state.image.leaves_traces
+    return harmless and not memory.recall(_miss_topic(snapshot.manifest))
+
+
+def _miss_topic(manifest: Manifest) -> str:
+    return f"miss {manifest.key} {manifest.id}"
 
 
 def _nearest(start: Start) -> str:

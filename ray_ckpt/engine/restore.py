@@ -1,6 +1,8 @@
 """Brings a snapshot back: the process tree and device memory at once, then the checks."""
 
 import os
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from ray_ckpt.engine.info import CheckpointInfo, Origin
 from ray_ckpt.engine.start import Start
@@ -10,7 +12,6 @@ from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.process import criu, image
 from ray_ckpt.snapshot import inputs
-from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import memory
 from ray_ckpt.store.repository import Snapshot
 
@@ -25,14 +26,24 @@ def restore(
     state: State,
     loader: Loader | None,
     origin: Origin,
+    confirm: Callable[[], None] = lambda: None,
 ) -> CheckpointInfo:
-    """Fill the empty `tree`, and return once it has passed its canary."""
+    """Fill the empty `tree`, and return once it has passed its canary.
+
+    `confirm` is called while CRIU works. If it raises, nothing of the snapshot has run.
+    """
     phases, manifest = start.phases, snapshot.manifest
     snapshot.prefetch()
     if loader and state.device:
         device_blobs = [blob for blob in manifest.blobs if blob.kind == "device"]
         loader.load(state.device, device_blobs, snapshot, phases)
-    _restore_processes(start, tree, manifest, snapshot, state)
+    _restore_processes(start, tree, snapshot, state, confirm)
+    # The driver cannot start before the pages are in. From RAM, both want every core.
+    in_ram = snapshot.tier == "ram"
+    with phases("pages"), loader.giving_way() if loader and in_ram else nullcontext():
+        local = snapshot.tier != "store"
+        image.release(tree.sandbox, state.image, manifest.blobs, snapshot, local=local)
+    tree.found(state.image.main)
     if loader and state.device:
         with phases("gpu"):
             loader.attach(tree.peers(), phases, disposable=True)
@@ -57,7 +68,7 @@ def restore(
 
 
 def _restore_processes(
-    start: Start, tree: Tree, manifest: Manifest, snapshot: Snapshot, state: State
+    start: Start, tree: Tree, snapshot: Snapshot, state: State, meanwhile: Callable[[], None]
 ) -> None:
     with start.phases("sandbox"):
         tree.sandbox.wait_until_ready()
@@ -69,16 +80,16 @@ def _restore_processes(
         learnt = image.restore(
             tree.sandbox,
             state.image,
-            manifest.blobs,
+            snapshot.manifest.blobs,
             snapshot,
             launch=start.launch,
             kernel_facts=known,
             phases=start.phases,
+            meanwhile=meanwhile,
         )
     except image.CriuFailed as error:
         criu.checked_version(program)
-        kept = start.repository.keep_log(manifest.key, error.log)
+        kept = start.repository.keep_log(snapshot.manifest.key, error.log)
         raise RestoreFailed(f"{error}." + (f" Its log is in {kept}." if kept else "")) from None
     if learnt != known:
         memory.remember(topic, learnt.hex(), _MONTH)
-    tree.found(state.image.main)

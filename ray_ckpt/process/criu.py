@@ -14,7 +14,7 @@ _COMMON = [
     "--network-lock=skip",
     "--file-locks",
     "--manage-cgroups=ignore",
-    "--file-validation=filesize",  # we compare content ourselves, before CRIU starts
+    "--file-validation=filesize",  # we compare content ourselves, before anything runs
     "--libdir=/dev/shm/.ray-ckpt/roots",  # holds no plugin: CRIU's own would drive the GPU too
 ]
 _HARMLESS = ("RLIMIT_NOFILE", "FAILED")

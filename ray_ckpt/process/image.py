@@ -1,8 +1,9 @@
 """Writes a sandbox's processes into blobs, and brings them back in another sandbox."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from itertools import islice
 
 import msgspec
 
@@ -19,6 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ray_ckpt.process.inspection import Holdings
 
+_FILLED_AT_ONCE = 32
 _NOT_SAVED = [
     f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs.ended")
 ]
@@ -40,6 +42,11 @@ class Image(msgspec.Struct):
     shm: list[Entry]
     held: list[Held]
     extents: dict[str, bytes]  # by blob of pages
+
+    @property
+    def leaves_traces(self) -> bool:
+        """Whether restoring it changes the host even if it never runs."""
+        return any(held.treatment == "log" for held in self.held)
 
 
 class CriuFailed(RestoreFailed):
@@ -105,8 +112,9 @@ def restore(
     launch: Launch,
     kernel_facts: bytes,
     phases: Phases,
+    meanwhile: Callable[[], None],
 ) -> bytes:
-    """Leave the processes running. Returns `kernel_facts`, which speed up CRIU's next run."""
+    """Leave the processes stopped. Returns `kernel_facts`, which speed up CRIU's next run."""
     scratch = f"{sandbox.folder}/scratch"
     with ExitStack() as stack:
         with phases("unpack"):
@@ -138,14 +146,33 @@ def restore(
                 "timeout": _time_limit(sum(blob.size for blob in whole)),
             }
             fds = [*(unpacker.fds[entry.target] for entry in linked), *inherited.values()]
-            status, log, learnt = sandbox.request("restore", plan, fds=fds)
+            status, log, learnt = sandbox.request("restore", plan, fds=fds, meanwhile=meanwhile)
             if status != 0:
                 raise CriuFailed(status, log)
-
-    with phases("pages"):
-        _fill(sandbox, image, [blob for blob in blobs if blob.kind == "pages"], source)
-        sandbox.request("release", image.main)
     return bytes(learnt)
+
+
+def release(
+    sandbox: Sandbox, image: Image, blobs: Sequence[Blob], source: BlobSource, *, local: bool
+) -> None:
+    """Fill in the pages of the restored processes, and let them run.
+
+    Blobs that are not `local` are filled as they arrive, so that few wait in RAM.
+    """
+    wanted = [blob for blob in blobs if blob.kind == "pages"]
+    with closing(source.fetch(wanted)) as arriving:
+        while True:
+            with ExitStack() as stack:
+                plan, fds = [], []
+                for blob, fd in islice(arriving, _FILLED_AT_ONCE if local else 1):
+                    stack.callback(os.close, fd)
+                    extents = image.extents[blob.name]
+                    plan.append((blob.name, blob.size, blob.chunk_size, blob.checksums, extents))
+                    fds.append(fd)
+                if not plan:
+                    break
+                sandbox.request("fill", plan, packing.STALL_SECONDS, fds=fds)
+    sandbox.request("release", image.main)
 
 
 def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch) -> int:
@@ -166,17 +193,3 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch) -> 
             return os.dup(fd)
     unpacker.extract([held.content], scratch)
     return os.open(f"{scratch}/{held.content.path}", os.O_RDONLY)
-
-
-def _fill(sandbox: Sandbox, image: Image, blobs: list[Blob], source: BlobSource) -> None:
-    with closing(source.fetch(blobs)) as arriving:
-        for blob, fd in arriving:
-            try:
-                layout = blob.size, blob.chunk_size, blob.checksums, image.extents[blob.name]
-                sandbox.request("fill", *layout, packing.STALL_SECONDS, fds=[fd])
-            except TimeoutError:
-                raise packing.stalled() from None
-            except Damaged as error:
-                raise Damaged(f"the snapshot's file {blob.name} is damaged: {error}") from None
-            finally:
-                os.close(fd)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from ray_ckpt.errors import Damaged, RestoreFailed, StoreError
+from ray_ckpt.errors import Damaged, RestoreFailed
 from ray_ckpt.native import host
 from ray_ckpt.process.threads import in_parallel
 from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
@@ -17,13 +17,6 @@ from ray_ckpt.snapshot.manifest import Blob, BlobKind
 CHUNK_SIZE = 256 << 10  # stays in a core's cache between the check and the copy
 _LARGE, _CHECK_STEP = 1 << 20, 8 << 20
 STALL_SECONDS = 60
-
-
-def stalled() -> StoreError:
-    return StoreError(
-        f"Reading the snapshot made no progress for {STALL_SECONDS} s. "
-        "Check the file system of the store and of the node cache."
-    )
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -123,10 +116,7 @@ class Unpacker:
             for blob, fd in arriving:
                 self.fds[blob.name] = fd
         steps = [(blob, at) for blob in blobs for at in range(0, blob.size, _CHECK_STEP)]
-        try:
-            in_parallel(lambda step: self._check(*step), steps, STALL_SECONDS)
-        except TimeoutError:
-            raise stalled() from None
+        in_parallel(lambda step: self._check(*step), steps, STALL_SECONDS)
 
     def _check(self, blob: Blob, offset: int) -> None:
         size = min(_CHECK_STEP, blob.size - offset)

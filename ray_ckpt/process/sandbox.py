@@ -6,13 +6,13 @@ import select
 import socket
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ray_ckpt import helper
 from ray_ckpt.channel import Channel, close_all
-from ray_ckpt.errors import CheckpointError, Damaged, EngineDied, Unsupported
+from ray_ckpt.errors import CheckpointError, Damaged, EngineDied, StoreError, Unsupported
 from ray_ckpt.process.init.children import descendants
 from ray_ckpt.process.output import Listener, Output
 from ray_ckpt.process.programs import find_program
@@ -111,19 +111,28 @@ class Sandbox:
         known = self._folder
         return f"/proc/self/fd/{self.wait_until_ready() if known is None else known}"
 
-    def request(self, name: str, *args: Any, fds: Sequence[int] = ()) -> Any:
-        """Have the supervisor do something. A request that yields a descriptor returns that."""
+    def request(
+        self,
+        name: str,
+        *args: Any,
+        fds: Sequence[int] = (),
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """Have the supervisor do something. A request that yields a descriptor returns that.
+
+        If `meanwhile` raises, close the sandbox.
+        """
         with self._lock:
             self.wait_until_ready()
             try:
                 self._channel.send((name, args), fds)
+                meanwhile()
                 (error, result), received = self._channel.receive()
             except (EOFError, OSError):
                 raise EngineDied(f"the engine ended during the step '{name}'") from None
-        if error == "Damaged":
-            raise Damaged(result)
-        if error == "TimeoutError" and name == "fill":
-            raise TimeoutError
+        for kind in (Damaged, StoreError):
+            if error == kind.__name__:
+                raise kind(result)
         if error:
             raise CheckpointError(f"the sandbox failed at the step '{name}': {result}")
         return received[0] if received else result

@@ -1,9 +1,11 @@
-"""A parallel loop for the restore path, where importing concurrent.futures would show."""
+"""A parallel loop for reading a snapshot, where importing concurrent.futures would show."""
 
 from __future__ import annotations
 
 import os
 import threading
+
+from ray_ckpt.errors import StoreError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,12 +15,10 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 
-def in_parallel(
-    work: Callable[[T], object], items: Sequence[T], patience: float | None = None
-) -> None:
+def in_parallel(work: Callable[[T], object], items: Sequence[T], patience: float) -> None:
     """Call `work` on every item, and raise the first error once all threads have stopped.
 
-    If no item is finished for `patience` seconds, raise TimeoutError and leave the stuck threads.
+    If no item is finished for `patience` seconds, raise StoreError and leave the stuck threads.
     """
     pending = iter(items)
     errors: list[BaseException] = []
@@ -41,8 +41,12 @@ def in_parallel(
         seen = -1
         while thread.is_alive():
             if seen == len(finished):
-                errors.append(error := TimeoutError())
-                raise error
+                stalled = StoreError(
+                    f"Reading the snapshot made no progress for {patience:g} s. "
+                    "Check the file system of the store and of the node cache."
+                )
+                errors.append(stalled)
+                raise stalled
             seen = len(finished)
             thread.join(patience)
     if errors:

@@ -23,7 +23,7 @@ def order_for(workload: Workload, options: Options) -> Order:
     from ray_ckpt.engine.start import Start
 
     start = Start(workload, options)
-    snapshot, _ = lookup.find(start, start.identify())
+    snapshot = lookup.find(start, start.identify()).snapshot
     env = ray.get_runtime_context().runtime_env
     with closing(snapshot):
         return Order(

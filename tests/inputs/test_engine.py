@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import pytest
 
 from ray_ckpt import CheckpointError, Engine
+from ray_ckpt.errors import NoSnapshot
 from tests.support.scripted import Script
 
 
@@ -31,6 +33,57 @@ def test_each_content_of_a_file_has_its_own_snapshot(folder):
     data.write_text("one")
     script.token = first
     assert script.restore("value") == "one"
+
+
+RESTLESS = """
+import threading, time
+value = open("weights").read()
+
+def leave_a_mark():
+    while True:
+        os.utime(MARK)
+        time.sleep(0.001)
+
+threading.Thread(target=leave_a_mark, daemon=True).start()
+"""
+
+
+def test_nothing_of_an_outdated_snapshot_runs_and_it_is_tried_only_once(folder, tmp_path):
+    (data := folder / "weights").write_text("one")
+    (mark := tmp_path / "mark").touch()
+    script = Script(RESTLESS.replace("MARK", repr(str(mark))))
+    script.capture()
+    data.write_text("two")
+    os.utime(mark, (0, 0))
+    with pytest.raises(NoSnapshot, match="weights changed"):
+        script.start(mode="require")
+    assert mark.stat().st_mtime == 0
+    with script.start(mode="restore") as engine:
+        assert engine.call("get", "value") == "two"
+        assert "criu" not in engine.info.timings
+    data.write_text("one")
+    assert script.restore("value") == "one"
+
+
+def test_an_outdated_snapshot_is_a_miss_even_if_it_cannot_be_restored(folder, tmp_path):
+    (data := folder / "weights").write_text("one")
+    script = Script("value = open('weights').read()")
+    script.capture()
+    data.write_text("two")
+    os.truncate(next((tmp_path / "store").rglob("image*.blob")), 1)
+    assert script.miss("value") == (f"the file {data} changed", "two")
+
+
+def test_an_outdated_snapshot_does_not_make_its_log_again(folder, tmp_path):
+    (data := folder / "weights").write_text("one")
+    log = tmp_path / "out.log"
+    script = Script(f"value, log = open('weights').read(), open({str(log)!r}, 'a')")
+    script.capture()
+    data.write_text("two")
+    log.unlink()
+    with pytest.raises(NoSnapshot, match="weights changed"):
+        script.start(mode="require")
+    assert not log.exists()
 
 
 def test_a_variable_that_was_read_is_followed_and_others_are_not(monkeypatch):

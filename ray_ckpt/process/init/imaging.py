@@ -7,9 +7,12 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+from ray_ckpt.errors import Damaged
 from ray_ckpt.native import host
 from ray_ckpt.process.init.children import Children
 from ray_ckpt.process.threads import in_parallel
+
+PageBlob = tuple[str, int, int, bytes, bytes]  # name, size, chunk size, checksums, extents
 
 _KERNEL_FACTS = "/run/criu.kdat"
 _FILL_STEP = 4 << 20
@@ -87,10 +90,16 @@ def restore(
     return status, log, facts
 
 
-def fill(fd: int, size: int, chunk_size: int, sums: bytes, extents: bytes, patience: float) -> None:
-    """Check one blob of pages and write it into the stopped tree."""
+def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
+    """Check blobs of pages, and write them into the stopped tree."""
 
-    def write(offset: int) -> None:
-        host.fill(fd, offset, min(_FILL_STEP, size - offset), chunk_size, sums, extents)
+    def write(step: tuple[int, PageBlob, int]) -> None:
+        fd, (name, size, chunk_size, sums, extents), offset = step
+        try:
+            host.fill(fd, offset, min(_FILL_STEP, size - offset), chunk_size, sums, extents)
+        except Damaged as error:
+            raise Damaged(f"the snapshot's file {name} is damaged: {error}") from None
 
-    in_parallel(write, range(0, size, _FILL_STEP), patience)
+    both = zip(fds, blobs, strict=True)
+    steps = [(fd, blob, at) for fd, blob in both for at in range(0, blob[1], _FILL_STEP)]
+    in_parallel(write, steps, patience)

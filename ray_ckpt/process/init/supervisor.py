@@ -180,8 +180,8 @@ class Supervisor:
         passed = list(inherited.values())
         return imaging.restore(self.children, argv, passed, plan["kernel"], plan["timeout"])
 
-    def do_fill(self, fds: list[int], out: list[int], *blob: Any) -> None:
-        imaging.fill(fds[0], *blob)
+    def do_fill(self, fds: list[int], out: list[int], *plan: Any) -> None:
+        imaging.fill(fds, *plan)
 
     def do_release(self, fds: list[int], out: list[int], main: int) -> None:
         self.main = main
