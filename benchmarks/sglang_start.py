@@ -7,7 +7,7 @@ Steps, in the order given. Results stay in DIR, so a later run can add to them.
   cold     a normal launch with empty compile caches: the reference tokens and throughput
   capture  --snapshot-mode create
   restore  --snapshot-mode require, several times, with the compile caches gone
-  warm     a normal launch with warm compile caches
+  warm     a normal launch with warm compile caches; its throughput is pooled with the first's
   stock    capture and restore through the driver and CRIU alone, with a small KV cache
 """
 
@@ -97,10 +97,9 @@ class Benchmark:
         finally:
             shutil.rmtree(self.caches, ignore_errors=True)
             aside.rename(self.caches)
-        rates = [run["throughput"] for run in runs if "throughput" in run]
         return {
             "first_token": statistics.median(run["first_token"] for run in runs),
-            "throughput": statistics.median(rates),
+            "throughput": [rate for run in runs for rate in run.get("throughput", ())],
             "files_compiled": len(compiled),
             "runs": runs,
         }
@@ -132,7 +131,10 @@ class Benchmark:
         if cold:
             same = all(one == cold["sample"] for one in samples)
             lines["tokens and log-probabilities identical to a normal launch's"] = same
-            lines["throughput, restored / normal"] = restored["throughput"] / cold["throughput"]
+            normal = cold["throughput"] + self.results.get("warm", {}).get("throughput", [])
+            rates = statistics.median(normal), statistics.median(restored["throughput"])
+            lines["tokens a second, normal"], lines["tokens a second, restored"] = rates
+            lines["throughput, restored / normal"] = rates[1] / rates[0]
         lines["snapshot (GB)"] = runs[0]["bytes"] / 1e9
         lines["weights (GB)"] = runs[0]["weight_bytes"] / 1e9
         lines["files compiled by the restored servers"] = restored["files_compiled"]
@@ -142,10 +144,8 @@ class Benchmark:
         with self._server(name, [*NORMAL, *self.flags]) as server:
             result: dict[str, Any] = {"first_token": server.first_token()}
             say(f"{name}: first token after {result['first_token']:.2f} s")
-            if name == "cold":
-                server.wait_until_healthy()
-                result |= {"sample": self._sample(server), "throughput": self._throughput(server)}
-            return result
+            server.wait_until_healthy()
+            return result | {"sample": self._sample(server), "throughput": self._throughput(server)}
 
     def _capture(self, name: str, command: list[str], flags: list[str]) -> dict[str, Any]:
         shutil.rmtree(self._store(name), ignore_errors=True)
@@ -186,11 +186,11 @@ class Benchmark:
         say(f"  {verdict}{sample[0][:3]}")
         return sample
 
-    def _throughput(self, server: Server) -> float:
+    def _throughput(self, server: Server) -> list[float]:
         shape = (64, 128, 256) if self.gpu else (4, 16, 16)
-        rates = [server.throughput(*shape) for _ in range(4)]
+        rates = [server.throughput(*shape) for _ in range(6)]
         say(f"  tokens a second: {' '.join(f'{rate:.1f}' for rate in rates)}")
-        return statistics.median(rates[1:])  # a normal launch compiles during the first
+        return rates[1:]  # a normal launch compiles during the first
 
     @contextmanager
     def _server(self, name: str, command: list[str]) -> Iterator[Server]:
