@@ -27,16 +27,13 @@ from ray_ckpt.gpu.suspend import RamFiles
 from ray_ckpt.snapshot.blobs import BlobSink, OpenBlobs
 from ray_ckpt.timing import Phases
 
-KIB = 1 << 10
+MIB = 1 << 20
 Tuning = dict[str, int]
 LOADS: list[Tuning] = [
     {},
-    *({"threads": n, "slot_size": kib * KIB} for kib in (4096, 2048) for n in (8, 10, 12, 16)),
-    {"slots": 3},
-    {"slot_size": 2048 * KIB, "slots": 4},
-    {"sleep": 1},
-    *({"slot_size": kib * KIB} for kib in (1024, 8192)),
-    *({"threads": n, "slot_size": kib * KIB} for kib in (4096, 1024) for n in (4, 2)),
+    *({"slot_size": mib * MIB, "slots": n} for mib, n in ((2, 24), (4, 12), (8, 8), (16, 4))),
+    *({"part_size": size} for size in (MIB // 2, 2 * MIB)),
+    *({"threads": n} for n in (16, 12, 8, 4, 2)),
 ]
 SAVES: list[Tuning] = [{"threads": 8}, {"threads": 2}]
 

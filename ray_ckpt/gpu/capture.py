@@ -47,7 +47,7 @@ def park(
 
     After an error they run as before; if that cannot be done, the error is EngineDied.
     `headroom` is the free RAM, if that is where the files are. `tuning` overrides the settings
-    of the transfer engine's Pool.
+    of `transfer.save`.
     """
     users = _users(peers)
     return _Parking(users, files, env, phases, tuning).run(headroom) if users else (None, [])

@@ -10,16 +10,16 @@ from ray_ckpt.gpu import driver, layout
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.layout import CHUNK
 from ray_ckpt.gpu.scan import Scanner
-from ray_ckpt.gpu.transfer import Lane, Pool, Source
+from ray_ckpt.gpu.transfer import Ring, Source
 
-_PIECE = 16 << 20  # a lane's share of a blob: small enough that all lanes end together
+_PIECE = 64 << 20  # about a millisecond on the link, which is how soon a pause takes hold
 
 
 class Filling:
     """The allocations lie end to end here, whatever their addresses in the engine."""
 
-    def __init__(self, region: dict[str, Any], context: driver.Context, pool: Pool) -> None:
-        self.context, self._pool = context, pool
+    def __init__(self, region: dict[str, Any], context: driver.Context, ring: Ring) -> None:
+        self.context, self._ring = context, ring
         self._handles: list[int] = []
         self._sizes: list[int] = region["sizes"]
         self._stored: bytes = region["stored"]
@@ -35,7 +35,7 @@ class Filling:
         self._progress = threading.Condition()
 
     def create(self) -> None:
-        """Lanes follow close behind."""
+        """The ring follows close behind."""
         self.context.use()
         for size in self._sizes:
             self._handles.append(driver.create(self.context.ordinal, self._created, size))
@@ -62,17 +62,17 @@ class Filling:
     def read(
         self, name: str, fd: int, going: threading.Event, on_read: Callable[[str], None]
     ) -> None:
-        """Share a blob out among the lanes, which wait unless `going`. Takes the descriptor."""
+        """Queue a blob, whose pieces wait unless `going`. Takes the descriptor."""
         pieces = list(layout.cut(self.blobs[name], _PIECE))
         source = Source(fd, len(self._sums[name]) // 8 * CHUNK)
         left = set(range(len(pieces)))
 
-        def load(index: int, lane: Lane) -> None:
+        def load(index: int) -> None:
             runs = pieces[index]
             with self._progress:
                 self._progress.wait_for(lambda: self._created >= sum(runs[-1]))
             going.wait()
-            source.load(lane, index * _PIECE, runs)
+            self._ring.load(source, index * _PIECE, runs)
             with self._progress:
                 left.remove(index)
                 if left:
@@ -83,7 +83,7 @@ class Filling:
             on_read(name)
 
         for index in range(len(pieces)):
-            self._pool.submit(functools.partial(load, index))
+            self._ring.submit(functools.partial(load, index))
 
     def wait_until_read(self, share: float = 1) -> None:
         with self._progress:

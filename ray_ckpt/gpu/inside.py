@@ -4,7 +4,6 @@ The owner calls them in this order: survey, save, unmap, lock, checkpoint; resto
 `restore` undoes whichever of the steps before it were taken.
 """
 
-import functools
 import os
 import socket
 import sys
@@ -15,10 +14,8 @@ from typing import Any
 
 from ray_ckpt.channel import Channel, close_all
 from ray_ckpt.errors import NotCapturable, RestoreFailed
-from ray_ckpt.gpu import allocator, driver, holdings, layout, limits, scan, staging
+from ray_ckpt.gpu import allocator, driver, holdings, layout, limits, scan, staging, transfer
 from ray_ckpt.gpu import checkpoint as own
-from ray_ckpt.gpu.transfer import SAVING, Lane, Pool
-from ray_ckpt.native.host import make_huge
 
 _STOP_WORK = "Stop the threads that use the GPU in before_snapshot()."
 
@@ -70,13 +67,7 @@ def save(index: int, shard_size: int, tuning: dict[str, Any], fds: Sequence[int]
             driver.Context(region["ordinal"]) as context,
         ):
             shards = layout.cut(layout.runs(region["allocations"], region["stored"]), shard_size)
-            jobs = [functools.partial(_write, *shard) for shard in zip(fds, shards, strict=True)]
-            tuning = {**SAVING, **tuning}
-            with closing(Pool(context.ordinal, **tuning)) as pool:
-                pool.start(context)
-                for job in jobs:
-                    pool.submit(job)
-                pool.finish()
+            transfer.save(context, list(zip(fds, shards, strict=True)), **tuning)
             if _scan(region["ordinal"], region["allocations"]) != region:
                 raise NotCapturable(f"{_me()} wrote to GPU memory during capture. {_STOP_WORK}")
     finally:
@@ -200,15 +191,6 @@ def _scan(ordinal: int, allocations: list[layout.Run]) -> dict[str, Any]:
         with closing(scan.Scanner(_State.kernel, sum(size for _, size in allocations))) as scanner:
             sums, stored = scanner.scan(allocations)
     return {"ordinal": ordinal, "allocations": allocations, "stored": stored, "sums": sums}
-
-
-def _write(fd: int, runs: list[layout.Run], lane: Lane) -> None:
-    size = sum(size for _, size in runs)
-    os.ftruncate(fd, size)
-    # A mount that gives huge pages by itself says so here, and spares the kernel clearing them.
-    if os.fstat(fd).st_blksize < layout.CHUNK:
-        make_huge(fd, size)
-    lane.save(fd, runs)
 
 
 def _devices() -> str:

@@ -20,7 +20,7 @@ from ray_ckpt.channel import Channel, close_all
 from ray_ckpt.errors import CheckpointError, RestoreFailed
 from ray_ckpt.gpu import driver, limits
 from ray_ckpt.gpu.filling import Filling
-from ray_ckpt.gpu.transfer import Pool
+from ray_ckpt.gpu.transfer import Ring
 
 _BATCH = 32  # descriptors in one message
 _FILES = 8192
@@ -29,7 +29,7 @@ _FILES = 8192
 class _Loader:
     def __init__(self, owner: Channel, tuning: dict[str, Any]) -> None:
         self._owner, self._tuning, self._sending = owner, tuning, threading.Lock()
-        self._gpus: dict[str, tuple[driver.Context, Pool]] = {}
+        self._gpus: dict[str, tuple[driver.Context, Ring]] = {}
         self._fillings: dict[int, list[Filling]] = {}  # by process
         self._by_blob: dict[str, Filling] = {}
         self._seconds: dict[str, float] = {}
@@ -75,7 +75,7 @@ class _Loader:
 
         threading.Thread(target=guarded, daemon=True).start()
 
-    def _open(self, uuid: str, gpus: int) -> tuple[driver.Context, Pool]:
+    def _open(self, uuid: str, gpus: int) -> tuple[driver.Context, Ring]:
         if uuid not in self._uuids:
             raise RestoreFailed(
                 f"CUDA does not offer {uuid}. On a host with several GPU models, "
@@ -83,11 +83,11 @@ class _Loader:
             )
         if uuid not in self._gpus:
             with self._timed("context"):
-                pool = Pool(self._uuids.index(uuid), self._fail, gpus=gpus, **self._tuning)
+                ring = Ring(self._uuids.index(uuid), self._fail, gpus, **self._tuning)
                 context = driver.Context(self._uuids.index(uuid))
             with self._timed("ring"):
-                pool.start(context)
-            self._gpus[uuid] = context, pool
+                ring.start(context)
+            self._gpus[uuid] = context, ring
         return self._gpus[uuid]
 
     def _plan(self, processes: dict[int, list[dict[str, Any]]]) -> None:
@@ -160,7 +160,7 @@ class _Loader:
 
 
 def main() -> None:
-    sys.setswitchinterval(0.0005)  # a lane that waits for Python's lock leaves the link idle
+    sys.setswitchinterval(0.0005)  # a job that waits for Python's lock leaves the link idle
     owner = Channel(socket.socket(fileno=int(sys.argv[1])))
     watch = select.poll()
     watch.register(owner.socket, select.POLLRDHUP)

@@ -32,7 +32,7 @@ _SOON_OVER = 24 << 30  # crosses the link in about the time that the driver need
 class Loader:
     """Start it as early as possible: its CUDA context is the first thing that a restore needs.
 
-    `tuning` overrides the settings of the transfer engine's Pool.
+    `tuning` overrides the settings of the transfer engine's Ring.
     """
 
     def __init__(self, env: Mapping[str, str], tuning: Mapping[str, int] | None = None) -> None:

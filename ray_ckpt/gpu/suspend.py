@@ -35,27 +35,20 @@ class RamFiles:
 
 class Suspended:
     def __init__(
-        self,
-        peers: Sequence[Peer],
-        env: Mapping[str, str],
-        phases: Phases,
-        headroom: int | None,
-        tuning: Mapping[str, int] | None,
+        self, peers: Sequence[Peer], env: Mapping[str, str], phases: Phases, headroom: int | None
     ) -> None:
-        self._peers, self._env, self._tuning = peers, env, tuning
+        self._peers, self._env = peers, env
         self._sink = RamFiles()
         with closing(self._sink), ExitStack() as undo:
             self._files = undo.enter_context(closing(OpenBlobs(self._sink)))
-            self._device, self._blobs = park(
-                peers, self._files, env, phases, headroom=headroom, tuning=tuning
-            )
+            self._device, self._blobs = park(peers, self._files, env, phases, headroom=headroom)
             undo.pop_all()
 
     def resume(self, phases: Phases) -> None:
         """After NoRoom nothing is lost, and it can be tried again."""
         if self._device is None:
             return
-        with closing(Loader(self._env, self._tuning)) as loader:
+        with closing(Loader(self._env)) as loader:
             loader.load(self._device, self._blobs, self._files, phases)
             loader.attach(self._peers, phases)
         self._device = None
@@ -75,10 +68,9 @@ def suspend(
     phases: Phases,
     *,
     headroom: int | None = None,
-    tuning: Mapping[str, int] | None = None,
 ) -> Suspended:
     """Take the processes off the GPU, if their memory fits in `headroom` bytes of RAM."""
-    return Suspended(peers, env, phases, headroom, tuning)
+    return Suspended(peers, env, phases, headroom)
 
 
 def _huge_mount() -> int:

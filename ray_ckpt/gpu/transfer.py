@@ -2,166 +2,135 @@
 
 import ctypes as C
 import errno
-import mmap
 import os
 import queue
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ray_ckpt.errors import Damaged, NoRoom, StoreError
-from ray_ckpt.gpu import driver, limits
+from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.layout import CHUNK, Run
+from ray_ckpt.gpu.pinned import Pinned, thread_count
 from ray_ckpt.native import library_path
+from ray_ckpt.native.host import make_huge
 
 _library = C.CDLL(library_path("transfer"), use_errno=True)
 _library.rc_failed_call.restype = C.c_char_p
 _library.rc_map_huge.restype = U64
 _SHORT = -2
-_PORTABLE = 1
-
-# A write that covers only part of a new huge page has the kernel clear the rest.
-SAVING = {"slot_size": 2 * CHUNK, "slots": 2}
-
-
-class Lane:
-    """One thread's ring of slots."""
-
-    def __init__(self, ring: int, slot_size: int, slots: int, sleep: int) -> None:
-        self._handle = C.c_void_p()
-        try:
-            shape = U64(ring), U64(slot_size), slots, sleep
-            _check(_library.rc_lane_open(C.byref(self._handle), *shape))
-        except BaseException:
-            self.close()
-            raise
-
-    def load(self, fd: int, mapped: int, offset: int, runs: Sequence[Run]) -> None:
-        """Copy from a file, or its mapping. The data is on the GPU once the lane is drained."""
-        _check(_library.rc_lane_load(self._handle, fd, U64(mapped), U64(offset), *_table(runs)))
-
-    def save(self, fd: int, runs: Sequence[Run]) -> None:
-        _check(_library.rc_lane_save(self._handle, fd, U64(0), *_table(runs)))
-
-    def drain(self) -> None:
-        _check(_library.rc_lane_drain(self._handle))
-
-    def close(self) -> None:
-        _library.rc_lane_close(self._handle)
+_FEEDERS = 4  # jobs in the ring at once, so that it has work while one waits for Python's lock
 
 
 class Source:
-    """A file to load, in the way that is fastest where it lies. Takes the descriptor."""
+    """A file to load, open in the way that is fastest where it lies. Takes the descriptor."""
 
     def __init__(self, fd: int, size: int) -> None:
-        self._fd, self._size = fd, U64(size)
+        self.fd, self._size = fd, U64(size)
         self.mapped: int = _library.rc_map_huge(fd, self._size)
-        self._direct: int = _library.rc_open_direct(fd, self._size)
-
-    def load(self, lane: Lane, offset: int, runs: Sequence[Run]) -> None:
-        if self._direct >= 0:
-            with suppress(StoreError):  # some file systems refuse only the read
-                return lane.load(self._direct, 0, offset, runs)
-        lane.load(self._fd, self.mapped, offset, runs)
+        self.direct: int = _library.rc_open_direct(fd, self._size)
 
     def close(self) -> None:
         _library.rc_unmap(U64(self.mapped), self._size)
-        os.close(self._fd)
-        if self._direct >= 0:
-            os.close(self._direct)
+        os.close(self.fd)
+        if self.direct >= 0:
+            os.close(self.direct)
 
 
-class Pool:
-    """Lanes to one GPU, each on its own thread. The first error ends the work of all.
-
-    By default it sizes itself to the host. With `sleep`, a lane sleeps while the link is busy
-    and does not spin. Make it early: its ring is faulted in while the context is made.
-    """
+class Ring:
+    """Loads files into one GPU, for as long as the process lives. Make it before the context."""
 
     def __init__(
         self,
         ordinal: int,
-        on_error: Callable[[Exception], None] = lambda error: None,
+        on_error: Callable[[Exception], None],
+        gpus: int,
         *,
-        gpus: int = 1,
         threads: int = 0,
-        slot_size: int = 1 << 20,  # the ring should stay in the processor's cache
-        slots: int = 3,
-        sleep: int = 0,
+        slot_size: int = 8 << 20,
+        slots: int = 6,
+        part_size: int = 1 << 20,
     ) -> None:
-        # An eighth of the cores is left to the process restore. Four lanes keep a disk busy.
-        self._count = threads or min(max(limits.cores() * 7 // 8 // gpus, 4), 16)
-        near = limits.cpus_near(driver.bus_id(ordinal))
-        self._cpus = near if 2 * len(near) >= self._count else set()
-        self._on_error, self._shape = on_error, (slot_size, slots, sleep)
-        self._jobs: queue.SimpleQueue[Callable[[Lane], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._lanes: list[Lane] = []
-        self._errors: list[Exception] = []
-        self._size, self._pinned = -(-self._count * slots * slot_size // CHUNK) * CHUNK, False
-        self._memory = mmap.mmap(-1, self._size + CHUNK, flags=mmap.MAP_PRIVATE)
-        address = C.addressof(C.c_char.from_buffer(self._memory))
-        self._ring = address + -address % CHUNK
-        self._faulting = threading.Thread(target=self._fault, daemon=True)
-        self._faulting.start()
+        self._on_error, self._threads = on_error, threads or thread_count(gpus)
+        self._memory = Pinned(ordinal, slots * slot_size, self._threads)
+        self._shape = U64(self._memory.address), U64(slot_size), slots, U64(part_size)
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._handle = C.c_void_p()
 
     def start(self, context: driver.Context) -> None:
-        self._faulting.join()
         context.use()
-        driver.call("cuMemHostRegister_v2", U64(self._ring), U64(self._size), _PORTABLE)
-        self._pinned = True
-        slot_size, slots, _ = self._shape
-        for index in range(self._count):
-            ring = self._ring + index * slots * slot_size
-            self._threads.append(threading.Thread(target=self._work, args=(context, ring)))
-            self._threads[-1].daemon = True
-            self._threads[-1].start()
+        self._memory.pin()
+        _check(_library.rc_ring_open(C.byref(self._handle), *self._shape))
+        for work in [self._work] * self._threads + [self._feed] * _FEEDERS:
+            self._memory.spawn(self._guarded, work, context)
 
-    def submit(self, job: Callable[[Lane], None]) -> None:
+    def submit(self, job: Callable[[], None]) -> None:
+        """Jobs start in order, and call `load`."""
         self._jobs.put(job)
 
-    def finish(self) -> None:
-        """Wait until all that was submitted has arrived."""
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
-        if self._errors:
-            raise self._errors[0]
+    def load(self, source: Source, offset: int, runs: Sequence[Run]) -> None:
+        """The data is on the GPU once the context is synchronised."""
+        rest = U64(source.mapped), U64(offset), *_table(runs)
+        if source.direct >= 0:
+            with suppress(StoreError):  # some file systems refuse only the read
+                return _check(_library.rc_ring_load(self._handle, source.direct, *rest))
+        _check(_library.rc_ring_load(self._handle, source.fd, *rest))
 
-    def close(self) -> None:
-        """After `finish`, with the context current."""
-        while self._lanes:
-            self._lanes.pop().close()
-        self._faulting.join()
-        if self._pinned:
-            driver.call("cuMemHostUnregister", U64(self._ring))
-        self._memory.close()
-
-    def _fault(self) -> None:
-        self._go_near()  # the first touch decides the ring's NUMA node
-        with suppress(OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        C.memset(self._ring, 1, self._size)
-
-    def _go_near(self) -> None:
-        if self._cpus:
-            with suppress(OSError):
-                os.sched_setaffinity(0, self._cpus)
-
-    def _work(self, context: driver.Context, ring: int) -> None:
+    def _guarded(self, work: Callable[[], None], context: driver.Context) -> None:
         try:
-            self._go_near()
             context.use()
-            lane = Lane(ring, *self._shape)
-            self._lanes.append(lane)
-            while not self._errors and (job := self._jobs.get()):
-                job(lane)
-            lane.drain()
+            work()
         except Exception as error:
-            self._errors.append(error)
             self._on_error(error)
+
+    def _work(self) -> None:
+        _library.rc_ring_work(self._handle)
+
+    def _feed(self) -> None:
+        while True:
+            self._jobs.get()()
+
+
+def save(
+    context: driver.Context,
+    files: Sequence[tuple[int, Sequence[Run]]],
+    *,
+    threads: int = 0,
+    slot_size: int = 2 * CHUNK,  # after a write to part of a huge page, the kernel clears the rest
+    slots: int = 2,
+) -> None:
+    """Write to each empty file its runs. The first error ends the work of all threads."""
+    threads, pending = threads or thread_count(), iter(files)
+    errors: list[Exception] = []
+
+    def work(address: int) -> None:
+        lane = C.c_void_p()
+        try:
+            context.use()
+            _check(_library.rc_lane_open(C.byref(lane), U64(address), U64(slot_size), slots))
+            for fd, runs in pending:
+                if not errors:
+                    _allocate(fd, sum(size for _, size in runs))
+                    _check(_library.rc_lane_save(lane, fd, *_table(runs)))
+        except Exception as error:
+            errors.append(error)
+        finally:
+            _library.rc_lane_close(lane)
+
+    each = slots * slot_size
+    with closing(Pinned(context.ordinal, threads * each, threads)) as memory:
+        memory.pin()
+        for thread in [memory.spawn(work, memory.address + at * each) for at in range(threads)]:
+            thread.join()
+    if errors:
+        raise errors[0]
+
+
+def _allocate(fd: int, size: int) -> None:
+    os.ftruncate(fd, size)
+    # A mount that gives huge pages by itself says so here, and spares the kernel clearing them.
+    if os.fstat(fd).st_blksize < CHUNK:
+        make_huge(fd, size)
 
 
 def _table(runs: Sequence[Run]) -> tuple[object, object]:

@@ -66,9 +66,14 @@ def test_capture_gives_up_if_memory_changes(gpu, step, method, cause):
 
 
 @pytest.mark.parametrize(
-    "tuning", [{"threads": 1, "slot_size": 3 * 4096, "slots": 3}, {"threads": 5, "sleep": 1}]
+    ("tuning", "part"),
+    [
+        ({"threads": 1, "slot_size": 3 * 4096, "slots": 3}, 2 * 4096),
+        ({"threads": 16, "slot_size": 5 * 4096, "slots": 2}, 4096),
+        ({"threads": 5}, 3 * MIB),
+    ],
 )
-def test_many_shards_on_disk_with_any_ring(gpu, tmp_path, monkeypatch, tuning):
+def test_many_shards_on_disk_with_any_ring(gpu, tmp_path, monkeypatch, tuning, part):
     class OnDisk:
         def create(self, name):
             return os.open(tmp_path / name, os.O_RDWR | os.O_CREAT)
@@ -83,7 +88,7 @@ def test_many_shards_on_disk_with_any_ring(gpu, tmp_path, monkeypatch, tuning):
             os.fsync(fd)
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(fd)
-        bring_back(tree.main, device, blobs, files, tuning)
+        bring_back(tree.main, device, blobs, files, {**tuning, "part_size": part})
         assert bare.call(tree, "digest") == digest
 
 

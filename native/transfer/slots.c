@@ -1,0 +1,41 @@
+#include "transfer.h"
+
+#include <unistd.h>
+
+#define DEFINE_CALL(name, ...) int (*name)(__VA_ARGS__);
+CALLS(DEFINE_CALL)
+
+__thread const char *failed_call;
+static bool ready;
+
+EXPORT const char *rc_failed_call(void) { return failed_call; }
+
+static void find_driver(void) {
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  bool found = library;
+  if (library) {
+    CALLS(CU_FIND)
+  }
+  ready = found;
+}
+
+int open_slots(struct slots *slots, char *memory, size_t size, unsigned count) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_driver);
+  if (!ready) return errno = ELIBACC, SEE_ERRNO;
+  if (!size || size % 4096 || count < 2 || count > MAX_SLOTS) return errno = EINVAL, SEE_ERRNO;
+  *slots = (struct slots){.memory = memory, .size = size, .count = count};
+  TRY(cuStreamCreate, &slots->stream, NON_BLOCKING);
+  for (unsigned i = 0; i < count; i++) TRY(cuEventCreate, &slots->done[i], DISABLE_TIMING);
+  return OK;
+}
+
+int move_all(bool writing, int fd, char *data, size_t size, uint64_t offset) {
+  while (size) {
+    ssize_t moved = writing ? pwrite(fd, data, size, offset) : pread(fd, data, size, offset);
+    if (moved == 0) return SHORT;
+    if (moved < 0 && errno != EINTR) return SEE_ERRNO;
+    if (moved > 0) data += moved, size -= moved, offset += moved;
+  }
+  return OK;
+}

@@ -1,0 +1,63 @@
+/* The fastest way to read a file, by where it lies. */
+#include "transfer.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+/* Direct reads hurt on FUSE and network file systems, which depend on read-ahead. */
+static bool on_local_disk(int fd) {
+  struct statfs where;
+  if (fstatfs(fd, &where)) return false;
+  unsigned type = where.f_type;
+  return type == EXT4_SUPER_MAGIC || type == XFS_SUPER_MAGIC || type == BTRFS_SUPER_MAGIC ||
+         type == F2FS_SUPER_MAGIC || type == OVERLAYFS_SUPER_MAGIC;
+}
+
+static bool mostly_cached(int fd, size_t size) {
+  enum { SAMPLES = 16 };
+  char *file = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0);
+  if (file == MAP_FAILED) return true;
+  int cached = 0;
+  for (size_t i = 0; i < SAMPLES; i++) {
+    unsigned char present = 1;
+    mincore(file + (size / SAMPLES * i & ~(size_t)4095), 1, &present);
+    cached += present & 1;
+  }
+  munmap(file, size);
+  return cached > SAMPLES / 2;
+}
+
+/* A second descriptor that reads past the page cache, where that is faster; otherwise -1. */
+EXPORT int rc_open_direct(int fd, size_t size) {
+  char path[32];
+  if (!on_local_disk(fd) || mostly_cached(fd, size)) return -1;
+  snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+  return open(path, O_RDONLY | O_DIRECT | O_CLOEXEC);
+}
+
+static long faults(void) {
+  struct rusage usage;
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
+/* A mapping of a file in RAM that is on huge pages, or NULL. On small pages, reading is faster.
+ * A file that is too short is left to the reads, which report it where a mapping would crash. */
+EXPORT char *rc_map_huge(int fd, size_t size) {
+  struct stat status;
+  if (fstat(fd, &status) || (size_t)status.st_size < size) return NULL;
+  volatile char *file = map_ram_file(fd, size, PROT_READ);
+  if (!file) return NULL;
+  (void)file[0];
+  long before = faults();
+  (void)file[HUGE_PAGE - 1];
+  if (faults() == before) return (char *)file;
+  munmap((char *)file, size);
+  return NULL;
+}
+
+EXPORT void rc_unmap(char *mapped, size_t size) {
+  if (mapped) munmap(mapped, size);
+}

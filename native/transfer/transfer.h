@@ -1,0 +1,59 @@
+/* What the two directions of the transfer engine share. Calls last for many slots, so the threads
+ * do not meet at Python's lock. */
+#ifndef RC_TRANSFER_H
+#define RC_TRANSFER_H
+
+#define _GNU_SOURCE
+#include <errno.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+
+#include "driver.h"
+
+#define CALLS(X)                                                  \
+  X(cuStreamCreate, void **, unsigned)                            \
+  X(cuStreamSynchronize, void *)                                  \
+  X(cuStreamDestroy_v2, void *)                                   \
+  X(cuEventCreate, void **, unsigned)                             \
+  X(cuEventRecord, void *, void *)                                \
+  X(cuEventSynchronize, void *)                                   \
+  X(cuEventDestroy_v2, void *)                                    \
+  X(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *) \
+  X(cuMemcpyDtoHAsync_v2, void *, uint64_t, size_t, void *)
+#define SHARED_CALL(name, ...) extern int (*name)(__VA_ARGS__);
+CALLS(SHARED_CALL)
+
+#define MAX_SLOTS 32
+enum { NON_BLOCKING = 1, DISABLE_TIMING = 2 };
+
+/* Positive results are the driver's, from the call that rc_failed_call names. */
+enum { OK = 0, SEE_ERRNO = -1, SHORT = -2 };
+
+struct run {
+  uint64_t address, size;
+};
+
+/* Pinned slots, the stream that moves them, and for each an event that marks its last copy. */
+struct slots {
+  char *memory;
+  size_t size;
+  unsigned count;
+  void *stream, *done[MAX_SLOTS];
+};
+
+extern __thread const char *failed_call;
+
+#define TRY(name, ...)                              \
+  do {                                              \
+    int status = name(__VA_ARGS__);                 \
+    if (status) return failed_call = #name, status; \
+  } while (0)
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+/* `memory` is pinned, and the thread's context is current. */
+int open_slots(struct slots *slots, char *memory, size_t size, unsigned count);
+int move_all(bool writing, int fd, char *data, size_t size, uint64_t offset);
+
+#endif

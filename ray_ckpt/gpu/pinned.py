@@ -1,0 +1,61 @@
+"""Pinned memory near a GPU, and the threads that work on it."""
+
+import ctypes as C
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from ray_ckpt.gpu import driver, limits
+from ray_ckpt.gpu.driver import U64
+from ray_ckpt.gpu.layout import CHUNK
+
+_PORTABLE = 1
+
+
+def thread_count(gpus: int = 1) -> int:
+    """An eighth of the cores is left to the process restore. Four threads keep a disk busy."""
+    return min(max(limits.cores() * 7 // 8 // gpus, 4), 16)
+
+
+class Pinned:
+    """Make it early: it is faulted in while the context is made."""
+
+    def __init__(self, ordinal: int, size: int, threads: int) -> None:
+        near = limits.cpus_near(driver.bus_id(ordinal))
+        self._cpus = near if 2 * len(near) >= threads else set()
+        self._size, self._pinned = -(-size // CHUNK) * CHUNK, False
+        self._memory = mmap.mmap(-1, self._size + CHUNK, flags=mmap.MAP_PRIVATE)
+        address = C.addressof(C.c_char.from_buffer(self._memory))
+        self.address = address + -address % CHUNK
+        self._faulting = self.spawn(self._fault)  # the first touch decides the NUMA node
+
+    def pin(self) -> None:
+        """With the context current."""
+        self._faulting.join()
+        driver.call("cuMemHostRegister_v2", U64(self.address), U64(self._size), _PORTABLE)
+        self._pinned = True
+
+    def spawn(self, work: Callable[..., None], *args: object) -> threading.Thread:
+        def near() -> None:
+            if self._cpus:
+                with suppress(OSError):
+                    os.sched_setaffinity(0, self._cpus)
+            work(*args)
+
+        thread = threading.Thread(target=near, daemon=True)
+        thread.start()
+        return thread
+
+    def close(self) -> None:
+        """Once nothing uses it, with the context current."""
+        self._faulting.join()
+        if self._pinned:
+            driver.call("cuMemHostUnregister", U64(self.address))
+        self._memory.close()
+
+    def _fault(self) -> None:
+        with suppress(OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        C.memset(self.address, 1, self._size)
