@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,10 @@ def own_store_and_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("RAY_CKPT_MODE", raising=False)
     monkeypatch.delenv("RAY_CKPT_KEY", raising=False)
+
+
+@pytest.fixture
+def store_in_ram(own_store_and_cache, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        monkeypatch.setenv("RAY_CKPT_STORE", folder)
+        yield Path(folder)

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import ExitStack, closing
 
+from ray_ckpt.engine import lookup
 from ray_ckpt.engine.replica import Replica
 from ray_ckpt.engine.restore import restore
 from ray_ckpt.engine.start import Start, log
@@ -159,7 +160,9 @@ class Capture:
             loader = (
                 always.enter_context(closing(Loader(start.launch.env))) if self._device else None
             )
-            restore(start, copy, snapshot, State.of(snapshot.manifest), loader, "captured")
+            found = lookup.Found(start, snapshot, State.of(snapshot.manifest), checked=True)
+            restore(start, copy, found, loader, "captured")
+            lookup.note_verdict(manifest, held=True)
             with start.phases("publish"):
                 replica = Replica(start, copy, snapshot, draft.publish())
             on_failure.pop_all()

@@ -87,7 +87,7 @@ def _restore(run: Start, hopeful: bool) -> Replica:
                 found = lookup.find(run, run.identify(), start_loader, hopeful)
             snapshot = on_failure.enter_context(closing(found.snapshot))
             try:
-                restore(run, tree, snapshot, found.state, loader, "restored", found.confirm)
+                restore(run, tree, found, loader, "restored")
                 replica = _activate(run, Replica(run, tree, snapshot), "restored")
             except lookup.Outdated:
                 raise

@@ -1,6 +1,7 @@
 """Finds a snapshot that may be used, or says why there is none."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
 from ray_ckpt.engine.start import Start
@@ -13,7 +14,8 @@ from ray_ckpt.store.files import within
 from ray_ckpt.store.repository import Snapshot
 
 _NEAREST_AMONG = 50
-_DAY = 86400
+_MONTH = 30 * 86400
+_LITTLE = 256 << 20
 
 
 def failure_topic(manifest: Manifest) -> str:
@@ -25,20 +27,19 @@ class Outdated(Exception):
 
 
 class Found:
-    """A snapshot to restore. Nothing of it may run before `confirm` has returned."""
+    """A snapshot to restore. Unless it is `checked`, nothing of it may run before `confirm`."""
 
     def __init__(self, start: Start, snapshot: Snapshot, state: State, checked: bool) -> None:
-        self._start, self.snapshot, self.state, self._checked = start, snapshot, state, checked
+        self._start, self.snapshot, self.state, self.checked = start, snapshot, state, checked
 
     def confirm(self) -> None:
-        if self._checked:
+        if self.checked:
             return
-        start = self._start
-        with start.phases("lookup.inputs"):
-            if inputs.check(self.state.inputs, start.launch):
-                memory.remember(_miss_topic(self.snapshot.manifest), "outdated", _DAY)
-                raise Outdated
-        self._checked = True
+        # After an error, the check that is not put off meets it again, or gets past it.
+        with self._start.phases("lookup.inputs"), suppress(Exception):
+            self.checked = not _check(self._start, self.snapshot.manifest, self.state)
+        if not self.checked:
+            raise Outdated
 
 
 def find(
@@ -61,7 +62,7 @@ def find(
             failure = start.mode != "require" and memory.recall(failure_topic(snapshot.manifest))
             if hopeful and not failure and _worth_a_try(snapshot, state):
                 return Found(start, snapshot, state, checked=False)
-            if change := inputs.check(state.inputs, start.launch):
+            if change := _check(start, snapshot.manifest, state):
                 reasons.append(change)
             elif failure:
                 failed_here = failure
@@ -80,14 +81,33 @@ def find(
     raise NoSnapshot(reasons[0] if reasons else _nearest(start))
 
 
+def note_verdict(manifest: Manifest, held: bool) -> None:
+    if held != _held_before(manifest):
+        memory.remember(_held_topic(manifest), "held", _MONTH if held else 0)
+
+
+def _check(start: Start, manifest: Manifest, state: State) -> str | None:
+    change = inputs.check(state.inputs, start.launch)
+    note_verdict(manifest, not change)
+    return change
+
+
 def _worth_a_try(snapshot: Snapshot, state: State) -> bool:
-    """Whether a restore in vain would download nothing, change nothing, and be the first."""
-    harmless = snapshot.tier != "store" and not state.image.leaves_traces
-    return harmless and not memory.recall(_miss_topic(snapshot.manifest))
+    """Whether a restore in vain is unlikely, and would cost little and change nothing.
+
+    After an earlier check the digests are known, so the processes do not wait long either.
+    """
+    unpacked = sum(b.size for b in snapshot.manifest.blobs if b.kind in ("image", "files"))
+    harmless = snapshot.tier == "ram" and unpacked <= _LITTLE and not state.image.leaves_traces
+    return harmless and _held_before(snapshot.manifest)
 
 
-def _miss_topic(manifest: Manifest) -> str:
-    return f"miss {manifest.key} {manifest.id}"
+def _held_before(manifest: Manifest) -> bool:
+    return bool(memory.recall(_held_topic(manifest)))
+
+
+def _held_topic(manifest: Manifest) -> str:
+    return f"held {manifest.key} {manifest.id}"
 
 
 def _nearest(start: Start) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from ray_ckpt.engine.info import CheckpointInfo, Origin
+from ray_ckpt.engine.lookup import Found
 from ray_ckpt.engine.start import Start
 from ray_ckpt.engine.state import State
 from ray_ckpt.engine.tree import Tree
@@ -20,24 +21,24 @@ _MONTH = 30 * 86400
 
 
 def restore(
-    start: Start,
-    tree: Tree,
-    snapshot: Snapshot,
-    state: State,
-    loader: Loader | None,
-    origin: Origin,
-    confirm: Callable[[], None] = lambda: None,
+    start: Start, tree: Tree, found: Found, loader: Loader | None, origin: Origin
 ) -> CheckpointInfo:
-    """Fill the empty `tree`, and return once it has passed its canary.
-
-    `confirm` is called while CRIU works. If it raises, nothing of the snapshot has run.
-    """
+    """Fill the empty `tree`, and return once it has passed its canary."""
+    snapshot, state = found.snapshot, found.state
     phases, manifest = start.phases, snapshot.manifest
+
+    def load() -> None:
+        found.confirm()  # first, or an outdated snapshot would take GPU memory from others
+        if loader and state.device:
+            device_blobs = [blob for blob in manifest.blobs if blob.kind == "device"]
+            loader.load(state.device, device_blobs, snapshot, phases)
+
     snapshot.prefetch()
-    if loader and state.device:
-        device_blobs = [blob for blob in manifest.blobs if blob.kind == "device"]
-        loader.load(state.device, device_blobs, snapshot, phases)
-    _restore_processes(start, tree, snapshot, state, confirm)
+    if found.checked:
+        load()
+        _restore_processes(start, tree, snapshot, state, meanwhile=lambda: None)
+    else:
+        _restore_processes(start, tree, snapshot, state, meanwhile=load)
     # The driver cannot start before the pages are in. From RAM, both want every core.
     in_ram = snapshot.tier == "ram"
     with phases("pages"), loader.giving_way() if loader and in_ram else nullcontext():

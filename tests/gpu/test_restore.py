@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from ray_ckpt import Engine
-from ray_ckpt.errors import Damaged, NoRoom, RestoreFailed
+from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot, RestoreFailed
 from ray_ckpt.gpu.host import Host
+from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.store.repository import Repository
 from tests.gpu.conftest import wait_for
 from tests.gpu.programs import MIB, Buffers, Checked, Family, Hog, Unseen
@@ -47,6 +48,20 @@ def test_memory_comes_back_and_behaves_as_before(gpu):
         wait_for(lambda: gpu.used <= before - freed)
         engine.call("add", 6 * MIB)
         assert engine.call("digest") != digest
+    gpu.wait_until_idle()
+
+
+def test_an_outdated_snapshot_takes_no_gpu_memory(gpu, store_in_ram, monkeypatch):
+    digest = capture(Checked)
+    with restore(Checked) as engine:
+        assert "lookup.inputs" in engine.info.timings
+        assert engine.call("digest") == digest
+    loads = []
+    monkeypatch.setattr(Loader, "load", lambda *args: loads.append(args))
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    with pytest.raises(NoSnapshot, match="CUDA_LAUNCH_BLOCKING"):
+        restore(Checked)
+    assert not loads
     gpu.wait_until_idle()
 
 

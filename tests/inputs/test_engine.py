@@ -38,43 +38,46 @@ def test_each_content_of_a_file_has_its_own_snapshot(folder):
 RESTLESS = """
 import threading, time
 value = open("weights").read()
+open(f"MARK-{value}", "w").close()
 
 def leave_a_mark():
     while True:
-        os.utime(MARK)
+        os.utime(f"MARK-{value}")
         time.sleep(0.001)
 
 threading.Thread(target=leave_a_mark, daemon=True).start()
 """
 
 
-def test_nothing_of_an_outdated_snapshot_runs_and_it_is_tried_only_once(folder, tmp_path):
+def test_nothing_of_an_outdated_snapshot_runs(folder, tmp_path, store_in_ram):
     (data := folder / "weights").write_text("one")
-    (mark := tmp_path / "mark").touch()
-    script = Script(RESTLESS.replace("MARK", repr(str(mark))))
+    script = Script(RESTLESS.replace("MARK", str(tmp_path / "mark")))
     script.capture()
     data.write_text("two")
+    mark = tmp_path / "mark-one"
     os.utime(mark, (0, 0))
-    with pytest.raises(NoSnapshot, match="weights changed"):
-        script.start(mode="require")
+    for restored_in_vain in (True, False):
+        with script.start(mode="restore") as engine:
+            assert ("criu" in engine.info.timings) == restored_in_vain
+            assert (engine.info.origin, engine.call("get", "value")) == ("cold", "two")
+            assert "weights changed" in engine.info.reason
     assert mark.stat().st_mtime == 0
-    with script.start(mode="restore") as engine:
-        assert engine.call("get", "value") == "two"
-        assert "criu" not in engine.info.timings
     data.write_text("one")
-    assert script.restore("value") == "one"
+    for checked_beside_criu in (False, True):
+        with script.restored() as engine:
+            assert ("lookup.inputs" in engine.info.timings) == checked_beside_criu
 
 
-def test_an_outdated_snapshot_is_a_miss_even_if_it_cannot_be_restored(folder, tmp_path):
+def test_an_outdated_snapshot_is_a_miss_even_if_it_cannot_be_restored(folder, store_in_ram):
     (data := folder / "weights").write_text("one")
     script = Script("value = open('weights').read()")
     script.capture()
     data.write_text("two")
-    os.truncate(next((tmp_path / "store").rglob("image*.blob")), 1)
+    os.truncate(next(store_in_ram.rglob("image*.blob")), 1)
     assert script.miss("value") == (f"the file {data} changed", "two")
 
 
-def test_an_outdated_snapshot_does_not_make_its_log_again(folder, tmp_path):
+def test_an_outdated_snapshot_does_not_make_its_log_again(folder, tmp_path, store_in_ram):
     (data := folder / "weights").write_text("one")
     log = tmp_path / "out.log"
     script = Script(f"value, log = open('weights').read(), open({str(log)!r}, 'a')")
