@@ -24,7 +24,7 @@ _PROCESS = 6 << 30  # a process with torch, its image, and the copy that checks 
 
 
 def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) -> Results:
-    """Times are medians, in seconds; sizes are in bytes. Stores go below `setup.store`."""
+    """Seconds and bytes. The slow ways are timed once. Stores go below `setup.store`."""
     gpu = Gpu() if host.facts(os.environ) else None
     results: Results = {"host": describe_host(), "weights": setup.size, "runs": runs}
     if gpu:
@@ -38,7 +38,7 @@ def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) ->
             # The driver's copy, the image twice over, and the copy that checks the image.
             if (free := ram_headroom()) < 4 * setup.size:
                 raise NoRoom(f"It needs the weights in RAM four times; {show_size(free)} is free.")
-            results["stock"] = _snapshot(replace(setup, method="stock"), runs, gpu, say)
+            results["stock"] = _snapshot(replace(setup, method="stock"), 1, gpu, say)
             results["speedup"] = results["stock"]["seconds"] / results["restored"]["seconds"]
         except CheckpointError as error:
             results["stock_skipped"] = str(error)

@@ -26,7 +26,8 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def show(results: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False)
     console.print(", ".join(f"{name} {value}" for name, value in results["host"].items()))
-    console.print(f"{results['weights'] / 1e9:g} GB of weights, median of {results['runs']}\n")
+    size, runs = results["weights"] / 1e9, results["runs"]
+    console.print(f"{size:g} GB of weights. ray-ckpt: median of {runs}. The others: one run.\n")
     ways = [way for way in _COLUMNS if way in results]
     table = Table("", *(_COLUMNS[way] for way in ways), box=None)
     for name, (label, text) in _ROWS.items():

@@ -20,7 +20,7 @@ def bench(
     ] = None,
     runs: Annotated[int, typer.Option(min=1, help="Restores to take the median of.")] = 5,
     stock: Annotated[
-        bool, typer.Option(help="Also measure the driver's own checkpoint with plain CRIU.")
+        bool, typer.Option(help="Also time, once, the driver's own checkpoint with plain CRIU.")
     ] = True,
     folder: Annotated[
         Path | None,

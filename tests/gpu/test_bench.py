@@ -8,10 +8,11 @@ from tests.gpu.test_suspend import cli
 
 def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     model = "tests.gpu.programs:Model"
-    text = cli("bench", "--gb", 0.02, "--runs", 1, "--json", "--folder", tmp_path, "--model", model)
+    text = cli("bench", "--gb", 0.02, "--runs", 2, "--json", "--folder", tmp_path, "--model", model)
     results, _ = json.JSONDecoder().raw_decode(text)
     cold, stock, restored = results["cold"], results["stock"], results["restored"]
     assert (restored["gpu_bytes"], stock["gpu_bytes"]) == (24 << 20, 0)
+    assert (len(restored["each"]), len(stock["each"])) == (2, 1)
     assert restored["gpu_memory"] == cold["gpu_memory"] > 0
     assert restored["allocates_and_frees"] and restored["gpu_memory_after_shutdown"] == 0
     counted = sum(seconds for name, seconds in restored["phases"].items() if "." not in name)
