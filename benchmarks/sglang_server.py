@@ -39,15 +39,13 @@ class Server:
         return self._process.wait(self._left())
 
     def first_token(self) -> float:
-        body = {"text": "The capital of France is", "sampling_params": _greedy(1)}
-        while True:
-            try:
-                self.call("/generate", body)
-                return self.elapsed()
-            except ConnectionRefusedError:
-                if (status := self._process.poll()) is not None:
-                    raise RuntimeError(f"the server exited with status {status}") from None
-                time.sleep(0.001 if self.elapsed() < 10 else 0.05)
+        while not self._listens():
+            if (status := self._process.poll()) is not None:
+                raise RuntimeError(f"the server exited with status {status}")
+            # Asking more often would take a small host's cores from the server.
+            time.sleep(min(self._left(), 0.005 if self.elapsed() < 10 else 0.05))
+        self.call("/generate", {"text": "The capital of France is", "sampling_params": _greedy(1)})
+        return self.elapsed()
 
     def wait_until_healthy(self) -> None:
         """A normal launch answers before its own warm-up is over."""
@@ -88,6 +86,10 @@ class Server:
             select.select([handle], [], [], 30)
             os.close(handle)
         self._process.wait()
+
+    def _listens(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
     def _generate(self, prompts: list[list[int]], tokens: int, **more: Any) -> Any:
         # Token ids travel as one batch, so that two servers compute exactly the same.
