@@ -4,6 +4,7 @@
 #define RC_DRIVER_H
 
 #include <dlfcn.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -26,5 +27,14 @@ struct cu_access { /* CUmemAccessDesc */
 /* Each library lists its calls as X(name, parameters...), and declares and finds them by these. */
 #define CU_DECLARE(name, ...) static int (*name)(__VA_ARGS__);
 #define CU_FIND(name, ...) found &= (name = dlsym(library, #name)) != NULL;
+#define CU_FIND_ALL(calls, all_found)                 \
+  do {                                                \
+    void *library = dlopen("libcuda.so.1", RTLD_NOW); \
+    bool found = library;                             \
+    if (library) {                                    \
+      calls(CU_FIND)                                  \
+    }                                                 \
+    all_found = found;                                \
+  } while (0)
 
 #endif

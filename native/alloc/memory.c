@@ -46,12 +46,7 @@ static void forget_parent(void) {
 }
 
 static void find_driver(void) {
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
-  bool found = library;
-  if (library) {
-    CALLS(CU_FIND)
-  }
-  ready = found;
+  CU_FIND_ALL(CALLS, ready);
   pthread_atfork(NULL, NULL, forget_parent);
 }
 

@@ -11,12 +11,7 @@ static bool ready;
 EXPORT const char *rc_failed_call(void) { return failed_call; }
 
 static void find_driver(void) {
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
-  bool found = library;
-  if (library) {
-    CALLS(CU_FIND)
-  }
-  ready = found;
+  CU_FIND_ALL(CALLS, ready);
 }
 
 int open_slots(struct slots *slots, char *memory, size_t size, unsigned count) {
