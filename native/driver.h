@@ -8,9 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "huge.h"
-
 #define EXPORT __attribute__((visibility("default")))
+#define HUGE_PAGE ((size_t)2 << 20) /* what the driver maps comes in these */
 
 enum { CU_PINNED = 1, CU_ON_DEVICE = 1, CU_READ_WRITE = 3, CU_POSIX_FD = 1 };
 

@@ -13,25 +13,23 @@ from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.layout import CHUNK, Run
 from ray_ckpt.gpu.pinned import Pinned, thread_count
 from ray_ckpt.native import library_path
-from ray_ckpt.native.host import make_huge
+from ray_ckpt.native.host import Mapping, make_huge
 
 _library = C.CDLL(library_path("transfer"), use_errno=True)
 _library.rc_failed_call.restype = C.c_char_p
-_library.rc_map_huge.restype = U64
 _SHORT = -2
 _FEEDERS = 4  # jobs in the ring at once, so that it has work while one waits for Python's lock
 
 
-class Source:
+class Source(Mapping):
     """A file to load, open in the way that is fastest where it lies. Takes the descriptor."""
 
     def __init__(self, fd: int, size: int) -> None:
-        self.fd, self._size = fd, U64(size)
-        self.mapped: int = _library.rc_map_huge(fd, self._size)
-        self.direct: int = _library.rc_open_direct(fd, self._size)
+        super().__init__(fd, size)
+        self.direct: int = _library.rc_open_direct(fd, U64(size))
 
     def close(self) -> None:
-        _library.rc_unmap(U64(self.mapped), self._size)
+        super().close()
         os.close(self.fd)
         if self.direct >= 0:
             os.close(self.direct)
@@ -70,7 +68,7 @@ class Ring:
 
     def load(self, source: Source, offset: int, runs: Sequence[Run]) -> None:
         """The data is on the GPU once the context is synchronised."""
-        rest = U64(source.mapped), U64(offset), *_table(runs)
+        rest = U64(source.address), U64(offset), *_table(runs)
         if source.direct >= 0:
             with suppress(StoreError):  # some file systems refuse only the read
                 return _check(_library.rc_ring_load(self._handle, source.direct, *rest))

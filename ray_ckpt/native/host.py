@@ -11,9 +11,25 @@ _library.rc_checksum.restype = C.c_uint64
 _library.rc_checksum.argtypes = [C.c_void_p, C.c_size_t]
 _library.rc_checksum_file.argtypes = [C.c_int, C.c_uint64, C.c_uint64, C.c_uint64, C.c_void_p]
 _library.rc_make_huge.argtypes = [C.c_int, C.c_uint64]
-_library.rc_fill.argtypes = [C.c_int, *[C.c_uint64] * 3, C.c_char_p, C.c_char_p, C.c_uint64]
+_library.rc_map_huge.restype = C.c_uint64
+_library.rc_map_huge.argtypes = [C.c_int, C.c_size_t]
+_library.rc_unmap.argtypes = [C.c_uint64, C.c_size_t]
+_library.rc_fill.argtypes = [C.c_int, *[C.c_uint64] * 4, C.c_char_p, C.c_char_p, C.c_uint64]
 
 _SHORT, _MISMATCH = -2, -3
+
+
+class Mapping:
+    """A file to read. `address` is 0 unless it is whole, in RAM and on huge pages."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd, self._size = fd, size
+        self.address: int = _library.rc_map_huge(fd, size)
+
+    def close(self) -> None:
+        """The descriptor stays open."""
+        _library.rc_unmap(self.address, self._size)
+        self.address = 0
 
 
 def checksum(data: bytes | bytearray | memoryview) -> int:
@@ -40,12 +56,13 @@ def make_huge(fd: int, size: int) -> None:
     _raise_for(_library.rc_make_huge(fd, size))
 
 
-def fill(fd: int, offset: int, size: int, chunk_size: int, sums: bytes, extents: bytes) -> None:
+def fill(blob: Mapping, offset: int, size: int, chunk: int, sums: bytes, extents: bytes) -> None:
     """Check a range of a page blob and write it into stopped processes.
 
     `sums` and `extents` (pid, address and length, 64 bits each) describe the whole blob.
     """
-    _raise_for(_library.rc_fill(fd, offset, size, chunk_size, sums, extents, len(extents) // 24))
+    where = blob.fd, blob.address, offset, size
+    _raise_for(_library.rc_fill(*where, chunk, sums, extents, len(extents) // 24))
 
 
 def _raise_for(status: int) -> None:

@@ -171,9 +171,9 @@ def test_files_on_huge_pages_are_mapped_unless_they_are_too_short(cut):
     is_huge = os.fstat(fd).st_blocks * 512 >= 2 * MIB  # the kernel may have none to give
     os.pwrite(fd, os.urandom(4 * MIB - cut), 0)
     with closing(Source(fd, 4 * MIB)) as source:
-        assert bool(source.mapped) == (is_huge and not cut)
-        if source.mapped:
-            assert ctypes.string_at(source.mapped, 4 * MIB) == os.pread(fd, 4 * MIB, 0)
+        assert bool(source.address) == (is_huge and not cut)
+        if source.address:
+            assert ctypes.string_at(source.address, 4 * MIB) == os.pread(fd, 4 * MIB, 0)
 
 
 def test_a_loader_gives_way_until_it_is_let_go(gpu):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 from ray_ckpt.errors import Damaged
 from ray_ckpt.native import host
@@ -93,13 +93,16 @@ def restore(
 def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
     """Check blobs of pages, and write them into the stopped tree."""
 
-    def write(step: tuple[int, PageBlob, int]) -> None:
-        fd, (name, size, chunk_size, sums, extents), offset = step
+    def write(step: tuple[host.Mapping, PageBlob, int]) -> None:
+        file, (name, size, chunk_size, sums, extents), offset = step
         try:
-            host.fill(fd, offset, min(_FILL_STEP, size - offset), chunk_size, sums, extents)
+            host.fill(file, offset, min(_FILL_STEP, size - offset), chunk_size, sums, extents)
         except Damaged as error:
             raise Damaged(f"the snapshot's file {name} is damaged: {error}") from None
 
-    both = zip(fds, blobs, strict=True)
-    steps = [(fd, blob, at) for fd, blob in both for at in range(0, blob[1], _FILL_STEP)]
-    in_parallel(write, steps, patience)
+    with ExitStack() as stack:
+        steps = []
+        for fd, blob in zip(fds, blobs, strict=True):
+            file = stack.enter_context(closing(host.Mapping(fd, blob[1])))
+            steps += [(file, blob, at) for at in range(0, blob[1], _FILL_STEP)]
+        in_parallel(write, steps, patience)

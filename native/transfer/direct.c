@@ -1,10 +1,11 @@
-/* The fastest way to read a file, by where it lies. */
+/* Reading from a disk past the page cache. */
 #include "transfer.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdio.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
 
 /* Direct reads hurt on FUSE and network file systems, which depend on read-ahead. */
 static bool on_local_disk(int fd) {
@@ -35,29 +36,4 @@ EXPORT int rc_open_direct(int fd, size_t size) {
   if (!on_local_disk(fd) || mostly_cached(fd, size)) return -1;
   snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
   return open(path, O_RDONLY | O_DIRECT | O_CLOEXEC);
-}
-
-static long faults(void) {
-  struct rusage usage;
-  getrusage(RUSAGE_THREAD, &usage);
-  return usage.ru_minflt + usage.ru_majflt;
-}
-
-/* A mapping of a file in RAM that is on huge pages, or NULL. On small pages, reading is faster.
- * A file that is too short is left to the reads, which report it where a mapping would crash. */
-EXPORT char *rc_map_huge(int fd, size_t size) {
-  struct stat status;
-  if (fstat(fd, &status) || (size_t)status.st_size < size) return NULL;
-  volatile char *file = map_ram_file(fd, size, PROT_READ);
-  if (!file) return NULL;
-  (void)file[0];
-  long before = faults();
-  (void)file[HUGE_PAGE - 1];
-  if (faults() == before) return (char *)file;
-  munmap((char *)file, size);
-  return NULL;
-}
-
-EXPORT void rc_unmap(char *mapped, size_t size) {
-  if (mapped) munmap(mapped, size);
 }
