@@ -131,6 +131,7 @@ class Benchmark:
         if cold:
             same = all(one == cold["sample"] for one in samples)
             lines["tokens and log-probabilities identical to a normal launch's"] = same
+        if cold and cold["throughput"] and restored["throughput"]:
             normal = cold["throughput"] + self.results.get("warm", {}).get("throughput", [])
             rates = statistics.median(normal), statistics.median(restored["throughput"])
             lines["tokens a second, normal"], lines["tokens a second, restored"] = rates
@@ -187,6 +188,8 @@ class Benchmark:
         return sample
 
     def _throughput(self, server: Server) -> list[float]:
+        if self.args.no_throughput:
+            return []
         shape = (64, 128, 256) if self.gpu else (4, 16, 16)
         rates = [server.throughput(*shape) for _ in range(6)]
         say(f"  tokens a second: {' '.join(f'{rate:.1f}' for rate in rates)}")
@@ -258,6 +261,7 @@ def arguments() -> argparse.Namespace:
     add("--layers", type=int, default=0, help="of the generated model")
     add("--tokenizer", type=Path, help="the folder that --shape takes its tokenizer from")
     add("--restores", type=int, default=5)
+    add("--no-throughput", action="store_true", help="it takes minutes with a large model")
     add("--step-limit", type=float, default=240, help="seconds for one server")
     add("--limit", type=float, default=420, help="seconds for the whole run")
     add("--json", action="store_true")
