@@ -4,14 +4,18 @@
  * the processor's cache, so they must be few: fewer than the workers that it takes to fill them. */
 #include "transfer.h"
 
+#include <fcntl.h>
 #include <sched.h>
 #include <string.h>
+
+#define DISK_PART ((size_t)4 << 20) /* a disk wants large reads, and most of the ring in flight */
 
 /* A stretch of a file and the runs that it goes to. It lives in the call that waits for it. */
 struct job {
   struct job *next;
   int fd;
   const char *mapped;
+  size_t part;
   uint64_t offset, at; /* of what has no slot yet: in the file, and in `run` */
   const struct run *run, *end;
   unsigned open_slots;
@@ -118,7 +122,7 @@ EXPORT void rc_ring_work(struct ring *ring) {
       pthread_cond_wait(&ring->has_work, &ring->lock);
     struct slot *slot = ring->filling ? ring->filling : assign(ring);
     struct job *job = slot->job;
-    size_t at = slot->claimed, size = smaller(ring->part, slot->size - at);
+    size_t at = slot->claimed, size = smaller(job->part, slot->size - at);
     ring->filling = (slot->claimed += size) < slot->size ? slot : NULL;
     pthread_mutex_unlock(&ring->lock);
     lock_after(ring, job, fill(ring, slot, at, size));
@@ -140,6 +144,7 @@ EXPORT int rc_ring_load(struct ring *ring, int fd, const char *mapped, uint64_t 
                         const struct run *runs, size_t count) {
   struct job job = {.fd = fd, .mapped = mapped, .offset = offset, .run = runs, .end = runs + count};
   if (!count) return OK;
+  job.part = fcntl(fd, F_GETFL) & O_DIRECT ? DISK_PART : ring->part;
   pthread_cond_init(&job.over, NULL);
   pthread_mutex_lock(&ring->lock);
   APPEND(ring->jobs, &job);

@@ -4,16 +4,18 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
-from ray_ckpt.errors import Damaged, NoRoom, NotCapturable, StoreError
+from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, NotCapturable, StoreError
 from ray_ckpt.native import host
 from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Blob, Manifest
 from ray_ckpt.store import layout, limits, private
 from ray_ckpt.store.files import within
 from ray_ckpt.store.folder import Folder, Limbo
+
+_READ_AHEAD = 1 << 20  # the kernel cuts longer advice short, at a size that depends on the disk
 
 
 class Snapshot(ABC):
@@ -85,7 +87,19 @@ class FolderSnapshot(Snapshot):
             yield blob, fd
 
     def prefetch(self) -> None:
-        """Everything is here already."""
+        if self.tier != "ram":
+            threading.Thread(target=self._read_ahead, name="prefetch", daemon=True).start()
+
+    def _read_ahead(self) -> None:
+        """The disk would idle while CRIU works. GPU memory is read past the page cache, later."""
+        blobs = [blob for blob in self.manifest.blobs if blob.kind != "device"]
+        with suppress(CheckpointError, OSError), closing(self.fetch(blobs)) as opened:
+            for blob, fd in opened:  # whoever reads a blob reports what is wrong with it
+                try:
+                    for at in range(0, blob.size, _READ_AHEAD):
+                        os.posix_fadvise(fd, at, _READ_AHEAD, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(fd)
 
     def discard(self) -> None:
         self._on_damage()
