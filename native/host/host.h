@@ -3,13 +3,8 @@
 #define RC_HOST_H
 
 #define _GNU_SOURCE
-#include <errno.h>
-#include <stdint.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include "files.h"
 
 #define EXPORT __attribute__((visibility("default")))
-
-enum { OK = 0, SEE_ERRNO = -1, SHORT = -2, MISMATCH = -3 };
 
 #endif

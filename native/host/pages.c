@@ -14,8 +14,6 @@ struct extent {
   uint64_t pid, address, size;
 };
 
-static uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
-
 /* The checksum of whole blocks, taken of the very words that are copied, in one pass. */
 static inline __attribute__((always_inline)) uint64_t copy_and_sum(char *restrict to,
                                                                    const char *restrict from,
@@ -32,15 +30,16 @@ static inline __attribute__((always_inline)) uint64_t copy_and_sum(char *restric
   return sum;
 }
 
-#define SUM_WITH(name, instructions)                                                            \
-  __attribute__((target(instructions))) static uint64_t name(const char *data, size_t size,     \
-                                                             char *copy) {                      \
-    return copy ? copy_and_sum(copy, data, size) : rc_sum(data, size);                          \
+#define SUM_WITH(name, instructions)                                                        \
+  __attribute__((target(instructions))) static uint64_t name(const char *data, size_t size, \
+                                                             char *copy) {                  \
+    return copy ? copy_and_sum(copy, data, size) : rc_sum(data, size);                      \
   }
 SUM_WITH(sum_avx512, "avx512f,avx512dq")
 SUM_WITH(sum_avx2, "avx2")
 SUM_WITH(sum_sse2, "sse2")
 
+/* With `copy`, the data goes there too. */
 static uint64_t sum(const char *data, size_t size, char *copy) {
   if (__builtin_cpu_supports("avx512dq")) return sum_avx512(data, size, copy);
   return (__builtin_cpu_supports("avx2") ? sum_avx2 : sum_sse2)(data, size, copy);
@@ -48,23 +47,13 @@ static uint64_t sum(const char *data, size_t size, char *copy) {
 
 EXPORT uint64_t rc_checksum(const void *data, size_t size) { return sum(data, size, NULL); }
 
-static int read_all(int fd, char *to, uint64_t size, uint64_t offset) {
-  for (uint64_t done = 0; done < size;) {
-    ssize_t got = pread(fd, to + done, size - done, offset + done);
-    if (got == 0) return SHORT;
-    if (got < 0 && errno != EINTR) return SEE_ERRNO;
-    if (got > 0) done += got;
-  }
-  return OK;
-}
-
 EXPORT int rc_checksum_file(int fd, uint64_t offset, uint64_t size, uint64_t chunk,
                             uint64_t *sums) {
   char *buffer = malloc(chunk);
   int status = buffer ? OK : SEE_ERRNO;
   for (uint64_t at = 0; at < size && status == OK; at += chunk) {
     uint64_t length = smaller(chunk, size - at);
-    status = read_all(fd, buffer, length, offset + at);
+    status = move_all(false, fd, buffer, length, offset + at);
     if (status == OK) *sums++ = rc_checksum(buffer, length);
   }
   free(buffer);
@@ -107,7 +96,7 @@ EXPORT int rc_fill(int fd, const char *mapped, uint64_t offset, uint64_t size, u
     uint64_t length = smaller(chunk, offset + size - at), found = 0;
     if (mapped && length % BLOCK == 0)
       found = sum(mapped + at, length, buffer);
-    else if ((status = read_all(fd, buffer, length, at)) == OK)
+    else if ((status = move_all(false, fd, buffer, length, at)) == OK)
       found = sum(buffer, length, NULL);
     if (status == OK && found != sums[at / chunk]) status = MISMATCH;
     if (status == OK) status = scatter(buffer, length, &next, &skip, end);

@@ -1,7 +1,5 @@
 #include "transfer.h"
 
-#include <unistd.h>
-
 #define DEFINE_CALL(name, ...) int (*name)(__VA_ARGS__);
 CALLS(DEFINE_CALL)
 
@@ -22,15 +20,5 @@ int open_slots(struct slots *slots, char *memory, size_t size, unsigned count) {
   *slots = (struct slots){.memory = memory, .size = size, .count = count};
   TRY(cuStreamCreate, &slots->stream, NON_BLOCKING);
   for (unsigned i = 0; i < count; i++) TRY(cuEventCreate, &slots->done[i], DISABLE_TIMING);
-  return OK;
-}
-
-int move_all(bool writing, int fd, char *data, size_t size, uint64_t offset) {
-  while (size) {
-    ssize_t moved = writing ? pwrite(fd, data, size, offset) : pread(fd, data, size, offset);
-    if (moved == 0) return SHORT;
-    if (moved < 0 && errno != EINTR) return SEE_ERRNO;
-    if (moved > 0) data += moved, size -= moved, offset += moved;
-  }
   return OK;
 }

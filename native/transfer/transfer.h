@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "driver.h"
+#include "files.h"
 
 #define CALLS(X)                                                  \
   X(cuStreamCreate, void **, unsigned)                            \
@@ -27,9 +28,6 @@ CALLS(SHARED_CALL)
 #define MAX_SLOTS 32
 enum { NON_BLOCKING = 1, DISABLE_TIMING = 2 };
 
-/* Positive results are the driver's, from the call that rc_failed_call names. */
-enum { OK = 0, SEE_ERRNO = -1, SHORT = -2 };
-
 struct run {
   uint64_t address, size;
 };
@@ -42,6 +40,7 @@ struct slots {
   void *stream, *done[MAX_SLOTS];
 };
 
+/* Positive results are the driver's, from the call that this names. */
 extern __thread const char *failed_call;
 
 #define TRY(name, ...)                              \
@@ -50,10 +49,7 @@ extern __thread const char *failed_call;
     if (status) return failed_call = #name, status; \
   } while (0)
 
-static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-
 /* `memory` is pinned, and the thread's context is current. */
 int open_slots(struct slots *slots, char *memory, size_t size, unsigned count);
-int move_all(bool writing, int fd, char *data, size_t size, uint64_t offset);
 
 #endif

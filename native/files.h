@@ -1,0 +1,24 @@
+/* Whole reads and writes, and the results that the host and transfer libraries give to Python. */
+#ifndef RC_FILES_H
+#define RC_FILES_H
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <unistd.h>
+
+enum { OK = 0, SEE_ERRNO = -1, SHORT = -2, MISMATCH = -3 };
+
+static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+static inline int move_all(bool writing, int fd, char *data, size_t size, uint64_t offset) {
+  while (size) {
+    ssize_t moved = writing ? pwrite(fd, data, size, offset) : pread(fd, data, size, offset);
+    if (moved == 0) return SHORT;
+    if (moved < 0 && errno != EINTR) return SEE_ERRNO;
+    if (moved > 0) data += moved, size -= moved, offset += moved;
+  }
+  return OK;
+}
+
+#endif
