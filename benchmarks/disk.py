@@ -2,14 +2,14 @@
 
     scripts/loopback.py .venv/bin/python benchmarks/disk.py --folder /mnt/nvme --json disk.json
 
-The disk's rate is the best of plain direct reads of the same files, by 4, 16 and 32 threads.
+The disk's rate is that of plain direct reads of the same files, by the best of 4, 16 and 32
+threads. A shared disk's rate drifts, so it is measured anew just before each restore.
 """
 
 import argparse
 import json
 import mmap
 import os
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the results here too")
     args = parser.parse_args()
 
-    gpu, trials = Gpu(), []
+    gpu, trials, rates = Gpu(), [], []
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         store, setup = Path(name), Setup(args.model, int(args.gb * 1e9), os.path.abspath(name))
         with closing(Trial(setup, "auto")) as captured:
@@ -59,25 +59,31 @@ def main() -> None:
         blobs = sorted(store.rglob("device-*"))
         on_gpu, size = (sum(p.stat().st_size for p in some) for some in (blobs, store.rglob("*")))
         evict(store)
-        disk = max(direct_rate(blobs, threads) for threads in (4, 16, 32))
+        threads = max((4, 16, 32), key=lambda count: direct_rate(blobs, count))
         for _ in range(args.runs):
             gpu.used()
             evict(store)
+            rates.append(direct_rate(blobs, threads))
             with closing(Trial(setup, "require")) as trial:
                 trials.append(trial)
             if trial.result != captured.result:
                 raise SystemExit("The result changed.")
-    phases = median_phases(trial.phases for trial in trials)
-    seconds = statistics.median(trial.seconds for trial in trials)
+    each = [
+        {
+            "seconds": trial.seconds,
+            "disk_rate": rate,
+            "share_of_disk_from_command": size / trial.seconds / rate,
+            # The process image is read from the same disk meanwhile.
+            "share_of_disk_while_loading": on_gpu / sum(trial.phases[n] for n in LOADING) / rate,
+        }
+        for trial, rate in zip(trials, rates, strict=True)
+    ]
     results = {
         "host": describe_host(),
         "snapshot": size,
-        "seconds": seconds,
-        "disk_rate": disk,
-        "share_of_disk_from_command": size / seconds / disk,
-        # The process image is read from the same disk meanwhile.
-        "share_of_disk_while_loading": on_gpu / sum(phases[name] for name in LOADING) / disk,
-        "phases": phases,
+        **median_phases(each),
+        "phases": median_phases(trial.phases for trial in trials),
+        "each": each,
     }
     print(json.dumps(results, indent=1))
     if args.json:
