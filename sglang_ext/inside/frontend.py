@@ -83,7 +83,7 @@ def warm_up(own: list[tuple[str, str, Any]]) -> None:
         if status != 200:
             text = answer[:500].decode(errors="replace")
             raise ConfigError(f"{where}: SGLang answered {status} to POST {path}: {text}")
-    for _Server.canary in traffic.canaries(generates):
+    for _Server.canary in traffic.canaries(generates, on_cpu):
         if _post(_Server.canary)[0] == 200:
             break
     order({"do": "flush"})

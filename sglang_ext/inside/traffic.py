@@ -6,8 +6,7 @@ from typing import Any
 
 Request = tuple[str, dict[str, Any]]
 
-# Every restore waits for these: one prefill and two decode steps.
-_CANARY_TOKENS = 3
+_TOKENS = 3  # one prefill and two decode steps
 
 
 def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
@@ -27,7 +26,7 @@ def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
         {"temperature": 0.7, "top_p": 0.9, "top_k": 40},
         {"temperature": 0.7, "min_p": 0.05, "frequency_penalty": 0.1, "presence_penalty": 0.1},
     ):
-        yield "/generate", _generate([_prompt(5, 1), _prompt(7, 2)], **sampling)
+        yield "/generate", _generate([_prompt(5, 1), _prompt(7, 2)], _TOKENS, **sampling)
     common = {"model": model, "max_tokens": 3}
     chat = {**common, "messages": [{"role": "user", "content": "Name a colour."}]}
     yield "/v1/completions", {**common, "prompt": "Once upon a time", "logprobs": 2}
@@ -36,7 +35,7 @@ def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
     yield "/v1/chat/completions", {**chat, "stream": True}
 
 
-def canaries(generates: bool) -> list[Request]:
+def canaries(generates: bool, on_cpu: bool) -> list[Request]:
     """Best first: some kinds of speculative decoding give no log-probabilities.
 
     Token ids reach the scheduler as one message, and so always run as one batch. Texts are sent
@@ -45,7 +44,10 @@ def canaries(generates: bool) -> list[Request]:
     rows = [_prompt(7, 70), _prompt(9, 71)]
     if not generates:
         return [("/encode", {"input_ids": rows})]
-    plain = {**_generate(rows, temperature=0), "log_metrics": False}
+    tokens = _TOKENS
+    if on_cpu:  # every restore waits for it, and there a step is slow while a row is nearly free
+        rows, tokens = [*rows, _prompt(3, 72)], 2
+    plain = {**_generate(rows, tokens, temperature=0), "log_metrics": False}
     return [("/generate", {**plain, "return_logprob": True}), ("/generate", plain)]
 
 
@@ -66,6 +68,6 @@ def _prompt(length: int, variant: int) -> list[int]:
     return [20 + (variant + 7 * at) % 79 for at in range(length)]
 
 
-def _generate(rows: list[list[int]], **sampling: float) -> dict[str, Any]:
-    limits = {"max_new_tokens": _CANARY_TOKENS, "ignore_eos": True}
+def _generate(rows: list[list[int]], tokens: int = _TOKENS, **sampling: float) -> dict[str, Any]:
+    limits = {"max_new_tokens": tokens, "ignore_eos": True}
     return {"input_ids": rows, "sampling_params": {**limits, **sampling}}

@@ -4,6 +4,7 @@ import pytest
 
 from ray_ckpt.errors import ConfigError
 from sglang_ext import warmup
+from sglang_ext.inside import traffic
 from tests.sglang.servers import WARMUP
 
 TEXT = WARMUP.read_text()
@@ -48,3 +49,12 @@ def test_requests_find_their_endpoints_however_the_file_was_saved(tmp_path, data
 def test_a_bad_file_is_refused_with_its_line(tmp_path, data, said):
     with pytest.raises(ConfigError, match=said):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_the_canary_decodes_a_batch_and_compares_six_tokens(on_cpu):
+    _, body = traffic.canaries(generates=True, on_cpu=on_cpu)[0]
+    rows, steps = len(body["input_ids"]), body["sampling_params"]["max_new_tokens"]
+    assert min(rows, steps) >= 2
+    assert rows * steps >= 6
+    assert body["return_logprob"]
