@@ -21,6 +21,7 @@ from ray import serve
 from ray_ckpt.engine.workload import Workload
 from ray_ckpt.errors import CheckpointError, ConfigError, Unsupported
 from ray_ckpt.serve import decorator, internals
+from ray_ckpt.serve.leaving import disconnect
 from ray_ckpt.serve.shell import PUBLISHED
 from ray_ckpt.serve.targets import Target
 from ray_ckpt.serve.workload import ServeWorkload
@@ -64,7 +65,7 @@ def own_cluster(app_dir: str, runtime_env: dict[str, Any]) -> Iterator[None]:
             raise ConfigError(f"Ray refuses the runtime environment: {error}") from None
         yield
     finally:
-        ray.shutdown()
+        disconnect()
 
 
 def each(

@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ckpt.engine.workload import Workload
 from ray_ckpt.errors import CheckpointError
+from ray_ckpt.serve.leaving import disconnect
 from ray_ckpt.settings import Options
 from ray_ckpt.store.checking import Order, Outcome, fill
 
@@ -66,7 +67,7 @@ def fill_cluster(orders: Sequence[Order], address: str, resource: str | None) ->
             outcomes += [_outcome(order, *pair) for pair in zip(nodes, running, strict=True)]
         return outcomes
     finally:
-        ray.shutdown()
+        disconnect()
 
 
 def _outcome(order: Order, node: dict[str, Any], running: Any) -> Outcome:

@@ -24,6 +24,8 @@ def address(bucket, tmp_path, monkeypatch):
     from ray import serve
     from ray.cluster_utils import Cluster
 
+    from ray_ckpt.serve.leaving import disconnect
+
     monkeypatch.setenv("PYTHONPATH", str(PROJECT))
     monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
     with ExitStack() as stack:
@@ -39,7 +41,7 @@ def address(bucket, tmp_path, monkeypatch):
                     num_cpus=0, resources={name: 1}, object_store_memory=80 << 20, **extra
                 )
         ray.init(address=cluster.address)
-        stack.callback(ray.shutdown)
+        stack.callback(disconnect)
         stack.callback(serve.shutdown)
         serve.start(proxy_location="Disabled")
         yield cluster.address

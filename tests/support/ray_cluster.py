@@ -73,6 +73,8 @@ def cluster(
     import ray
     from ray import serve
 
+    from ray_ckpt.serve.leaving import disconnect
+
     settings = {
         "RAY_CKPT_STORE": str(Path(folder, "store")),
         "RAY_CKPT_CACHE_DIR": str(Path(folder, "cache")),
@@ -98,7 +100,7 @@ def cluster(
                 },
                 **{"num_cpus": 16, "log_to_driver": False, **init},
             )
-        stack.callback(ray.shutdown)
+        stack.callback(disconnect)
         stack.callback(serve.shutdown)
         grpc = {"port": grpc_port, "grpc_servicer_functions": list(grpc_servicers)}
         serve.start(
