@@ -3,11 +3,12 @@
 import ctypes
 import os
 import struct
+import threading
 from contextlib import closing
 
 import pytest
 
-from ray_ckpt.errors import Damaged
+from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.gpu.suspend import RamFiles
 from ray_ckpt.native import host
 from ray_ckpt.process.init import imaging
@@ -31,13 +32,13 @@ def fd(request, tmp_path):
     os.close(fd)
 
 
-def fill(fd, harm=lambda fd: None):
+def fill(fd, harm=lambda fd: None, patience=60):
     """The blob's first page goes to the end of the memory, and the rest before it."""
     memory, sums = ctypes.create_string_buffer(SIZE), host.checksum_file(fd, 0, SIZE, CHUNK_SIZE)
     pid, start = os.getpid(), ctypes.addressof(memory)
     extents = struct.pack("<6Q", pid, start + SIZE - 4096, 4096, pid, start, SIZE - 4096)
     harm(fd)
-    imaging.fill([fd], [("pages-0", SIZE, CHUNK_SIZE, sums, extents)], 60)
+    imaging.fill([fd], [("pages-0", SIZE, CHUNK_SIZE, sums, extents)], patience)
     return memory.raw
 
 
@@ -54,3 +55,19 @@ def test_a_flipped_bit_is_found(fd, at):
 def test_a_short_file_is_an_error_and_no_crash(fd):
     with pytest.raises(Damaged, match=r"pages-0 .* shorter"):
         fill(fd, lambda fd: os.ftruncate(fd, 4 << 20))
+
+
+def test_threads_that_stalled_keep_their_mapping(fd, monkeypatch):
+    answers, stuck = threading.Event(), []
+
+    def stall(file, *_):
+        stuck.append((file, file.address))
+        answers.wait()
+
+    monkeypatch.setattr(host, "fill", stall)
+    with pytest.raises(StoreError, match="no progress"):
+        fill(fd, patience=0.2)
+    answers.set()
+    file, address = stuck[0]
+    with closing(file):
+        assert file.address == address

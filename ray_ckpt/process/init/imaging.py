@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from ray_ckpt.errors import Damaged
+from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.native import host
 from ray_ckpt.process.init.children import Children
 from ray_ckpt.process.threads import in_parallel
@@ -105,4 +105,8 @@ def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
         for fd, blob in zip(fds, blobs, strict=True):
             file = stack.enter_context(closing(host.Mapping(fd, blob[1])))
             steps += [(file, blob, at) for at in range(0, blob[1], _FILL_STEP)]
-        in_parallel(write, steps, patience)
+        try:
+            in_parallel(write, steps, patience)
+        except StoreError:
+            stack.pop_all()  # the threads that stalled may yet read their mappings
+            raise
