@@ -73,18 +73,26 @@ class FolderSnapshot(Snapshot):
         self.manifest, self.tier = manifest, tier
         self._folder, self._limbo, self._on_damage = folder, limbo, on_damage
         self._mutex = threading.Lock()
+        self._stall: str | None = None
 
     def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
         for blob in blobs:
             with self._mutex, private.translated(self._folder.path):
                 if self._folder.fd < 0:
                     raise StoreError("The snapshot was closed while it was being read.")
-                opening = partial(self._folder.open_blob, blob)
-                if self.tier == "ram":
-                    fd = opening()
-                else:  # it may be a network mount
-                    fd = within(limits.stall_seconds(), self._folder.path, opening)
+                fd = self._folder.open_blob(blob) if self.tier == "ram" else self._open(blob)
             yield blob, fd
+
+    def _open(self, blob: Blob) -> int:
+        """It may be a network mount. Readers take turns, so only the first waits out a stall."""
+        if self._stall:
+            raise StoreError(self._stall)
+        opening = partial(self._folder.open_blob, blob)
+        try:
+            return within(limits.stall_seconds(), self._folder.path, opening)
+        except StoreError as error:
+            self._stall = str(error)
+            raise
 
     def prefetch(self) -> None:
         if self.tier != "ram":

@@ -1,11 +1,13 @@
 import ctypes
 import mmap
 import os
+import threading
 from contextlib import closing
 
 import pytest
 
-from ray_ckpt.errors import Damaged
+from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.repository import Repository
 from tests.support.snapshots import KEY, MIB, contents, publish, read, wait_for
 
@@ -48,3 +50,16 @@ def test_a_missing_file_is_reported_by_its_reader(evicted):
     wait_for(lambda: cached_share(files["image"]) > 0.9)
     with pytest.raises(Damaged, match="pages-0"):
         read(snapshot)
+
+
+def test_a_mount_that_stalled_the_read_ahead_is_not_waited_for_again(evicted, monkeypatch):
+    snapshot, _ = evicted
+    answers, asked = threading.Event(), []
+    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "0.2")
+    monkeypatch.setattr(Folder, "open_blob", lambda _, blob: asked.append(blob) or answers.wait())
+    snapshot.prefetch()
+    wait_for(lambda: asked)
+    with pytest.raises(StoreError, match="no progress"):
+        read(snapshot)
+    answers.set()
+    assert len(asked) == 1
