@@ -8,8 +8,6 @@
 #include <sched.h>
 #include <string.h>
 
-#define DISK_PART ((size_t)4 << 20) /* a disk wants large reads, and most of the ring in flight */
-
 /* A stretch of a file and the runs that it goes to. It lives in the call that waits for it. */
 struct job {
   struct job *next;
@@ -34,7 +32,7 @@ struct slot {
 
 struct ring {
   struct slots pinned;
-  size_t part;
+  size_t part, disk_part;
   pthread_mutex_t lock;
   pthread_cond_t has_work;
   struct job *jobs;
@@ -50,14 +48,16 @@ struct ring {
     (*end = (item))->next = NULL;          \
   } while (0)
 
-/* A ring lasts as long as its process. A worker copies `part` bytes at a time. */
-EXPORT int rc_ring_open(struct ring **out, char *memory, size_t size, unsigned count, size_t part) {
-  if (!part || part % 4096) return errno = EINVAL, SEE_ERRNO;
+/* A ring lasts as long as its process. A worker copies `part` bytes at a time, or `disk_part` in
+ * a direct read. */
+EXPORT int rc_ring_open(struct ring **out, char *memory, size_t size, unsigned count, size_t part,
+                        size_t disk_part) {
+  if (!part || !disk_part || (part | disk_part) % 4096) return errno = EINVAL, SEE_ERRNO;
   struct ring *ring = *out = calloc(1, sizeof *ring);
   if (!ring) return SEE_ERRNO;
   int outcome = open_slots(&ring->pinned, memory, size, count);
   if (outcome) return outcome;
-  ring->part = part;
+  ring->part = part, ring->disk_part = disk_part;
   ring->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
   pthread_cond_init(&ring->has_work, NULL);
   for (unsigned i = 0; i < count; i++) APPEND(ring->sent, &ring->slots[i]);
@@ -144,7 +144,7 @@ EXPORT int rc_ring_load(struct ring *ring, int fd, const char *mapped, uint64_t 
                         const struct run *runs, size_t count) {
   struct job job = {.fd = fd, .mapped = mapped, .offset = offset, .run = runs, .end = runs + count};
   if (!count) return OK;
-  job.part = fcntl(fd, F_GETFL) & O_DIRECT ? DISK_PART : ring->part;
+  job.part = fcntl(fd, F_GETFL) & O_DIRECT ? ring->disk_part : ring->part;
   pthread_cond_init(&job.over, NULL);
   pthread_mutex_lock(&ring->lock);
   APPEND(ring->jobs, &job);

@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
+from benchmarks import disk_ring
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
 
@@ -22,6 +25,18 @@ def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     report.show(results)
     shown = capsys.readouterr().out
     assert "times as fast as the stock way" in shown and "of the pinned-copy rate" in shown
+
+
+def test_the_disk_sweep_loads_with_every_shape(simulated, tmp_path, pytestconfig):
+    disk, results = tmp_path / "disk", tmp_path / "results.json"
+    disk.mkdir()
+    options = ["--gb=0.02", "--runs=1", "--model=tests.gpu.programs:Model"]
+    options += [f"--folder={disk}", f"--json={results}"]
+    command = [sys.executable, "-m", disk_ring.__name__, *options]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=200)
+    shapes = json.loads(results.read_text())["shapes"]
+    assert {name: len(each) for name, each in shapes.items()} == dict.fromkeys(disk_ring.SHAPES, 1)
+    assert not list(disk.iterdir())
 
 
 def test_a_size_that_makes_no_sense_is_refused():

@@ -88,7 +88,8 @@ def test_many_shards_on_disk_with_any_ring(gpu, tmp_path, monkeypatch, tuning, p
             os.fsync(fd)
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(fd)
-        bring_back(tree.main, device, blobs, files, {**tuning, "part_size": part})
+        parts = {"part_size": part, "disk_part_size": part}
+        bring_back(tree.main, device, blobs, files, tuning | parts)
         assert bare.call(tree, "digest") == digest
 
 
