@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ def pytest_configure(config):
         raise pytest.UsageError("Run the tests as: scripts/loopback.py .venv/bin/pytest")
     if (TOOLS / "criu/bin/criu").exists():
         os.environ.setdefault("RAY_CKPT_CRIU", str(TOOLS / "criu/bin/criu"))
+    # A shell's background job ignores Ctrl-C, and the servers under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
