@@ -4,6 +4,7 @@ import ctypes as C
 import errno
 import os
 import queue
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
@@ -55,17 +56,18 @@ class Ring:
         parts = U64(part_size), U64(disk_part_size)
         self._shape = U64(self._memory.address), U64(slot_size), slots, *parts
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._handle = C.c_void_p()
+        self._handle, self._started = C.c_void_p(), threading.Event()
+        self._memory.spawn(self._guarded, self._spawn_threads)  # while the context is made
 
     def start(self, context: driver.Context) -> None:
         context.use()
         self._memory.pin()
         _check(_library.rc_ring_open(C.byref(self._handle), *self._shape))
-        for work in [self._work] * self._threads + [self._feed] * _FEEDERS:
-            self._memory.spawn(self._guarded, work, context)
+        self._context = context
+        self._started.set()
 
     def submit(self, job: Callable[[], None]) -> None:
-        """Jobs start in order, and call `load`."""
+        """After `start`. Jobs start in order, and call `load`."""
         self._jobs.put(job)
 
     def load(self, source: Source, offset: int, runs: Sequence[Run]) -> None:
@@ -76,14 +78,19 @@ class Ring:
                 return _check(_library.rc_ring_load(self._handle, source.direct, *rest))
         _check(_library.rc_ring_load(self._handle, source.fd, *rest))
 
-    def _guarded(self, work: Callable[[], None], context: driver.Context) -> None:
+    def _spawn_threads(self) -> None:
+        for work in [self._work] * self._threads + [self._feed] * _FEEDERS:
+            self._memory.spawn(self._guarded, work)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
         try:
-            context.use()
             work()
         except Exception as error:
             self._on_error(error)
 
     def _work(self) -> None:
+        self._started.wait()
+        self._context.use()
         _library.rc_ring_work(self._handle)
 
     def _feed(self) -> None:
