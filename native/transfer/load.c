@@ -6,7 +6,6 @@
 
 #include <fcntl.h>
 #include <sched.h>
-#include <string.h>
 
 /* A stretch of a file and the runs that it goes to. It lives in the call that waits for it. */
 struct job {
@@ -98,7 +97,7 @@ static int fill(struct ring *ring, struct slot *slot, size_t at, size_t size) {
   while (!__atomic_load_n(&slot->writable, __ATOMIC_ACQUIRE)) sched_yield();
   char *to = memory_of(ring, slot) + at;
   if (!slot->job->mapped) return move_all(false, slot->job->fd, to, size, slot->offset + at);
-  memcpy(to, slot->job->mapped + slot->offset + at, size);
+  copy_to_slot(to, slot->job->mapped + slot->offset + at, size);
   return OK;
 }
 

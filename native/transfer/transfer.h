@@ -52,4 +52,6 @@ extern __thread const char *failed_call;
 /* `memory` is pinned, and the thread's context is current. */
 int open_slots(struct slots *slots, char *memory, size_t size, unsigned count);
 
+void copy_to_slot(char *to, const char *from, size_t size);
+
 #endif

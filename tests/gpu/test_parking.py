@@ -73,7 +73,8 @@ def test_capture_gives_up_if_memory_changes(gpu, step, method, cause):
         ({"threads": 5}, 3 * MIB),
     ],
 )
-def test_many_shards_on_disk_with_any_ring(gpu, tmp_path, monkeypatch, tuning, part):
+@pytest.mark.parametrize("in_ram", [False, True])
+def test_many_shards_with_any_ring(gpu, tmp_path, monkeypatch, tuning, part, in_ram):
     class OnDisk:
         def create(self, name):
             return os.open(tmp_path / name, os.O_RDWR | os.O_CREAT)
@@ -82,7 +83,7 @@ def test_many_shards_on_disk_with_any_ring(gpu, tmp_path, monkeypatch, tuning, p
     with started([20 * MIB, 2 * MIB, 7 * MIB]) as tree:
         digest = bare.call(tree, "digest")
         assert capture.estimate([tree.main]) == 22 * MIB
-        device, blobs, files = park(tree.main, OnDisk(), tuning=tuning)
+        device, blobs, files = park(tree.main, None if in_ram else OnDisk(), tuning=tuning)
         assert [blob.size // MIB for blob in blobs] == [6, 6, 6, 4]
         for _, fd in files.fetch(blobs):  # out of the page cache, they are read directly
             os.fsync(fd)
