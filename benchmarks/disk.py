@@ -3,23 +3,28 @@
     scripts/loopback.py .venv/bin/python benchmarks/disk.py --folder /mnt/nvme --json disk.json
 
 The disk's rate is that of plain direct reads of the same files, by the best of 4, 16 and 32
-threads. A shared disk's rate drifts, so it is measured anew just before each restore.
+threads and of blocks of 1 and 4 MiB. A shared disk's rate drifts, so it is measured anew just
+before each restore.
 """
 
 import argparse
 import json
 import mmap
 import os
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from ray_ckpt.bench.measure import LOADING, Gpu, describe_host, median_phases
 from ray_ckpt.bench.trial import Setup, Trial
 
-BLOCK = 4 << 20
+WAYS = [(threads, mib << 20) for threads in (4, 16, 32) for mib in (1, 4)]
+SAMPLE = 48 << 20  # of each file, to choose among them
 
 
 def evict(store: Path) -> None:
@@ -29,17 +34,22 @@ def evict(store: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read_directly(path: Path) -> int:
-    with mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE) as buffer:
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
-            return sum(iter(lambda: file.readinto(buffer), 0))
+def read_directly(block: int, most: int, path: Path) -> int:
+    # Whole huge pages: on small ones a virtual disk can lose half its rate.
+    with mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        with (
+            open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file,
+            memoryview(memory)[:block] as buffer,
+        ):
+            return sum(islice(iter(lambda: file.readinto(buffer), 0), most // block))
 
 
-def direct_rate(paths: list[Path], threads: int) -> float:
+def direct_rate(paths: list[Path], threads: int, block: int, most: int = sys.maxsize) -> float:
     began = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(read_directly, paths)) / (time.perf_counter() - began)
+        size = sum(pool.map(partial(read_directly, block, most), paths))
+        return size / (time.perf_counter() - began)
 
 
 def main() -> None:
@@ -59,11 +69,11 @@ def main() -> None:
         blobs = sorted(store.rglob("device-*"))
         on_gpu, size = (sum(p.stat().st_size for p in some) for some in (blobs, store.rglob("*")))
         evict(store)
-        threads = max((4, 16, 32), key=lambda count: direct_rate(blobs, count))
+        threads, block = max(WAYS, key=lambda way: direct_rate(blobs, *way, SAMPLE))
         for _ in range(args.runs):
             gpu.used()
             evict(store)
-            rates.append(direct_rate(blobs, threads))
+            rates.append(direct_rate(blobs, threads, block))
             with closing(Trial(setup, "require")) as trial:
                 trials.append(trial)
             if trial.result != captured.result:
@@ -81,6 +91,7 @@ def main() -> None:
     results = {
         "host": describe_host(),
         "snapshot": size,
+        "plain_reads": {"threads": threads, "block": block},
         **median_phases(each),
         "phases": median_phases(trial.phases for trial in trials),
         "each": each,

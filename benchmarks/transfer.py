@@ -75,17 +75,15 @@ class Trial:
         self.device = device
         self.record(f"save to {type(sink).__name__} {tuning}", phases, "gpu.save")
 
-    def load(self, tuning: Tuning) -> float | None:
-        """Its rate, unless it fails."""
+    def load(self, tuning: Tuning) -> None:
         phases = Phases()
         try:
             with closing(Loader(os.environ, tuning)) as loader, time_limit(self.seconds):
                 loader.load(self.device, self.blobs, self.files, phases)
                 loader.wait()
-                return self.record(f"load {tuning}", phases, *LOADING)
+                self.record(f"load {tuning}", phases, *LOADING)
         except CheckpointError as error:
             print(f"load {tuning}: {error}", flush=True)
-            return None
 
     def restore(self) -> None:
         phases = Phases()
@@ -101,7 +99,7 @@ class Trial:
         if not holds:
             raise SystemExit(f"WRONG: {otherwise}")
 
-    def record(self, case: str, phases: Phases, *counted: str) -> float:
+    def record(self, case: str, phases: Phases, *counted: str) -> None:
         seconds = {name.removeprefix("gpu."): value for name, value in phases.report().items()}
         del seconds["other"]
         rate = sum(blob.size for blob in self.blobs) / sum(
@@ -110,7 +108,6 @@ class Trial:
         self.rows.append({"case": case, "rate": rate, "seconds": seconds})
         details = " ".join(f"{name} {value:.3f}" for name, value in seconds.items())
         print(f"{rate / 1e9:5.1f} GB/s  {case}: {details}", flush=True)
-        return rate
 
 
 def main() -> None:

@@ -4,7 +4,6 @@
  * the processor's cache, so they must be few: fewer than the workers that it takes to fill them. */
 #include "transfer.h"
 
-#include <fcntl.h>
 #include <sched.h>
 
 /* A stretch of a file and the runs that it goes to. It lives in the call that waits for it. */
@@ -12,7 +11,6 @@ struct job {
   struct job *next;
   int fd;
   const char *mapped;
-  size_t part;
   uint64_t offset, at; /* of what has no slot yet: in the file, and in `run` */
   const struct run *run, *end;
   unsigned open_slots;
@@ -31,7 +29,7 @@ struct slot {
 
 struct ring {
   struct slots pinned;
-  size_t part, disk_part;
+  size_t part;
   pthread_mutex_t lock;
   pthread_cond_t has_work;
   struct job *jobs;
@@ -47,16 +45,14 @@ struct ring {
     (*end = (item))->next = NULL;          \
   } while (0)
 
-/* A ring lasts as long as its process. A worker copies `part` bytes at a time, or `disk_part` in
- * a direct read. */
-EXPORT int rc_ring_open(struct ring **out, char *memory, size_t size, unsigned count, size_t part,
-                        size_t disk_part) {
-  if (!part || !disk_part || (part | disk_part) % 4096) return errno = EINVAL, SEE_ERRNO;
+/* A ring lasts as long as its process. A worker copies or reads `part` bytes at a time. */
+EXPORT int rc_ring_open(struct ring **out, char *memory, size_t size, unsigned count, size_t part) {
+  if (!part || part % 4096) return errno = EINVAL, SEE_ERRNO;
   struct ring *ring = *out = calloc(1, sizeof *ring);
   if (!ring) return SEE_ERRNO;
   int outcome = open_slots(&ring->pinned, memory, size, count);
   if (outcome) return outcome;
-  ring->part = part, ring->disk_part = disk_part;
+  ring->part = part;
   ring->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
   pthread_cond_init(&ring->has_work, NULL);
   for (unsigned i = 0; i < count; i++) APPEND(ring->sent, &ring->slots[i]);
@@ -121,7 +117,7 @@ EXPORT void rc_ring_work(struct ring *ring) {
       pthread_cond_wait(&ring->has_work, &ring->lock);
     struct slot *slot = ring->filling ? ring->filling : assign(ring);
     struct job *job = slot->job;
-    size_t at = slot->claimed, size = smaller(job->part, slot->size - at);
+    size_t at = slot->claimed, size = smaller(ring->part, slot->size - at);
     ring->filling = (slot->claimed += size) < slot->size ? slot : NULL;
     pthread_mutex_unlock(&ring->lock);
     lock_after(ring, job, fill(ring, slot, at, size));
@@ -143,7 +139,6 @@ EXPORT int rc_ring_load(struct ring *ring, int fd, const char *mapped, uint64_t 
                         const struct run *runs, size_t count) {
   struct job job = {.fd = fd, .mapped = mapped, .offset = offset, .run = runs, .end = runs + count};
   if (!count) return OK;
-  job.part = fcntl(fd, F_GETFL) & O_DIRECT ? ring->disk_part : ring->part;
   pthread_cond_init(&job.over, NULL);
   pthread_mutex_lock(&ring->lock);
   APPEND(ring->jobs, &job);

@@ -49,12 +49,10 @@ class Ring:
         slot_size: int = 8 << 20,
         slots: int = 6,
         part_size: int = 1 << 20,
-        disk_part_size: int = 4 << 20,
     ) -> None:
         self._on_error, self._threads = on_error, threads or thread_count(gpus)
         self._memory = Pinned(ordinal, slots * slot_size, self._threads)
-        parts = U64(part_size), U64(disk_part_size)
-        self._shape = U64(self._memory.address), U64(slot_size), slots, *parts
+        self._shape = U64(self._memory.address), U64(slot_size), slots, U64(part_size)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._handle, self._started = C.c_void_p(), threading.Event()
         self._memory.spawn(self._guarded, self._spawn_threads)  # while the context is made

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import disk_ring
+from benchmarks import disk
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
 
@@ -27,16 +27,18 @@ def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     assert "times as fast as the stock way" in shown and "of the pinned-copy rate" in shown
 
 
-def test_the_disk_sweep_loads_with_every_shape(simulated, tmp_path, pytestconfig):
-    disk, results = tmp_path / "disk", tmp_path / "results.json"
-    disk.mkdir()
-    options = ["--gb=0.02", "--runs=1", "--model=tests.gpu.programs:Model"]
-    options += [f"--folder={disk}", f"--json={results}"]
-    command = [sys.executable, "-m", disk_ring.__name__, *options]
+def test_the_disk_benchmark_takes_the_disks_rate_beside_each_restore(
+    simulated, tmp_path, pytestconfig
+):
+    folder, results = tmp_path / "disk", tmp_path / "results.json"
+    folder.mkdir()
+    options = ["--gb=0.02", "--runs=2", "--model=tests.gpu.programs:Model"]
+    options += [f"--folder={folder}", f"--json={results}"]
+    command = [sys.executable, "-m", disk.__name__, *options]
     subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=200)
-    shapes = json.loads(results.read_text())["shapes"]
-    assert {name: len(each) for name, each in shapes.items()} == dict.fromkeys(disk_ring.SHAPES, 1)
-    assert not list(disk.iterdir())
+    first, second = json.loads(results.read_text())["each"]
+    assert first["disk_rate"] != second["disk_rate"]
+    assert not list(folder.iterdir())
 
 
 def test_a_size_that_makes_no_sense_is_refused():

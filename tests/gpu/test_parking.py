@@ -89,8 +89,7 @@ def test_many_shards_with_any_ring(gpu, tmp_path, monkeypatch, tuning, part, in_
             os.fsync(fd)
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(fd)
-        parts = {"part_size": part, "disk_part_size": part}
-        bring_back(tree.main, device, blobs, files, tuning | parts)
+        bring_back(tree.main, device, blobs, files, tuning | {"part_size": part})
         assert bare.call(tree, "digest") == digest
 
 
