@@ -29,7 +29,10 @@ def cycle(suspend: Step, resume: Step, infer: Step, gpu: Gpu, runs: int) -> dict
     expected, cycles = infer(), []
     for _ in range(1 + runs):
         away, left = seconds(suspend), gpu.used()
-        cycles.append((away, seconds(resume)))
+        back = seconds(resume)
+        cycles.append((away, back))
+        # The driver's cycles are slow, and a run that is stopped should still show them.
+        print(f"  suspend {away:.2f} resume {back:.2f}", flush=True)
         if infer() != expected:
             raise SystemExit("The result changed.")
         gpu.used()  # until the loader has ended

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks import disk
+from benchmarks import disk, suspend
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
 
@@ -39,6 +39,18 @@ def test_the_disk_benchmark_takes_the_disks_rate_beside_each_restore(
     first, second = json.loads(results.read_text())["each"]
     assert first["disk_rate"] != second["disk_rate"]
     assert not list(folder.iterdir())
+
+
+def test_the_suspend_benchmark_shows_every_cycle(simulated, tmp_path, pytestconfig):
+    results = tmp_path / "results.json"
+    options = ["--gib=0.02", "--runs=1", "--model=tests.gpu.programs:Model"]
+    options += [f"--folder={tmp_path}", f"--json={results}"]
+    command = [sys.executable, "-m", suspend.__name__, *options]
+    shown = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=200)
+    ways = json.loads(results.read_text())["ways"]
+    assert list(ways) == ["driver alone", "ray-ckpt run", "Engine"]
+    assert sum(line.startswith("  suspend ") for line in shown.splitlines()) == 2 * len(ways)
+    assert all(way["gpu_memory_while_suspended"] == 0 for way in ways.values())
 
 
 def test_a_size_that_makes_no_sense_is_refused():
