@@ -27,27 +27,31 @@ def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     assert "times as fast as the stock way" in shown and "of the pinned-copy rate" in shown
 
 
-def test_the_disk_benchmark_takes_the_disks_rate_beside_each_restore(
-    simulated, tmp_path, pytestconfig
-):
-    folder, results = tmp_path / "disk", tmp_path / "results.json"
-    folder.mkdir()
-    options = ["--gb=0.02", "--runs=2", "--model=tests.gpu.programs:Model"]
-    options += [f"--folder={folder}", f"--json={results}"]
-    command = [sys.executable, "-m", disk.__name__, *options]
-    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=200)
-    first, second = json.loads(results.read_text())["each"]
+@pytest.fixture
+def run_script(simulated, tmp_path, pytestconfig):
+    """Runs a benchmark on a small model. Returns its results, what it printed and its folder."""
+
+    def run(module, *options):
+        folder, results = tmp_path / "folder", tmp_path / "results.json"
+        folder.mkdir()
+        command = [sys.executable, "-m", module.__name__, "--model=tests.gpu.programs:Model"]
+        command += [f"--folder={folder}", f"--json={results}", *options]
+        shown = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=200)
+        return json.loads(results.read_text()), shown, folder
+
+    return run
+
+
+def test_the_disk_benchmark_takes_the_disks_rate_beside_each_restore(run_script):
+    results, _, folder = run_script(disk, "--gb=0.02", "--runs=2")
+    first, second = results["each"]
     assert first["disk_rate"] != second["disk_rate"]
     assert not list(folder.iterdir())
 
 
-def test_the_suspend_benchmark_shows_every_cycle(simulated, tmp_path, pytestconfig):
-    results = tmp_path / "results.json"
-    options = ["--gib=0.02", "--runs=1", "--model=tests.gpu.programs:Model"]
-    options += [f"--folder={tmp_path}", f"--json={results}"]
-    command = [sys.executable, "-m", suspend.__name__, *options]
-    shown = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=200)
-    ways = json.loads(results.read_text())["ways"]
+def test_the_suspend_benchmark_shows_every_cycle(run_script):
+    results, shown, _ = run_script(suspend, "--gib=0.02", "--runs=1")
+    ways = results["ways"]
     assert list(ways) == ["driver alone", "ray-ckpt run", "Engine"]
     assert sum(line.startswith("  suspend ") for line in shown.splitlines()) == 2 * len(ways)
     assert all(way["gpu_memory_while_suspended"] == 0 for way in ways.values())
