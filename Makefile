@@ -1,69 +1,103 @@
 # Every target installs what it needs: Debian packages, and the rest in .venv and .tools.
-PYTHON ?= python3
-BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-OFFLINE := $(BIN)/python scripts/loopback.py
-DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-TEST_MODELS := openai-community/gpt2 sentence-transformers/all-MiniLM-L6-v2
-RAY_TESTS := tests/autoscaling tests/fleet tests/serve tests/test_demo.py
+export PYTHON ?= python3
 export RAY_CKPT_CRIU ?= $(CURDIR)/.tools/criu/bin/criu
+BIN := .venv/bin
+OFFLINE := $(BIN)/python scripts/loopback.py
+PARALLEL := $(MAKE) --no-print-directory --jobs=4 --output-sync
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+TEST_MODELS := sentence-transformers/all-MiniLM-L6-v2
+LONG_MODELS := $(DEMO_MODEL) openai-community/gpt2
 
-.PHONY: demo test test-ray test-rest test-oldest-ray quick lint
+# Servers with an environment of their own. Each NAME has requirements/NAME.txt, tests/NAME/, and
+# scripts/get-NAME.sh, which builds .tools/NAME.
+SERVERS := sglang vllm
+SERVER_STAMPS := $(SERVERS:%=.tools/%.done)
 
-demo: .tools/demo.done .tools/package.done
+# Groups of tests that run side by side, each in a network of its own. The last waits for a free job.
+GROUPS := $(SERVERS:%=test-%) test-ray test-rest test-store
+RAY_TESTS := tests/fleet tests/serve tests/test_demo.py
+test-%: PATHS = tests/$(@:test-%=%)
+test-ray: PATHS = $(RAY_TESTS)
+test-rest: PATHS = $(addprefix --ignore=,$(RAY_TESTS) $(SERVERS:%=tests/%) tests/store)
+MARKS := not long
+
+.PHONY: demo quick lint test test-long test-install test-oldest-ray $(GROUPS)
+
+demo: .tools/criu.done .tools/demo.done
 	$(OFFLINE) $(BIN)/python examples/demo.py
 
-# Two lanes side by side, each in a network of its own.
-test: lint .tools/slow.done
-	$(MAKE) --jobs=2 --keep-going --output-sync test-ray test-rest
+quick: lint .tools/criu.done
+	$(OFFLINE) $(BIN)/pytest -m "not slow and not long"
 
-test-ray:
-	$(OFFLINE) $(BIN)/pytest --durations=10 $(RAY_TESTS)
-	scripts/check-install.sh
-
-test-rest:
-	$(OFFLINE) $(BIN)/pytest --durations=10 $(addprefix --ignore=,$(RAY_TESTS))
-
-test-oldest-ray: .tools/oldest-ray.done .tools/package.done
-	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
-
-quick: lint
-	$(OFFLINE) $(BIN)/pytest -m "not slow"
-
-lint: .tools/test.done .tools/package.done
+lint: .tools/test.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 
-.tools/base.done:
-	scripts/get-system-packages.sh ca-certificates gcc libc6-dev passt python3-venv
+# Set-up ends before any test starts: it rebuilds the native libraries, which the key covers.
+test:
+	$(PARALLEL) lint .tools/slow.done
+	$(PARALLEL) --keep-going $(GROUPS)
+
+test-long:
+	$(PARALLEL) .tools/slow.done .tools/long.done
+	$(PARALLEL) --jobs=2 --keep-going MARKS=long $(GROUPS) test-install
+
+# A group may have no long tests, which pytest reports with status 5.
+$(GROUPS): .tools/slow.done
+	$(OFFLINE) $(BIN)/pytest --durations=10 -m "$(MARKS)" $(PATHS) || [ "$$? $(MARKS)" = "5 long" ]
+
+test-install: .tools/criu.done .tools/test.done
+	scripts/check-install.sh
+
+test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
+	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
+
+.tools/system.done:
+	scripts/get-system-packages.sh bindfs ca-certificates gcc git iproute2 libc6-dev passt python3-venv sudo
+	mkdir -p .tools
+	touch $@
+
+.tools/criu.done: .tools/system.done
 	scripts/get-criu.sh .tools/criu
-	$(PYTHON) -m venv .venv
 	touch $@
 
-.tools/package.done: .tools/base.done pyproject.toml setup.py $(wildcard native/*.h native/*/*)
-	$(PIP) --editable .
-	$(BIN)/python -m compileall -q ray_ckpt sglang_ext
+.tools/package.done: .tools/system.done pyproject.toml setup.py $(wildcard native/*.h native/*/*)
+	scripts/install.sh .venv --reinstall-package ray-ckpt --editable .
+	$(BIN)/python -m compileall -q ray_ckpt sglang_ext vllm_ext
 	touch $@
 
-.tools/demo.done: .tools/base.done requirements/demo.txt
-	$(PIP) --requirement requirements/demo.txt
+.tools/demo.done: requirements/demo.txt | .tools/package.done
+	scripts/install.sh .venv --requirement $<
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true  # or compiling would count as cold start
 	$(BIN)/python scripts/get-models.py $(DEMO_MODEL)
 	touch $@
 
-.tools/test.done: .tools/demo.done requirements/test.txt
-	scripts/get-system-packages.sh git iproute2 sudo
-	$(PIP) --requirement requirements/test.txt
+.tools/test.done: requirements/test.txt requirements/demo.txt | .tools/package.done
+	scripts/install.sh .venv --requirement $<
 	touch $@
 
-.tools/slow.done: .tools/test.done .tools/package.done $(wildcard scripts/get-se* scripts/*sglang*)
+.tools/s3.done: scripts/get-seaweedfs.sh | .tools/test.done
+	$< .tools/seaweedfs
+	test -x .tools/seaweedfs/bin/weed || scripts/install.sh .venv "moto[server]"
+	touch $@
+
+.tools/models.done: | .tools/test.done
 	$(BIN)/python scripts/get-models.py $(TEST_MODELS)
-	scripts/get-seaweedfs.sh .tools/seaweedfs
-	test -x .tools/seaweedfs/bin/weed || $(PIP) "moto[server]"
-	scripts/get-sglang.sh .tools/sglang
 	touch $@
 
-.tools/oldest-ray.done: .tools/base.done requirements/oldest-ray.txt
-	$(PYTHON) -m venv .tools/oldest-ray
-	.tools/oldest-ray/bin/pip install --quiet --requirement requirements/oldest-ray.txt --editable .
+.tools/long.done: | .tools/test.done
+	$(BIN)/python scripts/get-models.py $(LONG_MODELS)
+	touch $@
+
+.tools/vllm.done: $(wildcard scripts/vllm_cpu_rig/*.py)
+$(SERVER_STAMPS): .tools/%.done: scripts/get-%.sh requirements/%.txt pyproject.toml | .tools/package.done
+	$< .tools/$*
+	touch $@
+
+.tools/slow.done: .tools/criu.done .tools/test.done .tools/s3.done .tools/models.done $(SERVER_STAMPS)
+	touch $@
+
+.tools/oldest-ray.done: requirements/oldest-ray.txt | .tools/package.done
+	scripts/install.sh .tools/oldest-ray --requirement $< --editable .
 	touch $@

@@ -3,6 +3,7 @@
 Run it with `make demo`. It uses a GPU if there is one.
 """
 
+import argparse
 import asyncio
 import json
 import logging
@@ -74,12 +75,12 @@ class Chat(CheckpointMixin):
         }
 
 
-def scale_to_two() -> list[dict[str, Any]]:
+def scale_to_two(model: str) -> list[dict[str, Any]]:
     gpus = 0.5 if ray.cluster_resources().get("GPU") else 0
     chat = Chat.options(ray_actor_options={"num_cpus": 0, "num_gpus": gpus})
     serve.start(proxy_location="Disabled")
-    print(f"Starting the first replica of {MODEL} ...", file=sys.stderr)
-    handle = serve.run(chat.bind(MODEL))
+    print(f"Starting the first replica of {model} ...", file=sys.stderr)
+    handle = serve.run(chat.bind(model))
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     first = handle.report.remote([]).result()
     print("Sending more requests than it can take ...", file=sys.stderr)
@@ -111,6 +112,10 @@ def show(reports: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a chat model's name or folder")
+    parser.add_argument("--json", action="store_true", help="print the replicas' reports as JSON")
+    options = parser.parse_args()
     # A store of its own, so that every run shows a cold start too.
     with tempfile.TemporaryDirectory(prefix="demo-", ignore_cleanup_errors=True) as folder:
         os.environ.update(RAY_CKPT_STORE=f"{folder}/store", RAY_CKPT_CACHE_DIR=f"{folder}/cache")
@@ -123,11 +128,11 @@ def main() -> None:
             _temp_dir=folder,
         )
         try:
-            reports = scale_to_two()
+            reports = scale_to_two(options.model)
         finally:
             serve.shutdown()
             ray.shutdown()
-    if "--json" in sys.argv:
+    if options.json:
         print(json.dumps(reports))
     else:
         show(reports)

@@ -18,7 +18,7 @@ from ray_ckpt import CheckpointMixin, checkpointable
 
 
 @serve.deployment
-@checkpointable(version="1")  # a snapshot cannot see the model change on the hub: raise this then
+@checkpointable(version="1")  # change it when the model changes on the hub, which is not detected
 class Chat(CheckpointMixin):
     def __init__(self, name: str) -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"

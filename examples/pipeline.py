@@ -27,7 +27,7 @@ class Retriever:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModel.from_pretrained(name)
         self.passages, self.index = passages, self.embed(passages)  # the index is restored too
-        self.writer = writer  # in a restored replica, it leads to today's replicas
+        self.writer = writer  # after a restore, the handle routes to the current replicas
 
     def canary(self) -> torch.Tensor:
         return self.embed(["Is anything amiss?"])

@@ -1,4 +1,4 @@
-/* Whole reads and writes, and the results that the host and transfer libraries give to Python. */
+/* Complete reads and writes, and the status codes of the bulk and transfer libraries. */
 #ifndef RC_FILES_H
 #define RC_FILES_H
 

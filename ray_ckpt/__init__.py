@@ -3,20 +3,29 @@
 # Helper processes and the restore path import this package, so it loads nothing until asked.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ray_ckpt.engine.api import Engine
-    from ray_ckpt.engine.info import CheckpointInfo
-    from ray_ckpt.engine.mixin import CheckpointMixin
     from ray_ckpt.errors import CheckpointError
+    from ray_ckpt.lifecycle.info import CheckpointInfo
+    from ray_ckpt.pool.engines import Pool
     from ray_ckpt.serve.decorator import checkpointable
+    from ray_ckpt.workloads.python.engine import Engine
+    from ray_ckpt.workloads.python.mixin import CheckpointMixin
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "CheckpointInfo", "CheckpointMixin", "Engine", "checkpointable"]
+__all__ = [
+    "CheckpointError",
+    "CheckpointInfo",
+    "CheckpointMixin",
+    "Engine",
+    "Pool",
+    "checkpointable",
+]
 
 _HOMES = {
     "CheckpointError": "errors",
-    "CheckpointInfo": "engine.info",
-    "CheckpointMixin": "engine.mixin",
-    "Engine": "engine.api",
+    "CheckpointInfo": "lifecycle.info",
+    "CheckpointMixin": "workloads.python.mixin",
+    "Engine": "workloads.python.engine",
+    "Pool": "pool.engines",
     "checkpointable": "serve.decorator",
 }
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install the committed project as a stranger would, from a wheel and from a git URL, each into a
-# clean environment outside the checkout. There, capture an engine and restore it.
+# clean environment outside the checkout. There, with no package manager on PATH, run
+# `ray-ckpt setup`, capture an engine and restore it.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -27,12 +28,24 @@ with Engine.start(Model) as first, Engine.start(Model, mode="require") as second
     assert first.call("get") == second.call("get")
 PYTHON
 
+# If this mirror lacks a pinned package, Debian has moved on: run scripts/pin-programs.py.
+"$project/scripts/get-debs.sh" mirror forky criu passt
+mkdir bin
+for program in /usr/bin/*; do
+  case ${program##*/} in apt* | dpkg* | criu | pasta* | passt*) ;; *) echo "$program" ;; esac
+done | xargs -d '\n' ln -s -t bin
+unset RAY_CKPT_CRIU
+export XDG_DATA_HOME="$work/my data"
+
 for origin in dist/*.whl "git+file://$work/source"; do
-  rm -rf "an env" store cache
+  rm -rf "an env" store cache "$XDG_DATA_HOME"
   "$project/.venv/bin/python" -m venv "an env"
   "an env/bin/python" -m pip install "$origin" >pip.log 2>&1 || { cat pip.log; exit 1; }
   export RAY_CKPT_STORE=$work/store RAY_CKPT_CACHE_DIR=$work/cache
-  "$project/scripts/loopback.py" "an env/bin/python" job.py
+  offline=("$project/scripts/loopback.py" env PATH="$work/bin")
+  "${offline[@]}" "an env/bin/ray-ckpt" setup --mirror mirror
+  "${offline[@]}" "an env/bin/ray-ckpt" doctor
+  "${offline[@]}" "an env/bin/python" job.py
   "an env/bin/ray-ckpt" ls | grep --quiet Model
   echo "installed and restored: ${origin//$work\//}"
 done

@@ -25,6 +25,8 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
     "SGLANG_HOST_IP": "127.0.0.1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
 }
 
 
@@ -37,6 +39,7 @@ def main() -> int:
         # With this file present, Ray does not look for a cloud provider.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {**os.environ, **SETTINGS, "HOME": home, "HF_HOME": models, "LOOPBACK_ONLY": "1"}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # install.sh leaves compiling to the first import
         child = subprocess.Popen(sys.argv[1:], env=env)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())

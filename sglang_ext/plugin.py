@@ -4,6 +4,7 @@ import os
 
 NAME = "ray_ckpt"
 SWITCH = "SGLANG_FAST_LAUNCH"
+SEVERAL_GPUS = "SGLANG_FAST_LAUNCH_SEVERAL_GPUS"
 
 
 def register() -> None:
@@ -11,9 +12,11 @@ def register() -> None:
         return
     import multiprocessing
 
-    from sglang_ext.inside import barrier, frontend
+    from sglang_ext.inside import barrier, frontend, symmetric_memory
 
     if multiprocessing.parent_process() is None:
         frontend.install()
     else:
         barrier.install()
+        if os.environ.get(SEVERAL_GPUS):
+            symmetric_memory.turn_off()

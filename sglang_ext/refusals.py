@@ -3,11 +3,10 @@
 import os
 from collections.abc import Mapping
 
-from sglang_ext.errors import Declined
-from sglang_ext.flags import Flags
+from ray_ckpt.workloads.server.errors import Declined
+from ray_ckpt.workloads.server.flags import Flags
+from ray_ckpt.workloads.server.refusals import SHARES, check_fields, check_variables, several_gpus
 
-_SHARES = "shares GPU memory between processes, which the driver cannot checkpoint"
-# Each matters only when it is not at its default.
 _FIELDS = {
     "spreads the server over several nodes": "nnodes node_rank dist_init_addr elastic_ep_backend",
     "runs schedulers that cannot be stopped in step": (
@@ -39,13 +38,20 @@ _FIELDS = {
         "modelopt_checkpoint_save_path"
     ),
     "keeps a file open that every copy would write to in private": "export_metrics_to_file",
-    _SHARES: "keep_mm_feature_on_device",
+    SHARES: "keep_mm_feature_on_device",
     "holds a secret that would enter the snapshot": "enable_watermark watermark_config",
+}
+# With several GPUs. On one, SGLang ignores them.
+_BETWEEN_RANKS = {
+    SHARES: (
+        "enable_symm_mem enable_torch_symm_mem enable_nccl_nvls enable_mscclpp "
+        "flashinfer_allreduce_fusion_backend moe_a2a_backend speculative_moe_a2a_backend"
+    )
 }
 _VARIABLES = {
     "SGLANG_RUST_SERVER": "replaces the single HTTP server that takes over the port",
     "SGLANG_GRPC_PORT": "opens a port of its own",
-    "SGLANG_USE_CUDA_IPC_TRANSPORT": _SHARES,
+    "SGLANG_USE_CUDA_IPC_TRANSPORT": SHARES,
     "SGLANG_USE_MODELSCOPE": "names models whose revision cannot be resolved",
 }
 
@@ -57,27 +63,20 @@ def on_several_gpus(flags: Flags) -> bool:
 
 def check(flags: Flags, env: Mapping[str, str], multi_gpu: bool) -> None:
     """Raises Declined, naming the flag as the user spelt it."""
-    spelt = {field: words[0].partition("=")[0] for field, words in flags.typed}
+    check_fields(flags, _FIELDS)
+    check_variables(env, _VARIABLES)
     values = flags.values
-    for why, fields in _FIELDS.items():
-        for field in fields.split():
-            if field in values:
-                raise Declined(f"{spelt.get(field, field)} {why}.")
-    for name, why in _VARIABLES.items():
-        if env.get(name, "").lower() not in ("", "0", "false", "no", "n"):
-            raise Declined(f"{name} {why}.")
     if any(target != "stdout" for target in values.get("log_requests_target", ())):
         raise Declined(
             "--log-requests-target keeps a file open that a copy would write in private."
         )
     if values.get("mm_feature_transport", "cpu") != "cpu":
-        raise Declined(f"--mm-feature-transport {values['mm_feature_transport']} {_SHARES}.")
+        raise Declined(f"--mm-feature-transport {values['mm_feature_transport']} {SHARES}.")
     if values.get("device", "cpu").partition(":")[0] not in ("cpu", "cuda"):
         raise Declined(f"--device {values['device']} has no checkpoint interface.")
     if os.path.exists(os.path.join(values["model_path"], "model_index.json")):
         raise Declined(f"{values['model_path']} is a diffusion model.")
-    if on_several_gpus(flags) and not multi_gpu:
-        raise Declined(
-            f"{spelt['tp_size']} {values['tp_size']} uses several GPUs, where snapshots are "
-            "untested. Add --snapshot-multi-gpu to try them."
-        )
+    if on_several_gpus(flags):
+        if not multi_gpu:
+            raise several_gpus(flags, "tp_size")
+        check_fields(flags, _BETWEEN_RANKS)

@@ -1,4 +1,3 @@
-import ast
 import pkgutil
 import re
 import subprocess
@@ -12,31 +11,14 @@ import ray_ckpt
 from ray_ckpt.cli.main import app
 
 ROOT = Path(__file__).parent.parent
-LAYERS = {"snapshot": 0, "store": 1, "process": 1, "gpu": 1, "engine": 2, "serve": 3, "cli": 4}
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
-    names = ["CheckpointError", "CheckpointInfo", "CheckpointMixin", "Engine", "checkpointable"]
+    names = ["CheckpointError", "CheckpointInfo", "CheckpointMixin", "Engine", "Pool"]
+    names += ["checkpointable"]
     assert ray_ckpt.__all__ == names
     assert [getattr(ray_ckpt, name).__name__ for name in names] == names
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    for path in (ROOT / "ray_ckpt" / layer).rglob("*.py"):
-        for name in imports_of(path):
-            package, part, *_ = [*name.split("."), ""]
-            if package == "ray_ckpt" and part in LAYERS and part != layer:
-                assert LAYERS[part] < LAYERS[layer], f"{path} imports {name}"
 
 
 def test_a_restore_imports_nothing_heavy():

@@ -9,7 +9,7 @@
 /* memory.c: allocations whose physical pages can be dropped and replaced. */
 bool memory_has_context(void);
 bool memory_allocate(void **out, size_t size);
-bool memory_free(void *pointer, int *status); /* false: not ours */
+bool memory_free(void *pointer, int *status); /* false: not allocated by this library */
 bool memory_contains(const void *pointer);
 void memory_note_managed(void *pointer);
 void memory_note_shared(void);

@@ -8,6 +8,7 @@
 
 #define CALLS(X)                                                                    \
   X(cuCtxGetCurrent, void **)                                                       \
+  X(cuDeviceGetAttribute, int *, int, int)                                          \
   X(cuCtxGetDevice, int *)                                                          \
   X(cuCtxPushCurrent_v2, void *)                                                    \
   X(cuCtxPopCurrent_v2, void **)                                                    \
@@ -28,7 +29,7 @@ struct block {
   uint64_t address, size;
   void *context;
   int device;
-  bool managed, mapped, freed; /* freed: by the program, while we could not release it */
+  bool managed, mapped, freed; /* freed: cudaFree was called, and the unmap is deferred */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -92,7 +93,7 @@ static int map(struct block *block, uint64_t handle) {
   return status;
 }
 
-/* For a block that has left the table. Unlike cudaFree, cuMemUnmap does not wait for kernels. */
+/* Free a block taken from the table. Synchronise first: cuMemUnmap does not wait for kernels. */
 static int release(struct block block) {
   bool pushed = !cuCtxPushCurrent_v2(block.context);
   int status = pushed ? cuCtxSynchronize() : 0;
@@ -108,7 +109,7 @@ static struct block take(struct block *block) {
   return taken;
 }
 
-/* Release the blocks that were freed at a bad time, if this is a good one, and unlock. */
+/* Run the deferred frees, unless a snapshot or a graph capture is in progress, and unlock. */
 static void settle_and_unlock(void) {
   for (size_t i = 0; i < count && !held && !captures;) {
     if (!blocks[i++].freed) continue;
@@ -126,6 +127,9 @@ bool memory_allocate(void **out, size_t size) {
   struct cu_properties properties = {CU_PINNED, 0, CU_ON_DEVICE, block.device, NULL, {0}};
   uint64_t handle;
   if (block.device < 0 || block.size < size || cuCtxGetCurrent(&block.context)) return false;
+  /* cudaMalloc's memory can be registered for RDMA, as NCCL does. Virtual memory must ask. */
+  int rdma = 0;
+  if (!cuDeviceGetAttribute(&rdma, CU_VIRTUAL_RDMA, block.device)) properties.flags[1] = rdma;
   if (cuMemCreate(&handle, block.size, &properties, 0)) return false;
   bool done = false;
   if (!cuMemAddressReserve(&block.address, block.size, 0, 0, 0)) {
@@ -146,7 +150,7 @@ bool memory_free(void *pointer, int *status) {
   bool ours = block && !block->managed;
   *status = ours && block->freed ? INVALID_VALUE : 0;
   if (block) generation++;
-  /* Waiting for the device would break a graph capture, and a snapshot may be reading. */
+  /* Defer the free: synchronising breaks a graph capture, and a snapshot may be reading it. */
   if (ours && (held || captures || block->freed)) block->freed = true;
   else if (block) taken = take(block);
   pthread_mutex_unlock(&lock);
@@ -172,7 +176,7 @@ void memory_note_managed(void *pointer) {
 
 void memory_note_shared(void) { __atomic_store_n(&shared, true, __ATOMIC_RELAXED); }
 
-/* Enabling peer access does not reach virtual memory, which is granted range by range. */
+/* cudaDeviceEnablePeerAccess does not cover virtual memory, so grant access to each range. */
 void memory_allow_peer(int owner) {
   int reader = current_device();
   if (reader < 0 || owner < 0 || owner >= MAX_DEVICES) return;
@@ -205,7 +209,7 @@ void memory_count_capture(int change) {
   settle_and_unlock();
 }
 
-/* The rest is for ray_ckpt.gpu.allocator. */
+/* The rest is for ray_ckpt.gpu.inside.allocator. */
 
 struct summary {
   uint64_t generation, blocks, managed, shared;
@@ -225,7 +229,7 @@ EXPORT void rc_alloc_list(struct summary *summary, uint64_t (*rows)[3], size_t r
   pthread_mutex_unlock(&lock);
 }
 
-/* While held, every block keeps its address: frees wait. */
+/* While `hold` is set, frees are deferred, so every block keeps its address. */
 EXPORT void rc_alloc_hold(int hold) {
   pthread_mutex_lock(&lock);
   held = hold;
@@ -242,7 +246,7 @@ EXPORT int rc_alloc_unmap(uint64_t expected) {
   return status;
 }
 
-/* Put other pages behind a block. It may have some from an attempt that failed. */
+/* Map new physical memory at a block's address, replacing any from a failed attempt. */
 EXPORT int rc_alloc_map(uint64_t address, uint64_t handle) {
   pthread_mutex_lock(&lock);
   struct block *block = find(address);

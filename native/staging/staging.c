@@ -33,7 +33,7 @@ struct work {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct span lent, spare; /* the buffer while the driver has it, and while we keep it */
+static struct span lent, spare; /* the buffer in use by the driver, and the one kept for reuse */
 
 static size_t whole_pages(size_t size) { return (size + 4095) & ~(size_t)4095; }
 
@@ -56,7 +56,7 @@ static void populate(struct span span) {
   sigset_t all, before;
   int started = 0, wanted = sched_getaffinity(0, sizeof cpus, &cpus) ? 4 : CPU_COUNT(&cpus);
   madvise(span.start, span.size, MADV_HUGEPAGE);
-  sigfillset(&all); /* the program's signals are not for our threads */
+  sigfillset(&all); /* keep the program's signals off these threads */
   pthread_sigmask(SIG_SETMASK, &all, &before);
   while (started + 1 < wanted && started + 1 < MAX_THREADS &&
          !pthread_create(&threads[started], NULL, fault, &work))
@@ -66,7 +66,7 @@ static void populate(struct span span) {
   while (started) pthread_join(threads[--started], NULL);
 }
 
-/* A kept buffer is not zero, as other callers of mmap may rightly expect. */
+/* Reuse buffers only for the driver: other callers of mmap expect zeroed memory. */
 static bool may_keep(const void *caller) {
   Dl_info object;
   return getenv("RAY_CKPT_KEEP_STAGING") && dladdr(caller, &object) && object.dli_fname &&

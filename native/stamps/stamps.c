@@ -1,4 +1,4 @@
-// Looks at thousands of files in one call, which takes Python several times as long.
+// Stats thousands of files in one call, several times faster than Python can.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -50,7 +50,7 @@ static void take(struct stamp *stamp, const char *path, int folder, const char *
     stamp->rest = rest;
 }
 
-// Most of the time goes into walking long paths, so neighbours share the walk to their folder.
+// Most of the time goes into walking long paths, so files in one folder share its descriptor.
 static void *take_share(void *argument) {
     struct share *share = argument;
     char opened[PATH_MAX];

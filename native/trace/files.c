@@ -1,4 +1,4 @@
-// Hooks for the ways to open, examine, list and create files. glibc does not call its own
+// Hooks for the ways to open, examine and list files. glibc does not call its own
 // exported functions, so each way in needs one.
 #include "trace.h"
 
@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #define CWD AT_FDCWD
 #define EACH_SIZE(define, name) define(name) define(name##64)
@@ -18,50 +19,72 @@
     int mode = needs_mode ? va_arg(rest, int) : 0;             \
     va_end(rest)
 
-static int opened(int folder, const char *path, int flags, long result) {
-    note_open(folder, path, flags, result);
-    return result;
-}
+// A lookup that fails is made again if the host has the file; see temporary.c.
+#define RETRIED(folder, path, failure, call)                                          \
+    ({                                                                                \
+        __auto_type result = call;                                                    \
+        result == failure && errno == ENOENT && show_host_file(folder, path) ? call : result; \
+    })
 
-#define OPEN(name)                                                                        \
-    HOOK(int, name, (const char *path, int flags, ...)) {                                 \
-        TAKE_MODE;                                                                        \
-        return opened(CWD, path, flags,                                                   \
-                      NEXT_OR_RAW(name, (path, flags, mode), SYS_open, path, flags, mode)); \
-    }                                                                                     \
-    HOOK(int, __##name##_2, (const char *path, int flags)) {                              \
-        return opened(CWD, path, flags,                                                   \
-                      NEXT_OR_RAW(__##name##_2, (path, flags), SYS_open, path, flags));   \
+#define OPENED(folder, path, flags, call)                     \
+    ({                                                        \
+        int existed = before_open(folder, path, flags);       \
+        long fd = RETRIED(folder, path, -1, call);            \
+        note_open(folder, path, flags, existed, fd);          \
+        fd;                                                   \
+    })
+
+#define OPEN(name)                                                                                \
+    HOOK(int, name, (const char *path, int flags, ...)) {                                         \
+        TAKE_MODE;                                                                                \
+        return OPENED(CWD, path, flags,                                                           \
+                      NEXT_OR_RAW(name, (path, flags, mode), SYS_open, path, flags, mode));       \
+    }                                                                                             \
+    HOOK(int, __##name##_2, (const char *path, int flags)) {                                      \
+        return OPENED(CWD, path, flags,                                                           \
+                      NEXT_OR_RAW(__##name##_2, (path, flags), SYS_open, path, flags));           \
     }
 EACH_SIZE(OPEN, open)
 
 #define OPENAT(name)                                                                            \
     HOOK(int, name, (int at, const char *path, int flags, ...)) {                               \
         TAKE_MODE;                                                                              \
-        return opened(at, path, flags,                                                          \
+        return OPENED(at, path, flags,                                                          \
                       NEXT_OR_RAW(name, (at, path, flags, mode), SYS_openat, at, path, flags, mode)); \
     }                                                                                           \
     HOOK(int, __##name##_2, (int at, const char *path, int flags)) {                            \
-        return opened(at, path, flags, NEXT(__##name##_2)(at, path, flags));                    \
+        return OPENED(at, path, flags, NEXT(__##name##_2)(at, path, flags));                    \
     }
 EACH_SIZE(OPENAT, openat)
 
-static FILE *streamed(const char *path, const char *mode, FILE *stream) {
+#define CREAT(name)                                                                      \
+    HOOK(int, name, (const char *path, int mode)) {                                      \
+        return OPENED(CWD, path, O_WRONLY | O_CREAT | O_TRUNC, NEXT(name)(path, mode));  \
+    }
+EACH_SIZE(CREAT, creat)
+
+static int flags_of(const char *mode) {
     int flags = strchr(mode, '+') ? O_RDWR : *mode == 'r' ? O_RDONLY : O_WRONLY;
-    flags |= *mode == 'w' ? O_CREAT | O_TRUNC : *mode == 'a' ? O_CREAT : 0;
-    note_open(CWD, path, flags, stream ? fileno_unlocked(stream) : -1);
-    return stream;
+    flags |= *mode == 'w' ? O_CREAT | O_TRUNC : *mode == 'a' ? O_CREAT | O_APPEND : 0;
+    return flags | (strchr(mode, 'x') ? O_EXCL : 0);
 }
 
-#define FOPEN(name)                                           \
-    HOOK(FILE *, name, (const char *path, const char *mode)) { \
-        return streamed(path, mode, NEXT(name)(path, mode));  \
+#define FOPEN(name)                                                                       \
+    HOOK(FILE *, name, (const char *path, const char *mode)) {                            \
+        int flags = flags_of(mode), existed = before_open(CWD, path, flags);              \
+        FILE *stream = RETRIED(CWD, path, NULL, NEXT(name)(path, mode));                  \
+        note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1);      \
+        return stream;                                                                    \
     }
 EACH_SIZE(FOPEN, fopen)
 
-#define FREOPEN(name)                                                        \
-    HOOK(FILE *, name, (const char *path, const char *mode, FILE *stream)) { \
-        return streamed(path, mode, NEXT(name)(path, mode, stream));         \
+#define FREOPEN(name)                                                                     \
+    HOOK(FILE *, name, (const char *path, const char *mode, FILE *stream)) {              \
+        int flags = flags_of(mode), existed = before_open(CWD, path, flags);              \
+        show_host_file(CWD, path); /* a failure would close the stream */                 \
+        stream = NEXT(name)(path, mode, stream);                                          \
+        note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1);      \
+        return stream;                                                                    \
     }
 EACH_SIZE(FREOPEN, freopen)
 
@@ -70,45 +93,76 @@ static long looked(int folder, const char *path, long result) {
     return result;
 }
 
+#define LOOKED_UP(folder, path, call) looked(folder, path, RETRIED(folder, path, -1, call))
+
+// A call that does not follow a link can tell that there is one.
+static long looked_at_link(int folder, const char *path, int follows, long result) {
+    char target[1024];
+    long size = follows || result < 0 || !recording() || !path || !*path
+                    ? 0 : RAW(SYS_readlinkat, folder, path, target, sizeof target);
+    if (size > 0 && (size_t)size < sizeof target) note_link(LINK, folder, path, target, size);
+    return result;
+}
+
+#define STATTED(folder, path, flags, call) \
+    looked_at_link(folder, path, !((flags) & AT_SYMLINK_NOFOLLOW), LOOKED_UP(folder, path, call))
+#define FLAGS_OF(number) (number == SYS_lstat ? AT_SYMLINK_NOFOLLOW : 0)
+
 // Programs built before glibc 2.33 call the __x forms.
-#define STAT(name, number)                                                              \
-    HOOK(int, name, (const char *path, void *info)) {                                   \
-        return looked(CWD, path, NEXT_OR_RAW(name, (path, info), number, path, info));  \
+#define STAT(name, number)                                                                        \
+    HOOK(int, name, (const char *path, void *info)) {                                             \
+        return STATTED(CWD, path, FLAGS_OF(number), NEXT_OR_RAW(name, (path, info), number, path, info)); \
     }
 #define XSTAT(name, number)                                                                     \
     HOOK(int, name, (int version, const char *path, void *info)) {                              \
-        return looked(CWD, path, NEXT_OR_RAW(name, (version, path, info), number, path, info)); \
+        return STATTED(CWD, path, FLAGS_OF(number),                                             \
+                       NEXT_OR_RAW(name, (version, path, info), number, path, info));           \
     }
 STAT(stat, SYS_stat) STAT(stat64, SYS_stat) STAT(lstat, SYS_lstat) STAT(lstat64, SYS_lstat)
 XSTAT(__xstat, SYS_stat) XSTAT(__xstat64, SYS_stat)
 XSTAT(__lxstat, SYS_lstat) XSTAT(__lxstat64, SYS_lstat)
 
-#define STATAT(name)                                                                         \
-    HOOK(int, name, (int at, const char *path, void *info, int flags)) {                     \
-        return looked(at, path, NEXT_OR_RAW(name, (at, path, info, flags), SYS_newfstatat,   \
-                                            at, path, info, flags));                         \
+#define STATAT(name)                                                                             \
+    HOOK(int, name, (int at, const char *path, void *info, int flags)) {                         \
+        return STATTED(at, path, flags, NEXT_OR_RAW(name, (at, path, info, flags),               \
+                                                    SYS_newfstatat, at, path, info, flags));     \
     }
-#define XSTATAT(name)                                                                        \
-    HOOK(int, name, (int version, int at, const char *path, void *info, int flags)) {        \
-        return looked(at, path, NEXT_OR_RAW(name, (version, at, path, info, flags),          \
-                                            SYS_newfstatat, at, path, info, flags));         \
+#define XSTATAT(name)                                                                            \
+    HOOK(int, name, (int version, int at, const char *path, void *info, int flags)) {            \
+        return STATTED(at, path, flags, NEXT_OR_RAW(name, (version, at, path, info, flags),      \
+                                                    SYS_newfstatat, at, path, info, flags));     \
     }
 EACH_SIZE(STATAT, fstatat)
 EACH_SIZE(XSTATAT, __fxstatat)
 
 HOOK(int, statx, (int at, const char *path, int flags, unsigned mask, void *info)) {
-    return looked(at, path, NEXT_OR_RAW(statx, (at, path, flags, mask, info), SYS_statx, at, path,
-                                        flags, mask, info));
+    return STATTED(at, path, flags, NEXT_OR_RAW(statx, (at, path, flags, mask, info), SYS_statx, at,
+                                                path, flags, mask, info));
 }
 
-#define ACCESS(name)                                                                       \
-    HOOK(int, name, (const char *path, int mode)) {                                        \
-        return looked(CWD, path, NEXT_OR_RAW(name, (path, mode), SYS_access, path, mode)); \
+static long asked(int folder, const char *path, int mode, long result) {
+    note_access(folder, path, mode, result);
+    return result;
+}
+
+#define ACCESS(name)                                                                          \
+    HOOK(int, name, (const char *path, int mode)) {                                           \
+        return asked(CWD, path, mode,                                                         \
+                     RETRIED(CWD, path, -1, NEXT_OR_RAW(name, (path, mode), SYS_access, path, mode))); \
     }
 ACCESS(access) ACCESS(eaccess) ACCESS(euidaccess)
 
 HOOK(int, faccessat, (int at, const char *path, int mode, int flags)) {
-    return looked(at, path, NEXT(faccessat)(at, path, mode, flags));
+    return asked(at, path, mode, RETRIED(at, path, -1, NEXT(faccessat)(at, path, mode, flags)));
+}
+
+// Noted first, since a relative path starts from the old folder.
+HOOK(int, chdir, (const char *path)) {
+    if (RAW(SYS_access, path, F_OK) != -EFAULT) {
+        show_host_file(CWD, path);
+        note_path(ENTERED, CWD, path);
+    }
+    return NEXT(chdir)(path);
 }
 
 static long followed(int folder, const char *path, const char *target, size_t room, long size) {
@@ -147,87 +201,67 @@ HOOK(char *, canonicalize_file_name, (const char *path)) {
 }
 
 // Listings are noted first, so that an entry added meanwhile counts as later.
+static void listing(int folder, const char *path) {
+    show_host_folder(folder, path);
+    note_path(LISTED, folder, path);
+}
+
 HOOK(DIR *, opendir, (const char *path)) {
-    note_path(LISTED, CWD, path);
+    listing(CWD, path);
     return NEXT(opendir)(path);
 }
 
 HOOK(DIR *, fdopendir, (int fd)) {
-    if (fd >= 0) note_path(LISTED, fd, "");
+    if (fd >= 0) listing(fd, "");
     return NEXT(fdopendir)(fd);
 }
 
 #define SCANDIR(name)                                                               \
     HOOK(int, name, (const char *path, void *found, void *filter, void *compare)) { \
-        note_path(LISTED, CWD, path);                                               \
+        listing(CWD, path);                                                         \
         return NEXT(name)(path, found, filter, compare);                            \
     }
 EACH_SIZE(SCANDIR, scandir)
-
-static long made(enum event event, int folder, const char *path, long result) {
-    if (result >= 0) note_path(event, folder, path);
-    return result;
-}
-
-#define MAKER(name, event, folder, path, parameters, arguments) \
-    HOOK(int, name, parameters) { return made(event, folder, path, NEXT(name) arguments); }
-
-typedef const char *text;
-MAKER(creat, WROTE, CWD, path, (text path, int mode), (path, mode))
-MAKER(creat64, WROTE, CWD, path, (text path, int mode), (path, mode))
-MAKER(mkdir, WROTE, CWD, path, (text path, int mode), (path, mode))
-MAKER(mkdirat, WROTE, at, path, (int at, text path, int mode), (at, path, mode))
-MAKER(mkstemp, WROTE, CWD, path, (char *path), (path))
-MAKER(mkstemp64, WROTE, CWD, path, (char *path), (path))
-MAKER(mkostemp, WROTE, CWD, path, (char *path, int flags), (path, flags))
-MAKER(mkostemp64, WROTE, CWD, path, (char *path, int flags), (path, flags))
-MAKER(mkstemps, WROTE, CWD, path, (char *path, int suffix), (path, suffix))
-MAKER(mkstemps64, WROTE, CWD, path, (char *path, int suffix), (path, suffix))
-MAKER(rename, MOVED, CWD, to, (text from, text to), (from, to))
-MAKER(renameat, MOVED, at, to, (int old, text from, int at, text to), (old, from, at, to))
-MAKER(renameat2, MOVED, at, to, (int old, text from, int at, text to, unsigned flags),
-      (old, from, at, to, flags))
-
-// A new link is not new content: what is read through it is an input like any other.
-MAKER(link, LINKED, CWD, to, (text from, text to), (from, to))
-MAKER(linkat, LINKED, at, to, (int old, text from, int at, text to, int flags),
-      (old, from, at, to, flags))
-MAKER(symlink, LINKED, CWD, to, (text from, text to), (from, to))
-MAKER(symlinkat, LINKED, at, to, (text from, int at, text to), (from, at, to))
 
 // Rust and libuv make some calls this way.
 EXPORT long hook_syscall(long number, long a, long b, long c, long d, long e, long f)
     __asm__("syscall");
 long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     enum { OPENAT2 = 437, FACCESSAT2 = 439 };  // newer than some headers
-    long result = with_errno(raw6(number, a, b, c, d, e, f));
+#define CALL with_errno(raw6(number, a, b, c, d, e, f))
+    typedef const char *text;
+    long result;
     switch (number) {
     case SYS_open:
-        note_open(CWD, (text)a, b, result);
-        break;
+        return OPENED(CWD, (text)a, b, CALL);
     case SYS_openat:
-        note_open(a, (text)b, c, result);
-        break;
+        return OPENED(a, (text)b, c, CALL);
     case OPENAT2:
-        if (result >= 0 || errno == ENOENT) note_open(a, (text)b, *(uint64_t *)c, result);
-        break;
-    case SYS_stat: case SYS_lstat: case SYS_access:
-        if (result >= 0 || errno == ENOENT) looked(CWD, (text)a, result);
-        break;
-    case SYS_newfstatat: case SYS_statx: case SYS_faccessat: case FACCESSAT2:
-        if (result >= 0 || errno == ENOENT) looked(a, (text)b, result);
-        break;
+        if ((result = CALL) >= 0 || errno == ENOENT) note_open(a, (text)b, *(uint64_t *)c, 1, result);
+        return result;
+    case SYS_stat: case SYS_lstat:
+        return STATTED(CWD, (text)a, FLAGS_OF(number), CALL);
+    case SYS_newfstatat: case SYS_statx:
+        return STATTED(a, (text)b, number == SYS_statx ? c : d, CALL);
+    case SYS_access:
+        return asked(CWD, (text)a, b, RETRIED(CWD, (text)a, -1, CALL));
+    case SYS_faccessat: case FACCESSAT2:
+        return asked(a, (text)b, c, RETRIED(a, (text)b, -1, CALL));
     case SYS_readlink:
-        return followed(CWD, (text)a, (text)b, c, result);
+        return followed(CWD, (text)a, (text)b, c, CALL);
     case SYS_readlinkat:
-        return followed(a, (text)b, (text)c, d, result);
+        return followed(a, (text)b, (text)c, d, CALL);
     case SYS_getdents: case SYS_getdents64:
-        if (result > 0) note_path(LISTED, a, "");
-        break;
+        if ((result = CALL) > 0) note_path(LISTED, a, "");
+        return result;
     case SYS_rename:
-        return made(MOVED, CWD, (text)b, result);
+        keep_copy(CWD, (text)b);
+        return renamed(CWD, (text)a, CWD, (text)b, CALL);
     case SYS_renameat: case SYS_renameat2:
-        return made(MOVED, c, (text)d, result);
+        keep_copy(c, (text)d);
+        return renamed(a, (text)b, c, (text)d, CALL);
+    case SYS_sched_getaffinity:
+        note_name(FACT, "cores");
     }
-    return result;
+    return CALL;
 }

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { UNKNOWN, ON, OFF };
 enum { ABSENT, REGULAR, FOLDER, SPECIAL };
@@ -17,7 +18,8 @@ enum { SLOTS = 1 << 15, PROBES = 8, TICK = 10 * 1000 * 1000 };
 struct record {
     uint8_t event, type;
     uint16_t base_size, path_size, target_size;
-    uint64_t inode, size, changed;
+    uint64_t inode, size, changed, device;
+    uint32_t mode, flags;
     uint64_t pid, time;
 };
 
@@ -26,7 +28,7 @@ extern struct next __start_hooks[] __attribute__((visibility("hidden")));
 extern struct next __stop_hooks[] __attribute__((visibility("hidden")));
 
 static int state;
-static char log_path[512], lost_path[512];
+static char folder_name[512], log_path[512], lost_path[512];
 static uint64_t seen[SLOTS];
 
 const char *find_variable(const char *name) {
@@ -43,11 +45,16 @@ int recording(void) {
     size_t size = folder ? strlen(folder) : 0;
     now = size && size < sizeof log_path - sizeof "/lost" ? ON : OFF;
     if (now == ON) {
+        memcpy(folder_name, folder, size + 1);
         memcpy(mempcpy(log_path, folder, size), "/log", sizeof "/log");
         memcpy(mempcpy(lost_path, folder, size), "/lost", sizeof "/lost");
     }
     __atomic_store_n(&state, now, __ATOMIC_RELEASE);
     return now == ON;
+}
+
+const char *log_folder(void) {
+    return folder_name;
 }
 
 static uint64_t nanoseconds(struct timespec time) {
@@ -104,26 +111,31 @@ static void append(struct record *record, const char *base, const char *path, co
     }
     if (fd < 0 || RAW(SYS_writev, fd, parts, 4) != size) report_loss();
     if (fd >= 0) RAW(SYS_close, fd);
-    // What a listing means depends on who made it, so each is logged.
-    if (record->event != LISTED) __atomic_store_n(slot, hash, __ATOMIC_RELAXED);
+    // What these mean depends on who made them and when, so each is logged.
+    if (record->event != LISTED && record->event != REMOVED) __atomic_store_n(slot, hash, __ATOMIC_RELAXED);
+}
+
+// The length of the path, without a NUL. Not positive for a deleted folder, or no folder at all.
+long folder_path(int folder, char *path, size_t room) {
+    char link[32] = "/proc/self/fd/", *end = link + strlen(link);
+    long size;
+    if (folder == AT_FDCWD) {
+        size = RAW(SYS_getcwd, path, room) - 1;
+    } else {
+        for (int rest = folder; rest > 9; rest /= 10) end++;
+        for (int rest = folder; *end != '/'; rest /= 10) *end-- = '0' + rest % 10;
+        size = RAW(SYS_readlink, link, path, room);
+    }
+    return size > 0 && path[0] == '/' ? size : 0;
 }
 
 // Kept apart, so that absolute paths need little stack.
 __attribute__((noinline)) static void append_relative(struct record *record, int folder,
                                                       const char *path, const char *target) {
-    char base[PATH_MAX], link[32] = "/proc/self/fd/";
-    long size;
-    if (folder == AT_FDCWD) {
-        size = RAW(SYS_getcwd, base, sizeof base) - 1;
-    } else {
-        char *end = link + strlen(link);
-        for (int rest = folder; rest > 9; rest /= 10) end++;
-        for (int rest = folder; *end != '/'; rest /= 10) *end-- = '0' + rest % 10;
-        size = RAW(SYS_readlink, link, base, sizeof base);
-    }
-    if (size <= 0 || base[0] != '/') return;  // a deleted folder, or no folder at all
-    record->base_size = size;
-    append(record, base, path, target);
+    char base[PATH_MAX];
+    record->base_size = folder_path(folder, base, sizeof base);
+    record->flags |= folder == AT_FDCWD ? 0 : FROM_FD;
+    if (record->base_size) append(record, base, path, target);
 }
 
 static void stamp(struct record *record, int folder, const char *path) {
@@ -131,6 +143,8 @@ static void stamp(struct record *record, int folder, const char *path) {
     if (RAW(SYS_newfstatat, folder, path, &info, *path ? 0 : AT_EMPTY_PATH)) return;
     record->type = S_ISREG(info.st_mode) ? REGULAR : S_ISDIR(info.st_mode) ? FOLDER : SPECIAL;
     record->inode = info.st_ino;
+    record->device = info.st_dev;
+    if (record->event != ASKED) record->mode = info.st_mode;
     record->size = info.st_size;
     record->changed = nanoseconds(info.st_ctim);
 }
@@ -139,12 +153,12 @@ static int is_of_the_host(const char *path) {
     return !strncmp(path, "/proc/", 6) || !strncmp(path, "/sys/", 5) || !strcmp(path, log_path);
 }
 
-static void note(enum event event, int folder, const char *path, int fd, const char *target,
-                 size_t target_size) {
+static void note(struct record record, int folder, const char *path, int fd, const char *target) {
     if (!recording() || !path || is_of_the_host(path)) return;
+    enum event event = record.event;
     size_t size = strnlen(path, PATH_MAX);
     if (size == PATH_MAX || (!size && event != LISTED)) return;
-    struct record record = {.event = event, .path_size = size, .target_size = target_size};
+    record.path_size = size;
     if (event != MISSED) stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
     // A second write within one tick of the clock may leave ctime as it is. Let the tick pass
     // before the program reads, so that every later write shows.
@@ -159,8 +173,24 @@ static void note(enum event event, int folder, const char *path, int fd, const c
         append_relative(&record, folder, path, target);
 }
 
+void note_flagged(enum event event, int folder, const char *path, int flags) {
+    note((struct record){.event = event, .flags = flags}, folder, path, -1, "");
+}
+
 void note_path(enum event event, int folder, const char *path) {
-    note(event, folder, path, -1, "", 0);
+    note_flagged(event, folder, path, 0);
+}
+
+void note_access(int folder, const char *path, int mode, long result) {
+    note_look(folder, path, result);
+    if (!mode || (result < 0 && errno != EACCES && errno != EROFS)) return;
+    struct record record = {.event = ASKED, .mode = mode, .flags = result < 0 ? DENIED : 0};
+    note(record, folder, path, -1, "");
+}
+
+void note_argument(const char *text) {
+    struct record record = {.event = ARGUMENT, .path_size = strnlen(text, PATH_MAX)};
+    append_relative(&record, AT_FDCWD, text, "");
 }
 
 // What the program did not find is not looked for again: it may have appeared since.
@@ -170,19 +200,27 @@ void note_look(int folder, const char *path, long result) {
 }
 
 void note_link(enum event event, int folder, const char *path, const char *target, size_t size) {
-    if (size < PATH_MAX) note(event, folder, path, -1, target, size);
+    if (size < PATH_MAX)
+        note((struct record){.event = event, .target_size = size}, folder, path, -1, target);
 }
 
-void note_open(int folder, const char *path, int flags, long result) {
-    if (!recording() || !was_readable(result)) return;
-    int mode = flags & O_ACCMODE, fresh = flags & O_TRUNC || (flags & O_CREAT && flags & O_EXCL);
-    if ((flags & O_TMPFILE) == O_TMPFILE) return;
+void note_open(int folder, const char *path, int flags, int existed, long result) {
+    if (!recording() || !was_readable(result) || (flags & O_TMPFILE) == O_TMPFILE) return;
+    int mode = flags & O_ACCMODE, exclusive = flags & O_CREAT && flags & O_EXCL;
     if (result < 0) {
-        if (mode != O_WRONLY && !(flags & O_CREAT)) note_look(folder, path, result);
+        if (errno == EACCES)
+            note_access(folder, path, mode == O_RDONLY ? R_OK : W_OK, result);
+        else if (errno == EEXIST || !(flags & O_CREAT))
+            note_look(folder, path, result);
         return;
     }
-    enum event event = mode == O_WRONLY || fresh ? WROTE : mode == O_RDWR ? UPDATED : READ;
-    note(event, folder, path, result, "", 0);
+    struct record record = {.event = mode == O_WRONLY ? APPENDED : mode == O_RDWR ? UPDATED : READ};
+    if (exclusive || flags & O_TRUNC) record.event = WROTE;
+    if (!existed && record.event == READ) record.event = UPDATED;
+    record.flags = !existed ? CREATED : flags & O_CREAT ? CREATES : 0;
+    // Makers of temporary files add O_NOFOLLOW. They only try another name if this one is taken.
+    if (exclusive && !(flags & O_NOFOLLOW)) record.flags |= EXCLUSIVE;
+    note(record, folder, path, result, "");
 }
 
 void note_name(enum event event, const char *name) {
@@ -200,5 +238,6 @@ __attribute__((constructor)) static void start(void) {
         note_path(RAN, AT_FDCWD, (const char *)getauxval(AT_EXECFN));
         note_libraries();
     }
+    hide_added_variables();
     errno = saved;
 }

@@ -1,4 +1,4 @@
-// Hooks for programs, libraries, environment variables and connections.
+// Hooks for libraries, environment variables, the number of cores and connections.
 #include "trace.h"
 
 #include <link.h>
@@ -7,46 +7,9 @@
 #include <sys/auxv.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 typedef const char *text;
-
-static void note_program(text name) {
-    if (name && strchr(name, '/'))
-        note_path(RAN, AT_FDCWD, name);
-    else
-        note_name(PROGRAM, name);
-}
-
-// A program that starts notes itself too. These add static ones, and those that are not found.
-HOOK(int, execve, (text path, void *argv, void *env)) {
-    note_path(RAN, AT_FDCWD, path);
-    return NEXT(execve)(path, argv, env);
-}
-
-HOOK(int, execv, (text path, void *argv)) {
-    note_path(RAN, AT_FDCWD, path);
-    return NEXT(execv)(path, argv);
-}
-
-HOOK(int, execvp, (text name, void *argv)) {
-    note_program(name);
-    return NEXT(execvp)(name, argv);
-}
-
-HOOK(int, execvpe, (text name, void *argv, void *env)) {
-    note_program(name);
-    return NEXT(execvpe)(name, argv, env);
-}
-
-HOOK(int, posix_spawn, (void *pid, text path, void *actions, void *how, void *argv, void *env)) {
-    note_path(RAN, AT_FDCWD, path);
-    return NEXT(posix_spawn)(pid, path, actions, how, argv, env);
-}
-
-HOOK(int, posix_spawnp, (void *pid, text name, void *actions, void *how, void *argv, void *env)) {
-    note_program(name);
-    return NEXT(posix_spawnp)(pid, name, actions, how, argv, env);
-}
 
 // The dynamic linker opens files without passing any hook, so ask it what it has loaded.
 static int note_library(struct dl_phdr_info *library, size_t size, void *is_first) {
@@ -114,6 +77,36 @@ HOOK(char *, getenv, (text name)) {
 
 HOOK(char *, secure_getenv, (text name)) {
     return getauxval(AT_SECURE) ? NULL : hook_getenv(name);
+}
+
+// Libraries size their thread pools by these.
+static long counted_cores(long result) {
+    note_name(FACT, "cores");
+    return result;
+}
+
+EXPORT int hook_sched_getaffinity(int pid, size_t size, void *set) __asm__("sched_getaffinity");
+int hook_sched_getaffinity(int pid, size_t size, void *set) {
+    long filled = with_errno(RAW(SYS_sched_getaffinity, pid, size, set));
+    if (filled >= 0) memset((char *)set + filled, 0, size - filled);
+    return counted_cores(filled < 0 ? -1 : 0);
+}
+
+HOOK(int, pthread_getaffinity_np, (unsigned long thread, size_t size, void *set)) {
+    return counted_cores(NEXT(pthread_getaffinity_np)(thread, size, set));
+}
+
+HOOK(int, get_nprocs, (void)) {
+    return counted_cores(NEXT(get_nprocs)());
+}
+
+// By its internal name, since an allocator may call this while dlsym allocates.
+extern long __sysconf(int name);
+
+EXPORT long hook_sysconf(int name) __asm__("sysconf");
+long hook_sysconf(int name) {
+    long result = __sysconf(name);
+    return name == _SC_NPROCESSORS_ONLN || name == _SC_NPROCESSORS_CONF ? counted_cores(result) : result;
 }
 
 // Logged as "u" and the path. An abstract socket has none.

@@ -14,14 +14,19 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-// ray_ckpt/process/events.py reads these.
+// ray_ckpt/inputs/events.py reads these.
 enum event {
     BEGAN = 'B',     // a program started
     READ = 'R',
     UPDATED = 'U',   // opened for reading and writing, with its content kept
-    WROTE = 'W',
+    APPENDED = 'J',  // opened only for writing, with its content kept
+    WROTE = 'W',     // created, or emptied
     MOVED = 'M',     // the new name of a file or of a whole folder
-    LINKED = 'H',    // a new hard or symbolic link
+    LINKED = 'H',    // a new symbolic link
+    MADE = 'V',      // a folder that mkdir made, or found
+    REMOVED = 'D',
+    ENTERED = 'C',   // the new working folder
+    ASKED = 'a',     // whether it may be read, written or executed
     LOOKED = 'S',
     MISSED = 'T',
     LISTED = 'L',
@@ -32,18 +37,47 @@ enum event {
     PROGRAM = 'Q',   // a name to be found on PATH
     LIBRARY = 'O',   // a name to be found by the dynamic linker
     VARIABLE = 'E',
+    ARGUMENT = 'G',  // of a program that is started, with the working folder
+    FACT = 'f',      // about the machine, by name
     CONNECTED = 'N',
     LISTENED = 'A',
 };
 
+enum flag {
+    FROM_FD = 1,    // the path is relative to a descriptor, not to the working folder
+    CREATED = 2,    // there was no such file before
+    EXCLUSIVE = 4,  // the call would have failed if there had been one
+    DENIED = 8,
+    CREATES = 16,   // the file was there, and the program would have made it otherwise
+};
+
 int recording(void);
+const char *log_folder(void);
+long folder_path(int folder, char *path, size_t room);
 const char *find_variable(const char *name);
 void note_name(enum event event, const char *name);
 void note_path(enum event event, int folder, const char *path);
+void note_flagged(enum event event, int folder, const char *path, int flags);
+void note_access(int folder, const char *path, int mode, long result);
+void note_argument(const char *text);
 void note_look(int folder, const char *path, long result);
 void note_link(enum event event, int folder, const char *path, const char *target, size_t size);
-void note_open(int folder, const char *path, int flags, long result);
+void note_open(int folder, const char *path, int flags, int existed, long result);
 void note_libraries(void);
+
+// changes.c
+long renamed(int old, const char *from, int folder, const char *to, long result);
+
+// copies.c
+int before_open(int folder, const char *path, int flags);
+void keep_copy(int folder, const char *path);
+
+// temporary.c
+int show_host_file(int folder, const char *path);
+void show_host_folder(int folder, const char *path);
+
+// children.c
+void hide_added_variables(void);
 
 static inline long raw6(long number, long a, long b, long c, long d, long e, long f) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;

@@ -1,4 +1,4 @@
-/* From a file's mapping into a slot. This copy is what limits a load from RAM. */
+/* Copies from a file's mapping into a pinned slot: the bottleneck of a load from RAM. */
 #include "transfer.h"
 
 #include <immintrin.h>
@@ -8,8 +8,8 @@
 #define READ_AHEAD 4096 /* the processor's own prefetch stops at every 4 KiB */
 #define WRITE_AHEAD 1024
 
-/* Asks for the slot's lines ahead too, or each store would wait for its own. Stores that bypass
- * the cache are slower with many threads: the data then crosses RAM three times. */
+/* Prefetches the destination too, or each store would wait for its cache line. Non-temporal
+ * stores are slower with many threads: the data then crosses RAM three times. */
 __attribute__((target("avx512f,prfchw"))) static void copy_lines(char *to, const char *from,
                                                                  size_t size) {
   for (size_t at = 0; at < size; at += LINE) {

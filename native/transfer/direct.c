@@ -1,4 +1,4 @@
-/* Reading from a disk past the page cache. */
+/* Direct I/O (O_DIRECT) from local disks. */
 #include "transfer.h"
 
 #include <fcntl.h>
@@ -30,7 +30,7 @@ static bool mostly_cached(int fd, size_t size) {
   return cached > SAMPLES / 2;
 }
 
-/* A second descriptor that reads past the page cache, where that is faster; otherwise -1. */
+/* A second descriptor with O_DIRECT, where that is faster; otherwise -1. */
 EXPORT int rc_open_direct(int fd, size_t size) {
   char path[32];
   if (!on_local_disk(fd) || mostly_cached(fd, size)) return -1;

@@ -1,17 +1,17 @@
 /* From files to the GPU, through one ring of slots that all workers fill together.
  *
- * Each copy costs the link a few idle microseconds, so slots must be large. The ring must stay in
- * the processor's cache, so they must be few: fewer than the workers that it takes to fill them. */
+ * Each copy leaves the PCIe link idle for a few microseconds, so slots are large. The ring must
+ * fit in the CPU cache, so there are fewer slots than workers, and several workers fill each. */
 #include "transfer.h"
 
 #include <sched.h>
 
-/* A stretch of a file and the runs that it goes to. It lives in the call that waits for it. */
+/* A file range and the GPU address ranges (runs) to copy it to. On rc_ring_load's stack. */
 struct job {
   struct job *next;
   int fd;
   const char *mapped;
-  uint64_t offset, at; /* of what has no slot yet: in the file, and in `run` */
+  uint64_t offset, at; /* the next byte without a slot: in the file, and in `run` */
   const struct run *run, *end;
   unsigned open_slots;
   int outcome, error;
@@ -24,7 +24,7 @@ struct slot {
   struct job *job;
   uint64_t offset, address;
   size_t size, claimed, filled;
-  bool writable; /* its last copy has left it */
+  bool writable; /* its previous copy to the GPU has finished */
 };
 
 struct ring {
@@ -59,7 +59,9 @@ EXPORT int rc_ring_open(struct ring **out, char *memory, size_t size, unsigned c
   return OK;
 }
 
-/* With the lock held: give the oldest slot the next stretch of the first job. */
+EXPORT void *rc_ring_stream(struct ring *ring) { return ring->pinned.stream; }
+
+/* With the lock held: give the oldest slot the next range of the first job. */
 static struct slot *assign(struct ring *ring) {
   struct slot *slot = ring->sent;
   struct job *job = ring->jobs;
@@ -82,8 +84,8 @@ static char *memory_of(struct ring *ring, struct slot *slot) {
   return ring->pinned.memory + (slot - ring->slots) * ring->pinned.size;
 }
 
-/* The worker with a slot's first part asks the driver, and the others watch it. They spin, since
- * waking a core takes about as long as the wait. */
+/* The worker with a slot's first part waits for its CUDA event. The others spin on `writable`,
+ * since waking a core takes about as long as the wait. */
 static int fill(struct ring *ring, struct slot *slot, size_t at, size_t size) {
   if (at == 0) {
     int outcome = wait_for_copy(ring, slot);
@@ -133,8 +135,8 @@ EXPORT void rc_ring_work(struct ring *ring) {
   }
 }
 
-/* From the file or its mapping, at `offset` and on, to the runs. The last copies are still under
- * way on return. */
+/* Copy from `offset` in the file, or its mapping, to the runs. The last copies may still be in
+ * flight on return. */
 EXPORT int rc_ring_load(struct ring *ring, int fd, const char *mapped, uint64_t offset,
                         const struct run *runs, size_t count) {
   struct job job = {.fd = fd, .mapped = mapped, .offset = offset, .run = runs, .end = runs + count};

@@ -1,4 +1,4 @@
-/* From the GPU to files. A lane is one thread's own slots: while the copy engine fills one, the
+/* From the GPU to files. A lane is one thread's own slots: while the GPU's DMA fills one, the
  * thread writes another. Threads that wrote to one file would wait for its lock. */
 #include "transfer.h"
 
@@ -16,10 +16,11 @@ EXPORT void rc_lane_close(struct slots *lane) {
   free(lane);
 }
 
-EXPORT int rc_lane_save(struct slots *lane, int fd, const struct run *runs, size_t count) {
+EXPORT int rc_lane_save(struct slots *lane, int fd, uint64_t offset, const struct run *runs,
+                        size_t count) {
   const struct run *run = runs, *end = runs + count;
   size_t sizes[MAX_SLOTS];
-  for (uint64_t asked = 0, written = 0, at = 0, offset = 0; run < end || written < asked;) {
+  for (uint64_t asked = 0, written = 0, at = 0; run < end || written < asked;) {
     bool ask = run < end && asked - written < lane->count;
     unsigned slot = (ask ? asked++ : written++) % lane->count;
     char *data = lane->memory + slot * lane->size;

@@ -1,5 +1,5 @@
-/* What the two directions of the transfer engine share. Calls last for many slots, so the threads
- * do not meet at Python's lock. */
+/* What the two directions of the transfer engine share. One call moves many slots, so the
+ * threads do not contend for Python's GIL. */
 #ifndef RC_TRANSFER_H
 #define RC_TRANSFER_H
 
@@ -40,7 +40,7 @@ struct slots {
   void *stream, *done[MAX_SLOTS];
 };
 
-/* Positive results are the driver's, from the call that this names. */
+/* A positive result is a CUresult, and this names the driver call that returned it. */
 extern __thread const char *failed_call;
 
 #define TRY(name, ...)                              \

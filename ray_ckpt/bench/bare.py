@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_ckpt.engine.tree import Tree
+    from ray_ckpt.lifecycle.tree import Tree
 
 _models: list[Any] = []
 
@@ -17,22 +17,23 @@ _models: list[Any] = []
 def started(
     model: str, size: int, libraries: Sequence[str], env: Mapping[str, str] = {}
 ) -> Iterator["Tree"]:
-    from ray_ckpt.engine.tree import Tree
+    from ray_ckpt.lifecycle.tree import Tree
     from ray_ckpt.snapshot.launch import Launch
 
-    argv = [sys.executable, "-c", "import signal; signal.pause()"]
+    argv = [sys.executable, "-P", "-c", "import signal; signal.pause()"]
     launch = Launch(argv=argv, env={**os.environ, **env}, cwd=os.getcwd(), sys_path=sys.path)
     with closing(Tree(launch, isolated=False, private_network=False, listener=None)) as tree:
         tree.spawn(libraries, {})
-        tree.main.call(f"{__name__}:_make", model, size, timeout=600)
+        tree.main.call(_make, model, size, timeout=600)
         yield tree
 
 
 def call(tree: "Tree", method: str) -> Any:
-    return tree.main.call(f"{__name__}:_call", method)
+    return tree.main.call(_call, method)
 
 
 def _make(model: str, size: int) -> None:
+    sys.path.insert(0, os.getcwd())  # the agent may answer before Python itself would add it
     _models.append(pkgutil.resolve_name(model)(size))
 
 

@@ -4,10 +4,10 @@ import ctypes as C
 import subprocess
 import time
 
-from ray_ckpt import helper
 from ray_ckpt.errors import Unsupported
 from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.driver import U64
+from ray_ckpt.rpc import helper_process
 
 _SIZE = 256 << 20
 _SECONDS = 0.15
@@ -15,7 +15,9 @@ _SECONDS = 0.15
 
 def rates() -> tuple[float, float]:
     """Bytes a second to the GPU and from it, measured in a process that then ends."""
-    done = subprocess.run(helper.command(__name__), capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        helper_process.command(__name__), capture_output=True, text=True, timeout=120
+    )
     if done.returncode:
         raise Unsupported(f"Cannot measure the GPU's link: {done.stderr.strip()[-300:]}")
     up, down = map(float, done.stdout.split())

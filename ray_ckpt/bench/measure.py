@@ -14,9 +14,12 @@ from ray_ckpt import __version__
 from ray_ckpt.bench import link
 from ray_ckpt.bench.trial import Setup, Trial
 from ray_ckpt.errors import CheckpointError, NoRoom, RestoreFailed
-from ray_ckpt.gpu import host, limits
+from ray_ckpt.gpu import devices
+from ray_ckpt.node import limits
+from ray_ckpt.node.disk import free_space
+from ray_ckpt.node.memory import ram_headroom
+from ray_ckpt.sizes import show_size
 from ray_ckpt.store.repository import Repository
-from ray_ckpt.store.room import free_space, ram_headroom, show_size
 
 Results = dict[str, Any]
 LOADING = ("gpu.ring", "gpu.fill", "gpu.check")  # from a CUDA context to checked memory
@@ -25,12 +28,12 @@ _PROCESS = 6 << 30  # a process with torch, its image, and the copy that checks 
 
 def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) -> Results:
     """Seconds and bytes. The slow ways are timed once. Stores go below `setup.store`."""
-    gpu = Gpu() if host.facts(os.environ) else None
+    gpu = Gpu() if devices.facts(os.environ) else None
     results: Results = {"host": describe_host(), "weights": setup.size, "runs": runs}
     if gpu:
         results["pinned_copy_rate"] = link.rates()[0]
     say("Starting cold")
-    with closing(Trial(setup, "off")) as cold:
+    with closing(Trial(replace(setup, method="plain"), "off")) as cold:
         results["cold"] = {"seconds": cold.seconds, **_steady_state(cold, gpu)}
     results["restored"] = _snapshot(setup, runs, gpu, say)
     if stock:
@@ -49,7 +52,7 @@ def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) ->
 
 def describe_host() -> dict[str, str | int]:
     about = {"ray-ckpt": __version__, "kernel": os.uname().release}
-    return {**about, "cores": limits.cores(), **host.facts(os.environ)}
+    return {**about, "cores": limits.cores(), **devices.facts(os.environ)}
 
 
 def default_folder(size: int) -> str:
@@ -62,7 +65,7 @@ class Gpu:
     """Memory in use on the visible GPUs, beyond what was in use when this was made."""
 
     def __init__(self) -> None:
-        self._host = host.Host(os.environ)
+        self._host = devices.Devices(os.environ)
         self._idle = sum(self._host.free())
 
     def used(self) -> int:
@@ -103,10 +106,12 @@ def _snapshot(setup: Setup, runs: int, gpu: Gpu | None, say: Callable[[str], Non
     }
     if gpu:
         results["gpu_memory_after_shutdown"] = gpu.used()
-    if stored := sum(blob.size for blob in manifest.blobs if blob.kind == "device"):
+    device = [blob for blob in manifest.blobs if blob.kind == "device"]
+    if unpacked := sum(len(blob.stored_sizes()) * blob.chunk_size for blob in device):
         loading = (sum(trial.phases[name] for name in LOADING) for trial in trials)
-        results["transfer_rate"] = stored / statistics.median(loading)
-        results["capture_rate"] = stored / captured.phases["gpu.save"]
+        results["transfer_rate"] = unpacked / statistics.median(loading)
+        results["capture_rate"] = unpacked / (captured.phases["gpu.save"] + captured.phases["hash"])
+        results["stored_share"] = sum(blob.size for blob in device) / unpacked
     elif staged := manifest.facts.get("gpu_driver_bytes"):
         results["capture_rate"] = int(staged) / captured.phases["gpu.checkpoint"]
     return results

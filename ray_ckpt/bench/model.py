@@ -19,7 +19,9 @@ class Weights:
         torch.manual_seed(int.from_bytes(os.urandom(7)))  # no fresh start gives the same result
         self._input = torch.randn(8, _ROWS, **self._like)
         count = max(round(size / (_ROWS * _COLUMNS * self._input.element_size())), 1)
-        self._weights = [torch.randn(_ROWS, _COLUMNS, **self._like) for _ in range(count)]
+        self._weights = [
+            torch.empty(_ROWS, _COLUMNS, **self._like).normal_(0, 0.02) for _ in range(count)
+        ]
         self._output = self._forward()
         if self._gpu:
             torch.cuda.synchronize()

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from ray_ckpt import CheckpointError, Engine
+from ray_ckpt.node.memory import resident
 
 
 def main() -> None:
@@ -27,32 +28,23 @@ def main() -> None:
 
 
 def _start(model: str, size: int, store: str, mode: Any, method: str) -> Engine:
-    if method != "stock":
-        return Engine.start(model, args=(size,), store=store, mode=mode)
-    # The baseline is no option of the public interface.
-    from ray_ckpt.engine import api, hosted, lifecycle
-    from ray_ckpt.settings import Options
+    if method != "ray-ckpt":
+        from ray_ckpt.bench import baseline
 
-    loop = api._Loop()
-    workload = hosted.ClassWorkload(model, (size,), {}, loop.loop)
+        baseline.stock()
     # Without the allocator library, the driver's abstract socket needs a network of its own.
-    options = Options(store=store, mode=mode, network="private", stock=True)
-    return Engine(workload, lifecycle.start(workload, options), loop)
+    network: Any = "private" if method == "stock" else "host"
+    return Engine.start(model, args=(size,), store=store, mode=mode, network=network)
 
 
 def _obey(engine: Engine, order: str) -> Any:
     if order == "resident":
-        return sum(map(_resident, [os.getpid(), *engine._replica.tree.host_pids()]))
+        return sum(map(resident, [os.getpid(), *engine._replica.tree.host_pids()]))
     if order in ("suspend", "resume"):
         began = time.monotonic()
         getattr(engine, order)()
         return time.monotonic() - began
     return engine.call(order)
-
-
-def _resident(pid: int) -> int:
-    with open(f"/proc/{pid}/status") as status:
-        return sum(int(line.split()[1]) << 10 for line in status if line.startswith("RssAnon:"))
 
 
 if __name__ == "__main__":

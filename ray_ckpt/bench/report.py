@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from ray_ckpt.store.room import show_size
+from ray_ckpt.sizes import show_size
 
 _COLUMNS = {"cold": "cold start", "stock": "stock driver + CRIU", "restored": "ray-ckpt"}
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -15,6 +15,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tier": ("read from", str),
     "transfer_rate": ("transfer to the GPU, checked", lambda rate: f"{rate / 1e9:.1f} GB/s"),
     "capture_rate": ("transfer from the GPU", lambda rate: f"{rate / 1e9:.1f} GB/s"),
+    "stored_share": ("stored size of GPU memory", "{:.1%}".format),
     "extra_host_memory": ("peak RAM beyond files and process", show_size),
     "gpu_memory": ("GPU memory in use", show_size),
     "inference_seconds": ("one inference", lambda seconds: f"{seconds * 1000:.2f} ms"),

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from ray_ckpt.errors import CheckpointError
-from ray_ckpt.store.room import ram_headroom
+from ray_ckpt.node.memory import ram_headroom
 
 _ORIGINS = {"off": "cold", "auto": "captured", "require": "restored"}
 
@@ -22,7 +22,9 @@ class Setup(msgspec.Struct, frozen=True):
     model: str  # "module:Class", with the methods of bench.model.Weights
     size: int
     store: str
-    method: str = "ray-ckpt"  # or "stock"
+    method: str = (
+        "ray-ckpt"  # or "stock"; or "plain" for a cold start without our allocator library
+    )
 
 
 class Trial:

@@ -37,10 +37,10 @@ def bench(
     """Time a cold start and restores of a model with random weights, on the GPU if there is one."""
     from ray_ckpt.bench import measure, report
     from ray_ckpt.bench.trial import Setup
-    from ray_ckpt.gpu import host
+    from ray_ckpt.gpu import devices
 
     if gb is None:
-        gb = 12 if host.facts(os.environ) else 0.5
+        gb = 12 if devices.facts(os.environ) else 0.5
     if not 0 < gb < 1e4:
         raise ConfigError(f"--gb is {gb:g}. Give the size of the weights, such as 12.")
     if model == _MODEL and not importlib.util.find_spec("torch"):

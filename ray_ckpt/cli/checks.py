@@ -5,24 +5,29 @@ import platform
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, suppress
+from importlib import metadata
 from typing import Literal
 
 import msgspec
 
-from ray_ckpt import Engine, settings
-from ray_ckpt.errors import CheckpointError, Unsupported
-from ray_ckpt.gpu.host import Host
-from ray_ckpt.process import criu
-from ray_ckpt.process.sandbox import Sandbox
-from ray_ckpt.store import layout, private, room
-from ray_ckpt.store.repository import Repository
+import ray_ckpt
+from ray_ckpt import settings
+from ray_ckpt.cli.store_trial import StoreTrial
+from ray_ckpt.criu import command as criu
+from ray_ckpt.errors import CheckpointError, StoreError, Unsupported
+from ray_ckpt.gpu.devices import Devices
+from ray_ckpt.node import disk, private
+from ray_ckpt.node.programs import find_program
+from ray_ckpt.sandbox.client import Sandbox
+from ray_ckpt.settings import Options
+from ray_ckpt.sizes import show_size
 
 _OLDEST_KERNEL, _OLDEST_DRIVER = (5, 11), 570
-_NO_SUCH_KEY = "0" * 32
+_PACKAGES = ("ray", "torch", "sglang", "vllm", "fsspec", "s3fs", "gcsfs")
 
 
-class Finding(msgspec.Struct):
+class CheckResult(msgspec.Struct):
     check: str
     state: Literal["ok", "warning", "failed", "skipped"]
     detail: str
@@ -33,13 +38,15 @@ class Skipped(CheckpointError):
 
 
 class Limited(CheckpointError):
-    """Snapshots work, with a limit."""
+    """Reported as a warning: snapshots work, with a limitation."""
 
 
-def run_checks(repository: Repository) -> Iterator[Finding]:
+def run_checks(options: Options) -> Iterator[CheckResult]:
     passed: set[str] = set()
+    trial = StoreTrial(options)
     basics = ["kernel", "CRIU", "privileges"]
     checks: list[tuple[str, Callable[[], str], list[str]]] = [
+        ("versions", _versions, []),
         ("kernel", _kernel, []),
         ("CRIU", _criu, []),
         ("privileges", _privileges, []),
@@ -47,23 +54,34 @@ def run_checks(repository: Repository) -> Iterator[Finding]:
         ("driver", _driver, []),
         ("GPU", _gpu, ["driver"]),
         ("cache", _cache, []),
-        ("store", lambda: _store(repository), []),
-        ("snapshot", lambda: _round_trip("Probe"), basics),
-        ("GPU snapshot", lambda: _round_trip("GpuProbe"), ["snapshot", "GPU"]),
-        ("across GPUs", _across_gpus, ["GPU snapshot"]),
+        ("store", lambda: _store(trial), []),
+        ("snapshot", lambda: trial.round_trip("Probe"), [*basics, "cache"]),
+        ("GPU snapshot", lambda: trial.round_trip("GpuProbe"), ["snapshot", "GPU"]),
+        ("across GPUs", lambda: _across_gpus(trial), ["GPU snapshot"]),
     ]
     for name, check, needs in checks:
         try:
             if unmet := [need for need in needs if need not in passed]:
                 raise Skipped(f"needs: {', '.join(unmet)}")
-            yield Finding(name, "ok", check())
+            yield CheckResult(name, "ok", check())
             passed.add(name)
         except Skipped as why:
-            yield Finding(name, "skipped", str(why))
+            yield CheckResult(name, "skipped", str(why))
         except Limited as why:
-            yield Finding(name, "warning", str(why))
+            yield CheckResult(name, "warning", str(why))
         except Exception as error:
-            yield Finding(name, "failed", str(error))
+            yield CheckResult(name, "failed", str(error))
+
+
+def _versions() -> str:
+    found = [f"ray-ckpt {ray_ckpt.__version__}", f"Python {platform.python_version()}"]
+    found.append(" ".join(platform.libc_ver()))
+    with suppress(OSError):
+        found.append(platform.freedesktop_os_release()["PRETTY_NAME"])
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{package} {metadata.version(package)}")
+    return ", ".join(found)
 
 
 def _kernel() -> str:
@@ -95,12 +113,12 @@ def _private_network() -> str:
     with closing(Sandbox(isolated=True, private_network=True)) as sandbox:
         if problem := sandbox.network_problem():
             raise Limited(f'SGLang and network="private" cannot reach the outside: {problem}')
-    return "has a way out through pasta"
+    return f"outbound connections go through {find_program('pasta')}"
 
 
 def _driver() -> str:
     try:
-        version = Host(os.environ).version
+        version = Devices(os.environ).version
     except Unsupported:
         raise Skipped("no NVIDIA driver; CPU replicas need none") from None
     if int(version.partition(".")[0]) < _OLDEST_DRIVER:
@@ -109,11 +127,11 @@ def _driver() -> str:
 
 
 def _gpu() -> str:
-    host = Host(os.environ)
+    host = Devices(os.environ)
     if not host.visible:
         raise Limited("none is visible. Check CUDA_VISIBLE_DEVICES and the container's devices.")
     gpus = zip(host.visible, host.free(), strict=True)
-    return "; ".join(f"{gpu.model}, {room.show_size(free)} free" for gpu, free in gpus)
+    return "; ".join(f"{gpu.model}, {show_size(free)} free" for gpu, free in gpus)
 
 
 def _cache() -> str:
@@ -122,61 +140,28 @@ def _cache() -> str:
     with private.translated(f"the cache {folder} (RAY_CKPT_CACHE_DIR)"):
         private.make_folder(folder)
         tempfile.TemporaryFile(dir=folder).close()
-    return f"{folder}, {room.show_size(room.free_space(folder))} free"
+    return f"{folder}, {show_size(disk.free_space(folder))} free"
 
 
-def _store(repository: Repository) -> str:
-    for snapshot in repository.candidates(_NO_SUCH_KEY):
-        snapshot.close()
-    try:
-        files, trial = repository.catalog.files, f"{layout.LOGS}/doctor-{os.urandom(6).hex()}"
-        files.put(trial, b"")
-        files.delete(trial)
-    except CheckpointError as error:
-        raise Limited(f"snapshots can be read but not written: {error}") from None
+def _store(trial: StoreTrial) -> str:
+    repository, mode = trial.repository, trial.options.effective_mode
+    location, is_empty = repository.location, trial.is_empty()
+    found = f"{location} is new or empty" if is_empty else str(location)
+    trial.require_sealing_key()
+    if is_empty and mode in ("restore", "require"):
+        raise StoreError(f'{found}, and the mode "{mode}" captures nothing. Check its name.')
+    if problem := trial.write_problem():
+        if is_empty:
+            raise StoreError(f"{found}, and cannot be written: {problem}")
+        raise Limited(f"snapshots can be read but not written: {problem}")
     if repository.exposed:
-        raise Limited(f"{repository.location} is not sealed. Set RAY_CKPT_KEY to seal it.")
-    return str(repository.location)
+        raise Limited(f"{found}. It is not sealed: set RAY_CKPT_KEY to seal it.")
+    return found
 
 
-def _across_gpus() -> str:
-    gpus = Host(os.environ).visible
-    twins = [gpu.uuid for gpu in gpus if gpu.model == gpus[0].model]
-    if len(twins) < 2:
+def _across_gpus(trial: StoreTrial) -> str:
+    gpus = Devices(os.environ).visible
+    same_model = [gpu.uuid for gpu in gpus if gpu.model == gpus[0].model]
+    if len(same_model) < 2:
         raise Skipped("needs two visible GPUs of one model")
-    return _round_trip("GpuProbe", *({"CUDA_VISIBLE_DEVICES": uuid} for uuid in twins[:2]))
-
-
-def _round_trip(
-    probe: str, capture_env: dict[str, str] | None = None, restore_env: dict[str, str] | None = None
-) -> str:
-    """A real capture and restore, since `criu check` passes on versions that do not work."""
-    target = f"ray_ckpt.cli.probe:{probe}"
-    parent = settings.cache_dir() if os.access(settings.cache_dir(), os.W_OK) else None
-    with (
-        tempfile.TemporaryDirectory(prefix="doctor-", dir=parent) as folder,
-        _environment({"RAY_CKPT_CACHE_DIR": f"{folder}/cache"}),
-    ):
-        store = f"{folder}/store"
-        with _environment(capture_env), Engine.start(target, store=store, mode="auto") as first:
-            if first.info.origin != "captured":
-                raise CheckpointError(first.info.reason)
-            token = first.call("canary")
-        with _environment(restore_env), Engine.start(target, store=store, mode="require") as second:
-            if second.call("canary") != token:
-                raise CheckpointError("the restored process lost its state. Please report this.")
-            return f"captured, and restored in {second.info.timings['total']:.2f} s"
-
-
-@contextmanager
-def _environment(changes: dict[str, str] | None) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes or {}}
-    os.environ.update(changes or {})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+    return trial.round_trip("GpuProbe", *({"CUDA_VISIBLE_DEVICES": it} for it in same_model[:2]))

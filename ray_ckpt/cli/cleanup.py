@@ -1,6 +1,7 @@
 """ray-ckpt rm, gc, pin and unpin."""
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -9,15 +10,14 @@ import typer
 from ray_ckpt.cli import store_options as common
 from ray_ckpt.cli.store_options import AsJson, Key, StorageOptions, Store
 from ray_ckpt.errors import ConfigError, NoSnapshot
+from ray_ckpt.sizes import parse_size, show_size
 from ray_ckpt.store import layout
-from ray_ckpt.store.limits import parse_size
-from ray_ckpt.store.room import show_size
 
 if TYPE_CHECKING:
-    from ray_ckpt.store.collect import Verdict
+    from ray_ckpt.store.garbage import Report
     from ray_ckpt.store.repository import Repository
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List what would be removed, and stop.")]
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -30,7 +30,7 @@ def rm(
     as_json: AsJson = False,
 ) -> None:
     """Delete a key's snapshots, or one of them, from the store and this node's cache."""
-    from ray_ckpt.store.collect import Verdict
+    from ray_ckpt.store import garbage
     from ray_ckpt.store.inventory import select
 
     with common.opened(store, storage_options) as repository:
@@ -38,21 +38,21 @@ def rm(
         if not force and (pinned := [item.folder for item in items if item.pinned]):
             message = f"{pinned[0]} is pinned, so nothing was deleted. Unpin it, or add --force."
             raise common.fail(common.PINNED, message)
-        verdicts = [Verdict(item, "delete", "requested") for item in items]
-        if not dry_run:
-            for item in items:
-                repository.catalog.remove(item.folder)
-            _forget(repository, verdicts)
-    _report(verdicts, dry_run, as_json)
+        removals = [garbage.Removal(item, "delete", "requested") for item in items]
+        report = garbage.carry_out(repository.catalog, removals, garbage.Policy(), dry_run=dry_run)
+        _finish(repository, report, dry_run, as_json)
 
 
 def gc(
-    older_than: Annotated[str | None, typer.Option(help="Remove what is older, as in 30d.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(help="Remove what was not used for so long, as in 30d.")
+    ] = None,
     keep: Annotated[
-        int | None, typer.Option(min=0, help="Keep this many of each NAME, newest first.")
+        int | None,
+        typer.Option(min=0, help="Keep this many of each application and name, by last use."),
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(help="Remove the oldest until the store fits, as in 500GB.")
+        str | None, typer.Option(help="Remove the least recently used until it fits, as in 500GB.")
     ] = None,
     grace: Annotated[
         str, typer.Option(help="How long running restores may still need a removed snapshot.")
@@ -65,11 +65,11 @@ def gc(
     storage_options: StorageOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Remove old snapshots and unfinished uploads. Without a limit, every whole snapshot stays."""
-    from ray_ckpt.store import collect
-    from ray_ckpt.store.inventory import survey
+    """Remove unused chunks and unfinished uploads, and the snapshots past the limits given."""
+    from ray_ckpt.store import garbage
+    from ray_ckpt.store.inventory import chunk_sizes, list_items
 
-    policy = collect.Policy(
+    policy = garbage.Policy(
         older_than=None if older_than is None else _duration("--older-than", older_than),
         keep=keep,
         max_size=None if max_size is None else _size("--max-size", max_size),
@@ -78,19 +78,18 @@ def gc(
     )
     with common.opened(store, storage_options) as repository:
         catalog = repository.catalog
-        verdicts = collect.plan(survey(catalog), policy, in_place=repository.location.is_local)
-        if not dry_run:
-            verdicts = collect.carry_out(catalog, verdicts)
-            _forget(repository, verdicts)
-    _report(verdicts, dry_run, as_json)
-    if not as_json and any(verdict.action == "retire" for verdict in verdicts):
+        items, sizes = list_items(catalog), partial(chunk_sizes, catalog)
+        removals = garbage.plan(items, policy, sizes, in_place=repository.location.is_local)
+        report = garbage.carry_out(catalog, removals, policy, dry_run=dry_run)
+        _finish(repository, report, dry_run, as_json)
+    if not as_json and any(removal.action == "retire" for removal in report.removals):
         print(f"Retired snapshots are out of use. A gc that runs {grace} later frees their space.")
 
 
 def pin(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
-    """Keep snapshots from gc and rm, for a rollback."""
+    """Protect snapshots from gc and rm, for example for a rollback."""
     from ray_ckpt.store.inventory import select
 
     with common.opened(store, storage_options) as repository:
@@ -105,7 +104,7 @@ def pin(
 def unpin(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
-    """Let gc and rm have snapshots again."""
+    """Allow gc and rm to delete pinned snapshots again."""
     from ray_ckpt.store.inventory import select
 
     with common.opened(store, storage_options) as repository:
@@ -116,7 +115,7 @@ def unpin(
 
 
 def _size(name: str, text: str) -> int:
-    """A forgotten unit would empty the store."""
+    """Requires a unit: `--max-size 500` would mean bytes and empty the store."""
     if (size := parse_size(name, text)) and text.strip()[-1].isdigit():
         raise ConfigError(f"{name} is {text!r}, which has no unit. Give a size such as 500GB.")
     return size
@@ -130,29 +129,30 @@ def _duration(name: str, text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def _forget(repository: "Repository", verdicts: list["Verdict"]) -> None:
-    for verdict in verdicts:
-        repository.forget(verdict.item.key, verdict.item.id)
-
-
-def _report(verdicts: list["Verdict"], dry_run: bool, as_json: bool) -> None:
-    freed = sum(verdict.item.size for verdict in verdicts if verdict.action == "delete")
+def _finish(repository: "Repository", report: "Report", dry_run: bool, as_json: bool) -> None:
+    removals = report.removals
+    for removal in [] if dry_run else removals:
+        repository.forget(removal.item.key, removal.item.id)
+    if report.problem:
+        common.warn(f"No shared chunk was deleted, since {report.problem}.")
     if as_json:
         removed = [
-            msgspec.to_builtins(v.item) | {"action": v.action, "reason": v.reason} for v in verdicts
+            msgspec.to_builtins(v.item) | {"action": v.action, "reason": v.reason} for v in removals
         ]
-        common.print_json({"dry_run": dry_run, "freed": freed, "removed": removed})
-    elif not verdicts:
-        print("Nothing to remove.")
-    else:
+        return common.print_json({"dry_run": dry_run, "freed": report.freed, "removed": removed})
+    if not removals and not report.freed:
+        return print("Nothing to remove.")
+    if removals:
         common.print_table(
             ("KEY", "ID", "NAME", "SIZE", "ACTION", "REASON"),
             [
                 (v.item.key, v.item.id, v.item.name, show_size(v.item.size), v.action, v.reason)
-                for v in verdicts
+                for v in removals
             ],
         )
-        print(f"{'Would free' if dry_run else 'Freed'} {show_size(freed)}.")
+    print(f"{'Would free' if dry_run else 'Freed'} {show_size(report.freed)}.")
+    if report.in_use:
+        print(f"Replicas still use {report.in_use} of them. A gc after they end frees the rest.")
 
 
 def _confirm(verb: str, folders: list[str], as_json: bool) -> None:

@@ -1,10 +1,26 @@
 """The ray-ckpt command. Each module that it names adds its own subcommands."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from ray_ckpt.cli import apps, bench, cleanup, doctor, prefetch, simulate, snapshots, suspend
+import ray_ckpt
+from ray_ckpt.cli import (
+    apps,
+    bench,
+    cache,
+    cleanup,
+    doctor,
+    gateway,
+    launch,
+    prefetch,
+    setup,
+    simulate,
+    snapshots,
+    status,
+    suspend,
+)
 from ray_ckpt.errors import CheckpointError, ConfigError
 
 app = typer.Typer(
@@ -15,16 +31,31 @@ app = typer.Typer(
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ray-ckpt {ray_ckpt.__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _group() -> None:
-    """Keeps subcommands as subcommands, however few there are."""
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
+setup.register(app)
 doctor.register(app)
+launch.register(app)
+gateway.register(app)
 apps.register(app)
+status.register(app)
 snapshots.register(app)
 cleanup.register(app)
 prefetch.register(app)
+cache.register(app)
 suspend.register(app)
 bench.register(app)
 simulate.register(app)

@@ -2,23 +2,27 @@
 
 import ctypes as C
 import os
+import tempfile
 
 from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.driver import U64
 
 
 class Probe:
-    def __init__(self) -> None:
-        self.token = int.from_bytes(os.urandom(4))
+    def __init__(self, folder: str) -> None:
+        # Large enough to be read from the snapshot in place, as mapped weights are.
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            file.write(os.urandom(2 << 20))
+            file.flush()
+            self.held = os.open(file.name, os.O_RDONLY)
 
     def canary(self) -> int:
-        return self.token
+        return int.from_bytes(os.pread(self.held, 4, 1 << 20))
 
 
-class GpuProbe:
-    """Keeps its token on the GPU alone."""
-
-    def __init__(self) -> None:
+class GpuProbe(Probe):
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
         driver.uuids()
         self.context, self.address = driver.Context(0), U64()
         self.context.use()

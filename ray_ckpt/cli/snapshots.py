@@ -9,11 +9,13 @@ import typer
 from ray_ckpt.cli import store_options as common
 from ray_ckpt.cli.store_options import AsJson, Key, StorageOptions, Store
 from ray_ckpt.errors import Damaged, Unsupported
-from ray_ckpt.store.room import show_size
+from ray_ckpt.sizes import show_size
 
 if TYPE_CHECKING:
     from ray_ckpt.store.catalog import Catalog
     from ray_ckpt.store.inventory import Item
+
+_COLUMNS = ("KEY", "ID", "NAME", "CREATED", "SIZE", "STATE", "APP", "USED", "OWN", "SHARED")
 
 
 def ls(
@@ -23,30 +25,32 @@ def ls(
     as_json: AsJson = False,
 ) -> None:
     """List the snapshots in a store, newest first."""
-    from ray_ckpt.store.inventory import survey
+    from ray_ckpt.store.inventory import list_items, shared_sizes
 
     with common.opened(store, storage_options) as repository:
-        items = [item for item in survey(repository.catalog) if name in (None, item.name)]
+        sizes = shared_sizes(repository.catalog, every := list_items(repository.catalog))
+    items = [pair for pair in zip(every, sizes, strict=True) if name in (None, pair[0].name)]
     if as_json:
-        common.print_json(items)
+        common.print_json([msgspec.to_builtins(i) | s for i, s in items])
     elif not items:
         location = repository.location
         absent = location.is_local and not os.path.isdir(location.url)
         print(f"No snapshots in {location}{', which does not exist' if absent else ''}.")
     else:
-        common.print_table(
-            ("KEY", "ID", "NAME", "CREATED", "SIZE", "STATE"),
-            [
-                (i.key, i.id, i.name, common.show_time(i.created), show_size(i.size), _state(i))
-                for i in items
-            ],
-        )
+        common.print_table(_COLUMNS, (_row(item, **size) for item, size in items))
+
+
+def _row(item: "Item", own: int, shared: int) -> tuple[str, ...]:
+    made = item.key, item.id, item.name, common.show_time(item.created), show_size(item.size)
+    use = item.application or "-", common.show_time(item.last_used)
+    return *made, _state(item), *use, show_size(own), show_size(shared)
 
 
 def inspect(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
     """Show what a snapshot was made from and what it holds."""
+    from ray_ckpt.cli import recorded
     from ray_ckpt.store.inventory import select
 
     with common.opened(store, storage_options) as repository:
@@ -58,7 +62,9 @@ def inspect(
         rows = [
             ("snapshot", item.folder),
             ("name", item.name),
+            ("application", item.application or "-"),
             ("created", common.show_time(item.created)),
+            ("last used", common.show_time(item.last_used)),
             ("state", _state(item) + (f": {item.problem}" if item.problem else "")),
             ("size", show_size(item.size)),
         ]
@@ -68,8 +74,12 @@ def inspect(
         rows += [(name, str(value)) for name, value in details["facts"].items()]
         if details["identity"]:
             rows += [("identity", ""), *((f"  {k}", v) for k, v in details["identity"].items())]
+        if details["inputs"]:
+            rows += recorded.rows(details["inputs"])
+        elif details["identity"]:
+            rows.append(("not shown", "its inputs, since another release recorded them"))
         if details["hidden"]:
-            rows.append(("not shown", f"its identity and facts, since {details['hidden']}"))
+            rows.append(("not shown", f"its identity, facts and inputs, since {details['hidden']}"))
         print(end="\n" if index else "")
         common.print_table((), rows)
 
@@ -78,8 +88,8 @@ def verify(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
     """Read every byte of a snapshot in the store, and check it. Exits with 4 if it is damaged."""
-    from ray_ckpt.store import checking
     from ray_ckpt.store.inventory import select
+    from ray_ckpt.store.verify import find_problems
 
     results: list[dict[str, Any]] = []
     with common.opened(store, storage_options) as repository:
@@ -87,7 +97,7 @@ def verify(
         published = [item for item in items if item.state not in ("unfinished", "retired")]
         for item in published or items:
             try:
-                problems = checking.verify(repository, item.folder)
+                problems = find_problems(repository, item.folder)
                 result = "damaged" if problems else "ok"
             except Unsupported as error:
                 problems, result = [str(error)], "refused"
@@ -108,13 +118,16 @@ def _state(item: "Item") -> str:
 
 
 def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
+    from ray_ckpt.cli import recorded
     from ray_ckpt.snapshot import manifest_file
     from ray_ckpt.store.catalog import open_record
 
     try:
         manifest = manifest_file.decode(data := catalog.read(item.folder))
     except (FileNotFoundError, Damaged, Unsupported):
-        return {"format": None, "identity": {}, "facts": {}, "blobs": [], "hidden": None}
+        return {"identity": {}, "facts": {}, "blobs": []} | dict.fromkeys(
+            ("format", "inputs", "hidden")
+        )
     hidden = None
     if item.sealed:
         try:
@@ -126,6 +139,7 @@ def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
         "identity": manifest.identity,
         "facts": manifest.facts,
         "blobs": [{"name": b.name, "kind": b.kind, "size": b.size} for b in manifest.blobs],
+        "inputs": None if hidden else recorded.describe(manifest),
         "hidden": hidden,
     }
 

@@ -1,4 +1,4 @@
-"""What the commands that work on a store have in common."""
+"""Options and output helpers shared by the commands that use a store."""
 
 import json
 import sys
@@ -48,8 +48,12 @@ def opened(store: str | None, storage_options: str | None) -> Iterator["Reposito
         raise fail(NOT_FOUND, str(error)) from None
 
 
-def fail(status: int, message: str) -> typer.Exit:
+def warn(message: str) -> None:
     print(f"ray-ckpt: {printable(message)}", file=sys.stderr)
+
+
+def fail(status: int, message: str) -> typer.Exit:
+    warn(message)
     return typer.Exit(status)
 
 
@@ -66,7 +70,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def printable(text: str) -> str:
-    """A manifest's text must not be able to steer the terminal."""
+    """Escape control characters, so that a manifest cannot send terminal escape sequences."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -1,1 +1,1 @@
-"""The CUDA driver, device memory and the transfer engine."""
+"""Saves and restores GPU state. Modules here run in the owner, or serve the subfolders too."""

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ray_ckpt.errors import CheckpointError, NoRoom, Unsupported
+from ray_ckpt.gpu import structures
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
 RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
 
 _PINNED = _ON_DEVICE = _POSIX_FD = 1
 _READ_WRITE = 3
+_VIRTUAL_RDMA = 110  # CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 
 U64 = C.c_uint64  # also size_t, device pointers and allocation handles
 
 
 class DriverError(Exception):
-    """A call that the driver refused. It leaves this package as a CheckpointError."""
+    """A call that the driver refused. Callers outside this package see a CheckpointError."""
 
     def __init__(self, name: str, code: int) -> None:
         text = C.c_char_p()
@@ -80,7 +82,7 @@ def bus_id(ordinal: int) -> str:
 
 
 class Context:
-    """A hold on a GPU's primary context, which is the one that the CUDA runtime uses."""
+    """A reference to a GPU's primary context, which is the one that the CUDA runtime uses."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -108,12 +110,27 @@ def reserve(size: int) -> int:
 
 def create(ordinal: int, address: int, size: int) -> int:
     """Map new physical memory that another process can import, and return its handle."""
-    handle, properties = U64(), (C.c_int * 8)(_PINNED, _POSIX_FD, _ON_DEVICE, ordinal)
-    call("cuMemCreate", C.byref(handle), U64(size), properties, U64(0))
+    handle, location = U64(), structures.MemLocation(_ON_DEVICE, ordinal)
+    properties = structures.MemAllocationProp(_PINNED, _POSIX_FD, location)
+    properties.allocFlags.gpuDirectRDMACapable = _allows_rdma(ordinal)
+    call("cuMemCreate", C.byref(handle), U64(size), C.byref(properties), U64(0))
     call("cuMemMap", U64(address), U64(size), U64(0), handle, U64(0))
-    access = (C.c_int * 3)(_ON_DEVICE, ordinal, _READ_WRITE)
-    call("cuMemSetAccess", U64(address), U64(size), access, U64(1))
+    access = structures.MemAccessDesc(location, _READ_WRITE)
+    call("cuMemSetAccess", U64(address), U64(size), C.byref(access), U64(1))
     return handle.value
+
+
+@functools.cache
+def _allows_rdma(ordinal: int) -> int:
+    allowed = C.c_int()
+    call("cuDeviceGetAttribute", C.byref(allowed), _VIRTUAL_RDMA, ordinal)
+    return allowed.value
+
+
+def destroy(handle: int, address: int, size: int) -> None:
+    """Undo `create`. The memory lasts while another process has it."""
+    call("cuMemUnmap", U64(address), U64(size))
+    call("cuMemRelease", U64(handle))
 
 
 def export(handle: int) -> int:
@@ -132,11 +149,11 @@ def imported(fd: int) -> Iterator[int]:
         call("cuMemRelease", handle)
 
 
-def home_of(handle: int) -> int:
+def ordinal_of(handle: int) -> int:
     """The ordinal of the GPU that holds this physical memory."""
-    properties = (C.c_int * 8)()
-    call("cuMemGetAllocationPropertiesFromHandle", properties, U64(handle))
-    return int(properties[3])
+    properties = structures.MemAllocationProp()
+    call("cuMemGetAllocationPropertiesFromHandle", C.byref(properties), U64(handle))
+    return int(properties.location.id)
 
 
 def state(pid: int) -> int:
@@ -148,7 +165,7 @@ def state(pid: int) -> int:
 def lock(pid: int, seconds: float) -> None:
     """Wait for the process's GPU work to end, and block its CUDA calls."""
     milliseconds = min(max(round(seconds * 1000), 1), 2**32 - 1)  # 0 would wait for ever
-    call("cuCheckpointProcessLock", pid, (U64 * 8)(milliseconds))
+    call("cuCheckpointProcessLock", pid, C.byref(structures.CheckpointLockArgs(milliseconds)))
 
 
 def checkpoint(pid: int) -> None:
@@ -158,9 +175,9 @@ def checkpoint(pid: int) -> None:
 def restore(pid: int, pairs: Sequence[Sequence[str]] = ()) -> None:
     """`pairs` holds the old and the new UUID of every GPU, or nothing."""
     raw = bytes.fromhex("".join(uuid[4:].replace("-", "") for pair in pairs for uuid in pair))
-    table = C.create_string_buffer(raw)
-    arguments = (U64 * 8)(C.addressof(table), len(pairs)) if pairs else None
-    call("cuCheckpointProcessRestore", pid, arguments)
+    table = (structures.CheckpointGpuPair * len(pairs)).from_buffer_copy(raw)
+    arguments = structures.CheckpointRestoreArgs(table, len(pairs))
+    call("cuCheckpointProcessRestore", pid, C.byref(arguments) if pairs else None)
 
 
 def unlock(pid: int) -> None:

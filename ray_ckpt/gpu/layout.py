@@ -1,8 +1,9 @@
 """Where a region's chunks lie in device memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 
-CHUNK = 2 << 20
+from ray_ckpt.snapshot.chunks import CHUNK
 
 Run = tuple[int, int]  # address and size
 
@@ -23,18 +24,27 @@ def runs(allocations: Iterable[Sequence[int]], stored: bytes, wanted: int = 1) -
 
 def cut(stretches: Iterable[Run], size: int) -> Iterator[list[Run]]:
     """The same bytes in groups of `size`; the last may be smaller."""
+    return cut_by(stretches, repeat(size))
+
+
+def cut_by(stretches: Iterable[Run], sizes: Iterable[int]) -> Iterator[list[Run]]:
     group: list[Run] = []
-    room = size
+    sizes, space = iter(sizes), 0
     for address, left in stretches:
         while left:
-            taken = min(left, room)
+            space = space or next(sizes)
+            taken = min(left, space)
             group.append((address, taken))
-            address, left, room = address + taken, left - taken, room - taken
-            if not room:
+            address, left, space = address + taken, left - taken, space - taken
+            if not space:
                 yield group
-                group, room = [], size
+                group = []
     if group:
         yield group
+
+
+def size_of(stretches: Iterable[Run]) -> int:
+    return sum(size for _, size in stretches)
 
 
 def joined(stretches: Iterable[Run]) -> list[Run]:

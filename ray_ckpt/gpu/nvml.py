@@ -1,6 +1,7 @@
 """What NVML says of this host's GPUs. It needs no CUDA context.
 
-Every restore asks, so these few calls go through ctypes and spare it the import of pynvml.
+Every restore asks, so these few calls go through ctypes to save the import of pynvml.
+Code off the restore path uses pynvml.
 """
 
 import ctypes as C
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 import msgspec
 
 from ray_ckpt.errors import Unsupported
+from ray_ckpt.gpu.structures import NvmlMemory
 
 _NAME = "libnvidia-ml.so.1"
 
@@ -48,23 +50,9 @@ class Nvml:
         return found
 
     def free(self, uuid: str) -> int:
-        return self._memory(uuid)[1]
-
-    def used(self, uuid: str) -> int:
-        return self._memory(uuid)[2]
-
-    def used_by(self, uuid: str, pid: int) -> int:
-        """0 where NVML does not say, as in a container with its own PIDs."""
-        count, rows = C.c_uint(512), (C.c_int64 * 3 * 512)()  # PID, bytes or -1, MIG instance
-        listing = self._library.nvmlDeviceGetComputeRunningProcesses_v3
-        if listing(self._handle(uuid), C.byref(count), rows):
-            return 0
-        return sum(max(row[1], 0) for row in rows[: count.value] if row[0] & 0xFFFFFFFF == pid)
-
-    def _memory(self, uuid: str) -> list[int]:
-        memory = (C.c_uint64 * 3)()  # total, free, used
-        self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), memory)
-        return list(memory)
+        memory = NvmlMemory()
+        self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), C.byref(memory))
+        return int(memory.free)
 
     def _handle(self, uuid: str) -> C.c_void_p:
         handle = C.c_void_p()

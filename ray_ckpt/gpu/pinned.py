@@ -1,15 +1,15 @@
-"""Pinned memory near a GPU, and the threads that work on it."""
+"""Pinned memory near a GPU."""
 
 import ctypes as C
 import mmap
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
-from ray_ckpt.gpu import driver, limits
+from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.driver import U64
-from ray_ckpt.gpu.layout import CHUNK
+from ray_ckpt.node import limits
+from ray_ckpt.snapshot.chunks import CHUNK
 
 _PORTABLE = 1
 
@@ -29,7 +29,8 @@ class Pinned:
         self._memory = mmap.mmap(-1, self._size + CHUNK, flags=mmap.MAP_PRIVATE)
         address = C.addressof(C.c_char.from_buffer(self._memory))
         self.address = address + -address % CHUNK
-        self._faulting = self.spawn(self._fault)  # the first touch decides the NUMA node
+        self._faulting = threading.Thread(target=self._fault, daemon=True)
+        self._faulting.start()
 
     def pin(self) -> None:
         """With the context current."""
@@ -37,16 +38,11 @@ class Pinned:
         driver.call("cuMemHostRegister_v2", U64(self.address), U64(self._size), _PORTABLE)
         self._pinned = True
 
-    def spawn(self, work: Callable[..., None], *args: object) -> threading.Thread:
-        def near() -> None:
-            if self._cpus:
-                with suppress(OSError):
-                    os.sched_setaffinity(0, self._cpus)
-            work(*args)
-
-        thread = threading.Thread(target=near, daemon=True)
-        thread.start()
-        return thread
+    def run_nearby(self) -> None:
+        """Move the calling thread to the GPU's NUMA node."""
+        if self._cpus:
+            with suppress(OSError):
+                os.sched_setaffinity(0, self._cpus)
 
     def close(self) -> None:
         """Once nothing uses it, with the context current."""
@@ -56,6 +52,7 @@ class Pinned:
         self._memory.close()
 
     def _fault(self) -> None:
+        self.run_nearby()  # the first touch decides the NUMA node
         with suppress(OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         C.memset(self.address, 1, self._size)

@@ -4,12 +4,15 @@ import ctypes as C
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
-from ray_ckpt.gpu.capture import park
+from ray_ckpt.gpu import ready_loader
+from ray_ckpt.gpu.capture import checkpoint, save
+from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.gpu.unchanged import SnapshotChunks
+from ray_ckpt.rpc.peer import Peer
 from ray_ckpt.snapshot.blobs import OpenBlobs
-from ray_ckpt.snapshot.peer import Peer
 from ray_ckpt.timing import Phases
 
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432
@@ -34,15 +37,43 @@ class RamFiles:
 
 
 class Suspended:
+    """Takes the processes off the GPU, if their memory fits in `headroom` bytes of RAM."""
+
     def __init__(
-        self, peers: Sequence[Peer], env: Mapping[str, str], phases: Phases, headroom: int | None
+        self,
+        peers: Sequence[Peer],
+        env: Mapping[str, str],
+        phases: Phases,
+        headroom: int | None = None,
+        keep_context: bool = False,
+        snapshot: SnapshotChunks | None = None,
     ) -> None:
-        self._peers, self._env = peers, env
+        self._peers, self._env, self.keep_context = peers, env, keep_context
         self._sink = RamFiles()
         with closing(self._sink), ExitStack() as undo:
             self._files = undo.enter_context(closing(OpenBlobs(self._sink)))
-            self._device, self._blobs = park(peers, self._files, env, phases, headroom=headroom)
+            self._device, self._blobs = save(
+                peers,
+                self._files,
+                env,
+                phases,
+                headroom=headroom,
+                keep_context=keep_context,
+                snapshot=snapshot,
+            )
             undo.pop_all()
+        self._ready_loader = ExitStack()
+        if keep_context and self._device:
+            with suppress(OSError):  # then the resume starts one
+                self._ready_loader.enter_context(ready_loader.kept(env))
+
+    def release_context(self, phases: Phases) -> None:
+        """Go on from a suspension that kept the contexts to one that leaves nothing on the GPU."""
+        if self._device and self.keep_context:
+            with phases("gpu.checkpoint"):
+                checkpoint(self._peers, self._device.processes, Devices(self._env))
+        self.keep_context = False
+        self._ready_loader.close()
 
     def resume(self, phases: Phases) -> None:
         """After NoRoom nothing is lost, and it can be tried again."""
@@ -52,6 +83,7 @@ class Suspended:
             loader.load(self._device, self._blobs, self._files, phases)
             loader.attach(self._peers, phases)
         self._device = None
+        self._ready_loader.close()
         # Giving gigabytes back to the kernel takes a while, and nobody needs to wait for it.
         files, self._files = self._files, OpenBlobs(self._sink)
         threading.Thread(target=files.close, daemon=True).start()
@@ -59,18 +91,8 @@ class Suspended:
     def close(self) -> None:
         """Drop the saved memory, for an engine that ends while suspended."""
         self._device = None
+        self._ready_loader.close()
         self._files.close()
-
-
-def suspend(
-    peers: Sequence[Peer],
-    env: Mapping[str, str],
-    phases: Phases,
-    *,
-    headroom: int | None = None,
-) -> Suspended:
-    """Take the processes off the GPU, if their memory fits in `headroom` bytes of RAM."""
-    return Suspended(peers, env, phases, headroom)
 
 
 def _huge_mount() -> int:

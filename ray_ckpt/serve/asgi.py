@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
-from ray_ckpt.engine.link import Call, CallEnded
 from ray_ckpt.errors import EngineDied
+from ray_ckpt.rpc.link import Call, CallEnded
 
 Routes = list[tuple[str, list[str] | None]]
 
@@ -80,7 +80,7 @@ class Forwarded(Response):
         await self._run(scope, receive, send)
 
 
-class Outline:
+class RouteTable:
     """The paths of the engine's app, from which Serve takes the route in metrics and logs."""
 
     def __init__(self, routes: Routes | None) -> None:

@@ -6,7 +6,6 @@ import abc
 import copyreg
 import functools
 import importlib
-import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, overload
@@ -14,7 +13,9 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.serve.blueprint import Blueprint
 from ray_ckpt.settings import Location, Mode, Network, Options
+from ray_ckpt.workloads.python.inside import main as engine_main
 
 C = TypeVar("C", bound=type)
 
@@ -37,6 +38,7 @@ def checkpointable(
     storage_options: Mapping[str, Any] | None = None,
     version: str | int | None = None,
     depends_on: Location | Iterable[Location] = (),
+    ignore: Location | Iterable[Location] = (),
     network: Network = "host",
     mode: Mode | None = None,
 ) -> Callable[[C], C]: ...
@@ -50,6 +52,7 @@ def checkpointable(
     storage_options: Mapping[str, Any] | None = None,
     version: str | int | None = None,
     depends_on: Location | Iterable[Location] = (),
+    ignore: Location | Iterable[Location] = (),
     network: Network = "host",
     mode: Mode | None = None,
 ) -> Any:
@@ -59,6 +62,7 @@ def checkpointable(
         storage_options=storage_options,
         version=version,
         depends_on=depends_on,
+        ignore=ignore,
         network=network,
         mode=mode,
     )
@@ -74,40 +78,20 @@ def _decorate(options: Options, cls: Any) -> Any:
             f"@checkpointable takes a class, not {cls!r}. Load the model in the class's __init__, "
             "and give options by name: @checkpointable(store=...)."
         )
-    worker = sys.modules.get("ray_ckpt.engine.worker")
-    if worker and worker.running():
+    if engine_main.running():
         return cls  # the engine is importing the user's module
     try:
-        from ray_ckpt.serve import internals
+        from ray_ckpt.serve.internals import ray_classes
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"@checkpointable needs Ray Serve ({error}). Run: pip install 'ray-ckpt[ray]'"
         ) from None
     cls = StandInType.unwrap(cls)
-    bases, marks = internals.marks_of(cls)
+    bases, marks = ray_classes.marks_of(cls)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     return StandInType(
         cls.__name__, (_StandIn, *bases), {**names, **marks, "_blueprint": _Live(cls, options)}
     )
-
-
-class Blueprint(msgspec.Struct, frozen=True, kw_only=True):
-    """The user's class as a replica gets it: bytes, so that it need not import what they name."""
-
-    name: str
-    options: Options
-    data: bytes
-    buffers: list[bytearray]
-    class_ids: dict[str, str]  # see wire.Codec
-    identity: dict[str, str] | str  # or why there is none
-    ingress: bool
-    obstacle: str | None  # why it cannot run in an engine
-
-    def load(self) -> Any:
-        return pickle.loads(self.data, buffers=self.buffers)
-
-    def freeze(self) -> Blueprint:
-        return self
 
 
 class _Live:
@@ -121,10 +105,10 @@ class _Live:
         return self._cls
 
     def freeze(self) -> Blueprint:
-        from ray_ckpt.serve import internals
-        from ray_ckpt.snapshot import identity
+        from ray_ckpt.inputs.key import identity
+        from ray_ckpt.serve.internals import ray_classes
 
-        packed, class_ids = internals.codec().define(self._cls, _reduce_to_wrapped)
+        packed, class_ids = ray_classes.codec().define(self._cls, _reduce_to_wrapped)
         described: dict[str, str] | str
         try:
             if _is_imported(self._cls):  # its file is among the inputs that the engine records
@@ -140,12 +124,12 @@ class _Live:
             buffers=[bytearray(buffer) for buffer in packed.buffers],
             class_ids=class_ids,
             identity=described,
-            ingress=bool(internals.marks_of(self._cls)[0]),
-            obstacle=internals.obstacle_in(self._cls),
+            ingress=bool(ray_classes.marks_of(self._cls)[0]),
+            obstacle=ray_classes.obstacle_in(self._cls),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self.freeze(),)
+        return _on_unpickle, (self.freeze(),)
 
     def __ray_ckpt_identity__(self) -> type:
         return self._cls  # a method may name its own class, which is the stand-in
@@ -233,13 +217,13 @@ def _reduce_to_wrapped(obj: Any) -> Any:
 
 def _is_imported(cls: type) -> bool:
     """Whether the engine can import the class, whose name its stand-in has taken."""
-    from ray_ckpt.serve import internals
+    from ray_ckpt.serve.internals import ray_classes
 
     named: Any = sys.modules.get(cls.__module__)
     for part in cls.__qualname__.split("."):
         named = getattr(named, part, None)
     stands_in = isinstance(named, StandInType) and _live_class(named) is cls
-    return stands_in and not internals.pickled_by_value(cls.__module__)
+    return stands_in and not ray_classes.pickled_by_value(cls.__module__)
 
 
 def _import_wrapped(module: str, name: str) -> Any:
@@ -247,23 +231,23 @@ def _import_wrapped(module: str, name: str) -> Any:
     return StandInType.unwrap(found)
 
 
-def _arrived(blueprint: Blueprint) -> Blueprint:
+def _on_unpickle(blueprint: Blueprint) -> Blueprint:
     """Runs before Serve sets a replica up.
 
     Serve gives user code a thread of its own, in case it blocks. A shell never does, and the way
     to that thread and back would cost as much as the way to the engine.
     """
-    from ray_ckpt.serve import internals
+    from ray_ckpt.serve.internals import ray_worker
 
-    if internals.in_replica():
-        internals.run_on_main_loop(_runs_as_shell)
+    if ray_worker.in_replica():
+        ray_worker.run_on_main_loop(_runs_as_shell)
     return blueprint
 
 
 def _runs_as_shell(cls: Any) -> bool:
-    from ray_ckpt.serve import internals
+    from ray_ckpt.serve.internals import ray_names
 
-    return isinstance(cls, StandInType) and not (blueprint_of(cls).obstacle or internals.missing())
+    return isinstance(cls, StandInType) and not (blueprint_of(cls).obstacle or ray_names.missing())
 
 
 def _same(value: Any) -> Any:

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from ray.serve import grpc_util
 
-from ray_ckpt.engine.link import Call, CallEnded
 from ray_ckpt.errors import EngineDied
+from ray_ckpt.rpc.link import Call, CallEnded
 
 STATE, ITEM, GENERATOR = "state", "item", "generator"
 _InputStream: Any = getattr(grpc_util, "gRPCInputStream", ())  # not in every Ray
@@ -26,13 +26,13 @@ def is_direct(args: tuple[Any, ...]) -> bool:
     )
 
 
-async def forward(
-    open_call: Callable[..., Call], name: str, request: dict[str, Any], args: Any, kwargs: Any
-) -> Any:
+def is_stream(request: object) -> bool:
+    return isinstance(request, _InputStream)
+
+
+async def forward(call: Call, context: Any, request: Any) -> Any:
     """The shell's half."""
-    streamed = isinstance(args[0], _InputStream)
-    call = open_call("grpc", name, request, None if streamed else args[0], kwargs)
-    answers = _answers(call, request["grpc_context"], args[0] if streamed else None)
+    answers = _answers(call, context, request if is_stream(request) else None)
     kind, first = await anext(answers)
     if kind == GENERATOR:
         return _items(answers)

@@ -6,7 +6,6 @@ import asyncio
 import functools
 import inspect
 import logging
-import os
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable
@@ -17,16 +16,20 @@ from ray import serve
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
-from ray_ckpt.engine import lifecycle, mixin
-from ray_ckpt.engine.info import CheckpointInfo
-from ray_ckpt.engine.link import Call, Message
-from ray_ckpt.engine.replica import Replica
-from ray_ckpt.engine.wire import Unopened
-from ray_ckpt.errors import CheckpointError, EngineDied, Unsupported
-from ray_ckpt.serve import asgi, grpc_calls, internals, services, starts, telemetry
-from ray_ckpt.serve.autoscaling.deployed import refuse_bad_policy
-from ray_ckpt.serve.decorator import Blueprint
+from ray_ckpt.errors import EngineDied, Unsupported
+from ray_ckpt.lifecycle import startup
+from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.lifecycle.replica import Replica
+from ray_ckpt.rpc.codec import Unopened
+from ray_ckpt.rpc.link import Args, Call, Message, Method
+from ray_ckpt.serve import asgi, grpc_calls, starts, telemetry
+from ray_ckpt.serve.blueprint import Blueprint
+from ray_ckpt.serve.inside.bridge import Bridge
+from ray_ckpt.serve.inside.runner import ServeRunner
+from ray_ckpt.serve.internals import ray_context, ray_names, ray_worker
+from ray_ckpt.serve.replica import end_actor, is_autoscaled, start_and_report
 from ray_ckpt.serve.workload import ServeWorkload
+from ray_ckpt.workloads.python import mixin
 
 logger = logging.getLogger("ray_ckpt")
 PUBLISHED = "_ray_ckpt_published"  # the method that `ray-ckpt build` calls
@@ -40,10 +43,10 @@ _HOOKS = (
 
 def new_replica(blueprint: Blueprint) -> Any:
     """The object on which Serve goes on to call `__init__`."""
-    if not internals.in_replica():
+    if not ray_worker.in_replica():
         return _undecorated(blueprint, "it does not run in a Ray actor")
     telemetry.log_to_serve()
-    if obstacle := blueprint.obstacle or internals.missing():
+    if obstacle := blueprint.obstacle or ray_names.missing():
         if blueprint.options.effective_mode == "require":
             raise Unsupported(f"Cannot restore {blueprint.name}: {obstacle}.")
         return _undecorated(blueprint, obstacle)
@@ -55,7 +58,9 @@ def new_replica(blueprint: Blueprint) -> Any:
 
 def _undecorated(blueprint: Blueprint, reason: str) -> Any:
     logger.warning("%s runs undecorated, without snapshots: %s.", blueprint.name, reason)
-    mixin.set_info(CheckpointInfo(origin="cold", reason=reason, cause=Unsupported.cause))
+    info = CheckpointInfo(origin="cold", reason=reason, cause=Unsupported.cause)
+    mixin.set_info(info)
+    starts.report_start(info, 0)
     cls = blueprint.load()
     return cls.__new__(cls)
 
@@ -72,13 +77,13 @@ class Shell:
         # What the engine's object has from Serve's own base classes is not to be forwarded.
         own = {name for name in dir(self) if name != "__call__"}
         vars(self).update({name: it for name, it in relay.methods().items() if name not in own})
-        if isinstance(self, internals.asgi_wrapper()):
-            internals.adopt_asgi_app(self, asgi.Outline(relay.workload.surface.routes))
+        if isinstance(self, ray_context.asgi_wrapper()):
+            ray_worker.adopt_asgi_app(self, asgi.RouteTable(relay.workload.surface.routes))
 
 
 @functools.cache
 def _ingress_shell() -> type[Shell]:
-    class IngressShell(Shell, internals.asgi_wrapper()):  # type: ignore[misc]
+    class IngressShell(Shell, ray_context.asgi_wrapper()):  # type: ignore[misc]
         @property
         def docs_path(self) -> str | None:
             return self._relay.workload.surface.docs_path
@@ -98,29 +103,19 @@ class _Relay:
         self._probe: tuple[float, asyncio.Future[Any]] | None = None
 
     async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        began = time.perf_counter()
-        refuse_bad_policy()
         loop, app_name = asyncio.get_running_loop(), serve.get_replica_context().app_name
         self.workload = ServeWorkload(self._blueprint, args, kwargs, loop, app_name)
-        self.workload.handlers = services.handlers()
-        try:
-            self._replica = await asyncio.to_thread(
-                lifecycle.start, self.workload, self._blueprint.options
-            )
-        except CheckpointError as error:
-            telemetry.record_failure(error.cause)
-            raise
+        options = self._blueprint.options
+        self._replica = await start_and_report(lambda: startup.start(self.workload, options))
         assert self.workload.connection is not None
-        self.workload.connection.on_death = self._exit
-        telemetry.record_start(self._replica.info)
-        starts.report_start(self._replica.info, time.perf_counter() - began)
+        self.workload.connection.on_death = end_actor
 
     def methods(self) -> dict[str, Callable[..., Any]]:
         found = self.workload.surface.methods
         methods = {name: self._method(name, wanted) for name, wanted in found.items()}
         if self._blueprint.ingress:
             methods["__call__"] = self._asgi
-        if internals.autoscaling_config():  # without one, older Ray fails on this hook
+        if is_autoscaled():
             methods["record_autoscaling_stats"] = self._autoscaling_stats
         return methods | {"check_health": self._check_health, PUBLISHED: self._published}
 
@@ -131,7 +126,7 @@ class _Relay:
         assert connection is not None
         connection.on_death = None
         try:
-            await self.workload.link.call("finish")
+            await self.workload.link.call(ServeRunner.on_finish)
         except EngineDied:
             pass
         finally:
@@ -143,9 +138,11 @@ class _Relay:
             if len(args) == 1 and isinstance(args[0], Request):
                 return asgi.Forwarded(functools.partial(self._http, name))
             starts.report_request()
-            request = internals.request_state()
+            request = ray_context.request_state()
             if request.get("grpc_context") and grpc_calls.is_direct(args):
-                return await grpc_calls.forward(self._open, name, request, args, kwargs)
+                message = None if grpc_calls.is_stream(args[0]) else args[0]
+                call = self._open(ServeRunner.on_grpc, name, request, message, kwargs)
+                return await grpc_calls.forward(call, request["grpc_context"], args[0])
             return await self._call(name, request, args, kwargs)
 
         async def hook(*args: Any, **kwargs: Any) -> Any:
@@ -159,13 +156,13 @@ class _Relay:
         )
         return stub  # type: ignore[no-any-return]
 
-    def _open(self, target: str, *args: Any) -> Call:
+    def _open(self, method: Method[*Args, Any], *args: *Args) -> Call:
         self.workload.follow_replica()
         link = self.workload.link
-        return link.open(link.request(target, *args))
+        return link.open(link.request(method, *args))
 
     async def _call(self, name: str, request: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        call = self._open("request", name, request, args, kwargs)
+        call = self._open(ServeRunner.on_request, name, request, args, kwargs)
         try:
             message = await call.receive()
         except BaseException:
@@ -183,11 +180,11 @@ class _Relay:
 
     async def _http(self, name: str | None, scope: Scope, receive: Receive, send: Send) -> None:
         starts.report_request()
-        call = self._open("http", name, internals.request_state(), scope)
+        call = self._open(ServeRunner.on_http, name, ray_context.request_state(), scope)
         await asgi.forward(call, scope, receive, send)
 
     async def _hook(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        with self._open("hook", name, args, kwargs) as call:
+        with self._open(ServeRunner.on_hook, name, args, kwargs) as call:
             return (await call.receive()).value()
 
     async def _check_health(self) -> Any:
@@ -196,10 +193,13 @@ class _Relay:
         # As in Serve itself: the process must answer at once, but its loop may be busy for long.
         assert self.workload.connection is not None
         self.workload.follow_replica()
-        await self.workload.connection.links[1].call("ping")
+        await self.workload.connection.links[1].call(Bridge.on_ping)
         if self._probe is None or self._probe[1].done():
-            self._probe = time.monotonic(), asyncio.ensure_future(self.workload.link.call("ping"))
-        elif 0 < internals.stuck_after() < (blocked := time.monotonic() - self._probe[0]):
+            self._probe = (
+                time.monotonic(),
+                asyncio.ensure_future(self.workload.link.call(ServeRunner.on_ping)),
+            )
+        elif 0 < ray_worker.stuck_after() < (blocked := time.monotonic() - self._probe[0]):
             raise EngineDied(f"The event loop of {self.workload.name} is stuck ({blocked:.0f} s).")
         return None
 
@@ -212,13 +212,6 @@ class _Relay:
         assert self._replica is not None
         await asyncio.to_thread(self._replica.wait_published)
         return msgspec.structs.asdict(self._replica.info)
-
-    def _exit(self, reason: str) -> None:
-        # Serve replaces a replica only after three failed health checks, and until then would
-        # send it requests to fail. When the actor dies, routers move on at once.
-        logger.error("%s Ending this replica, so that Serve replaces it.", reason)
-        telemetry.flush_logs()
-        os._exit(1)
 
 
 async def _items(call: Call) -> AsyncGenerator[Any, None]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ray_ckpt.serve import internals
 from ray_ckpt.serve.asgi import Routes
+from ray_ckpt.serve.internals import ray_context, ray_patches
 
 _LOOKED_FOR = ("grpc_context", "rank")
 
@@ -27,9 +27,9 @@ def surface_of(instance: Any) -> Surface:
         found = inspect.getattr_static(instance, name, None)  # a property must not run
         if callable(found) or isinstance(found, classmethod) or _binds_a_method(found):
             methods[name] = _looked_for(getattr(instance, name))
-    if not isinstance(instance, internals.asgi_wrapper()):
+    if not isinstance(instance, ray_context.asgi_wrapper()):
         return Surface(methods=methods)
-    routes = internals.route_patterns(instance.app)
+    routes = ray_patches.route_patterns(instance.app)
     return Surface(methods=methods, routes=routes, docs_path=instance.docs_path)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.serve import metrics
 
-from ray_ckpt.engine.info import CheckpointInfo
+from ray_ckpt.lifecycle.info import CheckpointInfo
 
 _SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 40, 80, 160, 320, 640]
 

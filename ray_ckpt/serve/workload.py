@@ -8,17 +8,23 @@ from typing import Any
 
 import msgspec
 
-from ray_ckpt.engine.hosted import ClassWorkload
-from ray_ckpt.engine.wire import Packed, Unopened
 from ray_ckpt.errors import ConfigError, NotCapturable
-from ray_ckpt.serve import internals, services
-from ray_ckpt.serve.decorator import Blueprint
+from ray_ckpt.inputs.key import identity
+from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.rpc.codec import Packed, Unopened
+from ray_ckpt.serve import services
+from ray_ckpt.serve.blueprint import Blueprint
+from ray_ckpt.serve.inside.runner import ServeRunner
+from ray_ckpt.serve.internals import ray_classes, ray_context, ray_worker
 from ray_ckpt.serve.surface import Surface
 from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.workloads.python.workload import ClassWorkload
 
 
 class ServeWorkload(ClassWorkload):
-    host = "ray_ckpt.serve.inside.host:ServeHost"
+    can_suspend = False
+    runner = ServeRunner
     sockets = 2  # the second keeps logs, metrics and handles moving while the user's loop is busy
 
     def __init__(
@@ -30,15 +36,17 @@ class ServeWorkload(ClassWorkload):
         app_name: str,
     ) -> None:
         super().__init__(blueprint.name, args, kwargs, loop)
-        self.codec = internals.codec()
+        self.codec = ray_classes.codec()
+        self.services = services.Services()
         self.surface = Surface(methods={})
         self._blueprint = blueprint
         self._context: Any = None
-        internals.identify_handles(app_name)
+        ray_worker.identify_handles(app_name)
+        self.application = app_name
 
     def launch(self) -> Launch:
         launch = super().launch()
-        folder = internals.runtime_resources()
+        folder = ray_worker.runtime_resources()
         return msgspec.structs.replace(
             launch,
             # Child processes of the engine must not start a cluster of their own either.
@@ -50,7 +58,8 @@ class ServeWorkload(ClassWorkload):
         described = self._blueprint.identity
         if isinstance(described, str):
             raise NotCapturable(described)
-        return {**described, **self.describe_arguments(), "host": "Ray Serve"}
+        arguments = identity.describe_arguments(None, self.args, self.kwargs)
+        return {**described, **arguments, "host": "Ray Serve"}
 
     def definition(self) -> tuple[Packed, dict[str, str]]:
         blueprint = self._blueprint
@@ -68,19 +77,22 @@ class ServeWorkload(ClassWorkload):
 
     def connected(self) -> None:
         async def tell() -> None:
-            await self.link.call("replica", *self._replica(internals.replica_context()))
+            await self.link.call(
+                ServeRunner.on_replica, *self._replica(ray_context.replica_context())
+            )
 
         self.wait(tell())
 
-    def activated(self, report: Any) -> None:
-        self.surface = report
+    def activate(self, tree: Tree, info: CheckpointInfo) -> None:
+        super().activate(tree, info)
+        self.surface = self.ask(ServeRunner.on_surface)
 
     def follow_replica(self) -> None:
         """Serve makes a new context when the rank or the configuration changes."""
-        if (context := internals.replica_context()) is not self._context:
-            self.link.notify(self.link.request("replica", *self._replica(context)))
+        if (context := ray_context.replica_context()) is not self._context:
+            self.link.notify(self.link.request(ServeRunner.on_replica, *self._replica(context)))
 
-    def _replica(self, context: Any) -> tuple[Any, ...]:
+    def _replica(self, context: Any) -> tuple[dict[str, Any], int, bool]:
         self._context = context
         level = logging.getLogger("ray.serve").getEffectiveLevel()
-        return internals.replica_state(context), level, internals.sync_in_threads()
+        return ray_worker.replica_state(context), level, ray_context.sync_in_threads()

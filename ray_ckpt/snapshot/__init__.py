@@ -1,1 +1,1 @@
-"""What a snapshot is, and when it may be used."""
+"""The snapshot format: the manifest, its blobs, and what they describe."""

@@ -1,4 +1,6 @@
-"""How a replica would be started now, on this node."""
+"""The command, environment and folders with which this node would start an engine."""
+
+import os
 
 import msgspec
 
@@ -14,10 +16,18 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     cwd: str
     sys_path: list[str]  # where the engine's imports would be found
-    # Folders whose place changes from launch to launch, such as Ray's runtime environments.
+    # Folders whose path changes between launches, such as Ray's runtime environments.
     # The sandbox sees each at ROOTS_DIR/<its name>, so that a snapshot holds no changing path.
     roots: dict[str, str] = {}
     host_ports: list[int] = []  # TCP ports of the host's loopback that a private network reaches
+    ignore: tuple[str, ...] = ()  # variables and paths that are no inputs, as patterns
+    is_command: bool = False  # of any program, so that its key has all the variables
+    own_folders: tuple[str, ...] = ()  # a local store and the node cache
+
+    @property
+    def temporary(self) -> str:
+        """The temporary folder of a start without a sandbox."""
+        return os.path.normpath(os.path.join(self.cwd, self.env.get("TMPDIR") or "/tmp"))
 
     def inside(self, text: str) -> str:
         """`text` with every path under a root changed to where the sandbox sees it."""
@@ -28,7 +38,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
         return text
 
     def outside(self, path: str) -> str:
-        """Where this node keeps what the sandbox sees at `path`."""
+        """The host's path for a path inside the sandbox."""
         if path.startswith(f"{ROOTS_DIR}/"):
             name, slash, rest = path.removeprefix(f"{ROOTS_DIR}/").partition("/")
             if name in self.roots:

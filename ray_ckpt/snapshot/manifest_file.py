@@ -1,6 +1,9 @@
 """The manifest as it is stored: a header line, a public part in JSON, and an opaque part.
 
-docs/storage.md describes the layout. A store may hold anything, so reading trusts nothing.
+    ray-ckpt FORMAT plain|sealed PUBLIC_BYTES OPAQUE_BYTES SHA256_OF_BOTH_PARTS
+
+The public part is a Manifest, with bytes in Base64 and a null `state`, which the opaque part holds.
+Readers ignore fields that they do not know. A stored manifest is untrusted, and is validated.
 """
 
 import hashlib
@@ -10,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ray_ckpt.errors import Damaged, Unsupported
+from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.snapshot.manifest import FORMAT, Blob, Manifest
 
 MAX_BYTES = 64 << 20
@@ -23,22 +27,26 @@ KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
 ID = re.compile(r"[0-9]{8}t[0-9]{6}-[0-9a-f]{12}")
 BLOB_NAME = re.compile(r"[a-z0-9-]{1,128}")
 _FORMAT = re.compile(rb"ray-ckpt ([0-9]{1,6}) ")
-_HEADER = re.compile(rb"ray-ckpt 1 (plain|sealed) ([0-9]{1,15}) ([0-9]{1,15}) ([0-9a-f]{64})\n")
+_HEADER = re.compile(
+    rb"ray-ckpt (?P<format>[12]) (?P<kind>plain|sealed) (?P<public>[0-9]{1,15}) "
+    rb"(?P<opaque>[0-9]{1,15}) (?P<digest>[0-9a-f]{64})\n"
+)
 
 
 class Parts(msgspec.Struct, frozen=True):
     sealed: bool
     public: bytes
     opaque: bytes
+    format: int = FORMAT
 
 
-class _Count(msgspec.Struct):
+class _BlobList(msgspec.Struct):
     blobs: list[msgspec.Raw]
 
 
 def encode(manifest: Manifest) -> bytes:
     """An unsealed manifest file."""
-    return join(Parts(False, public_part(manifest), bytes(manifest.state)))
+    return join(Parts(False, public_part(manifest), bytes(manifest.state), manifest.format))
 
 
 def decode(data: bytes) -> Manifest:
@@ -46,13 +54,13 @@ def decode(data: bytes) -> Manifest:
     parts = split(data)
     try:
         _require(
-            len(msgspec.json.decode(parts.public, type=_Count).blobs) <= MAX_BLOBS,
+            len(msgspec.json.decode(parts.public, type=_BlobList).blobs) <= MAX_BLOBS,
             f"lists more than {MAX_BLOBS} blobs",
         )
         manifest = msgspec.json.decode(parts.public, type=Manifest)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Damaged(f"the manifest cannot be read ({str(error)[:200]})") from None
-    _check(manifest, parts.sealed)
+    _check(manifest, parts)
     return replace(manifest, state=msgspec.Raw(b"" if parts.sealed else parts.opaque))
 
 
@@ -62,15 +70,15 @@ def public_part(manifest: Manifest) -> bytes:
 
 def outline(manifest: Manifest) -> Manifest:
     """What a sealed manifest shows without the key: enough to list and delete the snapshot."""
-    blobs = tuple(replace(blob, checksums=b"") for blob in manifest.blobs)
-    return replace(manifest, identity={}, inputs_digest="", facts={}, blobs=blobs)
+    blobs = tuple(replace(blob, checksums=b"", packed=b"") for blob in manifest.blobs)
+    return replace(manifest, identity={}, inputs_digest="", facts={}, blobs=blobs, chunks="")
 
 
 def join(parts: Parts) -> bytes:
     body = parts.public + parts.opaque
     kind = "sealed" if parts.sealed else "plain"
     digest = hashlib.sha256(body).hexdigest()
-    header = f"ray-ckpt {FORMAT} {kind} {len(parts.public)} {len(parts.opaque)} {digest}\n"
+    header = f"ray-ckpt {parts.format} {kind} {len(parts.public)} {len(parts.opaque)} {digest}\n"
     return header.encode() + body
 
 
@@ -78,19 +86,19 @@ def split(data: bytes) -> Parts:
     header = _header(data)
     _require(len(data) == stated_size(data), "is not as long as its header says")
     digest = hashlib.sha256(memoryview(data)[header.end() :]).hexdigest()
-    _require(digest.encode() == header[4], "does not match its checksum")
-    middle = header.end() + int(header[2])
-    return Parts(header[1] == b"sealed", data[header.end() : middle], data[middle:])
+    _require(digest.encode() == header["digest"], "does not match its checksum")
+    middle = header.end() + int(header["public"])
+    return Parts(is_sealed(data), data[header.end() : middle], data[middle:], int(header["format"]))
 
 
 def is_sealed(data: bytes) -> bool:
-    return _header(data)[1] == b"sealed"
+    return _header(data)["kind"] == b"sealed"
 
 
 def stated_size(start: bytes) -> int:
     """The whole file's size, from its first 128 bytes, so that an oversized one is never read."""
     header = _header(start)
-    size = header.end() + int(header[2]) + int(header[3])
+    size = header.end() + int(header["public"]) + int(header["opaque"])
     _require(size <= MAX_BYTES, f"has {size} bytes, and the limit is {MAX_BYTES}")
     return size
 
@@ -105,8 +113,8 @@ def _header(data: bytes) -> re.Match[bytes]:
     return header
 
 
-def _check(manifest: Manifest, sealed: bool) -> None:
-    _require(manifest.format == FORMAT, "states two different formats")
+def _check(manifest: Manifest, parts: Parts) -> None:
+    _require(manifest.format == parts.format, "states two different formats")
     _require(KEY.fullmatch(manifest.key) and ID.fullmatch(manifest.id), "has an invalid key or id")
     _require(0 <= manifest.created < _YEAR_9999, "has an invalid time")
     fields = max(len(manifest.identity), len(manifest.facts))
@@ -114,19 +122,32 @@ def _check(manifest: Manifest, sealed: bool) -> None:
     names = {blob.name for blob in manifest.blobs}
     _require(len(names) == len(manifest.blobs), "lists a blob twice")
     for blob in manifest.blobs:
-        if not _is_sound(blob, sealed):
+        if not _is_valid(blob, parts.sealed):
             raise Damaged(f"the manifest's entry for the blob {blob.name[:128]!r} is invalid")
 
 
-def _is_sound(blob: Blob, sealed: bool) -> bool:
+def _is_valid(blob: Blob, sealed: bool) -> bool:
     return (
         BLOB_NAME.fullmatch(blob.name) is not None
         and 0 <= blob.size <= MAX_BLOB_SIZE
         and 0 < blob.chunk_size <= MAX_CHUNK_SIZE
-        and len(blob.checksums) == (0 if sealed else -(-blob.size // blob.chunk_size) * 8)
+        and (not blob.checksums + blob.packed if sealed else _has_every_checksum(blob))
     )
 
 
-def _require(condition: object, otherwise: str) -> None:
+def _has_every_checksum(blob: Blob) -> bool:
+    if not blob.packed:
+        return len(blob.checksums) == -(-blob.size // blob.chunk_size) * 8
+    return (
+        blob.shared
+        and len(blob.packed) % 4 == 0
+        and len(blob.checksums) == 2 * len(blob.packed)
+        and sum(sizes := blob.stored_sizes()) == blob.size
+        and 0 < min(sizes) <= max(sizes) <= blob.chunk_size == CHUNK
+        and not any(size % 4096 for size in sizes)
+    )
+
+
+def _require(condition: object, problem: str) -> None:
     if not condition:
-        raise Damaged(f"the manifest {otherwise}")
+        raise Damaged(f"the manifest {problem}")

@@ -1,1 +1,1 @@
-"""Where snapshots are kept: the node cache and the fsspec store."""
+"""Where snapshots are kept. A local folder is used in place; see remote/ for other stores."""

@@ -1,26 +1,30 @@
-"""The manifests in a store: which may be used, and which of several equals stays."""
+"""Lists and reads a store's manifests, and removes duplicate or damaged snapshots."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from ray_ckpt.errors import Damaged, StoreError, Unsupported
+from ray_ckpt.errors import CheckpointError, Damaged, StoreError, Unsupported
+from ray_ckpt.node import notes
 from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Manifest
-from ray_ckpt.store import layout, memory
-from ray_ckpt.store.files import Files
+from ray_ckpt.store import layout
+from ray_ckpt.store.chunks.directory import Directory
+from ray_ckpt.store.files import Files, map_requests
 
 if TYPE_CHECKING:
     from ray_ckpt.store.sealing import Seal
 
 _FIRST_READ = 4 << 20  # holds nearly any manifest
 _DAMAGE_SECONDS = 7 * 86400
+_SAMPLED_KEYS = 8
 
 
 class Record(msgspec.Struct, frozen=True):
-    """A manifest that was read and may be trusted."""
+    """A validated manifest, authenticated if it is sealed."""
 
     manifest: Manifest
     data: bytes  # as stored
@@ -32,7 +36,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 def open_record(data: bytes, folder: str, secret: str | None) -> Record:
-    """Raises Damaged, or Unsupported for what only another key or release can use."""
+    """Raises Damaged, or Unsupported if it needs another sealing key or a newer release."""
     sealed = manifest_file.is_sealed(data)
     if sealed and secret is None:
         raise Unsupported("it is sealed: set RAY_CKPT_KEY to the key that sealed it")
@@ -59,14 +63,19 @@ def read_manifest(read: Callable[[int, int], bytes]) -> bytes:
 class Catalog:
     def __init__(self, files: Files, secret: str | None) -> None:
         self.files, self.secret = files, secret
+        self.chunks = Directory(files)
 
     def all_keys(self) -> list[str]:
         return sorted(filter(manifest_file.KEY.fullmatch, self.files.names("")))
 
     def folders(self, key: str) -> list[str]:
-        """Only names of our own making count, so nothing else in the store is ever touched."""
+        """The key's KEY/ID folders. Other names are ignored, so foreign files are never touched."""
         ids = filter(manifest_file.ID.fullmatch, self.files.names(key))
         return [f"{key}/{snapshot_id}" for snapshot_id in sorted(ids)]
+
+    def all_folders(self) -> list[str]:
+        by_key = map_requests(self.files, self.folders, self.all_keys())
+        return [folder for folders in by_key for folder in folders]
 
     def read(self, folder: str) -> bytes:
         path = f"{folder}/{layout.MANIFEST}"
@@ -78,54 +87,93 @@ class Catalog:
         for folder in self.folders(key):
             try:
                 record = open_record(self.read(folder), folder, self.secret)
-                if reason := memory.recall(self._topic(folder)):
+                if reason := notes.recall(self._damage_note(folder)):
                     raise Damaged(reason)
                 found.append(record)
             except FileNotFoundError:
-                continue  # still being uploaded, or on its way out
+                continue  # still being uploaded, or being deleted
             except (Damaged, Unsupported) as error:
                 if skipped is not None:
                     skipped.append(f"Snapshot {folder} is not used: {error}.")
         return sorted(found, key=lambda record: record.manifest.created, reverse=True)
 
-    def equals(self, manifest: Manifest) -> list[str]:
-        """The folders of the snapshots that can stand in for this one, by id."""
+    def equivalents(self, manifest: Manifest) -> list[str]:
+        """The folders of the snapshots with the same key and inputs, sorted by id.
+
+        A successor is no equivalent of those that it replaces.
+        """
         return sorted(
             record.folder
             for record in self.records(manifest.key)
             if record.manifest.inputs_digest == manifest.inputs_digest
+            and set(record.manifest.replaces) == set(manifest.replaces)
             and self.trusts(record.folder)
         )
 
     def trusts(self, folder: str) -> bool:
         return True
 
-    def settle(self, manifest: Manifest) -> bool:
-        """Leave one of the equals that were published at once. True if that is this one.
+    def deduplicate(self, manifest: Manifest) -> list[str]:
+        """Keep one of several equivalent snapshots. Returns the ids of the others.
 
-        Each writer calls this after its manifest is visible, so the last of them sees them all.
-        The lowest id stays, whoever decides, so no two writers can delete each other's.
+        Each writer calls this after its manifest is visible, so the last one sees them all.
+        Every writer keeps the lowest id, so two writers never delete each other's snapshot.
         """
-        losers = [folder for folder in self.equals(manifest)[1:] if not self.is_pinned(folder)]
-        for folder in losers:
-            with suppress(StoreError):  # the right to write need not include the right to delete
+        duplicates = [one for one in self.equivalents(manifest)[1:] if not self.is_pinned(one)]
+        for folder in duplicates:
+            with suppress(StoreError):  # the credentials may allow writes but not deletes
                 self.remove(folder)
-        return f"{manifest.key}/{manifest.id}" not in losers
+        return [folder.partition("/")[2] for folder in duplicates]
+
+    def refuse_unsealed(self, key: str) -> None:
+        """Raise if this node lacks the sealing key with which others write the store."""
+        if self.secret is not None:
+            return
+        seals = self._seals([key]) or self._seals(self.all_keys()[:_SAMPLED_KEYS])
+        if seals == {True}:
+            raise StoreError(
+                f"The store {self.files.location} is sealed, and this node has no RAY_CKPT_KEY, so "
+                "nothing is written. Set the key, or use another store."
+            )
+
+    def _seals(self, keys: list[str]) -> set[bool]:
+        seals = set()
+        for key in keys:
+            for folder in self.folders(key)[-2:]:
+                with suppress(FileNotFoundError, Damaged, Unsupported):
+                    start = self.files.read(f"{folder}/{layout.MANIFEST}", 0, 128)
+                    seals.add(manifest_file.is_sealed(start))
+        return seals
+
+    def is_listed(self, folder: str) -> bool:
+        return layout.MANIFEST in self.files.names(folder)
+
+    def mark_used(self, folder: str) -> None:
+        with suppress(StoreError, FileNotFoundError):  # the credentials may only read
+            self.files.put(f"{folder}/{layout.USED}", str(time.time()).encode())
 
     def is_pinned(self, folder: str) -> bool:
         return layout.PIN in self.files.names(folder)
 
     def remove(self, folder: str) -> None:
-        if not self.files.location.is_local:  # where a folder cannot vanish in one step
+        if not self.files.location.is_local:  # object stores cannot delete a folder atomically
             self.files.delete(f"{folder}/{layout.MANIFEST}")
         self.files.delete_folder(folder)
 
-    def condemn(self, folder: str) -> None:
+    def discard_damaged(self, folder: str) -> None:
         """Take a damaged snapshot out of use. If it cannot be deleted, this node avoids it."""
+        self.doubt_chunks(folder)
         with suppress(StoreError):
             if not self.is_pinned(folder):
                 return self.remove(folder)
-        memory.remember(self._topic(folder), "this node found it damaged", _DAMAGE_SECONDS)
+        notes.remember(self._damage_note(folder), "this node found it damaged", _DAMAGE_SECONDS)
 
-    def _topic(self, folder: str) -> str:
+    def doubt_chunks(self, folder: str) -> None:
+        """Have the next capture compare every copy of a damaged snapshot's chunks."""
+        with suppress(CheckpointError, FileNotFoundError):
+            used = self.chunks.read_map(folder).sizes()
+            entries = self.chunks.entries()
+            self.chunks.doubt(e.name for e in entries if any(c.address in used for c in e.chunks()))
+
+    def _damage_note(self, folder: str) -> str:
         return f"damaged {self.files.location.url}/{folder}"

@@ -1,4 +1,4 @@
-"""The few things that we ask of a store. Paths are relative to its root.
+"""The file operations that a store's backend provides. Paths are relative to its root.
 
 A missing file raises FileNotFoundError, and anything else that goes wrong a StoreError.
 """
@@ -10,10 +10,12 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
+from ray_ckpt import threads
 from ray_ckpt.errors import StoreError
 from ray_ckpt.store.location import Location
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 # Blobs are moved, and sealed, in pieces of this size. It is part of the format.
 PIECE = 1 << 20
@@ -21,41 +23,44 @@ PIECE = 1 << 20
 
 class FileInfo(msgspec.Struct, frozen=True):
     size: int
-    modified: float | None  # not every store tells
+    modified: float | None  # not every store reports it
 
 
 class Files(Protocol):
     location: Location
-    streams: int  # how many requests at once fill the link
-    span: int  # the most that one request should ask for, in whole pieces
+    streams: int  # concurrent requests needed to saturate the connection
+    span: int  # the largest range for one request, a multiple of PIECE
 
     def names(self, folder: str) -> list[str]:
-        """What is directly in a folder, as of now. Nothing, if there is no such folder."""
+        """The names in a folder, uncached. Empty if the folder does not exist."""
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
         """The files directly in a folder."""
 
     def read(self, path: str, start: int, end: int) -> bytes:
-        """A small range, cut short where the file ends."""
+        """Read a small range, truncated at the end of the file."""
 
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
-        """A range in pieces, each valid until the next. One attempt, with no time limit."""
+        """Stream a range. Each piece is valid until the next. No retry and no timeout."""
 
     def put(self, path: str, data: bytes) -> None:
         """Write a small file."""
 
     def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
-        """Write a large file. One attempt, with no time limit."""
+        """Write or replace a large file. No retry and no timeout."""
+
+    def delete_unfinished(self, path: str) -> None:
+        """Delete what unfinished writes of this file left outside the listing."""
 
     def delete(self, path: str) -> None:
         """Delete a file, if it is there."""
 
     def delete_folder(self, folder: str) -> None:
-        """Delete a snapshot's folder, with whatever an upload left unfinished."""
+        """Delete a snapshot's folder, including unfinished uploads."""
 
 
 class Transient(StoreError):
-    """A failure that the next attempt may not meet."""
+    """A failure that is worth retrying."""
 
 
 def retry(attempts: int, work: Callable[[], T], stop: threading.Event | None = None) -> T:
@@ -63,11 +68,19 @@ def retry(attempts: int, work: Callable[[], T], stop: threading.Event | None = N
         try:
             return work()
         except Transient:
-            # Replicas that were throttled together should not come back together.
+            # Jitter, so that replicas throttled together do not retry together.
             pause = 0.1 * 2**attempt * (1 + time.monotonic_ns() % 997 / 997)
             if (stop or threading.Event()).wait(pause):
                 raise
     return work()
+
+
+def map_requests(files: Files, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Small requests, as many at once as the store takes."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(files.streams) as pool:
+        return list(pool.map(work, items))
 
 
 def stalled(place: object, seconds: float) -> StoreError:
@@ -78,21 +91,7 @@ def stalled(place: object, seconds: float) -> StoreError:
 
 
 def within(seconds: float, place: object, work: Callable[[], T]) -> T:
-    """Give up on work that cannot be interrupted, such as a read from a dead NFS server."""
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, name="store-request", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if errors:
-        raise errors.pop()
-    if not results:
-        raise stalled(place, seconds)
-    return results.pop()
+    try:
+        return threads.within(seconds, work)
+    except TimeoutError:
+        raise stalled(place, seconds) from None

@@ -1,27 +1,32 @@
 """A snapshot's folder on a local file system, and the locks that say who is using it.
 
-The kernel drops a lock with its holder, and containers that share a folder share its locks. They
-only save work and space: where a file system has none, every lock counts as taken by us.
+The kernel drops a lock when its holder dies, and containers that share a folder share its locks.
+Locks only save work and space, so on a file system without them, taking one always succeeds.
 """
 
 import errno
 import fcntl
 import os
+import re
 import struct
+import threading
 import time
 from contextlib import suppress
 
-from ray_ckpt.errors import Damaged
-from ray_ckpt.snapshot.manifest import Blob
-from ray_ckpt.store import layout, private
+from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.node import private
+from ray_ckpt.snapshot import chunk_map
+from ray_ckpt.snapshot.chunk_map import ChunkFile, ChunkMap
+from ray_ckpt.store import layout
 
 # Each lock is one byte of the folder's lock file.
 IN_USE, WRITER, FIRST_BLOB = 0, 1, 2
 _FLOCK = struct.Struct("hhqqi4x")
+TEMP_NAME = re.compile(r"[0-9a-f]{16}\.")
 
 
 def set_lock(fd: int, byte: int, kind: int) -> bool:
-    """Take or drop a lock without waiting. False if someone else is in the way."""
+    """Take or drop a lock without waiting. False if a conflicting lock is held."""
     if fd < 0:
         return True
     try:
@@ -42,18 +47,30 @@ def is_locked(path: str, byte: int) -> bool:
         return False
 
 
+def open_chunk_file(file: ChunkFile, folder: str, dir_fd: int | None = None) -> int:
+    name = layout.blob_file(file.name)
+    try:
+        fd = private.open_plain(os.path.join(folder, name) if dir_fd is None else name, dir_fd)
+    except FileNotFoundError:
+        raise Damaged(f"The blob {file.name} is missing from {folder}.") from None
+    if (size := os.fstat(fd).st_size) != file.size:
+        os.close(fd)
+        raise Damaged(f"The blob {file.name} in {folder} has {size} bytes, not {file.size}.")
+    return fd
+
+
 class Folder:
-    """Holds a folder in use. It stays readable through this object wherever it is moved."""
+    """An open folder with its IN_USE lock held. It stays readable if the folder is renamed."""
 
     def __init__(self, path: str, *, writable: bool = False) -> None:
         self.path = path
         self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        self._lock = -1
+        self._lock, self._mutex = -1, threading.RLock()
         try:
             try:
                 flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY | os.O_NONBLOCK
                 if not self.has(layout.LOCK) and os.fstat(self.fd).st_uid == os.geteuid():
-                    flags |= os.O_CREAT  # a copy of a remote store has none
+                    flags |= os.O_CREAT  # a store copied from S3 has no lock files
                 self._lock = os.open(layout.LOCK, flags | os.O_NOFOLLOW, 0o600, dir_fd=self.fd)
             except OSError:
                 if writable:
@@ -70,12 +87,12 @@ class Folder:
         except OSError:
             return False
 
-    def claim(self, byte: int) -> bool:
-        """Take a lock until close."""
+    def try_lock(self, byte: int) -> bool:
+        """Try to take an exclusive lock, held until close."""
         return set_lock(self._lock, byte, fcntl.F_WRLCK)
 
     def clone(self) -> "Folder":
-        """A second hold, with locks of its own."""
+        """Open the folder again, with independent locks."""
         clone = Folder(f"/proc/self/fd/{self.fd}", writable=True)
         clone.path = self.path
         return clone
@@ -87,33 +104,45 @@ class Folder:
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self.fd)
 
-    def open_blob(self, blob: Blob) -> int:
+    def open_blob(self, file: ChunkFile) -> int:
+        with self._mutex:  # a transfer's thread may outlive `close`
+            if self.fd < 0:
+                raise StoreError("The snapshot was closed while it was being read.")
+            folder = os.dup(self.fd)
         try:
-            fd = private.open_plain(layout.blob_file(blob.name), self.fd)
+            return open_chunk_file(file, self.path, folder)
+        finally:
+            os.close(folder)
+
+    def read_map(self) -> ChunkMap:
+        try:
+            with open(private.open_plain(layout.CHUNK_MAP, self.fd), "rb") as file:
+                size = min(os.fstat(file.fileno()).st_size, chunk_map.MAX_BYTES)
+                return ChunkMap.decode(file.read(size))
         except FileNotFoundError:
-            raise Damaged(f"The blob {blob.name} is missing from {self.path}.") from None
-        if (size := os.fstat(fd).st_size) != blob.size:
-            os.close(fd)
-            raise Damaged(f"The blob {blob.name} in {self.path} has {size} bytes, not {blob.size}.")
-        return fd
+            raise Damaged(f"The chunk map is missing from {self.path}.") from None
+
+    def write_map(self, chunks: ChunkMap) -> None:
+        private.write_file(layout.CHUNK_MAP, chunks.encode(), self.fd)
 
     def close(self) -> None:
         if self._lock >= 0:
-            # Closing is not enough once the owner has forked.
+            # Unlock explicitly: a forked child may still hold the descriptor.
             with suppress(OSError):
                 everything = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
                 fcntl.fcntl(self._lock, fcntl.F_OFD_SETLK, everything)
             os.close(self._lock)
-        if self.fd >= 0:
-            os.close(self.fd)
-        self.fd = self._lock = -1
+        with self._mutex:
+            if self.fd >= 0:
+                os.close(self.fd)
+            self.fd = self._lock = -1
 
 
-class Limbo:
-    """Where a folder lives only for as long as someone holds it."""
+class TempArea:
+    """A parent for temporary folders, each of which is deleted once no process has it locked."""
 
     def __init__(self, root: str) -> None:
-        self.path = os.path.join(root, layout.LIMBO)
+        self.path = os.path.join(root, layout.TEMP)
 
     def create(self) -> Folder:
         attempts = 0
@@ -122,25 +151,25 @@ class Limbo:
             os.mkdir(path, 0o700)
             try:
                 return Folder(path, writable=True)
-            except FileNotFoundError:  # swept before we held it
+            except FileNotFoundError:  # another process's sweep deleted it before we locked it
                 if (attempts := attempts + 1) == 10:
                     raise
 
-    def take(self, path: str) -> None:
-        """Make a folder vanish in one step. Its bytes go when its last user is done."""
+    def delete_when_unused(self, path: str) -> None:
+        """Unlist a folder atomically, by moving it here. It is deleted once it is unlocked."""
         with suppress(FileNotFoundError):
             os.rename(path, self._new_path())
         self.sweep()
 
-    def leftovers(self) -> list[str]:
+    def _unused(self) -> list[str]:
         try:
             paths = [os.path.join(self.path, name) for name in os.listdir(self.path)]
         except OSError:
             return []
-        return [path for path in paths if _is_stale(path) and not is_locked(path, IN_USE)]
+        return [path for path in paths if _may_delete(path) and not is_locked(path, IN_USE)]
 
     def sweep(self) -> None:
-        for path in self.leftovers():
+        for path in self._unused():
             import shutil
 
             with suppress(OSError):
@@ -149,7 +178,7 @@ class Limbo:
                 try:
                     if not set_lock(lock, IN_USE, fcntl.F_WRLCK):
                         continue
-                    # A writer whose lock we cannot see must not publish what is half deleted.
+                    # Rename first: a writer on another host must not publish a partial folder.
                     os.rename(path, path := self._new_path())
                 finally:
                     os.close(lock)
@@ -157,19 +186,19 @@ class Limbo:
 
     def _new_path(self) -> str:
         private.make_folder(self.path)
-        return os.path.join(self.path, f"{os.urandom(8).hex()}.{_boot()}")
+        return os.path.join(self.path, f"{os.urandom(8).hex()}.{_boot_id()}")
 
 
-def _is_stale(path: str) -> bool:
-    """Another host's locks may be invisible on a network mount, so its folders get time."""
+def _may_delete(path: str) -> bool:
+    """Another host's locks may be invisible on a network mount, so its folders must be old."""
     try:
         age = time.time() - os.lstat(path).st_mtime
     except OSError:
         return False
-    return path.endswith(f".{_boot()}") or age > layout.ABANDONED_SECONDS
+    return path.endswith(f".{_boot_id()}") or age > layout.ABANDONED_SECONDS
 
 
-def _boot() -> str:
+def _boot_id() -> str:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read(8)

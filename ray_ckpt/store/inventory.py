@@ -1,7 +1,11 @@
-"""Everything that a store holds, usable or not, as an operator sees it."""
+"""Lists every snapshot in a store, usable or not, for the management commands."""
 
 import calendar
+import os
+import threading
 import time
+from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -11,18 +15,25 @@ from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout
 from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.chunks.directory import LOOKUPS
+from ray_ckpt.store.files import map_requests
+from ray_ckpt.store.folder import IN_USE, is_locked
 
 State = Literal["ready", "unfinished", "retired", "damaged", "unsupported"]
+_MAPS_AT_ONCE = 32
 
 
 class Item(msgspec.Struct, kw_only=True):
     key: str
     id: str
     name: str = ""
+    application: str = ""
     state: State = "ready"
     created: float
     modified: float  # the latest write to its folder
+    last_used: float = 0
     size: int
+    in_chunks: int = 0  # the part of `size` that is stored by content
     sealed: bool = False
     pinned: bool = False
     problem: str | None = None
@@ -32,16 +43,11 @@ class Item(msgspec.Struct, kw_only=True):
         return f"{self.key}/{self.id}"
 
 
-def survey(catalog: Catalog, folders: list[str] | None = None) -> list[Item]:
+def list_items(catalog: Catalog, folders: list[str] | None = None) -> list[Item]:
     """Newest first. It needs no sealing key."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(catalog.files.streams) as pool:
-        if folders is None:
-            folders = [
-                one for some in pool.map(catalog.folders, catalog.all_keys()) for one in some
-            ]
-        items = [item for item in pool.map(lambda one: _examine(catalog, one), folders) if item]
+    folders = catalog.all_folders() if folders is None else folders
+    read = partial(_read_item, catalog, chunks=_ChunkCheck(catalog))
+    items = filter(None, map_requests(catalog.files, read, folders))
     return sorted(items, key=lambda item: (item.created, item.id), reverse=True)
 
 
@@ -52,12 +58,12 @@ def select(catalog: Catalog, reference: str) -> list[Item]:
         raise ConfigError("Give a snapshot's key. `ray-ckpt ls` lists them.")
     keys = [one for one in catalog.all_keys() if one.startswith(key)]
     folders = [one for name in ([key] if key in keys else keys) for one in catalog.folders(name)]
-    items = survey(
+    items = list_items(
         catalog, [one for one in folders if one.partition("/")[2].startswith(snapshot_id)]
     )
-    meanings = sorted({item.folder if slash else item.key for item in items})
-    if len(meanings) > 1:
-        raise ConfigError(f"{reference!r} could mean {', '.join(meanings[:5])}. Give more of it.")
+    matches = sorted({item.folder if slash else item.key for item in items})
+    if len(matches) > 1:
+        raise ConfigError(f"{reference!r} could mean {', '.join(matches[:5])}. Give more of it.")
     if not items:
         raise NoSnapshot(
             f"No snapshot in {catalog.files.location} matches {reference!r}. "
@@ -66,20 +72,53 @@ def select(catalog: Catalog, reference: str) -> list[Item]:
     return items
 
 
-def remove_abandoned(catalog: Catalog, key: str) -> None:
-    """Delete what writers of this key left behind when they died."""
+def chunk_sizes(catalog: Catalog, item: Item) -> dict[bytes, int]:
+    """A snapshot's shared chunks, by address."""
+    with suppress(FileNotFoundError, Damaged, Unsupported):
+        return catalog.chunks.read_map(item.folder).sizes()
+    return {}
+
+
+def shared_sizes(catalog: Catalog, items: list[Item]) -> list[dict[str, int]]:
+    """For each snapshot, the bytes that are its `own`, and those `shared` with another of these."""
+    shared, stored = {item.folder: 0 for item in items}, {}
+    only_user: dict[bytes, str | None] = {}
+    for at in range(0, len(items), _MAPS_AT_ONCE):
+        some = items[at : at + _MAPS_AT_ONCE]
+        maps = map_requests(catalog.files, partial(chunk_sizes, catalog), some)
+        for item, sizes in zip(some, maps, strict=True):
+            stored[item.folder] = item.size - item.in_chunks + sum(sizes.values())
+            for address in sizes.keys() & only_user.keys():
+                shared[item.folder] += sizes[address]
+                if first := only_user[address]:
+                    shared[first] += sizes[address]
+                    only_user[address] = None
+            only_user |= dict.fromkeys(sizes.keys() - only_user.keys(), item.folder)
+    return [{"own": stored[name] - size, "shared": size} for name, size in shared.items()]
+
+
+def is_read_in_place(catalog: Catalog, folder: str) -> bool:
+    location = catalog.files.location
+    return location.is_local and is_locked(os.path.join(location.url, folder), IN_USE)
+
+
+def remove_abandoned(catalog: Catalog, key: str) -> list[str]:
+    """Returns their ids."""
+    removed = []
     for folder in catalog.folders(key):
         if layout.MANIFEST not in catalog.files.names(folder):
-            item = _examine(catalog, folder)
+            item = _read_item(catalog, folder)
             if item and item.state == "unfinished" and is_older(item, layout.ABANDONED_SECONDS):
                 catalog.remove(folder)
+                removed.append(item.id)
+    return removed
 
 
 def is_older(item: Item, seconds: float) -> bool:
     return seconds == 0 or time.time() - item.modified > seconds
 
 
-def _examine(catalog: Catalog, folder: str) -> Item | None:
+def _read_item(catalog: Catalog, folder: str, chunks: "_ChunkCheck | None" = None) -> Item | None:
     if not (files := catalog.files.listing(folder)):
         return None
     key, _, snapshot_id = folder.partition("/")
@@ -99,23 +138,67 @@ def _examine(catalog: Catalog, folder: str) -> Item | None:
         data = catalog.read(folder)
         manifest = manifest_file.decode(data)
         item.name, item.created, item.size = manifest.name, manifest.created, manifest.size
-        item.sealed = manifest_file.is_sealed(data)
-        _check_whole(manifest, folder, {name: info.size for name, info in files.items()})
+        item.in_chunks = sum(blob.size for blob in manifest.blobs if blob.shared)
+        item.application, item.sealed = manifest.application, manifest_file.is_sealed(data)
+        _check_complete(manifest, folder, {name: info.size for name, info in files.items()})
+        if item.in_chunks and chunks:
+            chunks.check(folder)
     except FileNotFoundError:
         item.state = "retired" if layout.RETIRED in files else "unfinished"
     except Damaged as error:
         item.state, item.problem = "damaged", str(error)
     except Unsupported as error:
         item.state, item.problem = "unsupported", str(error)
+    item.last_used = max(item.created, _last_use(catalog, folder) if layout.USED in files else 0)
     return item
 
 
-def _check_whole(manifest: Manifest, folder: str, sizes: dict[str, int]) -> None:
+def _last_use(catalog: Catalog, folder: str) -> float:
+    with suppress(FileNotFoundError, ValueError):
+        used = float(catalog.files.read(f"{folder}/{layout.USED}", 0, 32))
+        return min(used, time.time()) if used > 0 else 0
+    return 0
+
+
+class _ChunkCheck:
+    """Finds snapshots that lack shared chunks, with few listings however many do."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._files = catalog, catalog.chunks.listing()
+        self._present, self._missing, self._mutex = set[bytes](), set[bytes](), threading.Lock()
+
+    def check(self, folder: str) -> None:
+        try:
+            chunks, files = self._catalog.chunks.read_map(folder), self._files
+            if not all(
+                it.name in files and files[it.name].has_size(it.size) for it in chunks.files
+            ):
+                self._require(set(chunks.sizes()))
+        except (FileNotFoundError, Damaged) as error:
+            if not self._catalog.is_listed(folder):  # removed meanwhile
+                raise FileNotFoundError from None
+            if isinstance(error, Damaged):
+                raise
+            raise Damaged("the chunk map is missing") from None
+
+    def _require(self, wanted: set[bytes]) -> None:
+        with self._mutex:
+            for _ in range(LOOKUPS):
+                if not (wanted := wanted - self._present) or wanted <= self._missing:
+                    break
+                entries = (entry for entry in self._catalog.chunks.entries() if entry.is_complete)
+                self._present.update(*(entry.index.sizes() for entry in entries if entry.index))
+            self._missing |= (wanted := wanted - self._present)
+        if wanted:
+            raise Damaged(f"{len(wanted)} of its shared chunks are missing")
+
+
+def _check_complete(manifest: Manifest, folder: str, sizes: dict[str, int]) -> None:
     if f"{manifest.key}/{manifest.id}" != folder:
         raise Damaged(f"the manifest belongs to {manifest.key}/{manifest.id}")
-    if layout.MANIFEST not in sizes:  # it appeared after the listing, and so may blobs have
+    if layout.MANIFEST not in sizes:  # published after the listing, which may lack blobs too
         raise FileNotFoundError
-    for blob in manifest.blobs:
+    for blob in (blob for blob in manifest.blobs if not blob.shared):
         size = sizes.get(layout.blob_file(blob.name))
         if size is None:
             raise Damaged(f"the blob {blob.name} is missing")

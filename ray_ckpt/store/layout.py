@@ -1,4 +1,4 @@
-"""The names of things in a store and in the node cache."""
+"""File and folder names in a store and in the node cache."""
 
 import os
 import time
@@ -7,15 +7,19 @@ from ray_ckpt.errors import ConfigError
 from ray_ckpt.snapshot.manifest_file import BLOB_NAME, KEY
 
 MANIFEST = "manifest"
+CHUNK_MAP = "chunks"
 PIN = "pin"
-UPLOADING = "uploading"  # rewritten now and then, for as long as the writer lives
-RETIRED = "retired"  # gc took the manifest away, and waits for running restores
-LOCK = "lock"
+USED = "used"  # the Unix time, rewritten while a replica uses the snapshot
+UPLOADING = "uploading"  # the uploader's heartbeat, rewritten periodically
+RETIRED = "retired"  # gc removed the manifest; the blobs stay for running restores
+LOCK = "lock"  # in a folder store, readers lock its first byte
+CHUNK_FILES = "_chunks"
+RETIRED_CHUNK_FILES = "_retired"
 LOGS = "_logs"
 NOTES = "_notes"
-LIMBO = "_limbo"  # drafts, and what was deleted while in use
+TEMP = "_limbo"  # drafts, and snapshots deleted while in use
 
-# A writer that has given no sign of life for this long is taken for dead.
+# A writer with no heartbeat for this long is considered dead.
 ABANDONED_SECONDS = 3600.0
 
 

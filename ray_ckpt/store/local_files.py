@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ray_ckpt.errors import StoreError
-from ray_ckpt.store import private
+from ray_ckpt.native import bulk
+from ray_ckpt.node import private
+from ray_ckpt.store import layout
 from ray_ckpt.store.files import PIECE, FileInfo
-from ray_ckpt.store.folder import Limbo
+from ray_ckpt.store.folder import TempArea
 from ray_ckpt.store.location import Location
 
 
@@ -17,7 +19,7 @@ class LocalFiles:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.limbo = Limbo(location.url)
+        self.temp = TempArea(location.url)
 
     def path(self, relative: str) -> str:
         return os.path.join(self.location.url, relative)
@@ -49,13 +51,28 @@ class LocalFiles:
                 yield buffer[: file.readinto(buffer[: min(PIECE, end - offset)])]
 
     def put(self, path: str, data: bytes) -> None:
+        if path.endswith((f"/{layout.CHUNK_MAP}", ".index")):  # old snapshots depend on these
+            return self.write(path, len(data), [data])
         with self._errors():
             private.write_file(self._prepare(path), data)
 
     def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
-        self.delete(path)
-        with self._errors(), open(private.create(self._prepare(path)), "wb") as file:
-            file.writelines(pieces)
+        with self._errors():
+            temporary = f"{self._prepare(path)}.{os.urandom(6).hex()}.part"
+            try:
+                with open(private.create(temporary), "wb") as file:
+                    bulk.make_huge(file.fileno(), size)
+                    file.writelines(pieces)
+                    file.flush()
+                    os.fsync(file.fileno())  # gc deletes what it has copied
+                os.rename(temporary, self.path(path))
+                _sync_folder(os.path.dirname(temporary))
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(temporary)
+
+    def delete_unfinished(self, path: str) -> None:
+        """A listing shows the temporary files, so their callers delete them by name."""
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError), self._errors():
@@ -63,7 +80,7 @@ class LocalFiles:
 
     def delete_folder(self, folder: str) -> None:
         with self._errors():
-            self.limbo.take(self.path(folder))
+            self.temp.delete_when_unused(self.path(folder))
         with suppress(OSError):
             os.rmdir(os.path.dirname(self.path(folder)))
 
@@ -83,3 +100,10 @@ class LocalFiles:
             raise
         except OSError as error:
             raise StoreError(str(private.translate(error, f"the store {self.location}"))) from error
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    with suppress(OSError):  # some file systems cannot
+        os.fsync(fd)
+    os.close(fd)

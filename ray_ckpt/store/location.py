@@ -1,4 +1,4 @@
-"""A store's URL, understood without importing fsspec."""
+"""Parses a store's URL without importing fsspec."""
 
 import os
 import re
@@ -49,6 +49,6 @@ class Location(msgspec.Struct, frozen=True):
 
 
 def hide_secrets(text: str) -> str:
-    """Without the passwords and signed queries of its URLs, which must not reach a log."""
+    """Remove passwords and signed queries from the URLs in `text`, so that it can be logged."""
     text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)

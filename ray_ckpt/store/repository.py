@@ -1,4 +1,4 @@
-"""The one way in: a store, with this node's cache in front of it."""
+"""The package's entry point: a store, with the node cache in front of it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -7,32 +7,34 @@ from typing import TYPE_CHECKING, Any
 
 from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
+from ray_ckpt.node import private
 from ray_ckpt.snapshot.manifest import Manifest
-from ray_ckpt.store import extras, layout, limits, private
-from ray_ckpt.store.base import Draft, Snapshot, Upload
+from ray_ckpt.store import layout, side_files
 from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.draft import Draft, Upload
 from ray_ckpt.store.files import Files, T, within
 from ray_ckpt.store.in_place import InPlaceStore
 from ray_ckpt.store.location import Location
+from ray_ckpt.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from ray_ckpt.store.cached import CachedStore
+    from ray_ckpt.store.remote.store import CachedStore
 
 __all__ = ["Draft", "Repository", "Snapshot", "Upload"]
 
 _SHORTEST_SECRET = 16
-_BRIEF_SECONDS = 8.0
+_SIDE_FILE_TIMEOUT = 8.0
 
 
 class Repository:
-    """Making one touches nothing. Reasons for passing a snapshot over collect in `skipped`."""
+    """The constructor does no I/O. `skipped` collects the reasons why snapshots were not used."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self.location = Location.parse(url)
         self.skipped: list[str] = []
         self._options = dict(storage_options or {})
         self._cache_dir = settings.cache_dir()
-        self._stall = limits.stall_seconds()
+        self._stall = settings.stall_seconds()
         secret = settings.sealing_key()
         # A key that was read from a file often ends in a newline on some nodes only.
         self._secret = None if secret is None else secret.strip()
@@ -44,7 +46,7 @@ class Repository:
 
     @property
     def exposed(self) -> bool:
-        """Whether a snapshot leaves this node unsealed."""
+        """Whether snapshots are sent to a remote store without encryption."""
         return not self.location.is_local and self._secret is None
 
     @property
@@ -55,7 +57,7 @@ class Repository:
     def store(self) -> "InPlaceStore | CachedStore":
         if self.location.is_local and self._secret is None:
             return InPlaceStore(self.location, self._stall)
-        from ray_ckpt.store.cached import CachedStore
+        from ray_ckpt.store.remote.store import CachedStore
 
         return CachedStore(self.location, self._options, self._secret, self._cache_dir, self._stall)
 
@@ -74,7 +76,6 @@ class Repository:
                     self.forget(key, cached.manifest.id)
 
     def manifests(self, name: str | None = None) -> Iterator[Manifest]:
-        """Every usable snapshot in the store, or those of one workload."""
         from concurrent.futures import ThreadPoolExecutor
 
         catalog = self.catalog
@@ -85,12 +86,25 @@ class Repository:
             manifests = (record.manifest for records in found for record in records)
             yield from (manifest for manifest in manifests if name in (None, manifest.name))
 
-    def forget(self, key: str, snapshot_id: str) -> None:
+    def mark_used(self, manifest: Manifest, timeout: float) -> None:
+        """Tell gc that a snapshot is in service, and uncache it if it is gone. Never raises."""
+
+        def mark() -> None:
+            if self.store.recheck(manifest.key, manifest.id):
+                return self.catalog.mark_used(f"{manifest.key}/{manifest.id}")
+            for folder in self.catalog.equivalents(manifest):  # it was dropped as their duplicate
+                self.catalog.mark_used(folder)
+
+        with suppress(CheckpointError, OSError):
+            within(min(self._stall, timeout), self.location, mark)
+
+    def forget(self, key: str, snapshot_id: str, *, damaged: bool = False) -> None:
         """Drop this node's cached copies of a snapshot, under whichever sealing key."""
-        from ray_ckpt.store.cache import Cache
+        from ray_ckpt.store.cache.node_cache import Cache
 
         with suppress(StoreError):
-            Cache(self._cache_dir, self.location, self._secret).forget(key, snapshot_id)
+            cache = Cache(self._cache_dir, self.location, self._secret)
+            (cache.discard if damaged else cache.forget)(key, snapshot_id)
 
     def draft(self, key: str, expected_size: int) -> Draft:
         """Begin a snapshot. The size must cover its blobs and its scratch folder together."""
@@ -98,24 +112,24 @@ class Repository:
         return self.store.draft(layout.checked_key(key), expected_size)
 
     def keep_log(self, key: str, text: str) -> str | None:
-        """Put a log in the store, or failing that in the cache, and say where. Never raises."""
+        """Save a log in the store, or else in the cache, and return its path. Never raises."""
         for place in (self, Repository(self._cache_dir)):
             with suppress(CheckpointError, OSError):
                 private.check_cache(self._cache_dir)
-                return place._briefly(lambda files: extras.keep_log(files, key, text))
+                return place._with_timeout(lambda files: side_files.keep_log(files, key, text))
         return None
 
     def keep_note(self, name: str, data: bytes) -> None:
-        """Keep a little data in the store under a name, sealed if snapshots are. Never raises."""
+        """Save a small named value in the store, sealed if snapshots are. Never raises."""
         with suppress(CheckpointError, OSError):
-            self._briefly(lambda files: extras.keep_note(files, self._secret, name, data))
+            self._with_timeout(lambda files: side_files.keep_note(files, self._secret, name, data))
 
     def note(self, name: str) -> bytes | None:
-        """What keep_note kept, if it can be had and is intact."""
+        """The value saved by keep_note, or None if it is missing, unreachable or damaged."""
         with suppress(CheckpointError, OSError):
-            return self._briefly(lambda files: extras.read_note(files, self._secret, name))
+            return self._with_timeout(lambda files: side_files.read_note(files, self._secret, name))
         return None
 
-    def _briefly(self, work: Callable[[Files], T]) -> T:
+    def _with_timeout(self, work: Callable[[Files], T]) -> T:
         files = self.catalog.files
-        return within(min(self._stall, _BRIEF_SECONDS), self.location, lambda: work(files))
+        return within(min(self._stall, _SIDE_FILE_TIMEOUT), self.location, lambda: work(files))

@@ -1,7 +1,16 @@
 """Authentication and encryption under RAY_CKPT_KEY, with AES-256-GCM.
 
-Each seal has a key of its own, derived from the secret and a random salt, so a nonce need only
-name a position. Tags are kept in the manifest, which leaves a blob's size and offsets unchanged.
+The manifest's public part is its outline: enough to list and delete without the key. Its opaque
+part is a random 32-byte salt, then one message and its tag.
+
+- The key is HKDF-SHA256 of RAY_CKPT_KEY, with that salt and the info "ray-ckpt 1". Since each seal
+  has its own, a nonce can be just a position.
+- The message is the unsealed manifest file, then a 16-byte tag for each 1 MiB piece of each blob
+  that is not shared. Its nonce is twelve 0xff bytes, and the public part is its associated data.
+- A piece's nonce is the blob's index (4 bytes) and the piece's (8), big-endian. A piece of GPU
+  memory is stored as it is, and is its own associated data. Any other is encrypted.
+
+Shared chunks are authenticated by their addresses instead: see chunks/addresses.py.
 """
 
 import os
@@ -19,8 +28,8 @@ from ray_ckpt.snapshot.manifest import Blob, Manifest
 from ray_ckpt.store.files import PIECE
 
 _SALT, _TAG = 32, 16
-_NONCE = struct.Struct(">IQ")  # the blob's place in the manifest, and the piece's in the blob
-_MESSAGE = b"\xff" * _NONCE.size
+_NONCE = struct.Struct(">IQ")  # the blob's index in the manifest, and the piece's in the blob
+_MESSAGE_NONCE = b"\xff" * _NONCE.size
 
 
 def derive(secret: str, salt: bytes) -> bytes:
@@ -29,28 +38,26 @@ def derive(secret: str, salt: bytes) -> bytes:
 
 def wrap(secret: str, data: bytes, context: bytes, salt: bytes | None = None) -> bytes:
     salt = salt or os.urandom(_SALT)
-    return salt + AESGCM(derive(secret, salt)).encrypt(_MESSAGE, data, context)
+    return salt + AESGCM(derive(secret, salt)).encrypt(_MESSAGE_NONCE, data, context)
 
 
 def unwrap(secret: str, data: bytes, context: bytes) -> bytes:
     try:
-        return AESGCM(derive(secret, data[:_SALT])).decrypt(_MESSAGE, data[_SALT:], context)
+        return AESGCM(derive(secret, data[:_SALT])).decrypt(_MESSAGE_NONCE, data[_SALT:], context)
     except InvalidTag:
         raise Unsupported("it was sealed with another RAY_CKPT_KEY, or altered since") from None
 
 
 class Seal:
-    """The key and the tags of one snapshot."""
-
     def __init__(self, secret: str, manifest: Manifest, salt: bytes | None = None) -> None:
         self._secret, self._manifest = secret, manifest
         self._salt = salt or os.urandom(_SALT)
         self._key = derive(secret, self._salt)
-        self._places: dict[str, tuple[int, int]] = {}
+        self._positions: dict[str, tuple[int, int]] = {}
         size = 0
         for index, blob in enumerate(manifest.blobs):
-            self._places[blob.name] = index, size
-            size += -(-blob.size // PIECE) * _TAG
+            self._positions[blob.name] = index, size
+            size += 0 if blob.shared else -(-blob.size // PIECE) * _TAG
         self._tags = bytearray(size)
 
     @classmethod
@@ -66,28 +73,28 @@ class Seal:
         return manifest, seal
 
     def close(self) -> bytes:
-        """The manifest file. Call it once, after every piece was protected."""
+        """Return the sealed manifest file. Call it once, after protect() of every piece."""
         public = manifest_file.public_part(manifest_file.outline(self._manifest))
         content = manifest_file.encode(self._manifest) + self._tags
         opaque = wrap(self._secret, content, public, self._salt)
-        return manifest_file.join(manifest_file.Parts(True, public, opaque))
+        return manifest_file.join(manifest_file.Parts(True, public, opaque, self._manifest.format))
 
     def protect(self, blob: Blob, offset: int, piece: bytes) -> bytes:
-        """A piece as it is stored."""
-        nonce, place = self._locate(blob, offset)
+        """Record a piece's tag and return the bytes to store. GPU memory is not encrypted."""
+        nonce, tag_slice = self._locate(blob, offset)
         cipher = Cipher(algorithms.AES(self._key), modes.GCM(nonce)).encryptor()
         if blob.kind == "device":
             cipher.authenticate_additional_data(piece)
         else:
             piece = cipher.update(piece)
         cipher.finalize()
-        self._tags[place] = cipher.tag
+        self._tags[tag_slice] = cipher.tag
         return piece
 
     def recover(self, blob: Blob, offset: int, piece: memoryview) -> bytes | memoryview:
-        """A stored piece as it was written. Nothing is returned unless it is authentic."""
-        nonce, place = self._locate(blob, offset)
-        mode = modes.GCM(nonce, bytes(self._tags[place]))
+        """Authenticate a stored piece and return its plaintext."""
+        nonce, tag_slice = self._locate(blob, offset)
+        mode = modes.GCM(nonce, bytes(self._tags[tag_slice]))
         cipher = Cipher(algorithms.AES(self._key), mode).decryptor()
         plain: bytes | memoryview = piece
         if blob.kind == "device":
@@ -103,6 +110,6 @@ class Seal:
         return plain
 
     def _locate(self, blob: Blob, offset: int) -> tuple[bytes, slice]:
-        index, first = self._places[blob.name]
+        index, first = self._positions[blob.name]
         start = first + offset // PIECE * _TAG
         return _NONCE.pack(index, offset // PIECE), slice(start, start + _TAG)

@@ -6,8 +6,6 @@ stopped by a message of its own would leave the others waiting in a collective.
 
 import collections
 import contextlib
-import ctypes
-import mmap
 import sys
 import threading
 import weakref
@@ -15,14 +13,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.errors import NotCapturable
-from sglang_ext.inside import credentials, private
+from ray_ckpt.workloads.server.inside import credentials, kv_cache
+from sglang_ext.inside import private, symmetric_memory
 
 _HOLD_TIMEOUT = 120
 
 _backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
 _attached = threading.Event()
 _held = threading.Event()
-_released = threading.Event()
+_resumed = threading.Event()
 _failures: list[Exception] = []
 _process_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -43,8 +42,9 @@ def attached() -> bool:
 
 
 def prepare() -> None:
+    symmetric_memory.refuse_if_used()
+    _resumed.clear()  # first, or an earlier order could be taken for held and still pass
     _held.clear()
-    _released.clear()
     _failures.clear()
 
 
@@ -55,8 +55,8 @@ def wait_held() -> None:
         raise NotCapturable(f"Cannot empty SGLang's KV cache: {_failures[0]!r}.")
 
 
-def release() -> None:
-    _released.set()
+def resume() -> None:
+    _resumed.set()
 
 
 def _attach(original: Callable[..., Any], scheduler: Any) -> Any:
@@ -94,7 +94,7 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
     else:
         private.set_fields(order["fields"])
         private.set_seed(scheduler, order["fields"]["random_seed"])
-        credentials.hand_back(order["env"])
+        credentials.set_environment(order["env"])
         _renew_handles()
 
 
@@ -103,26 +103,12 @@ def _hold(scheduler: Any) -> None:
         private.synchronize(scheduler)
         private.flush_prefix_cache(scheduler)
         for tensor in private.kv_tensors(scheduler):
-            _clear(tensor)
+            kv_cache.clear(tensor)
         private.synchronize(scheduler)
     except Exception as error:
         _failures.append(error)
     _held.set()
-    _released.wait()
-
-
-def _clear(tensor: Any) -> None:
-    """Zeros are not stored. In host memory, give the pages back too, or CRIU would copy them."""
-    import torch
-
-    with torch.inference_mode():
-        tensor.zero_()
-    if tensor.device.type == "cpu" and tensor.is_contiguous():
-        first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
-        if size > 0:
-            madvise = ctypes.CDLL(None).madvise
-            madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    _resumed.wait()
 
 
 def _note_handle(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,12 +1,9 @@
-"""Every use of SGLang's and uvicorn's internals. Written against SGLang 0.5.17 and 1.0.1."""
+"""Every use of SGLang's internals. Written against SGLang 0.5.17 and 1.0.1."""
 
 import argparse
-import asyncio
 import json
 import pkgutil
 import shlex
-import socket
-import ssl
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +17,10 @@ WARMED_UP = f"{_HTTP_MODULE}._wait_and_warmup"
 REPORTS_READY = f"{_SCHEDULER_MODULE}.Scheduler.get_init_info"
 TAKES_INPUT = f"{_SCHEDULER_MODULE}.Scheduler.process_input_requests"
 SLEEPS = f"{_SCHEDULER_MODULE}.Scheduler.maybe_sleep_on_idle"
+_COMMUNICATORS = "sglang.srt.distributed.device_communicators"
+GATHERS_LOGITS = f"{_COMMUNICATORS}.triton_symm_mem_ag.MultimemAllGatherer.__init__"
+PROBES_MULTICAST = f"{_COMMUNICATORS}.symm_workspace.is_multicast_supported"
+SHARES_MEMORY = "torch.distributed._symmetric_memory.rendezvous"
 READY_LOGGER, READY_LINE = _HTTP_MODULE, "The server is fired up and ready to roll!"
 LISTENING_LOGGER, LISTENING_LINE = "uvicorn.error", "Uvicorn running on"
 
@@ -125,28 +126,6 @@ def report(flags: list[str], snapshot: dict[str, Any]) -> None:
     if hasattr(record, "_launch_command"):
         record._launch_command = shlex.join(flags)
     _state().scheduler_info["snapshot"] = snapshot
-
-
-def open_connections(server: Any) -> int:
-    return len(server.server_state.connections)
-
-
-async def listen(server: Any, sockets: list[socket.socket], tls: ssl.SSLContext | None) -> None:
-    """Make a running uvicorn server accept on `sockets`, and no longer where it did."""
-    config, loop = server.config, asyncio.get_running_loop()
-
-    def protocol() -> Any:
-        return config.http_protocol_class(
-            config=config, server_state=server.server_state, app_state=server.lifespan.state
-        )
-
-    await server.on_tick(0)  # or the Date header is that of the capture
-    while server.servers:
-        server.servers.pop().close()
-    for sock in sockets:
-        server.servers.append(
-            await loop.create_server(protocol, sock=sock, ssl=tls, backlog=config.backlog)
-        )
 
 
 # The scheduler processes.

@@ -1,82 +1,86 @@
-"""Two Ray nodes on this machine, each with its own cache, and a store on S3."""
+"""Ray nodes on this machine, each with its own cache, and a store on S3."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 
 from tests.fleet.replica import PROJECT
 from tests.store.conftest import cached_blobs
+from tests.support import ray_nodes
 from tests.support.ray_cluster import deploy, eventually
+from tests.support.ray_nodes import is_cached
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def address(bucket, tmp_path, monkeypatch):
-    import ray
-    from ray import serve
-    from ray.cluster_utils import Cluster
-
-    from ray_ckpt.serve.leaving import disconnect
-
-    monkeypatch.setenv("PYTHONPATH", str(PROJECT))
-    monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
-    with ExitStack() as stack:
-        # Not under tmp_path: the path of a Unix socket has at most 107 bytes.
-        scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
-        monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(scratch))
-        head = {"include_dashboard": False}
-        cluster = Cluster()
-        stack.callback(cluster.shutdown)
-        for name, extra in (("one", head), ("two", {})):
-            with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(tmp_path / name)):
-                cluster.add_node(
-                    num_cpus=0, resources={name: 1}, object_store_memory=80 << 20, **extra
-                )
-        ray.init(address=cluster.address)
-        stack.callback(disconnect)
-        stack.callback(serve.shutdown)
-        serve.start(proxy_location="Disabled")
-        yield cluster.address
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
-def serve_on(node):
+def serve_on(resource, **options):
     from ray import serve
 
     from tests.fleet.app import Model
 
-    placed = Model.options(ray_actor_options={"num_cpus": 0, "resources": {node: 0.1}})
+    placed = Model.options(
+        ray_actor_options={"num_cpus": 0, "resources": {resource: 0.1}}, **options
+    )
     (handle,) = deploy(serve.RunTarget(placed.bind(), route_prefix=None))
-    return handle.remote().result()
+    return handle
 
 
-def prefetch(*arguments):
-    command = [sys.executable, "-m", "ray_ckpt.cli", "prefetch", *arguments, "--json"]
-    done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, timeout=200)
+def command(*arguments):
+    words = [sys.executable, "-m", "ray_ckpt.cli", *arguments, "--json"]
+    done = subprocess.run(words, cwd=PROJECT, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
 
 
-def test_the_second_node_restores_through_s3_and_prefetch_fills_both(address, bucket, tmp_path):
-    origin, _, token, cache = serve_on("one")
-    assert (origin, cache) == ("captured", str(tmp_path / "one"))
-    eventually(lambda: any(name.endswith("/manifest") for name in bucket.files()))
-    assert serve_on("two") == ("restored", "store", token, str(tmp_path / "two"))
+def test_the_second_node_restores_through_s3_and_prefetch_fills_both(bucket, tmp_path):
+    with ray_nodes.cluster(tmp_path, {"RAY_CKPT_PREFETCH": "0"}) as nodes:
+        one, two = (nodes.caches[nodes.add(spot=1, **{name: 1})] for name in ("one", "two"))
+        origin, _, token, cache = serve_on("one").remote().result()
+        assert (origin, cache) == ("captured", str(one))
+        eventually(lambda: any(name.endswith("/manifest") for name in bucket.files()))
+        assert serve_on("two").remote().result() == ("restored", "store", token, str(two))
 
-    for node in ("one", "two"):
-        shutil.rmtree(tmp_path / node)
-    outcomes = prefetch("tests.fleet.app:app", "--cluster", "--address", address)
-    assert len({outcome["node"] for outcome in outcomes}) == 2
-    assert cached_blobs(tmp_path / "one") and cached_blobs(tmp_path / "two")
-    key = outcomes[0]["key"]
-    assert len(prefetch(key[:8], "--cluster", "--address", address, "--resource", "two")) == 1
+        for cache in (one, two):
+            shutil.rmtree(cache)
+        everywhere = ["--cluster", "--address", nodes.address]
+        outcomes = command("prefetch", "tests.fleet.app:app", *everywhere, "--resource", "spot")
+        assert len({outcome["node"] for outcome in outcomes}) == 2
+        assert cached_blobs(one) and cached_blobs(two)
+        assert len(command("prefetch", outcomes[0]["key"][:8], *everywhere)) == 3
 
-    bucket.relay.state = "down"
-    assert serve_on("one") == ("restored", outcomes[0]["tier"], token, str(tmp_path / "one"))
+        bucket.relay.state = "down"
+        expected = ("restored", outcomes[0]["tier"], token, str(one))
+        assert serve_on("one").remote().result() == expected
+
+
+def test_a_joining_node_fills_its_cache_and_takes_over_from_a_drained_one(bucket, tmp_path):
+    import ray
+    from ray import serve
+
+    from ray_ckpt.serve import prefetcher
+
+    def prefetchers():
+        named = ray.util.list_named_actors(all_namespaces=True)
+        return [it for it in named if it["namespace"] == prefetcher.NAMESPACE]
+
+    with ray_nodes.cluster(tmp_path) as nodes:
+        first = nodes.add(spot=1)
+        handle = serve_on("spot")
+        token = handle.remote().result()[2]
+        unfit, second = nodes.add(other=1), nodes.add(spot=1)
+        eventually(lambda: is_cached(nodes.caches[second]))
+        eventually((nodes.caches[second] / "verdicts").exists)  # its inputs are hashed too
+
+        nodes.drain(first, 120)
+        moved = ("restored", "disk", token, str(nodes.caches[second]))
+        eventually(lambda: handle.remote().result() == moved)  # a lost request raises
+        shown = command("status", "--address", nodes.address)
+        assert [it["origin"] for it in shown if it["node"] == second] == ["restored"]
+        assert not nodes.caches[unfit].exists()
+
+        assert len(prefetchers()) == 1
+        serve.shutdown()
+        eventually(lambda: not prefetchers())

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ray_ckpt.gpu.host import Host
+from ray_ckpt.gpu.devices import Devices
 from tests.support import cuda
 
 
@@ -18,7 +18,8 @@ def simulated_libraries(tmp_path_factory):
 @pytest.fixture
 def simulated(simulated_libraries, tmp_path, monkeypatch):
     """Processes started from here on find a simulated GPU."""
-    machine = cuda.Simulated(simulated_libraries, tmp_path / "machine")
+    # Its memory is in files. Under this name they are no inputs, as a real device is none.
+    machine = cuda.Simulated(simulated_libraries, tmp_path / ".nv")
     for name, value in {**machine.environment, "TEST_CUDA_RUNTIME": machine.runtime}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -45,7 +46,7 @@ class Meter:
     """Memory in use on the first visible GPU, beyond what was when this was made."""
 
     def __init__(self):
-        self._host = Host(os.environ)
+        self._host = Devices(os.environ)
         self._idle = self.free
 
     @property

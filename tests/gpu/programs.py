@@ -2,9 +2,12 @@
 
 import ctypes as C
 import hashlib
+import importlib
 import multiprocessing
 import os
 import time
+
+from ray_ckpt.gpu.inside import device_files
 
 MIB = 1 << 20
 U64 = C.c_uint64
@@ -34,6 +37,17 @@ class Cuda:
         data = C.create_string_buffer(size)
         assert self.driver.cuMemcpyDtoH_v2(data, U64(address), U64(size)) == 0
         return data.raw
+
+
+def reshape(module, threads, constants):
+    """Change the transfer engine's threads and slots in this process."""
+    vars(importlib.import_module(module)).update(constants, thread_count=lambda *_: threads)
+
+
+def driver_stage():
+    from ray_ckpt.gpu import driver
+
+    return driver.state(os.getpid())
 
 
 class Buffers:
@@ -94,6 +108,26 @@ class Checked(Buffers):
     def survived_a_capture(self):
         """False in a process that was started again."""
         return self.quiesced and self.digest() == self.first
+
+
+class Loaded(Buffers):
+    """A file's bytes on each of `gpus` GPUs, after an allocation of `before` random ones."""
+
+    def __init__(self, path, before=0, gpus=1):
+        super().__init__([before] * bool(before))
+        with open(path, "rb") as file:
+            data = file.read()
+        for gpu in range(gpus):
+            assert self.cuda.cudaSetDevice(gpu) == 0
+            self.buffers.append((gpu, address := self.cuda.malloc(len(data)), len(data)))
+            self.cuda.write(address, data)
+
+    def keep_checksum(self):
+        """Change two words in such a way that the 64-bit sum stays."""
+        from tests.support.snapshots import same_checksum
+
+        address = self.buffers[-1][1]
+        self.cuda.write(address, same_checksum(self.cuda.read(address, 16)))
 
 
 class Sparse(Buffers):
@@ -160,6 +194,25 @@ class Family(Buffers):
         return [super().digest(), *(connection.recv() for connection in self.connections)]
 
 
+class ForksAfterNvml:
+    """As vllm.LLM does. The child's checkpoint leaves the parent's descriptors open."""
+
+    def __init__(self):
+        assert C.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
+        # The simulated driver has one descriptor for NVML and CUDA, and would close it itself.
+        copies = list(map(os.dup, device_files.descriptors()))
+        context = multiprocessing.get_context("fork")
+        self.connection, theirs = context.Pipe()
+        context.Process(target=_child, args=("cuda", theirs), daemon=True).start()
+        self.connection.recv()
+        for fd in copies:
+            os.close(fd)
+
+    def digest(self):
+        self.connection.send(True)
+        return self.connection.recv()
+
+
 class Model(Checked):
     """Stands in for ray_ckpt.bench.model.Weights, which needs torch's CUDA build."""
 
@@ -188,9 +241,9 @@ class Hog:
     """Takes all of the GPU's free memory but `spare` bytes."""
 
     def __init__(self, spare):
-        from ray_ckpt.gpu.host import Host
+        from ray_ckpt.gpu.devices import Devices
 
         cuda = Cuda()
         assert cuda.cudaSetDevice(0) == 0
         cuda.free(0)
-        cuda.malloc((Host(os.environ).free()[0] - spare) // (2 * MIB) * (2 * MIB))
+        cuda.malloc((Devices(os.environ).free()[0] - spare) // (2 * MIB) * (2 * MIB))

@@ -10,8 +10,8 @@ from tests.support.cuda import compile_library
 
 PRELUDE = """
 import ctypes as C, os
-from ray_ckpt.gpu.allocator import Table
-from ray_ckpt.gpu.host import Host
+from ray_ckpt.gpu.inside.allocator import Table
+from ray_ckpt.gpu.devices import Devices
 from tests.gpu.programs import MIB, U64, Cuda
 cuda = Cuda()
 def sizes():
@@ -60,10 +60,10 @@ def test_a_graph_capture_survives_allocations_and_frees(gpu):
 
 def test_a_device_reset_frees_its_memory(gpu):
     run("""
-        free = Host(os.environ).free()[0]
+        free = Devices(os.environ).free()[0]
         cuda.malloc(64 * MIB)
         assert cuda.cudaDeviceReset() == 0
-        assert sizes() == [] and Host(os.environ).free()[0] > free - 32 * MIB
+        assert sizes() == [] and Devices(os.environ).free()[0] > free - 32 * MIB
     """)
 
 

@@ -1,10 +1,13 @@
 """What cannot be captured starts cold, names the cause, and loses nothing."""
 
+import os
+import stat
+
 import pytest
 
 from ray_ckpt import Engine
 from ray_ckpt.gpu import capture
-from tests.gpu.programs import MIB, Checked, Family, Managed, Sharing
+from tests.gpu.programs import MIB, Checked, Managed, Sharing
 
 
 @pytest.mark.parametrize(
@@ -13,9 +16,8 @@ from tests.gpu.programs import MIB, Checked, Family, Managed, Sharing
         (Managed, (), "managed memory (cudaMallocManaged)"),
         (Sharing, (4096,), "CUDA IPC"),
         (Sharing, (4 * MIB,), "CUDA IPC"),  # this call fails on the allocator library's memory
-        (Family, (["fork"],), "/dev/nvidia"),
     ],
-    ids=["managed", "ipc-small", "ipc-large", "forked-child"],
+    ids=["managed", "ipc-small", "ipc-large"],
 )
 def test_unsupported_use_starts_cold_with_the_cause(gpu, program, args, cause):
     with Engine.start(program, args=args) as engine:
@@ -50,3 +52,10 @@ def test_a_gpu_too_full_for_the_loader_is_not_captured(simulated):
     with Engine.start(Checked) as engine:
         assert (engine.info.origin, engine.info.cause) == ("cold", "no_room")
         assert engine.call("survived_a_capture")
+
+
+def test_device_nodes_under_the_root_of_a_driver_container_are_not_refused(simulated):
+    (node := simulated.folder / "dev/nvidiactl").unlink()
+    os.mknod(node, stat.S_IFCHR | 0o600, os.stat("/dev/zero").st_rdev)
+    with Engine.start(Checked) as first, Engine.start(Checked, mode="require") as second:
+        assert first.call("digest") == second.call("digest")

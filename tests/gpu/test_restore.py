@@ -9,11 +9,11 @@ import pytest
 
 from ray_ckpt import Engine
 from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot, RestoreFailed
-from ray_ckpt.gpu.host import Host
+from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.store.repository import Repository
 from tests.gpu.conftest import wait_for
-from tests.gpu.programs import MIB, Buffers, Checked, Family, Hog, Unseen
+from tests.gpu.programs import MIB, Buffers, Checked, Family, ForksAfterNvml, Hog, Unseen
 
 
 def capture(program, *args, **kwargs):
@@ -91,11 +91,24 @@ def test_children_with_and_without_a_context_are_checkpointed_too(gpu):
         assert engine.call("digest") == digests
 
 
+def test_a_child_that_was_forked_after_cuda_began_is_captured(gpu):
+    digests = capture(Family, ["fork"])
+    assert manifest().facts["gpu_processes"] == 1
+    with restore(Family, ["fork"]) as engine:
+        assert engine.call("digest") == digests
+
+
+def test_so_is_one_that_was_forked_after_nvml_began_and_uses_cuda(gpu):
+    digests = capture(ForksAfterNvml)
+    with restore(ForksAfterNvml) as engine:
+        assert engine.call("digest") == digests
+
+
 def test_a_damaged_chunk_is_found_and_the_snapshot_captured_anew(gpu, tmp_path):
     digest = capture(Buffers)  # no canary: only the checksums can tell
     store = tmp_path / "store"
     shutil.copytree(store, tmp_path / "truncated")
-    (blob,) = store.rglob("device-00000*")
+    (blob,) = store.rglob("*-device-*.blob")
     with blob.open("r+b") as file:
         flipped = os.pread(file.fileno(), 1, 9 * MIB)[0] ^ 1
         os.pwrite(file.fileno(), bytes([flipped]), 9 * MIB)
@@ -104,7 +117,7 @@ def test_a_damaged_chunk_is_found_and_the_snapshot_captured_anew(gpu, tmp_path):
     gpu.wait_until_idle()
     assert capture(Buffers) != digest
 
-    os.truncate(next(Path(tmp_path / "truncated").rglob("device-00000*")), 3 * MIB)
+    os.truncate(next(Path(tmp_path / "truncated").rglob("*-device-*.blob")), 3 * MIB)
     with pytest.raises(Damaged):
         Engine.start(Buffers, store=tmp_path / "truncated", mode="require")
 
@@ -141,7 +154,7 @@ def test_a_replica_that_gets_other_gpus_lands_on_them(simulated, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
         with restore(Checked, gpus=2) as engine:
             assert engine.call("uuids") == [simulated.uuid(number) for number in expected]
-            free = Host({**os.environ, "CUDA_VISIBLE_DEVICES": "0,1,2,3"}).free()
+            free = Devices({**os.environ, "CUDA_VISIBLE_DEVICES": "0,1,2,3"}).free()
             assert {n for n, size in zip(gpus, free, strict=True) if size < 4 << 30} == {*expected}
             engine.suspend()  # from where it is now
             engine.resume()

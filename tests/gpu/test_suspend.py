@@ -13,8 +13,9 @@ import pytest
 from ray_ckpt import Engine
 from ray_ckpt.bench import bare
 from ray_ckpt.errors import NoRoom
-from ray_ckpt.gpu.foreign import run_environment
-from tests.gpu.programs import MIB, Checked, Hog
+from ray_ckpt.gpu import devices, ready_loader
+from ray_ckpt.gpu.external import run_environment
+from tests.gpu.programs import MIB, Checked, Hog, Sharing
 
 RAY_CKPT = [sys.executable, "-m", "ray_ckpt.cli"]
 COUNTER = Path(__file__).parents[2] / "examples/udp_counter.py"
@@ -48,8 +49,26 @@ def count(client):
     return int(client.recv(64))
 
 
+@pytest.mark.parametrize("mode", ["auto", "restore", "off"])
+def test_a_cold_engine_suspends_through_the_transfer_engine_as_a_captured_one_does(gpu, mode):
+    with Engine.start(Checked, mode=mode) as engine:
+        assert (engine.info.origin == "cold") == (mode != "auto")
+        digest = engine.call("digest")
+        engine.suspend()
+        assert sum(blob.size for blob in engine._replica._suspended._blobs) >= 14 * MIB
+        engine.resume()
+        assert engine.call("digest") == digest
+
+
+def test_a_cold_engine_that_uses_cuda_ipc_starts_without_the_allocator(gpu):
+    with Engine.start(Sharing, args=(4 * MIB,), mode="off") as engine:
+        assert engine.call("digest")
+
+
 @pytest.mark.parametrize("mode", ["auto", "off"], ids=["transfer-engine", "driver-alone"])
-def test_an_engine_gives_the_gpu_back_and_loses_nothing_without_room(gpu, mode):
+def test_an_engine_gives_the_gpu_back_and_loses_nothing_without_room(gpu, mode, monkeypatch):
+    if mode == "off":
+        monkeypatch.setattr(devices, "preload", lambda env: [])
     with Engine.start(Checked, mode=mode) as engine:
         engine.call("scribble")  # the snapshot does not hold this
         digest = engine.call("digest")
@@ -61,6 +80,21 @@ def test_an_engine_gives_the_gpu_back_and_loses_nothing_without_room(gpu, mode):
         assert engine.call("digest") == digest
         engine.suspend()
     gpu.wait_until_idle()
+
+
+@pytest.mark.parametrize("then_released", [False, True])
+def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, then_released, monkeypatch):
+    # A ready loader would add a context of its own, at a moment that nobody waits for.
+    monkeypatch.setattr(ready_loader, "start_if_wanted", lambda env: None)
+    with Engine.start(Checked, mode="off") as engine:
+        digest, awake = engine.call("digest"), gpu.used
+        engine._replica.suspend(keep_context=True)
+        assert 6 * MIB <= gpu.used <= awake - 20 * MIB
+        if then_released:
+            engine._replica.suspend()
+            gpu.wait_until_idle()
+        engine._replica.resume()
+        assert engine.call("digest") == digest
 
 
 def test_a_counter_on_the_gpu_survives(gpu, tmp_path):
@@ -92,8 +126,9 @@ def test_a_program_that_cannot_be_suspended_goes_on(simulated):
 
 def test_ram_is_checked_where_nvml_tells_no_processes_apart(simulated):
     script = (
-        "import sys; from ray_ckpt.gpu import foreign, nvml; nvml.Nvml.used_by = lambda *_: 0; "
-        "foreign.Program(int(sys.argv[1])).suspend(5, headroom=1)"
+        "import sys, pynvml; from ray_ckpt.gpu import external; "
+        "pynvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: []; "
+        "external.Program(int(sys.argv[1])).suspend(5, headroom=1)"
     )
     with counter() as (pid, client):
         done = subprocess.run([sys.executable, "-c", script, str(pid)], capture_output=True)

@@ -8,8 +8,9 @@ import msgspec
 import pytest
 
 import ray_ckpt
-from ray_ckpt.process import recording
-from ray_ckpt.snapshot.inputs import Inputs, check
+from ray_ckpt.inputs import collect
+from ray_ckpt.inputs.check import check
+from ray_ckpt.inputs.recorded import Inputs
 from ray_ckpt.snapshot.launch import Launch
 from tests.support.s3 import bucket, s3_server
 
@@ -18,7 +19,7 @@ __all__ = ["bucket", "s3_server"]
 BOOT = f"""
 import sys
 sys.path.insert(0, {str(Path(ray_ckpt.__file__).parent.parent)!r})
-from ray_ckpt.process import recorder
+from ray_ckpt.inputs.inside import recorder
 del sys.path[0]
 recorder.start()
 """
@@ -29,9 +30,9 @@ class Project:
 
     def __init__(self, top):
         self.top, self.folder, self.home = top, top / "project", top / "home"
-        self.trace = top / "trace"
-        for folder in (self.folder, self.home, top / "boot"):
-            folder.mkdir()
+        self.trace = top / ".cache/ray-ckpt/trace"  # a place that is no input
+        for folder in (self.folder, self.home, top / "boot", self.trace.parent):
+            folder.mkdir(parents=True)
         (top / "boot/sitecustomize.py").write_text(BOOT)
         self.env = {"PATH": "/usr/bin:/bin", "HOME": str(self.home)}
         self.modules = [self.folder]
@@ -63,8 +64,8 @@ class Project:
         self.trace.mkdir(exist_ok=True)
         return {
             **self.env,
-            **recording.environment(str(self.trace)),
-            "LD_PRELOAD": ":".join(recording.preload()),
+            **collect.environment(str(self.trace)),
+            "LD_PRELOAD": ":".join(collect.preload()),
             "PYTHONPATH": os.pathsep.join(map(str, [self.top / "boot", *self.modules])),
         }
 
@@ -86,7 +87,9 @@ class Project:
         return done.stdout
 
     def collect(self, mapped=()):
-        found = recording.collect(str(self.trace), [], self.launch(), list(map(str, mapped)))
+        found = collect.collect(
+            str(self.trace), self.launch(), loaded=set(), mapped=map(str, mapped)
+        )
         self.inputs = msgspec.msgpack.decode(msgspec.msgpack.encode(found), type=Inputs)
         return self.inputs
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from ray_ckpt.errors import ConfigError, StoreError
-from ray_ckpt.store import dependencies
-from ray_ckpt.store.dependencies import fingerprint
+from ray_ckpt.inputs.key import dependencies
+from ray_ckpt.inputs.key.dependencies import fingerprint
 
 
 def test_a_folder_counts_by_names_and_content(tmp_path):

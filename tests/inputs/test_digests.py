@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ray_ckpt import settings
-from ray_ckpt.snapshot import digests
-from ray_ckpt.snapshot.digests import Digests
+from ray_ckpt.inputs import digests
+from ray_ckpt.inputs.digests import Digests
 
 
 def digest(path):

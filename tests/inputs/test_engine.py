@@ -14,12 +14,7 @@ from ray_ckpt import CheckpointError, Engine
 from ray_ckpt.errors import NoSnapshot
 from tests.support.scripted import Script
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (folder := tmp_path / "app").mkdir()
-    monkeypatch.chdir(folder)
-    return folder
+pytestmark = pytest.mark.usefixtures("folder")
 
 
 def test_each_content_of_a_file_has_its_own_snapshot(folder):
@@ -130,7 +125,7 @@ def test_a_file_that_changes_during_initialisation_is_captured_on_the_next_start
     script = Script("""
         import subprocess
         value = open('weights').read()
-        if value == 'one':  # with no environment it is not recorded, like a writer from outside
+        if value == 'one':
             subprocess.run(['/bin/sh', '-c', 'printf two > weights'], env={})
     """)
     with script.start() as engine:

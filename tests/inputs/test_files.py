@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from ray_ckpt.process.recording import InputsChanged
-from ray_ckpt.snapshot.inputs import is_installed
+from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.inputs.places import is_installed
 from ray_ckpt.snapshot.launch import ROOTS_DIR
 
 
@@ -42,13 +42,14 @@ def test_the_size_of_a_file_that_was_only_looked_at_counts(project):
 
 
 @pytest.mark.parametrize("listing", ["os.listdir('.')", "glob.glob('*.txt')", "[*os.walk('.')]"])
-def test_a_listed_folder_may_lose_files_but_not_gain_them(project, listing):
+def test_a_listed_folder_must_keep_its_entries(project, listing):
     first = project.write("a.txt")
     project.record(f"import glob, os; {listing}")
-    first.unlink()
-    project.write("server.log")
     project.write("__pycache__/x.pyc")
     assert project.change() is None
+    first.unlink()
+    assert project.change() == f"{first} is gone"
+    project.write("a.txt")
     assert f"{project.write('b.txt')} is new" == project.change()
 
 
@@ -102,7 +103,7 @@ def test_a_link_that_is_pointed_elsewhere_is_a_miss(project, resolve):
     assert str(link) in project.change()
 
 
-def test_what_the_engine_wrote_is_no_input(project):
+def test_what_the_engine_wrote_must_be_as_it_was_left_or_absent(project):
     project.record("""
         import os, tempfile
         open('out.txt', 'w').write('mine')
@@ -112,8 +113,11 @@ def test_what_the_engine_wrote_is_no_input(project):
         os.rename(name, 'moved')
         open('moved').read()
     """)
-    for name in ("out.txt", "starts", "moved"):
-        project.write(name, "another replica's")
+    project.write("starts", "another replica's")
+    for name in ("out.txt", "moved"):
+        path = project.write(name, "the user's")
+        assert project.change().startswith(f"{path}, which initialisation wrote, changed")
+        path.unlink()
     assert project.change() is None
 
 
@@ -128,7 +132,7 @@ def test_a_download_that_a_later_start_would_reuse_is_an_input(project, probe):
         open('model/weights').read()
     """)
     weights = project.write("model/weights", "two")
-    assert project.change() == f"the file {weights} changed"
+    assert project.change().startswith(f"{weights}, which initialisation wrote, changed")
     shutil.rmtree(weights.parent)
     assert project.change() is None
 
@@ -177,7 +181,7 @@ def test_a_file_that_was_empty_when_opened_for_update_is_an_input(project):
     project.record("open('blocked.txt', 'a+').read()")
     assert project.change() is None
     blocked = project.write("blocked.txt")
-    assert project.change() == f"the file {blocked} changed"
+    assert project.change().startswith(f"{blocked}, which initialisation wrote, changed")
 
 
 @pytest.mark.parametrize("how", ["in place", "by rename"])
@@ -218,11 +222,9 @@ def test_a_file_deleted_before_hashing_matches_nothing_that_takes_its_place(proj
 
 
 NOISE = [
-    "server.log",
     "token",
-    "hf_token.txt",
     "credentials.json",
-    "secrets/database",
+    ".aws/credentials",
     ".triton/cache/kernel.json",
     ".cache/flashinfer/module.json",
     "torchinductor_user/graph",
@@ -231,10 +233,11 @@ NOISE = [
     "rotating",
 ]
 INPUTS = ["tokenizer.json", "tokens.txt", "eos_token.txt", "catalog", ".cache/whisper/base.pt"]
-INPUTS += ["kernels/llama/model.safetensors"]
+INPUTS += ["kernels/llama/model.safetensors", "pad_token.txt", "secrets/recipe", "train.log"]
+INPUTS += ["api_key.json", "public.pem", "poetry.lock"]
 
 
-def test_caches_logs_and_credentials_are_no_inputs(project):
+def test_caches_and_well_known_credentials_are_no_inputs(project):
     project.env |= {
         "TRITON_CACHE_DIR": f"{project.folder}/kernels",
         "RAY_TMPDIR": f"{project.folder}/ray-tmp",

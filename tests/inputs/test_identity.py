@@ -20,8 +20,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ray_ckpt.errors import NotCapturable
-from ray_ckpt.snapshot import identity
-from ray_ckpt.snapshot.identity import describe, describe_class, differences, encode, key_of
+from ray_ckpt.inputs.key import identity
+from ray_ckpt.inputs.key.identity import describe, describe_class, differences, encode, key_of
 
 
 class Colour(enum.Enum):
@@ -316,7 +316,7 @@ def test_routes_models_and_serve_decorators_count():
 def test_the_key_is_the_same_in_any_process_and_after_pickling(tmp_path, source):
     def key(name, seed, text):
         ending = (
-            "from ray_ckpt.snapshot.identity import *; print(json.dumps(describe_class(Model)))"
+            "from ray_ckpt.inputs.key.identity import *; print(json.dumps(describe_class(Model)))"
         )
         (tmp_path / name).write_text(f"import json, pickle\n{textwrap.dedent(text)}\n{ending}")
         env = {**os.environ, "PYTHONHASHSEED": str(seed)}

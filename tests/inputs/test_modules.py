@@ -118,7 +118,7 @@ def test_a_new_distribution_matters_to_code_that_listed_them(project):
 
 
 def test_a_module_that_appears_before_hashing_never_looks_fresh(project):
-    from ray_ckpt.process.recording import InputsChanged
+    from ray_ckpt.inputs.errors import InputsChanged
 
     project.run("import colorsys")
     project.write("colorsys.py", "x = 1")

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from ray_ckpt.errors import NotCapturable
-from ray_ckpt.process import recording
+from ray_ckpt.inputs import collect
 
 NAMES = "dirent dlfcn errno fcntl pthread signal spawn stdio stdlib unistd"
 NAMES += " sys/stat sys/syscall sys/time sys/wait"
@@ -142,14 +142,14 @@ def test_hooks_are_safe_in_constructors_signal_handlers_threads_and_forks(projec
     inputs = project.record([project.compile("main", HEADERS + source, *link)])
     paths = {entry.path for entry in inputs.files}
     assert {b"./early", *(b"./none-%d" % int(str(n)[::-1]) for n in range(1001, 4020, 10))} <= paths
-    assert "EARLY" in inputs.unset
+    assert "EARLY" in inputs.variables.unset
 
 
 def test_no_descriptor_is_held_and_recording_stays_off_once_collected(project):
     project.write("late")
     program = """
         import os, subprocess, sys
-        from ray_ckpt.process import recorder
+        from ray_ckpt.inputs.inside import recorder
         print(sorted(os.listdir('/proc/self/fd')), flush=True)
         input()
         open('late').read()
@@ -185,7 +185,7 @@ def test_an_engine_that_ignored_the_library_gives_no_snapshot(project):
     project.trace.mkdir()
     with pytest.raises(NotCapturable, match="LD_PRELOAD"):
         project.collect()
-    recording.abandon(str(project.trace), [])
+    collect.abandon(str(project.trace), [])
 
 
 def test_only_connections_that_leave_the_tree_count_as_network_use(project):

@@ -31,15 +31,10 @@ from tests.support import ray_cluster
 from tests.support.ray_cluster import eventually
 
 pytestmark = pytest.mark.slow
-SERVICER = "ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server"
 WAYS = {
     "undecorated": lambda cls: cls,
     "captured": checkpointable,
     "restored": checkpointable(mode="require"),
-}
-SETTINGS = {
-    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_RECORD_INTERVAL_S": "1",
-    "RAY_SERVE_RUN_SYNC_IN_THREADPOOL": "1",  # not the default in older Ray
 }
 # One client, since making one takes long; no connection is kept, since some tests drop theirs.
 http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
@@ -100,18 +95,17 @@ class Way:
 
 
 @pytest.fixture(scope="module")
-def ways(tmp_path_factory):
+def ways(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("conformance")
-    with ray_cluster.cluster(folder, grpc_servicers=[SERVICER], env=SETTINGS) as cluster:
-        ways = {name: Way(name, cluster, folder) for name in WAYS}
-        ray_cluster.deploy(*ways["undecorated"].targets(), *ways["captured"].targets())
-        ray_cluster.deploy(*ways["restored"].targets())
-        for way in ways.values():
-            way.core, way.web = map(serve.get_app_handle, (way.name, f"{way.name}-web"))
-            for handle in (way.core, way.web) if way.name != "undecorated" else ():
-                info = getattr(handle, PUBLISHED).remote().result()
-                assert info["origin"] == way.name, info["reason"]
-        yield ways
+    ways = {name: Way(name, cluster, folder) for name in WAYS}
+    ray_cluster.deploy(*ways["undecorated"].targets(), *ways["captured"].targets())
+    ray_cluster.deploy(*ways["restored"].targets())
+    for way in ways.values():
+        way.core, way.web = map(serve.get_app_handle, (way.name, f"{way.name}-web"))
+        for handle in (way.core, way.web) if way.name != "undecorated" else ():
+            info = getattr(handle, PUBLISHED).remote().result()
+            assert info["origin"] == way.name, info["reason"]
+    return ways
 
 
 @pytest.fixture(params=WAYS)

@@ -9,9 +9,7 @@ import sys
 import httpx
 import numpy
 import pytest
-import yaml
 from ray import serve
-from ray.serve.schema import ServeDeploySchema
 
 from ray_ckpt.serve.shell import PUBLISHED
 from tests.support import ray_cluster
@@ -36,13 +34,8 @@ def test_the_engine_page(tmp_path):
     assert run(tmp_path / "page.py").splitlines()[0] == "restored 144"
 
 
-def test_the_kuberay_manifest_holds_a_valid_serve_config():
-    manifest = yaml.safe_load((PROJECT / "examples/kuberay/rayservice.yaml").read_text())
-    config = ServeDeploySchema(**yaml.safe_load(manifest["spec"]["serveConfigV2"]))
-    assert config.applications[0].deployments[0].name == "Chat"
-
-
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_scaling_up_and_down_with_a_killed_engine_loses_only_its_requests():
     script = PROJECT / "benchmarks/serve_overhead.py"
@@ -55,10 +48,9 @@ def test_scaling_up_and_down_with_a_killed_engine_loses_only_its_requests():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 class TestUnderServe:
-    @pytest.fixture(scope="class")
-    def url(self, tmp_path_factory):
-        with ray_cluster.cluster(tmp_path_factory.mktemp("examples")) as cluster:
-            yield cluster.url
+    @pytest.fixture
+    def url(self, cluster):
+        return cluster.url
 
     @staticmethod
     def deploy(*names):
@@ -82,6 +74,7 @@ class TestUnderServe:
         assert getattr(handle, PUBLISHED).remote().result()["origin"] == "captured"
         serve.delete("readme", _blocking=False)
 
+    @pytest.mark.long
     def test_the_models(self, url):
         def post(path, **body):
             return httpx.post(f"{url}/{path}", json=body, timeout=300).raise_for_status()

@@ -1,7 +1,9 @@
 """Replicas in less usual circumstances."""
 
 import os
+import re
 import signal
+import subprocess
 import sys
 import threading
 
@@ -12,6 +14,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from ray_ckpt import CheckpointMixin, checkpointable
+from ray_ckpt.workloads.python.inside import main
 from tests.support import ray_cluster
 from tests.support.ray_cluster import eventually
 
@@ -36,7 +39,7 @@ class Probe(CheckpointMixin):
             "token": self.token,
             "config": self.config,
             "gpus": (os.environ.get("CUDA_VISIBLE_DEVICES"), ray.get_gpu_ids()),
-            "in engine": "ray_ckpt.engine.worker" in sys.modules,
+            "in engine": main.running(),
             "replica": serve.get_replica_context().replica_tag,
         }
 
@@ -72,12 +75,6 @@ def in_env(**runtime_env):
 
 def ask(name):
     return serve.get_app_handle(name).remote().result(timeout_s=120)
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with ray_cluster.cluster(tmp_path_factory.mktemp("replicas"), http=False, num_gpus=1) as it:
-        yield it
 
 
 @pytest.fixture(autouse=True)
@@ -187,7 +184,7 @@ def engine_of(name):
     return next(
         process
         for process in psutil.Process(replica["pid"]).children(recursive=True)
-        if "ray_ckpt.engine.worker" in " ".join(process.cmdline())
+        if "ray_ckpt.workloads.python.inside.main" in " ".join(process.cmdline())
     )
 
 
@@ -207,3 +204,22 @@ def test_a_dead_or_stuck_engine_is_replaced_and_its_callers_get_an_error(cluster
         ask("mortal")
     assert ask("mortal")["replica"] != second["replica"]
     eventually(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_status_shows_how_each_replica_started(cluster):
+    quick = {"ray_actor_options": {"num_cpus": 0}, **QUICK}
+    model = serve.deployment(checkpointable(Probe), **quick)
+    cold = serve.deployment(checkpointable(Probe, mode="off"), **quick)
+    ray_cluster.deploy(
+        serve.RunTarget(model.bind("status"), name="first", route_prefix=None),
+        serve.RunTarget(cold.bind("status"), name="off", route_prefix=None),
+    )
+    ray_cluster.deploy(serve.RunTarget(model.bind("status"), name="second", route_prefix=None))
+    address = ray.get_runtime_context().gcs_address
+    words = [sys.executable, "-m", "ray_ckpt.cli", "status", "--address", address]
+    lines = subprocess.check_output(words, text=True, timeout=200).splitlines()
+    rows = {line.partition("/")[0]: line.split(None, 3)[-1] for line in lines}
+    assert re.fullmatch(r"RUNNING +captured +\w+ +[\d.]+ s +- +\w.*snapshot.*", rows["first"])
+    assert re.fullmatch(r"RUNNING +restored +\w+ +[\d.]+ s +-?[\d.]+ s", rows["second"])
+    assert re.fullmatch(r'RUNNING +cold +- +[\d.]+ s +- +the mode is "off"', rows["off"])
+    assert "Restores saved" in lines[-1]

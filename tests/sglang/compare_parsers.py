@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
+from ray_ckpt.workloads.server.errors import WrongFlags
+from ray_ckpt.workloads.server.grammar import Grammar
 from sglang_ext import flags
-from sglang_ext.errors import WrongFlags
-from sglang_ext.grammar import Grammar
 from sglang_ext.inside import private
 
 CONFIGS = [

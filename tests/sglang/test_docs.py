@@ -5,8 +5,9 @@ import shlex
 
 import yaml
 
-from sglang_ext import command, refusals, warmup
-from tests.sglang.servers import PROJECT
+from ray_ckpt.workloads.server import command, warmup
+from sglang_ext import launcher, refusals
+from tests.support.servers import PROJECT
 
 MANUAL = (PROJECT / "docs/sglang.md").read_text()
 
@@ -40,7 +41,7 @@ def test_serve_config():
 
 
 def test_every_flag_of_ours_and_every_refusal_is_listed():
-    fields = " ".join(refusals._FIELDS.values()).split()
+    fields = " ".join([*refusals._FIELDS.values(), *refusals._BETWEEN_RANKS.values()]).split()
     names = [f"--{field.replace('_', '-')}" for field in fields]
-    names += [*refusals._VARIABLES, *re.findall(r"--snapshot-[a-z-]+", command.HELP)]
+    names += [*refusals._VARIABLES, *re.findall(r"--snapshot-[a-z-]+", launcher.SGLangBackend.help)]
     assert [name for name in names if f"`{name}" not in MANUAL] == []

@@ -8,9 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from sglang_ext import grammar, plan, refusals
-from sglang_ext.command import Command
-from sglang_ext.errors import Declined, WrongFlags
+from ray_ckpt.workloads.server import grammar
+from ray_ckpt.workloads.server.command import Command
+from ray_ckpt.workloads.server.errors import Declined, WrongFlags
+from sglang_ext import plan, refusals
 from tests.sglang.servers import BIN
 
 pytestmark = pytest.mark.slow
@@ -19,8 +20,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def make(grammar_file, monkeypatch):
     known = msgspec.json.decode(grammar_file.read_bytes(), type=grammar.Grammar)
-    monkeypatch.setattr(grammar, "load", lambda options, announce: known)
-    monkeypatch.setattr(grammar, "version", lambda: "1.0.1")
+    monkeypatch.setattr(grammar.Installation, "grammar", lambda *_: known)
+    monkeypatch.setattr(grammar.Installation, "version", lambda _: "1.0.1")
     return lambda *argv: plan.make(Command.parse(["--model-path=/m", *argv]), print, roots={})
 
 
@@ -112,6 +113,10 @@ def test_an_error_does_not_repeat_a_secret(make):
         ("--mm-feature-transport cuda_ipc", "--mm-feature-transport cuda_ipc"),
         ("--device xpu", "--device xpu"),
         ("--device cuda --tp-size 2", "--tp-size 2 .* --snapshot-multi-gpu"),
+        *(
+            (f"--device cuda --tp-size 2 --snapshot-multi-gpu {flag}", f"{flag} shares GPU memory")
+            for flag in ("--enable-symm-mem", "--enable-nccl-nvls", "--enable-mscclpp")
+        ),
         ("--model-path s3://bucket/model", "s3://"),
         ("--model-type diffusion", "--model-type diffusion"),
     ],
@@ -131,12 +136,14 @@ def test_refused_fields_exist(grammar_file):
     known = msgspec.json.decode(grammar_file.read_bytes(), type=grammar.Grammar)
     fields = {flag.dest for flag in known.flags.values()}
     before_1_0 = {"smg_grpc_mode", "keep_mm_feature_on_device"}
-    assert set(" ".join(refusals._FIELDS.values()).split()) - fields == before_1_0
+    refused = [*refusals._FIELDS.values(), *refusals._BETWEEN_RANKS.values()]
+    assert set(" ".join(refused).split()) - fields == before_1_0
 
 
 def test_several_gpus_can_be_opted_into(make):
     chosen = make("--device=cuda", "--tp=2", "--snapshot-multi-gpu")
     assert "--disable-custom-all-reduce" in chosen.flags and chosen.ranks == 2
+    assert "--enforce-disable-flashinfer-allreduce-fusion" in chosen.flags
     assert chosen.launch.env["NCCL_P2P_DISABLE"] == "1" and "NCCL_P2P_DISABLE" not in os.environ
 
 

@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from sglang_ext import hub
-from sglang_ext.errors import Declined
-from tests.sglang.hub import Hub
+from ray_ckpt.workloads.server import hub
+from ray_ckpt.workloads.server.errors import Declined
+from sglang_ext.plan import models
+from tests.support.hub import Hub
 
 NAME = "team/model"
 FILES = ["config.json", "code.py", "model.safetensors", "pytorch_model.bin", "original/all.pth"]
@@ -31,16 +32,16 @@ def env(server, tmp_path):
 def download(env, **values):
     """In a process of its own: huggingface_hub reads its settings once."""
     code = (
-        "import json, os, sys; from sglang_ext import hub\n"
-        "for repo in hub.resolve(json.loads(sys.argv[1]), dict(os.environ)):\n"
-        "    hub.download(repo, None, show_progress=False)"
+        "import json, os, sys; from sglang_ext.plan import hub, models\n"
+        "for repo in hub.resolve(models(json.loads(sys.argv[1])), dict(os.environ)):\n"
+        "    hub.download(repo, None, None, show_progress=False)"
     )
     flags = json.dumps({"model_path": NAME, **values})
     subprocess.run([sys.executable, "-c", code, flags], env={**os.environ, **env}, check=True)
 
 
 def resolve(env, **values):
-    (repo,) = hub.resolve({"model_path": NAME, **values}, env)
+    (repo,) = hub.resolve(models({"model_path": NAME, **values}), env)
     return repo.commit
 
 
@@ -70,7 +71,7 @@ def test_a_commit_or_a_folder_needs_no_request(server, env, tmp_path, monkeypatc
     assert resolve(env, revision="b" * 40) == "b" * 40
     monkeypatch.chdir(tmp_path)
     for path in ("repo", "./absent", "/absent/model"):
-        assert hub.resolve({"model_path": path}, env) == []
+        assert hub.resolve(models({"model_path": path}), env) == []
     assert server.requests == []
 
 

@@ -10,10 +10,12 @@ import sys
 import pytest
 
 from ray_ckpt.errors import ConfigError
-from sglang_ext import listen, plugin
-from sglang_ext.command import Command
+from ray_ckpt.workloads.server import listen
+from ray_ckpt.workloads.server.command import Command
+from sglang_ext import plugin
 from tests.sglang import servers
 from tests.sglang.servers import UNHOOKABLE
+from tests.support.servers import node
 
 MODEL = ["--model-path", "/models/any"]
 
@@ -21,7 +23,7 @@ MODEL = ["--model-path", "/models/any"]
 @pytest.fixture
 def env(installed, tmp_path):
     path = os.pathsep.join(filter(None, [str(UNHOOKABLE), os.environ.get("PYTHONPATH")]))
-    return servers.node(tmp_path, PYTHONPATH=path, HF_TOKEN="hf_mine")
+    return node(tmp_path, PYTHONPATH=path, HF_TOKEN="hf_mine")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,11 @@ def test_our_flags_may_stand_anywhere():
     assert command.multi_gpu and not command.create
 
 
+def test_several_things_can_be_ignored():
+    command = Command.parse(["--snapshot-ignore", "DB_PASSWORD", "m", "--snapshot-ignore=*.pem"])
+    assert (command.flags, command.options.ignore) == (["m"], ("*.pem", "DB_PASSWORD"))
+
+
 def test_the_mode_comes_from_the_environment_unless_given(monkeypatch):
     monkeypatch.setenv("RAY_CKPT_MODE", "require")
     assert Command.parse([]).options.mode == "require"
@@ -155,7 +162,7 @@ def test_a_restart_gets_the_port_while_old_connections_linger():
     port = listen.free_port()
     for _ in range(2):
         (sock,) = listen.bind(listen.LOOPBACK, port)
-        with listen.adopt(sock.detach()) as server:
+        with sock, listen.adopt(sock.fileno()) as server:
             server.listen()
             with socket.create_connection((listen.LOOPBACK, port)) as client:
                 server.accept()[0].close()

@@ -2,14 +2,41 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
+from sglang_ext import plugin
 from tests.sglang import servers
-from tests.sglang.hub import cached
-from tests.sglang.servers import ON_CPU
+from tests.sglang.servers import BIN, ON_CPU
+from tests.support.hub import cached
+from tests.support.servers import node
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1500)]
+
+
+# SGLang's own code, told that it is on CUDA. No GPU is needed until it would share memory.
+AS_ON_GPUS = """
+from types import SimpleNamespace
+import sglang.srt.managers.scheduler, torch.distributed._symmetric_memory as shared
+from sglang.srt.distributed.device_communicators import symm_workspace, triton_symm_mem_ag
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang_ext.inside import barrier, symmetric_memory
+triton_symm_mem_ag.get_platform = lambda: SimpleNamespace(is_cuda=True)
+shared.rendezvous = lambda: None
+symmetric_memory.turn_off()
+HookRegistry.apply_hooks()
+assert not triton_symm_mem_ag.MultimemAllGatherer(128, enabled=True).prebuild_pending
+assert symm_workspace.is_multicast_supported(None, None) is False
+barrier.prepare()
+shared.rendezvous()
+barrier.prepare()
+"""
+
+
+def test_symmetric_memory_is_turned_off_or_else_refused_before_the_driver_is_asked(installed):
+    done = subprocess.run([BIN / "python", "-Pc", AS_ON_GPUS], capture_output=True, text=True)
+    assert "NotCapturable: <string> made symmetric GPU memory" in done.stderr.splitlines()[-1]
 
 
 def complete(server, **sampling):
@@ -21,7 +48,8 @@ def complete(server, **sampling):
 
 def test_two_ranks_restore_and_sample_in_step(installed, launch, tmp_path):
     cores = sorted(os.sched_getaffinity(0))
-    env = servers.node(tmp_path, SGLANG_CPU_OMP_THREADS_BIND=f"{cores[0]}|{cores[-1]}")
+    env = node(tmp_path, SGLANG_CPU_OMP_THREADS_BIND=f"{cores[0]}|{cores[-1]}")
+    env[plugin.SEVERAL_GPUS] = "1"  # its hooks must do no harm in real ranks
     model = ["--model-path", str(cached("openai-community/gpt2")), "--served-model-name", "gpt2"]
     flags = [*model, *ON_CPU, "--chat-template", "chatml"]
 

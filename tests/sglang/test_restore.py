@@ -1,36 +1,21 @@
 """Real SGLang, captured once and restored under many launches."""
 
-import http.client
-import json
-import mmap
 import os
 import re
 import signal
 import socket
-import ssl
-import subprocess
-from contextlib import closing
 from pathlib import Path
 
 import openai
 import pytest
 
 from tests.sglang import servers
-from tests.sglang.servers import MODEL, PATIENCE, WARMUP, greedy
+from tests.sglang.servers import WARMUP
 from tests.support.ray_cluster import eventually
+from tests.support.servers import MODEL, PATIENCE, gone, greedy, make_certificate, sampled, texts_in
+from tests.support.suspending import check_suspend_and_resume
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
-
-
-def sampled(client):
-    answer = client.completions.create(
-        model=MODEL, prompt="Random words:", temperature=1, max_tokens=12, n=2
-    )
-    return [choice.text for choice in answer.choices]
-
-
-def gone(pids):
-    return not any(Path(f"/proc/{pid}/exe").exists() for pid in pids)
 
 
 def test_without_privileges_it_serves_cold_and_says_why(cold):
@@ -56,13 +41,8 @@ def test_the_first_launch_reports_its_steps_and_is_ready_once(capture):
 
 
 def test_no_key_or_token_is_in_the_snapshot_or_the_log(capture):
-    harmless, found = capture.env["HARMLESS"], set()  # shows that the search can succeed
-    for path in (capture.folder / "store").rglob("*"):
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-                texts = (*capture.secrets, harmless)
-                found |= {text for text in texts if data.find(text.encode()) >= 0}
-    assert found == {harmless}
+    harmless = capture.env["HARMLESS"]  # shows that the search can succeed
+    assert texts_in(capture.folder / "store", [*capture.secrets, harmless]) == {harmless}
     assert not any(secret in capture.first.log for secret in capture.secrets)
 
 
@@ -136,7 +116,7 @@ def test_sigterm_lets_a_request_finish(restore, cold):
     server = restore().ready()
     family = server.family()
     stream = server.client().completions.create(
-        model=MODEL, prompt="1, 2,", max_tokens=60, stream=True, extra_body={"ignore_eos": True}
+        model=MODEL, prompt="1, 2,", max_tokens=400, stream=True, extra_body={"ignore_eos": True}
     )
     next(stream)
     server.process.send_signal(signal.SIGTERM)
@@ -164,14 +144,9 @@ def test_when_the_scheduler_dies_the_launcher_ends_as_sglang_does(restore):
 
 
 def test_tls_belongs_to_the_launch_and_a_killed_launcher_leaves_nothing(restore, tmp_path):
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*make.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    certificate = make_certificate(tmp_path)
     server = restore("--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem").ready()
-    trust = ssl.create_default_context(cafile=tmp_path / "cert.pem")
-    with closing(http.client.HTTPSConnection("127.0.0.1", server.port, context=trust)) as https:
-        https.request("GET", "/v1/models")
-        assert json.load(https.getresponse())["data"][0]["id"] == MODEL
+    assert server.models_over_tls(certificate) == [MODEL]
 
     family = server.family()
     server.process.kill()
@@ -190,3 +165,7 @@ def test_a_wrong_flag_gets_sglangs_own_error(capture):
     done = servers.run([*capture.flags, "--snapshot-mode=require", "--dtype=float3"], capture.env)
     assert done.returncode == 2
     assert "sglang serve: error: argument --dtype: invalid choice: 'float3'" in done.stderr
+
+
+def test_suspend_and_resume(cold, restore):
+    check_suspend_and_resume(restore(), cold.tokens)

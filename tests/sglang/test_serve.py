@@ -22,6 +22,7 @@ def test_the_deployment_scales_from_the_launchers_snapshot(capture, cold, tmp_pa
 
     assert list(map(tuple, seen["tokens"])) == cold.tokens
     assert (seen["wrong key"], seen["first chunk"]) == (401, None)
+    assert 0 < seen["tokens decoded"] < 1500, "the abandoned request for 2000 was not aborted"
     assert seen["replicas at first"] == 1
     one, two = seen["replicas"]
     for replica in (one, two):

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from ray_ckpt.errors import ConfigError
-from sglang_ext import warmup
+from ray_ckpt.workloads.server import warmup
 from sglang_ext.inside import traffic
+from sglang_ext.plan import WARMUP_PATHS
 from tests.sglang.servers import WARMUP
 
 TEXT = WARMUP.read_text()
@@ -13,7 +14,7 @@ VALUES = [json.loads(line) for line in TEXT.splitlines()]
 
 def read(tmp_path, data):
     (path := tmp_path / "warm.jsonl").write_bytes(data)
-    return warmup.read(str(path))
+    return warmup.read(str(path), WARMUP_PATHS)
 
 
 @pytest.mark.parametrize(

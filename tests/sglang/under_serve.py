@@ -16,14 +16,23 @@ from ray import serve
 from ray.serve.schema import ServeApplicationSchema
 
 from sglang_ext.serve import SGLang, build
-from tests.sglang.servers import MODEL, PATIENCE, PROJECT, UNHOOKABLE, greedy
+from tests.sglang.servers import UNHOOKABLE
 from tests.support.ray_cluster import cluster, deploy, eventually
+from tests.support.servers import MODEL, PATIENCE, PROJECT, greedy
 
 
 def get(url):
     request = urllib.request.Request(url, headers={"Authorization": "Bearer serve-key"})
     with urllib.request.urlopen(request, timeout=PATIENCE) as response:
         return json.load(response)
+
+
+def tokens_decoded(url):
+    """By the scheduler's count, which includes requests that nobody waits for."""
+    with urllib.request.urlopen(f"{url}/metrics", timeout=PATIENCE) as response:
+        lines = response.read().decode().splitlines()
+    counts = (line for line in lines if line.startswith("sglang:realtime_tokens_total{"))
+    return sum(float(line.split()[-1]) for line in counts if 'mode="decode"' in line)
 
 
 def example(flags):
@@ -93,11 +102,12 @@ def main():
         except openai.APIStatusError as error:
             seen["wrong key"] = error.status_code
 
-        # It would take minutes, so a chunk now shows streaming, and an idle server the abort.
+        # An unfinished first chunk shows streaming, and the count of decoded tokens the abort.
         endless = {"max_tokens": 2000, "stream": True, "extra_body": {"ignore_eos": True}}
         with client.completions.create(model=MODEL, prompt="1, 2,", **endless) as stream:
             seen["first chunk"] = next(stream).choices[0].finish_reason
         eventually(lambda: not get(f"{url}/v1/loads")["loads"][0]["num_running_reqs"], 60)
+        seen["tokens decoded"] = tokens_decoded(url)
 
         seen["replicas"] = scale_up(client, url)
     print(json.dumps(seen))

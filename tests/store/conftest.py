@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ray_ckpt.store.repository import Repository
+from tests.support.cli import cli  # noqa: F401
 from tests.support.s3 import bucket, s3_server  # noqa: F401
 from tests.support.snapshots import SECRET
 

@@ -9,7 +9,9 @@ from contextlib import closing
 import pytest
 
 from ray_ckpt.errors import Damaged, NoRoom, StoreError
-from ray_ckpt.store import checking, download, memory, room
+from ray_ckpt.node import memory, notes
+from ray_ckpt.store import prefetch
+from ray_ckpt.store.remote import download
 from tests.store.conftest import cached_blobs, stores
 from tests.support.snapshots import (
     KEY,
@@ -125,7 +127,7 @@ def test_ram_is_used_while_the_cgroup_has_headroom(node, monkeypatch, small_moun
     monkeypatch.setenv("RAY_CKPT_RAM_CACHE_DIR", str(ram))
     restore(node("b"), "x")
     assert restore(node("b"), "x") == ("ram", blobs)
-    monkeypatch.setattr(room, "ram_headroom", lambda: MIB)
+    monkeypatch.setattr(memory, "ram_headroom", lambda: MIB)
     assert restore(node("b"), "y")[1] == blobs
     assert (cached_keys(ram), cached_keys(tmp_path / "b")) == (["x"], ["y"])
 
@@ -135,7 +137,7 @@ def test_a_prefetched_snapshot_in_ram_gets_huge_pages(node, monkeypatch, small_m
     ram = small_mount("ram", "64m")
     monkeypatch.setenv("RAY_CKPT_RAM_CACHE_DIR", str(ram))
     (manifest,) = node("b").manifests()
-    assert checking.prefetch(node("b"), KEY, manifest.id) == "ram"
+    assert prefetch.prefetch(node("b"), KEY, manifest.id) == "ram"
     (path,) = cached_blobs(ram)
     assert [bool(flags & HUGE) for flags in page_flags(path)] == [True, True, False]
     assert restore(node("b")) == ("ram", blobs)
@@ -162,7 +164,7 @@ def word(file, index):
 def test_with_no_room_anywhere_the_error_says_so(node, monkeypatch, small_mount):
     publish(node("a"), contents(MIB))
     monkeypatch.setenv("TMPDIR", str(small_mount("b", "64m")))
-    monkeypatch.setattr(room, "ram_headroom", lambda: MIB)
+    monkeypatch.setattr(memory, "ram_headroom", lambda: MIB)
     with pytest.raises(NoRoom, match="Raise the memory limit"):
         restore(node("b"))
     with pytest.raises(NoRoom, match="RAY_CKPT_CACHE_DIR"):
@@ -211,7 +213,7 @@ def test_two_stores_do_not_share_entries(node, monkeypatch, tmp_path):
 @pytest.mark.parametrize("fault", [0o777, 0o1777, 0o770, "owner"])
 def test_a_cache_that_another_user_can_write_is_refused(node, tmp_path, fault):
     publish(node("a"), contents())
-    memory.remember("topic", "planted", 60)
+    notes.remember("topic", "planted", 60)
     if fault != "owner":
         (tmp_path / "a").chmod(fault)
     elif os.getuid() == 0:
@@ -221,7 +223,7 @@ def test_a_cache_that_another_user_can_write_is_refused(node, tmp_path, fault):
     for attempt in (lambda: ids(node("a")), lambda: node("a").draft(KEY, 1)):
         with pytest.raises(StoreError, match="Another user can write the cache"):
             attempt()
-    assert memory.recall("topic") is None
+    assert notes.recall("topic") is None
 
 
 def test_a_ram_folder_that_is_not_ours_is_passed_over(node, monkeypatch, tmp_path):
@@ -242,7 +244,7 @@ def test_eviction_touches_only_the_caches_own_entries(node, monkeypatch, tmp_pat
         path.write_text("mine")
     for key in ("first", "second"):
         publish(node("a"), contents(MIB), key)
-    memory.remember("topic", "reason", 1)
+    notes.remember("topic", "reason", 1)
     assert [path.read_text() for path in others] == ["mine", "mine"]
     assert len(ids(node("b"), "first")) == len(ids(node("b"), "second")) == 1
 

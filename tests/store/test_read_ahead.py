@@ -39,7 +39,7 @@ def test_the_process_image_is_read_ahead_and_gpu_memory_is_not(evicted):
     snapshot, files = evicted
     snapshot.prefetch()
     wait_for(lambda: min(cached_share(files[name]) for name in ("image", "pages-0")) > 0.9)
-    assert cached_share(files["device-0"]) == 0
+    assert [cached_share(path) for name, path in files.items() if "-device-" in name] == [0]
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

@@ -144,7 +144,7 @@ def test_an_upload_whose_blob_was_collected_does_not_appear(bucket, node):
             bucket.delete(f"{KEY}/{draft.id}/image.blob")
 
     bucket.relay.on_request = collect
-    with pytest.raises(StoreError, match="did not stay"):
+    with pytest.raises(StoreError, match="is missing from"):
         draft.publish().wait()
     assert ids(node("b")) == []
 

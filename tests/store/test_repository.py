@@ -69,7 +69,7 @@ def test_writers_that_publish_at_once_leave_one_snapshot(store, node, monkeypatc
 
     drafts = [finished(node(f"n{index}"), contents()) for index in range(4)]
     # The worst order: every writer looks, and finds nothing, before any of them has published.
-    settling, settle, equals = threading.Barrier(4), Catalog.settle, Catalog.equals
+    settling, settle, equals = threading.Barrier(4), Catalog.deduplicate, Catalog.equivalents
     met = threading.Event()
 
     def settle_together(catalog, manifest):
@@ -77,8 +77,8 @@ def test_writers_that_publish_at_once_leave_one_snapshot(store, node, monkeypatc
         met.set()
         return settle(catalog, manifest)
 
-    monkeypatch.setattr(Catalog, "settle", settle_together)
-    monkeypatch.setattr(Catalog, "equals", lambda *args: equals(*args) if met.is_set() else [])
+    monkeypatch.setattr(Catalog, "deduplicate", settle_together)
+    monkeypatch.setattr(Catalog, "equivalents", lambda *args: equals(*args) if met.is_set() else [])
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda pair: pair[0].publish().wait(), drafts))
     for _, snapshot in drafts:

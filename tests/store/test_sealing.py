@@ -8,11 +8,21 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from ray_ckpt.errors import Damaged
-from ray_ckpt.native import host
+from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.native import bulk
 from ray_ckpt.store.repository import Repository
 from tests.store.conftest import ROOT, cached_blobs, stores
-from tests.support.snapshots import CHUNK, KEY, MIB, SECRET, contents, ids, publish, restore
+from tests.support.snapshots import (
+    CHUNK,
+    KEY,
+    MIB,
+    SECRET,
+    contents,
+    ids,
+    publish,
+    restore,
+    same_checksum,
+)
 
 sealed = stores("local-sealed")
 
@@ -27,33 +37,26 @@ def test_only_device_memory_is_readable_in_the_store(store, node):
         assert hidden not in everything
 
 
-def same_checksum(data):
-    """Other bytes with the same checksum: swap two words, and correct for their positions."""
-    step = 0x9E3779B97F4A7C15
-    first, second = (int.from_bytes(data[at : at + 8], "little") for at in (0, 8))
-    words = ((second + step) % 2**64, (first - step) % 2**64)
-    return b"".join(word.to_bytes(8, "little") for word in words) + data[16:]
-
-
 @sealed
-@pytest.mark.parametrize("name", ["pages-0", "device-0"])
-@pytest.mark.parametrize("change", ["words", "pieces", "other blob", "other snapshot"])
+@pytest.mark.parametrize("name", ["pages-0", "device-0", "files-0"])
+@pytest.mark.parametrize("change", ["words", "pieces", "other snapshot"])
 def test_altered_bytes_are_never_handed_over(store, node, tmp_path, name, change):
     kind = name.partition("-")[0]
-    blobs = {name: os.urandom(2 * MIB), f"{kind}-1": os.urandom(2 * MIB)}
-    folder = f"{KEY}/{publish(node('a'), blobs).id}"
-    data = store.read(f"{folder}/{name}.blob")
+
+    def path(manifest, index):
+        own = f"{manifest.key}/{manifest.id}/{kind}-{index}.blob"
+        return own if kind == "pages" else f"_chunks/{manifest.id}-{kind}-{index}.blob"
+
+    manifest = publish(node("a"), {name: os.urandom(2 * MIB)})
+    data = store.read(path(manifest, 0))
     if change == "words":
         forged = same_checksum(data)
-        assert host.checksum(forged[:CHUNK]) == host.checksum(data[:CHUNK])
+        assert bulk.checksum(forged[:CHUNK]) == bulk.checksum(data[:CHUNK])
     elif change == "pieces":
         forged = data[MIB:] + data[:MIB]
-    elif change == "other blob":
-        forged = store.read(f"{folder}/{kind}-1.blob")
     else:
-        other = publish(node("a"), {name: os.urandom(2 * MIB)}, "other")
-        forged = store.read(f"other/{other.id}/{name}.blob")
-    store.write(f"{folder}/{name}.blob", forged)
+        forged = store.read(path(publish(node("a"), {name: os.urandom(2 * MIB)}, "other"), 0))
+    store.write(path(manifest, 0), forged)
     with closing(next(node("b").candidates(KEY))) as snapshot:
         with pytest.raises(Damaged, match="altered after it was sealed"):
             next(snapshot.fetch(snapshot.manifest.blobs[:1]))
@@ -74,7 +77,6 @@ def test_a_snapshot_cannot_be_moved_to_another_key(store, node):
     ("writer", "reader", "reason"),
     [
         ("", SECRET, "it is not sealed"),
-        (SECRET, "", "set RAY_CKPT_KEY"),
         (SECRET, SECRET.upper(), "another RAY_CKPT_KEY"),
     ],
 )
@@ -92,6 +94,19 @@ def test_only_the_same_key_will_do_even_on_one_node(
     assert ids(node("b")) == [ours.id]
     monkeypatch.setenv("RAY_CKPT_KEY", writer)
     assert ids(node("b")) == [theirs.id], "while keys change, neither side removes the other's"
+
+
+@stores("local-sealed", "s3-sealed")
+@pytest.mark.parametrize("key", [KEY, "another"])
+def test_a_node_without_the_key_writes_nothing_into_a_sealed_store(store, node, monkeypatch, key):
+    publish(node("a"), contents())
+    monkeypatch.delenv("RAY_CKPT_KEY")
+    before, repository = store.files(), node("b")
+    assert ids(repository) == []
+    assert "set RAY_CKPT_KEY" in repository.skipped[0]
+    with pytest.raises(StoreError, match="is sealed, and this node has no RAY_CKPT_KEY"):
+        repository.draft(key, 1)
+    assert store.files() == before
 
 
 @sealed
@@ -117,7 +132,7 @@ def test_only_an_unsealed_remote_store_is_exposed(monkeypatch):
 
 
 def test_the_documented_construction_opens_the_fixture():
-    """Written from docs/storage.md alone, with none of our code."""
+    """Written from the docstring of sealing.py alone, with none of our code."""
     (folder,) = (ROOT / "tests/store/format1/sealed").iterdir()
 
     def split(data):

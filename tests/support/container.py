@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ray_ckpt.process.init import linux
+from ray_ckpt.sandbox.supervisor import linux, namespaces
 
 UID = 1000
 # What Docker and containerd cover or make read-only.
@@ -28,7 +28,7 @@ def bind(source, target):
 
 
 def make_read_only(path):
-    linux.mount("", path, flags=linux.BIND | 32 | 1)  # MS_REMOUNT, MS_RDONLY
+    linux.mount("", path, flags=linux.BIND | linux.REMOUNT | linux.READ_ONLY)
 
 
 def open_up(paths):
@@ -64,6 +64,7 @@ def main():
     parser.add_argument("--work", required=True, help="the one folder that stays writable")
     parser.add_argument("--read-only", action="store_true")
     parser.add_argument("--capabilities")
+    parser.add_argument("--no-tun", action="store_true")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
 
@@ -78,6 +79,11 @@ def main():
         needed = [sys.base_prefix, sys.prefix, Path(__file__).parent, os.environ["HF_HOME"]]
         open_up([*needed, work])
         limits += [f"--reuid={UID}", f"--regid={UID}", "--clear-groups"]
+    if options.no_tun:
+        namespaces.make_writable("/dev")
+        subprocess.run(["umount", "--lazy", "/dev/net"], check=True)
+        os.rmdir("/dev/net")
+        linux.mount("run", "/run", "tmpfs")  # without CRIU's record of the host's kernel
     if options.read_only:
         for path in filter(os.path.exists, MASKED):
             bind(os.devnull, path)

@@ -1,4 +1,4 @@
-"""A Ray cluster with Serve on this machine, for one test module or benchmark."""
+"""A Ray cluster with Serve on this machine, for tests and benchmarks."""
 
 import contextlib
 import dataclasses
@@ -73,7 +73,7 @@ def cluster(
     import ray
     from ray import serve
 
-    from ray_ckpt.serve.leaving import disconnect
+    from ray_ckpt.serve.commands.shutdown import disconnect
 
     settings = {
         "RAY_CKPT_STORE": str(Path(folder, "store")),

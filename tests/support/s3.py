@@ -20,6 +20,7 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -57,6 +58,8 @@ class S3Server:
         )
         try:
             self._wait_until_writable()
+            if self.is_seaweedfs:
+                self._keep_empty_folders()
         except BaseException:
             self.close()
             raise
@@ -116,6 +119,12 @@ class S3Server:
                     log = (self._folder / "log").read_text()[-3000:]
                     raise RuntimeError(f"The S3 server did not start:\n{log}") from error
                 time.sleep(0.1)
+
+    def _keep_empty_folders(self):
+        """SeaweedFS's removal of an empty folder can hide a file that is written meanwhile."""
+        url = f"http://127.0.0.1:{self._ports[4]}/buckets/tests?tagging"
+        setting = {"Seaweed-X-Amz-Allow-Empty-Folders": "true"}
+        urlopen(Request(url, headers=setting, method="PUT"), timeout=60).close()
 
 
 class Relay:
@@ -197,7 +206,7 @@ class Bucket:
         }
 
     def files(self):
-        paths = self.fs.find(self.root)  # SeaweedFS lists an emptied folder for a while
+        paths = self.fs.find(self.root)  # SeaweedFS lists emptied folders
         return sorted(os.path.relpath(path, self.root) for path in paths if path != self.root)
 
     def read(self, name):
@@ -237,7 +246,7 @@ def _shared_server():
 
 
 @functools.cache
-def _shared_loader(search_path):
+def shared_loader(search_path):
     from botocore.loaders import create_loader
 
     return create_loader(search_path)
@@ -247,7 +256,7 @@ def _shared_loader(search_path):
 def bucket(s3_server, own_store_and_cache, monkeypatch):
     """A store on S3, which is also the test's default store."""
     # Or each client parses botocore's data anew, which takes longer than most tests.
-    monkeypatch.setattr("botocore.session.create_loader", _shared_loader)
+    monkeypatch.setattr("botocore.session.create_loader", shared_loader)
     bucket = Bucket(s3_server)
     for name, value in bucket.environment.items():
         monkeypatch.setenv(name, value)

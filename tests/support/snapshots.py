@@ -7,7 +7,8 @@ from contextlib import closing
 import msgspec
 
 from ray_ckpt.errors import Damaged
-from ray_ckpt.native import host
+from ray_ckpt.native import bulk
+from ray_ckpt.snapshot.checksums import checksums_of
 from ray_ckpt.snapshot.manifest import Blob, Manifest
 
 KEY = "0123456789abcdef0123456789abcdef"
@@ -29,7 +30,7 @@ def finished(repository, blobs, key=KEY, **fields):
         with open(draft.create(name), "wb") as file:
             file.write(data)
             file.flush()
-            sums = host.checksum_file(file.fileno(), 0, len(data), CHUNK)
+            sums = bulk.checksum_file(file.fileno(), 0, len(data), CHUNK)
         described.append(Blob(name, name.partition("-")[0], len(data), CHUNK, sums))
     fields = {
         "name": "Model",
@@ -53,11 +54,12 @@ def publish(repository, blobs, key=KEY, **fields):
 def read(snapshot):
     """Every blob, checked as a restore checks it."""
     found = {}
-    for blob, fd in snapshot.fetch(snapshot.manifest.blobs):
-        with open(fd, "rb") as file:
-            if host.checksum_file(fd, 0, blob.size, blob.chunk_size) != blob.checksums:
+    for blob, extents in snapshot.fetch_extents(snapshot.manifest.blobs):
+        with closing(extents):
+            if checksums_of(blob, extents) != blob.checksums:
                 raise Damaged(f"{blob.name} does not match its checksums")
-            found[blob.name] = file.read()
+            parts = (os.pread(extents.fds[index], size, at) for index, at, size in extents.ranges)
+            found[blob.name] = b"".join(parts)
     return found
 
 
@@ -78,6 +80,14 @@ def ids(repository, key=KEY):
 def flipped(data, at=None):
     at = len(data) // 2 if at is None else at
     return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def same_checksum(data):
+    """Other bytes with the same checksum: swap two words, and correct for their positions."""
+    step = 0x9E3779B97F4A7C15
+    first, second = (int.from_bytes(data[at : at + 8], "little") for at in (0, 8))
+    words = ((second + step) % 2**64, (first - step) % 2**64)
+    return b"".join(word.to_bytes(8, "little") for word in words) + data[16:]
 
 
 def wait_for(condition, seconds=60):

@@ -1,8 +1,7 @@
-"""A whole AutoscalingConfig for each policy, since Serve's own delays apply on top of any."""
+"""A complete AutoscalingConfig for each policy, since Serve adds its own delays to any policy."""
 
 from __future__ import annotations
 
-import math
 import warnings
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingConfig
 
 PACKAGE = "ray_ckpt.serve.autoscaling"
+_MOST = 2**31 - 1  # Serve keeps its counts in 32 bits
 NEEDS_RAY = "Autoscaling needs Ray Serve 2.55 or later: pip install 'ray-ckpt[ray]'"
 
 
@@ -65,7 +65,7 @@ def _config(
 ) -> AutoscalingConfig:
     if problems := policy.problems(settings):
         raise ConfigError(" ".join(problems))
-    if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < math.inf:
+    if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < _MOST:
         raise ConfigError(
             f"target_ongoing_requests is {target!r}. Give the number of requests that one replica "
             "runs at once."
@@ -104,3 +104,5 @@ def _config(
 def _check_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ConfigError(f"{name} is {value!r}. Give a whole number, {least} or more.")
+    if value > _MOST:
+        raise ConfigError(f"{name} is too large. Give at most {_MOST}.")

@@ -19,9 +19,9 @@ def refuse_bad_policy() -> None:
     """Call from a replica's constructor."""
     from ray import serve
 
-    from ray_ckpt.serve import internals
+    from ray_ckpt.serve.internals import ray_worker
 
-    chosen: Any = getattr(internals.autoscaling_config(), "policy", None)
+    chosen: Any = getattr(ray_worker.autoscaling_config(), "policy", None)
     path = str(getattr(chosen, "policy_function", ""))
     policy = POLICIES.get(re.split("[.:]", path)[-1]) if path.startswith(PACKAGE) else None
     if policy is None or not (problems := policy.problems(getattr(chosen, "policy_kwargs", {}))):

@@ -12,32 +12,32 @@ from ray_ckpt.serve.autoscaling.policy import Policy, Setting
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-SHORTEST_MEMORY_S = 10.0  # over less, growth cannot be told from chance
+MIN_WINDOW_S = 10.0  # in a shorter window, noise looks like growth
 
 
 class Trend:
-    """Level, growth and scatter of a signal, by double exponential smoothing."""
+    """Level, growth and variance of a signal, by double exponential smoothing."""
 
     def __init__(self) -> None:
         self.level = self.growth = self.variance = 0.0
-        self._once = self._twice = 0.0
+        self._smoothed = self._smoothed_twice = 0.0
         self._updated: float | None = None
 
-    def add(self, value: float, now: float, memory_s: float) -> None:
+    def add(self, value: float, now: float, window_s: float) -> None:
         if self._updated is None:
-            self._once = self._twice = self.level = value
+            self._smoothed = self._smoothed_twice = self.level = value
         else:
-            weight = -math.expm1(-max(now - self._updated, 0) / memory_s)
+            weight = -math.expm1(-max(now - self._updated, 0) / window_s)
             self.variance += weight * ((value - self.level) ** 2 - self.variance)
-            self._once += weight * (value - self._once)
-            self._twice += weight * (self._once - self._twice)
-            self.level = max(2 * self._once - self._twice, 0)
-            self.growth = (self._once - self._twice) / memory_s
+            self._smoothed += weight * (value - self._smoothed)
+            self._smoothed_twice += weight * (self._smoothed - self._smoothed_twice)
+            self.level = max(2 * self._smoothed - self._smoothed_twice, 0)
+            self.growth = (self._smoothed - self._smoothed_twice) / window_s
         self._updated = now
 
 
 class HeadroomPolicy(Policy):
-    """Provide for the load that is forecast one start from now, and for its chance peaks."""
+    """Scale for the load forecast one start time ahead, plus a margin for random peaks."""
 
     SETTINGS: ClassVar[Mapping[str, Setting]] = {
         "queue_risk": Setting(0.01, 1e-6, 0.5, "the share of requests that may have to queue")
@@ -53,7 +53,7 @@ class HeadroomPolicy(Policy):
         config: Any = ctx.config
         lead_s = self.start_times.seconds + self.lag(ctx)
         trend = self._trend
-        trend.add(ctx.total_num_requests, now, self._memory_s())
+        trend.add(ctx.total_num_requests, now, self._window_s())
 
         forecast = trend.level + max(trend.growth, 0) * lead_s
         # Square-root staffing. Independent arrivals have a variance equal to their mean and bursts
@@ -63,8 +63,8 @@ class HeadroomPolicy(Policy):
         return max(math.ceil(slots / config.target_ongoing_requests), self.demand(ctx, now))
 
     def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
-        # The forecast wanders within its memory, so a shorter time would follow noise.
-        return 3 * self._memory_s()
+        # The forecast fluctuates within one smoothing window; a shorter time would follow noise.
+        return 3 * self._window_s()
 
-    def _memory_s(self) -> float:
-        return max(self.start_times.seconds, SHORTEST_MEMORY_S)
+    def _window_s(self) -> float:
+        return max(self.start_times.seconds, MIN_WINDOW_S)

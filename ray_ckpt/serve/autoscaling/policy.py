@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 LOGGER = "ray.serve"  # the one that reaches the controller's log
-LEAST_PATIENCE_S = 120.0  # with a start that is no longer needed
+MIN_START_WAIT_S = 120.0  # how long to wait for a starting replica that is no longer needed
 
 
 class Setting:
@@ -28,8 +28,6 @@ class Setting:
 
 
 class Policy:
-    """Subclasses name their SETTINGS and implement `needed` and `idle_s`."""
-
     SETTINGS: ClassVar[Mapping[str, Setting]] = {}
 
     def __init__(self, /, **settings: object) -> None:
@@ -44,12 +42,11 @@ class Policy:
         self._logged: set[str] = set()
         self._leases: list[float] = []  # until when to keep the first, second, ... replica
         self._running: set[object] = set()
-        self._changed = -math.inf  # when that set last changed
-        self._short = -math.inf  # when more replicas were last wanted than ran
+        self._changed_at = -math.inf  # when the running replicas last changed
+        self._shortage_at = -math.inf  # when replicas were last too few
 
     @classmethod
     def problems(cls, settings: Mapping[str, object]) -> list[str]:
-        """A sentence for each wrong setting."""
         found = []
         for name, value in settings.items():
             setting = cls.SETTINGS.get(name)
@@ -67,7 +64,7 @@ class Policy:
         try:
             return self._tick(ctx), {}
         except Exception as error:
-            if self._first_time(type(error).__name__):
+            if self._not_yet_logged(type(error).__name__):
                 logging.getLogger(LOGGER).exception(
                     "%s failed. It adds replicas as needed, and removes none.", type(self).__name__
                 )
@@ -81,28 +78,28 @@ class Policy:
         if not math.isfinite(ctx.total_num_requests + ctx.total_queued_requests):
             raise ValueError("Serve's request counts are not finite.")  # they would spoil averages
         config: Any = ctx.config
-        if config.upscale_delay_s > 0 and self._first_time("delay"):
+        if config.upscale_delay_s > 0 and self._not_yet_logged("delay"):
             logging.getLogger(LOGGER).warning(
-                "Serve holds back each scale-up of %s for %g s. Set upscale_delay_s to 0.",
+                "Serve delays each scale-up of %s for %g s. Set upscale_delay_s to 0.",
                 ctx.deployment_name,
                 config.upscale_delay_s,
             )
-        settled = len(self._running.intersection(ctx.running_replicas))
+        still_running = len(self._running.intersection(ctx.running_replicas))
         self._observe(ctx, now)
 
         needed = min(self.needed(ctx, now), ctx.capacity_adjusted_max_replicas)
-        return self._renew(ctx, now, needed, settled)
+        return self._renew(ctx, now, needed, still_running)
 
-    def _renew(self, ctx: AutoscalingContext, now: float, needed: int, settled: int) -> int:
-        """Extend the leases of replicas that are needed or new, and count those that hold."""
+    def _renew(self, ctx: AutoscalingContext, now: float, needed: int, still_running: int) -> int:
+        """Extend the leases of needed or new replicas, and return how many replicas to keep."""
         running, leases = ctx.current_num_replicas, self._leases
         count, known = max(needed, ctx.target_num_replicas), len(leases)
         if needed > running or not running or count > known:
-            self._short = now
-        # Idle time begins when a replica is up. But Serve stops starting replicas first, so one
-        # that the cluster has no room for would keep all the others for ever.
-        patient = now - self._short < max(2 * self.start_times.seconds, LEAST_PATIENCE_S)
-        new = range(min(known, settled), count if patient else running)
+            self._shortage_at = now
+        # Idle time counts from when a replica is up. The wait for that is bounded: Serve removes
+        # starting replicas first, so an unschedulable one would block scale-down for ever.
+        waiting = now - self._shortage_at < max(2 * self.start_times.seconds, MIN_START_WAIT_S)
+        new = range(min(known, still_running), count if waiting else running)
         leases[:] = leases[:count] + [now] * (count - known)
         for index in range(count):
             if index < needed or index in new:
@@ -114,44 +111,43 @@ class Policy:
     def _observe(self, ctx: AutoscalingContext, now: float) -> None:
         before = self.start_times.seconds
         self.start_times.update(ctx, now)
-        # Leases rest on the start time: the first restore ends the caution that came before it.
+        # Leases scale with the start time, so the first restore shortens those of a cold start.
         scale = self.start_times.seconds / before
         if scale < 0.5:
-            self._leases.clear()  # to be drawn up anew
+            self._leases.clear()  # _renew recomputes them
         elif scale != 1:
             self._leases = [now + max(lease - now, 0) * scale for lease in self._leases]
         if self._running != set(ctx.running_replicas):
-            self._running, self._changed = set(ctx.running_replicas), now
+            self._running, self._changed_at = set(ctx.running_replicas), now
 
     def needed(self, ctx: AutoscalingContext, now: float) -> int:
-        """The number of replicas that there is a use for now."""
         raise NotImplementedError
 
     def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
-        """How long to keep the replica that has `below` others under it, if its use ended now."""
+        """How long to keep replica number `below` (counted from 0) if it became idle now."""
         raise NotImplementedError
 
     def demand(self, ctx: AutoscalingContext, now: float) -> int:
-        """The replicas that would take every present request."""
-        more = ctx.current_num_replicas + 1 if self.overflowing(ctx, now) else 0
+        """The number of replicas needed to run all current requests at once."""
+        more = ctx.current_num_replicas + 1 if self.is_queueing(ctx, now) else 0
         return max(math.ceil(self.load(ctx)), more)
 
     def load(self, ctx: AutoscalingContext) -> float:
-        """Running and queued requests, in replicas."""
+        """Running and queued requests, divided by one replica's target."""
         config: Any = ctx.config
-        # An average of 24s can come out a hair over 24, which must not cost a replica.
+        # Round, so that floating-point error in an average does not add a replica.
         return round(float(ctx.total_num_requests / config.target_ongoing_requests), 6)
 
-    def overflowing(self, ctx: AutoscalingContext, now: float) -> bool:
-        """Whether requests queue for the replicas that run now, whatever the target says."""
-        return now - self._changed > self.lag(ctx) and ctx.total_queued_requests >= 1
+    def is_queueing(self, ctx: AutoscalingContext, now: float) -> bool:
+        """Whether requests are queued, by metrics newer than the last change of replicas."""
+        return now - self._changed_at > self.lag(ctx) and ctx.total_queued_requests >= 1
 
     def lag(self, ctx: AutoscalingContext) -> float:
         """The age of the oldest sample in Serve's request counts."""
         config: Any = ctx.config
         return float(config.look_back_period_s + config.metrics_interval_s)
 
-    def _first_time(self, topic: str) -> bool:
+    def _not_yet_logged(self, topic: str) -> bool:
         first = topic not in self._logged
         self._logged.add(topic)
         return first

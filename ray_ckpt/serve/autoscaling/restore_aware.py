@@ -12,12 +12,12 @@ from ray_ckpt.serve.autoscaling.traffic import Traffic
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-LONGEST_IDLE_S = 3600.0
-LONGEST_WINDOW_S = 10.0  # for the rate of arrivals
+MAX_IDLE_S = 3600.0
+MAX_WINDOW_S = 10.0  # for the rate of arrivals
 
 
 class RestoreAwarePolicy(Policy):
-    """The rent-or-buy rule: release a replica once its idle time equals the cost of a restart.
+    """The ski-rental rule: remove a replica once its idle time equals the cost of a restart.
 
     A restart costs the GPU time of the start, and the waiting that it causes at `wait_cost`
     GPU-seconds for each second that a request waits.
@@ -32,16 +32,16 @@ class RestoreAwarePolicy(Policy):
         self._traffic = Traffic()
 
     def needed(self, ctx: AutoscalingContext, now: float) -> int:
-        self._traffic.update(ctx, now, min(self.start_times.seconds, LONGEST_WINDOW_S))
+        self._traffic.update(ctx, now, min(self.start_times.seconds, MAX_WINDOW_S))
         needed = max(self.demand(ctx, now), 1 if self._traffic.admitted else 0)
         if needed > max(ctx.target_num_replicas, 1):
-            return min(needed, max(self._worth_having(ctx, now), ctx.target_num_replicas, 1))
+            return min(needed, max(self._cheapest_count(ctx, now), ctx.target_num_replicas, 1))
         return needed
 
     def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
         start_s = self.start_times.seconds
-        speed = self._speed(ctx, now)
-        # The requests that would meet a restart: those that the replicas below cannot take.
+        speed = self._throughput(ctx, now)
+        # The requests that a restart would delay: those that the other replicas cannot take.
         if speed is None:
             slots = self._slots(ctx, now)
             delayed = min(ctx.total_num_requests - below * slots, slots)
@@ -51,35 +51,35 @@ class RestoreAwarePolicy(Policy):
             )
         # The first of them waits for the whole start, and the others for half.
         waiting = start_s * (max(delayed, 1) + 1) / 2
-        return min(start_s + self.settings["wait_cost"] * waiting, LONGEST_IDLE_S)
+        return min(start_s + self.settings["wait_cost"] * waiting, MAX_IDLE_S)
 
-    def _worth_having(self, ctx: AutoscalingContext, now: float) -> int:
-        """Enough for the arrivals, and for the backlog that will be left when they are up."""
-        speed = self._speed(ctx, now)
+    def _cheapest_count(self, ctx: AutoscalingContext, now: float) -> int:
+        """Replicas for the arrival rate, and for the backlog that remains once they are up."""
+        speed = self._throughput(ctx, now)
         if speed is None:
             return ctx.capacity_adjusted_max_replicas
         rate, start_s = self._traffic.rate, self.start_times.seconds
         growth = rate - ctx.current_num_replicas * speed
         backlog = max(ctx.total_queued_requests + growth * start_s, 0)
-        # n more replicas each cost a start and as long again idle, and leave
-        # backlog^2 / (2 * n * speed) seconds of waiting. This n gives the least sum.
+        # Each of n more replicas costs a start and an equal idle time, and together they leave
+        # backlog^2 / (2 * n * speed) seconds of waiting. This n minimises the total cost.
         extra = backlog * math.sqrt(self.settings["wait_cost"] / (4 * speed * start_s))
         return math.ceil(rate / speed + extra)
 
-    def _speed(self, ctx: AutoscalingContext, now: float) -> float | None:
+    def _throughput(self, ctx: AutoscalingContext, now: float) -> float | None:
         """The requests a second that one replica can serve, if that is known yet."""
         request_s = self._traffic.request_s
         if request_s is None:
             return None
-        if self.overflowing(ctx, now):  # requests may have become longer than they used to be
+        if self.is_queueing(ctx, now):  # requests may have become longer than they used to be
             request_s = max(request_s, self._traffic.recent_request_s)
         return self._slots(ctx, now) / max(request_s, 1e-3)
 
     def _slots(self, ctx: AutoscalingContext, now: float) -> float:
         config: Any = ctx.config
         slots: float = config.target_ongoing_requests
-        if ctx.current_num_replicas and self.overflowing(ctx, now):
-            # Full replicas show what they hold, which max_ongoing_requests may keep lower.
+        if ctx.current_num_replicas and self.is_queueing(ctx, now):
+            # Replicas are full, so this is their real capacity: max_ongoing_requests may be lower.
             held = (ctx.total_num_requests - ctx.total_queued_requests) / ctx.current_num_replicas
             return min(slots, max(held, 1))
         return slots

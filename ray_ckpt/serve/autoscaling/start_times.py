@@ -1,4 +1,4 @@
-"""How long the next replica will take, judged by the last few."""
+"""Estimates the next replica's start time from the last few starts."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from ray_ckpt.serve.starts import CAPTURED, START_SECONDS
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-RAY_START_S = 2.0  # worker start and imports, which come before a replica's own clock
+RAY_START_S = 2.0  # worker start and imports, which a replica's reported time leaves out
 UNKNOWN_START_S = 60.0  # assume a cold start until there is evidence
-REMEMBERED = 4
+HISTORY = 4
 
 
 def reported(ctx: AutoscalingContext, name: str) -> dict[object, float]:
-    """The latest sane value of a custom metric from each replica that has one."""
+    """The latest valid value of a custom metric from each replica that has one."""
     by_replica = (ctx.raw_metrics or {}).get(name, {})
     latest = {replica: series[-1].value for replica, series in by_replica.items() if series}
     return {replica: value for replica, value in latest.items() if 0 <= value < math.inf}
@@ -42,7 +42,7 @@ class _Start:
 class StartTimes:
     def __init__(self) -> None:
         self.seconds = UNKNOWN_START_S
-        self._starts: deque[_Start] = deque(maxlen=REMEMBERED)
+        self._starts: deque[_Start] = deque(maxlen=HISTORY)
         self._running: set[object] = set()
         self._asked: list[float] = []  # when each replica that is still starting was asked for
         self._updated = math.inf
@@ -51,7 +51,7 @@ class StartTimes:
         new = [replica for replica in ctx.running_replicas if replica not in self._running]
         self._running = set(ctx.running_replicas)
         starting = max(ctx.target_num_replicas - ctx.current_num_replicas, 0)
-        # Serve leaves zero without calling the policy, so its record of the decision is needed.
+        # Serve scales up from zero without calling the policy, so use its own timestamp.
         decided = ctx.last_scale_up_time
         if decided is not None and decided >= self._updated:
             self._asked += [decided] * (starting + len(new) - len(self._asked))
@@ -69,7 +69,7 @@ class StartTimes:
             self._estimate()
 
     def _estimate(self) -> None:
-        """One slow start counts at once; trust returns as quick ones outnumber it."""
+        """The larger of the last start and the recent mean: it rises at once and falls slowly."""
         known = [(start.seconds, start.captured) for start in self._starts if start.seconds]
         if known:
             # A capture is slow once, and says nothing about the starts that follow it.

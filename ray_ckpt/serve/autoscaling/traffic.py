@@ -11,9 +11,9 @@ from ray_ckpt.serve.starts import REQUESTS
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-LEAST_EVIDENCE = 8  # requests
-MEMORY = 256  # requests
-LONGEST_TICK_S = 1.0  # a longer one is a stretch without replicas, in which nothing ran
+MIN_SAMPLES = 8  # finished requests needed to estimate their duration
+MAX_SAMPLES = 256  # beyond this, the weight of past requests is halved
+MAX_TICK_S = 1.0  # a longer gap between ticks means that there were no replicas
 
 
 class Traffic:
@@ -26,7 +26,7 @@ class Traffic:
         self.recent_request_s = 0.0  # the same within the window
         self._counts: dict[object, float] = {}
         self._begun = self._busy_s = 0.0
-        self._forgotten = self._forgotten_s = 0.0
+        self._dropped = self._dropped_s = 0.0
         # The time, and the running totals of arrivals, ended requests and busy seconds.
         self._totals: deque[tuple[float, float, float, float]] = deque()
 
@@ -34,7 +34,7 @@ class Traffic:
         self._count(ctx)
         totals = self._totals
         running = max(ctx.total_num_requests - ctx.total_queued_requests, 0)
-        if self._counts and totals and 0 < now - totals[-1][0] < LONGEST_TICK_S:
+        if self._counts and totals and 0 < now - totals[-1][0] < MAX_TICK_S:
             self._busy_s += running * (now - totals[-1][0])
         ended = self._begun - running
         totals.append((now, self._begun + ctx.total_queued_requests, ended, self._busy_s))
@@ -48,20 +48,20 @@ class Traffic:
             self.rate = max(arrived, 0) / seconds
             self.recent_request_s = busy_s / max(just_ended, 1)
 
-        evidence, evidence_s = ended - self._forgotten, self._busy_s - self._forgotten_s
-        self.request_s = evidence_s / evidence if evidence >= LEAST_EVIDENCE else None
-        if evidence > MEMORY:
-            self._forgotten += evidence / 2
-            self._forgotten_s += evidence_s / 2
+        samples, samples_s = ended - self._dropped, self._busy_s - self._dropped_s
+        self.request_s = samples_s / samples if samples >= MIN_SAMPLES else None
+        if samples > MAX_SAMPLES:
+            self._dropped += samples / 2
+            self._dropped_s += samples_s / 2
 
     def _count(self, ctx: AutoscalingContext) -> None:
-        # A new config or controller meets replicas that have been counting for a long time.
-        watched = bool(self._totals) and ctx.last_scale_up_time is not None
+        # After a config change or a controller restart, replicas' counters do not start at 0.
+        from_zero = bool(self._totals) and ctx.last_scale_up_time is not None
         running = set(ctx.running_replicas)
         before: dict[object, float] = {key: n for key, n in self._counts.items() if key in running}
         latest = reported(ctx, REQUESTS)
         self.admitted = sum(
-            max(count - before.get(key, 0 if watched else count), 0)
+            max(count - before.get(key, 0 if from_zero else count), 0)
             for key, count in latest.items()
         )
         self._counts = before | latest

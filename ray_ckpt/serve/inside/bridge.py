@@ -1,4 +1,4 @@
-"""The engine's way to the shell. Any thread may use it, also while the user's loop is blocked."""
+"""The engine's connection to the shell. Any thread may use it, also while a call blocks."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import socket
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ray_ckpt.engine.link import Call, Link, Message
-from ray_ckpt.engine.threads import run_forever
-from ray_ckpt.engine.wire import Codec, Packed
 from ray_ckpt.errors import Unsupported
+from ray_ckpt.rpc.codec import Codec, Packed
+from ray_ckpt.rpc.link import Args, Call, Link, Message, Method
+from ray_ckpt.workloads.python.inside.thread_pool import run_forever
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Bridge:
         async def change() -> None:
             if self._link:
                 self._link.close()
-            self._link = Link(sock, self.codec, {"ping": ping}, owner=False) if sock else None
+            self._link = Link(sock, self.codec, self, owner=False) if sock else None
 
         await asyncio.wrap_future(self.submit(change()))
 
@@ -43,27 +43,27 @@ class Bridge:
             raise Unsupported("Only the engine's main process can reach Ray Serve, not its forks.")
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
-    def open(self, target: str, *args: Any) -> Call:
+    def open(self, method: Method[*Args, Any], *args: *Args) -> Call:
         """On the bridge's loop."""
         if self._link is None:
             raise ConnectionError("The engine is being captured, and cannot reach Ray Serve now.")
-        return self._link.open(self.codec.pack((target, args)))
+        return self._link.open(self._link.request(method, *args))
 
-    async def answer(self, target: str, *args: Any) -> Message:
-        with self.open(target, *args) as call:
+    async def answer(self, method: Method[*Args, Any], *args: *Args) -> Message:
+        with self.open(method, *args) as call:
             return await call.receive()
 
-    def call(self, target: str, *args: Any) -> Any:
-        return self.submit(self.answer(target, *args)).result().value()
+    def call(self, method: Method[*Args, T], *args: *Args) -> T:
+        result: T = self.submit(self.answer(method, *args)).result().value()
+        return result
 
-    def notify(self, target: str, *args: Any) -> None:
-        if self.connected:
-            self.loop.call_soon_threadsafe(self._notify, self.codec.pack((target, args)))
+    def notify(self, method: Method[*Args, Any], *args: *Args) -> None:
+        if self.connected and (link := self._link):
+            self.loop.call_soon_threadsafe(self._notify, link.request(method, *args))
+
+    async def on_ping(self, _: Call) -> None:
+        """The shell's health check, which must not wait for the user's loop."""
 
     def _notify(self, request: Packed) -> None:
         if self._link:
             self._link.notify(request)
-
-
-async def ping(_: Call) -> None:
-    pass

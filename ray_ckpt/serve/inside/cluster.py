@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import traceback
 from typing import Any, NoReturn
@@ -10,10 +9,11 @@ from typing import Any, NoReturn
 import ray
 
 from ray_ckpt.errors import Unsupported
-from ray_ckpt.serve import internals
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.context import Replica
 from ray_ckpt.serve.inside.handles import Handles
+from ray_ckpt.serve.internals import ray_patches
+from ray_ckpt.serve.services import Services
 
 _OURS = (os.path.dirname(ray.__file__) + os.sep, __file__)
 
@@ -33,7 +33,7 @@ class Client:
     def __init__(self, bridge: Bridge, handles: Handles, replica: Replica) -> None:
         self._bridge, self._handles, self._replica = bridge, handles, replica
         self._routing_info: Any = None
-        internals.replace_cluster(
+        ray_patches.replace_cluster(
             refuse,
             self,
             get_app_handle=self._get_app_handle,
@@ -42,7 +42,7 @@ class Client:
         )
 
     def get_handle(self, name: str, app: str, check_exists: bool = True, **_: Any) -> Any:
-        self._bridge.call("find_deployment", name, app, check_exists)
+        self._bridge.call(Services.on_find_deployment, name, app, check_exists)
         return self._handles.make(name, app)
 
     def record_request_routing_info(self, info: Any) -> None:
@@ -52,14 +52,14 @@ class Client:
     def announce_models(self) -> None:
         """A copy holds the multiplexed models that were loaded before capture."""
         if self._routing_info is not None:
-            self._bridge.notify("routing", self._routing_info)
+            self._bridge.notify(Services.on_routing, self._routing_info)
 
     def _get_gpu_ids(self) -> Any:
         self._replica.note_read("get_gpu_ids")
-        return self._bridge.call("runtime", "get_gpu_ids", ())
+        return self._bridge.call(Services.on_runtime, "get_gpu_ids", ())
 
     def _get_app_handle(self, name: str) -> Any:
-        return self._handles.make(self._bridge.call("find_app", name), name)
+        return self._handles.make(self._bridge.call(Services.on_find_app, name), name)
 
     def __getattr__(self, name: str) -> NoReturn:
         refuse()
@@ -67,12 +67,12 @@ class Client:
 
 class _RuntimeContext:
     def __init__(self, bridge: Bridge, replica: Replica) -> None:
-        self._ask, self._replica = functools.partial(bridge.call, "runtime"), replica
+        self._bridge, self._replica = bridge, replica
 
     def __getattr__(self, name: str) -> Any:
         if name in ("current_actor", "worker"):
             refuse()
         self._replica.note_read(name)
         if isinstance(getattr(ray.runtime_context.RuntimeContext, name), property):
-            return self._ask(name, ())
-        return lambda *args: self._ask(name, args)
+            return self._bridge.call(Services.on_runtime, name, ())
+        return lambda *args: self._bridge.call(Services.on_runtime, name, args)

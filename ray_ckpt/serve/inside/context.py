@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ray_ckpt.serve import internals
+from ray_ckpt.serve.internals import ray_patches
 
 # What replicas differ in on purpose, as when each loads its own shard.
 PLACEMENT = frozenset({"rank", "gang_context"})
@@ -24,7 +24,7 @@ class Replica:
         self.read = set[str]()  # the fields that the user's code has looked at
         note_read = self.note_read
 
-        class ReplicaContext(internals.context_class()):  # type: ignore[misc]
+        class ReplicaContext(ray_patches.context_class()):  # type: ignore[misc]
             def __getattribute__(self, name: str) -> Any:
                 note_read(name)
                 return super().__getattribute__(name)
@@ -40,7 +40,7 @@ class Replica:
             if not reader.startswith(("ray.", "ray_ckpt.")):
                 self.read.add(name)
 
-    def become(self, state: dict[str, Any]) -> None:
+    def update(self, state: dict[str, Any]) -> None:
         vars(self.context).update(state)
         self.tags.add(self.context.replica_tag)
-        internals.install_context(self.context)
+        ray_patches.install_context(self.context)

@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 from ray.exceptions import GetTimeoutError
 from ray.serve.exceptions import RayServeException, RequestCancelledError
 
-from ray_ckpt.engine.link import Call, CallEnded, Message
 from ray_ckpt.errors import Unsupported
-from ray_ckpt.serve import internals
+from ray_ckpt.rpc.link import Call, CallEnded, Message
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.context import Replica
+from ray_ckpt.serve.internals import ray_context, ray_patches
+from ray_ckpt.serve.services import Services
 
 _children: contextvars.ContextVar[Children] = contextvars.ContextVar("children")
 
@@ -42,14 +43,14 @@ class Handles:
         self._own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._own_ids: set[str] = set()  # `handle.options()` keeps the id
         self._made: dict[tuple[str, str | None], Any] = {}
-        internals.replace_routers(self._router, self._seen)
+        ray_patches.replace_routers(self._router, self._seen)
 
     def make(self, name: str, app: str) -> Any:
         # Serve fills in this very string when the user names no application.
         own = app is self._replica.context.app_name
         key = (name, None if own else app)
         if key not in self._made:
-            self._made[key] = handle = internals.new_handle(name, app)
+            self._made[key] = handle = ray_patches.new_handle(name, app)
             if own:
                 self._own_ids.add(handle.handle_id)
                 self._seen(handle)
@@ -57,7 +58,7 @@ class Handles:
 
     def follow_replica(self) -> None:
         for handle in list(self._own.values()):
-            internals.move_handle(handle, self._replica.context.app_name)
+            ray_patches.move_handle(handle, self._replica.context.app_name)
 
     def app_of(self, handle_id: str, named: str) -> str:
         return str(self._replica.context.app_name) if handle_id in self._own_ids else named
@@ -75,7 +76,7 @@ class Handles:
 class _Router:
     def __init__(self, handles: Handles, handle_id: str, deployment: Any, options: Any) -> None:
         self._handles, self._handle_id, self._deployment = handles, handle_id, deployment
-        self._prefer_local, self._threaded = internals.router_options(options)
+        self._prefer_local, self._threaded = ray_patches.router_options(options)
         self._bridge = handles.bridge
         self.event_loop = self._bridge.loop
 
@@ -90,7 +91,7 @@ class _Router:
 
     async def broadcast(self, metadata: Any, /, *args: Any, **kwargs: Any) -> list[_Known]:
         request = await _resolved(self._bridge, self._request(metadata, args, kwargs))
-        answer = self._bridge.submit(self._bridge.answer("broadcast", *request))
+        answer = self._bridge.submit(self._bridge.answer(Services.on_broadcast, *request))
         return [_Known(value) for value in (await asyncio.wrap_future(answer)).value()]
 
     def choose_replica(self, *_: Any, **__: Any) -> NoReturn:
@@ -106,13 +107,13 @@ class _Router:
 
     def _request(self, metadata: Any, args: Any, kwargs: Any) -> list[Any]:
         def argument(value: Any) -> Any:
-            return value if internals.is_response(value) else _packed(self._bridge, value)
+            return value if ray_patches.is_response(value) else _packed(self._bridge, value)
 
         app = self._handles.app_of(self._handle_id, self._deployment.app_name)
         return [
             (self._deployment.name, app, self._prefer_local),
-            internals.call_options(metadata),
-            internals.request_state(),
+            ray_patches.call_options(metadata),
+            ray_context.request_state(),
             [argument(value) for value in args],
             {name: argument(value) for name, value in kwargs.items()},
         ]
@@ -129,7 +130,7 @@ async def _resolved(bridge: Bridge, request: list[Any]) -> list[Any]:
     async def resolve(value: Any) -> Any:
         if type(value) is tuple:
             return value
-        return await (await internals.result_of(value)).as_argument()
+        return await (await ray_patches.result_of(value)).as_argument()
 
     *head, args, kwargs = request
     args = [await resolve(value) for value in args]
@@ -194,7 +195,7 @@ class _Result:
             self._call.cancel()
 
     async def _start(self, request: list[Any]) -> Message:
-        self._call = self._bridge.open("handle", *await _resolved(self._bridge, request))
+        self._call = self._bridge.open(Services.on_handle, *await _resolved(self._bridge, request))
         return await self._receive()
 
     async def _receive(self) -> Message:

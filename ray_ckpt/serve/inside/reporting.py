@@ -9,9 +9,10 @@ import types
 from collections import deque
 from typing import Any
 
-from ray_ckpt.serve import internals
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.context import Replica
+from ray_ckpt.serve.internals import ray_context, ray_patches
+from ray_ckpt.serve.services import Services
 
 _SIMPLE = (str, int, float, bool, type(None))
 _HELD_AT_MOST = 10_000
@@ -35,7 +36,7 @@ class Logs(logging.Handler):
             done = {"msg": text, "args": None, "exc_info": None, "exc_text": None}
             fields = {**vars(record), **done, "stack_info": None}
             del fields["message"]
-            self._bridge.notify("log", _simple(fields), internals.request_state())
+            self._bridge.notify(Services.on_log, _simple(fields), ray_context.request_state())
         except Exception:
             self.handleError(record)
 
@@ -57,9 +58,9 @@ class Metrics:
         self._bridge, self._replica = bridge, replica
         self._held: deque[tuple[Any, ...]] | None = deque(maxlen=_HELD_AT_MOST)
         self._gauges: dict[Any, tuple[Any, ...]] = {}
-        internals.replace_metrics(self._make)
+        ray_patches.replace_metrics(self._make)
 
-    def release(self) -> None:
+    def start_sending(self) -> None:
         held, self._held = self._held or (), None
         for spec, value, tags in [*self._gauges.values(), *held]:
             self._record(spec, value, tags)
@@ -73,7 +74,7 @@ class Metrics:
         if spec[1] == _COUNTED_BY_THE_SHELL:
             return
         if (held := self._held) is None:
-            self._bridge.notify("metric", spec, float(value), self._current(tags))
+            self._bridge.notify(Services.on_metric, spec, float(value), self._current(tags))
         elif spec[0] == "Gauge":
             self._gauges[spec, frozenset(tags.items())] = (spec, value, dict(tags))
         else:

@@ -50,12 +50,19 @@ class Simulated:
         return "GPU-" + "-".join(f"{gpu:02x}" * count for count in (4, 2, 2, 2, 6))
 
     @property
+    def events(self):
+        return (self.folder / "events").read_text().split()
+
+    @property
     def driver_restores(self):
-        return (self.folder / "events").read_text().split().count("restore")
+        return self.events.count("restore")
 
     @contextmanager
     def behaving(self, *flags):
-        """busy: a kernel does not end. deaf: the lock ignores its limit. refuse: no checkpoint."""
+        """busy: a kernel does not end. deaf: the lock ignores its limit. refuse: no checkpoint.
+
+        no-pairs: a restore rejects any GPU pair. no-rdma: the GPU cannot do GPUDirect RDMA.
+        """
         paths = [self.folder / "flags" / flag for flag in flags]
         for path in paths:
             path.touch()

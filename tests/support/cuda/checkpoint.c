@@ -43,6 +43,7 @@ static int destinations(const struct request *request, const struct host *now, i
   const struct host *then = &process.host;
   bool taken[256] = {0};
   REQUIRE(now->count == then->count && !strcmp(now->version, then->version), INVALID_VALUE);
+  REQUIRE(!request->pair_count || !flag("no-pairs"), INVALID_VALUE);
   REQUIRE(!request->pair_count || atoi(now->version) >= 580, INVALID_VALUE);
   REQUIRE(!request->pair_count || request->pair_count == (unsigned)now->count, INVALID_VALUE);
   for (int i = 0; i < now->count; i++)

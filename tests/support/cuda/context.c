@@ -82,6 +82,13 @@ EXPORT int cuDeviceGetUuid_v2(char *uuid, int ordinal) {
   return 0;
 }
 
+EXPORT int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
+  DEVICE(ordinal);
+  REQUIRE(attribute == CU_VIRTUAL_RDMA, INVALID_VALUE);
+  *value = !flag("no-rdma");
+  return 0;
+}
+
 EXPORT int cuDeviceGetPCIBusId(char *text, int size, int ordinal) {
   DEVICE(ordinal);
   snprintf(text, size, "FFFF:%02X:00.0", process.gpus[ordinal]);

@@ -136,7 +136,8 @@ int adopt_memory(struct memory *memory, int fd) {
   return 0;
 }
 
-enum { NVML_INVALID_ARGUMENT = 2, NVML_NOT_FOUND = 6, NVML_DRIVER_NOT_LOADED = 9 };
+enum { NVML_INVALID_ARGUMENT = 2, NVML_NOT_FOUND = 6, NVML_INSUFFICIENT_SIZE = 7,
+       NVML_DRIVER_NOT_LOADED = 9 };
 
 #define READ_HOST \
   struct host host; \
@@ -149,6 +150,8 @@ EXPORT int nvmlInit_v2(void) {
   open_control();
   return 0;
 }
+
+EXPORT int nvmlInitWithFlags(unsigned flags) { return flags ? NVML_INVALID_ARGUMENT : nvmlInit_v2(); }
 
 EXPORT int nvmlSystemGetDriverVersion(char *text, unsigned size) {
   READ_HOST;
@@ -198,6 +201,11 @@ EXPORT int nvmlDeviceGetMemoryInfo(intptr_t gpu, uint64_t memory[3]) {
 
 EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t gpu, unsigned *count,
                                                    struct user *users) {
-  memory_used(gpu, users, count);
+  struct user all[512];
+  unsigned found = 512, space = *count;
+  memory_used(gpu, all, &found);
+  *count = found;
+  REQUIRE(found <= space, NVML_INSUFFICIENT_SIZE);
+  for (unsigned i = 0; i < found; i++) users[i] = all[i];
   return 0;
 }

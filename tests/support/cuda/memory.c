@@ -142,6 +142,26 @@ EXPORT int cuIpcGetMemHandle(char *handle, uint64_t address) {
   return 0;
 }
 
+EXPORT int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
+  ENTER(false);
+  struct mapping *m = overlapping(address, 1);
+  REQUIRE(m && (attribute == 2 || attribute == 9), INVALID_VALUE);
+  *value = attribute == 2 ? 2 : ordinal_of(m->memory->gpu); /* its kind, or its GPU */
+  return 0;
+}
+
+/* For the simulated runtime. Between GPUs, virtual memory needs peer access or the peer call. */
+EXPORT int simulated_copy(uint64_t to, uint64_t from, size_t size, bool peer_call) {
+  ENTER(true);
+  struct mapping *a = overlapping(to, 1), *b = overlapping(from, 1);
+  REQUIRE(a && b, INVALID_VALUE);
+  REQUIRE(peer_call || (a->plain && b->plain) || a->readers & b->readers, INVALID_VALUE);
+  void *data = malloc(size);
+  transfer(false, from, data, size), transfer(true, to, data, size);
+  free(data);
+  return 0;
+}
+
 EXPORT int cuMemAddressReserve(uint64_t *address, size_t size, size_t alignment, uint64_t hint,
                                uint64_t flags) {
   ENTER(false);
@@ -158,7 +178,9 @@ EXPORT int cuMemCreate(struct memory **handle, size_t size, const struct cu_prop
   ENTER(false);
   REQUIRE(wanted->type == CU_PINNED && wanted->location_type == CU_ON_DEVICE, INVALID_VALUE);
   REQUIRE(!flags && !wanted->win32, INVALID_VALUE);
+  REQUIRE(!wanted->flags[1] || !flag("no-rdma"), INVALID_VALUE);
   int status = create(handle, size, wanted->device);
+  if (!status && wanted->flags[1]) note("rdma");
   if (!status) (*handle)->exportable = wanted->handle_types == CU_POSIX_FD;
   return status;
 }

@@ -7,6 +7,7 @@ int cuInit(unsigned), cuCtxGetDevice(int *), cuCtxSetCurrent(void *), cuMemFree_
 int cuDevicePrimaryCtxRetain(void **, int), cuDevicePrimaryCtxRelease_v2(int);
 int cuMemAlloc_v2(void **, size_t), cuMemAllocManaged(void **, size_t, unsigned);
 int cuIpcGetMemHandle(void *, void *), simulated_capture(bool);
+int simulated_copy(char *, char *, size_t, bool);
 
 static void *contexts[8];
 static __thread int last_error;
@@ -48,6 +49,27 @@ EXPORT int cudaIpcGetMemHandle(void *handle, void *pointer) {
 }
 
 EXPORT int cudaDeviceEnablePeerAccess(int peer, unsigned flags) { return CALL(peer < 0 || flags); }
+
+EXPORT int cudaMemcpyAsync(char *to, char *from, size_t size, int kind, void *stream) {
+  return CALL(simulated_copy(to, from, size, false));
+}
+
+EXPORT int cudaMemcpy2D(char *to, size_t to_pitch, char *from, size_t from_pitch, size_t width,
+                        size_t height, int kind) {
+  int status = prepare();
+  for (size_t row = 0; row < height && !status; row++)
+    status = noted(simulated_copy(to + row * to_pitch, from + row * from_pitch, width, false));
+  return status;
+}
+
+EXPORT int cudaMemcpyPeer(char *to, int to_gpu, char *from, int from_gpu, size_t size) {
+  return CALL(simulated_copy(to, from, size, true));
+}
+
+EXPORT int cudaMemcpyPeerAsync(char *to, int to_gpu, char *from, int from_gpu, size_t size,
+                               void *stream) {
+  return CALL(simulated_copy(to, from, size, true));
+}
 
 EXPORT int cudaDeviceReset(void) {
   int device;

@@ -80,6 +80,13 @@ extern struct process {
 
 extern __thread struct context *current;
 
+struct stream;
+struct launch {
+  void (*run)(const struct launch *);
+  unsigned blocks;
+  uint64_t pointers[3];
+};
+
 /* host.c */
 bool read_host(struct host *);
 bool flag(const char *name);
@@ -99,6 +106,8 @@ int release(uint64_t address);
 bool accessible(uint64_t address, size_t size);
 void transfer(bool to_device, uint64_t address, void *data, size_t size);
 void run_all_streams(void);
+bool pinned(const char *start, size_t size, bool for_kernel);
+int enqueue_kernel(struct stream *, struct launch);
 int listen_for_checkpoints(void);
 
 /* Holds the process's lock until the function returns, and waits while it is checkpointed. */

@@ -1,18 +1,15 @@
-/* Pinned memory, copies and the one kernel. Work is done only when someone waits for it, so code
+/* Pinned memory, copies and streams. Work is done only when someone waits for it, so code
  * that reuses a buffer too early, or forgets to wait, gets the wrong bytes. */
 #include "simulated.h"
 
-#include "checksum.h"
-
-#define MACHINE_CODE "simulated machine code for rc_scan"
-
 struct operation {
   struct operation *next;
-  enum { UPLOAD, DOWNLOAD, SET, SCAN } kind;
+  enum { UPLOAD, DOWNLOAD, SET, KERNEL } kind;
   uint64_t device;
   size_t size;
-  char *host, *flags;
+  char *host;
   unsigned value;
+  struct launch launch;
 };
 
 static struct stream {
@@ -33,24 +30,19 @@ static struct pin {
   bool mapped; /* kernels may use the host's address */
 } *pins;
 
-static bool pinned(const char *start, size_t size, bool for_kernel) {
+bool pinned(const char *start, size_t size, bool for_kernel) {
   struct pin *pin = pins;
   while (pin && (start < pin->start || start + size > pin->start + pin->size)) pin = pin->next;
   return pin && (pin->mapped || !for_kernel);
 }
 
 static void perform(const struct operation *op) {
-  static const char zeros[HUGE_PAGE];
-  if (op->kind < SET) return transfer(op->kind == UPLOAD, op->device, op->host, op->size);
+  if (op->kind == KERNEL) return op->launch.run(&op->launch);
+  if (op->kind != SET) return transfer(op->kind == UPLOAD, op->device, op->host, op->size);
   unsigned *chunk = malloc(HUGE_PAGE);
-  for (size_t at = 0, i = 0; at < op->size; at += HUGE_PAGE, i++) {
-    size_t size = op->size - at < HUGE_PAGE ? op->size - at : HUGE_PAGE;
-    for (size_t word = 0; op->kind == SET && word < size / 4; word++) chunk[word] = op->value;
-    transfer(op->kind == SET, op->device + at, chunk, size);
-    if (op->kind == SET) continue;
-    ((uint64_t *)op->host)[i] = rc_sum(chunk, HUGE_PAGE);
-    op->flags[i] = memcmp(chunk, zeros, HUGE_PAGE) != 0;
-  }
+  for (size_t word = 0; word < HUGE_PAGE / 4; word++) chunk[word] = op->value;
+  for (size_t at = 0; at < op->size; at += HUGE_PAGE)
+    transfer(true, op->device + at, chunk, op->size - at < HUGE_PAGE ? op->size - at : HUGE_PAGE);
   free(chunk);
 }
 
@@ -194,57 +186,6 @@ EXPORT int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) {
   return copy(false, from, to, size);
 }
 
-EXPORT int cuLinkCreate_v2(unsigned options, int *names, void **values, bool **link) {
-  ENTER(true);
-  REQUIRE(!options && !names && !values, INVALID_VALUE);
-  *link = calloc(1, sizeof **link);
-  return 0;
-}
-
-EXPORT int cuLinkAddData_v2(bool *link, int type, const char *data, size_t size) {
-  ENTER(true);
-  REQUIRE(type == 1 && size && !data[size - 1] && strstr(data, ".entry rc_scan("), INVALID_IMAGE);
-  *link = true;
-  return 0;
-}
-
-EXPORT int cuLinkComplete(bool *link, const void **code, size_t *size) {
-  ENTER(true);
-  *code = MACHINE_CODE, *size = sizeof MACHINE_CODE;
-  return *link ? 0 : INVALID_IMAGE;
-}
-
-EXPORT int cuLinkDestroy(bool *link) {
-  free(link);
-  return 0;
-}
-
-EXPORT int cuModuleLoadData(struct context **module, const char *image) {
-  ENTER(true);
-  *module = current;
-  return strcmp(image, MACHINE_CODE) ? INVALID_IMAGE : 0;
-}
-
-EXPORT int cuModuleUnload(struct context *module) {
-  ENTER(true);
-  return module == current ? 0 : INVALID_VALUE;
-}
-
-EXPORT int cuModuleGetFunction(struct context **function, struct context *module, char *name) {
-  ENTER(true);
-  *function = module;
-  return strcmp(name, "rc_scan") ? NOT_FOUND : 0;
-}
-
-EXPORT int cuLaunchKernel(struct context *function, unsigned blocks, unsigned grid_y,
-                          unsigned grid_z, unsigned threads, unsigned block_y, unsigned block_z,
-                          unsigned shared, struct stream *stream, char ***arguments, void **extra) {
-  ENTER(true);
-  REQUIRE(function == current && blocks && threads == 512 && !shared && !extra, INVALID_VALUE);
-  REQUIRE(grid_y * grid_z * block_y * block_z == 1, INVALID_VALUE);
-  uint64_t memory = (uint64_t)*arguments[0];
-  char *sums = *arguments[1], *used = *arguments[2];
-  REQUIRE(accessible(memory, blocks * HUGE_PAGE), ILLEGAL_ADDRESS);
-  REQUIRE(pinned(sums, 8 * blocks, true) && pinned(used, blocks, true), ILLEGAL_ADDRESS);
-  return enqueue(stream, (struct operation){.kind = SCAN, memory, blocks * HUGE_PAGE, sums, used});
+int enqueue_kernel(struct stream *stream, struct launch launch) {
+  return enqueue(stream, (struct operation){.kind = KERNEL, .launch = launch});
 }

@@ -1,4 +1,4 @@
-"""The policies that `ray-ckpt simulate` sets side by side."""
+"""The policies that `ray-ckpt simulate` compares."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,17 @@ from ray.serve.config import AutoscalingConfig
 
 from ray_ckpt.serve.autoscaling.config import headroom_config, restore_aware_config
 from ray_ckpt.serve.autoscaling.simulator.deployment import simulate
-from ray_ckpt.serve.autoscaling.simulator.model import Outcome, Replicas, Request, Scenario
+from ray_ckpt.serve.autoscaling.simulator.model import (
+    Outcome,
+    Progress,
+    Replicas,
+    Request,
+    Scenario,
+    no_progress,
+)
 
 
 def ray_default(scenario: Scenario, **changes: Any) -> AutoscalingConfig:
-    """Serve's own policy and delays, within the scenario's bounds."""
     settings: dict[str, Any] = {"target_ongoing_requests": scenario.ray_target, **changes}
     return AutoscalingConfig(**_bounds(scenario), **settings)
 
@@ -37,16 +43,27 @@ def cold(scenario: Scenario) -> Replicas:
     return msgspec.structs.replace(scenario.replicas, start_s=scenario.cold_start_s)
 
 
-def compare(requests: Sequence[Request], scenario: Scenario) -> dict[tuple[str, str], Outcome]:
+def compare(
+    requests: Sequence[Request],
+    scenario: Scenario,
+    until: float = 0,
+    coarse: bool = False,
+    progress: Progress = no_progress,
+) -> dict[tuple[str, str], Outcome]:
     """Each policy with cold starts and with restores, by (policy, start)."""
     ours = {"restore-aware": restore_aware(scenario), "headroom": headroom(scenario)}
-    configs = {"ray-default": ray_default(scenario), **ours}  # ours give the better errors
+    configs = {"ray-default": ray_default(scenario), **ours}  # ours first, for their clearer errors
     starts = {"cold": cold(scenario), "restore": scenario.replicas}
-    return {
-        (policy, start): simulate(requests, config, replicas)
-        for policy, config in configs.items()
-        for start, replicas in starts.items()
-    }
+    outcomes: dict[tuple[str, str], Outcome] = {}
+
+    def report(share: float) -> None:
+        progress("Simulating", (len(outcomes) + share) / (len(configs) * len(starts)))
+
+    for policy, config in configs.items():
+        for start, replicas in starts.items():
+            outcome = simulate(requests, config, replicas, until, coarse=coarse, progress=report)
+            outcomes[policy, start] = outcome
+    return outcomes
 
 
 def _bounds(scenario: Scenario, least: int = 0) -> dict[str, Any]:

@@ -14,24 +14,34 @@ from ray_ckpt.serve.autoscaling.simulator.metrics import QUEUE, HandleMetrics
 from ray_ckpt.serve.autoscaling.simulator.model import Outcome, Replicas, Request
 from ray_ckpt.serve.starts import REQUESTS, START_SECONDS
 
-SETTLED_S = 600.0  # at rest for this long, the rest of a silence is skipped
+SKIP_AFTER_S = 600.0  # after this long idle, the clock skips ahead towards the next request
+COARSE_STEP = 0.05  # of the time that nothing has happened
 
 
 def simulate(
-    requests: Sequence[Request], config: AutoscalingConfig, replicas: Replicas, until: float = 0
+    requests: Sequence[Request],
+    config: AutoscalingConfig,
+    replicas: Replicas,
+    until: float = 0,
+    *,
+    coarse: bool = False,
+    progress: Callable[[float], None] = lambda share: None,
 ) -> Outcome:
-    """Replay `requests`, in order of arrival, until the last has ended and `until` has passed."""
-    return _Deployment(requests, config, replicas).run(until)
+    """Replay `requests`, in order of arrival, until the last has ended and `until` has passed.
+
+    If `coarse`, the clock takes longer steps while there is no request.
+    """
+    return _Deployment(requests, config, replicas, coarse).run(until, progress)
 
 
 class _Deployment:
     def __init__(
-        self, requests: Sequence[Request], config: AutoscalingConfig, model: Replicas
+        self, requests: Sequence[Request], config: AutoscalingConfig, model: Replicas, coarse: bool
     ) -> None:
-        self.requests, self.config, self.model = requests, config, model
+        self.requests, self.config, self.model, self.coarse = requests, config, model, coarse
         self.controller = Controller(config)
         self.metrics = HandleMetrics(config.look_back_period_s, config.metrics_interval_s)
-        self.now = self.busy_at = self.gpu_seconds = 0.0
+        self.now = self.busy_at = self.active_at = self.gpu_seconds = 0.0
         self.events: list[tuple[float, int, Callable[[], None]]] = []
         self.order, self.ids = itertools.count(), itertools.count()
         self.arrived = self.finished = self.starts = 0
@@ -43,22 +53,27 @@ class _Deployment:
         self.ongoing: dict[int, int] = {}  # at running and draining replicas
         self.served: dict[int, int] = {}
 
-    def run(self, until: float) -> Outcome:
+    def run(self, until: float, progress: Callable[[float], None]) -> Outcome:
         for _ in range(self.controller.target):
             self.ready(self.launch())
         self.every(self.metrics.sample_every, self.sample)
         self.every(self.metrics.push_every, self.push)
         self.every(TICK_S, self.tick)
         if self.requests:
+            self.every(60, lambda: progress(self.finished / len(self.requests)))
             self.at(self.requests[0].arrival, self.arrive)
         with self.controller.clock():
             while self.finished < len(self.requests) or self.events[0][0] <= until:
                 self.now, _, action = heapq.heappop(self.events)
                 action()
         self.now = max(self.now, until)
-        self.pay(0)
+        self.bill(0)
         return Outcome(
-            gpu_seconds=self.gpu_seconds, starts=self.starts, waits=self.waits, paid=self.paid
+            gpu_seconds=self.gpu_seconds,
+            starts=self.starts,
+            waits=self.waits,
+            paid=self.paid,
+            min_replicas=self.config.min_replicas,
         )
 
     def at(self, time: float, action: Callable[[], None]) -> None:
@@ -68,15 +83,19 @@ class _Deployment:
         def repeat() -> None:
             action()
             periods = 1
-            if self.now - self.busy_at > SETTLED_S and self.arrived < len(self.requests):
-                silence = self.requests[self.arrived].arrival - self.now
-                periods = max(math.floor((silence - SETTLED_S) / period), 1)
+            more = self.arrived < len(self.requests)
+            gap = self.requests[self.arrived].arrival - self.now if more else math.inf
+            if self.coarse:  # the last few steps before a request refill Serve's averages
+                step = min((self.now - self.active_at) * COARSE_STEP, gap - 8 * period)
+                periods = max(math.floor(step / period), 1)
+            elif more and self.now - self.busy_at > SKIP_AFTER_S:
+                periods = max(math.floor((gap - SKIP_AFTER_S) / period), 1)
             self.at(self.now + periods * period, repeat)
 
         self.at(0.0, repeat)
 
     def arrive(self) -> None:
-        self.busy_at = self.now
+        self.busy_at = self.active_at = self.now
         self.queue.append(self.requests[self.arrived])
         self.arrived += 1
         if self.arrived < len(self.requests):
@@ -122,12 +141,14 @@ class _Deployment:
             self.at(self.now + start_s, partial(self.ready, self.launch()))
         while len(self.starting) + len(self.running) > target:
             self.stop_newest()
-        if self.finished < self.arrived or self.starting or target > self.config.min_replicas:
+        if self.finished < self.arrived or self.starting:
+            self.busy_at = self.active_at = self.now
+        elif target > self.config.min_replicas:
             self.busy_at = self.now
 
     def launch(self) -> int:
         self.starting.append(next(self.ids))
-        self.pay(+1)
+        self.bill(+1)
         return self.starting[-1]
 
     def ready(self, replica: int) -> None:
@@ -141,7 +162,7 @@ class _Deployment:
     def stop_newest(self) -> None:
         if self.starting:
             self.starting.pop()
-            self.pay(-1)
+            self.bill(-1)
         else:
             replica, _ = self.running.popitem()
             self.metrics.replicas_changed()
@@ -152,9 +173,9 @@ class _Deployment:
             self.at(self.now + self.model.drain_poll_s, partial(self.drain, replica))
         else:
             del self.ongoing[replica], self.served[replica]
-            self.pay(-1)
+            self.bill(-1)
 
-    def pay(self, change: int) -> None:
+    def bill(self, change: int) -> None:
         since, count = self.paid[-1]
         self.gpu_seconds += count * (self.now - since)
         self.paid.append((self.now, count + change))

@@ -10,14 +10,14 @@ Series = list[tuple[float, float]]
 
 
 class Mean:
-    """The time-weighted mean of a sum of series, whose last value holds until it is asked for.
+    """The time-weighted mean of a sum of series, with the last value extended to the query time.
 
-    This follows Serve to the letter. In particular, the window of several series opens at their
-    first non-zero sample, so a burst after silence is not averaged down.
+    This matches Serve exactly. In particular, the window of several series starts at their
+    first non-zero sample, so a burst after an idle period is not averaged down.
     """
 
     def __init__(self, sources: list[Series]) -> None:
-        self._opens = self._last_time = self._last = self._area = 0.0
+        self._start = self._last_time = self._last = self._area = 0.0
         if len(sources) == 1:
             merged = sources[0]
         else:
@@ -35,8 +35,8 @@ class Mean:
         if not merged:
             return
         aligned = max(series[0][0] for series in sources)
-        self._opens = max(aligned, merged[0][0]) if aligned <= merged[-1][0] else merged[0][0]
-        self._last_time = self._opens
+        self._start = max(aligned, merged[0][0]) if aligned <= merged[-1][0] else merged[0][0]
+        self._last_time = self._start
         for time, value in merged:
             if time > self._last_time:
                 self._area += self._last * (time - self._last_time)
@@ -45,7 +45,7 @@ class Mean:
 
     def at(self, now: float) -> float:
         held = max(now - self._last_time, 1e-3)
-        return (self._area + self._last * held) / (self._last_time + held - self._opens)
+        return (self._area + self._last * held) / (self._last_time + held - self._start)
 
 
 class HandleMetrics:

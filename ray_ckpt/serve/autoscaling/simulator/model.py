@@ -1,10 +1,16 @@
-"""What goes into a simulation, and what comes out."""
+"""The inputs and results of a simulation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
+
+Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
+
+
+def no_progress(step: str, share: float) -> None:
+    pass
 
 
 class Request(NamedTuple):
@@ -13,20 +19,16 @@ class Request(NamedTuple):
 
 
 class Service(msgspec.Struct, frozen=True, kw_only=True):
-    """How long a request takes."""
-
     base_s: float = 0.05
     context_tokens_per_s: float = 20_000
     generated_token_s: float = 0.02
 
     def duration(self, context_tokens: float, generated_tokens: float) -> float:
-        reading = context_tokens / self.context_tokens_per_s
-        return self.base_s + reading + generated_tokens * self.generated_token_s
+        prefill = context_tokens / self.context_tokens_per_s
+        return self.base_s + prefill + generated_tokens * self.generated_token_s
 
 
 class Replicas(msgspec.Struct, frozen=True, kw_only=True):
-    """How replicas behave."""
-
     slots: int = 8  # max_ongoing_requests
     start_s: float = 2.0  # the constructor: a restore or a cold start
     ray_start_s: float = 2.0
@@ -51,16 +53,18 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     starts: int  # not counting the initial replicas
     waits: list[float]  # of each request, in order of arrival
     paid: list[tuple[float, int]]  # the number of replicas paid for, at each change
+    min_replicas: int
 
-    def summary(self) -> dict[str, float]:
+    def summary(self, share: float = 1, rest_s: float = 0) -> dict[str, float]:
+        """With totals for a whole trace, of which `share` was replayed, and `rest_s` was idle."""
         waits = sorted(self.waits)
         return {
-            "gpu_seconds": round(self.gpu_seconds, 1),
+            "gpu_seconds": round(self.gpu_seconds / share + self.min_replicas * rest_s, 1),
             "wait_p50_s": round(_percentile(waits, 0.5), 3),
             "wait_p99_s": round(_percentile(waits, 0.99), 3),
             "wait_mean_s": round(sum(waits) / len(waits), 3),
             "queued_share": round(sum(wait > 0 for wait in waits) / len(waits), 5),
-            "starts": self.starts,
+            "starts": round(self.starts / share),
         }
 
 

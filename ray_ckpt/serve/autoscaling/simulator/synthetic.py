@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ray_ckpt.serve.autoscaling.simulator.model import Request
 
-# Requests a second at each moment, and the most that it gets to.
+# The request rate as a function of time and duration, and its peak.
 Shape = tuple[Callable[[float, float], float], float]
 SHAPES: dict[str, Shape] = {
     "poisson": (lambda t, end: 12, 12),

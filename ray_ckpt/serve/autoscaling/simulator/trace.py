@@ -1,16 +1,21 @@
-"""Reads a CSV file of requests as people and spreadsheets export it."""
+"""Reads a trace of requests: CSV as people and spreadsheets export it, or JSON Lines."""
 
-import codecs
 import csv
 import io
+import json
+import lzma
 import os
 import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import fsspec
+
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.serve.autoscaling.simulator import cells
-from ray_ckpt.serve.autoscaling.simulator.model import Request, Service
+from ray_ckpt.serve.autoscaling.simulator.model import Progress, Request, Service, no_progress
 
 SEPARATORS = ",;\t| "
 HEADER_WITHIN = 50  # lines; titles and comments may come before it
@@ -31,52 +36,97 @@ class _Header(NamedTuple):
 
 
 def read_trace(
-    path: str | os.PathLike[str], service: Service, time_unit: str | None = None
+    path: str | os.PathLike[str],
+    service: Service,
+    time_unit: str | None = None,
+    progress: Progress = no_progress,
 ) -> list[Request]:
     """The file's requests in order of arrival, the first at time 0."""
     if time_unit is not None and time_unit not in cells.UNITS:
         raise ConfigError(f"--time-unit is {time_unit!r}. Use one of: {', '.join(cells.UNITS)}.")
     try:
-        with open(path, "rb") as file:
+        with fsspec.filesystem("file").open(os.path.abspath(path), compression="infer") as file:
             data = file.read()
-    except OSError as error:
-        raise ConfigError(f"Cannot read the trace {path}: {error.strerror}.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"Cannot read the trace {path}: {cause}.") from error
+    # Every cell that we read is ASCII but for its spaces, so any 8-bit encoding will do.
+    text = data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a")
     try:
-        return _parse(_decode(data), service, time_unit)
+        return _parse(text, service, time_unit, progress)
     except cells.BadLine as error:
         raise ConfigError(f"{path}, line {error.line}: {error}") from None
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0")):
-        raise cells.BadLine(1, "this is an archive or a workbook. Export it as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    # Every cell that we read is ASCII but for its spaces, so other encodings need no guessing.
-    return data.decode(encoding, errors="replace").rstrip("\x1a")
-
-
-def _parse(text: str, service: Service, time_unit: str | None) -> list[Request]:
+def _parse(text: str, service: Service, unit: str | None, progress: Progress) -> list[Request]:
     lines = io.StringIO(text, newline=None).readlines()
-    header = _find_header(lines)
-    rows = list(_rows(lines, header))
-    if not rows:
+    is_json = bool(re.match(r"\s*\{", text))
+    header = _json_header(lines) if is_json else _find_header(lines)
+    numbers: list[int] = []
+    times, context, generated = (cells.Column(header.names[i], numbers, []) for i in header.columns)
+    first, second, third = header.columns
+    for number, row in (_json_rows if is_json else _rows)(lines, header):
+        numbers.append(number)
+        times.texts.append(row[first])
+        context.texts.append(row[second])
+        generated.texts.append(row[third])
+        if not number % 10_000:
+            progress("Reading", number / len(lines))
+    if not numbers:
         raise cells.BadLine(header.lines, "no requests follow the header.")
-    times, context, generated = (
-        [cells.Cell(line, header.names[column], row[column]) for line, row in rows]
-        for column in header.columns
-    )
     durations = list(map(service.duration, cells.counts(context), cells.counts(generated)))
-    for (line, _), duration in zip(rows, durations, strict=True):
+    for number, duration in zip(numbers, durations, strict=True):
         if duration > LONGEST_REQUEST_S:
-            raise cells.BadLine(line, "this request would run for over a day. Check its tokens.")
-    named = re.fullmatch(NAMES["TIMESTAMP"], _plain(times[0].column))
-    arrivals = cells.offsets(times, time_unit or (named["unit"] if named else None))
-    return sorted(map(Request, arrivals, durations))
+            raise cells.BadLine(number, "this request would run for over a day. Check its tokens.")
+    named = re.fullmatch(NAMES["TIMESTAMP"], _plain(times.name))
+    unit = unit or (named["unit"] if named else None)
+    # As in the Mooncake traces. Ten digits or more are an epoch time.
+    if not unit and is_json and all(it.isdecimal() and len(it) < 10 for it in times.texts):
+        unit = "ms"
+    return sorted(map(Request, cells.offsets(times, unit), durations))
+
+
+def _json_header(lines: list[str]) -> _Header:
+    number, first = next(_objects(lines))
+    names = list(first)
+    found = _match(names, number)
+    if missing := [role for role in NAMES if role not in found]:
+        raise cells.BadLine(
+            number,
+            f"found no key for {' or '.join(missing)}. A request needs timestamp, input_length "
+            "and output_length.",
+        )
+    return _Header(number, "", [names[at] for at in found.values()], [0, 1, 2])
+
+
+def _json_rows(lines: list[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    for number, request in _objects(lines):
+        yield number, [str(request.get(name, "")) for name in header.names]
+
+
+def _objects(lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines, 1):
+        if line := line.strip().lstrip("\ufeff"):
+            try:
+                request = json.loads(line)
+            except (ValueError, RecursionError):
+                request = None
+            if not isinstance(request, dict):
+                raise cells.BadLine(number, "this is not a JSON object. Write one on each line.")
+            yield number, request
+
+
+def _match(names: list[str], line: int) -> dict[str, int]:
+    """The position of each of NAMES that is there."""
+    found = {
+        role: [at for at, name in enumerate(names) if re.fullmatch(pattern, _plain(name))]
+        for role, pattern in NAMES.items()
+    }
+    for role, columns in found.items():
+        if len(columns) > 1 and all(found.values()):
+            both = " and ".join(repr(names[column]) for column in columns)
+            raise cells.BadLine(line, f"{both} could each be {role}. Rename one.")
+    return {role: columns[0] for role, columns in found.items() if columns}
 
 
 def _find_header(lines: list[str]) -> _Header:
@@ -87,39 +137,30 @@ def _find_header(lines: list[str]) -> _Header:
                 names = [name.strip() for name in next(_reader([line], separator), [])]
             except csv.Error:
                 continue
-            found = {
-                role: [i for i, name in enumerate(names) if re.fullmatch(pattern, _plain(name))]
-                for role, pattern in NAMES.items()
-            }
-            missing = [role for role, columns in found.items() if not columns]
-            if missing:
-                if len(NAMES) - len(missing) > nearest[0]:
-                    nearest = (len(NAMES) - len(missing), number, missing)
-                continue
-            for role, columns in found.items():
-                if len(columns) > 1:
-                    both = " and ".join(repr(names[column]) for column in columns)
-                    raise cells.BadLine(number, f"{both} could each be {role}. Rename one.")
-            return _Header(number, separator, names, [columns[0] for columns in found.values()])
+            found = _match(names, number)
+            if len(found) == len(NAMES):
+                return _Header(number, separator, names, list(found.values()))
+            if len(found) > nearest[0]:
+                nearest = (len(found), number, [role for role in NAMES if role not in found])
     _, number, missing = nearest
     raise cells.BadLine(
         number,
         f"found no column named {' or '.join(missing)}. A trace needs the header "
-        f"{','.join(NAMES)}.",
+        f"{','.join(NAMES)}. Is it a workbook? Export it as CSV.",
     )
 
 
 def _rows(lines: list[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
     body = ("\n" if line.lstrip().startswith("#") else line for line in lines[header.lines :])
     reader = _reader(body, header.separator)
-    ended = header.lines
+    ended, last = header.lines, max(header.columns)
     try:
         for raw in reader:
             line, ended = ended + 1, header.lines + reader.line_num
-            row = [cell.strip() for cell in raw]
-            if not any(row) or [cell.lstrip("\ufeff") for cell in row] == header.names:
+            row = list(map(str.strip, raw))
+            if not any(row) or [row[0].lstrip("\ufeff"), *row[1:]] == header.names:
                 continue  # joined files repeat their header
-            if len(row) <= max(header.columns) or any(row[len(header.names) :]):
+            if len(row) <= last or any(row[len(header.names) :]):
                 raise cells.BadLine(
                     line,
                     f"it has {len(row)} fields and the header has {len(header.names)}. Quote "

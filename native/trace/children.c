@@ -1,0 +1,120 @@
+// Hooks for starting programs. A child whose environment lacks this library is given it, and
+// removes the added variables before its own code runs.
+#include "trace.h"
+
+#include <string.h>
+
+#define TRACE "RAY_CKPT_TRACE="
+#define PRELOAD "LD_PRELOAD="
+#define ADDED "RAY_CKPT_TRACE_ADDED="  // its value is the LD_PRELOAD entry to put back, if any
+
+typedef const char *text;
+enum { ARGUMENTS = 64, ROOM = 2048 };
+
+extern char **environ;
+static text library = "";
+
+static int starts(text entry, text prefix) {
+    return !strncmp(entry, prefix, strlen(prefix));
+}
+
+void hide_added_variables(void) {
+    Dl_info self;
+    if (dladdr(&library, &self)) library = self.dli_fname;
+    char *original = (char *)find_variable("RAY_CKPT_TRACE_ADDED"), **kept = environ;
+    if (!original) return;
+    for (char **entry = environ; *entry; entry++) {
+        if (starts(*entry, PRELOAD) && *original)
+            *kept++ = original;
+        else if (!starts(*entry, PRELOAD) && !starts(*entry, TRACE) && !starts(*entry, ADDED))
+            *kept++ = *entry;
+    }
+    while (*kept) *kept++ = NULL;  // as unsetenv leaves it
+}
+
+static size_t count(char *const *env) {
+    size_t size = 0;
+    while (env && env[size]) size++;
+    return size;
+}
+
+// `copy` has room for four more entries than `env`, and `texts` for three.
+static char *const *with_library(char *const *env, char **copy, char texts[3][ROOM]) {
+    text preload = "";
+    size_t size = 0, traced = 0;
+    if (!recording() || !*library) return env;
+    for (char *const *entry = env; entry && *entry; entry++) {
+        if (starts(*entry, PRELOAD))
+            preload = *entry;
+        else if (starts(*entry, TRACE))
+            traced = 1;
+        else
+            copy[size++] = *entry;
+    }
+    if (traced && strstr(preload, library)) return env;
+    if (strlen(preload) + strlen(library) + sizeof ADDED + sizeof PRELOAD >= ROOM) return env;
+    strcpy(stpcpy(texts[0], TRACE), log_folder());
+    strcpy(stpcpy(texts[1], ADDED), preload);
+    char *end = stpcpy(stpcpy(texts[2], PRELOAD), library);
+    if (*preload) strcpy(stpcpy(end, ":"), preload + strlen(PRELOAD));
+    for (int at = 0; at < 3; at++) copy[size++] = texts[at];
+    copy[size] = NULL;
+    return copy;
+}
+
+// A program that starts notes itself too. This adds static ones, and those that are not found.
+static void note_program(text name, int on_path, char *const *argv) {
+    if (!recording() || !name) return;
+    if (on_path && !strchr(name, '/')) {
+        note_name(PROGRAM, name);
+    } else {
+        show_host_file(AT_FDCWD, name);
+        note_path(RAN, AT_FDCWD, name);
+    }
+    for (int at = 1; argv && argv[0] && argv[at] && at < ARGUMENTS; at++) note_argument(argv[at]);
+}
+
+#define PREPARE(name, on_path)                       \
+    char *copy[count(env) + 4], texts[3][ROOM];      \
+    note_program(name, on_path, argv);               \
+    env = with_library(env, copy, texts)
+
+#define EXEC(hook, on_path)                                              \
+    HOOK(int, hook, (text name, char *const *argv, char *const *env)) {  \
+        PREPARE(name, on_path);                                          \
+        return NEXT(hook)(name, argv, env);                              \
+    }
+EXEC(execve, 0)
+EXEC(execvpe, 1)
+
+HOOK(int, execv, (text path, char *const *argv)) {
+    return hook_execve(path, argv, environ);
+}
+
+HOOK(int, execvp, (text name, char *const *argv)) {
+    return hook_execvpe(name, argv, environ);
+}
+
+#define SPAWN(hook, on_path)                                                                        \
+    HOOK(int, hook, (void *pid, text name, void *actions, void *how, char *const *argv, char *const *env)) { \
+        PREPARE(name, on_path);                                                                     \
+        return NEXT(hook)(pid, name, actions, how, argv, env);                                      \
+    }
+SPAWN(posix_spawn, 0)
+SPAWN(posix_spawnp, 1)
+
+HOOK(int, posix_spawn_file_actions_addchdir_np, (void *actions, text path)) {
+    note_path(ENTERED, AT_FDCWD, path);
+    return NEXT(posix_spawn_file_actions_addchdir_np)(actions, path);
+}
+
+// These start a shell from within glibc. Its command may name variables.
+HOOK(int, system, (text command)) {
+    if (recording() && command) note_argument(command);
+    return NEXT(system)(command);
+}
+
+HOOK(void *, popen, (text command, text mode)) {
+    if (recording() && command) note_argument(command);
+    return NEXT(popen)(command, mode);
+}

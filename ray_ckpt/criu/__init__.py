@@ -1,0 +1,1 @@
+"""CRIU's command line and its images. Runs in the owner."""

@@ -1,0 +1,236 @@
+"""Writes a sandbox's processes into blobs, and brings them back in another sandbox."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ray_ckpt.criu import command as criu
+from ray_ckpt.criu import packing
+from ray_ckpt.criu.packing import Entry, Packer, Unpacker
+from ray_ckpt.errors import CheckpointError, Damaged, RestoreFailed
+from ray_ckpt.inputs.kubelet import stable
+from ray_ckpt.inputs.places import is_library
+from ray_ckpt.node.process_settings import Limits, ProcessSettings
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.sandbox.client import Sandbox, Supervisor
+from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
+from ray_ckpt.snapshot.launch import RUN_DIR, Launch
+from ray_ckpt.snapshot.manifest import Blob
+from ray_ckpt.timing import Phases
+
+if TYPE_CHECKING:
+    from ray_ckpt.sandbox.resources import Resources
+    from ray_ckpt.sandbox.supervisor.messages import RestorePlan
+
+_FILLED_AT_ONCE = 32
+_NOT_SAVED = [
+    f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs.ended")
+]
+
+
+class Held(msgspec.Struct):
+    """A file that CRIU gets as a descriptor, so that its path need not exist on the node."""
+
+    criu_id: str
+    treatment: str  # see sandbox.resources.Treatment
+    path: str
+    content: Entry | None = None
+
+
+class Image(msgspec.Struct):
+    main: int
+    pipes: list[str]
+    criu_files: list[Entry]
+    shm: list[Entry]
+    held: list[Held]
+    extents: dict[str, bytes]  # by blob of pages
+    cwd: str  # the launch's real one, as the sandbox saw it
+    settings: ProcessSettings  # the launch's
+    limits: dict[int, Limits]  # each process's own
+
+    @property
+    def changes_host(self) -> bool:
+        """Whether restoring it changes the host even if it never runs."""
+        return any(held.treatment == "log" for held in self.held)
+
+
+class CriuFailed(RestoreFailed):
+    def __init__(self, status: int | None, log: str) -> None:
+        super().__init__(f"CRIU could not restore it: {criu.explain(status, log)}")
+        self.log = log
+
+
+def _time_limit(size: int) -> float:
+    return 60 + size / 50e6
+
+
+def dump(
+    sandbox: Sandbox,
+    launch: Launch,
+    main: int,
+    resources: "Resources",
+    sink: BlobSink,
+    scratch: str,
+    phases: Phases,
+) -> tuple[Image, list[Blob]]:
+    """The processes go on running. `scratch` is an empty folder with room for their memory."""
+    from ray_ckpt.criu import pages, portable
+
+    os.makedirs(f"{sandbox.folder}/scratch", exist_ok=True)
+    with phases("dump"), ExitStack() as stack:
+        folder = os.open(scratch, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        limits = sandbox.call(Supervisor.read_limits)
+        argv = criu.dump_command(criu.find(), main, list(resources.held), sandbox.private_network)
+        status, log = sandbox.call(
+            Supervisor.dump, argv, Fds([folder]), _time_limit(resources.size)
+        )
+        if status != 0:
+            raise CheckpointError(f"CRIU could not dump it: {criu.explain(status, log)}.")
+
+    with (
+        phases("pack"),
+        closing(Packer(sink, "image")) as images,
+        closing(Packer(sink, "files")) as files,
+    ):
+        portable.drop_selinux_labels(f"{scratch}/image")
+        portable.drop_ports(f"{scratch}/image", resources.unbound)
+        if any(file.flags & os.O_NOFOLLOW for file in resources.table.files):
+            portable.drop_nofollow(f"{scratch}/image")
+        moved = pages.split(f"{scratch}/image", sink)
+        held = []
+        for criu_id, (treatment, file) in resources.held.items():
+            held.append(Held(criu_id, treatment, file.path))
+            if treatment in ("shared", "own"):
+                with open(sandbox.call(Supervisor.open_file, file.link)[0], "rb") as content:
+                    held[-1].content = files.add_file(f"held-{len(held)}", content.fileno())
+        image = Image(
+            main=main,
+            pipes=sandbox.pipes,
+            criu_files=images.add_folder(f"{scratch}/image"),
+            shm=files.add_folder(f"{scratch}/shm", skip=_NOT_SAVED + sandbox.shared),
+            held=held,
+            extents={blob.name: extents for blob, extents in moved},
+            cwd=launch.inside(os.path.realpath(launch.cwd)),
+            settings=sandbox.settings,
+            limits=limits,
+        )
+        return image, [*images.finish(), *files.finish(), *(blob for blob, _ in moved)]
+
+
+def restore(
+    sandbox: Sandbox,
+    image: Image,
+    blobs: Sequence[Blob],
+    source: BlobSource,
+    *,
+    launch: Launch,
+    kernel_facts: bytes,
+    phases: Phases,
+    unpacked: Callable[[Unpacker], None],
+    meanwhile: Callable[[], None],
+) -> bytes:
+    """Leave the processes stopped. Returns `kernel_facts`, which speed up CRIU's next run."""
+    scratch = f"{sandbox.folder}/scratch"
+    with ExitStack() as stack:
+        with phases("unpack"):
+            unpacker = stack.enter_context(closing(Unpacker()))
+            whole = [blob for blob in blobs if blob.kind in ("image", "files")]
+            unpacker.fetch(source, whole)
+            unpacked(unpacker)
+            os.makedirs(f"{scratch}/image")
+            in_place = sandbox.call(Supervisor.can_open, Fds(unpacker.fds.values()))
+            linked = [entry for entry in image.criu_files if in_place and entry.has_own_blob]
+            if any(os.sep in entry.path for entry in linked):
+                raise Damaged("the manifest names an image outside the sandbox")
+            small = [entry for entry in image.criu_files if entry not in linked]
+            unpacker.extract(small, f"{scratch}/image")
+            unpacker.extract(image.shm, f"{sandbox.folder}/..")
+            inherited = {}
+            for held in image.held:
+                if held.treatment != "cwd":
+                    inherited[held.criu_id] = _open_held(held, unpacker, scratch, launch, in_place)
+                    stack.callback(os.close, inherited[held.criu_id])
+
+        with phases("criu"):
+            folders = (held for held in image.held if held.treatment == "cwd")
+            plan: RestorePlan = {
+                "argv": criu.restore_command(criu.find(), sandbox.private_network),
+                "linked": [entry.path for entry in linked],
+                "inherited": list(inherited),
+                "folders": {held.criu_id: _folder_now(held, image, launch) for held in folders},
+                "pipes": image.pipes,
+                "kernel_facts": kernel_facts,
+                "timeout": _time_limit(sum(blob.size for blob in whole)),
+            }
+            fds = [*(unpacker.fds[entry.target] for entry in linked), *inherited.values()]
+            status, log, facts = sandbox.call(
+                Supervisor.restore, plan, Fds(fds), meanwhile=meanwhile
+            )
+            if status != 0:
+                raise CriuFailed(status, log)
+    return facts
+
+
+def fill_and_continue(
+    sandbox: Sandbox, image: Image, blobs: Sequence[Blob], source: BlobSource, *, local: bool
+) -> None:
+    """Fill in the pages of the restored processes, and let them run.
+
+    Blobs that are not `local` are filled as they arrive, so that few wait in RAM.
+    """
+    wanted = [blob for blob in blobs if blob.kind == "pages"]
+    with closing(source.fetch(wanted)) as arriving:
+        while True:
+            with ExitStack() as stack:
+                plan, fds = [], []
+                for blob, fd in islice(arriving, _FILLED_AT_ONCE if local else 1):
+                    stack.callback(os.close, fd)
+                    extents = image.extents[blob.name]
+                    plan.append((blob.name, blob.size, blob.chunk_size, blob.checksums, extents))
+                    fds.append(fd)
+                if not plan:
+                    break
+                sandbox.call(Supervisor.fill_pages, Fds(fds), plan, packing.STALL_SECONDS)
+    sandbox.call(Supervisor.continue_processes, image.main, image.settings, image.limits)
+
+
+def _folder_now(held: Held, image: Image, launch: Launch) -> str:
+    """The same place under this launch's working folder, if that exists."""
+    if not held.path.startswith(f"{image.cwd}/"):
+        return launch.inside(launch.cwd)
+    folder = launch.cwd + stable(held.path.removeprefix(image.cwd))
+    return launch.inside(folder) if os.path.isdir(folder) else held.path
+
+
+def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_place: bool) -> int:
+    if held.treatment == "database":
+        try:
+            return os.open(launch.outside(held.path), os.O_RDWR)
+        except OSError as error:
+            raise RestoreFailed(
+                f"cannot reopen the database {error.filename}: {error.strerror}. Put it on every "
+                "node, or open it in after_restore()."
+            ) from None
+    if held.content is None:
+        path = launch.outside(held.path)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        except OSError as error:
+            raise RestoreFailed(
+                f"cannot reopen the log {path}: {error.strerror}. Make it writable, or open it "
+                "in after_restore()."
+            ) from None
+    if in_place and held.treatment == "shared" and held.content.has_own_blob:
+        fd = unpacker.fds[held.content.target]
+        is_code = os.pread(fd, 4, 0) == b"\x7fELF"
+        # A process's own program must be executable, and a blob is not.
+        if not (is_code and (not is_library(held.path) or os.fstatvfs(fd).f_flag & os.ST_NOEXEC)):
+            return os.dup(fd)
+    unpacker.extract([held.content], scratch)
+    return os.open(f"{scratch}/{held.content.path}", os.O_RDONLY)

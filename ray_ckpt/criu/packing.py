@@ -1,0 +1,178 @@
+"""Keeps files in blobs: the small ones together, each large one in a blob of its own."""
+
+import os
+import stat
+from collections.abc import Collection, Iterable
+from contextlib import closing
+from typing import Literal
+
+import msgspec
+
+from ray_ckpt.errors import Damaged, RestoreFailed
+from ray_ckpt.native import bulk
+from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
+from ray_ckpt.snapshot.manifest import Blob, BlobKind
+from ray_ckpt.threads import in_parallel
+
+CHUNK_SIZE = 256 << 10  # stays in a core's cache between the check and the copy
+_LARGE, _CHECK_STEP = 1 << 20, 8 << 20
+STALL_SECONDS = 60
+
+
+class Entry(msgspec.Struct, array_like=True):
+    path: str  # relative
+    kind: Literal["folder", "file", "hardlink", "symlink", "fifo"]
+    mode: int = 0o600
+    target: str = ""  # of a link; for a file, its blob
+    offset: int = 0
+    size: int = 0
+
+    @property
+    def has_own_blob(self) -> bool:
+        return self.kind == "file" and self.size >= _LARGE
+
+
+class BlobWriter:
+    def __init__(self, sink: BlobSink, name: str, kind: BlobKind, expected: int = 0) -> None:
+        self.name, self._kind, self.size = name, kind, 0
+        self._fd = sink.create(name)
+        bulk.make_huge(self._fd, expected)
+
+    def write(self, data: bytes) -> None:
+        while data:
+            done = os.pwrite(self._fd, data, self.size)
+            self.size, data = self.size + done, data[done:]
+
+    def finish(self) -> Blob:
+        os.ftruncate(self._fd, self.size)
+        sums = bulk.checksum_file(self._fd, 0, self.size, CHUNK_SIZE)
+        return Blob(self.name, self._kind, self.size, CHUNK_SIZE, sums)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class Packer:
+    def __init__(self, sink: BlobSink, kind: BlobKind, name: str = "") -> None:
+        self._sink, self._kind = sink, kind
+        self._small = BlobWriter(sink, name or kind, kind)
+        self._large: list[Blob] = []
+
+    def add_file(self, path: str, fd: int) -> Entry:
+        info = os.fstat(fd)
+        mode = stat.S_IMODE(info.st_mode)
+        if info.st_size < _LARGE:
+            offset = self._small.size
+            self._small.write(os.pread(fd, info.st_size, 0))
+            return Entry(path, "file", mode, self._small.name, offset, self._small.size - offset)
+        name = f"{self._small.name}-{len(self._large)}"
+        with closing(BlobWriter(self._sink, name, self._kind, info.st_size)) as writer:
+            while data := os.pread(fd, 4 << 20, writer.size):
+                writer.write(data)
+            self._large.append(writer.finish())
+        return Entry(path, "file", mode, name, 0, writer.size)
+
+    def add_folder(self, root: str, skip: Collection[str] = ()) -> list[Entry]:
+        """Pack and remove the files under `root`. Sockets are left out: CRIU binds them anew."""
+        entries, first_names, pending = [], dict[int, str](), [""]
+        for folder in pending:
+            for item in sorted(os.listdir(os.path.join(root, folder))):
+                path = os.path.join(folder, item)
+                if path in skip:
+                    continue
+                full = os.path.join(root, path)
+                info = os.lstat(full)
+                if stat.S_ISDIR(info.st_mode):
+                    entries.append(Entry(path, "folder", stat.S_IMODE(info.st_mode)))
+                    pending.append(path)
+                elif stat.S_ISLNK(info.st_mode):
+                    entries.append(Entry(path, "symlink", target=os.readlink(full)))
+                elif stat.S_ISFIFO(info.st_mode):
+                    entries.append(Entry(path, "fifo", stat.S_IMODE(info.st_mode)))
+                elif stat.S_ISREG(info.st_mode):
+                    if (first := first_names.setdefault(info.st_ino, path)) != path:
+                        entries.append(Entry(path, "hardlink", target=first))
+                        continue
+                    with open(full, "rb") as file:
+                        entries.append(self.add_file(path, file.fileno()))
+                    os.unlink(full)
+        return entries
+
+    def finish(self) -> list[Blob]:
+        return [self._small.finish(), *self._large]
+
+    def close(self) -> None:
+        self._small.close()
+
+
+class Unpacker:
+    """Fetches and checks blobs, and holds them open until it is closed."""
+
+    def __init__(self) -> None:
+        self.fds: dict[str, int] = {}
+
+    def fetch(self, source: BlobSource, blobs: list[Blob]) -> None:
+        with closing(source.fetch(blobs)) as arriving:
+            for blob, fd in arriving:
+                self.fds[blob.name] = fd
+        steps = [(blob, at) for blob in blobs for at in range(0, blob.size, _CHECK_STEP)]
+        in_parallel(lambda step: self._check(*step), steps, STALL_SECONDS)
+
+    def _check(self, blob: Blob, offset: int) -> None:
+        size = min(_CHECK_STEP, blob.size - offset)
+        try:
+            sums = bulk.checksum_file(self.fds[blob.name], offset, size, blob.chunk_size)
+            if not blob.checksums.startswith(sums, offset // blob.chunk_size * 8):
+                raise Damaged("a chunk does not match its checksum")
+        except Damaged as error:
+            raise Damaged(f"the snapshot's file {blob.name} is damaged: {error}") from None
+
+    def extract(self, entries: Iterable[Entry], root: str) -> None:
+        """Create only new files, and only in folders of `root`'s own file system."""
+        folders, files, device = {""}, set[str](), os.stat(root).st_dev
+        for entry in entries:
+            parent, name = os.path.split(entry.path)
+            stray_link = entry.kind == "hardlink" and entry.target not in files
+            if parent not in folders or name in ("", ".", "..") or stray_link:
+                raise Damaged(f"the manifest names {entry.path!r}, which is outside the sandbox")
+            path = os.path.join(root, entry.path)
+            if entry.kind == "folder":
+                if not os.path.lexists(path):
+                    os.mkdir(path)
+                    os.chmod(path, entry.mode)
+                info = os.lstat(path)
+                if info.st_dev != device or not stat.S_ISDIR(info.st_mode):
+                    raise RestoreFailed(
+                        f"the snapshot has its own /dev/shm/{entry.path}, and so has this host. "
+                        "Remove the host's."
+                    )
+                folders.add(entry.path)
+            elif entry.kind == "symlink":
+                os.symlink(entry.target, path)
+            elif entry.kind == "hardlink":
+                os.link(os.path.join(root, entry.target), path)
+            elif entry.kind == "fifo":
+                os.mkfifo(path, entry.mode)
+            else:
+                self._copy(entry, path)
+                files.add(entry.path)
+
+    def write(self, entry: Entry, fd: int) -> None:
+        done = 0
+        while done < entry.size:
+            sent = os.sendfile(fd, self.fds[entry.target], entry.offset + done, entry.size - done)
+            if not sent:
+                raise Damaged(f"the snapshot's file {entry.target} is too short")
+            done += sent
+
+    def _copy(self, entry: Entry, path: str) -> None:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        try:
+            os.fchmod(fd, entry.mode & 0o777)
+            self.write(entry, fd)
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        while self.fds:
+            os.close(self.fds.popitem()[1])

@@ -1,0 +1,179 @@
+"""Takes the bulk of memory out of CRIU's images, so that many threads can write it back.
+
+CRIU restores pages from one thread. Mapping the image instead would be quicker still, but would
+change what mremap and MADV_DONTNEED do to the heap.
+"""
+
+import bisect
+import mmap
+import os
+import re
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from ray_ckpt.criu import protobuf
+from ray_ckpt.criu.packing import BlobWriter
+from ray_ckpt.criu.protobuf import decode, number
+from ray_ckpt.snapshot.blobs import SHARD_SIZE, BlobSink
+from ray_ckpt.snapshot.manifest import Blob
+
+_PAGE, _PIECE = 4096, 64 << 10
+_ZEROS = bytes(_PIECE)
+_PAGEMAP_MAGIC = struct.pack("<II", 0x54564319, 0x56084025)
+_LAZY, _PRESENT = 2, 4  # flags of a run; only anonymous memory that CRIU can do without is lazy
+_FILE_PRIVATE, _ANONYMOUS_PRIVATE = 1 << 6, 1 << 9  # status of a mapping
+_GROWS_DOWN = 0x100
+
+
+# Field numbers from CRIU's images/*.proto.
+_CORE_THREAD_INFO, _THREAD_REGISTERS, _REGISTERS_FS_BASE = 2, 2, 22
+_HEAD_PAGES_ID = 1
+_RUN_ADDRESS, _RUN_PAGES_32, _RUN_FLAGS, _RUN_PAGES = 1, 2, 4, 5
+_MM_AREAS = 14
+_AREA_START, _AREA_END, _AREA_PROTECTION, _AREA_FLAGS, _AREA_STATUS = 1, 2, 5, 6, 7
+
+
+class Run(NamedTuple):
+    address: int
+    size: int
+    flags: int
+    moves: bool
+
+
+class PageMap(NamedTuple):
+    pid: int
+    head: bytes
+    pages: str
+    runs: list[Run]
+
+
+def split(folder: str, sink: BlobSink) -> list[tuple[Blob, bytes]]:
+    """Move pages into blobs, each returned with its extents. Unknown images stay as they are."""
+    try:
+        names = (re.fullmatch(r"pagemap-(\d+)\.img", name) for name in sorted(os.listdir(folder)))
+        pinned = _thread_blocks(folder)
+        maps = [_plan(folder, int(name[1]), pinned) for name in names if name]
+    except (ValueError, LookupError, FileNotFoundError):
+        return []
+    shards = _Shards(sink, sum(run.size for pages in maps for run in pages.runs if run.moves))
+    try:
+        for pages in maps:
+            _move(folder, pages, shards)
+        shards.finish()
+    finally:
+        shards.abandon()
+    return shards.done
+
+
+def _thread_blocks(folder: str) -> list[int]:
+    """Pages around each thread's control block: CRIU and the kernel write to it as it restores."""
+    pages = set()
+    for name in os.listdir(folder):
+        if name.startswith("core-"):
+            core = decode(protobuf.read_image(f"{folder}/{name}")[1][0])
+            if _CORE_THREAD_INFO in core:  # a zombie has no registers
+                registers = decode(decode(core[_CORE_THREAD_INFO][0])[_THREAD_REGISTERS][0])
+                base = number(registers, _REGISTERS_FS_BASE) // _PAGE
+                pages |= {(base + step) * _PAGE for step in (-1, 0, 1)}
+    return sorted(pages)
+
+
+def _plan(folder: str, pid: int, pinned: list[int]) -> PageMap:
+    magic, (head, *entries) = protobuf.read_image(f"{folder}/pagemap-{pid}.img")
+    if magic != _PAGEMAP_MAGIC or set(decode(head)) != {_HEAD_PAGES_ID}:
+        raise ValueError("unknown page map")
+    memory = decode(protobuf.read_image(f"{folder}/mm-{pid}.img")[1][0])
+    areas = [decode(area) for area in memory[_MM_AREAS]]
+    starts = [number(area, _AREA_START) for area in areas]
+
+    runs = []
+    for entry in map(decode, entries):
+        flags = number(entry, _RUN_FLAGS)
+        known = set(entry) <= {_RUN_ADDRESS, _RUN_PAGES_32, _RUN_FLAGS, _RUN_PAGES}
+        if not known or flags not in (_PRESENT, _PRESENT | _LAZY):
+            raise ValueError("unknown kind of page")
+        at = number(entry, _RUN_ADDRESS)
+        end = at + number(entry, _RUN_PAGES if _RUN_PAGES in entry else _RUN_PAGES_32) * _PAGE
+        while at < end:
+            area = areas[bisect.bisect_right(starts, at) - 1]
+            if not number(area, _AREA_START) <= at < number(area, _AREA_END):
+                raise ValueError("a page outside every mapping")
+            stop, moves = min(end, number(area, _AREA_END)), _can_move(area, flags)
+            nearest = bisect.bisect_left(pinned, at)
+            if nearest < len(pinned) and pinned[nearest] < stop:
+                stop, moves = (
+                    (at + _PAGE, False) if pinned[nearest] == at else (pinned[nearest], moves)
+                )
+            runs.append(Run(at, stop - at, flags, moves))
+            at = stop
+    pages = f"{folder}/pages-{number(decode(head), _HEAD_PAGES_ID)}.img"
+    if sum(run.size for run in runs) != os.path.getsize(pages):
+        raise ValueError("the pages are not stored as they are")
+    return PageMap(pid, head, pages, runs)
+
+
+def _can_move(area: protobuf.Message, flags: int) -> bool:
+    if (
+        not number(area, _AREA_PROTECTION) & mmap.PROT_WRITE
+        or number(area, _AREA_FLAGS) & _GROWS_DOWN
+    ):
+        return False
+    if flags & _LAZY:
+        return bool(number(area, _AREA_STATUS) & _ANONYMOUS_PRIVATE)
+    return bool(number(area, _AREA_STATUS) & _FILE_PRIVATE)
+
+
+def _move(folder: str, pages: PageMap, shards: "_Shards") -> None:
+    entries = [pages.head]
+    with open(pages.pages, "rb") as source, open(f"{pages.pages}.kept", "wb") as kept:
+        for run in pages.runs:
+            if not run.moves:
+                count = run.size // _PAGE
+                fields = {_RUN_ADDRESS: run.address, _RUN_PAGES_32: count, _RUN_FLAGS: run.flags}
+                entries.append(protobuf.encode({**fields, _RUN_PAGES: count}))
+            for offset, piece in _pieces(source, run.size):
+                if not run.moves:
+                    kept.write(piece)
+                elif not (run.flags & _LAZY and _ZEROS.startswith(piece)):  # fresh memory is zero
+                    shards.add(pages.pid, run.address + offset, piece)
+    os.replace(f"{pages.pages}.kept", pages.pages)
+    protobuf.write_image(f"{folder}/pagemap-{pages.pid}.img", _PAGEMAP_MAGIC, entries)
+
+
+def _pieces(source: BinaryIO, size: int) -> Iterator[tuple[int, bytes]]:
+    for offset in range(0, size, _PIECE):
+        yield offset, source.read(min(_PIECE, size - offset))
+
+
+class _Shards:
+    def __init__(self, sink: BlobSink, most: int) -> None:
+        self._sink, self._most = sink, most
+        self._writer: BlobWriter | None = None
+        self._extents: list[list[int]] = []
+        self.done: list[tuple[Blob, bytes]] = []
+
+    def add(self, pid: int, address: int, data: bytes) -> None:
+        if not self._writer:
+            name = f"pages-{len(self.done)}"
+            self._writer = BlobWriter(self._sink, name, "pages", min(self._most, SHARD_SIZE))
+        self._writer.write(data)
+        self._most -= len(data)
+        last = self._extents[-1] if self._extents else [0, 0, 0]
+        if (last[0], last[1] + last[2]) == (pid, address):
+            last[2] += len(data)
+        else:
+            self._extents.append([pid, address, len(data)])
+        if self._writer.size + _PIECE > SHARD_SIZE:
+            self.finish()
+
+    def finish(self) -> None:
+        if self._writer:
+            extents = b"".join(struct.pack("<QQQ", *extent) for extent in self._extents)
+            self.done.append((self._writer.finish(), extents))
+            self.abandon()
+
+    def abandon(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer, self._extents = None, []

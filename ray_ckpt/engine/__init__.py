@@ -1,1 +1,0 @@
-"""The lifecycle of a replica, and what runs inside the sandbox."""

@@ -1,0 +1,1 @@
+"""Runs in each process of an engine that uses a GPU."""

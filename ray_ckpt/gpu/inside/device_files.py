@@ -1,0 +1,36 @@
+"""Whether this process holds a GPU. Every process of an engine is asked, so it imports little."""
+
+import os
+from contextlib import suppress
+
+_DEVICE = "/dev/nvidia"
+
+
+def devices() -> list[str]:
+    """The NVIDIA device files that it has open or mapped."""
+    return sorted({*descriptors().values(), *mappings().values()})
+
+
+def descriptors() -> dict[int, str]:
+    found = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    return {fd: path for fd, path in found.items() if is_device(path)}
+
+
+def mappings() -> dict[range, str]:
+    found = {}
+    with open("/proc/self/maps", errors="replace") as maps:
+        for line in maps:
+            if _DEVICE in line and is_device(path := line.split(None, 5)[-1].strip()):
+                start, end = line.partition(" ")[0].split("-")
+                found[range(int(start, 16), int(end, 16))] = path
+    return found
+
+
+def is_device(path: str) -> bool:
+    # By the end of the path, since a driver that runs in a container has its own root.
+    _, found, name = path.removesuffix(" (deleted)").rpartition(_DEVICE)
+    known = name.rstrip("0123456789") in ("ctl", "-uvm", "-uvm-tools", "-caps/nvidia-cap")
+    return bool(found) and (path.startswith(_DEVICE) or name.isdigit() or known)

@@ -1,0 +1,54 @@
+"""The device files that a forked process got from its parent.
+
+They belong to the parent's session with the driver, so the child's checkpoint leaves them open,
+and CRIU cannot dump them.
+"""
+
+import ctypes as C
+import mmap
+import os
+
+from ray_ckpt.gpu import driver
+from ray_ckpt.gpu.inside import device_files
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+_NOT_INITIALIZED = 3
+_PROT_NONE, _MAP_FIXED = 0, 0x10
+
+
+def needs_checkpoint() -> bool:
+    """Whether this process holds a GPU. One that merely inherited CUDA closes its files instead."""
+    if device_files.devices() and _forked() and _parent_had_cuda():
+        close()
+    return bool(device_files.devices())
+
+
+def close() -> bool:
+    """Call it when this process has no device files of its own. Returns whether it had any.
+
+    The numbers and addresses stay taken, so that a late use fails and meets nothing else there.
+    """
+    if not (_forked() and device_files.devices()):
+        return False
+    with open(os.devnull, "r+b", buffering=0) as null:
+        for fd in device_files.descriptors():
+            os.dup2(null.fileno(), fd, os.get_inheritable(fd))
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    for area in device_files.mappings():
+        at, size = C.c_void_p(area.start), C.c_size_t(len(area))
+        C.CDLL(None).mmap(at, size, _PROT_NONE, flags, -1, C.c_long(0))
+    return True
+
+
+def _forked() -> bool:
+    with open("/proc/self/stat", "rb") as stat:
+        return bool(int(stat.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def _parent_had_cuda() -> bool:
+    """The driver refuses every call in such a child."""
+    try:
+        driver.call("cuInit", 0)
+    except driver.DriverError as error:
+        return error.code == _NOT_INITIALIZED
+    return False

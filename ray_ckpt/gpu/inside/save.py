@@ -1,0 +1,76 @@
+"""Writes GPU memory to files, from many threads with pinned slots of their own."""
+
+import ctypes as C
+import os
+from collections.abc import Sequence
+from contextlib import closing
+
+from ray_ckpt.gpu import driver, layout
+from ray_ckpt.gpu.driver import U64
+from ray_ckpt.gpu.kernels.module import Kernel
+from ray_ckpt.gpu.kernels.packing import PACKED_AT_ONCE, Packer
+from ray_ckpt.gpu.layout import Run
+from ray_ckpt.gpu.pinned import Pinned, thread_count
+from ray_ckpt.gpu.transfer import check, library, table
+from ray_ckpt.native.bulk import make_huge
+from ray_ckpt.snapshot.chunks import CHUNK
+from ray_ckpt.threads import Group
+
+# Whole huge pages: after a write to part of one, the kernel clears the rest.
+SLOTS, SLOT_SIZE = 2, 2 * CHUNK
+
+
+def write_files(
+    context: driver.Context,
+    files: Sequence[tuple[int, Sequence[Run]]],
+    gpus: int,
+    pack: Kernel | None,
+) -> list[list[int]]:
+    """Write to each empty file its runs, and return the stored size of each chunk.
+
+    `gpus` are being saved at once. The first error ends the work of all threads.
+    """
+    count, threads = min(thread_count(gpus), len(files)), Group("ray-ckpt-save")
+    pending, sizes = iter(enumerate(files)), [list[int]() for _ in files]
+
+    def work(address: int, packer: Packer | None) -> None:
+        lane = C.c_void_p()
+        memory.run_nearby()
+        try:
+            context.use()
+            check(library.rc_lane_open(C.byref(lane), U64(address), U64(SLOT_SIZE), SLOTS))
+            for index, (fd, runs) in pending:
+                if not threads.error:
+                    sizes[index] = _write(lane, fd, runs, packer)
+        finally:
+            library.rc_lane_close(lane)
+
+    each, packers = SLOTS * SLOT_SIZE, [Packer(pack) if pack else None for _ in range(count)]
+    with closing(Pinned(context.ordinal, count * each, count)) as memory:
+        memory.pin()
+        for at, packer in enumerate(packers):
+            threads.spawn(work, memory.address + at * each, packer)
+        threads.join()
+    return sizes
+
+
+def _write(lane: C.c_void_p, fd: int, runs: Sequence[Run], packer: Packer | None) -> list[int]:
+    _allocate(fd, layout.size_of(runs))
+    if not packer:
+        check(library.rc_lane_save(lane, fd, U64(0), *table(runs)))
+        return [CHUNK] * (layout.size_of(runs) // CHUNK)
+    sizes: list[int] = []
+    for run in runs:
+        for ((address, size),) in layout.cut([run], PACKED_AT_ONCE * CHUNK):
+            stored = packer.pack(address, size // CHUNK)
+            check(library.rc_lane_save(lane, fd, U64(sum(sizes)), *table(layout.joined(stored))))
+            sizes += (size for _, size in stored)
+    os.ftruncate(fd, sum(sizes))
+    return sizes
+
+
+def _allocate(fd: int, size: int) -> None:
+    os.ftruncate(fd, size)
+    # A mount that gives huge pages by itself says so here, and spares the kernel clearing them.
+    if os.fstat(fd).st_blksize < CHUNK:
+        make_huge(fd, size)

@@ -1,0 +1,277 @@
+"""The steps of a capture and a restore that run inside a process of the engine.
+
+The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, allow_frees.
+`restore` undoes whichever of the steps before it were taken.
+"""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from typing import ClassVar, TypedDict
+
+from ray_ckpt.errors import NotCapturable, RestoreFailed
+from ray_ckpt.gpu import driver, layout
+from ray_ckpt.gpu.inside import allocator, device_files, inherited
+from ray_ckpt.gpu.inside import checkpoint as own
+from ray_ckpt.gpu.inside.save import write_files
+from ray_ckpt.gpu.kernels import fingerprint
+from ray_ckpt.gpu.kernels.module import Kernel, compile_kernel
+from ray_ckpt.gpu.kernels.scan import Scanner
+from ray_ckpt.node import limits, memory
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.rpc.channel import Channel, close_all
+from ray_ckpt.snapshot.chunks import CHUNK
+from ray_ckpt.threads import Group
+
+_STOP_WORK = "Stop the threads that use the GPU in before_snapshot()."
+_SPAWN = (
+    "If it was forked, start it with 'spawn' instead (in vLLM, set "
+    "VLLM_WORKER_MULTIPROC_METHOD=spawn)."
+)
+
+
+class Scan(TypedDict):
+    """The allocations on one GPU."""
+
+    ordinal: int
+    allocations: list[layout.Run]
+    stored: bytes  # for each chunk 1, or 0 if it is all zeros
+    sums: bytes  # for each chunk
+
+
+class Usage(TypedDict):
+    uuids: list[str]
+    regions: list[Scan]
+    unseen: int  # bytes that torch holds and the allocator library did not allocate
+
+
+class Save(TypedDict):
+    """What to write of one region."""
+
+    wanted: bytes  # for each chunk 1 or 0
+    file_size: int  # before packing
+    pack: bool
+
+
+class _State:
+    """Part of the process image, so a restored copy carries on from it."""
+
+    generation = 0
+    kernels: ClassVar[dict[str, bytes]] = {}
+    fingerprint_key = b""
+    closed_inherited = False
+    uuids: Sequence[str] = ()  # as the driver reported them at capture
+    current: Sequence[str] = ()  # where the last restore put them
+    regions: Sequence[Scan] = ()
+
+
+def inspect(lock_seconds: float) -> Usage:
+    """Check that this process can be captured, scan its memory, and defer frees from now on."""
+    with driver.reported_as(NotCapturable, f"{_me()} holds {_devices()}", _SPAWN):
+        _State.uuids = driver.uuids()
+    _refuse_unsupported(allocator.Table())
+    # Behind a kernel that never ends, every other call would wait for ever. This one has a limit.
+    lock(lock_seconds)
+    with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
+        own.unlock()
+        reserved = _empty_torch_cache()
+        allocator.defer_frees(True)
+        table = allocator.Table()
+        _State.generation = table.generation
+        _State.regions = [_scan(*region) for region in table.allocations.items()]
+    seen = sum(len(region["stored"]) for region in _State.regions) * CHUNK
+    return {
+        "uuids": list(_State.current or _State.uuids),
+        "regions": list(_State.regions),
+        "unseen": max(reserved - seen, 0),
+    }
+
+
+def reserve_files(count: int) -> None:
+    limits.allow_files(count)
+
+
+def fingerprints() -> list[bytes]:
+    """For each region, those of its stored chunks. Only this process and its copies can compare."""
+    _State.fingerprint_key = key = _State.fingerprint_key or os.urandom(fingerprint.KEY_SIZE)
+    found, doing = [], f"Cannot read the GPU memory of {_me()}"
+    for region in _State.regions:
+        with (
+            driver.reported_as(NotCapturable, doing),
+            driver.needing_memory(doing),
+            driver.Context(region["ordinal"]),
+            _kernel("fingerprint") as kernel,
+        ):
+            runs = list(layout.runs(region["allocations"], region["stored"]))
+            found.append(fingerprint.fingerprints(kernel, key, runs))
+    return found
+
+
+def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dict[str, bytes]]:
+    """Write all regions at once. Returns each file's chunk sizes, and the kernels to load them."""
+    threads, fds, sizes = Group("ray-ckpt-save"), iter(files), dict[int, list[int]]()
+
+    def write(region: Scan, shards: dict[int, list[layout.Run]], pack: bool) -> None:
+        with (
+            driver.reported_as(NotCapturable, f"Cannot save the GPU memory of {_me()}"),
+            driver.Context(region["ordinal"]) as context,
+        ):
+            if pack:
+                _compiled("unpack")
+            with _kernel("pack") if pack else nullcontext() as kernel:
+                written = write_files(context, list(shards.items()), gpus, kernel) if shards else []
+            sizes.update(zip(shards, written, strict=True))
+            if _scan(region["ordinal"], region["allocations"]) != region:
+                raise NotCapturable(f"{_me()} wrote to GPU memory during capture. {_STOP_WORK}")
+
+    for region, plan in zip(_State.regions, saves, strict=True):
+        runs = layout.cut(layout.runs(region["allocations"], plan["wanted"]), plan["file_size"])
+        threads.spawn(write, region, {next(fds): shard for shard in runs}, plan["pack"])
+    threads.join()
+    for_loader = {name: code for name, code in _State.kernels.items() if name in ("scan", "unpack")}
+    return [sizes[fd] for fd in files], for_loader
+
+
+def unmap() -> bool:
+    """False, with nothing done, if memory was allocated or freed since `inspect`."""
+    with driver.reported_as(NotCapturable, f"Cannot release the GPU memory of {_me()}"):
+        if not _State.regions:
+            return allocator.unmap(_State.generation)
+        with driver.Context(_State.regions[0]["ordinal"]):
+            return allocator.unmap(_State.generation)
+
+
+def lock(seconds: float) -> None:
+    with driver.reported_as(NotCapturable, f"The driver cannot lock {_me()}"):
+        if not own.lock(seconds):
+            raise NotCapturable(
+                f"The GPU work of {_me()} did not end within {seconds:g} s (a kernel that keeps "
+                f"running, or NCCL). {_STOP_WORK}"
+            )
+
+
+def checkpoint() -> int:
+    """Returns the bytes that the driver moved into this process's memory."""
+    advice = "Managed memory, CUDA IPC and live NCCL communicators cannot be checkpointed."
+    before = memory.resident(os.getpid())
+    with driver.reported_as(NotCapturable, f"The driver cannot checkpoint {_me()}", advice):
+        own.checkpoint()
+    _State.closed_inherited |= inherited.close()
+    if device_files.devices():
+        raise NotCapturable(
+            f"{_me()} still holds {_devices()} after the driver's checkpoint. "
+            "Close it in before_snapshot() and reopen it in after_restore()."
+        )
+    return max(memory.resident(os.getpid()) - before, 0)
+
+
+def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict[str, float]:
+    """Bring the driver's state back, and map the memory that the loader sends. Returns times."""
+    began = time.perf_counter()
+    advice = _SPAWN if _State.closed_inherited else ""  # it may have been using them
+    with (
+        closing(Channel(socket.socket(fileno=os.dup(fds[0])))) as loader,
+        driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}", advice),
+    ):
+        with driver.needing_memory(f"The driver cannot restore {_me()}"):
+            own.restore(pairs)
+        restored = time.perf_counter()
+        # Other threads may use CUDA once it is unlocked, so wait until the memory is offered.
+        loader.socket.settimeout(None)
+        if _State.regions and not loader.socket.recv(1, socket.MSG_PEEK):
+            raise RestoreFailed(f"{_me()} got no GPU memory from the loader.")
+        offered = time.perf_counter()
+        own.unlock()
+        # After a move, a driver may go on with the old names. Then check where the memory is.
+        found = driver.uuids()
+        moved = pairs or _State.current == expected
+        if found != expected and not (moved and found == _State.uuids):
+            raise _misplaced(", ".join(found), ", ".join(expected))
+        for region in _State.regions:
+            with driver.Context(region["ordinal"]):
+                _map(region, loader, expected if found != expected else None)
+    _State.current = expected
+    return {"driver": restored - began, "map": time.perf_counter() - offered}
+
+
+def allow_frees() -> None:
+    """Carry out the frees that were deferred since `inspect`."""
+    _State.regions = ()
+    allocator.defer_frees(False)
+
+
+def _map(region: Scan, loader: Channel, unconfirmed: list[str] | None) -> None:
+    addresses = [address for address, _ in region["allocations"]]
+    done = 0
+    while done < len(addresses):
+        try:
+            _, fds = loader.receive()
+            loader.send(None)
+        except (EOFError, OSError) as error:
+            raise RestoreFailed(f"{_me()} got no GPU memory from the loader: {error}.") from None
+        try:
+            for fd in fds:
+                with driver.imported(fd) as handle:
+                    if unconfirmed and driver.ordinal_of(handle) != region["ordinal"]:
+                        raise _misplaced("another GPU", unconfirmed[region["ordinal"]])
+                    allocator.map_handle(addresses[done], handle)
+                done += 1
+        finally:
+            close_all(fds)
+
+
+def _misplaced(found: str, expected: str) -> RestoreFailed:
+    return RestoreFailed(
+        f"The driver restored {_me()} onto {found} instead of {expected}. "
+        "Moving between the GPUs of a host needs driver 580 or later."
+    )
+
+
+def _refuse_unsupported(table: allocator.Table) -> None:
+    if table.managed:
+        raise NotCapturable(
+            f"{_me()} uses managed memory (cudaMallocManaged), which the driver cannot "
+            "checkpoint. Use plain device memory, or free it in before_snapshot()."
+        )
+    if table.shared:
+        raise NotCapturable(
+            f"{_me()} shares GPU memory with another process (CUDA IPC), which the driver "
+            "cannot checkpoint. Pass the data through host memory instead."
+        )
+
+
+def _empty_torch_cache() -> int:
+    """Returns the bytes that torch still holds."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return 0
+    cuda.empty_cache()
+    return sum(map(cuda.memory_reserved, range(cuda.device_count())))
+
+
+def _compiled(name: str) -> bytes:
+    if name not in _State.kernels:
+        _State.kernels[name] = compile_kernel(name)
+    return _State.kernels[name]
+
+
+def _kernel(name: str) -> Kernel:
+    return Kernel(name, _compiled(name))
+
+
+def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
+    with driver.Context(ordinal), _kernel("scan") as kernel:
+        sums, stored = Scanner(kernel, layout.size_of(allocations)).scan(allocations)
+    return {"ordinal": ordinal, "allocations": allocations, "stored": stored, "sums": sums}
+
+
+def _devices() -> str:
+    return ", ".join(device_files.devices())
+
+
+def _me() -> str:
+    with open("/proc/self/comm", errors="replace") as name:
+        return f"process {os.getpid()} ({name.read().strip()})"

@@ -1,0 +1,1 @@
+"""Runs in the loader process, which fills GPU memory during a restore."""

@@ -1,0 +1,116 @@
+"""Starts the loader process, sends it orders, and keeps track of its reports."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ray_ckpt.errors import RestoreFailed
+from ray_ckpt.gpu.loader.protocol import Orders, Reports
+from ray_ckpt.rpc import calls, failures, helper_process
+from ray_ckpt.rpc.channel import Channel
+from ray_ckpt.rpc.peer import Args
+from ray_ckpt.threads import Group
+from ray_ckpt.timing import Phases
+
+if TYPE_CHECKING:
+    from ray_ckpt.gpu.loader import main
+else:
+    main = calls.Unimported("ray_ckpt.gpu.loader.main")
+
+# Each hardware queue adds to the time that a context takes to make, and copies need few.
+_LEAN_CONTEXT = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_MODULE_LOADING": "LAZY"}
+_STALL_SECONDS = 300
+
+
+class LoaderClient(Reports):
+    """`threads` holds the first error, the loader's or ours. Wait for its reports there too."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        self._channel, self._sending = Channel(ours), threading.Lock()
+        argv = helper_process.command(main.main.__module__)
+        with theirs:
+            self.process = subprocess.Popen(
+                [*argv, str(theirs.fileno()), str(os.getpid())],
+                env={**env, "LD_PRELOAD": "", **_LEAN_CONTEXT},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.threads = Group("ray-ckpt-gpu")
+        self.unread: set[str] = set()  # blobs that were sent
+        self.allocated = self.checked = self.fetching = False
+        self._listener: threading.Thread | None = None
+
+    def listen(self, phases: Phases) -> None:
+        """Begin a job."""
+        self._began = time.monotonic()
+        self._phases, self.allocated, self.checked = phases, False, False
+        self._listener = self._listener or self.threads.spawn(self._listen)
+
+    def stand_by(self) -> None:
+        """Listen for errors while there is no job."""
+        self.checked = True
+        self._listener = self.threads.spawn(self._listen)
+
+    def send(self, order: Callable[[Orders, *Args], None], *args: *Args) -> None:
+        with self._sending, suppress(OSError):  # the listener reports a loader that is gone
+            calls.send_call(self._channel, order, args)
+
+    def close(self) -> None:
+        self.kill()
+        self.reap()
+
+    def kill(self) -> None:
+        self.threads.fail(RestoreFailed("The loader was closed."))
+        self.process.kill()
+
+    def reap(self) -> None:
+        """After `kill`: wait until the process has ended, and its memory is free."""
+        with suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+        if self._listener:
+            self._listener.join()
+        with self._sending:
+            self._channel.close()
+        with suppress(subprocess.TimeoutExpired):  # it may hang in the driver
+            self.process.wait(30)
+
+    def on_allocated(self) -> None:
+        self.allocated = True
+
+    def on_read(self, blob: str) -> None:
+        self.unread.discard(blob)
+
+    def on_checked(self, seconds: dict[str, float]) -> None:
+        for name, value in seconds.items():
+            self._phases.add(f"gpu.{name}", value)
+        self.checked = True
+
+    def on_error(self, failure: failures.Failure) -> None:
+        raise failures.decode(failure)
+
+    def _listen(self) -> None:
+        # It goes on after the check, since handing the memory over can still fail.
+        while True:
+            try:
+                calls.run_next(self._channel, self, _STALL_SECONDS)
+            except TimeoutError:
+                if self.checked or (self.fetching and not self.unread):
+                    continue  # the source has its own time limit
+                if time.monotonic() - self._began < _STALL_SECONDS:
+                    continue  # it waited for this job for most of that time
+                raise RestoreFailed("The GPU loader makes no progress. Check nvidia-smi.") from None
+            except (EOFError, OSError):
+                raise RestoreFailed(
+                    "The GPU loader ended early. Look for a lack of RAM in the kernel's log."
+                ) from None
+            with self.threads.changed:
+                self.threads.changed.notify_all()

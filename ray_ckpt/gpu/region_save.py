@@ -1,0 +1,65 @@
+"""Decides which chunks of a region are written to which files, and describes them as blobs."""
+
+import struct
+from collections.abc import Iterator
+
+from ray_ckpt.gpu import layout
+from ray_ckpt.gpu.inside import steps
+from ray_ckpt.gpu.unchanged import SnapshotChunks
+from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs, Part
+from ray_ckpt.snapshot.chunks import CHUNK
+from ray_ckpt.snapshot.manifest import Blob
+
+_FEWEST_FILES = 32  # of changed chunks, so that every thread has one to write
+
+
+class RegionSave:
+    def __init__(
+        self,
+        pid: int,
+        found: steps.Scan,
+        fingerprints: bytes,
+        snapshot: SnapshotChunks | None,
+        numbers: Iterator[int],
+    ) -> None:
+        self.found, self.fingerprints, self._numbers = found, fingerprints, numbers
+        self._sums = layout.sums_of_stored(found["sums"], found["stored"])
+        count = len(self._sums) // 8
+        self._unchanged = (
+            snapshot.find(pid, fingerprints, self._sums) if snapshot else [None] * count
+        )
+        changed, self._per_file = self._unchanged.count(None), SHARD_SIZE // CHUNK
+        self._is_whole = changed == count
+        if not self._is_whole:
+            self._per_file = min(max(changed // _FEWEST_FILES, 8), self._per_file)
+        self.size, self.files = changed * CHUNK, self._names(changed, self._per_file)
+
+    def order(self, pack: bool) -> steps.Save:
+        unchanged = iter(self._unchanged)
+        wanted = bytes(stored and not next(unchanged) for stored in self.found["stored"])
+        return {"wanted": wanted, "file_size": self._per_file * CHUNK, "pack": pack}
+
+    def blobs(self, files: OpenBlobs, sizes: dict[str, list[int]]) -> list[Blob]:
+        """`sizes` has the stored size of each chunk in each file."""
+        if self._is_whole:
+            return [self._blob(name, at, sizes[name]) for at, name in enumerate(self.files)]
+        written: Iterator[Part] = (
+            (files.borrow(name), at * CHUNK, CHUNK)
+            for name in self.files
+            for at in range(len(sizes[name]))
+        )
+        parts, step = [part or next(written) for part in self._unchanged], SHARD_SIZE // CHUNK
+        blobs = []
+        for at, name in enumerate(self._names(len(parts), step)):
+            files.compose(name, some := parts[at * step : (at + 1) * step])
+            blobs.append(self._blob(name, at, [size for _, _, size in some]))
+        return blobs
+
+    def _names(self, chunks: int, each: int) -> list[str]:
+        return [f"device-{next(self._numbers):05}" for _ in range(0, chunks, each)]
+
+    def _blob(self, name: str, index: int, sizes: list[int]) -> Blob:
+        start = index * (SHARD_SIZE // CHUNK) * 8
+        packed = struct.pack(f"<{len(sizes)}I", *sizes) if min(sizes) < CHUNK else b""
+        sums = self._sums[start : start + 8 * len(sizes)]
+        return Blob(name, "device", sum(sizes), CHUNK, sums, packed=packed)

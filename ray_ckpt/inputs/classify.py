@@ -1,0 +1,270 @@
+"""Decides which of the paths in a log are inputs and outputs, and takes their digests."""
+
+import os
+import stat
+import time
+from collections import Counter
+
+from msgspec.structs import replace
+
+from ray_ckpt.inputs import digests, events, modules, places, written
+from ray_ckpt.inputs.digests import ABSENT, FOLDER, REGULAR, Digests
+from ray_ckpt.inputs.errors import changed
+from ray_ckpt.inputs.events import Event, History, Log
+from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.homes import homes
+from ray_ckpt.inputs.kubelet import stable
+from ray_ckpt.inputs.links import links_on_the_way
+from ray_ckpt.inputs.listings import Listings
+from ray_ckpt.inputs.own_code import is_own_code
+from ray_ckpt.inputs.recorded import DENIED, NOTHING, UNKNOWN, Entry, Excluded, Kind, Output
+from ray_ckpt.inputs.variables import CREDENTIAL, IGNORED
+from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
+
+_EXCLUDED_AT_MOST = 100  # listed for each reason: a compile cache has thousands
+
+
+class Classifier:
+    def __init__(self, log: Log, launch: Launch, copies: str) -> None:
+        """`copies` is the folder in which native/trace kept files before they were changed."""
+        self._log, self._launch, self._copies = log, launch, copies
+        self._exclusions, self._reasons = Exclusions(launch), Counter[str]()
+        self.entries: set[Entry] = set()
+        self.outputs: dict[str, Output] = {}  # by path
+        self.excluded: dict[str, Excluded] = {}
+        self._files: list[tuple[str, Kind, list[Event]]] = []  # with the reads to agree with
+
+    def run(self, loaded: set[str], mapped: set[str]) -> None:
+        log, launch = self._log, self._launch
+        # Mapped files may have been opened by the dynamic linker, which the log does not see.
+        mapped = {stable(launch.inside(path)) for path in mapped}
+        runs = (e for history in log.paths.values() for e in history.of(events.RAN, events.LOADED))
+        known = {(event.inode, event.changed) for event in runs}  # perhaps through a link
+        for path in {*map(stable, loaded), *mapped}:
+            if path.startswith("/") and not log.paths[path].of(
+                events.READ, events.RAN, events.LOADED
+            ):
+                self._add_loaded(path, set() if path in mapped else known)
+        written.add_indirect_changes(log, launch)
+        self._left = written.Outputs(log, launch)
+        self._listings = Listings(log, launch, self._exclusions)
+        self._made = {
+            (e.device, e.inode) for h in log.paths.values() for e in h.of(*events.CHANGES)
+        }
+        # Their presence follows from that of what is in them, or they move with the launch.
+        present = [path for path, it in log.paths.items() if any(e.type for e in it.events)]
+        anchors = [*homes(launch).values(), *map(launch.inside, modules.search_path(launch))]
+        self._implied = {
+            *anchors,
+            *(up for it in (*present, *anchors) for up in places.ancestors(it)),
+        }
+        for path, history in list(log.paths.items()):
+            if path in mapped:  # CRIU takes it from the node, whoever made it
+                reads = [] if history.of(*events.CHANGES) else _reads(history.events)
+                self._files.append((path, Kind.MAPPED, reads))
+            elif history.events and not self._exclude(path, history):
+                self._add(path, history)
+        self._add_digests()
+        self.entries.update(self._listings.searched())
+
+    def _exclude(self, path: str, history: History) -> bool:
+        normal = os.path.normpath(path)
+        name, exists = os.path.basename(normal), any(event.type for event in history.events)
+        if is_own_code(normal) or (
+            name.startswith("__init__.") and name.endswith(".so") and not exists
+        ):
+            return True
+        changes = bool(history.of(*events.CHANGES))
+        why = self._exclusions.why(normal, written=changes, code=_is_code(path, history))
+        if why and _reads(history.events) and "/__pycache__/" not in path:
+            self._reasons[why] += 1
+            if self._reasons[why] <= _EXCLUDED_AT_MOST:
+                self.excluded[path] = Excluded("file", os.fsencode(min(history.spellings)), why)
+        # SQLite's index of its journal changes with every reader.
+        return bool(why) or (
+            changes and path.endswith("-shm") and f"{path[:-4]}-wal" in self._log.paths
+        )
+
+    def _add(self, path: str, history: History) -> None:
+        self._add_links(path, history)
+        if listings := [event for event in history.of(events.LISTED) if event.type == FOLDER]:
+            self._add_listing(path, history, listings[0])
+        prior = written.before_replacement(history)
+        if _reads(prior) and any(event.flags & events.CREATES for event in prior):
+            self._put(path, Kind.PRESENT)
+        if history.of(*events.CHANGES):
+            return self._add_changed(path, history)
+        first, reads = history.events[0], _reads(history.events)
+        if first.type == ABSENT and not history.of(events.LINK):
+            self._add_missed(path, history)
+        if reads:
+            code = _is_code(path, history) and not places.in_hub(path)
+            self._files.append((path, Kind.CODE if code else Kind.DATA, reads))
+        elif first.type == REGULAR and history.of(events.LOOKED):
+            self._put(path, Kind.SIZE, size=first.size)
+        elif first.type == FOLDER and not (
+            listings or path in self._implied or places.is_system(path)
+        ):
+            self._put(path, Kind.FOLDER)
+        self._add_permissions(path, history)
+
+    def _add_links(self, path: str, history: History) -> None:
+        """A link that was merely read through does not count: the content does."""
+        found = {(path, stable(event.target)) for event in history.of(events.LINK)}
+        # The kernel names a working folder or a descriptor by its real path from then on.
+        for event in history.of(events.ENTERED, events.RESOLVED, events.READ):
+            resolved = event.what == events.RESOLVED or event.type == FOLDER
+            if resolved and (links := set(links_on_the_way(path, self._launch))):
+                info = places.status(self._launch.outside(path))
+                if info and info.st_ino != event.inode and not history.of(*events.CHANGES):
+                    raise changed(self._launch.outside(path))
+                found |= links
+        for link, target in found:
+            seen = self._log.paths.get(link, History())
+            # A copy of the hub's cache may hold files where it had links.
+            by_content = places.in_hub(link) and _reads(seen.events)
+            is_root = os.path.dirname(link) == ROOTS_DIR
+            if not (by_content or is_root or link.endswith("/..data") or seen.of(*events.CHANGES)):
+                for spelling in seen.spellings or {link}:
+                    entry = Entry(os.fsencode(spelling), Kind.LINK, UNKNOWN, 0, os.fsencode(target))
+                    self.entries.add(entry)
+
+    def _add_listing(self, path: str, history: History, listing: Event) -> None:
+        if history.of(events.REMOVED) or self._left.is_download(path):
+            names = self._listings.now(path)  # listed to be emptied, or filled since
+        elif self._listings.lost_entries(path, listing):
+            raise changed(self._launch.outside(path))
+        else:
+            names = self._listings.as_listed(path, listing)
+        if os.path.isdir(self._launch.outside(path)) or not history.of(events.REMOVED):
+            self._put(
+                path, Kind.LISTED, digests.digest_of_names(names), 0, b"/".join(names) + b"\0"
+            )
+
+    def _add_missed(self, path: str, history: History) -> None:
+        info = places.status(outside := self._launch.outside(path))
+        if info is None:
+            self._put(path, Kind.MISSING, NOTHING)
+        elif (info.st_dev, info.st_ino) not in self._made and not places.in_hub(path):
+            waited_for_it = any(event.type for event in history.events)  # while another fetched it
+            if not waited_for_it:
+                raise changed(outside)
+
+    def _add_permissions(self, path: str, history: History) -> None:
+        if places.is_system(path) or places.in_hub(path):
+            return
+        code = _is_code(path, history)
+        for event in history.events:
+            if event.what == events.ASKED:
+                self._put(
+                    path,
+                    Kind.ACCESS,
+                    size=event.mode | (DENIED if event.flags & events.DENIED else 0),
+                )
+            elif event.what == events.RAN and event.type == REGULAR and not places.is_library(path):
+                allowed = os.access(self._launch.outside(path), os.X_OK)
+                self._put(path, Kind.ACCESS, size=os.X_OK | (0 if allowed else DENIED))
+            elif event.what == events.LOOKED and event.type == REGULAR and not code:
+                self._put(path, Kind.MODE, size=event.mode & 0o700)
+
+    def _add_changed(self, path: str, history: History) -> None:
+        prior = written.before_replacement(history)
+        info = places.status(self._launch.outside(path), follow=False)
+        if self._left.is_download(path):
+            if _reads(history.events) and os.path.isfile(self._launch.outside(path)):
+                self._files.append((path, Kind.DATA, []))
+        elif _reads(prior):  # the old content counts, whatever was done to the file
+            opens = [event for event in prior if event.what == events.APPENDED]
+            self._files.append((path, Kind.DATA, opens + _reads(prior)))
+            self._add_permissions(path, History(prior))
+        elif info is None:
+            if history.of(events.UPDATED):
+                self._put(path, Kind.EMPTY)
+            elif prior or history.events[0].what == events.REMOVED:
+                self._put(path, Kind.MISSING, NOTHING)
+        else:
+            # What is written through someone else's link is the link's target.
+            through = stat.S_ISLNK(info.st_mode) and not history.of(events.LINKED, events.MOVED)
+            info = places.status(self._launch.outside(path)) if through else info
+            if info and (output := self._left.describe(path, info)):
+                self.outputs[path] = output
+
+    def _add_digests(self) -> None:
+        outputs = [path for path, output in self.outputs.items() if output.kind == "file"]
+        warned = [path for path, it in self.excluded.items() if it.why in (CREDENTIAL, IGNORED)]
+        paths = [*outputs, *warned, *(path for path, _, _ in self._files)]
+        with Digests() as cache:
+            found = cache.of([os.fsencode(self._launch.outside(path)) for path in paths])
+            hashed = {path: digest or UNKNOWN for path, digest in zip(paths, found, strict=True)}
+            for path, kind, reads in self._files:
+                self._add_content(path, kind, reads, hashed[path], cache)
+        for path in outputs:
+            self.outputs[path] = replace(self.outputs[path], detail=hashed[path])
+        for path in warned:
+            self.excluded[path] = replace(self.excluded[path], digest=hashed[path])
+        data = (path for path, kind, _ in self._files if kind == Kind.DATA)
+        folders = {
+            (os.path.dirname(path), os.path.dirname(spelling))
+            for path in data
+            for spelling in self._log.paths[path].spellings
+            if not places.is_system(path)
+        }
+        for folder, spelling in folders:
+            names, spelling = self._listings.now(folder), "./." if spelling == "." else spelling
+            self.entries.add(
+                Entry(os.fsencode(spelling), Kind.NEIGHBOURS, UNKNOWN, 0, b"/".join(names))
+            )
+
+    def _add_content(
+        self, path: str, kind: Kind, reads: list[Event], digest: bytes, cache: Digests
+    ) -> None:
+        history, outside = self._log.paths[path], self._launch.outside(path)
+        by_engine = bool(history.of(*events.CHANGES))
+        # This stat follows the hashing, so it covers all the time since the first read.
+        info = places.status(outside)
+        if info is None or digest == NOTHING:
+            if history.of(events.UPDATED) and not any(read.size for read in reads):
+                self._put(path, Kind.EMPTY)
+            elif kind != Kind.DATA or by_engine:
+                raise changed(outside, by_engine)
+            else:  # it may stay absent; a file in its place may differ
+                self._put(path, Kind.DATA)
+            return
+        for read in reads:
+            # These stamps were taken after the read, so they miss a change in between.
+            late = read.what in (events.LOADED, events.WITNESSED)
+            late &= (read.device, read.inode) not in self._made
+            if late and self._log.began < read.changed <= read.time:
+                raise changed(outside)
+            if read.stamp != (info.st_ino, info.st_size, info.st_ctime_ns):
+                copy = f"{self._copies}/old-{read.inode:016x}-{read.changed:016x}"
+                if cache.of([os.fsencode(copy)]) != [digest]:
+                    raise changed(outside, by_engine)
+        if digest == UNKNOWN:
+            raise changed(outside, by_engine)
+        self._put(path, kind, digest, info.st_size)
+
+    def _add_loaded(self, path: str, known: set[tuple[int, int]]) -> None:
+        info = places.status(self._launch.outside(path))
+        if path.endswith(" (deleted)"):
+            path = path.removesuffix(" (deleted)")
+            unknown = not self._log.paths[path].of(*events.READS, *events.CHANGES)
+            if unknown and places.is_library(path) and not self._exclusions.is_cache(path):
+                raise changed(path)
+        elif info and stat.S_ISREG(info.st_mode) and (info.st_ino, info.st_ctime_ns) not in known:
+            stamp = info.st_ino, info.st_size, info.st_ctime_ns, info.st_dev
+            self._log.add(path, Event(events.LOADED, REGULAR, *stamp, time=time.time_ns()))
+
+    def _put(
+        self, path: str, kind: Kind, digest: bytes = UNKNOWN, size: int = 0, detail: bytes = b""
+    ) -> None:
+        for spelling in {path} if kind == Kind.MAPPED else self._log.paths[path].spellings:
+            self.entries.add(Entry(os.fsencode(spelling), kind, digest, size, detail))
+
+
+def _reads(some: list[Event]) -> list[Event]:
+    return [event for event in some if event.what in events.READS and event.type == REGULAR]
+
+
+def _is_code(path: str, history: History) -> bool:
+    return path.endswith((".py", ".pyc")) or bool(history.of(events.RAN, events.LOADED))

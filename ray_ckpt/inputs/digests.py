@@ -1,0 +1,189 @@
+"""Digests of files and folders by content, remembered on this node by inode, size and ctime."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import struct
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import msgspec
+import xxhash
+
+from ray_ckpt import settings, threads
+from ray_ckpt.inputs.kubelet import is_internal
+from ray_ckpt.inputs.recorded import NOTHING
+from ray_ckpt.native import library_path
+
+ABSENT, REGULAR, FOLDER, SPECIAL, UNREADABLE = range(5)
+
+_STAMP = struct.Struct("<QQQ8x")
+_SEGMENT = 32 << 20  # the segments of a file are hashed side by side
+_REMEMBERED = 40_000  # beyond those in use
+_SECOND = 10**9
+
+
+class Stamp(NamedTuple):
+    type: int
+    size: int
+    changed: int
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        return cls._make(_STAMP.unpack(raw))
+
+
+def stamps_of(paths: Sequence[bytes]) -> list[bytes]:
+    """For each path, bytes that change whenever its content does."""
+    raw = ctypes.create_string_buffer(_STAMP.size * len(paths))
+    _library().rc_stamps(b"\0".join(paths), ctypes.c_uint64(len(paths)), raw)
+    return split(raw.raw, _STAMP.size)
+
+
+def split(packed: bytes, size: int) -> list[bytes]:
+    return list(struct.Struct(f"{size}s" * (len(packed) // size)).unpack(packed))
+
+
+def names_in(folder: bytes) -> list[bytes]:
+    """A folder's entries, without those that differ between equal copies."""
+    names = os.listdir(folder)
+    return sorted(name for name in names if name != b"__pycache__" and not is_internal(name))
+
+
+def digest_of_names(names: Sequence[bytes]) -> bytes:
+    return xxhash.xxh3_128_digest(b"/".join(sorted(names)), seed=1)
+
+
+class Digests:
+    """Leaving the `with` block saves the new digests. A lost cache only costs time."""
+
+    def __init__(self) -> None:
+        self._path = os.path.join(settings.cache_dir(), "verdicts")
+        self._known = self._load()
+        self._used: list[bytes] = []
+        self._changed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._changed:
+            self._save()
+
+    def recall(self, stamps: Sequence[bytes]) -> list[bytes | None]:
+        self._used += stamps
+        return list(map(self._known.get, stamps))
+
+    def of(self, paths: Sequence[bytes]) -> list[bytes | None]:
+        """The digest of each path. None if it cannot be read, or changes meanwhile."""
+        began, stamps = time.time_ns(), stamps_of(paths)
+        found = self.recall(stamps)
+        missing = [at for at, digest in enumerate(found) if digest is None]
+        if not missing:
+            return found
+        wanted = [paths[at] for at in missing]
+        digests = _hash_all(wanted, [Stamp.parse(stamps[at]) for at in missing])
+        for at, digest, after in zip(missing, digests, stamps_of(wanted), strict=True):
+            stamp = Stamp.parse(after)
+            if digest is None or (after != stamps[at] and stamp.type != FOLDER):
+                continue
+            found[at] = digest
+            if after == stamps[at] and _is_old_enough(stamp.changed, began):
+                self._known[after] = digest
+                self._changed = True
+        return found
+
+    def _load(self) -> dict[bytes, bytes]:
+        known = {}
+        with contextlib.suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
+            info, data = os.fstat(file.fileno()), file.read()
+            trusted = info.st_uid == os.geteuid() and not info.st_mode & 0o022
+            if trusted and xxhash.xxh3_64_digest(data[8:]) == data[:8]:
+                known = msgspec.msgpack.decode(data[8:], type=dict[bytes, bytes])
+        known[bytes(_STAMP.size)] = NOTHING
+        return known
+
+    def _save(self) -> None:
+        used = {stamp: self._known[stamp] for stamp in self._used if stamp in self._known}
+        others = (item for item in self._load().items() if item[0] not in used)
+        data = msgspec.msgpack.encode(used | dict(itertools.islice(others, _REMEMBERED)))
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
+            # Written in place, so that a killed writer leaves no file behind. Readers that meet
+            # a torn file notice by its checksum.
+            fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            with open(fd, "wb") as file:
+                file.write(xxhash.xxh3_64_digest(data) + data)
+                file.truncate()
+
+
+def _is_old_enough(changed: int, now: int) -> bool:
+    """Whether another write would get another ctime. Within one tick of the clock it may not."""
+    if changed < 86_400 * _SECOND:  # a reproducible image, whose times say nothing
+        return False
+    return now - changed > (_SECOND // 20 if changed % _SECOND else 2 * _SECOND)
+
+
+def _hash_all(paths: Sequence[bytes], stamps: Sequence[Stamp]) -> list[bytes | None]:
+    pieces: list[list[bytes | None]] = [[None] * (s.size // _SEGMENT + 1) for s in stamps]
+    small, large = [], []  # threads would only fight over the GIL for small files
+    first: dict[object, int] = {}  # a library is often known by several paths
+    for at, stamp in enumerate(stamps):
+        if stamp.size < 1 << 20:
+            small.append((at, 0))
+        elif (twin := first.setdefault((_inode(paths[at]), stamp), at)) != at:
+            pieces[at] = pieces[twin]
+        else:
+            large += [(at, piece) for piece in range(len(pieces[at]))]
+    shared = iter(large)
+
+    def work(*queues: Iterable[tuple[int, int]]) -> None:
+        buffer = memoryview(bytearray(1 << 20))
+        for at, piece in itertools.chain(*queues):
+            with contextlib.suppress(OSError):
+                pieces[at][piece] = _hash(paths[at], stamps[at], piece * _SEGMENT, buffer)
+
+    group = threads.Group("ray-ckpt-hash")
+    for _ in range(min(len(large), max(len(os.sched_getaffinity(0)), 4), 16)):
+        group.spawn(work, shared)
+    work(small, shared)
+    group.join()
+    return [_combine(file) for file in pieces]
+
+
+def _inode(path: bytes) -> object:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return path
+    return info.st_dev, info.st_ino
+
+
+def _combine(pieces: list[bytes | None]) -> bytes | None:
+    if len(pieces) == 1:
+        return pieces[0]
+    return None if None in pieces else xxhash.xxh3_128_digest(b"".join(filter(None, pieces)), 2)
+
+
+def _hash(path: bytes, stamp: Stamp, offset: int, buffer: memoryview) -> bytes | None:
+    if stamp.type == FOLDER:
+        return digest_of_names(names_in(path))
+    if stamp.type != REGULAR:
+        return None
+    digest, end = xxhash.xxh3_128(), min(offset + _SEGMENT, stamp.size)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        while offset < end and (size := os.preadv(fd, [buffer[: end - offset]], offset)):
+            digest.update(buffer[:size])
+            offset += size
+    finally:
+        os.close(fd)
+    return digest.digest()
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(library_path("stamps"))

@@ -1,0 +1,31 @@
+"""The folders by which programs find their data, and which may be elsewhere in another launch."""
+
+import os
+
+from ray_ckpt.inputs.kubelet import stable
+from ray_ckpt.snapshot.launch import Launch
+
+
+def homes(launch: Launch) -> dict[str, str]:
+    """By name, as the sandbox sees them."""
+    env = launch.env
+    home = env.get("HOME") or os.path.expanduser("~")
+    cache = env.get("XDG_CACHE_HOME") or f"{home}/.cache"
+    hugging_face = env.get("HF_HOME") or f"{cache}/huggingface"
+    hub = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{hugging_face}/hub"
+    in_root = launch.inside(launch.cwd) != launch.cwd
+    found = {
+        "cwd": launch.cwd if in_root else stable(os.path.realpath(launch.cwd)),
+        "home": home,
+        "cache": cache,
+        "config": env.get("XDG_CONFIG_HOME") or f"{home}/.config",
+        "data": env.get("XDG_DATA_HOME") or f"{home}/.local/share",
+        "hugging face": hugging_face,
+        "hub": hub,
+        "temporary": launch.temporary,
+        "torch": env.get("TORCH_HOME") or f"{cache}/torch",
+    }
+    for name, folder in found.items():
+        folder = home + folder[1:] if folder.startswith("~/") else folder
+        found[name] = launch.inside(os.path.normpath(os.path.join(launch.cwd, folder)))
+    return found

@@ -1,0 +1,1 @@
+"""Runs in every Python process of an engine, to record what it reads."""

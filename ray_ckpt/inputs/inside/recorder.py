@@ -1,0 +1,93 @@
+"""Inside each Python process: records what the preloaded library cannot see or tell apart.
+
+That is reads of os.environ, what the import system looks for, and questions about the machine.
+"""
+
+from __future__ import annotations
+
+import _frozen_importlib_external as _external
+import os
+import resource
+import socket
+import sys
+
+from ray_ckpt.inputs.inside import callers, entropy, environment, log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_METADATA_READERS = ("importlib.metadata", "importlib_metadata", "pkg_resources")
+# Functions whose answers differ between launches, by the name that inputs.facts gives those.
+_FACTS = {
+    "cores": [(os, "sched_getaffinity")],
+    "processors": [(os, "cpu_count")],
+    "umask": [(os, "umask")],
+    "priority": [(os, "getpriority"), (os, "nice")],
+    "resource limits": [(resource, "getrlimit")],
+    "host name": [(os, "uname"), (socket, "gethostname")],
+}
+
+
+def start() -> None:
+    """Begin to record, if this process belongs to a capture that has not ended."""
+    folder = os.environ.get(log.FOLDER_VARIABLE)
+    if log.folder or not folder or not os.path.isdir(folder):
+        return
+    log.folder = folder
+    log.write(log.STARTED, "")
+    for name, module in list(sys.modules.items()):
+        if "." not in name and getattr(getattr(module, "__spec__", None), "has_location", False):
+            log.write(log.IMPORTED, name)
+    environment.watch()
+    entropy.watch()
+    _watch_imports()
+    for fact, functions in _FACTS.items():
+        for module, name in functions:
+            _watch_fact(fact, module, name)
+
+
+def stop() -> list[bytes]:
+    """End recording in this process. Returns the libraries that it has loaded."""
+    log.end()
+    environment.enumerated.clear()
+    os.environ.pop(log.FOLDER_VARIABLE, None)
+    with open("/proc/self/maps", "rb") as maps:
+        rows = [line.rstrip(b"\n").split(None, 5) for line in maps]
+    return sorted({row[5] for row in rows if len(row) == 6 and b"x" in row[1]})
+
+
+def _watch_fact(fact: str, module: Any, name: str) -> None:
+    def note(*_: Any, **__: Any) -> None:
+        if callers.on_users_behalf():
+            log.write(log.OWN_FACT, fact)
+
+    log.replace(module, name, log.Watched(getattr(module, name), note))
+
+
+def _watch_imports() -> None:
+    finder: Any = _external.FileFinder
+    find, fill = finder.find_spec, finder._fill_cache
+
+    def find_spec(self: Any, fullname: str, target: Any = None) -> Any:
+        package, _, name = fullname.rpartition(".")
+        if not package:
+            log.write(log.IMPORTED, name)
+        log.write(log.SEARCHED, name, self.path)
+        return find(self, fullname, target)
+
+    def _fill_cache(self: Any) -> None:
+        log.write(log.FOR_IMPORT, self.path, once=False)
+        fill(self)
+
+    log.replace(finder, "find_spec", find_spec)
+    log.replace(finder, "_fill_cache", _fill_cache)
+    log.replace(os, "listdir", log.Watched(os.listdir, _note_listing))
+    os.supports_fd.add(os.listdir)
+
+
+def _note_listing(path: Any = None) -> None:
+    """Tell a search for installed distributions from a listing whose every name counts."""
+    caller = callers.module(next(callers.frames(), None))
+    if isinstance(path, str) and caller.startswith(_METADATA_READERS):
+        log.write(log.FOR_METADATA, path, once=False)

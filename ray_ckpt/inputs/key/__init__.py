@@ -1,0 +1,1 @@
+"""The lookup key: what is known about a replica before it starts."""

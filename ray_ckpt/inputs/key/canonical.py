@@ -1,0 +1,175 @@
+"""Digests of Python objects that do not depend on the process, its hash seed or line numbers.
+
+The engine receives its class and arguments through cloudpickle, so this follows what a pickle
+carries. What the engine imports instead counts by name only: those files are recorded inputs.
+"""
+
+import collections
+import copyreg
+import enum
+import hashlib
+import struct
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ray_ckpt.inputs.key import definitions, special_types
+
+_HEAP_TYPE = 1 << 9
+
+
+class NoEncoding(Exception):
+    """The message names a type, never a value."""
+
+
+class Encoder:
+    def __init__(self, *, sentinels: bool = True) -> None:
+        self.sentinels = sentinels  # whether a bare object() is acceptable
+        # The globals that encoded functions use, for the caller to encode in this order.
+        self.globals: list[tuple[str, Any]] = []
+        self._seen: dict[object, tuple[bytes, object]] = {}  # holds objects, so ids stay unique
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._open: list[int] = []  # containers being encoded, to find cycles
+        self._importable: dict[str, bool] = {}
+
+    def source(self, cls: type) -> bytes:
+        """The class and its bases. Of those that the engine imports, only the code counts."""
+        parts = [self.encode(cls)]
+        for base in cls.__mro__:
+            if self.is_imported(base) and not definitions.is_library(base.__module__):
+                parts.append(self.encode(definitions.code_of_methods(base)))
+        return _join("source", parts)
+
+    def is_imported(self, value: Any) -> bool:
+        """Whether cloudpickle would send this class or function by name."""
+        module = getattr(value, "__module__", None)
+        if not isinstance(module, str) or not self._is_importable(module):
+            return False
+        found: Any = sys.modules[module]
+        for name in value.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return found is value
+
+    def encode(self, value: Any) -> bytes:
+        kind = type(value)
+        if value is None or value is ... or value is NotImplemented or kind is bool:
+            return _join("constant", [repr(value).encode()])
+        if kind is str:
+            return _join("str", [value.encode(errors="surrogatepass")])
+        if kind is int:
+            return _join("int", [hex(value).encode()])
+        if kind in (float, complex):
+            return _join(kind.__name__, [struct.pack("<dd", value.real, value.imag)])
+        if kind in (bytes, bytearray, memoryview):
+            return _join(kind.__name__, [bytes(value)])
+        if kind in (set, frozenset):
+            return _join(kind.__name__, self._unordered(value))
+        if kind in (tuple, list, dict, types.MappingProxyType):
+            return self._container(value)
+        if kind is types.CodeType:
+            return self._tagged("code", definitions.code_parts(value))
+        return self._object(value)
+
+    def _container(self, value: Any) -> bytes:
+        if id(value) in self._open:
+            return self._tagged("cycle", [self._open[::-1].index(id(value))])
+        self._open.append(id(value))
+        try:
+            # A dict keeps its order, which its reader can see: think of a table of labels.
+            flat = isinstance(value, tuple | list)
+            items = value if flat else [part for item in value.items() for part in item]
+            return self._tagged(type(value).__name__, items)
+        finally:
+            self._open.pop()
+
+    def _unordered(self, items: Iterable[Any]) -> list[bytes]:
+        def alone(item: Any) -> bytes:
+            trial = Encoder(sentinels=self.sentinels)
+            trial._seen, trial._open = dict(self._seen), list(self._open)
+            trial._importable = self._importable
+            return trial.encode(item)
+
+        # Encoding an object marks it as seen, so the order must be settled beforehand.
+        plain = [item for item in items if type(item) in (str, int, bytes)]
+        rest = sorted((item for item in items if type(item) not in (str, int, bytes)), key=alone)
+        return [*sorted(map(self.encode, plain)), *map(self.encode, rest)]
+
+    def _object(self, value: Any) -> bytes:
+        kind = type(value)
+        defined = issubclass(kind, type | types.FunctionType)
+        if defined:
+            built_in = issubclass(kind, type) and not value.__flags__ & _HEAP_TYPE
+            if built_in or self.is_imported(value):
+                return self._tagged("import", [value.__module__, value.__qualname__])
+        elif issubclass(kind, types.ModuleType) and self._is_importable(value.__name__):
+            return self._tagged("import", [value.__name__])
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        name = value.__name__ if defined else kind.__name__
+        self._counts[name] += 1
+        self._seen[id(value)] = self._tagged("again", [name, self._counts[name]]), value
+        if defined:
+            sentinels, self.sentinels = self.sentinels, True
+            digest = self._definition(value)
+            self.sentinels = sentinels
+            return digest
+        # Equal objects encode alike whether or not they are one and the same.
+        digest = self._instance(value)
+        self._seen[id(value)] = digest, value
+        return digest
+
+    def _definition(self, value: Any) -> bytes:
+        if isinstance(value, type):
+            return self._tagged("class", definitions.class_parts(value))
+        used = definitions.globals_used(value)
+        slots = []
+        for name, found in used:
+            # Two functions may know different objects by one name.
+            slot = (name, id(found))
+            if slot not in self._seen:
+                self._counts[f"global {name}"] += 1
+                self._seen[slot] = self.encode((name, self._counts[f"global {name}"])), found
+                self.globals.append((name, found))
+            slots.append(self._seen[slot][0])
+        return self._tagged("function", [*definitions.function_parts(value), slots])
+
+    def _instance(self, value: Any) -> bytes:
+        kind = type(value)
+        if hasattr(kind, "__ray_ckpt_identity__"):
+            return self._tagged("own", [kind, value.__ray_ckpt_identity__()])
+        if issubclass(kind, enum.Enum):
+            return self._tagged("member", [kind, value._name_, value._value_])
+        if special_types.is_remote(value) or (kind is object and not self.sentinels):
+            raise NoEncoding(f"{kind.__qualname__} has an address and no value")
+        if (parts := special_types.parts_of(value)) is not None:
+            return self._tagged("stand-in", parts)
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            raise NoEncoding(f"it holds a {kind.__module__}.{kind.__qualname__}") from error
+        if isinstance(recipe, str):
+            module, wrapped = (
+                getattr(value, "__module__", None),
+                getattr(value, "__wrapped__", None),
+            )
+            imported = isinstance(module, str) and self._is_importable(module)
+            return self._tagged("named", [kind, module, recipe, None if imported else wrapped])
+        make, args, state, items, pairs = (*recipe, None, None, None)[:5]
+        if issubclass(kind, set | frozenset):
+            args = (set(value),)
+        return self._tagged("object", [make, args, state, list(items or ()), list(pairs or ())])
+
+    def _tagged(self, tag: str, parts: Iterable[Any]) -> bytes:
+        return _join(tag, [self.encode(part) for part in parts])
+
+    def _is_importable(self, module: str) -> bool:
+        if module not in self._importable:
+            self._importable[module] = definitions.is_importable(module)
+        return self._importable[module]
+
+
+def _join(tag: str, parts: list[bytes]) -> bytes:
+    """`parts` is one piece of any length, or digests, which all have one length."""
+    return hashlib.sha256(b"".join([tag.encode(), b"\0", *parts])).digest()[:16]

@@ -1,0 +1,123 @@
+"""What the engine saw of the folders that it listed, or that imports and the linker searched."""
+
+import os
+from collections.abc import Iterator
+
+from ray_ckpt.inputs import digests, events, modules, places
+from ray_ckpt.inputs.check import is_watched
+from ray_ckpt.inputs.errors import changed
+from ray_ckpt.inputs.events import Event, Log
+from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.own_code import is_own_code
+from ray_ckpt.inputs.recorded import UNKNOWN, Entry, Kind
+from ray_ckpt.snapshot.launch import Launch
+
+_LIBRARY_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
+
+
+class Listings:
+    def __init__(self, log: Log, launch: Launch, excluded: Exclusions) -> None:
+        self._log, self._launch, self._excluded = log, launch, excluded
+        self._changed: dict[str, set[str]] = {}  # by folder, the paths that the engine changed
+        for path, history in log.paths.items():
+            if history.of(*events.CHANGES):
+                self._changed.setdefault(os.path.dirname(path), set()).add(path)
+
+    def now(self, folder: str) -> list[bytes]:
+        try:
+            return digests.names_in(os.fsencode(self._launch.outside(folder)))
+        except OSError:
+            return []
+
+    def as_listed(self, folder: str, listing: Event) -> list[bytes]:
+        """The entries that a listing showed, whatever the engine or others did to them later."""
+        names = set(self._as_found(folder, listing))
+        for path in self._changed.get(folder, ()):
+            history, name = self._log.paths[path], os.fsencode(os.path.basename(path))
+            before = [event for event in history.events if event.time <= listing.time]
+            after = history.events[len(before) :]
+            if after and not _existed_before(after[0], before):
+                names.discard(name)
+            elif after and name != b"__pycache__":
+                names.add(name)
+        return sorted(names)
+
+    def _as_found(self, folder: str, listing: Event | None) -> list[bytes]:
+        """Today's entries, less those that someone else has added since the listing."""
+        names, info = self.now(folder), places.status(self._launch.outside(folder))
+        if info is None or (listing and info.st_ctime_ns == listing.changed):
+            return names
+        # File times lag behind the clock, so an entry near the limit counts as unseen.
+        since = listing.time if listing else self._log.began
+        since = max(since - 10_000_000, listing.changed if listing else 0)
+        if info.st_ctime_ns <= since:
+            return names
+        return [name for name in names if self._was_there(f"{folder}/{os.fsdecode(name)}", since)]
+
+    def lost_entries(self, folder: str, listing: Event) -> bool:
+        """Whether the folder has changed since, and neither the engine nor a new entry did it."""
+        info = places.status(outside := self._launch.outside(folder))
+        if not info or info.st_ino != listing.inode or info.st_ctime_ns == listing.changed:
+            return False
+        if folder in self._changed or info.st_mtime_ns < info.st_ctime_ns:
+            return False
+        entries = (places.status(f"{outside}/{name}", follow=False) for name in os.listdir(outside))
+        return all(entry and entry.st_ctime_ns < listing.changed + 1 for entry in entries)
+
+    def _was_there(self, path: str, moment: int) -> bool:
+        history = self._log.paths.get(path)
+        if history and history.events and (history.events[0].type or history.of(*events.CHANGES)):
+            return True
+        info = places.status(self._launch.outside(path), follow=False)
+        return info is not None and info.st_ctime_ns <= moment
+
+    def _add_library_searches(self) -> None:
+        """Where the dynamic linker has looked, unseen."""
+        log, env = self._log, self._launch.env
+        loaded = {os.path.basename(p) for p, h in log.paths.items() if h.of(events.LOADED)}
+        asked = log.names[events.LIBRARY]
+        for folders, names in (
+            (env.get("LD_LIBRARY_PATH", "").split(":"), loaded | asked),
+            (_LIBRARY_FOLDERS, asked),
+        ):
+            for folder in folders:
+                if folder.startswith("/") and names:
+                    log.searched[self._launch.inside(os.path.normpath(folder))] |= names
+
+    def searched(self) -> Iterator[Entry]:
+        self._add_library_searches()
+        on_path = set(map(self._launch.inside, modules.search_path(self._launch)))
+        for folder, patterns in self._log.searched.items():
+            if (
+                not patterns
+                or self._excluded.is_cache(os.path.normpath(folder))
+                or is_own_code(folder)
+            ):
+                continue
+            watched = set(map(os.fsencode, patterns))
+            names = self._as_found(folder, self._log.searched_at.get(folder))
+            digest = digests.digest_of_names(names)
+            if folder in on_path:
+                # Inputs.modules follows these names along sys.path, from how it is now.
+                self._refuse_new_modules(folder, set(names), watched - {b"*"})
+                watched = {name for name in watched if not name.endswith(b".*")}
+            if not places.is_installed(f"{folder}/", self._launch):
+                digest = UNKNOWN  # unrelated entries must not tell two candidates apart
+            if watched:
+                known = b"/".join(name for name in names if is_watched(name, watched))
+                detail = known + b"\0" + b"/".join(sorted(watched))
+                yield Entry(os.fsencode(folder), Kind.SEARCHED, digest, 0, detail)
+
+    def _refuse_new_modules(self, folder: str, seen: set[bytes], watched: set[bytes]) -> None:
+        outside = self._launch.outside(folder)
+        for name in os.listdir(os.fsencode(outside)) if os.path.isdir(outside) else ():
+            if name not in seen and is_watched(name, watched):
+                raise changed(f"{outside}/{os.fsdecode(name)}")
+
+
+def _existed_before(event: Event, earlier: list[Event]) -> bool:
+    if event.what == events.MOVED:
+        return bool(earlier and earlier[-1].type)
+    if event.what == events.REMOVED:
+        return not event.flags & events.DENIED
+    return bool(event.type) and not event.flags & events.CREATED

@@ -1,0 +1,122 @@
+"""What initialisation left on disk: whether it is still as it was, and putting it back.
+
+Nothing is ever overwritten. A path that holds something else is a miss.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+
+from ray_ckpt.inputs import places
+from ray_ckpt.inputs.digests import Digests
+from ray_ckpt.inputs.homes import homes
+from ray_ckpt.inputs.recorded import Inputs, Output
+from ray_ckpt.inputs.variables import IGNORE_ADVICE
+from ray_ckpt.snapshot.launch import Launch
+
+Moved = Mapping[bytes, bytes]  # the old and the new place of top-level modules
+
+
+def changed(inputs: Inputs, launch: Launch, moved: Moved, cache: Digests) -> str | None:
+    for output, paths in _located(inputs, launch, moved):
+        if not paths:
+            made = os.fsdecode(output.path)
+            return _text(f"initialisation made {made} by that path, and the project has moved")
+        if why := _difference(output, paths[0], cache):
+            return _text(f"{paths[0]}, which initialisation wrote, {why}")
+    return None
+
+
+def paths_now(inputs: Inputs, launch: Launch, moved: Moved) -> list[str]:
+    return [path for _, paths in _located(inputs, launch, moved) for path in paths]
+
+
+def absent(inputs: Inputs, launch: Launch, moved: Moved) -> list[tuple[int, str, bool]]:
+    """What to put back: an index into the outputs, a path, and whether it must succeed."""
+    return [
+        (index, path, path == paths[0])
+        for index, (_, paths) in enumerate(_located(inputs, launch, moved))
+        for path in paths
+        if not os.path.lexists(path)
+    ]
+
+
+def put_back(output: Output, path: str, write: Callable[[int], None], umask: int) -> None:
+    """`write` fills a descriptor. Replicas that start together may all do this."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with suppress(FileExistsError):
+        if output.kind == "folder":
+            os.mkdir(path, output.mode | stat.S_IRWXU)
+        elif output.kind == "link":
+            os.symlink(output.detail, path)
+        else:
+            _create(path, output.mode & ~umask, write)
+
+
+def _create(path: str, mode: int, write: Callable[[int], None]) -> None:
+    """Others see the whole file or none. Unlike a rename, a link cannot replace a file."""
+    partial = os.path.join(os.path.dirname(path), f".ray-ckpt-{os.urandom(6).hex()}.incomplete")
+    fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        write(fd)
+        os.link(partial, path)
+    finally:
+        os.close(fd)
+        os.unlink(partial)
+
+
+def _difference(output: Output, path: str, cache: Digests) -> str | None:
+    info = places.status(path, follow=output.kind != "link")
+    if info is None:
+        if not output.can_put_back or os.path.lexists(path):
+            return "is gone"
+        folder = next(up for up in places.ancestors(path) if os.path.lexists(up))
+        writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
+        return None if writable else f"is gone, and cannot be made in {folder}"
+    if output.kind == "folder":
+        return None if stat.S_ISDIR(info.st_mode) else "is no longer a folder"
+    if output.kind == "link":
+        same = stat.S_ISLNK(info.st_mode) and os.readlink(os.fsencode(path)) == output.detail
+        return None if same else "points elsewhere"
+    if output.kind == "log":
+        return None
+    same = stat.S_ISREG(info.st_mode) and info.st_size == output.size
+    if not same or (output.size and cache.of([os.fsencode(path)]) != [output.detail]):
+        return f"changed. {IGNORE_ADVICE}"
+    return None if output.may_exist else "exists now, and did not at the start of the capture"
+
+
+def _located(inputs: Inputs, launch: Launch, moved: Moved) -> Iterator[tuple[Output, list[str]]]:
+    """Where a cold start would make each, then where the engine may remember it to be.
+
+    No path if it belongs to a project that has moved: the engine would use the old release's.
+    """
+    now = homes(launch) if inputs.outputs else {}
+    project = {os.path.dirname(old): os.path.dirname(new) for old, new in moved.items()}
+    project[inputs.homes["cwd"]] = os.fsencode(now.get("cwd", ""))
+    others = {
+        inputs.homes[name]: os.fsencode(folder)
+        for name, folder in now.items()
+        if name not in ("cwd", "temporary")
+    }
+    folders = project | others
+    caches = {inputs.homes[name] for name in ("cache", "hugging face", "hub", "torch")}
+    for output in inputs.outputs:
+        paths = [output.path]
+        if output.path.startswith(b"./"):
+            paths = [os.path.join(project[inputs.homes["cwd"]], output.path[2:])]
+        elif around := [old for old in folders if (output.path + b"/").startswith(old + b"/")]:
+            old = max(around, key=len)
+            if output.path == old:  # as by mkdir -p, on the way to something else
+                paths = [folders[old]]
+            elif folders[old] != old:
+                remembered = [] if old in caches else paths  # a program copes with a lost cache
+                paths = (
+                    [folders[old] + output.path[len(old) :], *remembered] if old in others else []
+                )
+        yield output, [launch.outside(os.fsdecode(path)).removesuffix("/.") for path in paths]
+
+
+def _text(message: str) -> str:
+    return os.fsencode(message).decode(errors="backslashreplace")

@@ -1,0 +1,63 @@
+"""What kind of place a path is in: installed software, or data."""
+
+import os
+import re
+import sys
+
+from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.own_code import PACKAGE
+from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
+
+_LIBRARY = re.compile(r"\.so(\.\d[\w.]*)?$")
+_SYSTEM = re.compile(
+    r"(/usr|/usr/local)?/(lib|lib32|lib64|libexec|bin|sbin)/|/usr/local/(cuda[^/]*|nvidia)/"
+    r"|/usr/share/(locale|zoneinfo)/|/nix/store/|.*/(site|dist)-packages/"
+)
+
+
+def is_library(path: str) -> bool:
+    return _LIBRARY.search(path) is not None
+
+
+def is_system(path: str) -> bool:
+    """Whether a package manager has put it there."""
+    return _SYSTEM.match(path) is not None
+
+
+def in_hub(path: str) -> bool:
+    """Whether it is in a model's folder of a Hugging Face cache, wherever that is."""
+    return "/models--" in path
+
+
+def is_installed(path: str, launch: Launch) -> bool:
+    """Whether another node with the same software has this file, unlike data and caches."""
+    if path.startswith(f"{ROOTS_DIR}/."):  # the host's own /dev/shm
+        return False
+    prefixes = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(launch.argv[0]))}
+    folders = [f"{prefix}/{part}" for prefix in prefixes for part in ("bin", "lib", "lib64")]
+    folders += [PACKAGE, ROOTS_DIR, *launch.roots.values()]
+    vendored = path.startswith(("/usr/", "/opt/")) and is_library(path)
+    if vendored:  # unless it is where libraries are looked for, it may be a compiler's output
+        lists = (launch.env.get(name, "") for name in ("PYTHONPATH", "LD_LIBRARY_PATH"))
+        entries = [*launch.sys_path, *":".join(lists).split(":")]
+        folders += [entry.rstrip("/") for entry in entries if entry.strip("/")]
+    return bool(
+        _SYSTEM.match(path)
+        or (vendored and re.search(r"/lib(64)?/", path))
+        or path.startswith(tuple(f"{folder}/" for folder in folders))
+    ) and not Exclusions(launch).is_cache(os.path.normpath(path))
+
+
+def ancestors(path: str) -> list[str]:
+    """From its folder up to the root."""
+    found = []
+    while (parent := os.path.dirname(path)) != path:
+        found.append(path := parent)
+    return found
+
+
+def status(path: str, follow: bool = True) -> os.stat_result | None:
+    try:
+        return os.stat(path, follow_symlinks=follow)
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""Looks a snapshot up, captures, restores and suspends, for any Workload. Runs in the owner."""

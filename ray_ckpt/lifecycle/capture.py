@@ -1,0 +1,245 @@
+"""Turns a warm engine into a snapshot, and checks it by restoring a copy."""
+
+import os
+import time
+from contextlib import ExitStack, closing, suppress
+
+from ray_ckpt.criu import image
+from ray_ckpt.errors import NoRoom, NotCapturable
+from ray_ckpt.gpu import capture as gpu
+from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.inputs import collect
+from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.inputs.events import PrivateShm
+from ray_ckpt.inputs.recorded import Inputs
+from ray_ckpt.lifecycle import lookup, outputs
+from ray_ckpt.lifecycle.inside import clone, generators, prometheus
+from ray_ckpt.lifecycle.replica import Replica
+from ray_ckpt.lifecycle.restore import restore
+from ray_ckpt.lifecycle.start import Start, log
+from ray_ckpt.lifecycle.state import State
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.node.memory import ram_headroom
+from ray_ckpt.sandbox.client import Supervisor
+from ray_ckpt.sandbox.resources import Resources, Table, inspect
+from ray_ckpt.sizes import show_size
+from ray_ckpt.snapshot.blobs import OpenBlobs
+from ray_ckpt.snapshot.device import Device
+from ray_ckpt.snapshot.manifest import Blob, Manifest
+from ray_ckpt.store.repository import Draft
+from ray_ckpt.timing import Phases
+
+COMPILE_SECONDS = 1500  # the first canary may be the model's first run
+
+
+class Capture:
+    """One attempt on a warm tree. If `run` raises, `undo` makes the original serve again."""
+
+    def __init__(self, start: Start, original: Tree) -> None:
+        assert start.key is not None
+        self._start, self._key, self._original = start, start.key, original
+        self._draft: Draft | None = None
+        self._quiesced = False
+        self._inputs: Inputs | None = None
+        self._device: Device | None = None
+        self._device_blobs: list[Blob] = []
+        self._written: OpenBlobs | None = None
+
+    def run(self) -> Replica:
+        start, tree, phases = self._start, self._original, self._start.phases
+        with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
+            canary, canary_seconds = self._repeatable_canary()
+        with phases("quiesce"):
+            self._quiesced = True
+            with tree.time_limit("before_snapshot()", NotCapturable):
+                start.workload.quiesce(tree)
+            tree.call_all(prometheus.close_files)
+            tree.call_all(clone.shrink)
+            peers = tree.peers()
+            shared = {name for peer in peers for name in peer.call(generators.find_unseeded)}
+            peers_on_gpu = tree.gpu_peers()
+            resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
+            self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))
+
+        self._written = OpenBlobs(draft)
+        with phases("park"):
+            saved = gpu.save(
+                peers_on_gpu, self._written, start.launch.env, phases, pack=start.packs
+            )
+            self._device, self._device_blobs = saved
+        resources = inspect(tree.sandbox, start.launch)
+        with phases("inputs"):
+            inputs = self._inputs = self._collect_inputs(resources)
+            contents, output_blobs = outputs.pack(inputs, start.launch, draft)
+        process_image, blobs = self._dump(draft, resources.installed)
+        state = State(process_image, self._device, inputs, contents, canary, canary_seconds)
+        blobs += [*output_blobs, *self._device_blobs]
+        manifest = self._manifest(draft, state, blobs, resources)
+
+        replica = self._restore_copy(draft, manifest, resources)
+        self._warn(inputs, sorted(shared))
+        return replica
+
+    def inputs_so_far(self) -> Inputs | None:
+        """After a failure: what the engine had read, unless it has died or that cannot be told."""
+        if not self._inputs:
+            with suppress(Exception):
+                self._inputs = self._collect_inputs(Resources(Table([], [], [])))
+        return self._inputs
+
+    def _repeatable_canary(self) -> tuple[str, float]:
+        began = time.monotonic()
+        first = self._start.workload.canary(self._original)
+        if self._start.workload.canary(self._original) != first:
+            raise NotCapturable(
+                "canary() gave two different results, so it cannot check a restore. "
+                "Make it deterministic: greedy decoding, or a fixed seed."
+            )
+        return first, (time.monotonic() - began) / 2
+
+    def _new_draft(self, resources: Resources, device_bytes: int) -> Draft:
+        _require_ram(resources)
+        # CRIU's raw image and the blobs made from it exist side by side for a moment.
+        return self._start.repository.draft(self._key, 2 * resources.size + device_bytes)
+
+    def _collect_inputs(self, resources: Resources) -> Inputs:
+        start, tree, sandbox = self._start, self._original, self._original.sandbox
+        peers, temporary = tree.peers(), tree.environment()["TMPDIR"]
+        device = os.stat(sandbox.folder).st_dev
+        inputs = collect.collect(
+            f"{sandbox.folder}/inputs",
+            start.launch,
+            opened=sandbox.call(Supervisor.opened_files),
+            loaded=collect.stop(peers),
+            mapped=resources.installed,
+            private=PrivateShm(device, sandbox.shared, temporary, start.launch.temporary),
+            only_python=len(peers) == len(resources.table.processes),
+        )
+        if start.fingerprint() != start.dependencies:
+            raise InputsChanged(
+                "something in depends_on changed while the engine was starting. "
+                "A later start captures again."
+            )
+        return inputs
+
+    def _dump(self, draft: Draft, recorded: set[str]) -> tuple[image.Image, list[Blob]]:
+        start, tree = self._start, self._original
+        resources = inspect(tree.sandbox, start.launch)
+        for sock in resources.outbound:
+            tree.sandbox.call(Supervisor.disconnect, sock.pid, sock.fd)
+        if peers := sorted({sock.peer for sock in resources.outbound}):
+            log.warning(
+                "%s: closed the connections to %s for the snapshot. A client that does not "
+                "reconnect by itself belongs in after_restore().",
+                start.workload.name,
+                ", ".join(peers),
+            )
+        scratch = str(draft.scratch)
+        dumped = image.dump(
+            tree.sandbox, start.launch, tree.main.pid, resources, draft, scratch, start.phases
+        )
+        # CRIU would find these by path, and nothing would check their content.
+        after = inspect(tree.sandbox, start.launch)
+        late = [file.path for name, (_, file) in after.held.items() if name not in resources.held]
+        if late := late + sorted(after.installed - recorded):
+            raise NotCapturable(
+                f"it opened {late[0]} during the capture. "
+                "Stop background work in before_snapshot()."
+            )
+        return dumped
+
+    def _manifest(self, draft: Draft, state: State, blobs: list[Blob], held: Resources) -> Manifest:
+        return Manifest(
+            key=self._key,
+            id=draft.id,
+            name=self._start.workload.name,
+            replaces=tuple(sorted(self._start.failed)),
+            application=self._start.workload.application,
+            created=time.time(),
+            identity=self._start.identity,
+            inputs_digest=state.inputs.digest,
+            facts={
+                "processes": len(held.table.processes),
+                "cold_start_ms": self._start.cold_start_ms(),
+                **(state.device.facts() if state.device else {}),
+            },
+            blobs=tuple(blobs),
+            state=state.encode(),
+        )
+
+    def _restore_copy(self, draft: Draft, manifest: Manifest, resources: Resources) -> Replica:
+        """Restore a copy from what was written, and publish the snapshot only if that works."""
+        start = self._start
+        _require_ram(resources)
+        with ExitStack() as always, ExitStack() as on_failure:
+            with start.phases("hash"):
+                snapshot = draft.finish(manifest)
+            on_failure.callback(snapshot.close)
+            copy = on_failure.enter_context(closing(start.new_tree()))
+            loader = (
+                always.enter_context(closing(Loader(start.launch.env))) if self._device else None
+            )
+            candidate = lookup.Candidate(start, snapshot, State.of(snapshot.manifest), checked=True)
+            restore(start, copy, candidate, loader, "captured")
+            lookup.remember_check(manifest, passed=True)
+            with start.phases("publish"):
+                replica = Replica(start, copy, snapshot, draft.publish())
+            on_failure.pop_all()
+        return replica
+
+    def _warn(self, inputs: Inputs, shared_generators: list[str]) -> None:
+        start, name = self._start, self._start.workload.name
+        unseen = ["the network"] * inputs.used_network + start.workload.sources()
+        if unseen and start.options.version is None and not start.options.depends_on:
+            log.warning(
+                "%s used %s while it initialised, and a snapshot cannot tell when that "
+                "content changes. Pin it with version= or depends_on=.",
+                name,
+                " and ".join(unseen),
+            )
+        if inputs.unwatched:
+            log.warning(
+                "%s ran %s. Name the files that it reads in depends_on=.", name, inputs.unwatched
+            )
+        if shared_generators:
+            log.warning(
+                "Every copy of %s will draw the same numbers from %s. Seed it in after_restore().",
+                name,
+                " and from ".join(shared_generators),
+            )
+        if inputs.secret_names and start.repository.exposed:
+            log.warning(
+                "The snapshot of %s holds the value of %s, and its store is not sealed. "
+                "Set RAY_CKPT_KEY.",
+                name,
+                ", ".join(inputs.secret_names),
+            )
+
+    def undo(self) -> None:
+        start, tree = self._start, self._original
+        if self._device and self._written:
+            with closing(Loader(start.launch.env)) as loader:
+                loader.load(self._device, self._device_blobs, self._written, Phases())
+                loader.attach(tree.gpu_peers(self._device), Phases())
+        collect.abandon(f"{tree.sandbox.folder}/inputs", tree.peers())
+        tree.sandbox.call(Supervisor.opened_files)
+        if self._quiesced:
+            tree.call_all(prometheus.open_files)
+            with tree.time_limit("after_restore()", NotCapturable):
+                start.workload.resume(tree, start.info("cold"))
+
+    def close(self) -> None:
+        """Drop what this attempt still holds. A published snapshot stays."""
+        if self._written:
+            self._written.close()
+        if self._draft:
+            self._draft.abort()
+
+
+def _require_ram(resources: Resources) -> None:
+    if (free := ram_headroom()) < resources.size:
+        raise NoRoom(
+            f"checking a snapshot takes a second copy of the process, {show_size(resources.size)}, "
+            f"and {show_size(free)} of RAM is free. Raise the memory limit, or capture with "
+            "`ray-ckpt build` on a larger node."
+        )

@@ -1,0 +1,1 @@
+"""Runs in every Python process of an engine: the agent, and what makes copies differ."""

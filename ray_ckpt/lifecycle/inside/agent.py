@@ -1,0 +1,73 @@
+"""A thread in each Python process of an engine, through which the owner calls functions.
+
+It listens on a socket in the sandbox's private folder. Between calls it has no connection, so
+CRIU can dump it, and a restored copy answers its new owner at once.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import threading
+from contextlib import suppress
+
+from ray_ckpt.rpc import calls
+from ray_ckpt.rpc.channel import Channel
+
+_FOLDER = f"{os.environ.get('RAY_CKPT_RUN_DIR')}/agents"  # before the program can change it
+_sockets: set[socket.socket] = set()
+
+
+def start() -> None:
+    _listen()
+    os.register_at_fork(after_in_child=_start_in_child)
+
+
+def _start_in_child() -> None:
+    while _sockets:
+        _sockets.pop().close()
+    with suppress(OSError):
+        _listen()
+        _remove_dead_sockets()
+
+
+def _remove_dead_sockets() -> None:
+    """A forked worker leaves its socket behind, and a program may fork for every request."""
+    for pid in os.listdir(_FOLDER):
+        if not os.path.exists(f"/proc/{pid}"):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{_FOLDER}/{pid}")
+
+
+def _listen() -> None:
+    path = f"{_FOLDER}/{os.getpid()}"
+    listener = socket.socket(socket.AF_UNIX)
+    with suppress(FileNotFoundError):
+        os.unlink(path)  # this process's, from before an exec
+    listener.bind(path)
+    listener.listen()
+    listener.settimeout(None)
+    _sockets.add(listener)
+    # The program expects its signals on its own threads.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        name = "ray-ckpt-agent"
+        threading.Thread(target=_accept, args=(listener, mask), name=name, daemon=True).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _accept(listener: socket.socket, mask: set[int]) -> None:
+    with suppress(OSError, RuntimeError):  # the program closed our socket, or is exiting
+        while True:
+            connection = listener.accept()[0]
+            _sockets.add(connection)
+            threading.Thread(target=_answer, args=(connection, mask), daemon=True).start()
+
+
+def _answer(connection: socket.socket, mask: set[int]) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with suppress(EOFError, OSError), connection:
+        calls.answer_next(Channel(connection))
+    _sockets.discard(connection)

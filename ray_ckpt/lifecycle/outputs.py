@@ -1,0 +1,49 @@
+"""Carries the files that initialisation left on disk in the snapshot, and puts them back."""
+
+import os
+from contextlib import closing
+from functools import partial
+
+from ray_ckpt.criu.packing import Entry, Packer, Unpacker
+from ray_ckpt.errors import RestoreFailed
+from ray_ckpt.inputs import outputs
+from ray_ckpt.inputs.check import moves
+from ray_ckpt.inputs.digests import Digests
+from ray_ckpt.inputs.errors import changed
+from ray_ckpt.inputs.recorded import Inputs
+from ray_ckpt.lifecycle.state import State
+from ray_ckpt.snapshot.blobs import BlobSink
+from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.snapshot.manifest import Blob
+
+
+def pack(inputs: Inputs, launch: Launch, sink: BlobSink) -> tuple[dict[int, Entry], list[Blob]]:
+    """The contents, by their index in `inputs.outputs`."""
+    places = enumerate(zip(inputs.outputs, outputs.paths_now(inputs, launch, {}), strict=True))
+    files = [(at, it, path) for at, (it, path) in places if it.size and it.can_put_back]
+    if not files:
+        return {}, []
+    entries = {}
+    with closing(Packer(sink, "files", "outputs")) as packer, Digests() as cache:
+        for at, output, path in files:
+            with open(path, "rb") as file:
+                entries[at] = packer.add_file(str(at), file.fileno())
+            if output.kind == "file" and cache.of([os.fsencode(path)]) != [output.detail]:
+                raise changed(path, by_engine=True)
+        return entries, packer.finish()
+
+
+def any_absent(inputs: Inputs, launch: Launch) -> bool:
+    return bool(outputs.absent(inputs, launch, moves(inputs, launch)))
+
+
+def put_back(state: State, launch: Launch, umask: int, unpacker: Unpacker) -> None:
+    for at, path, needed in outputs.absent(state.inputs, launch, moves(state.inputs, launch)):
+        entry = state.outputs.get(at, Entry("", "file"))
+        try:
+            outputs.put_back(state.inputs.outputs[at], path, partial(unpacker.write, entry), umask)
+        except OSError as error:
+            if needed:
+                raise RestoreFailed(
+                    f"cannot make {path}, which initialisation made: {error.strerror}"
+                ) from None

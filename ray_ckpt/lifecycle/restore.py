@@ -1,0 +1,185 @@
+"""Brings a snapshot back: the process tree and device memory at once, then the checks."""
+
+import marshal
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext, suppress
+from typing import TYPE_CHECKING
+
+from ray_ckpt.criu import command as criu
+from ray_ckpt.criu import image
+from ray_ckpt.criu.packing import Unpacker
+from ray_ckpt.errors import ConfigError, Damaged, NoRoom, RestoreFailed, StoreError, Unsupported
+from ray_ckpt.gpu.devices import PairsRejected
+from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.lifecycle import lookup
+from ray_ckpt.lifecycle.info import Origin
+from ray_ckpt.lifecycle.replica import Replica
+from ray_ckpt.lifecycle.start import RETRY_SECONDS, Start, log, translated
+from ray_ckpt.lifecycle.state import State
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.node import notes
+from ray_ckpt.rpc.calls import Unimported
+from ray_ckpt.store.repository import Snapshot
+
+if TYPE_CHECKING:
+    from ray_ckpt.lifecycle.inside import clone, generators, relocation
+else:
+    clone = Unimported("ray_ckpt.lifecycle.inside.clone")
+    generators = Unimported("ray_ckpt.lifecycle.inside.generators")
+    relocation = Unimported("ray_ckpt.lifecycle.inside.relocation")
+
+_MONTH = 30 * 86400
+
+
+def start_restored(start: Start) -> Replica:
+    """Look a snapshot up and restore it. Raises the reason if that cannot be done."""
+    with suppress(lookup.Outdated, PairsRejected):
+        return _find_and_restore(start, defer_check=True)
+    return _find_and_restore(start, defer_check=False)
+
+
+def _find_and_restore(start: Start, defer_check: bool) -> Replica:
+    loader: Loader | None = None
+
+    def start_loader(state: State) -> None:
+        nonlocal loader
+        if state.device and not loader:  # its CUDA context takes longer than our checks
+            loader = always.enter_context(closing(Loader(start.launch.env)))
+
+    with ExitStack() as always, ExitStack() as on_failure:
+        with start.phases("lookup"):
+            criu.find()
+            tree = on_failure.enter_context(closing(start.new_tree()))
+            candidate = lookup.find(start, start.identify(), start_loader, defer_check)
+        snapshot = on_failure.enter_context(closing(candidate.snapshot))
+        try:
+            restore(start, tree, candidate, loader, "restored")
+            replica = Replica(start, tree, snapshot).activate("restored")
+        except (lookup.Outdated, PairsRejected):
+            raise
+        except Exception as error:
+            candidate.confirm()  # an outdated snapshot is a miss, whatever else went wrong
+            _discard_or_avoid(start, snapshot, error)
+            raise
+        on_failure.pop_all()
+        return replica
+
+
+def _discard_or_avoid(start: Start, snapshot: Snapshot, error: Exception) -> None:
+    """After a failed restore: discard the snapshot, or have this node avoid it for a while."""
+    if isinstance(error, ConfigError | NoRoom | StoreError | Unsupported):
+        return  # these are quick to detect again, and may be temporary
+    topic = lookup.failure_topic(start, snapshot.manifest)
+    if not isinstance(error, Damaged):
+        notes.remember(topic, str(translated(error, RestoreFailed)), RETRY_SECONDS)
+        manifest = snapshot.manifest
+        start.attempted[manifest.id] = start.failed[manifest.id] = manifest
+    elif snapshot.confirms_damage():
+        snapshot.discard()
+    else:
+        why = (
+            f"{str(error).rstrip('.')}. A second reading did not confirm that, so the "
+            f"snapshot stays. {lookup.MISREAD}"
+        )
+        notes.remember(topic, why, RETRY_SECONDS)
+        raise RestoreFailed(why) from error
+
+
+def restore(
+    start: Start, tree: Tree, candidate: lookup.Candidate, loader: Loader | None, origin: Origin
+) -> None:
+    """Fill the empty `tree`, and return once it has passed its canary."""
+    snapshot, state = candidate.snapshot, candidate.state
+    phases, manifest = start.phases, snapshot.manifest
+
+    def load() -> None:
+        candidate.confirm()  # first, or an outdated snapshot would take GPU memory from others
+        if loader and state.device:
+            device_blobs = [blob for blob in manifest.blobs if blob.kind == "device"]
+            loader.load(state.device, device_blobs, snapshot, phases)
+
+    snapshot.prefetch()
+    if candidate.checked:
+        load()
+        _restore_processes(start, tree, snapshot, state, meanwhile=lambda: None)
+    else:
+        _restore_processes(start, tree, snapshot, state, meanwhile=load)
+    # The driver waits for the pages. From RAM, their fill and the transfer compete for cores.
+    in_ram = snapshot.tier == "ram"
+    with phases("pages"), loader.paused() if loader and in_ram else nullcontext():
+        local = snapshot.tier != "store"
+        image.fill_and_continue(tree.sandbox, state.image, manifest.blobs, snapshot, local=local)
+    tree.set_main(state.image.main)
+    if loader and state.device:
+        with phases("gpu"):
+            loader.attach(tree.gpu_peers(state.device), phases, disposable=True)
+
+    with tree.time_limit("after_restore() and canary()", RestoreFailed, 10 * state.canary_seconds):
+        with phases("hooks"):
+            _adopt_launch(start, tree, state)
+            start.open_network(tree)
+            start.workload.resume(tree, start.info(origin, snapshot))
+        with phases("canary"):
+            tree.call_all(generators.save)
+            if start.workload.canary(tree) != state.canary:
+                raise RestoreFailed(
+                    "the canary's result differs from the one at capture. If it depends on the "
+                    "time, the host or chance, change canary()."
+                )
+            tree.call_all(generators.restore)
+
+
+def _adopt_launch(start: Start, tree: Tree, state: State) -> None:
+    from ray_ckpt.inputs.check import changed_exclusions, moves
+
+    if moved := moves(state.inputs, start.launch):
+        tree.call_all(relocation.relocate, moved)
+    with open(f"{tree.sandbox.folder}/environment", "rb") as file:
+        then, now = marshal.load(file), tree.environment()
+    changes = {k: (then.get(k), now.get(k)) for k in {*then, *now} if then.get(k) != now.get(k)}
+    umasks = state.image.settings["umask"], tree.sandbox.settings["umask"]
+    tree.call_all(clone.adopt, changes, umasks, os.urandom(32))
+    if names := changed_exclusions(state.inputs, start.launch):
+        log.warning(
+            "%s was restored although what it read at capture has changed: %s. "
+            "If it keeps such a value, read it again in after_restore().",
+            start.workload.name,
+            ", ".join(names),
+        )
+
+
+def _restore_processes(
+    start: Start, tree: Tree, snapshot: Snapshot, state: State, meanwhile: Callable[[], None]
+) -> None:
+    with start.phases("sandbox"):
+        tree.sandbox.wait_until_ready()
+    program = criu.find()
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        topic = f"kernel {boot.read().strip()} {program} {tree.private_network}"
+    known = bytes.fromhex(notes.recall(topic) or "")
+
+    def put_outputs_back(unpacker: Unpacker) -> None:
+        if state.inputs.outputs:
+            from ray_ckpt.lifecycle.outputs import put_back
+
+            put_back(state, start.launch, tree.sandbox.settings["umask"], unpacker)
+
+    try:
+        current = image.restore(
+            tree.sandbox,
+            state.image,
+            snapshot.manifest.blobs,
+            snapshot,
+            launch=start.launch,
+            kernel_facts=known,
+            phases=start.phases,
+            unpacked=put_outputs_back,
+            meanwhile=meanwhile,
+        )
+    except image.CriuFailed as error:
+        criu.checked_version(program)
+        kept = start.repository.keep_log(snapshot.manifest.key, error.log)
+        raise RestoreFailed(f"{error}." + (f" Its log is in {kept}." if kept else "")) from None
+    if current != known:
+        notes.remember(topic, current.hex(), _MONTH)

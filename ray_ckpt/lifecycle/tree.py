@@ -1,0 +1,137 @@
+"""An engine's processes, as the owner sees them."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.lifecycle import driver_client
+from ray_ckpt.lifecycle.agent_client import Agent
+from ray_ckpt.lifecycle.inside import boot
+from ray_ckpt.rpc.peer import Args, Peer
+from ray_ckpt.sandbox.client import Sandbox, Supervisor
+from ray_ckpt.sandbox.output import Listener
+from ray_ckpt.snapshot.device import Device
+from ray_ckpt.snapshot.launch import Launch
+
+HOOK_SECONDS = 300
+
+
+class Tree:
+    """Begins as an empty sandbox; `spawn` or a restore fills it."""
+
+    def __init__(
+        self, launch: Launch, *, isolated: bool, private_network: bool, listener: Listener | None
+    ) -> None:
+        self.launch = launch
+        self.sandbox = Sandbox(
+            isolated=isolated,
+            private_network=private_network,
+            roots=launch.roots,
+            host_ports=launch.host_ports,
+            temporary=launch.temporary,
+            listener=listener,
+        )
+        self.isolated, self.private_network = isolated, self.sandbox.private_network
+        self.exit_fd = self.sandbox.exit_fd
+        self.main = Agent(self.sandbox, 0)
+        self._main_is_python = False
+
+    def inside(self, text: str) -> str:
+        return self.launch.inside(text) if self.isolated else text
+
+    def environment(self) -> dict[str, str]:
+        """The launch's environment as the engine sees it, less what `spawn` adds."""
+        env = {name: self.inside(value) for name, value in self.launch.env.items()}
+        env.pop("RAY_CKPT_KEY", None)  # it must not end up in the image that it seals
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [self.inside(boot.FOLDER), env.get("PYTHONPATH")])
+        )
+        env["RAY_CKPT_RUN_DIR"] = self.sandbox.run_dir
+        if self.isolated:
+            env["TMPDIR"] = "/dev/shm/tmp" if "tmp" not in self.sandbox.shared else "/dev/shm/.tmp"
+        return env
+
+    def spawn(self, libraries: Sequence[str], extra_env: dict[str, str]) -> None:
+        folder, run_dir = self.sandbox.folder, self.sandbox.run_dir
+        env = self.environment() | extra_env
+        os.mkdir(f"{folder}/agents")
+        if self.isolated:
+            os.mkdir(f"{folder}/../{os.path.basename(env['TMPDIR'])}")
+        preload = []
+        for library in libraries:  # LD_PRELOAD cannot name a path with a space or a colon
+            os.symlink(self.inside(library), f"{folder}/{os.path.basename(library)}")
+            preload.append(f"{run_dir}/{os.path.basename(library)}")
+        if preload:
+            env["LD_PRELOAD"] = ":".join(filter(None, [*preload, env.get("LD_PRELOAD")]))
+        argv = [self.inside(word) for word in self.launch.argv]
+        self.set_main(self.sandbox.call(Supervisor.spawn, argv, env, self.inside(self.launch.cwd)))
+
+    def set_main(self, pid: int) -> None:
+        self.main = Agent(self.sandbox, pid, is_main=True)
+
+    def peers(self) -> list[Agent]:
+        """Every Python process. The main process is first, if it is one."""
+        pids = sorted(map(int, os.listdir(f"{self.sandbox.folder}/agents")))
+        others = (Agent(self.sandbox, pid) for pid in pids if pid != self.main.pid)
+        self._main_is_python = self._main_is_python or self.main.listens()
+        return [self.main] * self._main_is_python + list(filter(Agent.listens, others))
+
+    def gpu_peers(self, saved: Device | None = None) -> list[Peer]:
+        """`peers`, and the other programs that hold a GPU now, or did when it was `saved`."""
+        peers: list[Peer] = [*self.peers()]
+        if not self.isolated:  # its /proc shows the host's other programs too
+            return peers
+        pids = {it.pid for it in saved.processes} if saved else driver_client.holders(self.sandbox)
+        others = sorted(pids - {peer.pid for peer in peers})
+        return peers + [driver_client.Program(self.sandbox, p, self.environment()) for p in others]
+
+    def call_all(self, function: Callable[[*Args], object], *args: *Args) -> None:
+        """Call a function in every process. A process that ends meanwhile is skipped."""
+        for peer in self.peers():
+            try:
+                peer.call(function, *args)
+            except EngineDied:
+                if peer is self.main or peer.listens():
+                    raise
+
+    @contextmanager
+    def time_limit(
+        self, hooks: str, failure: type[CheckpointError], extra_seconds: float = 0
+    ) -> Iterator[None]:
+        """End the tree if the user's hooks hang, which makes whatever waits for it fail."""
+        expired, seconds = threading.Event(), HOOK_SECONDS + extra_seconds
+
+        def expire() -> None:
+            expired.set()
+            self.sandbox.kill()
+
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except Exception:
+            if not expired.is_set():
+                raise
+        finally:
+            timer.cancel()
+        if expired.is_set():
+            raise failure(f"{hooks} did not finish in {seconds:.0f} s")
+
+    def signal(self, signum: int) -> None:
+        with suppress(CheckpointError):  # it has ended already
+            self.sandbox.call(Supervisor.send_signal, int(signum))
+
+    def poll(self) -> int | None:
+        return self.sandbox.wait(0)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        return self.sandbox.wait(timeout)
+
+    def host_pids(self) -> list[int]:
+        return self.sandbox.host_pids()
+
+    def close(self) -> None:
+        self.sandbox.close()

@@ -1,0 +1,68 @@
+"""What the lifecycle needs to know about the program that it snapshots."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ray_ckpt.lifecycle.info import CheckpointInfo
+    from ray_ckpt.lifecycle.tree import Tree
+    from ray_ckpt.snapshot.launch import Launch
+
+
+class Workload(ABC):
+    """The owner's side of an engine. One object may see several trees, one after the other.
+
+    cold:     initialize, warmup, activate
+    capture:  initialize, warmup, canary twice, quiesce; then a copy is restored
+    restore:  resume, canary, activate
+    A capture that fails after `quiesce` goes on with `resume` and `activate` on the original.
+    """
+
+    name: str
+    application = ""  # in Ray Serve
+    can_suspend = False  # if so, a cold start gets the allocator library too
+
+    @abstractmethod
+    def launch(self) -> Launch:
+        """The command of a cold start. Restores call this too, so it must be quick."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, str]:
+        """Named parts of the lookup key, without secrets. Raise NotCapturable to start cold."""
+
+    @abstractmethod
+    def initialize(self, tree: Tree) -> None:
+        """Wait until the new process is ready. An error here is the user's, and reaches them."""
+
+    @abstractmethod
+    def warmup(self, tree: Tree) -> None:
+        """Do what the first request would otherwise pay for. Errors reach the user."""
+
+    @abstractmethod
+    def canary(self, tree: Tree) -> str:
+        """A digest of some real work, equal before capture and after every restore."""
+
+    @abstractmethod
+    def quiesce(self, tree: Tree) -> None:
+        """Stop all use of the GPU, and close every connection to the owner, at both ends."""
+
+    @abstractmethod
+    def resume(self, tree: Tree, info: CheckpointInfo) -> None:
+        """Undo `quiesce`, in a restored copy or in the original. `info` is not final yet."""
+
+    @abstractmethod
+    def activate(self, tree: Tree, info: CheckpointInfo) -> None:
+        """Begin to serve from this tree."""
+
+    def use_host_network(self) -> None:  # noqa: B027
+        """Called before a cold start that has no private network, to give up reserved ports."""
+
+    def sources(self) -> list[str]:
+        """What the owner has consulted on the engine's behalf, which no input records."""
+        return []
+
+    def output(self, stream: int, data: bytes) -> bool:
+        """Offered what the engine writes to descriptor 1 or 2; True keeps it from the owner's."""
+        return False

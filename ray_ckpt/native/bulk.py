@@ -1,0 +1,81 @@
+"""Bulk work on host memory. These calls release the GIL."""
+
+import ctypes as C
+import os
+
+from ray_ckpt.errors import Damaged
+from ray_ckpt.native import library_path
+
+_library = C.CDLL(library_path("bulk"), use_errno=True)
+_library.rc_checksum.restype = C.c_uint64
+_library.rc_checksum.argtypes = [C.c_void_p, C.c_size_t]
+_library.rc_checksum_file.argtypes = [C.c_int, C.c_uint64, C.c_uint64, C.c_uint64, C.c_void_p]
+_library.rc_checksum_packed.argtypes = [C.c_int, C.c_uint64, C.c_uint32, C.c_void_p]
+_library.rc_make_huge.argtypes = [C.c_int, C.c_uint64]
+_library.rc_map_huge.restype = C.c_uint64
+_library.rc_map_huge.argtypes = [C.c_int, C.c_size_t]
+_library.rc_unmap.argtypes = [C.c_uint64, C.c_size_t]
+_library.rc_fill.argtypes = [C.c_int, *[C.c_uint64] * 4, C.c_char_p, C.c_char_p, C.c_uint64]
+
+_SHORT, _MISMATCH = -2, -3
+
+
+class Mapping:
+    """A file to read. `address` is 0 unless it is whole, in RAM and on huge pages."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd, self._size = fd, size
+        self.address: int = _library.rc_map_huge(fd, size)
+
+    def close(self) -> None:
+        """The descriptor stays open."""
+        _library.rc_unmap(self.address, self._size)
+        self.address = 0
+
+
+def checksum(data: bytes | bytearray | memoryview) -> int:
+    """The checksum of one chunk, as native/checksum.h defines it."""
+    if isinstance(data, bytes) or memoryview(data).readonly:
+        data = bytes(data)
+        return int(_library.rc_checksum(data, len(data)))
+    size = memoryview(data).nbytes
+    return int(_library.rc_checksum((C.c_char * size).from_buffer(data), size))
+
+
+def checksum_file(fd: int, offset: int, size: int, chunk_size: int) -> bytes:
+    """The checksum of each chunk of a range, as little-endian 64-bit words."""
+    sums = C.create_string_buffer(-(-size // chunk_size) * 8)
+    _raise_for(_library.rc_checksum_file(fd, offset, size, chunk_size, sums))
+    return sums.raw
+
+
+def checksum_packed(fd: int, offset: int, size: int) -> bytes:
+    """The checksum of a packed chunk of GPU memory, once it is unpacked."""
+    _raise_for(_library.rc_checksum_packed(fd, offset, size, found := C.create_string_buffer(8)))
+    return found.raw
+
+
+def make_huge(fd: int, size: int) -> None:
+    """Give a new, empty file in RAM this size, on huge pages where the kernel has them.
+
+    Files on other file systems only get the size. `fd` must be open for reading and writing.
+    """
+    _raise_for(_library.rc_make_huge(fd, size))
+
+
+def fill(blob: Mapping, offset: int, size: int, chunk: int, sums: bytes, extents: bytes) -> None:
+    """Check a range of a page blob and write it into stopped processes.
+
+    `sums` and `extents` (pid, address and length, 64 bits each) describe the whole blob.
+    """
+    where = blob.fd, blob.address, offset, size
+    _raise_for(_library.rc_fill(*where, chunk, sums, extents, len(extents) // 24))
+
+
+def _raise_for(status: int) -> None:
+    if status == _SHORT:
+        raise Damaged("it is shorter than the manifest says")
+    if status == _MISMATCH:
+        raise Damaged("a chunk does not match its checksum")
+    if status:
+        raise OSError(C.get_errno(), os.strerror(C.get_errno()))

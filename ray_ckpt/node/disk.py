@@ -1,0 +1,40 @@
+"""The size and kind of the file system that holds a folder."""
+
+import os
+
+from ray_ckpt.node import kernel
+
+_UNLIMITED = 1 << 60  # a tmpfs without a size, and some FUSE mounts, report no blocks at all
+_READ_AHEAD = 1 << 20  # the kernel truncates larger WILLNEED requests to a per-disk limit
+_RAM = ("tmpfs", "ramfs")
+_LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "overlay")
+
+
+def free_space(folder: str) -> int:
+    status = os.statvfs(folder)
+    return status.f_bavail * status.f_frsize if status.f_blocks else _UNLIMITED
+
+
+def capacity(folder: str) -> int:
+    status = os.statvfs(folder)
+    return status.f_blocks * status.f_frsize or _UNLIMITED
+
+
+def read_ahead(fd: int, offset: int, size: int) -> None:
+    for at in range(0, size, _READ_AHEAD):
+        os.posix_fadvise(fd, offset + at, min(_READ_AHEAD, size - at), os.POSIX_FADV_WILLNEED)
+
+
+def is_ram(folder: str) -> bool:
+    return _kind(folder) in _RAM
+
+
+def is_remote(folder: str) -> bool:
+    """Whether a server decides who may do what, so that root may have no rights there."""
+    return _kind(folder) not in (None, *_RAM, *_LOCAL)
+
+
+def _kind(folder: str) -> str | None:
+    device = os.stat(folder).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    return next((mount.kind for mount in kernel.mounts() if mount.device == number), None)

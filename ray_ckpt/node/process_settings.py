@@ -1,0 +1,64 @@
+"""What a process inherits from its launch: umask, resource limits and priority."""
+
+import os
+import resource
+from contextlib import suppress
+from typing import TypedDict
+
+Limits = list[list[int]]  # soft and hard, by RLIMIT_* number
+
+
+class ProcessSettings(TypedDict):
+    umask: int
+    limits: Limits
+    priority: int
+    oom_score: int
+
+
+def read() -> ProcessSettings:
+    # Through /proc, since umask() cannot read without writing, which other threads would see.
+    with open("/proc/self/status", errors="replace") as status:
+        umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask"))
+    with open("/proc/self/oom_score_adj") as score:
+        return {
+            "umask": umask,
+            "limits": limits_of("self"),
+            "priority": os.getpriority(os.PRIO_PROCESS, 0),
+            "oom_score": int(score.read()),
+        }
+
+
+def limits_of(pid: int | str) -> Limits:
+    """From /proc, since prlimit needs a capability even to read another user's."""
+    with open(f"/proc/{pid}/limits") as table:
+        rows = [line[26:].split()[:2] for line in table][1:]
+    return [[-1 if word == "unlimited" else int(word) for word in row] for row in rows]
+
+
+def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSettings) -> None:
+    """Give a process `new`, except its umask, where it still has `old` and the kernel allows.
+
+    What differs from `old`, the program has set itself. Its limits are those that were `captured`,
+    since CRIU drops one that it may not raise.
+    """
+    for kind, (then, now) in enumerate(zip(old["limits"], new["limits"], strict=True)):
+        if then != now:
+            with suppress(OSError, ValueError):
+                soft, hard = captured[kind]
+                hard = now[1] if hard == then[1] else min(hard, now[1], key=_unsigned)
+                soft = now[0] if soft == then[0] else soft
+                resource.prlimit(pid, kind, (min(soft, hard, key=_unsigned), hard))
+    if old["priority"] != new["priority"]:
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            with suppress(OSError):
+                if os.getpriority(os.PRIO_PROCESS, thread) == old["priority"]:
+                    os.setpriority(os.PRIO_PROCESS, thread, new["priority"])
+    if old["oom_score"] != new["oom_score"]:
+        with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "r+") as score:
+            if int(score.read()) == old["oom_score"]:
+                score.seek(0)
+                score.write(str(new["oom_score"]))
+
+
+def _unsigned(limit: int) -> int:
+    return limit % (1 << 64)  # "unlimited" is -1

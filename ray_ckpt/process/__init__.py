@@ -1,1 +1,0 @@
-"""The sandbox, CRIU and the process image."""

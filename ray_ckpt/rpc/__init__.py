@@ -1,0 +1,1 @@
+"""Typed calls between our processes. Both ends run this code."""

@@ -1,0 +1,101 @@
+"""Calls over a Channel. The caller names a function by the function itself, so mypy checks them.
+
+Arguments and results are plain data. One argument, or a result or one item of it, may be `Fds`.
+"""
+
+from __future__ import annotations
+
+from ray_ckpt.rpc import failures
+from ray_ckpt.rpc.channel import Channel, close_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+
+class Fds(list[int]):
+    """Descriptors to copy into the other process.
+
+    A called function's copies are closed when it returns, so it duplicates those that it keeps.
+    Descriptors in a result pass to the caller.
+    """
+
+
+class Unimported:
+    """Stands in for a module whose functions we call in another process, to save its import.
+
+    Import the real module under TYPE_CHECKING, and assign this to the same name otherwise.
+    """
+
+    def __init__(self, module: str, name: str = "") -> None:
+        self.__module__, self.__name__ = module, name
+
+    def __getattr__(self, name: str) -> Unimported:
+        if name.startswith("__"):  # such as __isabstractmethod__, which class creation asks for
+            raise AttributeError(name)
+        return Unimported(self.__module__, name)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}:{function.__name__}"
+
+
+def send_call(channel: Channel, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    plain, fds = _without_fds(args)
+    channel.send((name_of(function), plain), fds)
+
+
+def receive_reply(channel: Channel, timeout: float | None) -> tuple[BaseException | None, Any]:
+    """The function's error and its result. Only the connection's own errors are raised."""
+    (failure, result), fds = channel.receive(timeout)
+    return (failures.decode(failure), None) if failure else (None, _with_fds(result, fds))
+
+
+def run_next(channel: Channel, receiver: object, timeout: float | None = None) -> None:
+    """Run the method that the next message names, and send no reply."""
+    (name, args), fds = channel.receive(timeout)
+    try:
+        getattr(receiver, name.partition(":")[2])(*_with_fds(args, fds))
+    finally:
+        close_all(fds)
+
+
+def answer_next(channel: Channel, receiver: object = None) -> None:
+    """Run the next call and reply. It names a method of `receiver`, or else a function."""
+    (name, args), fds = channel.receive()
+    failure = result = None
+    try:
+        function = getattr(receiver, name.partition(":")[2]) if receiver else find(name)
+        result = function(*_with_fds(args, fds))
+    except BaseException as error:
+        failure = failures.encode(error)
+    finally:
+        close_all(fds)
+    plain, returned = _without_fds(result)
+    try:
+        channel.send((failure, plain), returned)
+    finally:
+        close_all(returned)
+
+
+def find(name: str) -> Any:
+    """Import what `name_of` named."""
+    module, _, attribute = name.partition(":")
+    return getattr(__import__(module, fromlist=[attribute]), attribute)
+
+
+def _without_fds(value: Any) -> tuple[Any, Sequence[int]]:
+    """An Ellipsis takes the place of the descriptors, which travel beside the message."""
+    if isinstance(value, Fds):
+        return ..., value
+    for at, item in enumerate(value if type(value) is tuple else ()):
+        if isinstance(item, Fds):
+            return (*value[:at], ..., *value[at + 1 :]), item
+    return value, ()
+
+
+def _with_fds(value: Any, fds: list[int]) -> Any:
+    if type(value) is tuple:
+        return tuple(Fds(fds) if item is ... else item for item in value)
+    return Fds(fds) if value is ... else value

@@ -1,0 +1,183 @@
+"""Pickles the values of a Link, without copying large arrays."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+Buffer = bytes | bytearray | memoryview
+_OUT_OF_BAND = 32 * 1024  # below this, a copy is cheaper than a buffer of its own
+_FUNCTIONS = (type, types.FunctionType)
+
+
+class Packed(NamedTuple):
+    """A pickle. Large arrays stay where they are, and are only pointed to by `buffers`."""
+
+    chunks: Sequence[Buffer]
+    buffers: Sequence[Buffer]
+    plain: bool  # it holds nothing but built-in types and NumPy's
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.chunks)) + sum(map(len, self.buffers))
+
+    def load(self) -> Any:
+        data = self.chunks[0] if len(self.chunks) == 1 else b"".join(self.chunks)
+        return pickle.loads(data, buffers=self.buffers)
+
+    def parts(self) -> tuple[bytes, list[pickle.PickleBuffer]]:
+        """For nesting in another pickle."""
+        return b"".join(self.chunks), [pickle.PickleBuffer(buffer) for buffer in self.buffers]
+
+
+class Unopened:
+    """Pickles as the value that it holds, so that a process can pass it on without loading it."""
+
+    def __init__(self, data: bytes, buffers: Sequence[Any]) -> None:
+        self._data, self._buffers = data, [pickle.PickleBuffer(buffer) for buffer in buffers]
+
+    def load(self) -> Any:
+        return pickle.loads(self._data, buffers=[buffer.raw() for buffer in self._buffers])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(pickle.loads, buffers=self._buffers), (self._data,)
+
+
+class _ByValue(Exception):
+    pass
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self.chunks: list[Buffer] = []
+        self.buffers: list[Buffer] = []
+
+    def write(self, data: Any) -> None:
+        self.chunks.append(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+
+    def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) >= _OUT_OF_BAND:
+            self.buffers.append(raw)
+        return len(raw) < _OUT_OF_BAND
+
+
+class _ByName(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, _FUNCTIONS) and obj.__module__ == "__main__":
+            raise _ByValue
+        return NotImplemented
+
+
+class _BuiltIn(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise _ByValue  # numbers, text and plain containers never come here
+
+
+class Codec:
+    """Pickles with one cloudpickle: Ray has a copy of its own, which knows Ray's serializers.
+
+    cloudpickle knows a class from `__main__` by a random id. A restored engine has the ids of the
+    owner that captured it, so `except MyError` in a later owner would not match. `define` and
+    `adopt` give the engine's classes that owner's ids.
+    """
+
+    def __init__(self, module: str = "cloudpickle.cloudpickle") -> None:
+        self._module = module
+        # Most values need no cloudpickle, which is slow to import and to set up for each value.
+        self._first_try = _ByName if module.startswith("cloudpickle") else _BuiltIn
+        self._pickler: Any = None
+        self._adopted: dict[str, type] = {}
+
+    def pack(self, value: Any) -> Packed:
+        return self._pack(value, None)[0]
+
+    def define(
+        self, value: Any, reducer: Callable[[Any], Any] | None = None
+    ) -> tuple[Packed, dict[str, str]]:
+        """Pack `value`, and name the ids of the classes that it holds by value."""
+        packed, seen = self._pack(value, reducer)
+        ids: dict[str, str] = {}
+        for cls in seen:
+            tracked = importlib.import_module(self._module)._DYNAMIC_CLASS_TRACKER_BY_CLASS
+            if isinstance(cls, type) and cls in tracked:
+                name = f"{cls.__module__}.{cls.__qualname__}"
+                while name in ids:
+                    name += "'"
+                ids[name] = tracked[cls]
+        return packed, ids
+
+    def adopt(self, ids: dict[str, str]) -> None:
+        """Call once the defined value is loaded, and again with the ids of each later owner."""
+        for name, class_id in ids.items():
+            module = importlib.import_module(self._module)
+            cls = self._adopted.get(name) or module._DYNAMIC_CLASS_TRACKER_BY_ID.get(class_id)
+            if cls is not None:
+                self._adopted[name] = cls
+                module._DYNAMIC_CLASS_TRACKER_BY_ID[class_id] = cls
+                module._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = class_id
+
+    def pickle_error(self, error: BaseException) -> tuple[bytes, list[bytes]] | None:
+        """For `failures.encode`. None if the exception cannot be rebuilt from a pickle."""
+        if isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit):
+            return None  # raised in the other process, these would end it
+        for form in (error, _ErrorParts(error, vars(error)), _ErrorParts(error, {})):
+            try:
+                packed = self.pack(form)
+                copy = packed.load()
+                # An __init__ that formats its arguments would format them a second time.
+                if form is not error or str(copy) == str(error):
+                    return b"".join(packed.chunks), [bytes(buffer) for buffer in packed.buffers]
+            except Exception:
+                continue
+        return None
+
+    def _pack(self, value: Any, reducer: Callable[[Any], Any] | None) -> tuple[Packed, list[Any]]:
+        if reducer is None:
+            sink = _Sink()
+            try:
+                self._first_try(sink, 5, buffer_callback=sink.keep_in_band).dump(value)
+                return Packed(sink.chunks, sink.buffers, self._first_try is _BuiltIn), []
+            except Exception:
+                pass  # cloudpickle manages, or raises the error that the user should see
+        if self._pickler is None:
+            self._pickler = _watching(importlib.import_module(self._module).Pickler)
+        sink = _Sink()
+        pickler = self._pickler(sink, protocol=5, buffer_callback=sink.keep_in_band)
+        pickler.seen, pickler.reducer = (seen := list[Any]()), reducer
+        pickler.dump(value)
+        plain = all(str(o.__module__).partition(".")[0] in ("builtins", "numpy") for o in seen)
+        return Packed(sink.chunks, sink.buffers, plain), seen
+
+
+class _ErrorParts:
+    """Pickles as an exception that is put together without calling its `__init__`."""
+
+    def __init__(self, error: BaseException, state: dict[str, Any]) -> None:
+        self._parts = (type(error), error.args, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, self._parts
+
+
+def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: Any) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def _watching(base: Any) -> Any:
+    class Pickler(base):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if self.reducer and (reduced := self.reducer(obj)) is not NotImplemented:
+                return reduced
+            if isinstance(obj, _FUNCTIONS):
+                self.seen.append(obj)
+            return super().reducer_override(obj)
+
+    return Pickler

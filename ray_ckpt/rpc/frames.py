@@ -1,0 +1,160 @@
+"""Frames over a non-blocking socket. Large buffers are written and read in place."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from ray_ckpt.rpc.codec import Buffer, Packed
+
+_HEADER = struct.Struct("<B?QQI")  # kind, plain, call, size of the pickle, number of buffers
+_SCRATCH = 64 * 1024
+_SOCKET_BUFFER = 4 * 1024 * 1024
+_PARTS_AT_ONCE = 512  # the kernel takes at most 1024
+
+
+class Frames:
+    """Belongs to the running loop. Calls `on_end` once, if the other end goes away."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_frame: Callable[[int, int, Packed], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._socket, self._on_frame, self._on_end = sock, on_frame, on_end
+        self._loop = asyncio.get_running_loop()
+        self._unsent: deque[Buffer | asyncio.Future[None]] = deque()
+        self._scratch = memoryview(bytearray(_SCRATCH))
+        self._parser: Iterator[bytearray] = iter(())
+        self._wanted = memoryview(b"")  # empty between frames
+        self._open = True
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._loop.add_reader(sock.fileno(), self._read)
+
+    def write(self, kind: int, call: int, packed: Packed) -> None:
+        if not self._open:
+            return
+        chunks, buffers, plain = packed
+        size = sum(map(len, chunks))
+        head = _HEADER.pack(kind, plain, call, size, len(buffers))
+        if buffers:
+            head += struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
+            size += sum(map(len, buffers))
+        parts = (head, *chunks, *buffers)
+        if self._unsent:
+            self._unsent.extend(parts)
+            return
+        try:
+            sent = self._socket.sendmsg(parts[:_PARTS_AT_ONCE], (), socket.MSG_NOSIGNAL)
+        except OSError:
+            sent = 0  # the next try tells a full socket from a broken one
+        if sent < len(head) + size:
+            self._unsent.extend(parts)
+            self._advance(sent)
+            self._loop.add_writer(self._socket.fileno(), self._writable)
+
+    async def flush(self) -> None:
+        """Wait until what was written so far has left, so that its buffers may change."""
+        if self._unsent:
+            self._unsent.append(sent := self._loop.create_future())
+            await sent
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._drop_unsent()
+
+    def _drop_unsent(self) -> None:
+        for part in self._unsent:
+            if isinstance(part, asyncio.Future) and not part.done():
+                part.set_result(None)
+        self._unsent.clear()
+
+    def _writable(self) -> None:
+        parts = itertools.islice(self._unsent, _PARTS_AT_ONCE)
+        data = [part for part in parts if not isinstance(part, asyncio.Future)]
+        try:
+            self._advance(self._socket.sendmsg(data, (), socket.MSG_NOSIGNAL) if data else 0)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._drop_unsent()  # the reader reports the end, after any last answers
+        if not self._unsent:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _advance(self, sent: int) -> None:
+        unsent = self._unsent
+        while unsent:
+            part = unsent[0]
+            if isinstance(part, asyncio.Future):
+                if not part.done():
+                    part.set_result(None)
+            elif len(part) > sent:
+                unsent[0] = memoryview(part)[sent:]
+                return
+            else:
+                sent -= len(part)
+            unsent.popleft()
+
+    def _read(self) -> None:
+        direct = len(self._wanted) >= _SCRATCH
+        try:
+            count = self._socket.recv_into(self._wanted if direct else self._scratch)
+        except BlockingIOError:
+            return
+        except OSError:
+            count = 0
+        if not count:
+            self.close()
+            self._on_end()
+        elif direct:
+            self._filled(count)
+        else:
+            at = 0
+            while at < count:
+                at = self._continue_frame(at, count) if self._wanted else self._frame(at, count)
+
+    def _frame(self, at: int, end: int) -> int:
+        """Most frames are small and arrive whole. Those need no parser."""
+        if (body := at + _HEADER.size) <= end:
+            kind, plain, call, size, buffers = _HEADER.unpack_from(self._scratch, at)
+            if not buffers and body + size <= end:
+                data = self._scratch[body : body + size].tobytes()
+                self._on_frame(kind, call, Packed((data,), (), plain))
+                return body + len(data)
+        self._parser = self._parse()
+        self._filled(0)
+        return at
+
+    def _continue_frame(self, at: int, end: int) -> int:
+        step = min(end - at, len(self._wanted))
+        self._wanted[:step] = self._scratch[at : at + step]
+        self._filled(step)
+        return at + step
+
+    def _filled(self, count: int) -> None:
+        self._wanted = self._wanted[count:]
+        while not self._wanted:
+            if (buffer := next(self._parser, None)) is None:
+                self._wanted = memoryview(b"")  # the last buffer is its reader's now
+                return
+            self._wanted = memoryview(buffer)
+
+    def _parse(self) -> Iterator[bytearray]:
+        """Yields each buffer of one frame that the socket must fill."""
+        yield (head := bytearray(_HEADER.size))
+        kind, plain, call, size, count = _HEADER.unpack(head)
+        yield (sizes := bytearray(8 * count))
+        buffers = [bytearray(each) for each in struct.unpack(f"<{count}Q", sizes)]
+        yield (body := bytearray(size))
+        yield from buffers
+        self._on_frame(kind, call, Packed((body,), buffers, plain))

@@ -1,0 +1,1 @@
+"""The namespaces that an engine runs in, as the owner controls them."""

@@ -1,0 +1,207 @@
+"""The owner's handle on a supervisor and the processes under it."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ray_ckpt.errors import CheckpointError, EngineDied, Unsupported
+from ray_ckpt.node import process_settings
+from ray_ckpt.node.programs import find_program
+from ray_ckpt.rpc import calls, helper_process
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.rpc.channel import Channel, close_all
+from ray_ckpt.rpc.peer import Args, T
+from ray_ckpt.sandbox.output import Listener, Output
+from ray_ckpt.sandbox.supervisor.children import descendants
+from ray_ckpt.snapshot.launch import RUN_DIR
+
+if TYPE_CHECKING:
+    from ray_ckpt.sandbox.supervisor.main import Supervisor as Supervisor
+    from ray_ckpt.sandbox.supervisor.messages import Config
+else:
+    Supervisor = calls.Unimported("ray_ckpt.sandbox.supervisor.main").Supervisor
+
+PRIVILEGE_FIX = (
+    "Run as root or as a user with passwordless sudo; a container also needs the settings in "
+    "docs/containers.md."
+)
+
+
+class Sandbox:
+    """Starts the supervisor without waiting for it. If not `isolated`, it needs no privileges."""
+
+    def __init__(
+        self,
+        *,
+        isolated: bool,
+        private_network: bool = False,
+        roots: Mapping[str, str] | None = None,
+        host_ports: Sequence[int] = (),
+        temporary: str = "/tmp",
+        listener: Listener | None = None,
+    ) -> None:
+        self.isolated, self.private_network = isolated, isolated and private_network
+        self.run_dir = RUN_DIR if isolated else _plain_run_dir()  # as the engine sees it
+        self.shared: list[str] = []  # the host's folders that show in /dev/shm
+        self.settings, self._temporary = process_settings.read(), temporary
+        self._pasta = find_program("pasta") if self.private_network else None
+        self._folder: int | None = None
+        self._status: int | None = None
+        self._lock, self._status_lock = threading.RLock(), threading.Lock()
+        self._closed = False
+
+        argv = helper_process.command(Supervisor.__module__)
+        if isolated and os.geteuid() != 0:
+            if not (sudo := find_program("sudo")):
+                raise Unsupported(
+                    f"snapshots need privileges, and this is not root. {PRIVILEGE_FIX}"
+                )
+            argv = [sudo, "--non-interactive", "--", *argv]
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                argv,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={k: v for k, v in os.environ.items() if k in ("PATH", "LD_LIBRARY_PATH")},
+                start_new_session=True,  # Ctrl-C goes to the owner, which passes it on
+            )
+        self._channel, self._output = Channel(ours), Output(listener)
+        self.pipes = [f"pipe:[{os.fstat(fd).st_ino}]" for fd in self._output.write_ends]
+        self.exit_fd, exit_end = os.pipe()
+        fds = Fds([os.pidfd_open(os.getpid()), *self._output.write_ends, exit_end])
+        with suppress(ConnectionError):  # `wait_until_ready` says why
+            calls.send_call(
+                self._channel, Supervisor.set_up, (self._config(roots or {}, host_ports), fds)
+            )
+        close_all(fds)
+
+    def _config(self, roots: Mapping[str, str], host_ports: Sequence[int]) -> Config:
+        return {
+            "isolated": self.isolated,
+            "private_network": self.private_network,
+            "pasta": self._pasta,
+            "host_ports": list(host_ports),
+            "run_dir": self.run_dir,
+            "roots": dict(roots),
+            "temporary": self._temporary,
+            "uid": os.getuid(),
+            "gid": os.getgid(),
+            "groups": os.getgroups(),
+            "settings": self.settings,
+        }
+
+    def wait_until_ready(self) -> int:
+        """Raises Unsupported if there can be no sandbox."""
+        with self._lock:
+            if self._closed:
+                raise EngineDied("the engine has been closed")
+            if self._folder is None:
+                error: object
+                try:
+                    error, result = calls.receive_reply(self._channel, 60)
+                except (EOFError, ConnectionError):
+                    said = self._process.communicate()[1].decode(errors="replace").strip()
+                    error = said.splitlines()[-1] if said else "it was killed"
+                except TimeoutError:
+                    error = "its first process does not answer"
+                if error:
+                    raise Unsupported(f"cannot make a sandbox ({error}). {PRIVILEGE_FIX}")
+                self.shared, (self._folder,) = result
+            assert self._folder is not None
+            return self._folder
+
+    @property
+    def folder(self) -> str:
+        """`run_dir` as the owner reaches it."""
+        known = self._folder
+        return f"/proc/self/fd/{self.wait_until_ready() if known is None else known}"
+
+    def call(
+        self,
+        method: Callable[[Supervisor, *Args], T],
+        *args: *Args,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> T:
+        """Run a method in the supervisor, and `meanwhile` here. If that raises, call `close`."""
+        step = method.__name__
+        result: T
+        with self._lock:
+            self.wait_until_ready()
+            try:
+                calls.send_call(self._channel, method, args)
+                meanwhile()
+                error, result = calls.receive_reply(self._channel, None)
+            except (EOFError, OSError):
+                raise EngineDied(f"the engine ended during the step '{step}'") from None
+        if isinstance(error, CheckpointError):
+            raise error
+        if error:
+            raise CheckpointError(f"the sandbox failed at the step '{step}': {error}")
+        return result
+
+    def network_problem(self) -> str | None:
+        """Wait until a private network reaches the outside, or say why it does not."""
+        if self.private_network and not self._pasta:
+            return "pasta is not installed. Run `ray-ckpt setup`."
+        return self.call(Supervisor.wait_for_network) if self.private_network else None
+
+    def host_pids(self) -> list[int]:
+        return descendants(self._process.pid)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """The main process's exit status, negative for a signal, or None if it still runs."""
+        if self._status is None:
+            ended = select.poll()
+            ended.register(self.exit_fd, select.POLLIN)
+            if ended.poll(None if timeout is None else timeout * 1000):
+                self._read_status()
+        return self._status
+
+    def wait_for_output(self) -> None:
+        """After the main process has ended, until all that was printed has been passed on."""
+        self._output.finish()
+
+    def _read_status(self) -> None:
+        with self._status_lock:
+            if self._status is None:
+                self._status = int(os.read(self.exit_fd, 16) or -9)
+
+    def kill(self) -> None:
+        """Begin to end every process. Safe from any thread, also during a call."""
+        with suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """End every process, and wait until their memory is free."""
+        self.kill()
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(120)
+            if self.wait(5) is None:  # stuck in the kernel, say in a driver
+                self._status = -9
+            self._output.finish()
+            self._channel.close()
+            if self._process.stderr:
+                self._process.stderr.close()
+            folder, self._folder = self._folder, None
+            close_all([self.exit_fd] if folder is None else [self.exit_fd, folder])
+
+
+def _plain_run_dir() -> str:
+    import tempfile
+
+    # A socket's path has at most 107 bytes.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/dev/shm"
+    return os.path.join(parent, f"ray-ckpt-{os.urandom(8).hex()}")

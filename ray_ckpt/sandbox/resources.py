@@ -1,0 +1,203 @@
+"""Decides, before a dump, what becomes of each thing that the engine holds."""
+
+import os
+import re
+import stat
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ray_ckpt.errors import NotCapturable
+from ray_ckpt.gpu.inside.device_files import is_device
+from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.places import is_installed
+from ray_ckpt.sandbox.client import Sandbox, Supervisor
+from ray_ckpt.snapshot.launch import Launch
+
+_PLAIN_DEVICES = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
+_NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/dev/zero", "/SYSV", "/[aio]")
+_LOCK = re.compile(r"(^|[._-])lo?ck(file)?($|[._-])", re.IGNORECASE)
+_REOPEN = "Close it in before_snapshot() and reopen it in after_restore()."
+_PRIVATE = 'Pass network="private", or close it in before_snapshot().'
+
+# shared: read from the snapshot in place. own: each clone gets a copy.
+# log: reopened on the host for appending. cwd: a folder at or under the restoring launch's own.
+# database: an idle SQLite connection's file, reopened on the host.
+Treatment = Literal["shared", "own", "log", "cwd", "database"]
+
+
+class Process(msgspec.Struct):
+    pid: int
+    name: str
+    memory: int
+    orphan: bool
+
+
+class File(msgspec.Struct):
+    pid: int
+    how: str
+    link: str
+    path: str
+    criu_id: str
+    mode: int
+    size: int
+    deleted: bool
+    private: bool
+    flags: int
+    locked: bool = False
+
+
+class Socket(msgspec.Struct):
+    pid: int
+    fd: int
+    kind: str
+    local: str
+    peer: str
+    listens: bool = False
+    outside: bool = False
+    inode: int = 0
+    autobound: bool = False  # the kernel chose its port, and the program never asked for one
+
+
+class Table(msgspec.Struct):
+    processes: list[Process]
+    files: list[File]
+    sockets: list[Socket]
+
+    def holder(self, pid: int) -> str:
+        name = next(process.name for process in self.processes if process.pid == pid)
+        return f"process {pid} ({name})"
+
+
+class Resources(msgspec.Struct):
+    table: Table
+    installed: set[str] = set()  # CRIU finds these by path
+    held: dict[str, tuple[Treatment, File]] = {}  # by CRIU's name for the file
+    outbound: list[Socket] = []
+    unbound: set[int] = set()  # the inodes of UDP clients, for which each copy gets a new port
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that a snapshot needs for all this."""
+        files = sum(file.size for how, file in self.held.values() if how in ("shared", "own"))
+        return files + sum(process.memory for process in self.table.processes)
+
+
+def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ()) -> Resources:
+    """Raise NotCapturable for what cannot be kept. `gpu_allowed` may still hold GPU devices."""
+    table = msgspec.convert(sandbox.call(Supervisor.read_processes), Table)
+    resources = Resources(table)
+    for process in table.processes:
+        if process.orphan:
+            raise NotCapturable(
+                f"{table.holder(process.pid)} has left the engine's process tree. "
+                "Start it as an ordinary child, or end it in before_snapshot()."
+            )
+    databases = _databases(sandbox)
+    for file in table.files:
+        if stat.S_ISDIR(file.mode):
+            if _is_in_working_folder(file, launch):
+                resources.held[file.criu_id] = "cwd", file
+        elif not (is_device(file.path) and file.pid in gpu_allowed):
+            _classify_file(file, resources, launch, (file.pid, file.path) in databases)
+    for sock in table.sockets:
+        _classify_socket(sock, resources, sandbox.private_network)
+    return resources
+
+
+def _databases(sandbox: Sandbox) -> set[tuple[int, str]]:
+    """What lifecycle/inside/sqlite.py has listed, with the PID of each."""
+    return {
+        (int(listing.name.partition("-")[2]), os.fsdecode(path))
+        for listing in Path(sandbox.folder).glob("databases-*")
+        for path in listing.read_bytes().split(b"\0")
+    }
+
+
+def _is_in_working_folder(file: File, launch: Launch) -> bool:
+    cwd, real = os.path.realpath(launch.cwd), os.path.realpath(launch.outside(file.path))
+    return file.path != "/" and not file.private and f"{real}/".startswith(f"{cwd}/")
+
+
+def _classify_file(file: File, resources: Resources, launch: Launch, is_database: bool) -> None:
+    if file.private or file.path in _PLAIN_DEVICES or file.path.startswith(_NOT_FILES):
+        return
+    holds = f"{resources.table.holder(file.pid)} holds"
+    if not stat.S_ISREG(file.mode):
+        what = "the pipe" if stat.S_ISFIFO(file.mode) else "the device"
+        raise NotCapturable(f"{holds} {what} {file.path} ({file.how}). {_REOPEN}")
+
+    access = file.flags & os.O_ACCMODE
+    treatment: Treatment
+    if access == os.O_RDONLY:
+        if not file.deleted and is_installed(file.path, launch):
+            resources.installed.add(file.path)
+            return
+        treatment = "shared"
+    elif is_database and not file.deleted:
+        if file.locked:
+            raise NotCapturable(
+                f"{holds} the SQLite database {file.path} in a transaction, with rows unread, or "
+                f"in WAL mode. {_REOPEN}"
+            )
+        treatment = "database"
+    elif file.deleted or (access == os.O_RDWR and _is_lock(file, launch)):
+        treatment = "own"
+    elif access == os.O_WRONLY and file.flags & os.O_APPEND:
+        treatment = "log"
+    else:
+        # Clones would overwrite each other in the real file, and lose their writes in a copy.
+        raise NotCapturable(f"{holds} {file.path} open for writing ({file.how}). {_REOPEN}")
+
+    earlier = resources.held.get(file.criu_id, (treatment, file))[0]
+    if earlier != treatment and {"log", "database"} & {earlier, treatment}:
+        raise NotCapturable(f"{holds} {file.path} open both to write and to read. {_REOPEN}")
+    resources.held[file.criu_id] = ("own" if earlier == "own" else treatment), file
+
+
+def _is_lock(file: File, launch: Launch) -> bool:
+    """Any other empty file may be output, which would be lost in a copy."""
+    if file.size or file.flags & os.O_APPEND or file.path.endswith(".log"):
+        return False
+    return bool(_LOCK.search(os.path.basename(file.path))) or Exclusions(launch).is_cache(file.path)
+
+
+def _is_udp_client(sock: Socket, table: Table) -> bool:
+    port = ":" + sock.local.rpartition(":")[2]
+    is_sent_to = any(it.kind == "udp" and it.peer.endswith(port) for it in table.sockets)
+    # Only a process with the library that marks them tells its own ports from the kernel's.
+    marks = any(it.pid == sock.pid and "libray_ckpt_trace" in it.path for it in table.files)
+    return sock.autobound and marks and not is_sent_to
+
+
+def _classify_socket(sock: Socket, resources: Resources, private_network: bool) -> None:
+    holder = resources.table.holder(sock.pid)
+    shares = None
+    if sock.kind == "unix":
+        if sock.outside:
+            peer = f" to {sock.peer}" if sock.peer else ""
+            raise NotCapturable(
+                f"{holder} holds a Unix connection{peer} that leaves the engine "
+                f"(fd {sock.fd}). {_REOPEN}"
+            )
+        if sock.local.startswith("@"):
+            shares = f"has bound the abstract socket {sock.local}"
+        elif sock.local and not sock.local.startswith("/dev/shm/"):
+            raise NotCapturable(
+                f"{holder} has bound the socket {sock.local}, which clones would take from each "
+                "other. Put it under tempfile.gettempdir(), which is private to each replica."
+            )
+    elif sock.kind == "tcp" and sock.peer:
+        ends = {(other.local, other.peer) for other in resources.table.sockets}
+        if (sock.peer, sock.local) not in ends:
+            resources.outbound.append(sock)
+        else:
+            shares = f"has a TCP connection within the engine, {sock.local} to {sock.peer}"
+    elif not private_network and _is_udp_client(sock, resources.table):
+        resources.unbound.add(sock.inode)
+    elif sock.listens or (sock.kind == "udp" and sock.local):
+        shares = f"has bound the {sock.kind.upper()} address {sock.local}"
+    if shares and not private_network:
+        raise NotCapturable(f"{holder} {shares}, which clones cannot share. {_PRIVATE}")

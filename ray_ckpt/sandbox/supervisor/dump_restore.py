@@ -1,0 +1,114 @@
+"""The steps of a dump and a restore that need privileges."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.native import bulk
+from ray_ckpt.sandbox.supervisor.children import Children
+from ray_ckpt.threads import in_parallel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ray_ckpt.sandbox.supervisor.messages import PageBlob
+
+_KERNEL_FACTS = "/run/criu.kdat"
+_FILL_STEP = 4 << 20
+_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+# CRIU calls this while the tree is frozen and its links to deleted files still exist.
+_SAVE_SHM = """#!/bin/sh -p
+[ "$CRTOOLS_SCRIPT_ACTION" = post-dump ] || exit 0
+exec cp --archive --one-file-system /dev/shm/. "$SHM_COPY"
+"""
+
+
+def run_criu(
+    children: Children, argv: list[str], prepare: Callable[[], None], timeout: float, **env: str
+) -> tuple[int | None, str]:
+    """CRIU's exit status, or None if it ran out of time, and its log."""
+    log = os.memfd_create("criu")
+    try:
+        pid = children.start(argv, {"PATH": _PATH, **env}, (log, log), prepare)
+        status = children.wait(pid, timeout)
+        if status is None:
+            os.kill(pid, signal.SIGKILL)
+        return status, os.pread(log, 4 << 20, 0).decode(errors="replace")
+    finally:
+        os.close(log)
+
+
+def dump(
+    children: Children,
+    argv: list[str],
+    folder: int,
+    scratch: str,
+    owner: tuple[int, int],
+    timeout: float,
+) -> tuple[int | None, str]:
+    """Write CRIU's images to `folder`/image and a copy of /dev/shm to `folder`/shm."""
+    target, script = f"/proc/1/fd/{folder}", f"{scratch}/save-shm"
+    uid, gid = owner
+    with open(script, "w") as file:
+        file.write(_SAVE_SHM)
+    os.chmod(script, 0o700)
+    os.mkdir(f"{target}/image")
+    argv = [*argv, "--images-dir", f"{target}/image", "--action-script", script]
+
+    def as_owner() -> None:
+        # With the engine's real ids, CRIU may read its limits without CAP_SYS_RESOURCE.
+        os.setresgid(gid, -1, -1)
+        os.setresuid(uid, -1, -1)
+
+    if uid:  # CRIU cannot probe the kernel with those ids, so have it fill its cache first
+        run_criu(children, [argv[0], "check", "--no-default-config"], lambda: None, timeout)
+    try:
+        return run_criu(children, argv, as_owner, timeout, SHM_COPY=f"{target}/shm")
+    finally:
+        for parent, folders, files in os.walk(f"{target}/"):
+            for name in folders + files:
+                os.lchown(os.path.join(parent, name), uid, gid)
+
+
+def restore(
+    children: Children, argv: list[str], fds: list[int], facts: bytes, timeout: float
+) -> tuple[int | None, str, bytes]:
+    """Run `criu restore` with the kernel `facts` of an earlier run, and return the current ones."""
+
+    def inherit() -> None:
+        for fd in fds:
+            os.set_inheritable(fd, True)
+
+    if facts:
+        with suppress(OSError), open(_KERNEL_FACTS, "xb") as cache:
+            cache.write(facts)
+    status, log = run_criu(children, argv, inherit, timeout)
+    with suppress(OSError), open(_KERNEL_FACTS, "rb") as current:
+        facts = current.read()
+    return status, log, facts
+
+
+def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
+    """Check blobs of pages, and write them into the stopped tree."""
+
+    def write(step: tuple[bulk.Mapping, PageBlob, int]) -> None:
+        file, (name, size, chunk_size, sums, extents), offset = step
+        try:
+            bulk.fill(file, offset, min(_FILL_STEP, size - offset), chunk_size, sums, extents)
+        except Damaged as error:
+            raise Damaged(f"the snapshot's file {name} is damaged: {error}") from None
+
+    with ExitStack() as stack:
+        steps = []
+        for fd, blob in zip(fds, blobs, strict=True):
+            file = stack.enter_context(closing(bulk.Mapping(fd, blob[1])))
+            steps += [(file, blob, at) for at in range(0, blob[1], _FILL_STEP)]
+        try:
+            in_parallel(write, steps, patience)
+        except StoreError:
+            stack.pop_all()  # the threads that stalled may yet read their mappings
+            raise

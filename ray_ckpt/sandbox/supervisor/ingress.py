@@ -1,0 +1,23 @@
+"""Lets the owner connect to a server in a private network."""
+
+import fcntl
+import socket
+import struct
+
+from ray_ckpt.rpc.calls import Fds
+
+# Servers trust clients on loopback, so those from other hosts appear with this address instead.
+REMOTE_CLIENT = "169.254.3.1"
+_SET_ADDRESS, _SET_NETMASK = 0x8916, 0x891C
+
+
+def new_sockets(family: int, count: int) -> Fds:
+    """A socket stays in the network in which it was made, whoever connects it."""
+    return Fds(socket.socket(family).detach() for _ in range(count))
+
+
+def add_remote_client_address() -> None:
+    with socket.socket() as sock:
+        for request, address in ((_SET_ADDRESS, REMOTE_CLIENT), (_SET_NETMASK, "255.255.255.255")):
+            packed = socket.inet_aton(address)
+            fcntl.ioctl(sock, request, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, packed))

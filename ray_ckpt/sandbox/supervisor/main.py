@@ -1,0 +1,260 @@
+"""PID 1 of a sandbox, or the plain parent of an engine that has none.
+
+It serves the owner's requests on standard input, which is all that sudo lets through. It ends,
+and the engine with it, when the engine's main process ends or the owner goes away.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import resource
+import select
+import signal
+import socket
+import threading
+
+from ray_ckpt.rpc import calls
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.rpc.channel import Channel, close_all
+from ray_ckpt.sandbox.supervisor import dump_restore, ingress, linux, namespaces
+from ray_ckpt.sandbox.supervisor.children import Children, descendants
+from ray_ckpt.sandbox.supervisor.egress import Egress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ray_ckpt.node.process_settings import Limits, ProcessSettings
+    from ray_ckpt.sandbox.supervisor.messages import Config, PageBlob, ProcessTable, RestorePlan
+    from ray_ckpt.sandbox.supervisor.opens import Opened, Opens
+
+# The engine's PIDs start in this range, clear of those of our own threads and of CRIU. They start
+# at random, because programs name their files by PID.
+_FIRST_PIDS = range(10_000, 20_000)
+
+
+class Supervisor:
+    """The owner calls `set_up` first, then any of the methods from `wait_for_network` on."""
+
+    config: Config
+
+    def __init__(self) -> None:
+        self.children = Children()
+        self.main, self.ready = 0, False
+        self.egress: Egress | None = None
+        self.ours: set[int] = set()
+        self.opens: Opens | None = None
+
+    def set_up(self, config: Config, fds: Fds) -> tuple[list[str], Fds]:
+        """Returns the host's folders that show in /dev/shm, and the open run folder."""
+        self.config, self.run_dir, shared = config, config["run_dir"], []
+        self.owner, self.stdout, self.stderr, self.exit_pipe = map(os.dup, fds)
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        os.chdir("/")
+        if os.getuid() != config["uid"]:
+            # CRIU leaves its own groups, which sudo made root's, to a process that had none.
+            os.setgroups(config["groups"])
+        if config["isolated"]:
+            namespaces.require_capabilities()
+            namespaces.become_pid_one()
+            host_network = os.open("/proc/self/ns/net", os.O_RDONLY)
+            shared = namespaces.isolate(self.run_dir, config["roots"], config["private_network"])
+            namespaces.link_temporary(self.run_dir, config["temporary"], shared)
+            os.chown(self.run_dir, config["uid"], config["gid"])
+            os.chmod(self.run_dir, 0o700)
+            if config["pasta"]:
+                self.egress = Egress(
+                    self.children, config["pasta"], host_network, config["host_ports"], self.run_dir
+                )
+        else:
+            linux.adopt_orphans()
+            os.mkdir(self.run_dir, 0o700)
+        self.ready = True
+        return shared, Fds([os.open(self.run_dir, os.O_RDONLY)])
+
+    def supervise(self, channel: Channel) -> None:
+        """Reap until it is time to end. Requests may block, so they get a thread of their own."""
+        wake, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)  # the owner decides when the engine ends
+        threading.Thread(target=self._serve, args=(channel, alarm), daemon=True).start()
+        events = select.poll()
+        events.register(wake, select.POLLIN)
+        events.register(channel.socket, select.POLLRDHUP)
+        events.register(self.owner, select.POLLIN)  # the owner's forks keep the socket open
+        while True:
+            self.children.reap()
+            if self.main in self.children.statuses:
+                os.write(self.exit_pipe, b"%d" % self.children.statuses[self.main])
+                return
+            if any(fd != wake for fd, _ in events.poll()):
+                return
+            os.read(wake, 4096)
+
+    def clean_up(self) -> None:
+        if self.ready and not self.config["isolated"]:
+            self.children.end_all()
+            _remove(self.run_dir)
+
+    def _serve(self, channel: Channel, alarm: int) -> None:
+        try:
+            while True:
+                calls.answer_next(channel, self)
+                os.write(alarm, b"\0")  # a new main process may have ended already
+        except (EOFError, OSError):
+            channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def wait_for_network(self) -> str | None:
+        """Why a private network cannot reach the outside, if it cannot."""
+        egress, self.egress = self.egress, None
+        return egress.wait() if egress else None
+
+    def watch_opens(self) -> None:
+        from ray_ckpt.sandbox.supervisor.opens import Opens
+
+        self.opens = Opens(descendants(1))
+
+    def opened_files(self) -> list[Opened] | str:
+        """Stop watching. Returns what the engine has opened, or why that is not known."""
+        opens, self.opens = self.opens, None
+        return opens.stop() if opens else []
+
+    def spawn(self, argv: list[str], env: dict[str, str], cwd: str) -> int:
+        config, settings = self.config, self.config["settings"]
+        if config["isolated"]:
+            self.ours = set(descendants(1))
+            with open(f"{self.run_dir}/environment", "wb") as file:  # for clones to compare with
+                os.fchmod(file.fileno(), 0o644)
+                marshal.dump(env, file)
+            last_pid = _skip_pids()
+
+        def prepare() -> None:
+            if config["isolated"]:
+                # Only children enter a new time namespace. With it CRIU keeps the clock monotonic.
+                linux.unshare(linux.NEWTIME)
+                if os.fork():
+                    os._exit(0)
+                linux.refuse_io_uring_and_mptcp()
+            else:
+                linux.die_with_parent()
+            os.setsid()
+            os.umask(settings["umask"])
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            soft = settings["limits"][resource.RLIMIT_NOFILE][0]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard), hard))
+            if os.getuid() != config["uid"]:
+                os.setgid(config["gid"])
+                os.setuid(config["uid"])
+            os.chdir(cwd)
+
+        pid = self.children.start(argv, env, (self.stdout, self.stderr), prepare)
+        if config["isolated"]:
+            if self.children.wait(pid, 60) != 0:
+                raise OSError("cannot make a time namespace, which needs Linux 5.6 or later")
+            pid = last_pid + 2  # after the process in between
+        self.main = pid
+        return pid
+
+    def send_signal(self, number: int) -> None:
+        os.kill(self.main, number)
+
+    def new_sockets(self, family: int, count: int) -> Fds:
+        return ingress.new_sockets(family, count)
+
+    def add_remote_client_address(self) -> None:
+        ingress.add_remote_client_address()
+
+    def run_helper(self, argv: list[str], env: dict[str, str], stdin: Fds, timeout: float) -> None:
+        ids = self.config["uid"], self.config["gid"]
+        self.children.run_as(ids, argv, env, (stdin[0], self.stdout, self.stderr), timeout)
+
+    def read_processes(self) -> ProcessTable:
+        from ray_ckpt.sandbox.supervisor import procfs
+
+        return procfs.read_processes(self.main, self.ours)
+
+    def read_limits(self) -> dict[int, Limits]:
+        from ray_ckpt.node.process_settings import limits_of
+
+        return {pid: limits_of(pid) for pid in (self.main, *descendants(self.main))}
+
+    def open_file(self, link: str) -> Fds:
+        return Fds([os.open(link, os.O_RDONLY)])
+
+    def can_open(self, files: Fds) -> bool:
+        """CRIU opens a passed file again, as root. NFS with root_squash refuses that."""
+        return all(os.access(f"/proc/self/fd/{fd}", os.R_OK, effective_ids=True) for fd in files)
+
+    def disconnect(self, pid: int, fd: int) -> None:
+        copy = linux.borrow_fd(pid, fd)
+        try:
+            linux.disconnect(copy)
+        finally:
+            os.close(copy)
+
+    def dump(self, argv: list[str], folder: Fds, timeout: float) -> tuple[int | None, str]:
+        scratch, owner = f"{self.run_dir}/scratch", (self.config["uid"], self.config["gid"])
+        return dump_restore.dump(self.children, argv, folder[0], scratch, owner, timeout)
+
+    def restore(self, plan: RestorePlan, fds: Fds) -> tuple[int | None, str, bytes]:
+        """`fds` are the plan's linked images, then its inherited files."""
+        images = f"{self.run_dir}/scratch/image"
+        for name, fd in zip(plan["linked"], fds, strict=False):
+            os.symlink(f"/proc/1/fd/{fd}", f"{images}/{name}")
+        inherited = dict(zip(plan["inherited"], fds[len(plan["linked"]) :], strict=True))
+        inherited |= dict(zip(plan["pipes"], (self.stdout, self.stderr), strict=True))
+        folders = {
+            name: os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            for name, path in plan["folders"].items()
+        }
+        argv = [*plan["argv"], "--images-dir", images]
+        for name, fd in (inherited | folders).items():
+            argv += ["--inherit-fd", f"fd[{fd}]:{name}"]
+        try:
+            passed, facts = [*inherited.values(), *folders.values()], plan["kernel_facts"]
+            return dump_restore.restore(self.children, argv, passed, facts, plan["timeout"])
+        finally:
+            close_all(list(folders.values()))
+
+    def fill_pages(self, fds: Fds, blobs: list[PageBlob], patience: float) -> None:
+        dump_restore.fill(fds, blobs, patience)
+
+    def continue_processes(
+        self, main: int, captured_with: ProcessSettings, limits: dict[int, Limits]
+    ) -> None:
+        self.main, pids = main, descendants(os.getpid())
+        if captured_with != self.config["settings"]:
+            from ray_ckpt.node import process_settings
+
+            for pid in limits.keys() & pids:
+                process_settings.change(pid, limits[pid], captured_with, self.config["settings"])
+        _skip_pids()
+        for pid in reversed(pids):
+            os.kill(pid, signal.SIGCONT)
+        threading.Thread(target=_remove, args=(f"{self.run_dir}/scratch",)).start()
+
+
+def _skip_pids() -> int:
+    pid = _FIRST_PIDS[int.from_bytes(os.urandom(4)) % len(_FIRST_PIDS)]
+    with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+        last.write(str(pid))
+    return pid
+
+
+def _remove(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def main() -> None:
+    channel = Channel(socket.socket(fileno=0))
+    supervisor = Supervisor()
+    try:
+        calls.answer_next(channel, supervisor)
+        if supervisor.ready:
+            supervisor.supervise(channel)
+    finally:
+        supervisor.clean_up()
+        os._exit(0)

@@ -1,0 +1,137 @@
+"""Builds the sandbox's view of the machine."""
+
+import fcntl
+import os
+import socket
+import stat
+import struct
+from contextlib import suppress
+
+from ray_ckpt.errors import Unsupported
+from ray_ckpt.sandbox.supervisor import linux
+
+SHM = "/dev/shm"
+_CAPABILITIES = {
+    "SYS_ADMIN": 21,
+    "SYS_PTRACE": 19,
+    "NET_ADMIN": 12,
+    "SYS_TIME": 25,
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "SETPCAP": 8,
+    "SYS_CHROOT": 18,
+}
+
+
+def require_capabilities() -> None:
+    """Without some of them CRIU fails only after a whole initialisation, or hangs."""
+    with open("/proc/self/status") as status:
+        fields = dict(line.split(":", 1) for line in status)
+    held = int(fields["CapEff"], 16)
+    if missing := [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
+        raise Unsupported(f"these capabilities are missing: {', '.join(missing)}")
+    if int(fields.get("Seccomp", "0")):
+        raise Unsupported("CRIU cannot work under a seccomp profile")
+    if not all(map(os.path.exists, ("/proc/self/ns/time", "/proc/sys/kernel/ns_last_pid"))):
+        raise Unsupported("this kernel lacks time namespaces or support for checkpoint/restore")
+
+
+def become_pid_one() -> None:
+    """Return in the first process of a new PID namespace; its parent only waits for it."""
+    linux.unshare(linux.NEWPID)
+    if child := os.fork():
+        os.close(0)  # the owner must see the connection end with the child
+        os.waitpid(child, 0)
+        os._exit(0)
+    linux.die_with_parent()
+
+
+def isolate(run_dir: str, roots: dict[str, str], private_network: bool) -> list[str]:
+    """Enter new namespaces. Returns the host's folders that still show in /dev/shm."""
+    linux.unshare(linux.NEWNS | linux.NEWIPC | (linux.NEWNET if private_network else 0))
+    linux.mount("", "/", flags=linux.RECURSIVE | linux.SLAVE)
+    _mount_proc()
+
+    folders = {f"{run_dir}/roots/{name}": folder for name, folder in roots.items()}
+    # People keep models in folders of /dev/shm. Its plain files are others' shared memory.
+    shared = [entry.name for entry in os.scandir(SHM) if entry.is_dir(follow_symlinks=False)]
+    folders |= {f"{SHM}/{name}": f"{SHM}/{name}" for name in shared if f"{SHM}/{name}" != run_dir}
+    host_shm = os.open(SHM, os.O_PATH)
+    _mount_over(SHM, "mode=1777,size=100%", folders)
+    os.makedirs(f"{run_dir}/roots/.shm")  # not recursive, or it would show our own
+    linux.mount(f"/proc/self/fd/{host_shm}", f"{run_dir}/roots/.shm", flags=linux.BIND)
+    os.close(host_shm)
+    # CRIU probes the kernel in /tmp, on every run unless it can keep the result on a tmpfs in /run.
+    for folder, needs_tmpfs in (("/tmp", False), ("/run", True)):
+        if os.statvfs(folder).f_flag & os.ST_RDONLY or (needs_tmpfs and not linux.is_tmpfs(folder)):
+            make_writable(folder)
+
+    if private_network:
+        with socket.socket() as sock:
+            fcntl.ioctl(sock, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+    return shared
+
+
+def _mount_proc() -> None:
+    """A /proc of the new PID namespace, which hides and protects what the container's does.
+
+    NVIDIA's toolkit, for one, masks the setting that lets a process make nodes for other GPUs.
+    """
+    with open("/proc/self/mountinfo", errors="surrogateescape") as table:
+        rows = [line.split() for line in table if " /proc" in line]
+    # A sandbox may start in another, whose /proc covers an earlier one.
+    top = {row[0] for row in rows if row[4] == "/proc"}
+    top -= {row[1] for row in rows if row[4] == "/proc"}
+    masks = {}
+    for _, parent, _, _, path, options, *rest in rows:
+        first = path.split("/")[2] if parent in top else ""
+        if first and first != "sys" and not first.isdigit():  # we and CRIU write in /proc/sys
+            is_proc = rest[rest.index("-") + 1] == "proc"
+            with suppress(OSError):
+                masks[path] = os.open(path, os.O_PATH), is_proc and options.startswith("ro")
+    linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
+    for path, (fd, only_read_only) in masks.items():
+        if os.path.exists(path):
+            source = path if only_read_only else f"/proc/self/fd/{fd}"
+            linux.mount(source, path, flags=linux.BIND | linux.RECURSIVE)
+            if only_read_only:
+                linux.mount("", path, flags=linux.BIND | linux.REMOUNT | linux.READ_ONLY)
+        os.close(fd)
+
+
+def link_temporary(run_dir: str, host_folder: str, shared: list[str]) -> None:
+    """Tell native/trace/temporary.c which folder the engine's temporary one stands in for."""
+    if f"{host_folder}/".startswith(f"{SHM}/"):
+        host_folder = f"{run_dir}/roots/.shm{host_folder.removeprefix(SHM)}"
+    os.mkdir(f"{run_dir}/roots/.temporary")
+    os.symlink(host_folder, f"{run_dir}/roots/.temporary/{'.tmp' if 'tmp' in shared else 'tmp'}")
+
+
+def make_writable(folder: str) -> None:
+    """Cover a folder with a tmpfs that shows what it held."""
+    entries = [entry for entry in os.scandir(folder) if not entry.name.startswith("criu.kdat")]
+    links = {entry.path: os.readlink(entry) for entry in entries if entry.is_symlink()}
+    _mount_over(folder, "mode=755", {e.path: e.path for e in entries if e.path not in links})
+    for path, target in links.items():
+        os.symlink(target, path)
+
+
+def _mount_over(folder: str, options: str, kept: dict[str, str]) -> None:
+    """Mount a tmpfs on `folder`, and show in it what `kept` names, as target and source."""
+    sources = {}
+    for target, source in kept.items():
+        with suppress(FileNotFoundError):
+            sources[target] = os.open(source, os.O_PATH)
+    linux.mount("tmpfs", folder, "tmpfs", linux.NOSUID | linux.NODEV, options)
+    for target, fd in sources.items():
+        if stat.S_ISDIR(os.fstat(fd).st_mode):
+            os.makedirs(target)
+        else:
+            os.mknod(target)
+        with suppress(FileNotFoundError):  # removed meanwhile
+            linux.mount(f"/proc/self/fd/{fd}", target, flags=linux.BIND | linux.RECURSIVE)
+        os.close(fd)

@@ -1,0 +1,1 @@
+"""The Ray side of `ray-ckpt build`, `explain` and `prefetch`."""

@@ -1,0 +1,217 @@
+"""Works on an application's deployments outside production, on a Ray cluster of its own.
+
+A key and a snapshot's inputs depend on what Ray sets up for a replica: its runtime environment, its
+GPUs, OMP_NUM_THREADS. Only Ray gets all that right, so the work is done in Ray's workers.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import ray
+from ray import serve
+
+from ray_ckpt.errors import CheckpointError, ConfigError, Unsupported
+from ray_ckpt.lifecycle.workload import Workload
+from ray_ckpt.node.private import make_folder
+from ray_ckpt.serve import decorator
+from ray_ckpt.serve.commands.shutdown import disconnect
+from ray_ckpt.serve.commands.targets import Target
+from ray_ckpt.serve.internals import ray_cluster, ray_names
+from ray_ckpt.serve.shell import PUBLISHED
+from ray_ckpt.serve.workload import ServeWorkload
+from ray_ckpt.settings import Options, cache_dir
+
+T = TypeVar("T")
+_CPUS = 1024  # only counted, so that what a deployment asks for never has to wait
+_QUIET: dict[str, Any] = {"graceful_shutdown_wait_loop_s": 0.1, "max_constructor_retry_count": 1}
+
+
+class Part(msgspec.Struct, frozen=True, kw_only=True):
+    """A deployment, with what a config file overrides."""
+
+    name: str
+    cls: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    actor: dict[str, Any]  # ray_actor_options, less those that choose a node
+    config: dict[str, Any]
+
+    @property
+    def checkpointable(self) -> bool:
+        return isinstance(self.cls, decorator.StandInType)
+
+
+@contextlib.contextmanager
+def own_cluster(app_dir: str, runtime_env: dict[str, Any]) -> Iterator[None]:
+    """Never the cluster of RAY_ADDRESS, whose applications a build would replace."""
+    if why := ray_names.missing():
+        raise Unsupported(f"{why}.")
+    if not runtime_env.get("working_dir"):
+        folders = [os.path.abspath(app_dir), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    try:
+        try:
+            ray_cluster.start_cluster(
+                num_cpus=_CPUS, runtime_env=runtime_env, logging_level=logging.ERROR
+            )
+        except (ValueError, TypeError, ray.exceptions.RuntimeEnvSetupError) as error:
+            raise ConfigError(f"Ray refuses the runtime environment: {error}") from None
+        yield
+    finally:
+        disconnect()
+
+
+def each(
+    targets: Sequence[Target], changes: dict[str, Any], function: Callable[[Workload, Options], T]
+) -> list[tuple[str, str, T]]:
+    """Call `function` for each @checkpointable deployment, in a worker set up like its replicas.
+
+    `changes` replace fields of the options. Returns application, deployment and result.
+    """
+    return _per_target(targets, _each, changes, function)
+
+
+def build(targets: Sequence[Target], changes: dict[str, Any]) -> list[tuple[str, str, Any]]:
+    """Start each @checkpointable deployment once. A result is CheckpointInfo's fields, or text."""
+    # With the node's own cache, a snapshot that the store has lost would pass for built.
+    make_folder(cache_dir())
+    with tempfile.TemporaryDirectory(prefix="build-", dir=cache_dir()) as cache:
+        serve.start(proxy_location="Disabled")
+        return _per_target(targets, _build, changes, cache)
+
+
+def _per_target(targets: Sequence[Target], task: Any, *args: Any) -> list[tuple[str, str, Any]]:
+    results = []
+    for target in targets:
+        options = {"num_cpus": 0, "runtime_env": target.runtime_env}
+        found = _run(task, options, target, *args)
+        results += [(target.name, name, result) for name, result in found]
+    if not results:
+        paths = ", ".join(target.import_path for target in targets)
+        raise ConfigError(f"No deployment of {paths} is @checkpointable.")
+    return results
+
+
+def _run(function: Callable[..., T], options: dict[str, Any], *args: Any) -> T:
+    task: Any = ray.remote(max_retries=0, max_calls=1)(_returning_errors)
+    try:
+        result: T | CheckpointError = ray.get(task.options(**options).remote(function, args))
+    except (ray.exceptions.RuntimeEnvSetupError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+    except ray.exceptions.RayError as error:
+        raise CheckpointError(str(error)) from None
+    if isinstance(result, CheckpointError):
+        raise result
+    return result
+
+
+def _returning_errors(function: Callable[..., T], args: tuple[Any, ...]) -> T | CheckpointError:
+    try:
+        return function(*args)
+    except CheckpointError as error:
+        return error  # raised, it would come back wrapped in a traceback
+
+
+def _parts(target: Target, changes: dict[str, Any]) -> list[Part]:
+    try:
+        deployments = ray_cluster.import_application(target.import_path, target.args, target.name)
+    except Exception as error:
+        why = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"Cannot import {target.import_path}: {why}") from None
+    if unknown := target.overrides.keys() - {each.name for each in deployments}:
+        raise ConfigError(f"{target.import_path} has no deployment named {min(unknown)!r}.")
+    parts = []
+    for deployment in deployments:
+        override = target.overrides.get(deployment.name, {})
+        actor = override.get("ray_actor_options", deployment.ray_actor_options) or {}
+        env = _merged(dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env") or {})
+        resources = {"num_cpus": actor.get("num_cpus", 1), "num_gpus": actor.get("num_gpus") or 0}
+        config = {
+            name: override.get(name, getattr(deployment, name))
+            for name in ("user_config", "max_ongoing_requests")
+        }
+        parts.append(
+            Part(
+                name=deployment.name,
+                cls=decorator.with_options(deployment.func_or_class, changes),
+                args=deployment.init_args,
+                kwargs=deployment.init_kwargs,
+                actor={**resources, "runtime_env": env},
+                config=config,
+            )
+        )
+    return parts
+
+
+def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    variables = {**parent.get("env_vars", {}), **child.get("env_vars", {})}
+    return {**parent, **child, "env_vars": variables}
+
+
+def _require_gpus(part: Part) -> None:
+    if (wanted := part.actor["num_gpus"]) > (found := ray.cluster_resources().get("GPU", 0)):
+        raise Unsupported(
+            f"{part.name} asks for {wanted:g} GPUs and this node has {found:g}. "
+            "Run this on a node like those that serve it."
+        )
+
+
+def _each(target: Target, changes: dict[str, Any], function: Any) -> list[tuple[str, Any]]:
+    results = []
+    for part in _parts(target, changes):
+        if part.checkpointable:
+            _require_gpus(part)
+            results.append((part.name, _run(_apply, part.actor, target.name, part, function)))
+    return results
+
+
+def _apply(app_name: str, part: Part, function: Callable[[Workload, Options], T]) -> T:
+    blueprint = decorator.blueprint_of(part.cls)
+    if blueprint.obstacle:
+        raise Unsupported(f"{part.name} has no snapshots: {blueprint.obstacle}.")
+    with contextlib.closing(asyncio.new_event_loop()) as unused:
+        workload = ServeWorkload(blueprint, part.args, part.kwargs, unused, app_name)
+        return function(workload, blueprint.options)
+
+
+def _build(target: Target, changes: dict[str, Any], cache: str) -> list[tuple[str, Any]]:
+    # Production may well be set never to capture.
+    parts, results = _parts(target, {**changes, "mode": "auto"}), []
+    for part in parts:
+        if part.checkpointable:
+            _require_gpus(part)
+            deployments = [_deployment(each, each is part, cache) for each in parts]
+            results.append((part.name, _start_once(target.name, part.name, deployments)))
+    return results
+
+
+def _deployment(part: Part, wanted: bool, cache: str) -> Any:
+    """The others start only if the wanted one calls them, so they hold no GPU meanwhile."""
+    idle = {"autoscaling_config": {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}}
+    empty_cache = {"RAY_CKPT_CACHE_DIR": cache, "RAY_CKPT_RAM_CACHE_SIZE": "0"}
+    env = _merged(part.actor["runtime_env"], {"env_vars": empty_cache})
+    options = {**part.config, **_QUIET, **({} if wanted else idle)}
+    deployment = serve.deployment(
+        part.cls, name=part.name, ray_actor_options={**part.actor, "runtime_env": env}, **options
+    )
+    return ray_cluster.with_arguments(deployment, part.args, part.kwargs)
+
+
+def _start_once(app_name: str, name: str, deployments: list[Any]) -> Any:
+    try:
+        handle = ray_cluster.deploy(app_name, name, deployments)
+        return getattr(handle, PUBLISHED).remote().result()
+    except Exception as error:
+        application = serve.status().applications.get(app_name)
+        status = application.deployments.get(name) if application else None
+        return (status and status.message) or str(getattr(error, "cause", error))
+    finally:
+        serve.delete(app_name)

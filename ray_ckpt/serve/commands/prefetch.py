@@ -1,0 +1,73 @@
+"""Finds what an application would restore, and fills the cache of each node of a Ray cluster."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.lifecycle.workload import Workload
+from ray_ckpt.serve.commands.shutdown import connected
+from ray_ckpt.settings import Options
+from ray_ckpt.store.prefetch import Request, Result, fill_cache
+
+# What of a runtime environment decides a replica's cache, key and credentials, or brings ray-ckpt.
+_SETTINGS = ("env_vars", "pip", "uv")
+
+
+def request_for(workload: Workload, options: Options) -> Request:
+    """For apps.each, whose workers are set up as the replicas are."""
+    from ray_ckpt.lifecycle import lookup
+    from ray_ckpt.lifecycle.start import Start
+
+    start = Start(workload, options)
+    snapshot = lookup.find(start, start.identify()).snapshot
+    env = ray.get_runtime_context().runtime_env
+    with closing(snapshot):
+        return Request(
+            store=start.repository.location.url,
+            storage_options=options.storage_options,
+            key=snapshot.manifest.key,
+            id=snapshot.manifest.id,
+            runtime_env={name: env[name] for name in _SETTINGS if env.get(name)},
+        )
+
+
+def fill_here(workload: Workload, options: Options) -> Result:
+    """For apps.each."""
+    return fill_cache(request_for(workload, options))
+
+
+def fill_cluster(requests: Sequence[Request], address: str, resource: str | None) -> list[Result]:
+    """Every node downloads at once. One that fails does not stop the others."""
+    with connected(address):
+        known: Any = ray.nodes
+        nodes = [node for node in known() if node["Alive"]]
+        nodes = [node for node in nodes if resource is None or node["Resources"].get(resource)]
+        if not nodes:
+            raise CheckpointError(f"No node of the cluster has the resource {resource!r}.")
+        results = []
+        for request in requests:
+            # It takes no CPU of Ray's, so it runs on a node that is fully booked.
+            task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(fill_cache)
+            running = [
+                task.options(
+                    scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+                    runtime_env=request.runtime_env,
+                ).remote(request)
+                for node in nodes
+            ]
+            results += [_result(request, *pair) for pair in zip(nodes, running, strict=True)]
+        return results
+
+
+def _result(request: Request, node: dict[str, Any], running: Any) -> Result:
+    try:
+        result: Result = ray.get(running)
+    except ray.exceptions.RayError as error:
+        problem = str(error).strip().splitlines()[-1]
+        result = Result(key=request.key, id=request.id, problem=problem, cause="error")
+    result.node = f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})"
+    return result

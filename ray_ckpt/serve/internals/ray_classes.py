@@ -1,0 +1,37 @@
+"""How Serve pickles and recognises a deployment's class."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from typing import Any
+
+from ray_ckpt.rpc.codec import Codec
+from ray_ckpt.serve.internals.ray_names import NAMES, PICKLER, find, optional
+
+
+def codec() -> Codec:
+    return Codec(PICKLER)
+
+
+def pickled_by_value(module: str) -> bool:
+    roots = ("__main__", *find(f"{PICKLER}:list_registry_pickle_by_value")())
+    return any(module == root or module.startswith(f"{root}.") for root in roots)
+
+
+def marks_of(cls: type) -> tuple[tuple[type, ...], dict[str, Any]]:
+    """The bases and attributes by which Serve recognises kinds of deployments."""
+    wrapper, marks = optional(NAMES["ASGIWrapper"]), dict[str, Any]()
+    multiplexed = optional("ray.serve._private.utils:MULTIPLEXED_FUNCTION_MARKER_ATTR")
+    if multiplexed and find("ray.serve._private.utils:_callable_uses_multiplexing")(cls):
+        marks["_multiplexed"] = types.SimpleNamespace(**{multiplexed: True})
+    router = optional("ray.serve._private.utils:ROUTER_APPLICATION_MARKER_ATTR")
+    if router and inspect.getattr_static(cls, router, False):
+        marks[router] = True
+    return ((wrapper,) if wrapper and issubclass(cls, wrapper) else ()), marks
+
+
+def obstacle_in(cls: type) -> str | None:
+    if any(base.__name__ == "TaskConsumerWrapper" for base in cls.__mro__):
+        return "a @task_consumer cannot run in an engine"
+    return None

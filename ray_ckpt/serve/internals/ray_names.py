@@ -1,0 +1,74 @@
+"""Finds Ray's private names.
+
+Nothing is looked up at import, so a Ray that lacks a name can still run the deployment undecorated.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import ray
+
+PICKLER = "ray.cloudpickle.cloudpickle"
+NAMES = {
+    "ASGIWrapper": "ray.serve._private.http_util:ASGIAppReplicaWrapper",
+    "PlainResponse": "ray.serve._private.http_util:Response",
+    "CallableWrapper": "ray.serve._private.replica:UserCallableWrapper",
+    "ReplicaContext": "ray.serve.context:ReplicaContext",
+    "RequestContext": "ray.serve.context:_RequestContext",
+    "request_variable": "ray.serve.context:_serve_request_context",
+    "replica_context": "ray.serve.context:_get_internal_replica_context",
+    "client": "ray.serve.context:_get_global_client",
+    "HandleBase": "ray.serve.handle:_DeploymentHandleBase",
+    "ResponseBase": "ray.serve.handle:_DeploymentResponseBase",
+    "DeploymentID": "ray.serve._private.common:DeploymentID",
+    "constants": "ray.serve._private:constants",
+}
+_ALSO_NEEDED = (
+    f"{PICKLER}:_DYNAMIC_CLASS_TRACKER_BY_CLASS",
+    f"{PICKLER}:_DYNAMIC_CLASS_TRACKER_BY_ID",
+    "ray._private.auto_init_hook:enable_auto_connect",
+    "ray.serve._private.http_util:ASGIAppReplicaWrapper._run_asgi_lifespan_startup",
+    "ray.serve._private.replica:UserCallableWrapper.handle_exception",
+    "ray.serve._private.replica:UserCallableWrapper.service_unavailable_exceptions",
+    "ray.serve.context:_INTERNAL_REPLICA_CONTEXT",
+    "ray.serve.context:_connect",
+    "ray.serve.handle:create_router",
+    "ray.serve.handle:_DeploymentHandleBase._init",
+    "ray.serve.handle:_DeploymentResponseBase._fetch_future_result_async",
+    "ray.util.metrics:CythonGauge",
+    "ray.util.metrics:CythonHistogram",
+    "ray.util.metrics:CythonCount",
+)
+
+
+def find(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def optional(path: str) -> Any:
+    try:
+        return find(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+@functools.cache
+def get(name: str) -> Any:
+    return find(NAMES[name])
+
+
+def missing() -> str | None:
+    """Why this Ray cannot run a deployment in an engine, if it cannot."""
+    for path in (*NAMES.values(), *_ALSO_NEEDED):
+        try:
+            find(path)
+        except (ImportError, AttributeError):
+            return (
+                f"Ray {ray.__version__} lacks {path.replace(':', '.')}. "
+                "Upgrade ray-ckpt, or use a Ray release that it supports"
+            )
+    return None

@@ -1,0 +1,121 @@
+"""A snapshot's shared chunks: the address of each, and the file in which it was last seen.
+
+The addresses never change, and the manifest holds their digest. gc may change the places,
+so they are hints: a reader that finds a file gone looks the addresses up in the files' indexes.
+
+It is stored as the line `ray-ckpt-chunks 2 SHA256_OF_THE_REST`, then ChunkMap in MessagePack.
+"""
+
+import hashlib
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+from ray_ckpt.errors import Damaged, Unsupported
+from ray_ckpt.snapshot.manifest import FORMAT, Blob, Manifest
+from ray_ckpt.snapshot.manifest_file import BLOB_NAME, MAX_BLOB_SIZE
+
+MAX_BYTES = 256 << 20
+_CONTENT, _PLACE = struct.Struct("<32sQ"), struct.Struct("<IQ")
+_HEADER = re.compile(rb"ray-ckpt-chunks ([0-9]{1,6}) ([0-9a-f]{64}\n)?")
+
+
+class ChunkFile(NamedTuple):
+    name: str
+    size: int
+
+
+class Chunk(NamedTuple):
+    address: bytes
+    size: int
+    file: ChunkFile
+    offset: int
+
+
+class ChunkMap(msgspec.Struct, frozen=True):
+    """In columns, so that a restore reads 58,000 chunks without making an object of each."""
+
+    files: list[ChunkFile] = []
+    content: bytes = b""  # for each chunk, its address and 64-bit size, little-endian
+    places: bytes = b""  # for each chunk, a 32-bit index into `files` and a 64-bit offset
+
+    @staticmethod
+    def of(chunks: Iterable[Chunk]) -> "ChunkMap":
+        files: dict[ChunkFile, int] = {}
+        content, places = bytearray(), bytearray()
+        for chunk in chunks:
+            content += _CONTENT.pack(chunk.address, chunk.size)
+            places += _PLACE.pack(files.setdefault(chunk.file, len(files)), chunk.offset)
+        return ChunkMap(list(files), bytes(content), bytes(places))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest() if self.content else ""
+
+    def sizes(self) -> dict[bytes, int]:
+        """By address."""
+        return dict(_CONTENT.iter_unpack(self.content))
+
+    def chunks(self, start: int = 0, stop: int = MAX_BYTES) -> Iterator[Chunk]:
+        content = _CONTENT.iter_unpack(self.content[start * _CONTENT.size : stop * _CONTENT.size])
+        places = _PLACE.iter_unpack(self.places[start * _PLACE.size : stop * _PLACE.size])
+        for (address, size), (file, offset) in zip(content, places, strict=True):
+            if file >= len(self.files) or not 0 < size <= self.files[file].size - offset:
+                raise Damaged("the chunk map places a chunk outside its file")
+            yield Chunk(address, size, self.files[file], offset)
+
+    def encode(self) -> bytes:
+        body = msgspec.msgpack.encode(self)
+        return f"ray-ckpt-chunks {FORMAT} {hashlib.sha256(body).hexdigest()}\n".encode() + body
+
+    @staticmethod
+    def decode(data: bytes) -> "ChunkMap":
+        header = _HEADER.match(data)
+        if header and int(header[1]) > FORMAT:
+            raise Unsupported(f"its chunk map has format {int(header[1])}: upgrade ray-ckpt")
+        body = memoryview(data)[header.end() if header else 0 :]
+        if not header or header[2] != f"{hashlib.sha256(body).hexdigest()}\n".encode():
+            raise Damaged("the chunk map does not match its checksum")
+        try:
+            found = msgspec.msgpack.decode(body, type=ChunkMap)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise Damaged(f"the chunk map cannot be read ({str(error)[:200]})") from None
+        count, rest = divmod(len(found.content), _CONTENT.size)
+        valid = (BLOB_NAME.fullmatch(n) and 0 < size <= MAX_BLOB_SIZE for n, size in found.files)
+        if rest or len(found.places) != count * _PLACE.size or not all(valid):
+            raise Damaged("the chunk map is invalid")
+        return found
+
+
+class BlobChunks:
+    """Says which chunks make up each blob of a snapshot."""
+
+    def __init__(self, manifest: Manifest, chunk_map: ChunkMap) -> None:
+        self.map, self._spans, count = chunk_map, {}, 0
+        own = [ChunkFile(blob.name, blob.size) for blob in manifest.blobs if not blob.shared]
+        self.files = own + chunk_map.files
+        for blob in manifest.blobs:
+            if blob.shared:
+                first, count = count, count + len(blob.stored_sizes())
+                self._spans[blob.name] = first, count
+        if chunk_map.digest != manifest.chunks or len(chunk_map.content) != count * _CONTENT.size:
+            raise Damaged("the chunk map belongs to another snapshot")
+
+    def of(self, blob: Blob) -> list[Chunk]:
+        """A blob that is not shared counts as one chunk with no address, in a file of its own."""
+        if blob.shared:
+            return list(self.map.chunks(*self._spans[blob.name]))
+        return [Chunk(b"", blob.size, ChunkFile(blob.name, blob.size), 0)]
+
+
+def in_one_file(name: str, content: Iterable[tuple[bytes, int]]) -> list[Chunk]:
+    """Place chunks, given by address and size, end to end in a new file."""
+    content, chunks, offset = list(content), [], 0
+    file = ChunkFile(name, sum(size for _, size in content))
+    for address, size in content:
+        chunks.append(Chunk(address, size, file, offset))
+        offset += size
+    return chunks

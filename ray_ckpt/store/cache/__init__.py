@@ -1,0 +1,1 @@
+"""The node cache: local copies of a remote or sealed store's snapshots."""

@@ -1,0 +1,255 @@
+"""The node cache: copies of snapshots in RAM or on disk, shared by the node's processes."""
+
+import fcntl
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, StoreError
+from ray_ckpt.node import private
+from ray_ckpt.sizes import show_size
+from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkMap
+from ray_ckpt.snapshot.manifest import Manifest
+from ray_ckpt.store import layout
+from ray_ckpt.store.cache.tier import Tier, configured_tiers, is_orphan, set_reserved
+from ray_ckpt.store.catalog import Record, open_record, read_manifest
+from ray_ckpt.store.folder import IN_USE, Folder, is_locked, set_lock
+from ray_ckpt.store.location import Location
+from ray_ckpt.store.snapshot import FolderSnapshot
+
+if TYPE_CHECKING:
+    from ray_ckpt.store.cache.sharing import CachedChunks
+
+_CONFIRMED = "confirmed"  # rewritten whenever the store is seen to have the snapshot
+_LOCK_TIMEOUT = 2.0
+# The first pass over the tiers evicts nothing used in the last hour; the second may.
+_MIN_IDLE_SECONDS = (3600, 0)
+
+
+class Entry(NamedTuple):
+    tier: Tier
+    folder: Folder
+    chunks: BlobChunks  # with their places in this folder
+
+
+class Cache:
+    """One store's view of the cache. Entries are named STORE.SEAL.KEY.ID."""
+
+    def __init__(self, folder: str, store: Location, secret: str | None) -> None:
+        self._secret, self._folder = secret, folder
+        self._store, seal = hashlib.sha256(os.fsencode(store.url)).hexdigest()[:16], "plain"
+        if secret is not None:
+            from ray_ckpt.store.sealing import derive
+
+            seal = derive(secret, f"cache {self._store}".encode()).hex()[:16]
+        self._namespace = f"{self._store}.{seal}"
+        self._tiers = configured_tiers(folder)
+
+    def path(self, tier: Tier, key: str, snapshot_id: str) -> str:
+        return os.path.join(tier.entries, f"{self._namespace}.{key}.{snapshot_id}")
+
+    def snapshots(self, key: str) -> Iterator[FolderSnapshot]:
+        """The key's fully cached snapshots, newest first."""
+        found = [(name, tier) for tier in self._safe_tiers() for name in self._ids(tier, key)]
+        for snapshot_id, tier in sorted(found, key=lambda pair: pair[0], reverse=True):
+            if snapshot := self._open(tier, key, snapshot_id):
+                yield snapshot
+
+    def find_chunks(self, wanted: ChunkMap, besides: Folder | None = None) -> "CachedChunks":
+        from ray_ckpt.store.cache.sharing import CachedChunks
+
+        paths = (
+            os.path.join(tier.entries, name)
+            for tier in self._safe_tiers()
+            for name in tier.names()
+            if name.startswith(f"{self._namespace}.")
+        )
+        others = [path for path in paths if not (besides and besides.is_at(path))]
+        others.sort(key=lambda path: path.rpartition(".")[2], reverse=True)  # newest first
+        return CachedChunks(others, wanted, self._secret)
+
+    def open_for_download(
+        self, record: Record, chunks: BlobChunks, cached: "CachedChunks"
+    ) -> Entry | None:
+        """Create or join the cache entry to download into. None if no tier has space."""
+        tiers = self._writable_tiers()
+        with _reservation_lock(tiers):
+            for tier in tiers:
+                with suppress(OSError):
+                    if entry := self._join(tier, record.manifest):
+                        return entry
+            for min_idle, tier in itertools.product(_MIN_IDLE_SECONDS, tiers):
+                with suppress(OSError):
+                    if entry := self._create(tier, record, chunks, cached, min_idle):
+                        return entry
+        return None
+
+    def share(self, folder: Folder, manifest: Manifest, chunks: BlobChunks) -> None:
+        """Replace a new entry's files with links to equal ones."""
+        if manifest.chunks:
+            shared = self.find_chunks(chunks.map, folder).share(folder, manifest, chunks)
+            set_reserved(folder, _size(shared))
+
+    def reserve(self, size: int) -> tuple[Tier, Folder]:
+        """Create a draft's folder. It may exceed the size limit until its upload ends."""
+        tiers = self._writable_tiers()
+        if not tiers:
+            raise StoreError(
+                f"Cannot write to the cache {self._folder}. Set RAY_CKPT_CACHE_DIR to a folder "
+                "that can be written."
+            )
+        with _reservation_lock(tiers), private.translated(f"the cache {self._folder}"):
+            for min_idle, tier in itertools.product(_MIN_IDLE_SECONDS, tiers):
+                if tier.evict_to_fit(size, min_idle=min_idle):
+                    return tier, tier.create(size)
+            if tiers[-1].evict_to_fit(size, ignore_limit=True):
+                return tiers[-1], tiers[-1].create(size)
+        raise NoRoom(
+            f"The snapshot needs {show_size(size)}, and the cache {self._folder} cannot "
+            "hold that. Free some space, or set RAY_CKPT_CACHE_DIR to a larger disk."
+        )
+
+    def has(self, key: str, snapshot_id: str) -> bool:
+        return any(os.path.isdir(self.path(tier, key, snapshot_id)) for tier in self._tiers)
+
+    def forget(self, key: str, snapshot_id: str) -> None:
+        for tier in self._safe_tiers():
+            for name in tier.names():
+                if name.startswith(f"{self._store}.") and name.endswith(f".{key}.{snapshot_id}"):
+                    with suppress(OSError):
+                        tier.temp.delete_when_unused(os.path.join(tier.entries, name))
+
+    def discard(self, key: str, snapshot_id: str) -> None:
+        """Forget a damaged snapshot, and those that share a file with it."""
+        for tier in self._safe_tiers():
+            with suppress(OSError):
+                tier.delete_sharers(self.path(tier, key, snapshot_id))
+        self.forget(key, snapshot_id)
+
+    def confirm(self, key: str, snapshot_id: str) -> None:
+        """Note that the store still has this snapshot."""
+        for tier in self._safe_tiers():
+            with suppress(OSError):
+                private.write_file(os.path.join(self.path(tier, key, snapshot_id), _CONFIRMED), b"")
+
+    def is_confirmed(self, key: str, snapshot_id: str, seconds: float) -> bool:
+        """Whether the store had it so recently, or is about to get it."""
+        for path in (self.path(tier, key, snapshot_id) for tier in self._tiers):
+            with suppress(OSError):
+                if os.path.exists(os.path.join(path, layout.UPLOADING)):
+                    return True
+                if abs(time.time() - os.stat(os.path.join(path, _CONFIRMED)).st_mtime) < seconds:
+                    return True
+        return False
+
+    def _ids(self, tier: Tier, key: str) -> list[str]:
+        prefix = f"{self._namespace}.{key}."
+        return [name.removeprefix(prefix) for name in tier.names() if name.startswith(prefix)]
+
+    def _open(self, tier: Tier, key: str, snapshot_id: str) -> FolderSnapshot | None:
+        try:
+            folder = Folder(self.path(tier, key, snapshot_id))
+        except OSError:
+            return None
+        try:
+            if is_orphan(folder.path) or not private.is_trusted(os.fstat(folder.fd)):
+                raise Damaged
+            with open(private.open_plain(layout.MANIFEST, folder.fd), "rb") as file:
+                data = read_manifest(lambda start, end: file.read(end - start))
+            manifest = open_record(data, f"{key}/{snapshot_id}", self._secret).manifest
+            chunks = _read_chunks(folder, manifest)
+            present = set(os.listdir(folder.path))
+        except (CheckpointError, OSError) as error:
+            folder.close()
+            if isinstance(error, CheckpointError | FileNotFoundError):
+                self.forget(key, snapshot_id)
+            return None
+        if any(layout.blob_file(file.name) not in present for file in chunks.files):
+            folder.close()
+            return None
+        with suppress(OSError):
+            os.utime(folder.fd)
+        on_damage = partial(self.discard, key, snapshot_id)
+        return FolderSnapshot(manifest, tier.name, folder, tier.temp, on_damage, chunks=chunks)
+
+    def _join(self, tier: Tier, manifest: Manifest) -> Entry | None:
+        path = self.path(tier, manifest.key, manifest.id)
+        in_use = is_locked(path, IN_USE)
+        folder, names = Folder(path, writable=True), {blob.name for blob in manifest.blobs}
+        with suppress(CheckpointError, OSError):
+            chunks = _read_chunks(folder, manifest)
+            links = (layout.blob_file(it.name) for it in chunks.files if it.name not in names)
+            usable = private.is_trusted(os.fstat(folder.fd)) and all(map(folder.has, links))
+            # Resuming a partial download reserves its missing bytes again.
+            if usable and (in_use or tier.evict_to_fit(0)):
+                self.confirm(manifest.key, manifest.id)
+                return Entry(tier, folder, chunks)
+        folder.close()
+        tier.temp.delete_when_unused(path)
+        return None
+
+    def _create(
+        self,
+        tier: Tier,
+        record: Record,
+        chunks: BlobChunks,
+        cached: "CachedChunks",
+        min_idle: float,
+    ) -> Entry | None:
+        """Links come first: they take no space, and keep their files from eviction."""
+        from ray_ckpt.store.cache.sharing import plan_entry
+
+        manifest, folder = record.manifest, tier.create(0)
+        path = self.path(tier, manifest.key, manifest.id)
+        with suppress(OSError):
+            chunks = plan_entry(manifest, chunks, cached.link(folder))
+            set_reserved(folder, _size(chunks))
+            if tier.evict_to_fit(0, min_idle=min_idle):
+                if manifest.chunks:
+                    folder.write_map(chunks.map)
+                private.write_file(_CONFIRMED, b"", folder.fd)
+                private.write_file(layout.MANIFEST, record.data, folder.fd)
+                os.rename(folder.path, path)
+                folder.path = path
+                return Entry(tier, folder, chunks)
+        folder.close()
+        tier.temp.sweep()
+        return self._join(tier, manifest)  # another process may have created it first
+
+    def _safe_tiers(self) -> list[Tier]:
+        # Another user may own the /dev/shm folder: skip that tier and still use the disk.
+        private.check_cache(self._folder)
+        return [tier for tier in self._tiers if tier.is_safe()]
+
+    def _writable_tiers(self) -> list[Tier]:
+        return [tier for tier in self._safe_tiers() if tier.prepare()]
+
+
+def _read_chunks(folder: Folder, manifest: Manifest) -> BlobChunks:
+    return BlobChunks(manifest, folder.read_map() if manifest.chunks else ChunkMap())
+
+
+def _size(chunks: BlobChunks) -> int:
+    return sum(file.size for file in chunks.files)
+
+
+@contextmanager
+def _reservation_lock(tiers: list[Tier]) -> Iterator[None]:
+    """Serialise space reservations between processes. On timeout, go on without the lock."""
+    lock = -1
+    with suppress(OSError, IndexError):
+        lock = os.open(os.path.join(tiers[-1].root, layout.LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        deadline = time.monotonic() + _LOCK_TIMEOUT
+        while not set_lock(lock, IN_USE, fcntl.F_WRLCK) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        yield
+    finally:
+        if lock >= 0:
+            set_lock(lock, IN_USE, fcntl.F_UNLCK)
+            os.close(lock)

@@ -1,0 +1,166 @@
+"""One folder of the node cache, in RAM or on disk, with its size limit and eviction."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+
+import msgspec
+
+from ray_ckpt import settings
+from ray_ckpt.node import disk, memory, private
+from ray_ckpt.snapshot.manifest_file import ID, KEY
+from ray_ckpt.store import layout
+from ray_ckpt.store.folder import IN_USE, WRITER, Folder, TempArea, is_locked
+
+_RESERVED = "reserved"  # holds the size that an entry will reach
+_DISK_MARGIN = 1 << 30
+# The folder may hold other files, even a store. Only names of this form are evicted.
+_ENTRY = re.compile(rf"[0-9a-f]{{16}}\.(plain|[0-9a-f]{{16}})\.{KEY.pattern}\.{ID.pattern}")
+
+
+class Usage(msgspec.Struct):
+    path: str
+    reserved: int
+    files: dict[int, int]  # the bytes written, by inode, since entries share files
+    last_used: float
+    in_use: bool
+
+
+def written(entries: Iterable[Usage]) -> int:
+    return sum({inode: size for entry in entries for inode, size in entry.files.items()}.values())
+
+
+def configured_tiers(folder: str) -> list["Tier"]:
+    """In the order in which they are tried."""
+    tiers = [Tier(folder, settings.cache_size())]
+    ram_folder, ram_size = settings.ram_cache_dir(), settings.ram_cache_size()
+    if ram_folder is not None and ram_folder != folder and ram_size != 0:
+        tiers.insert(0, Tier(ram_folder, ram_size))
+    return tiers
+
+
+def is_orphan(path: str) -> bool:
+    """Whether the process that captured this entry died before it finished the upload."""
+    marker = os.path.join(path, layout.UPLOADING)
+    return os.path.exists(marker) and not is_locked(path, WRITER) and os.path.exists(marker)
+
+
+def set_reserved(folder: Folder, size: int) -> None:
+    private.write_file(_RESERVED, str(size).encode(), folder.fd)
+
+
+class Tier:
+    def __init__(self, root: str, limit: int | None) -> None:
+        self.root, self._limit = root, limit
+        self.entries = os.path.join(root, "snapshots")
+        self.temp = TempArea(root)
+
+    @cached_property
+    def name(self) -> str:
+        return "ram" if disk.is_ram(self.root) else "disk"
+
+    def is_safe(self) -> bool:
+        private.learn_owner(self.root)
+        for path in (self.root, self.entries, self.temp.path):
+            # Check a symlink's owner too, who could retarget it at any time.
+            with suppress(OSError):
+                if not private.is_ours(os.lstat(path)):
+                    return False
+                if not private.is_trusted(os.stat(path)):
+                    return False
+        return True
+
+    def prepare(self) -> bool:
+        """Create the tier's folder, and return whether it is safe and writable."""
+        try:
+            private.make_folder(self.entries)
+        except OSError:
+            return False
+        return self.is_safe() and os.access(self.entries, os.W_OK)
+
+    def names(self) -> list[str]:
+        return list(filter(_ENTRY.fullmatch, _names(self.entries)))
+
+    def usage(self) -> list[Usage]:
+        paths = (os.path.join(self.entries, name) for name in self.names())
+        return list(filter(None, map(_measure, paths)))
+
+    def delete_sharers(self, path: str) -> None:
+        """Delete the entries that have a file in common with this one."""
+        if ours := _measure(path):
+            for entry in self.usage():
+                if not entry.files.keys().isdisjoint(ours.files):
+                    self.temp.delete_when_unused(entry.path)
+
+    def create(self, size: int) -> Folder:
+        folder = self.temp.create()
+        try:
+            set_reserved(folder, size)
+        except OSError:
+            folder.close()
+            self.temp.sweep()
+            raise
+        return folder
+
+    def evict_to_fit(self, size: int, *, ignore_limit: bool = False, min_idle: float = 0) -> bool:
+        """Evict unused entries, least recently used first, until `size` more bytes fit.
+
+        Entries used in the last `min_idle` seconds stay. Evicts nothing if that cannot be enough.
+        """
+        for name in self.names():
+            if is_orphan(path := os.path.join(self.entries, name)):
+                self.temp.delete_when_unused(path)
+        self.temp.sweep()
+        temporary = (os.path.join(self.temp.path, name) for name in _names(self.temp.path))
+        entries = [*self.usage(), *filter(None, map(_measure, temporary))]
+        busy = [e for e in entries if e.in_use or 0 < time.time() - e.last_used < min_idle]
+        idle = sorted((entry for entry in entries if entry not in busy), key=lambda e: e.last_used)
+        if not self._fits(size, busy, written(entries) - written(busy), ignore_limit):
+            return False
+        # Measure after each eviction: evicted RAM may have been charged to another cgroup.
+        while not self._fits(size, busy + idle, 0, ignore_limit):
+            if not idle:
+                return False
+            if not is_locked((oldest := idle.pop(0)).path, IN_USE):
+                self.temp.delete_when_unused(oldest.path)
+        return True
+
+    def _fits(self, size: int, entries: list[Usage], freed: int, ignore_limit: bool) -> bool:
+        taken = written(entries)
+        wanted = size + sum(max(e.reserved - written([e]), 0) for e in entries if e.in_use)
+        capacity = disk.capacity(self.root)
+        limit = capacity // 2 if self._limit is None else self._limit
+        free = disk.free_space(self.root) + freed - min(capacity // 20, _DISK_MARGIN)
+        if self.name == "ram":
+            # Leave RAM for the restored process, and for one more replica.
+            headroom = memory.ram_headroom() + freed
+            free = min(free, headroom // 2)
+            limit = min(limit, (headroom + taken) // 3)
+        return wanted <= free and (ignore_limit or taken + wanted <= limit)
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _measure(path: str) -> Usage | None:
+    try:
+        last_used = os.stat(path).st_mtime
+    except OSError:
+        return None
+    reserved, files = 0, {}
+    with suppress(OSError, ValueError), open(os.path.join(path, _RESERVED), "rb") as file:
+        reserved = int(file.read(20))
+    for folder, _, names in os.walk(path):
+        for name in names:
+            with suppress(OSError):
+                status = os.lstat(os.path.join(folder, name))
+                if name not in (layout.MANIFEST, layout.CHUNK_MAP, _RESERVED):
+                    files[status.st_ino] = min(status.st_blocks * 512, status.st_size)
+    return Usage(path, reserved, files, last_used, is_locked(path, IN_USE))

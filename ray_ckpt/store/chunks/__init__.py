@@ -1,0 +1,1 @@
+"""Chunks that a store's snapshots share: their addresses, files, writing and collection."""

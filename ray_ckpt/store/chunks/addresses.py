@@ -1,0 +1,68 @@
+"""A chunk's address: a hash of its stored bytes, keyed in a sealed store.
+
+It is HMAC-SHA256 of the blob's kind, a zero byte, and the SHA-256 of each 2 MiB. The key is empty,
+or derived as in sealing.py with the salt "chunk addresses".
+
+In a sealed store a held file is encrypted with AES-256-CTR from counter 0. Its key is HMAC-SHA256
+of its address, under the key from the salt "chunk contents". So, as in SIV mode, the address
+authenticates it, and equal content gives equal ciphertext, which can be shared.
+"""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from ray_ckpt.snapshot.blobs import Part
+from ray_ckpt.snapshot.manifest import BlobKind
+from ray_ckpt.store.chunks.parts import read, write
+from ray_ckpt.threads import in_parallel
+
+_LEAF = 2 << 20  # hashed on its own, so that many threads share a large file
+_STALL_SECONDS = 60
+
+
+class Addresses:
+    def __init__(self, secret: str | None) -> None:
+        self.is_keyed = secret is not None
+        self._hash_key = self._cipher_key = b""
+        if secret is not None:
+            from ray_ckpt.store.sealing import derive
+
+            self._hash_key = derive(secret, b"chunk addresses")
+            self._cipher_key = derive(secret, b"chunk contents")
+
+    def of(self, kind: BlobKind, parts: Sequence[Part]) -> list[bytes]:
+        digests: dict[Part, bytes] = {}
+
+        def hash_leaf(leaf: Part) -> None:
+            digests[leaf] = hashlib.sha256(read(leaf)).digest()
+
+        leaves = list(map(_leaves, parts))
+        in_parallel(hash_leaf, [leaf for some in leaves for leaf in some], _STALL_SECONDS)
+        texts = (
+            b"".join([kind.encode(), b"\0", *map(digests.__getitem__, some)]) for some in leaves
+        )
+        return [hmac.digest(self._hash_key, text, "sha256") for text in texts]
+
+    def encrypts(self, kind: BlobKind) -> bool:
+        return self.is_keyed and kind != "device"
+
+    def crypt(self, address: bytes, offset: int, data: bytes) -> bytes:
+        """Encrypt or decrypt the bytes at `offset` in a chunk, a multiple of 16."""
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+        key = hmac.digest(self._cipher_key, address, "sha256")
+        cipher = Cipher(algorithms.AES(key), modes.CTR((offset // 16).to_bytes(16)))
+        return cipher.encryptor().update(data)
+
+    def decrypt_in_place(self, address: bytes, part: Part) -> None:
+        def decrypt(leaf: Part) -> None:
+            fd, offset, _ = leaf
+            write(fd, offset, self.crypt(address, offset - part[1], read(leaf)))
+
+        in_parallel(decrypt, _leaves(part), _STALL_SECONDS)
+
+
+def _leaves(part: Part) -> list[Part]:
+    fd, offset, size = part
+    return [(fd, offset + at, min(_LEAF, size - at)) for at in range(0, size, _LEAF)]

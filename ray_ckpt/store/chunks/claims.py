@@ -1,0 +1,53 @@
+"""Finds the addresses that gc must keep: those in the chunk map of any snapshot's folder.
+
+That includes unfinished uploads, retired snapshots, and in a folder store the drafts and what was
+deleted while in use.
+"""
+
+import os
+from collections.abc import Container
+from contextlib import suppress
+
+from ray_ckpt.errors import Damaged, Unsupported
+from ray_ckpt.snapshot.chunk_map import ChunkFile
+from ray_ckpt.store import layout
+from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.files import map_requests
+from ray_ckpt.store.folder import IN_USE, TEMP_NAME, is_locked
+
+
+class Claims:
+    def __init__(self, catalog: Catalog, without: Container[str] = ()) -> None:
+        self.addresses: set[bytes] = set()
+        self.files: dict[str, list[ChunkFile]] = {}  # those that each folder's map names
+        self.in_use: set[str] = set()  # the names of the files of replicas that read in place
+        self._catalog, self._without = catalog, without
+
+    def update(self) -> None:
+        """Add every claim that was made before this call. Raises if one cannot be read."""
+        # A folder moves out of the temporary area once, and back once. So one pass finds it.
+        self._read(self._temporary())
+        self._read(self._catalog.all_folders())
+        self._read(self._temporary())
+
+    def _temporary(self) -> list[str]:
+        names = filter(TEMP_NAME.match, self._catalog.files.names(layout.TEMP))
+        return [f"{layout.TEMP}/{name}" for name in names]
+
+    def _read(self, folders: list[str]) -> None:
+        # A folder's addresses never change, so each map is read once.
+        new = [one for one in folders if one not in self.files and one not in self._without]
+        map_requests(self._catalog.files, self._add, new)
+        if (location := self._catalog.files.location).is_local:
+            for folder in folders:
+                if is_locked(os.path.join(location.url, folder), IN_USE):
+                    self.in_use.update(file.name for file in self.files.get(folder, ()))
+
+    def _add(self, folder: str) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                chunks = self._catalog.chunks.read_map(folder)
+                self.addresses.update(chunks.sizes())
+                self.files[folder] = chunks.files
+        except (Damaged, Unsupported) as error:
+            raise type(error)(f"{folder} may need any of them, and {error}") from None

@@ -1,0 +1,218 @@
+"""Deletes the chunk files that no snapshot needs, and rewrites those that are mostly dead.
+
+A writer claims its addresses, and then uses only files that are not retired. gc retires a file,
+and then reads the claims. So one of the two sees the other, however they are timed. A retired file
+is deleted only once each claimed chunk in it is also in a file that is not retired.
+"""
+
+import itertools
+import time
+from collections.abc import Collection, Container, Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from ray_ckpt import settings
+from ray_ckpt.errors import CheckpointError, Damaged, Unsupported
+from ray_ckpt.node import disk
+from ray_ckpt.snapshot.chunk_map import Chunk, ChunkMap, in_one_file
+from ray_ckpt.store import layout
+from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.chunks.claims import Claims
+from ray_ckpt.store.chunks.directory import NAME, Entry, path_of, places
+from ray_ckpt.store.chunks.writer import checksums, in_groups
+from ray_ckpt.store.files import map_requests
+from ray_ckpt.store.transfers import Transfers
+
+
+class Outcome(msgspec.Struct):
+    freed: int = 0
+    problem: str | None = None  # why no chunk was deleted
+
+
+def collect(
+    catalog: Catalog, unfinished_after: float, writers: Container[str] | None = None
+) -> Outcome:
+    """With `writers`, only the files that these snapshots' captures wrote are deleted."""
+    try:
+        return Outcome(_Collector(catalog, Claims(catalog), unfinished_after, writers).run())
+    except (Damaged, Unsupported) as error:
+        return Outcome(problem=str(error))
+
+
+def estimate(catalog: Catalog, unfinished_after: float, without: Container[str]) -> Outcome:
+    """What `collect` would free once the snapshots in these folders are deleted."""
+    try:
+        return Outcome(_Collector(catalog, Claims(catalog, without), unfinished_after).estimate())
+    except (Damaged, Unsupported) as error:
+        return Outcome(problem=str(error))
+
+
+def take_back(catalog: Catalog, snapshot_ids: Collection[str]) -> None:
+    """Delete what the captures of these removed snapshots wrote, unless others use it by now."""
+    with suppress(CheckpointError):  # gc will
+        if snapshot_ids and any(
+            name.startswith(tuple(snapshot_ids)) for name in catalog.chunks.listing()
+        ):
+            collect(catalog, 0, snapshot_ids)
+
+
+class _Collector:
+    def __init__(
+        self,
+        catalog: Catalog,
+        claims: Claims,
+        unfinished_after: float,
+        writers: Container[str] | None = None,
+    ) -> None:
+        self._catalog = catalog
+        self._directory, self._files, self._claims = catalog.chunks, catalog.files, claims
+        self._unfinished_after, self._writers = unfinished_after, writers
+        self._transfers = Transfers(catalog.files, settings.stall_seconds())
+        self._id, self._leftovers = layout.new_id(), 0
+        self._numbers = itertools.count()
+        self._written: list[int] = []
+        self._kept: set[str] = set()  # files that were chosen, and must stay after all
+
+    def estimate(self) -> int:
+        return sum(entry.size - live for entry, live in self._choose())
+
+    def run(self) -> int:
+        chosen = [entry for entry, _ in self._choose()]
+        if self._writers is None:
+            self._delete_leftovers()
+        map_requests(self._files, self._directory.retire, [e.name for e in chosen if not e.retired])
+        if chosen:
+            self._claims.update()
+        entries = {entry.name: entry for entry in self._directory.entries()}
+        retired = [entries[entry.name] for entry in chosen if entry.name in entries]
+        staying = [entry for entry in entries.values() if not entry.retired]
+        self._intact = {entry.name for entry in staying if entry.is_intact}
+        found = places(staying, self._claims.addresses)
+        freed = self._leftovers
+        # What needs the least copying goes first, and makes room for the rest on a full disk.
+        waiting = sorted(((self._to_copy(it, found), it) for it in retired), key=lambda p: -p[0])
+        while waiting:
+            size, batch = waiting[-1][0], [waiting.pop()[1]]
+            while waiting and size + waiting[-1][0] <= freed:
+                size += waiting[-1][0]
+                batch.append(waiting.pop()[1])
+            self._save_claimed(batch, found)
+            gone = [entries.pop(entry.name) for entry in batch if entry.name not in self._kept]
+            map_requests(self._files, self._directory.delete, gone)
+            freed += sum(entry.size for entry in gone) - sum(self._written)
+            self._written.clear()
+        self._update_maps({entry.name for entry in entries.values() if entry.is_complete}, found)
+        return max(freed, 0)
+
+    def _to_copy(self, entry: Entry, found: Container[bytes]) -> int:
+        claimed = (chunk for chunk in entry.chunks() if chunk.address in self._claims.addresses)
+        return sum(chunk.size for chunk in claimed if chunk.address not in found)
+
+    def _choose(self) -> list[tuple[Entry, int]]:
+        """The files to delete, each with the bytes that must first be copied out of it."""
+        if not (entries := self._directory.entries()):
+            return []
+        self._claims.update()
+        live = dict.fromkeys((entry.name for entry in entries), 0)
+        for chunk in places(entries, self._claims.addresses).values():
+            live[chunk.file.name] += chunk.size
+        return [(it, live[it.name]) for it in entries if self._should_go(it, live[it.name])]
+
+    def _should_go(self, entry: Entry, live: int) -> bool:
+        name = NAME.fullmatch(entry.name)
+        assert name
+        if self._writers is not None and name["writer"] not in self._writers:
+            return False
+        # A process maps a held file. On NFS any open file is lost when another host deletes it.
+        if entry.name in self._claims.in_use and (
+            name["kind"] == "files" or disk.is_remote(self._files.location.url)
+        ):
+            return False
+        if entry.is_complete:
+            return entry.retired or 2 * live < entry.size
+        if entry.index is None and "blob" in entry.parts:  # only the maps know what it holds
+            named = (file.name for files in self._claims.files.values() for file in files)
+            return entry.name not in named
+        return entry.retired or all(map(self._is_old, (i.modified for i in entry.parts.values())))
+
+    def _delete_leftovers(self) -> None:
+        """The temporary files of writers that died, in a folder store."""
+        for folder in (layout.CHUNK_FILES, layout.RETIRED_CHUNK_FILES):
+            for name, info in self._files.listing(folder).items():
+                if NAME.match(name) and name.endswith(".part") and self._is_old(info.modified):
+                    self._files.delete(f"{folder}/{name}")
+                    self._leftovers += info.size * (".blob." in name)
+
+    def _is_old(self, modified: float | None) -> bool:
+        return not self._unfinished_after or time.time() - (modified or 0) > self._unfinished_after
+
+    def _save_claimed(self, retired: list[Entry], found: dict[bytes, Chunk]) -> None:
+        """Add to `found` a place outside the retired files for each of their claimed chunks."""
+        moving: dict[bytes, tuple[Entry, Chunk]] = {}
+        claimed = [
+            (e, c) for e in retired for c in e.chunks() if c.address in self._claims.addresses
+        ]
+        for entry, chunk in sorted(claimed, key=lambda pair: not pair[0].is_intact):
+            if entry.is_complete and chunk.address not in found:
+                moving.setdefault(chunk.address, (entry, chunk))
+        device = [chunk for entry, chunk in moving.values() if "-device-" in entry.name]
+        held = [[chunk] for entry, chunk in moving.values() if "-files-" in entry.name]
+
+        def copy(job: tuple[int, list[Chunk]]) -> None:
+            number, chunks = job
+            kind = "device" if "-device-" in chunks[0].file.name else "files"
+            placed = in_one_file(f"{self._id}-{kind}-{number}", (chunk[:2] for chunk in chunks))
+            name, size = placed[0].file
+            with suppress(FileNotFoundError):  # another gc has moved them
+                self._directory.begin(placed)
+                self._files.write(path_of(name), size, self._pieces(chunks))
+                if all(moving[chunk.address][0].is_intact for chunk in chunks):
+                    self._directory.mark_intact(name)
+                found.update({chunk.address: chunk for chunk in placed})
+                self._written.append(size)
+
+        def compare(pair: tuple[Entry, Chunk]) -> None:
+            entry, chunk = pair
+            if chunk.address not in found or (
+                entry.is_complete and not self._is_same(chunk, found)
+            ):
+                self._kept.add(entry.name)
+
+        self._transfers.run(copy, zip(self._numbers, [*in_groups(device), *held], strict=False))
+        self._transfers.run(compare, claimed)
+
+    def _is_same(self, chunk: Chunk, found: dict[bytes, Chunk]) -> bool:
+        """Without the sealing key nobody can tell which of two differing copies is right."""
+        other = found[chunk.address]
+        if self._writers is not None and other.file.name in self._intact:
+            return True  # a capture that lost a race need not read its upload back
+        with suppress(FileNotFoundError):
+            if checksums(self._pieces([chunk])) == checksums(self._pieces([other])):
+                return True
+            self._directory.doubt([chunk.file.name, other.file.name])
+        return False
+
+    def _pieces(self, chunks: Iterable[Chunk]) -> Iterator[memoryview]:
+        return self._transfers.watched(p for it in chunks for p in self._directory.pieces(it))
+
+    def _update_maps(self, present: set[str], found: dict[bytes, Chunk]) -> None:
+        """Spare restores the search for moved chunks. A map that this misses still works."""
+
+        def update(folder: str) -> None:
+            with suppress(FileNotFoundError):
+                if self._catalog.is_listed(folder):
+                    old = self._directory.read_map(folder)
+                    new = ChunkMap.of(
+                        it if it.file.name in present else found.get(it.address, it)
+                        for it in old.chunks()
+                    )
+                    if new != old:
+                        self._directory.write_map(folder, new)
+
+        outdated = [
+            folder
+            for folder, files in self._claims.files.items()
+            if not folder.startswith(layout.TEMP) and any(f.name not in present for f in files)
+        ]
+        map_requests(self._files, update, outdated)

@@ -1,0 +1,144 @@
+"""A store's chunk files: which there are, what each holds, and where an address is found.
+
+A chunk file never changes, except to repair it, and its name is never used again.
+docs/storage.md gives the rules by which writers and gc share them without locks.
+"""
+
+import re
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.snapshot import chunk_map
+from ray_ckpt.snapshot.chunk_map import Chunk, ChunkMap
+from ray_ckpt.snapshot.manifest_file import ID
+from ray_ckpt.store import layout
+from ray_ckpt.store.files import FileInfo, Files, map_requests
+
+# The id of the snapshot or gc run that wrote it, what it holds, and a number.
+NAME = re.compile(rf"(?P<writer>{ID.pattern})-(?P<kind>device|files)-[0-9]+")
+LOOKUPS = 5  # before a chunk counts as missing: a listing can miss one that gc moves meanwhile
+
+
+def path_of(name: str, part: str = "blob") -> str:
+    return f"{layout.CHUNK_FILES}/{name}.{part}"
+
+
+class Entry(msgspec.Struct):
+    """All that a listing shows under one chunk file's name."""
+
+    name: str
+    parts: dict[str, FileInfo]  # by suffix
+    index: ChunkMap | None = None
+    retired: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(info.size for part, info in self.parts.items() if part.startswith("blob"))
+
+    @property
+    def is_complete(self) -> bool:
+        return self.index is not None and self.has_size(self.index.files[0].size)
+
+    def has_size(self, size: int) -> bool:
+        unsized = "index" in self.parts and not self.parts["index"].size  # a web server's listing
+        return "blob" in self.parts and (unsized or self.parts["blob"].size == size)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether nobody has changed it, or met damage, since it was written or last compared."""
+        blob, mark = self.parts.get("blob"), self.parts.get("intact")
+        return bool(blob and mark and (blob.modified or 0) <= (mark.modified or 0))
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self.index.chunks() if self.index else iter(())
+
+
+def places(entries: Iterable[Entry], wanted: Container[bytes]) -> dict[bytes, Chunk]:
+    """Where to read each wanted address. Everyone prefers the same of several copies."""
+    found: dict[bytes, Chunk] = {}
+    for entry in sorted(entries, key=lambda it: (it.retired, not it.is_intact, it.name)):
+        if entry.is_complete:
+            for chunk in entry.chunks():
+                if chunk.address in wanted:
+                    found.setdefault(chunk.address, chunk)
+    return found
+
+
+class Directory:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self._indexes: dict[str, ChunkMap] = {}
+
+    def listing(self) -> dict[str, Entry]:
+        """Without the indexes. Marks come first: gc deletes a mark only after its file."""
+        retired = filter(NAME.fullmatch, self.files.names(layout.RETIRED_CHUNK_FILES))
+        entries = {name: Entry(name, {}, retired=True) for name in retired}
+        for file, info in self.files.listing(layout.CHUNK_FILES).items():
+            name, _, part = file.partition(".")
+            if NAME.fullmatch(name):
+                entries.setdefault(name, Entry(name, {})).parts[part] = info
+        return entries
+
+    def entries(self) -> list[Entry]:
+        entries = list(self.listing().values())
+        map_requests(
+            self.files, self._read_index, [e for e in entries if e.name not in self._indexes]
+        )
+        for entry in entries:
+            entry.index = self._indexes.get(entry.name)
+        return entries
+
+    def locate(self, chunks: ChunkMap) -> ChunkMap:
+        """The map with today's places. A chunk that is nowhere keeps its old one."""
+        found = places(self.entries(), chunks.sizes())
+        return ChunkMap.of(found.get(chunk.address, chunk) for chunk in chunks.chunks())
+
+    def read_map(self, folder: str) -> ChunkMap:
+        return ChunkMap.decode(self._read_whole(f"{folder}/{layout.CHUNK_MAP}"))
+
+    def write_map(self, folder: str, chunks: ChunkMap) -> None:
+        self.files.put(f"{folder}/{layout.CHUNK_MAP}", chunks.encode())
+
+    def begin(self, chunks: list[Chunk]) -> None:
+        """Write a new file's index. It goes first, so gc knows who needs an unfinished file."""
+        name, index = chunks[0].file.name, ChunkMap.of(chunks)
+        self.files.put(path_of(name, "index"), index.encode())
+        self._indexes[name] = index
+
+    def pieces(self, chunk: Chunk) -> Iterator[memoryview]:
+        left = chunk.size
+        for piece in self.files.pieces(path_of(chunk.file.name), chunk.offset, chunk.offset + left):
+            left -= len(piece)
+            yield piece
+        if left:
+            raise FileNotFoundError(f"{chunk.file.name} is too short")
+
+    def mark_intact(self, name: str) -> None:
+        self.files.put(path_of(name, "intact"), b"intact\n")
+
+    def doubt(self, names: Iterable[str]) -> None:
+        """Have the next capture compare these files with its own chunks, and repair them."""
+        with suppress(StoreError):  # the credentials may only read
+            map_requests(self.files, self.files.delete, [path_of(name, "intact") for name in names])
+
+    def retire(self, name: str) -> None:
+        self.files.put(f"{layout.RETIRED_CHUNK_FILES}/{name}", b"")  # empty, for a full disk
+
+    def delete(self, entry: Entry) -> None:
+        if not entry.is_complete or not entry.is_intact:
+            self.files.delete_unfinished(path_of(entry.name))
+        for part in sorted({*entry.parts, "blob", "index", "intact"}):
+            self.files.delete(path_of(entry.name, part))
+        self.files.delete(f"{layout.RETIRED_CHUNK_FILES}/{entry.name}")
+
+    def _read_index(self, entry: Entry) -> None:
+        with suppress(FileNotFoundError, Damaged):
+            index = ChunkMap.decode(self._read_whole(path_of(entry.name, "index")))
+            if [file.name for file in index.files] == [entry.name] and list(index.chunks()):
+                self._indexes[entry.name] = index
+
+    def _read_whole(self, path: str) -> bytes:
+        return self.files.read(path, 0, chunk_map.MAX_BYTES)

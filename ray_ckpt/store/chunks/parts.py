@@ -1,0 +1,34 @@
+"""Complete reads and writes of parts of local files."""
+
+import os
+from collections.abc import Callable, Iterator
+
+from ray_ckpt.errors import Damaged
+from ray_ckpt.snapshot.blobs import Part
+from ray_ckpt.snapshot.chunk_map import Chunk, ChunkFile
+from ray_ckpt.store.files import PIECE
+
+
+def read(part: Part) -> bytes:
+    fd, offset, size = part
+    if len(data := os.pread(fd, size, offset)) != size:
+        raise Damaged("A file of chunks is shorter than the chunk map says.")
+    return data
+
+
+def write(fd: int, offset: int, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(fd, rest, offset)
+        rest, offset = rest[written:], offset + written
+
+
+def read_pieces(open_file: Callable[[ChunkFile], int], chunk: Chunk) -> Iterator[tuple[int, bytes]]:
+    """Reopens the file for each piece, so a stuck request cannot pin a deleted draft's space."""
+    for at in range(0, chunk.size, PIECE):
+        fd = open_file(chunk.file)
+        try:
+            piece = read((fd, chunk.offset + at, min(PIECE, chunk.size - at)))
+        finally:
+            os.close(fd)
+        yield at, piece

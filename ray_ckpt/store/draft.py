@@ -1,0 +1,151 @@
+"""A snapshot that is being written, and its publication."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ray_ckpt import settings, threads
+from ray_ckpt.errors import Damaged, NotCapturable, StoreError
+from ray_ckpt.node import disk, private
+from ray_ckpt.snapshot import manifest_file
+from ray_ckpt.snapshot.blobs import Extents
+from ray_ckpt.snapshot.chunk_map import BlobChunks, Chunk, ChunkFile, ChunkMap, in_one_file
+from ray_ckpt.snapshot.manifest import Blob, Manifest
+from ray_ckpt.store import layout
+from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.folder import Folder, TempArea
+from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
+
+_SMALLEST_SHARED = 1 << 20
+
+
+class Upload:
+    def __init__(self, work: Callable[[], None], *, background: bool) -> None:
+        self._thread = threads.Group("upload")
+        self._thread.spawn(work)
+        if not background:
+            self._thread.wait()
+
+    def wait(self) -> None:
+        try:
+            self._thread.join()
+        except StoreError:
+            raise
+        except Exception as error:
+            raise StoreError(f"The snapshot was not stored. {error}") from error
+
+
+class Draft(ABC):
+    """A snapshot being written. If its writer dies, the next TempArea.sweep deletes it."""
+
+    def __init__(
+        self, key: str, tier: str, folder: Folder, temp: TempArea, catalog: Catalog
+    ) -> None:
+        self.key, self.id, self._catalog = key, layout.new_id(), catalog
+        self._tier, self._folder, self._temp = tier, folder, temp
+        self._manifest: Manifest | None = None
+        self._upload: Upload | None = None
+        self._scratch: tuple[TempArea, Folder] | None = None
+        try:
+            self.scratch = os.path.join(self._scratch_parent(), "scratch")
+            os.mkdir(self.scratch, 0o700)
+        except (OSError, StoreError):
+            self._delete()
+            raise
+
+    def _scratch_parent(self) -> str:
+        """CRIU writes there as root, whom a file server may treat as a stranger."""
+        if not disk.is_remote(self._folder.path):
+            return self._folder.path
+        temp = TempArea(private.local_folder(settings.cache_dir()))
+        temp.sweep()
+        self._scratch = temp, temp.create()
+        return self._scratch[1].path
+
+    def _delete_scratch(self) -> None:
+        scratch, self._scratch = self._scratch, None
+        if scratch:
+            scratch[1].close()
+            scratch[0].sweep()
+
+    def create(self, name: str) -> int:
+        with private.translated(self._folder.path):
+            return private.create(layout.blob_file(name), self._folder.fd)
+
+    def finish(self, manifest: Manifest) -> Snapshot:
+        """Validate and hash the draft, and open it as a snapshot, still unpublished."""
+        import shutil
+
+        if (manifest.key, manifest.id) != (self.key, self.id):
+            raise ValueError("The manifest must carry the draft's key and id.")
+        blobs = (replace(blob, shared=_is_worth_sharing(blob)) for blob in manifest.blobs)
+        manifest = replace(manifest, blobs=tuple(blobs))
+        try:
+            manifest_file.decode(manifest_file.encode(manifest))
+        except (Damaged, UnicodeError) as error:
+            raise NotCapturable(f"The new snapshot's manifest is invalid: {error}.") from None
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._delete_scratch()
+        with private.translated(self._folder.path):
+            for blob in manifest.blobs:
+                os.close(self._folder.open_blob(ChunkFile(blob.name, blob.size)))
+            listed = {layout.blob_file(blob.name) for blob in manifest.blobs}
+            for name in os.listdir(self._folder.path):
+                if name.endswith(".blob") and name not in listed:
+                    self._folder.unlink(name)
+            chunk_map = ChunkMap.of(self._hash([blob for blob in manifest.blobs if blob.shared]))
+            manifest = replace(manifest, chunks=chunk_map.digest)
+            if manifest.chunks:
+                self._folder.write_map(chunk_map)
+            folder = Folder(self._folder.path)
+        self._manifest, self._chunks = manifest, BlobChunks(manifest, chunk_map)
+        return self._open(manifest, folder)
+
+    def _hash(self, blobs: list[Blob]) -> list[Chunk]:
+        from ray_ckpt.store.chunks.addresses import Addresses
+
+        keys, chunks = Addresses(self._catalog.secret), []
+        for blob in blobs:
+            fd, sizes = self._folder.open_blob(ChunkFile(blob.name, blob.size)), blob.stored_sizes()
+            try:
+                parts = list(Extents.whole(fd, blob.size).split(sizes))
+                chunks += in_one_file(blob.name, zip(keys.of(blob.kind, parts), sizes, strict=True))
+            finally:
+                os.close(fd)
+        return chunks
+
+    def _open(self, manifest: Manifest, folder: Folder) -> Snapshot:
+        return FolderSnapshot(manifest, self._tier, folder, self._temp, self.abort)
+
+    def publish(self) -> Upload:
+        """Add the snapshot to the store, unless an equivalent one is already there."""
+        if self._upload is None:
+            if self._manifest is None:
+                raise StoreError("Only a finished draft can be published.")
+            self._upload = self._publish(self._manifest)
+        return self._upload
+
+    def abort(self) -> None:
+        """Does nothing after publish."""
+        if self._upload is None:
+            self._manifest = None
+            self._delete()
+
+    @abstractmethod
+    def _publish(self, manifest: Manifest) -> Upload: ...
+
+    def _delete(self) -> None:
+        self._delete_scratch()
+        if self._folder.fd >= 0:
+            self._folder.close()
+            try:
+                self._temp.delete_when_unused(self._folder.path)
+            except OSError:
+                self._temp.sweep()
+
+
+def _is_worth_sharing(blob: Blob) -> bool:
+    """The pages and images of two captures have almost nothing in common."""
+    return blob.kind in ("device", "files") and blob.size >= _SMALLEST_SHARED

@@ -1,0 +1,119 @@
+"""Garbage collection: chooses snapshots and deletes them without breaking running restores."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from ray_ckpt.store import layout
+from ray_ckpt.store.catalog import Catalog
+from ray_ckpt.store.chunks import collector
+from ray_ckpt.store.inventory import Item, is_older, is_read_in_place
+from ray_ckpt.store.local_files import LocalFiles
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    older_than: float | None = None
+    keep: int | None = None  # for each application and name
+    max_size: int | None = None
+    grace: float = 900  # how long a running restore may need a retired snapshot's blobs
+    unfinished_after: float = layout.ABANDONED_SECONDS
+
+
+class Removal(msgspec.Struct, frozen=True):
+    item: Item
+    action: Literal["delete", "retire"]
+    reason: str
+
+
+class Report(msgspec.Struct):
+    removals: list[Removal] = []
+    freed: int = 0
+    in_use: int = 0  # removed snapshots whose files stay until their replicas end
+    problem: str | None = None  # why no shared chunk was deleted
+
+
+ChunkSizes = Callable[[Item], dict[bytes, int]]
+
+
+def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: bool) -> list[Removal]:
+    """Pinned snapshots, and those of a later format, always stay."""
+    removals, kept = [], []
+    counts: Counter[tuple[str, str]] = Counter()
+
+    def evict(item: Item, reason: str) -> None:
+        # In-place readers hold a lock that delays deletion. Downloads need the grace period.
+        at_once = policy.grace == 0 or (in_place and not item.sealed)
+        removals.append(Removal(item, "delete" if at_once else "retire", reason))
+
+    for item in sorted(items, key=lambda item: item.last_used, reverse=True):
+        if item.pinned or item.state == "unsupported":
+            continue
+        if item.state != "ready":
+            if is_older(item, policy.grace if item.state == "retired" else policy.unfinished_after):
+                removals.append(Removal(item, "delete", item.state))
+            continue
+        counts[item.application, item.name] += 1
+        if policy.older_than is not None and time.time() - item.last_used > policy.older_than:
+            evict(item, "age")
+        elif policy.keep is not None and counts[item.application, item.name] > policy.keep:
+            evict(item, "count")
+        else:
+            kept.append(item)
+    if policy.max_size is not None:
+        pinned = [item for item in items if item.pinned]
+        fitting = _count_fitting(pinned + kept, policy.max_size, chunks) - len(pinned)
+        for item in reversed(kept[max(fitting, 0) :]):
+            evict(item, "size")
+    return removals
+
+
+def _count_fitting(items: list[Item], limit: int, chunks: ChunkSizes) -> int:
+    total, counted = 0, set[bytes]()
+    for count, item in enumerate(items):
+        sizes = chunks(item)
+        total += item.size - item.in_chunks + sum(map(sizes.__getitem__, sizes.keys() - counted))
+        counted.update(sizes)
+        if total > limit:
+            return count
+    return len(items)
+
+
+def carry_out(
+    catalog: Catalog, removals: list[Removal], policy: Policy, *, dry_run: bool
+) -> Report:
+    """Skips snapshots that were pinned or finished since the plan. Then collects shared chunks."""
+    files, report, deleted = catalog.files, Report(), set()
+    for removal in removals:
+        folder = removal.item.folder
+        listing = files.listing(folder)
+        finished = removal.reason == "unfinished" and layout.MANIFEST in listing
+        if finished or (layout.PIN in listing and removal.reason != "requested"):
+            continue
+        report.removals.append(removal)
+        if removal.action == "delete" and is_read_in_place(catalog, folder):
+            report.in_use += 1
+        elif removal.action == "delete":
+            deleted.add(folder)
+            report.freed += sum(it.size for name, it in listing.items() if ".blob" in name)
+        if not dry_run:
+            _remove(catalog, removal)
+    if dry_run:
+        outcome = collector.estimate(catalog, policy.unfinished_after, deleted)
+    else:
+        if isinstance(files, LocalFiles):
+            files.temp.sweep()
+        outcome = collector.collect(catalog, policy.unfinished_after)
+    report.freed, report.problem = report.freed + outcome.freed, outcome.problem
+    return report
+
+
+def _remove(catalog: Catalog, removal: Removal) -> None:
+    folder = removal.item.folder
+    if removal.action == "delete":
+        catalog.remove(folder)
+    else:
+        catalog.files.put(f"{folder}/{layout.RETIRED}", str(time.time()).encode())
+        catalog.files.delete(f"{folder}/{layout.MANIFEST}")

@@ -1,0 +1,80 @@
+"""Downloads a snapshot into the node cache before a replica needs it."""
+
+import os
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, NoSnapshot
+from ray_ckpt.sizes import show_size
+from ray_ckpt.store.remote.store import CachedStore
+from ray_ckpt.store.repository import Repository
+from ray_ckpt.store.snapshot import Snapshot
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot to prefetch, in a form that can be sent to another node."""
+
+    store: str
+    storage_options: dict[str, Any]
+    key: str
+    id: str
+    runtime_env: dict[str, Any] = {}
+
+
+class Result(msgspec.Struct, kw_only=True):
+    node: str = ""
+    key: str
+    id: str
+    tier: str | None = None
+    problem: str | None = None
+    cause: str | None = None
+
+
+def fill_cache(request: Request) -> Result:
+    result = Result(node=os.uname().nodename, key=request.key, id=request.id)
+    try:
+        repository = Repository(request.store, request.storage_options)
+        result.tier = prefetch(repository, request.key, request.id)
+    except CheckpointError as error:
+        result.problem, result.cause = str(error), error.cause
+    return result
+
+
+def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
+    """Download a snapshot into the node cache and check it. Returns the tier that holds it."""
+    damage = None
+    for snapshot in repository.candidates(key):
+        with closing(snapshot):
+            if snapshot.manifest.id != snapshot_id:
+                continue
+            if snapshot.destination() is None:
+                raise _cache_full(snapshot)
+            try:
+                snapshot.check(snapshot.manifest.blobs)
+            except Damaged as error:
+                damage = Damaged(f"Snapshot {key}/{snapshot_id} is damaged. {error}")
+                repository.forget(key, snapshot_id, damaged=True)
+                continue
+            return _cached_tier(repository, snapshot)
+    if refusals := [reason for reason in repository.skipped if snapshot_id in reason]:
+        damage = damage or Damaged(refusals[0])
+    raise damage or NoSnapshot(f"Snapshot {key}/{snapshot_id} is gone.")
+
+
+def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
+    if not isinstance(repository.store, CachedStore):
+        return snapshot.tier
+    for cached in repository.store.cache.snapshots(snapshot.manifest.key):
+        with closing(cached):
+            if cached.manifest.id == snapshot.manifest.id:
+                return cached.tier
+    raise _cache_full(snapshot)
+
+
+def _cache_full(snapshot: Snapshot) -> NoRoom:
+    return NoRoom(
+        f"The node cache has no space for {show_size(snapshot.manifest.size)}. Raise "
+        "RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger disk."
+    )

@@ -1,0 +1,1 @@
+"""Stores that are read and written through the node cache: fsspec, S3 and sealed folders."""

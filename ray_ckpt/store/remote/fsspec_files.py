@@ -1,0 +1,227 @@
+"""A store behind fsspec. Every error of a file system is translated here."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import fsspec
+
+from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
+from ray_ckpt.store.files import PIECE, FileInfo, T, Transient, retry, within
+from ray_ckpt.store.location import Location, hide_secrets
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_PERMISSIONS = {
+    "s3": "s3:ListBucket and s3:GetObject, and to capture s3:PutObject and s3:DeleteObject",
+    "gcs": "storage.objects.list and .get, and to capture .create and .delete",
+}
+_THROTTLED = {429, 503}
+_TIME_FIELDS = ("LastModified", "mtime", "updated", "last_modified", "created")
+# S3 wants parts of at least 5 MiB, and at most 10,000 of them.
+_PART, _PARTS = 8 * PIECE, 9000
+_BUFFER = 8 * PIECE  # fsspec holds a whole response in memory
+
+
+class RemoteFiles:
+    span = _BUFFER
+
+    def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
+        self.location, self._stall = location, stall
+        # A cached listing would hide what other nodes publish, and a cached instance would keep
+        # the credentials that it began with.
+        options = {**options, "use_listings_cache": False, "skip_instance_cache": True}
+        self._service = _EXTRAS.get(location.url.partition("://")[0])
+        try:
+            self.fs, root = fsspec.core.url_to_fs(location.url, **options)
+        except ImportError as error:
+            fix = f"pip install 'ray-ckpt[{self._service}]'" if self._service else error
+            raise StoreError(f"The store {location} needs another package: {fix}") from error
+        except (TypeError, ValueError, KeyError) as error:
+            raise ConfigError(
+                f"Cannot open the store {location}: {hide_secrets(str(error))}. "
+                "Check the URL and storage_options."
+            ) from error
+        except Exception as error:
+            raise self._translate(error) from error
+        self._root = root.rstrip("/")
+        # Only fsspec's asynchronous file systems promise to work from several threads.
+        self.streams = 16 if self.fs.async_impl else 1
+        self._buffers = threading.Semaphore(self.streams)
+        self._request_size = PIECE
+
+    def path(self, relative: str) -> str:
+        return f"{self._root}/{relative}" if relative else self._root
+
+    def names(self, folder: str) -> list[str]:
+        return list(self._list(folder))
+
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        return {
+            name: FileInfo(entry.get("size") or 0, _modified(entry))
+            for name, entry in self._list(folder).items()
+            if entry.get("type") != "directory"
+        }
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        return self.request(lambda: self._range(path, start, end))
+
+    def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
+        while start < end:
+            with self._buffers:
+                size, began = min(self._request_size, end - start), time.monotonic()
+                with self.errors():
+                    get = partial(self._range, path, start, start + size)
+                    data = memoryview(self.outwait_throttling(get))
+                # Only a complete response counts as progress, so shrink requests on a slow link.
+                in_time = int(size * self._stall / 4 / max(time.monotonic() - began, 1e-6))
+                self._request_size = min(max(in_time // PIECE * PIECE, PIECE), _BUFFER)
+                for offset in range(0, size, PIECE):
+                    yield data[offset : offset + PIECE]
+            start += size
+
+    def put(self, path: str, data: bytes) -> None:
+        self.request(lambda: self.fs.pipe_file(self._prepare(path), data))
+
+    def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
+        part = max(_PART, -(-size // (_PARTS * PIECE)) * PIECE)
+        with self.errors():
+            file = self.fs.open(self._prepare(path), "wb", block_size=part)
+            try:
+                for piece in pieces:
+                    file.write(piece)
+                file.close()
+            except BaseException:
+                # Closing, even by the garbage collector, would commit the part written so far.
+                with suppress(Exception):
+                    file.closed = True
+                with suppress(Exception):
+                    file.discard()
+                raise
+
+    def delete_unfinished(self, path: str) -> None:
+        """fsspec has no general way to list them."""
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.request(lambda: self.fs.rm_file(self.path(path)))
+
+    def delete_folder(self, folder: str) -> None:
+        for name in self.listing(folder):
+            self.delete(f"{folder}/{name}")
+        for empty in (folder, folder.partition("/")[0]):
+            with suppress(StoreError, FileNotFoundError):
+                if not self.fs.async_impl and not self.names(empty):
+                    with self.errors():
+                        self.fs.rmdir(self.path(empty))
+
+    def request(self, work: Callable[[], T]) -> T:
+        """One small request, with retries and a time limit."""
+
+        def attempt() -> T:
+            with self.errors():
+                return self.outwait_throttling(work)
+
+        stop = threading.Event()
+        try:
+            return within(self._stall, self.location, lambda: retry(3, attempt, stop))
+        finally:
+            stop.set()
+
+    def outwait_throttling(self, work: Callable[[], T]) -> T:
+        """Repeat a request that the store says is one too many, for most of the time limit.
+
+        A fleet that scales up reads one prefix all at once, and S3 takes seconds to adapt.
+        """
+        deadline, pause = time.monotonic() + 0.75 * self._stall, 0.1
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not _statuses(error) & _THROTTLED or time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(random.SystemRandom().uniform(pause / 2, pause))
+            pause = min(2 * pause, 1.0)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, CheckpointError):
+            raise
+        except Exception as error:
+            raise self._translate(error) from error
+
+    def _translate(self, error: Exception) -> StoreError:
+        kind = type(error).__name__
+        problem = " ".join(f"{kind}: {hide_secrets(str(error))}".split()).rstrip(": .")
+        statuses = _statuses(error)
+        if isinstance(error, PermissionError) or "Credential" in kind or statuses & {401, 403}:
+            needs = f", which need {_PERMISSIONS[self._service]}" if self._service else ""
+            return StoreError(
+                f"The store {self.location} refused access ({problem}). Check the credentials"
+                f'{needs}; for a read-only store use mode="restore".'
+            )
+        if statuses & _THROTTLED:
+            return StoreError(
+                f"The store {self.location} stays overloaded ({problem}). Check that it is up, "
+                "or raise RAY_CKPT_STORE_TIMEOUT to wait longer."
+            )
+        if isinstance(error, NotImplementedError) or statuses & {405, 501}:
+            return StoreError(f'The store {self.location} is read-only. Use mode="restore".')
+        return Transient(
+            f"Cannot use the store {self.location} ({problem}). Check that it is up, and its "
+            "URL and storage_options."
+        )
+
+    def _list(self, folder: str) -> dict[str, dict[str, Any]]:
+        path = self.path(folder)
+        try:
+            entries = self.request(lambda: self.fs.ls(f"{path}/", detail=True))
+        except FileNotFoundError:  # object stores have no empty folders
+            return {}
+        named = ((entry["name"].rstrip("/"), entry) for entry in entries)
+        return {name.rpartition("/")[2]: entry for name, entry in named if name != path}
+
+    def _range(self, path: str, start: int, end: int) -> bytes:
+        try:
+            data: bytes = self.fs.cat_file(self.path(path), start=start, end=end)
+        except Exception as error:
+            if 416 in _statuses(error):  # the file ends before the range begins
+                return b""
+            raise
+        if len(data) > end - start:
+            raise StoreError(f"The store {self.location} ignores ranges. Use a server with them.")
+        return data
+
+    def _prepare(self, path: str) -> str:
+        # Object stores need no folders, and their makedirs would create a mistyped bucket.
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.path(path.rpartition("/")[0]), exist_ok=True)
+        return self.path(path)
+
+
+def _statuses(error: BaseException) -> set[int]:
+    """The HTTP status, wherever aiohttp, gcsfs or botocore put it."""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden: "):
+        return {403}  # gcsfs keeps only the word
+    response = getattr(error.__cause__, "response", None)
+    details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    own = getattr(error, "status", None) or getattr(error, "code", None)
+    return {status for status in (own, details.get("HTTPStatusCode")) if isinstance(status, int)}
+
+
+def _modified(entry: Mapping[str, Any]) -> float | None:
+    for value in map(entry.get, _TIME_FIELDS):
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = datetime.fromisoformat(value)
+        if isinstance(value, datetime):
+            return value.timestamp()
+        if isinstance(value, int | float):
+            return float(value)
+    return None

@@ -1,0 +1,88 @@
+"""Fetches blobs ahead of their readers, within a budget of bytes."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+
+from ray_ckpt.snapshot.blobs import Extents
+from ray_ckpt.snapshot.manifest import Blob
+
+_AHEAD = 16  # the most blobs fetched ahead of one reader
+
+
+class Pipeline:
+    """The budget covers the blobs in flight or not yet consumed, across all readers."""
+
+    def __init__(self, fetch: Callable[[Blob], Extents], budget: int) -> None:
+        self._fetch, self._budget = fetch, budget
+        self._changed = threading.Condition()
+        self._threads: set[threading.Thread] = set()
+
+    def run(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
+        reader = _Reader(blobs)
+        try:
+            for _ in blobs:
+                with self._changed:
+                    self._start(reader)
+                    while not reader.ready:
+                        self._changed.wait()
+                        self._start(reader)
+                    blob, outcome = reader.ready.popleft()
+                    reader.ahead -= 1
+                    self._return_budget(blob)
+                    if isinstance(outcome, BaseException):
+                        raise outcome
+                    self._start(reader)
+                yield blob, outcome
+        finally:
+            with self._changed:
+                reader.closed = True
+                self._drop(reader)
+
+    def join(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._threads, seconds)
+
+    def _start(self, reader: "_Reader") -> None:
+        # One blob per reader may exceed the budget, or a paused reader could starve the others.
+        while reader.waiting and reader.ahead < _AHEAD:
+            if reader.ahead and reader.waiting[0].size > self._budget:
+                return
+            blob = reader.waiting.popleft()
+            thread = threading.Thread(target=self._get, args=(reader, blob), daemon=True)
+            thread.start()
+            self._threads.add(thread)
+            self._budget -= blob.size
+            reader.ahead += 1
+
+    def _get(self, reader: "_Reader", blob: Blob) -> None:
+        outcome: Extents | BaseException
+        try:
+            outcome = self._fetch(blob)
+        except BaseException as error:
+            outcome = error
+        with self._changed:
+            reader.ready.append((blob, outcome))
+            if reader.closed:
+                self._drop(reader)
+            self._threads.discard(threading.current_thread())
+            self._changed.notify_all()
+
+    def _drop(self, reader: "_Reader") -> None:
+        while reader.ready:
+            blob, outcome = reader.ready.popleft()
+            self._return_budget(blob)
+            if isinstance(outcome, Extents):
+                outcome.close()
+
+    def _return_budget(self, blob: Blob) -> None:
+        self._budget += blob.size
+        self._changed.notify_all()
+
+
+class _Reader:
+    def __init__(self, blobs: Sequence[Blob]) -> None:
+        self.waiting = deque(blobs)
+        self.ready: deque[tuple[Blob, Extents | BaseException]] = deque()
+        self.ahead = 0
+        self.closed = False

@@ -1,0 +1,84 @@
+"""What S3 needs beyond fsspec: tighter retries, a faster download, and unfinished uploads."""
+
+import base64
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ray_ckpt.errors import StoreError
+from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.location import Location
+from ray_ckpt.store.remote.fsspec_files import RemoteFiles
+from ray_ckpt.store.remote.s3_presigned import PresignedReader
+
+_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # how its name, or its access point's, must end
+
+
+class S3Files(RemoteFiles):
+    span = 64 * PIECE
+
+    def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
+        bucket = location.url.partition("://")[2].partition("/")[0]
+        self._is_directory_bucket = bucket.endswith(_DIRECTORY_BUCKET)
+        # By default, botocore's retries multiply with s3fs's, and a dead store takes minutes.
+        config = {
+            "connect_timeout": min(stall / 4, 3),
+            "read_timeout": stall / 2,
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 32,
+            **(options.get("config_kwargs") or {}),
+        }
+        if not self._is_directory_bucket:  # which has a signature of its own
+            config.setdefault("signature_version", "s3v4")
+        # EKS and ECS set this variable, and botocore reads only the other.
+        if os.environ.get("AWS_REGION") and not os.environ.get("AWS_DEFAULT_REGION"):
+            config.setdefault("region_name", os.environ["AWS_REGION"])
+        super().__init__(location, {**options, "config_kwargs": config}, stall)
+        self.fs.retries = 1
+        # s3fs sends each part of an upload through this, so a throttled one is sent again alone.
+        call = self.fs.call_s3
+        self.fs.call_s3 = lambda *a, **k: self.outwait_throttling(partial(call, *a, **k))
+        # One connection to AWS carries about 90 MB/s.
+        self.streams = min(max(4 * len(os.sched_getaffinity(0)), 8), 48)
+        self._reader = PresignedReader(self.fs, location, stall / 2)
+
+    def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
+        with self.errors():
+            body = self.outwait_throttling(partial(self._reader.get, self.path(path), start, end))
+            yield from super().pieces(path, start, end) if body is None else body
+
+    def put(self, path: str, data: bytes) -> None:
+        # Without a digest, some servers keep an empty object from a request that was cut off.
+        if self._is_directory_bucket:  # it refuses MD5
+            header, digest = "ChecksumCRC32", zlib.crc32(data).to_bytes(4)
+        else:
+            header, digest = "ContentMD5", hashlib.md5(data, usedforsecurity=False).digest()
+        check = {header: base64.b64encode(digest).decode()}
+        self.request(lambda: self.fs.pipe_file(self.path(path), data, **check))
+
+    def delete_unfinished(self, path: str) -> None:
+        # A directory bucket takes only prefixes that end in a slash.
+        folder = f"{path.rpartition('/')[0]}/"
+        self._abort_uploads(folder if self._is_directory_bucket else path, path)
+
+    def delete_folder(self, folder: str) -> None:
+        self._abort_uploads(f"{folder}/", f"{folder}/")
+        super().delete_folder(folder)
+
+    def _abort_uploads(self, listed: str, prefix: str) -> None:
+        """Unfinished multipart uploads are billed, and do not appear in object listings."""
+        bucket, root, _ = self.fs.split_path(self.path(""))
+        above = f"{root}/" if root else ""
+        request = partial(self.fs.call_s3, "list_multipart_uploads", Bucket=bucket)
+        with suppress(StoreError, FileNotFoundError):  # needs a separate permission
+            for upload in self.request(lambda: request(Prefix=above + listed)).get("Uploads", []):
+                if upload["Key"].startswith(above + prefix):  # some servers match loosely
+                    self._abort(bucket, upload)
+
+    def _abort(self, bucket: str, upload: Mapping[str, str]) -> None:
+        with suppress(FileNotFoundError):
+            self.request(lambda: self.fs.abort_mpu(bucket, upload["Key"], upload["UploadId"]))

@@ -1,0 +1,161 @@
+"""Reads ranges of S3 objects from presigned URLs, by plain threads into one small buffer each.
+
+s3fs moves every byte through one event loop and copies it twice.
+"""
+
+import http.client
+import logging
+import os
+import ssl
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.location import Location
+
+log = logging.getLogger("ray_ckpt")
+
+_URL_SECONDS = 900
+
+
+class _Unavailable(ConnectionError):
+    def __init__(self, response: http.client.HTTPResponse) -> None:
+        super().__init__(f"it answered {response.status} {response.reason}")
+        self.status = response.status
+
+
+class _Stream:
+    def __init__(self, host: str, connection: http.client.HTTPConnection) -> None:
+        self.host, self.connection = host, connection
+        self.buffer = memoryview(bytearray(PIECE))
+
+    def pieces(self, response: http.client.HTTPResponse, size: int) -> Iterator[memoryview]:
+        try:
+            for offset in range(0, size, PIECE):
+                piece = self.buffer[: min(PIECE, size - offset)]
+                if response.readinto(piece) != len(piece):
+                    raise ConnectionError("the response was truncated")
+                yield piece
+        finally:
+            if not response.isclosed():
+                response.close()
+                self.connection.close()
+
+    def __del__(self) -> None:
+        self.connection.close()
+
+
+class PresignedReader:
+    def __init__(self, fs: Any, location: Location, timeout: float) -> None:
+        self._fs = self._signer = fs
+        self._location, self._timeout = location, timeout
+        self._usable, self._asked_for_region = True, False
+        self._mutex = threading.RLock()
+        self._urls: dict[str, tuple[float, SplitResult]] = {}
+        self._tls: ssl.SSLContext | None = None
+        self._local = threading.local()
+
+    def get(self, path: str, start: int, end: int) -> Iterator[memoryview] | None:
+        """The range's pieces, or None if s3fs must read it, or report what is wrong with it."""
+        with self._mutex:
+            signer, url = self._signer, self._sign(path)
+        if url is None:
+            return None
+        stream = self._stream(url)
+        try:
+            wanted = {"Range": f"bytes={start}-{end - 1}"}
+            stream.connection.request("GET", f"{url.path}?{url.query}".rstrip("?"), headers=wanted)
+            response = stream.connection.getresponse()
+        except (OSError, http.client.HTTPException) as error:
+            stream.connection.close()
+            if not isinstance(error, ssl.SSLCertVerificationError):
+                raise
+            self._give_up("its certificate is not one that the system or AWS_CA_BUNDLE trusts")
+            return None
+        if response.status == 206 and response.length == end - start:
+            return stream.pieces(response, end - start)
+        response.close()
+        stream.connection.close()
+        if response.status >= 500 or response.status == 429:
+            raise _Unavailable(response)
+        if response.status in (206, 404, 416):
+            return None
+        if self._use_region_of_bucket(path, url) is not signer:
+            return self.get(path, start, end)
+        self._give_up(f"it answers {response.status} {response.reason} to presigned URLs")
+        return None
+
+    def _use_region_of_bucket(self, path: str, refused: SplitResult) -> Any:
+        """botocore follows a redirect to the bucket's region, but still presigns for its own."""
+        with self._mutex:
+            if not self._asked_for_region:
+                region = _region_of(self._fs, path)
+                self._asked_for_region = True
+                if region:
+                    self._signer = _in_region(self._fs, region, refused.hostname or "")
+                    self._urls.clear()
+            return self._signer
+
+    def _give_up(self, why: str) -> None:
+        with self._mutex:
+            if self._usable:
+                self._usable = False
+                log.warning("Downloads from %s take the slower way: %s.", self._location, why)
+
+    def _sign(self, path: str) -> SplitResult | None:
+        fs = self._fs
+        options = {*fs.client_kwargs, *fs.config_kwargs, "requester_pays" * fs.requester_pays}
+        if found := sorted(options & {"requester_pays", "verify", "proxies", "client_cert"}):
+            self._give_up(f"storage_options has {found[0]}, which only s3fs applies")
+        signed, url = self._urls.get(path, (0.0, None))
+        # Temporary credentials may expire long before the URL does.
+        if self._usable and (url is None or time.monotonic() - signed > 60):
+            url = urlsplit(self._signer.url(path, expires=_URL_SECONDS))
+            self._urls[path] = time.monotonic(), url
+            proxy = urllib.request.getproxies().get(url.scheme)
+            if proxy and not urllib.request.proxy_bypass(url.netloc):
+                self._give_up(f"it is reached through a proxy, since NO_PROXY lacks {url.hostname}")
+        return url if self._usable else None
+
+    def _stream(self, url: SplitResult) -> _Stream:
+        stream: _Stream | None = getattr(self._local, "stream", None)
+        if stream is None or stream.host != url.netloc:
+            stream = self._local.stream = _Stream(url.netloc, self._connect(url))
+        return stream
+
+    def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
+        if url.scheme == "http":
+            return http.client.HTTPConnection(url.netloc, timeout=self._timeout)
+        with self._mutex:
+            if self._tls is None:
+                self._tls = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE"))
+        return http.client.HTTPSConnection(url.netloc, timeout=self._timeout, context=self._tls)
+
+
+def _region_of(fs: Any, path: str) -> str | None:
+    try:
+        response = fs.call_s3("head_bucket", Bucket=fs.split_path(path)[0])
+    except OSError as error:  # S3 names the region in a refusal too
+        response = getattr(error.__cause__, "response", None) or {}
+    headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+    region: str | None = headers.get("x-amz-bucket-region")
+    return region
+
+
+def _in_region(fs: Any, region: str, host: str) -> Any:
+    """A second client, with the first one's session and so its credentials."""
+    config = dict(fs.config_kwargs)
+    if host.endswith(".s3.amazonaws.com"):
+        # Or botocore presigns for the global endpoint, which does not serve the newer regions.
+        config["s3"] = {**config.get("s3", {}), "addressing_style": "virtual"}
+    changes = {
+        "client_kwargs": {**fs.client_kwargs, "region_name": region},
+        "config_kwargs": config,
+        "session": fs.session,
+        "skip_instance_cache": True,
+    }
+    return type(fs)(**fs.storage_options | changes)

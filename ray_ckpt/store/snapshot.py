@@ -1,0 +1,169 @@
+"""A snapshot that is open for reading."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+from ray_ckpt import settings
+from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, StoreError
+from ray_ckpt.node import disk, private
+from ray_ckpt.snapshot.blobs import Extents
+from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkFile, ChunkMap
+from ray_ckpt.snapshot.manifest import Blob, Manifest
+from ray_ckpt.store import layout
+from ray_ckpt.store.chunks.directory import LOOKUPS, NAME, Directory
+from ray_ckpt.store.files import within
+from ray_ckpt.store.folder import Folder, TempArea, open_chunk_file
+
+
+class Snapshot(ABC):
+    manifest: Manifest
+    tier: str  # "ram", "disk" or "store"
+
+    @abstractmethod
+    def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
+        """Implements BlobSource.fetch_extents."""
+
+    @abstractmethod
+    def chunks(self) -> BlobChunks: ...
+
+    @abstractmethod
+    def prefetch(self) -> None:
+        """Start reading or downloading the blobs in the background."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Take a damaged snapshot out of use. Never raises."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the snapshot's locks. Descriptors returned by fetch stay valid."""
+
+    def destination(self) -> str | None:
+        """The tier of this node that keeps the blobs, or None if each fetch downloads them."""
+        return self.tier
+
+    def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
+        """Implements BlobSource.fetch."""
+        with closing(self.fetch_extents(blobs)) as arriving:
+            for blob, extents in arriving:
+                if extents.ranges != [(0, 0, blob.size)]:
+                    extents.close()
+                    raise Damaged(f"The blob {blob.name} is not in a file of its own.")
+                yield blob, extents.fds[0]
+
+    def check(
+        self, blobs: Sequence[Blob], also: Callable[[Blob, Extents], None] | None = None
+    ) -> None:
+        """Read these blobs, and raise Damaged unless they match their checksums."""
+        from ray_ckpt.snapshot.checksums import checksums_of
+
+        with closing(self.fetch_extents(blobs)) as fetched:
+            for blob, extents in fetched:
+                with closing(extents), private.translated(f"the blob {blob.name}"):
+                    if checksums_of(blob, extents) != blob.checksums:
+                        raise Damaged(f"The blob {blob.name} does not match its checksums.")
+                    if also:
+                        also(blob, extents)
+
+    def confirms_damage(self) -> bool:
+        """Whether a second read fails its checksums too. If not, this node is at fault."""
+        try:
+            self.check(self.manifest.blobs)
+        except (Damaged, NoRoom, StoreError) as error:
+            return isinstance(error, Damaged)
+        return False
+
+
+class FolderSnapshot(Snapshot):
+    """A cache entry or draft has every file in its folder. In a store, `shared` has the chunks."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        tier: str,
+        folder: Folder,
+        temp: TempArea,
+        on_damage: Callable[[], None],
+        *,
+        shared: Directory | None = None,
+        chunks: BlobChunks | None = None,
+    ) -> None:
+        self.manifest, self.tier = manifest, tier
+        self._folder, self._temp, self._on_damage = folder, temp, on_damage
+        self._shared, self._chunks = shared, chunks
+        self._mutex = threading.Lock()
+        self._stall_error: str | None = None
+
+    def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
+        for blob in blobs:
+            with self._mutex, private.translated(self._folder.path):
+                if self._folder.fd < 0:
+                    raise StoreError("The snapshot was closed while it was being read.")
+                extents = self._open(blob) if self.tier == "ram" else self._open_in_time(blob)
+            yield blob, extents
+
+    def chunks(self) -> BlobChunks:
+        if self._chunks is None:
+            stored = self._folder.read_map() if self.manifest.chunks else ChunkMap()
+            self._chunks = BlobChunks(self.manifest, stored)
+        return self._chunks
+
+    def _open_in_time(self, blob: Blob) -> Extents:
+        """For network mounts. After one timeout, later calls fail at once."""
+        if self._stall_error:
+            raise StoreError(self._stall_error)
+        try:
+            return within(settings.stall_seconds(), self._folder.path, partial(self._open, blob))
+        except StoreError as error:
+            self._stall_error = str(error)
+            raise
+
+    def _open(self, blob: Blob) -> Extents:
+        if not blob.shared:
+            return Extents.whole(self._folder.open_blob(ChunkFile(blob.name, blob.size)), blob.size)
+        for _ in range(LOOKUPS):
+            with suppress(Damaged):
+                return Extents.of(self.chunks().of(blob), self._open_file)
+            # Publishing a draft moves its chunks, and so does gc.
+            moved = self._folder.read_map()
+            moved = self._shared.locate(moved) if self._shared else moved
+            self._chunks = BlobChunks(self.manifest, moved)
+        try:
+            return Extents.of(self.chunks().of(blob), self._open_file)
+        except Damaged as error:
+            raise Damaged(f"The blob {blob.name} lacks shared chunks. {error}") from None
+
+    def _open_file(self, file: ChunkFile) -> int:
+        if self._shared and NAME.fullmatch(file.name):
+            store = self._shared.files.location.url
+            return open_chunk_file(file, os.path.join(store, layout.CHUNK_FILES))
+        return self._folder.open_blob(file)
+
+    def prefetch(self) -> None:
+        if self.tier != "ram":
+            threading.Thread(target=self._read_ahead, name="prefetch", daemon=True).start()
+
+    def _read_ahead(self) -> None:
+        """Fill the page cache while CRIU runs. GPU blobs are skipped: they use direct I/O."""
+        blobs = [blob for blob in self.manifest.blobs if blob.kind != "device"]
+        with suppress(CheckpointError, OSError), closing(self.fetch(blobs)) as opened:
+            for blob, fd in opened:  # errors are reported when the restore reads the blob
+                try:
+                    disk.read_ahead(fd, 0, blob.size)
+                finally:
+                    os.close(fd)
+
+    def discard(self) -> None:
+        self._on_damage()
+
+    def close(self) -> None:
+        with self._mutex:
+            self._folder.close()
+        self._temp.sweep()
+
+    def __del__(self) -> None:
+        self._folder.close()

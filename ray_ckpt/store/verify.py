@@ -1,0 +1,57 @@
+"""Verifies every checksum and address of a snapshot in the store."""
+
+import os
+from contextlib import closing
+from functools import partial
+
+from ray_ckpt import settings
+from ray_ckpt.errors import Damaged
+from ray_ckpt.snapshot.blobs import Extents
+from ray_ckpt.snapshot.manifest import Blob
+from ray_ckpt.store.catalog import open_record
+from ray_ckpt.store.chunks.addresses import Addresses
+from ray_ckpt.store.folder import Folder, TempArea
+from ray_ckpt.store.remote.download import Download
+from ray_ckpt.store.remote.store import CachedStore
+from ray_ckpt.store.repository import Repository
+from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
+
+
+def find_problems(repository: Repository, folder: str) -> list[str]:
+    """List the problems of the store's copy. It bypasses the cache."""
+    catalog, root = repository.catalog, repository.location.url
+    snapshot: Snapshot
+    try:
+        record = open_record(catalog.read(folder), folder, catalog.secret)
+        if isinstance(repository.store, CachedStore):
+            snapshot = Download(record, catalog, None, settings.stall_seconds())
+        else:
+            opened = Folder(os.path.join(root, folder))
+            snapshot = FolderSnapshot(
+                record.manifest, "disk", opened, TempArea(root), lambda: None, shared=catalog.chunks
+            )
+    except FileNotFoundError:
+        return ["the manifest is missing"]
+    except Damaged as error:
+        return [str(error)]
+    problems, shared_damage = [], False
+    with closing(snapshot):
+        for blob in record.manifest.blobs:
+            try:
+                # A sealed download has checked the addresses.
+                snapshot.check(
+                    [blob], None if catalog.secret else partial(_check_addresses, snapshot)
+                )
+            except Damaged as error:
+                problems.append(str(error))
+                shared_damage |= blob.shared
+    if shared_damage:
+        catalog.doubt_chunks(folder)
+    return list(dict.fromkeys(problems))
+
+
+def _check_addresses(snapshot: Snapshot, blob: Blob, extents: Extents) -> None:
+    if blob.shared:
+        found = Addresses(None).of(blob.kind, list(extents.split(blob.stored_sizes())))
+        if found != [chunk.address for chunk in snapshot.chunks().of(blob)]:
+            raise Damaged(f"The blob {blob.name} does not match its addresses.")

@@ -1,0 +1,1 @@
+"""The kinds of program that the lifecycle snapshots. Each implements Workload."""

@@ -1,0 +1,1 @@
+"""Any server command: `ray-ckpt launch`. Runs in the owner."""

@@ -1,0 +1,96 @@
+"""Waits until a command serves, or says promptly why it will not.
+
+A start may take half an hour, so no fixed time limit is both safe and prompt. A command that is
+still loading uses the CPU or moves data; one that does neither has finished.
+"""
+
+import time
+from contextlib import closing
+
+from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.node.kernel import read
+from ray_ckpt.workloads.command import requests
+from ray_ckpt.workloads.command.processes import Activity, Processes
+from ray_ckpt.workloads.command.spec import Spec
+from ray_ckpt.workloads.command.upstream import Upstream
+
+# For how long it may be idle: if it seems to serve in another way than we were told, and if not.
+IDLE_IF_MISTAKEN, IDLE = 10.0, 60.0
+_LONGEST = 3600.0
+_BUSY_CPU, _BUSY_BYTES = 0.05, 64 << 10  # in a second
+
+
+class NotReady(CheckpointError):
+    cause = "engine_died"
+
+
+def wait(tree: Tree, spec: Spec) -> Upstream:
+    """Raises EngineDied if the command ends, and NotReady with what it does instead."""
+    began, idle = time.monotonic(), _IdleClock()
+    while True:
+        running = Processes(tree)
+        listening = running.listeners()
+        if hosts := sorted({sock.host for sock in listening if sock.port == spec.port}):
+            upstream = Upstream.discover(tree, hosts, spec.port)
+            if not (problem := probe(upstream, spec.ready, min(spec.timeout or 30, 30))):
+                return upstream
+            upstream.close()
+        else:
+            problem = _not_listening(spec.port, {sock.port for sock in listening})
+        state, mistaken = problem
+        waited = time.monotonic() - began
+        if tree.wait(min(0.02 + waited / 50, 0.5)) is not None:
+            raise EngineDied("the command has ended")
+        if waited > (limit := spec.timeout or _LONGEST):
+            raise NotReady(f"is not ready after {limit:g} s: {state} Or raise the timeout.")
+        limit = IDLE_IF_MISTAKEN if mistaken else IDLE
+        if not spec.timeout and idle.seconds(running) > limit:
+            raise NotReady(
+                f"has been idle for {limit:g} s, and {state} If it is waiting for something, "
+                "set a timeout."
+            )
+
+
+def probe(upstream: Upstream, path: str | None, timeout: float) -> tuple[str, bool] | None:
+    """None if it is ready. Otherwise its state, and whether that looks like a wrong option."""
+    try:
+        if not path:
+            with closing(upstream.connect(timeout)):
+                return None
+        status, _ = requests.send(upstream, requests.Request(path), timeout)
+    except requests.NotHttp:
+        return f"port {upstream.port} does not speak plain HTTP. Leave out the ready path.", True
+    except OSError as error:
+        return f"port {upstream.port} does not answer ({error.strerror or error}).", False
+    if status == 200:
+        return None
+    return f"{path} answers {status}, not 200. Check the ready path.", status < 500
+
+
+def _not_listening(port: int, others: set[int]) -> tuple[str, bool]:
+    state = f"it does not listen on port {port}"
+    if not others:
+        return f"{state}, or on any other. Check that it starts a TCP server.", False
+    # Workers talk to each other on ports that the kernel chose, long before a server is up.
+    ephemeral = int(read("/proc/sys/net/ipv4/ip_local_port_range").partition("\t")[0] or 32768)
+    listed = ", ".join(map(str, sorted(others)[:8]))
+    return f"{state}, but on {listed}. Give the port that it serves on.", min(others) < ephemeral
+
+
+class _IdleClock:
+    def __init__(self) -> None:
+        self._busy_at = self._sampled_at = time.monotonic()
+        self._last = Activity(0, 0, False)
+
+    def seconds(self, running: Processes) -> float:
+        now = time.monotonic()
+        if (elapsed := now - self._sampled_at) >= 1:
+            last, self._last, self._sampled_at = self._last, running.activity(), now
+            if (
+                self._last.waits_for_disk
+                or abs(self._last.cpu_seconds - last.cpu_seconds) > _BUSY_CPU * elapsed
+                or abs(self._last.bytes_moved - last.bytes_moved) > _BUSY_BYTES * elapsed
+            ):
+                self._busy_at = now
+        return self._sampled_at - self._busy_at

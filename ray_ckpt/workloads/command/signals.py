@@ -1,0 +1,46 @@
+"""Passes a signal on so that the server can drain, also behind a shell script."""
+
+import os
+import select
+import signal
+import threading
+from contextlib import suppress
+
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.workloads.command import processes
+
+_SCRIPT_SECONDS = 2  # for what a script does after its server
+
+
+def forward(tree: Tree, port: int, number: int) -> None:
+    """A wrapper that does not handle the signal would die of it, and take the server along.
+
+    So it goes to the first process on the way down to the server that handles it.
+    """
+    chain = processes.Processes(tree).path_to_listener(port)
+    target = next((pid for pid in chain if pid == chain[-1] or _handles(pid, number)), None)
+    if target is None or target == chain[0]:
+        return tree.signal(number)
+    with suppress(ProcessLookupError):
+        server = os.pidfd_open(target)
+        signal.pidfd_send_signal(server, number)
+        threading.Thread(target=_end_wrapper, args=(tree, server, number), daemon=True).start()
+
+
+def _handles(pid: int, number: int) -> bool:
+    if number == signal.SIGINT and processes.is_shell(pid):
+        return False  # a shell catches it only to wait for its child, which a terminal signals too
+    status = processes.status(pid)
+    # An init such as tini blocks signals, and waits for them.
+    mask = int(status.get("SigCgt", "0"), 16) | int(status.get("SigBlk", "0"), 16)
+    return bool(mask >> (number - 1) & 1)
+
+
+def _end_wrapper(tree: Tree, server: int, number: int) -> None:
+    """A script may go on to start its server again."""
+    ended = select.poll()
+    ended.register(server, select.POLLIN)
+    ended.poll()
+    os.close(server)
+    if tree.wait(_SCRIPT_SECONDS) is None:
+        tree.signal(signal.SIGTERM if number == signal.SIGINT else number)

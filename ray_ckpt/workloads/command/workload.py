@@ -1,0 +1,185 @@
+"""Any server command, as the lifecycle sees it."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from ray_ckpt.errors import CheckpointError, EngineDied, NotCapturable
+from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.node.elf import is_static
+from ray_ckpt.node.programs import find_program
+from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.workloads.command import identity, readiness, requests, signals
+from ray_ckpt.workloads.command.last_output import LastOutput
+from ray_ckpt.workloads.command.processes import Processes
+from ray_ckpt.workloads.command.public import PublicPort
+from ray_ckpt.workloads.command.spec import Spec, find_executable
+from ray_ckpt.workloads.command.upstream import Upstream
+from ray_ckpt.workloads.server.backend import Server
+from ray_ckpt.workloads.server.progress import Progress
+
+log = logging.getLogger("ray_ckpt")
+
+
+class StartFailed(CheckpointError):
+    cause = "engine_died"
+    status = 1  # for the launcher to exit with
+
+
+class CommandServer(Server):
+    upstream: Upstream  # of the latest tree
+
+    def __init__(
+        self,
+        spec: Spec,
+        progress: Progress,
+        *,
+        roots: dict[str, str] | None = None,
+        ignore: tuple[str, ...] = (),
+    ) -> None:
+        self._progress, self._ignore = progress, ignore
+        argv = [find_executable(spec.argv[0]), *spec.argv[1:]]
+        self._spec = msgspec.structs.replace(spec, argv=argv)
+        self.name = os.path.basename(argv[0])  # the arguments may hold secrets
+        if is_static(argv[0]) and "=" not in argv[0] and (env := find_program("env")):
+            argv = [env, *argv]  # the record of inputs begins in a preloaded library
+        # Its interpreter is not ours. Without a sys.path, modules are checked folder by folder.
+        self._launch = Launch(
+            argv=argv,
+            env=dict(os.environ),
+            cwd=os.getcwd(),
+            sys_path=[],
+            roots=roots or {},
+            is_command=True,
+        )
+        self._requests = [] if spec.warmup is None else requests.read(spec.warmup)
+        self._output = LastOutput(argv)
+        self.public: PublicPort | None = None
+
+    def launch(self) -> Launch:
+        return self._launch
+
+    def identity(self) -> dict[str, str]:
+        return identity.describe(self._spec, self._launch, self._requests, self._ignore)
+
+    def use_host_network(self) -> None:
+        if self.public:
+            self.public.leave_to_command()
+
+    def initialize(self, tree: Tree) -> None:
+        self._progress.step(f"Starting {self.name}")
+        with self._explained(tree, "it was ready"):
+            self._use(readiness.wait(tree, self._spec))
+
+    def warmup(self, tree: Tree) -> None:
+        if self._requests:
+            self._progress.step("Warming up")
+        with self._explained(tree, "its warm-up was over"):
+            for request in self._requests:
+                requests.run(self.upstream, request)
+
+    def canary(self, tree: Tree) -> str:
+        if problem := readiness.probe(self.upstream, self._spec.ready, 60):
+            raise CheckpointError(f"it is no longer ready: {problem[0]}")
+        answers = []
+        for request in (it for it in self._requests if it.canary):
+            try:
+                answers.append(answer := requests.run(self.upstream, request))
+            except CheckpointError as error:
+                raise CheckpointError(f"it {error}") from None
+            if self._first_answers.setdefault(id(request), answer) != answer:
+                raise NotCapturable(
+                    f"the request in {request.custom_id} got two different answers. Make it "
+                    'deterministic, or name a field with no id or time, as in "canary": "choices".'
+                )
+        return hashlib.sha256(repr(answers).encode()).hexdigest()
+
+    def quiesce(self, tree: Tree) -> None:
+        """Wait until it has accepted and closed our connections: CRIU cannot dump a backlog."""
+        self._progress.step("Taking a snapshot")
+        running, port, ours = Processes(tree), self._spec.port, self.upstream.client_ports
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline and any(
+            sock.port == port and sock.peer_port in ours for sock in running.tcp_sockets()
+        ):
+            time.sleep(0.01)
+        # It may have bound more addresses since the first one.
+        more = {sock.host for sock in running.listeners() if sock.port == port}
+        Upstream(tree, sorted({*self.upstream.hosts, *more}), port).save()
+
+    def resume(self, tree: Tree, info: CheckpointInfo) -> None:
+        self._use(Upstream.load(tree, self._spec.port))
+
+    def activate(self, tree: Tree, info: CheckpointInfo) -> None:
+        self._progress.done()
+        if info.origin == "captured":
+            self._warn_of_shared_state(tree)
+        if self.public:
+            addresses = self.public.open(tree, self.upstream)
+            self.serving = tree
+            log.info("%s is listening on %s", self.name, " and ".join(addresses))
+
+    def signal(self, number: int) -> None:
+        if self.serving:
+            signals.forward(self.serving, self._spec.port, number)
+
+    def drain(self, tree: Tree, timeout: float | None) -> int:
+        if not (self.public and self.public.relay):
+            raise CheckpointError(
+                f"Cannot suspend {self.name}: it has no private network here, so its requests do "
+                "not pass through the launcher. Give --listen another port than --port."
+            )
+        return self.public.relay.pause(timeout)
+
+    def proceed(self, tree: Tree) -> None:
+        if self.public and self.public.relay:
+            self.public.relay.proceed()
+
+    def output(self, stream: int, data: bytes) -> bool:
+        self._output.add(data)
+        return self._progress.write_above(stream, data)
+
+    def _use(self, upstream: Upstream) -> None:
+        if hasattr(self, "upstream"):
+            self.upstream.close()
+        self.upstream = upstream
+        self._first_answers: dict[int, object] = {}
+
+    @contextmanager
+    def _explained(self, tree: Tree, moment: str) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            # A connection breaks a moment before the process that failed is gone.
+            status = tree.wait(0 if isinstance(error, readiness.NotReady) else 1)
+            if status is not None:
+                tree.sandbox.wait_for_output()
+                what = f"{self.name} {_ending(status, moment)}"
+            elif isinstance(error, EngineDied):
+                raise
+            else:
+                what = f"{self.name} {error}"
+            failure = StartFailed(what + self._output.show())
+            failure.status = status or 1
+            raise failure from None
+
+    def _warn_of_shared_state(self, tree: Tree) -> None:
+        if names := Processes(tree).programs(without={peer.pid for peer in tree.peers()}):
+            log.warning(
+                "Only Python is reseeded. Copies of this snapshot share any random state, keys "
+                "and ids that %s had at capture.",
+                ", ".join(sorted(names)),
+            )
+
+
+def _ending(status: int, moment: str) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} before {moment}."
+    advice = "" if status else " If it runs as a daemon, keep it in the foreground."
+    return f"exited with status {status} before {moment}.{advice}"

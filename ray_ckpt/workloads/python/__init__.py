@@ -1,0 +1,1 @@
+"""`Engine`: an object of a Python class, and calls to its methods. Runs in the owner."""

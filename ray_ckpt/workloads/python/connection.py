@@ -1,0 +1,57 @@
+"""The owner's connection to the object in an engine."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.rpc.codec import Codec
+from ray_ckpt.rpc.link import Link
+
+
+class Connection:
+    """The links to one tree. Its death fails every call, even if a child keeps a socket open."""
+
+    def __init__(
+        self, name: str, tree: Tree, sockets: list[socket.socket], codec: Codec, services: object
+    ) -> None:
+        self.tree = tree
+        self.on_death: Callable[[str], None] | None = None
+        self._name, self._sockets = name, sockets
+        self._loop = asyncio.get_running_loop()
+        self._exit_fd: int | None = os.dup(tree.exit_fd)
+        self._loop.add_reader(self._exit_fd, self._exited)
+        self.links = [
+            Link(sock, codec, services, owner=True, on_end=self._ended) for sock in sockets
+        ]
+
+    def close(self, reason: str) -> None:
+        self._unwatch()
+        for link in self.links:
+            link.close(reason)
+
+    def _unwatch(self) -> None:
+        if self._exit_fd is not None:
+            self._loop.remove_reader(self._exit_fd)
+            os.close(self._exit_fd)
+            self._exit_fd = None
+
+    def _exited(self) -> None:
+        self._unwatch()
+        for sock in self._sockets:
+            sock.shutdown(socket.SHUT_RD)  # answers that have arrived are still read
+
+    def _ended(self) -> None:
+        status = self.tree.wait(1)
+        if status is None:
+            how = "closed its connection"
+        elif status < 0:
+            how = f"was killed by signal {-status}"
+            how += " (out of memory?)" if status == -9 else ""
+        else:
+            how = f"exited with status {status}"
+        reason = f"The engine of {self._name} {how}. Its own output may say why."
+        if self.on_death:
+            self.on_death(reason)
+        self.close(reason)

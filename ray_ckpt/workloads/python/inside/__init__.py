@@ -1,0 +1,1 @@
+"""Runs in the engine's main process: makes the object and calls its methods."""

@@ -1,0 +1,1 @@
+"""What all launchers of inference servers share. Runs in the owner."""

@@ -1,0 +1,1 @@
+"""What runs in the processes of a server that we hook, such as SGLang or vLLM."""

@@ -1,0 +1,23 @@
+"""The engine gets the hub's credentials only once it serves, when LoRA adapters may need them."""
+
+import os
+import sys
+from typing import Any
+
+
+def set_environment(env: dict[str, str | None]) -> None:
+    for name, value in env.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    # huggingface_hub reads these two when it is imported.
+    constants: Any = sys.modules.get("huggingface_hub.constants")
+    if constants is not None:
+        constants.HF_HUB_OFFLINE = offline(dict(os.environ))
+        constants.HF_TOKEN_PATH = env["HF_TOKEN_PATH"] or os.path.join(constants.HF_HOME, "token")
+
+
+def offline(env: dict[str, str]) -> bool:
+    value = env.get("HF_HUB_OFFLINE") or env.get("TRANSFORMERS_OFFLINE") or ""
+    return value.upper() in ("1", "ON", "YES", "TRUE")

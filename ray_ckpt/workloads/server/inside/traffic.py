@@ -1,0 +1,36 @@
+"""What the built-in warm-ups of all servers have in common."""
+
+from typing import Any
+
+Request = tuple[str, dict[str, Any]]  # its path and its body
+
+SAMPLINGS = (
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 40},
+    {"temperature": 0.7, "min_p": 0.05, "frequency_penalty": 0.1, "presence_penalty": 0.1},
+)
+
+
+def batches(on_cpu: bool) -> list[list[list[int]]]:
+    """Triton compiles a kernel anew for sizes of 1, multiples of 16 and each power of two."""
+    lengths = (1, 16, 45) if on_cpu else (1, 16, 45, 300, 1024, 3001)
+    sizes = (2, 3) if on_cpu else (2, 3, 8, 16, 31, 64)
+    shapes = [[prompt(length, 0)] for length in lengths]  # each extends the one before
+    return shapes + [[prompt(4 + row % 3, row + 1) for row in range(size)] for size in sizes]
+
+
+def prompt(length: int, variant: int) -> list[int]:
+    """Token ids so low that every vocabulary has them, and above the usual special tokens."""
+    return [20 + (variant + 7 * at) % 79 for at in range(length)]
+
+
+def openai_requests(model: str) -> list[Request]:
+    """Completions and chat, with and without streaming."""
+    common = {"model": model, "max_tokens": 3}
+    chat = {**common, "messages": [{"role": "user", "content": "Name a colour."}]}
+    return [
+        ("/v1/completions", {**common, "prompt": "Once upon a time", "logprobs": 2}),
+        ("/v1/completions", {**common, "prompt": "The capital of France is", "stream": True}),
+        ("/v1/chat/completions", {**chat, "temperature": 0, "logprobs": True, "top_logprobs": 2}),
+        ("/v1/chat/completions", {**chat, "stream": True}),
+    ]

@@ -1,0 +1,134 @@
+"""Sorts a command line into what a snapshot holds and what belongs to one launch."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import xxhash
+
+from ray_ckpt.inputs.key.identity import key_of
+from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.workloads.server import hub
+from ray_ckpt.workloads.server.backend import fresh_sys_path
+from ray_ckpt.workloads.server.errors import WrongFlags
+from ray_ckpt.workloads.server.grammar import Installation
+
+# The driver cannot checkpoint memory that processes share.
+NO_SHARING = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SHM_DISABLE": "1"}
+_TLS_FILES = ("certfile", "keyfile", "ca_certs")
+_PATH_ENDINGS = (
+    *("path", "paths", "file", "dir", "folder", "template", "config", "map", "location"),
+    *("model", "tokenizer", "modules", "plugin", "loras"),
+)
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    # The snapshot's.
+    model: str
+    identity: dict[str, str]
+    launch: Launch
+    flags: list[str]
+    ranks: int
+    repos: list[hub.Repo]
+    download_dir: str | None
+    warmup: list[tuple[str, str, dict[str, Any]]]
+    # This launch's: the engine sees none of it until it serves.
+    fields: dict[str, Any]
+    tls: dict[str, str]
+    withheld: dict[str, str | None]
+    shown_flags: list[str] = []
+
+
+def read_warmup(
+    path: str | None, more_paths: dict[str, str] | None = None
+) -> list[tuple[str, str, dict[str, Any]]]:
+    if not path:
+        return []
+    from ray_ckpt.workloads.server import warmup
+
+    return warmup.read(path, more_paths)
+
+
+def identity(
+    server: Installation,
+    values: Mapping[str, Any],
+    repos: list[hub.Repo],
+    launch: Launch,
+    requests: Sequence[tuple[str, str, dict[str, Any]]],
+) -> dict[str, str]:
+    """`values` has the fields that a snapshot must match."""
+    parts = {server.name: server.version(), "launcher code": server.launcher_code()}
+    parts |= {f"revision of {repo.name} ({at})": repo.commit for at, repo in enumerate(repos, 1)}
+    for field, value in values.items():
+        text = value if isinstance(value, str) else repr(value)
+        if field.endswith(_PATH_ENDINGS) and _is_relative_path(value):
+            text += f" in {launch.cwd}"
+        text = launch.inside(text)
+        if any(mark in text for mark in "{@?"):  # JSON and URLs may hold credentials
+            text = key_of({field: text})
+        parts[f"--{field.replace('_', '-')}"] = text
+    if requests:
+        sent = msgspec.json.encode([request[1:] for request in requests], order="sorted")
+        parts["--snapshot-warmup"] = xxhash.xxh3_128_hexdigest(sent)
+    return parts
+
+
+def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
+    """The arguments of tls.context, from the server's --ssl-* fields."""
+    given = {name.removeprefix("ssl_"): str(values[name]) for name in fields if values.get(name)}
+    if given and not given.keys() >= {"certfile", "keyfile"}:
+        raise WrongFlags("TLS needs both --ssl-certfile and --ssl-keyfile")
+    for name in given.keys() & _TLS_FILES:
+        if not os.path.isfile(given[name]):
+            raise WrongFlags(f"there is no file {given[name]}")
+        given[name] = os.path.abspath(given[name])
+    return given
+
+
+def withhold(env: dict[str, str], key: str, offline: bool) -> dict[str, str | None]:
+    """Take `key` and the hub's credentials out of `env`. Returns what puts it back as it was."""
+    before = {name: env.pop(name, None) for name in (*hub.TOKEN_VARIABLES, key)}
+    before |= {name: env.get(name) for name in ("HF_TOKEN_PATH", "HF_HUB_OFFLINE")}
+    env["HF_TOKEN_PATH"] = os.devnull
+    if offline:  # so that the engine loads the commit that was resolved, and needs no token
+        env["HF_HUB_OFFLINE"] = "1"
+    return before
+
+
+def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str | None) -> Launch:
+    """Runs our module `boot`. `collector` is the address to which the server sends traces."""
+    # All of the server is on one node, in a network of its own.
+    env = {**env, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or its idle workers are stored too
+    return Launch(
+        argv=[sys.executable, "-P", "-m", boot],
+        env=env,
+        cwd=os.getcwd(),
+        host_ports=_loopback_port(collector or ""),
+        sys_path=fresh_sys_path(),
+        roots=roots,
+    )
+
+
+def _loopback_port(url: str) -> list[int]:
+    """A private network reaches a port of the host's loopback only if it is named."""
+    host, _, port = url.rpartition("://")[2].partition("/")[0].rpartition(":")
+    local = host in ("localhost", "127.0.0.1", "0.0.0.0", "[::1]")
+    return [int(port)] if local and port.isdecimal() else []
+
+
+def _is_relative_path(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(_is_relative_path, value))
+    if not isinstance(value, str):
+        return False
+    if value.lstrip().startswith("{"):
+        return any(map(_is_relative_path, value.split('"')[1::2]))
+    return any(
+        path.startswith(".") or (not os.path.isabs(path) and os.path.exists(path))
+        for path in (value, value.partition("=")[2])
+    )

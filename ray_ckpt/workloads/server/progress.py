@@ -1,0 +1,127 @@
+"""Says what a long start is doing: one live line on a terminal, plain lines elsewhere."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+_ERASE = b"\r\x1b[K"
+_SPINNER = "|/-\\"
+
+
+class Progress:
+    """Plain lines. The server's output passes between them unchanged."""
+
+    on_terminal = False
+
+    def __init__(self, program: str = "") -> None:
+        self._program = program
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(f"{self._program}: {text}", file=sys.stderr, flush=True)
+
+    def step(self, text: str) -> None:
+        self.say(f"{text}...")
+
+    def wait(self, text: str) -> None:
+        """A step that is usually too short to mention."""
+
+    def done(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While something else draws progress bars."""
+        yield
+
+    def write_above(self, stream: int, data: bytes) -> bool:
+        """Whether the server's output has been written here."""
+        return False
+
+
+class LiveProgress(Progress):
+    """A last line with the step and its seconds, kept below the server's log and its own bars."""
+
+    on_terminal = True
+
+    def __init__(self, program: str) -> None:
+        super().__init__(program)
+        self._changed = threading.Condition()
+        self._text: str | None = None
+        self._began = 0.0
+        self._drawn = self._mid_line = False
+        threading.Thread(target=self._animate, name="progress", daemon=True).start()
+
+    def say(self, text: str) -> None:
+        with self._changed:
+            self._erase()
+            super().say(text)
+            self._mid_line = False
+
+    def step(self, text: str) -> None:
+        self._show(text)
+
+    def wait(self, text: str) -> None:
+        self._show(text)
+
+    def done(self) -> None:
+        self._show(None)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        text = self._text
+        self._show(None)
+        yield
+        self._show(text)
+
+    def write_above(self, stream: int, data: bytes) -> bool:
+        with self._changed:
+            if self._text is None or not os.isatty(stream):
+                return False
+            self._erase()
+            _write(stream, data)
+            self._mid_line = not data.endswith(b"\n")
+            return True
+
+    def _show(self, text: str | None) -> None:
+        with self._changed:
+            self._erase()
+            self._text, self._began = text, time.monotonic()
+            self._changed.notify()
+
+    def _animate(self) -> None:
+        with self._changed:
+            while True:
+                self._changed.wait(None if self._text is None else 0.2)
+                seconds = time.monotonic() - self._began
+                if self._text is not None and seconds > 0.5 and not self._mid_line:
+                    line = f"{_SPINNER[int(seconds * 5) % 4]} {self._text} ({seconds:.0f} s)"
+                    # A line that wraps cannot be erased.
+                    _write(2, _ERASE + line[: _columns() - 1].encode(errors="replace"))
+                    self._drawn = True
+
+    def _erase(self) -> None:
+        if self._drawn:
+            _write(2, _ERASE)
+            self._drawn = False
+
+
+def for_stderr(program: str) -> Progress:
+    live = os.isatty(2) and os.environ.get("TERM") != "dumb"
+    return LiveProgress(program) if live else Progress(program)
+
+
+def _columns() -> int:
+    try:
+        return os.get_terminal_size(2).columns or 80
+    except OSError:
+        return 80
+
+
+def _write(fd: int, data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        while data:
+            data = data[os.write(fd, data) :]

@@ -1,0 +1,95 @@
+import os
+import sys
+
+import pytest
+
+from ray_ckpt import Engine
+from ray_ckpt.criu import pages
+from ray_ckpt.store.repository import Repository
+from tests.support.subjects import Areas, Holder, Memory, Plain
+
+
+def blob_kinds():
+    (manifest,) = Repository(os.environ["RAY_CKPT_STORE"]).manifests()
+    return {blob.kind for blob in manifest.blobs}
+
+
+@pytest.mark.parametrize("known_format", [True, False])
+def test_memory_comes_back_byte_for_byte(known_format, monkeypatch):
+    if not known_format:
+        monkeypatch.setattr(pages, "_PAGEMAP_MAGIC", b"a later!")
+    monkeypatch.setattr(Memory, "canary", Memory.contents, raising=False)
+    with Engine.start(Memory) as first, Engine.start(Memory, mode="require") as second:
+        assert first.info.origin == "captured", first.info.reason
+        parent, child = second.call("contents")
+        assert (parent, child) == first.call("contents")
+        assert parent[0] != child[0]
+    assert ("pages" in blob_kinds()) == known_format
+
+
+def test_each_clone_appends_to_the_log_even_if_it_was_removed(tmp_path):
+    log = tmp_path / "logs" / "app.log"
+    log.parent.mkdir()
+    args = (f"open({str(log)!r}, 'a', buffering=1)",)
+    with Engine.start(Holder, args) as first:
+        first.call("run", "self.held.write('first\\n')")
+        with Engine.start(Holder, args, mode="require") as second:
+            second.call("run", "self.held.write('second\\n')")
+    assert log.read_text() == "first\nsecond\n"
+    log.unlink()
+    log.parent.rmdir()
+    with Engine.start(Holder, args, mode="require") as third:
+        third.call("run", "self.held.write('third\\n')")
+    assert log.read_text() == "third\n"
+
+
+def test_a_clone_works_in_its_own_launch_s_folder(tmp_path, monkeypatch):
+    for name in ("old", "new: ü"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "old")
+    Engine.start(Plain).close()
+    monkeypatch.chdir(tmp_path / "new: ü")
+    (tmp_path / "old").rmdir()
+    with Engine.start(Plain, mode="require") as engine:
+        assert engine.call("run", "os.getcwd()") == str(tmp_path / "new: ü")
+
+
+def test_output_reaches_the_owner_of_each_clone(capfd):
+    Engine.start(Plain).close()
+    with Engine.start(Plain, mode="require") as engine:
+        engine.call("run", "os.write(1, b'to out'), os.write(2, b'to err')")
+    seen = capfd.readouterr()
+    assert "to out" in seen.out
+    assert "to err" in seen.err
+
+
+@pytest.mark.parametrize(
+    ("holds", "named"),
+    [
+        ("open('/dev/kmsg', 'rb')", "holds the device /dev/kmsg (fd "),
+        ("open('{tmp}/results', 'w')", "results open for writing"),
+        ("bound('{tmp}/s')", "tempfile.gettempdir()"),
+        ("daemon()", "has left the engine's process tree"),
+    ],
+)
+def test_what_cannot_be_kept_is_named_and_the_original_serves(holds, named, tmp_path):
+    with Engine.start(Holder, (holds.format(tmp=tmp_path),)) as engine:
+        assert (engine.info.origin, engine.info.cause) == ("cold", "not_capturable")
+        assert named in engine.info.reason
+        assert engine.call("run", "self.hooks") == ["before", "after"]
+    assert not list(Repository(os.environ["RAY_CKPT_STORE"]).manifests())
+
+
+def test_a_sitecustomize_of_the_user_s_still_runs(tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("import os; os.theirs = 'ran'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site"), *sys.path])
+    with Engine.start(Plain) as engine:
+        assert engine.info.origin == "captured"
+        assert engine.call("run", "os.theirs") == "ran"
+
+
+def test_only_dense_memory_comes_back_on_huge_pages():
+    with Engine.start(Areas), Engine.start(Areas, mode="require") as engine:
+        assert engine.call("advised") == {"dense": True, "sparse": False, "declined": False}

@@ -1,0 +1,112 @@
+"""A suspend that copies only what changed, and the loader that waits for the resume."""
+
+import os
+import shutil
+from contextlib import closing
+
+import pytest
+
+from ray_ckpt import Engine
+from ray_ckpt.bench import bare
+from ray_ckpt.errors import NoRoom, RestoreFailed
+from ray_ckpt.gpu import driver, ready_loader
+from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.timing import Phases
+from tests.gpu.conftest import wait_for
+from tests.gpu.programs import MIB, Checked, Hog, Loaded, driver_stage
+from tests.gpu.test_restore import capture, restore
+from tests.gpu.test_transfer import bring_back, save, started
+from tests.support.snapshots import SECRET
+from tests.support.weights import normal
+
+
+def copied(engine):
+    """The bytes of GPU memory that a suspended engine keeps in RAM of its own."""
+    return sum(os.fstat(fd).st_size for fd in engine._replica._suspended._files._fds.values())
+
+
+def ready_loaders():
+    return [loader.process for loader in ready_loader._ready.values()]
+
+
+@pytest.mark.parametrize("sealed", [False, True], ids=["in-place", "cached"])
+def test_only_changed_chunks_are_copied_and_the_rest_outlasts_the_store(
+    gpu, tmp_path, monkeypatch, sealed
+):
+    monkeypatch.setenv("RAY_CKPT_PACK", "1")
+    monkeypatch.setenv("RAY_CKPT_KEY", SECRET * sealed)
+    (weights := tmp_path / "weights").write_bytes(normal("bf16", 6 * MIB) + os.urandom(2 * MIB))
+    capture(Loaded, str(weights), before=2 * MIB)
+    with restore(Loaded, str(weights), before=2 * MIB) as engine:
+        steps = [("digest", 0), ("scribble", 2), ("keep_checksum", 4), ("drop", 2)]
+        for cycle, (change, size) in enumerate(steps):
+            engine.call(change)
+            digest = engine.call("digest")
+            engine.suspend(keep_context=cycle % 2 == 1)
+            assert copied(engine) == size * MIB
+            for folder in ("store", "cache"):
+                shutil.rmtree(tmp_path / folder, ignore_errors=True)
+            engine.resume()
+            assert engine.call("digest") == digest
+
+
+def test_the_replica_that_captured_copies_nothing_either(gpu, monkeypatch):
+    monkeypatch.setenv("RAY_CKPT_PACK", "1")
+    with Engine.start(Checked) as engine:
+        digest = engine.call("digest")
+        engine.suspend()
+        assert (engine.info.origin, copied(engine)) == ("captured", 0)
+        engine.resume()
+        assert engine.call("digest") == digest
+
+
+def test_one_loader_resumes_every_engine_and_keeps_none_of_their_memory(gpu):
+    with Engine.start(Checked, mode="off") as one, Engine.start(Checked, mode="off") as two:
+        digests = {engine: engine.call("digest") for engine in (one, two)}
+        one.suspend(keep_context=True)
+        (loader,), used = ready_loaders(), []
+        for awake, asleep in [(two, one), (one, two)] * 3:
+            awake.suspend(keep_context=True)
+            asleep.resume()
+            assert asleep.call("digest") == digests[asleep]
+            used.append(gpu.used)
+        assert ready_loaders() == [loader]
+        assert used[-1] <= used[1]
+        two.suspend()
+        one.suspend()
+        assert ready_loaders() == []
+        gpu.wait_until_idle()
+
+
+def test_a_resume_outlasts_a_killed_loader_and_a_full_gpu(gpu, monkeypatch):
+    with Engine.start(Checked, mode="off") as engine:
+        digest, load = engine.call("digest"), Loader.load
+        engine.suspend(keep_context=True)
+        with monkeypatch.context() as patch, pytest.raises(RestoreFailed, match="loader"):
+            patch.setattr(Loader, "load", lambda it, *a: [it._client.process.kill(), load(it, *a)])
+            engine.resume()
+        with Engine.start(Hog, args=(12 * MIB,), mode="off"), pytest.raises(NoRoom):
+            engine.resume()
+        (waiting,) = ready_loaders()
+        waiting.kill()
+        waiting.wait()
+        engine.resume()
+        assert engine.call("digest") == digest
+
+
+def test_cuda_stays_locked_until_the_memory_is_filled_and_checked(simulated):
+    class Slow:
+        def fetch_extents(self, blobs):
+            wait_for(lambda: simulated.driver_restores)
+            raise RestoreFailed("it never arrived")
+            yield
+
+    with started() as tree:
+        digest = bare.call(tree, "digest")
+        device, blobs, files = save(tree.main)
+        with closing(Loader(os.environ)) as loader, pytest.raises(RestoreFailed, match="never"):
+            loader.load(device, blobs, Slow(), Phases())
+            loader.attach([tree.main], Phases())
+        assert tree.main.call(driver_stage) == driver.LOCKED
+        bring_back(tree.main, device, blobs, files)
+        assert bare.call(tree, "digest") == digest

@@ -1,0 +1,110 @@
+"""A copy has the settings, host name, counters and random numbers of its own launch."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support.scripted import Script
+
+OWNER = """
+import json, os, resource, socket, sys
+from tests.support.scripted import Script
+exec(sys.argv[1])
+with Script(sys.argv[2]).start() as engine:
+    print(json.dumps([engine.info.origin, engine.call("get", sys.argv[3]), engine.info.reason]))
+"""
+
+
+def launch(settings, source, expression, wrapper=()):
+    """From a process of its own, which may change what a test process cannot undo."""
+    env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    argv = [*wrapper, sys.executable, "-c", OWNER, settings, textwrap.dedent(source), expression]
+    done = subprocess.run(argv, env=env, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+SETTINGS = (
+    "os.umask(0o77); os.nice(3); open('/proc/self/oom_score_adj', 'w').write('400');"
+    "resource.setrlimit(resource.RLIMIT_NOFILE, (200, 300))"
+)
+ASK = (
+    "os.umask(0), os.nice(0), open('/proc/self/oom_score_adj').read(),"
+    "resource.getrlimit(resource.RLIMIT_NOFILE)"
+)
+
+
+def test_a_copy_has_the_umask_priority_and_limits_of_its_launch():
+    assert launch("", "import resource", "0")[0] == "captured"
+    expected = [0o77, os.nice(0) + 3, "400\n", [200, 300]]
+    assert launch(SETTINGS, "import resource", ASK) == ["restored", expected, None]
+
+
+def test_a_setting_that_initialisation_asked_for_is_an_input():
+    source = "value = os.umask(0)"
+    assert launch("os.umask(0o22)", source, "value")[:2] == ["captured", 0o22]
+    origin, value, reason = launch("os.umask(0o77)", source, "value")
+    assert (origin, value) == ("captured", 0o77) and "umask" in reason
+
+
+def test_a_copy_has_its_own_host_name():
+    own_name = ["unshare", "--uts"] if os.geteuid() == 0 else pytest.skip("needs root")
+    for name, origin in [("builder", "captured"), ("worker", "restored")]:
+        source, settings = "import platform; platform.machine()", f"socket.sethostname({name!r})"
+        assert launch(settings, source, "platform.node()", own_name)[:2] == [origin, name]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_thread_pools_fit_the_cores_of_the_launch():
+    one, two = (f"os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[:n]})" for n in (1, 2))
+    source = """
+        import ctypes, numpy
+        (path,) = {line.split()[-1] for line in open('/proc/self/maps') if 'openblas' in line}
+        threads = ctypes.CDLL(path).scipy_openblas_get_num_threads64_
+    """
+    assert launch(one, source, "threads()")[:2] == ["captured", 1]
+    origin, threads, reason = launch(two, source, "threads()")
+    assert (origin, threads) == ("captured", 2) and "number of cores" in reason
+    assert launch(one, source, "threads()")[:2] == ["restored", 1]
+
+
+@pytest.mark.parametrize("counted_at_start", [False, True])
+def test_copies_count_into_one_prometheus_folder(counted_at_start, tmp_path, monkeypatch):
+    from prometheus_client import CollectorRegistry, multiprocess
+
+    (folder := tmp_path / "metrics").mkdir()
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(folder))
+    script = Script(f"""
+        from prometheus_client import Counter
+        calls = Counter('calls', '', ['kind'])
+        {counted_at_start} and calls.labels('all').inc(100)
+    """)
+    with script.captured() as first, script.restored() as second:
+        for engine in [first, second] * 5:
+            engine.call("get", "calls.labels('all').inc()")
+    multiprocess.MultiProcessCollector(registry := CollectorRegistry(), str(folder))
+    assert registry.get_sample_value("calls_total", {"kind": "all"}) == 10 + 200 * counted_at_start
+
+
+def test_generators_without_a_seed_differ_and_seeded_ones_stay(caplog):
+    script = Script("""
+        import numpy, random
+        unseeded = [random.Random(), numpy.random.default_rng(), numpy.random.RandomState()]
+        seeded = [random.Random(1), numpy.random.default_rng(1), numpy.random.RandomState(1)]
+        seeded += [late := random.Random(), copied := numpy.random.default_rng()]
+        late.seed(2)
+        copied.bit_generator.state = numpy.random.PCG64(3).state
+        [it.random() for it in unseeded[:2]]
+    """)
+    draw = "[[it.random() for it in some] for some in (unseeded, seeded)]"
+    first, second = script.capture(draw), script.restore(draw)
+    assert not set(first[0]) & set(second[0])
+    with script.start(mode="off") as cold:
+        assert first[1] == second[1] == cold.call("get", draw)[1]
+    warned = [it.getMessage() for it in caplog.records if it.levelno == logging.WARNING]
+    assert ["PCG64 generator made at <string>:5" in text for text in warned] == [True]

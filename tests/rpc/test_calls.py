@@ -1,0 +1,56 @@
+import os
+import socket
+import traceback
+from contextlib import closing
+
+import pytest
+
+from ray_ckpt.errors import Damaged
+from ray_ckpt.rpc import calls
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.rpc.channel import Channel
+
+
+def call(function, *args):
+    ours, theirs = map(Channel, socket.socketpair())
+    with closing(ours), closing(theirs):
+        calls.send_call(ours, function, args)
+        calls.answer_next(theirs)
+        return calls.receive_reply(ours, 5)
+
+
+def copy_into_new_file(label, source):
+    fd = os.memfd_create("copy")
+    os.write(fd, os.pread(source[0], 100, 0))
+    return label, Fds([fd])
+
+
+class VeryDamaged(Damaged):
+    pass
+
+
+def fail(ours):
+    try:
+        {}["missing"]
+    except KeyError as cause:
+        raise (VeryDamaged if ours else ZeroDivisionError)("a chunk") from cause
+
+
+def test_descriptors_travel_both_ways_and_none_leaks():
+    before = os.listdir("/proc/self/fd")
+    with open(__file__, "rb") as file:
+        error, (label, (fd,)) = call(copy_into_new_file, "label", Fds([file.fileno()]))
+        assert (error, label, os.pread(fd, 100, 0)) == (None, "label", file.read(100))
+    os.close(fd)
+    assert os.listdir("/proc/self/fd") == before
+
+
+@pytest.mark.parametrize(
+    ("ours", "kind", "text"),
+    [(True, Damaged, "a chunk"), (False, RuntimeError, "ZeroDivisionError: a chunk")],
+)
+def test_an_error_keeps_its_kind_its_traceback_and_its_cause(ours, kind, text):
+    error, _ = call(fail, ours)
+    assert (type(error), str(error)) == (kind, text)
+    assert traceback.extract_tb(error.__traceback__)[-1].name == "fail"
+    assert "missing" in str(error.__cause__)

@@ -1,0 +1,38 @@
+"""Suspends and resumes a launcher as a user does."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.servers import MODEL, PATIENCE, greedy
+
+
+def tell(verb, pid, *flags, status=0):
+    command = [sys.executable, "-m", "ray_ckpt.cli", verb, str(pid), *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done.stdout + done.stderr
+
+
+def check_suspend_and_resume(server, expected):
+    """Of SGLang or vLLM. A prefix that was cached before must not be read from the empty cache."""
+    pid, client = server.ready().process.pid, server.client()
+    assert greedy(client) == expected
+    stream = client.completions.create(
+        model=MODEL,
+        prompt="Count:",
+        max_tokens=150,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"ignore_eos": True},
+    )
+    next(stream)
+    assert "Suspended" in tell("suspend", pid, "--keep-context")
+    assert list(stream)[-1].usage.completion_tokens == 150
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(greedy, client)
+        time.sleep(0.5)
+        assert not waiting.done()
+        assert "Resumed" in tell("resume", pid)
+        assert waiting.result(PATIENCE) == expected

@@ -1,0 +1,89 @@
+"""The folders' rules: imports point one way, and each file runs in the process that it should."""
+
+import ast
+import graphlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+# Each may import only those on earlier lines.
+LAYERS = [
+    "errors timing",
+    "sizes threads native",
+    "settings",
+    "node rpc snapshot",
+    "inputs store gpu",
+    "sandbox",
+    "criu",
+    "lifecycle",
+    "workloads",
+    "pool",
+    "gateway",
+    "serve bench",
+    "cli sglang_ext vllm_ext",
+]
+DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("ray_ckpt", "sglang_ext", "vllm_ext")
+    for path in (ROOT / package).rglob("*.py")
+}
+del FILES["ray_ckpt"]  # it only re-exports the public names, on first use
+
+
+def imports_of(module):
+    """Wherever they stand: in functions and under TYPE_CHECKING too."""
+    found = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.ImportFrom):
+            names = {f"{node.module}.{alias.name}" for alias in node.names}
+            found |= {name if name in FILES else node.module for name in names}
+        elif isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+    return found & FILES.keys()
+
+
+GRAPH = {module: imports_of(module) for module in FILES}
+
+
+def layer(module):
+    return module.removeprefix("ray_ckpt.").partition(".")[0]
+
+
+def test_imports_point_one_way():
+    upward = [
+        f"{module} imports {other}"
+        for module, others in GRAPH.items()
+        for other in others
+        if layer(other) != layer(module) and DEPTH[layer(other)] >= DEPTH[layer(module)]
+    ]
+    assert upward == []
+
+
+def test_there_is_no_import_circle():
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(GRAPH)
+
+
+def test_no_module_is_reached_by_a_string_that_these_tests_cannot_see():
+    for module, path in FILES.items():
+        text = path.read_text()
+        for name in re.findall(r'Unimported\("([\w.]+)"\)', text):
+            assert name in GRAPH[module], f"{module} must import {name} under TYPE_CHECKING"
+        assert not re.search(r'call(_all)?\(\s*f?"[\w.{}]+:', text), module
+
+
+@pytest.mark.parametrize("module", ["ray_ckpt.sandbox.supervisor.main", "ray_ckpt.gpu.loader.main"])
+def test_a_helper_process_needs_only_the_standard_library(module):
+    script = f"import sys; sys.path.append({str(ROOT)!r}); import {module}"
+    subprocess.run([sys.executable, "-I", "-S", "-c", script], check=True)
+
+
+def test_the_architecture_page_maps_every_folder():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for package in pkgutil.iter_modules([ROOT / "ray_ckpt"]):
+        assert not package.ispkg or f"`{package.name}/" in page
