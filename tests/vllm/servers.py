@@ -1,0 +1,13 @@
+"""The installed vllm-fast-launch."""
+
+from tests.support.servers import PROJECT
+
+BIN = PROJECT / ".tools/vllm/bin"
+ON_CPU = [
+    "--dtype=float32",
+    "--enforce-eager",
+    "--max-model-len=1024",
+    "--kv-cache-memory-bytes=1G",
+]
+KV_CACHE_BYTES = 1 << 30
+INFO = "/v1/snapshot"

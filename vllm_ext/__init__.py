@@ -1,0 +1,1 @@
+"""vLLM from a snapshot: the launcher and a Ray Serve deployment."""

@@ -1,0 +1,128 @@
+"""vLLM's HTTP process. The owner calls these functions: see the protocol `Frontend`."""
+
+import logging
+import queue
+import secrets
+import sys
+import time
+from typing import Any
+
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, OwnRequest
+from vllm_ext.inside import private, traffic, worker
+
+_http = HttpServer(
+    "vLLM",
+    (*private.ENTRY_LOGGERS, private.READY_LOGGER),
+    (private.ADDRESS_LINE, private.READY_LINE),
+)
+_started: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # with an obstacle, if any
+
+
+class _State:
+    api: private.Api
+    snapshot: dict[str, Any]
+
+
+def main() -> None:
+    lacking = private.missing()
+    flags = _http.wait_for_flags(lacking and f"it has no {lacking}")
+    private.after_startup(_attach)
+    private.serve(flags)
+    # vLLM would exit with 0, and a supervisor would take that for the end of a finished job.
+    if hasattr(_State, "api") and _State.api.engine_failed:
+        sys.exit("vllm-fast-launch: vLLM's engine has died: see its log.")
+
+
+def start(flags: list[str]) -> str | None:
+    if obstacle := _http.start(flags) or _started.get():
+        return obstacle
+    try:
+        private.reset_metrics()
+        return None if _keys_can_change() else "its API keys cannot be replaced"
+    except (AttributeError, LookupError, TypeError) as error:
+        return f"its keys or metrics cannot be reset ({error!r})"
+
+
+def count_workers() -> int:
+    return sum(_http.run(_State.api.in_workers(worker.answer)))
+
+
+def warm_up(own: list[OwnRequest]) -> None:
+    name, generates, on_cpu = _State.api.model_facts()
+    _http.warm_up(traffic.warmup(name, generates, on_cpu), own, traffic.canaries(name, generates))
+    _reset_prefix_cache()
+
+
+def canary() -> str:
+    answer = _http.canary()
+    _reset_prefix_cache()
+    return traffic.result(answer)
+
+
+def hold() -> None:
+    _http.run(_State.api.drain())
+    _reset_prefix_cache()  # first, or a later request would reuse blocks that are zeros by then
+    _http.run(_State.api.in_workers(worker.clear_cache))
+
+
+def wait_until_disconnected() -> None:
+    _http.wait_until_disconnected()
+
+
+def close_gate(timeout: float | None) -> int:
+    return _http.run(_http.gate.close(timeout))
+
+
+def open_gate() -> None:
+    _http.run(_http.gate.open())
+
+
+def activate(launch: Activation, fds: Fds) -> None:
+    api, fields = _State.api, launch["fields"]
+
+    async def configure() -> None:
+        await api.in_workers(worker.activate, fields["seed"], launch["env"])
+        api.set_keys(fields["api_keys"])
+        api.set_address(fields["host"], fields["port"])
+        _State.snapshot = launch["snapshot"]
+        private.reset_metrics()
+
+    _http.activate(launch, fds, configure)
+    entry = next((name for name in private.ENTRY_LOGGERS if name in sys.modules), "vllm")
+    logging.getLogger(entry).info("%s %s", private.ADDRESS_LINE, launch["url"])
+    logging.getLogger(private.READY_LOGGER).info(private.READY_LINE)
+
+
+def _attach(server: Any) -> None:
+    _http.attach(server)
+    try:
+        _State.api = private.Api(server)
+        _State.api.add_route("/v1/snapshot", _describe_start)  # under /v1, the API key guards it
+    except AttributeError as error:
+        _started.put(f"its application is not as expected ({error})")
+    else:
+        _started.put(None)
+
+
+async def _describe_start() -> Any:
+    return _State.snapshot
+
+
+def _reset_prefix_cache() -> None:
+    """A request's blocks may be freed a step after its answer is sent."""
+    deadline = time.monotonic() + 30
+    while not _http.run(_State.api.reset_prefix_cache()):
+        if time.monotonic() > deadline:
+            raise CheckpointError("vLLM would not reset its prefix cache.")
+        time.sleep(0.002)
+
+
+def _keys_can_change() -> bool:
+    """Try it now: later, a key that did not take would leave the server open, or locked."""
+    first, second, answers = _http.key, secrets.token_hex(16), []
+    for keys in ([], [second], [first]):
+        _State.api.set_keys(keys)
+        answers += [_http.status("/v1/models", key) for key in (first, second)]
+    return answers == [200, 200, 401, 200, 200, 401]

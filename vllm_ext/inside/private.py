@@ -1,0 +1,168 @@
+"""Every use of vLLM's and prometheus_client's internals. Written against vLLM 0.26.0 and 0.35.0."""
+
+import argparse
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_MAIN = "vllm.entrypoints.cli.main:main"
+_WORKER_MODULE = "vllm.v1.worker.worker_base"
+_ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
+_ENGINE_NEEDS = "errored shutdown collective_rpc reset_prefix_cache pause_generation"
+_NEEDED = (
+    _MAIN,
+    f"{_WORKER_MODULE}:WorkerBase",
+    "vllm.utils.torch_utils:set_random_seed",
+    *(f"{_ENGINE}.{name}" for name in _ENGINE_NEEDS.split()),
+)
+
+# The module that starts the HTTP server, by version.
+ENTRY_LOGGERS = (
+    "vllm.entrypoints.launchers.api_server.entry",
+    "vllm.entrypoints.openai.api_server",
+)
+ADDRESS_LINE, READY_LINE = "Starting vLLM server on", "Application startup complete."
+READY_LOGGER = "uvicorn.error"
+
+
+def parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    """Those of `vllm` and of `vllm serve`."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    top = FlexibleArgumentParser(prog="vllm")
+    return top, ServeSubcommand().subparser_init(top.add_subparsers())
+
+
+def missing() -> str | None:
+    """The first thing that we need and this vLLM lacks."""
+    for name in _NEEDED:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return name
+    return None
+
+
+def serve(flags: list[str]) -> None:
+    sys.argv[:] = ["vllm", "serve", *flags]
+    pkgutil.resolve_name(_MAIN)()
+
+
+# The process that serves HTTP.
+
+
+def after_startup(function: Callable[[Any], None]) -> None:
+    """Have `function` called on the event loop with the uvicorn server, once that listens."""
+    server_class = pkgutil.resolve_name("uvicorn:Server")
+    original = server_class.startup
+
+    @functools.wraps(original)
+    async def startup(server: Any, *args: Any, **kwargs: Any) -> None:
+        await original(server, *args, **kwargs)
+        if server.started:
+            server_class.startup = original
+            function(server)
+
+    server_class.startup = startup
+
+
+class Api:
+    """The application that a uvicorn server runs, and its engine."""
+
+    def __init__(self, server: Any) -> None:
+        self._app = server.config.app
+        self._engine = self._app.state.engine_client
+        self._failed_at_shutdown: list[bool] = []
+        shutdown = self._engine.shutdown
+
+        def note_and_shut_down(*args: Any, **kwargs: Any) -> Any:
+            self._failed_at_shutdown.append(self._engine.errored)  # afterwards it is always true
+            return shutdown(*args, **kwargs)
+
+        self._engine.shutdown = note_and_shut_down
+
+    @property
+    def engine_failed(self) -> bool:
+        return any(self._failed_at_shutdown[:1])
+
+    def model_facts(self) -> tuple[str, bool, bool]:
+        """The served name, whether the model generates text, and whether it runs on a CPU."""
+        from vllm.platforms import current_platform
+
+        args, runner = self._app.state.args, self._engine.model_config.runner_type
+        name = (args.served_model_name or [args.model])[0]
+        return name, runner == "generate", bool(current_platform.is_cpu())
+
+    def set_keys(self, keys: list[str]) -> None:
+        layer = self._app.middleware_stack
+        while not hasattr(layer, "api_tokens"):
+            layer = layer.app
+        type(layer).__init__(layer, layer.app, tokens=keys)
+        vars(layer).pop("verify_token", None)
+        if not keys:  # vLLM would have left this layer out
+            layer.verify_token = lambda headers: True
+        self._app.state.args.api_key = keys or None
+
+    def set_address(self, host: str, port: int) -> None:
+        self._app.state.args.host, self._app.state.args.port = host, port
+
+    def add_route(self, path: str, answer: Callable[[], Any]) -> None:
+        self._app.add_api_route(path, answer, methods=["GET"], include_in_schema=False)
+
+    async def reset_prefix_cache(self) -> bool:
+        """False while a request still holds blocks."""
+        return bool(await self._engine.reset_prefix_cache())
+
+    async def drain(self) -> None:
+        """Returns once the engine has no step under way, and has dropped its caches."""
+        await self._engine.pause_generation(mode="wait", clear_cache=True)
+        await self._engine.resume_generation()
+
+    async def in_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Call a function of `add_to_workers` on every rank, between two steps."""
+        return list(await self._engine.collective_rpc(_method_name(function), args=args))
+
+
+def reset_metrics() -> None:
+    """Zero the counters and histograms in place, since vLLM holds on to each labelled one."""
+    client = sys.modules["prometheus_client"]
+    for metric in list(client.REGISTRY._collector_to_names):
+        if isinstance(metric, client.Counter | client.Histogram | client.Summary):
+            for series in list(metric._metrics.values()) if metric._is_parent() else [metric]:
+                series._metric_init()
+
+
+# The processes that run the model.
+
+
+def add_to_workers(function: Callable[..., Any]) -> None:
+    """Make it a method of the workers in this process, if it may have any.
+
+    --worker-extension-cls does the same, but takes only one class, and that is the user's.
+    """
+    if module := sys.modules.get(_WORKER_MODULE):
+        setattr(module.WorkerBase, _method_name(function), function)
+
+
+def _method_name(function: Callable[..., Any]) -> str:
+    return f"ray_ckpt_{function.__name__}"
+
+
+def kv_tensors(worker: Any) -> Iterator[Any]:
+    """The views of the KV cache, which vLLM creates as zeros. Scales are kept elsewhere."""
+    for layer in getattr(worker.model_runner, "kv_caches", ()):
+        yield from layer if isinstance(layer, list | tuple) else [layer]
+
+
+def synchronize(worker: Any) -> None:
+    if worker.device is not None and worker.device.type == "cuda":
+        sys.modules["torch"].cuda.synchronize(worker.device)
+
+
+def set_seed(seed: int) -> None:
+    from vllm.utils.torch_utils import set_random_seed
+
+    set_random_seed(seed)

@@ -1,0 +1,28 @@
+"""What each rank does for us. The frontend calls these between two steps of the engine."""
+
+from typing import Any
+
+from ray_ckpt.workloads.server.inside import credentials, kv_cache
+from vllm_ext.inside import private
+
+
+def install() -> None:
+    """The owner calls this in every process."""
+    for function in (answer, clear_cache, activate):
+        private.add_to_workers(function)
+
+
+def answer(worker: Any) -> bool:
+    return True
+
+
+def clear_cache(worker: Any) -> None:
+    private.synchronize(worker)
+    for tensor in private.kv_tensors(worker):
+        kv_cache.clear(tensor)
+    private.synchronize(worker)
+
+
+def activate(worker: Any, seed: int, env: dict[str, str | None]) -> None:
+    private.set_seed(seed)
+    credentials.set_environment(env)
