@@ -1,0 +1,64 @@
+"""ray-ckpt status URL: what a gateway's models are doing."""
+
+import http.client
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ray_ckpt.cli import store_options as common
+from ray_ckpt.errors import CheckpointError, ConfigError
+from ray_ckpt.gateway import api_key
+from ray_ckpt.pool.status import Status
+from ray_ckpt.sizes import show_size
+
+_HEADER = ("MODEL", "STATE", "GPU", "RAM", "RUNNING", "QUEUED", "LAST WAKE", "PROBLEM")
+
+
+class _Answer(msgspec.Struct):
+    models: list[Status]
+
+
+def show(url: str, as_json: bool) -> None:
+    rows = _fetch(url)
+    if as_json:
+        return common.print_json(rows)
+    if any(row.replica for row in rows):
+        return common.print_table(("REPLICA", *_HEADER), [(it.replica, *_cells(it)) for it in rows])
+    common.print_table(_HEADER, map(_cells, rows))
+
+
+def _cells(row: Status) -> tuple[object, ...]:
+    return (
+        row.name,
+        f"{row.state} -> {row.target}" if row.target else row.state + " (pinned)" * row.pinned,
+        *(show_size(size) if size else "-" for size in (row.gpu_bytes, row.host_bytes)),
+        row.running,
+        row.queued,
+        "-" if row.last_wake_seconds is None else f"{row.last_wake_seconds:.2f} s",
+        " ".join((row.problem or "-").split()),
+    )
+
+
+def _fetch(url: str) -> list[Status]:
+    """With no proxy and no redirect, so that the key goes only where the user said."""
+    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        connection = kinds[parts.scheme](parts.hostname or " ", parts.port, timeout=30)
+    except (KeyError, ValueError, http.client.InvalidURL):
+        raise ConfigError("Give the gateway's URL, such as http://127.0.0.1:8000.") from None
+    path = parts.path.rstrip("/").removesuffix("/v1").removesuffix("/status")
+    key, where = api_key.from_environment(), f"{connection.host}:{connection.port}"
+    try:
+        with closing(connection):
+            headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
+            connection.request("GET", f"{path}/status", headers=headers)
+            response = connection.getresponse()
+            if response.status == 401:
+                raise CheckpointError(f"{where} wants its key. Set {api_key.VARIABLE} to it.")
+            return msgspec.json.decode(response.read(), type=_Answer).models
+    except OSError as error:
+        raise CheckpointError(f"Cannot reach {where}: {error.strerror or error}.") from None
+    except (ValueError, http.client.HTTPException):
+        raise CheckpointError(f"What answers at {where}{path} is not `ray-ckpt serve`.") from None

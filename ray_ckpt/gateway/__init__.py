@@ -1,0 +1,1 @@
+"""Many model servers behind one OpenAI endpoint."""

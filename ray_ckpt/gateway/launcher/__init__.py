@@ -1,0 +1,1 @@
+"""Runs in the process that owns one server, in that server's Python environment."""

@@ -1,0 +1,177 @@
+"""The gateway's handle on the process that owns one server.
+
+Each server has such a process, since it may need its own variables and its own Python.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
+
+import msgspec
+
+from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
+from ray_ckpt.gateway.api_key import VARIABLE
+from ray_ckpt.gateway.spec import ServerSpec
+from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.pool.member import Member
+from ray_ckpt.rpc import calls
+from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.rpc.channel import Channel, close_all
+from ray_ckpt.rpc.peer import Args, T
+
+if TYPE_CHECKING:
+    from ray_ckpt.gateway.launcher.main import Owner as Owner
+else:
+    Owner = calls.Unimported("ray_ckpt.gateway.launcher.main").Owner
+
+_STOP_SECONDS = 150
+_START_SECONDS = 3600  # a start that hangs keeps its GPU from every other model
+_YEARS = 1e8
+
+
+class ServerRecipe(msgspec.Struct, frozen=True):
+    spec: ServerSpec
+    is_guarded: bool = False  # by an API key
+    roots: dict[str, str] = {}
+
+    @property
+    def gpus(self) -> int:
+        return self.spec.gpus
+
+    def make(self) -> Launcher:
+        return Launcher(self)
+
+
+class Launcher(Member):
+    address: str  # of the server's Unix socket
+
+    def __init__(self, recipe: ServerRecipe) -> None:
+        self._recipe, self._spec = recipe, recipe.spec
+        self._process: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
+        self._ending: str | None = None
+        self._is_interrupted, self._ending_lock = False, threading.Lock()
+        # These outlive `stop`, or a late request could reach another model under a reused number.
+        self._fds: list[int] = []
+        weakref.finalize(self, close_all, self._fds)
+
+    def open(self, gpu_env: Mapping[str, str]) -> None:
+        """Start only the launcher."""
+        spec = self._spec
+        python, env = spec.python or sys.executable, {**os.environ, **gpu_env}
+        if spec.python and os.sep in python:  # as activating that environment would
+            folder = os.path.dirname(os.path.abspath(python))
+            env["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
+        env |= spec.env
+        env.pop(VARIABLE, None)
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [python, "-P", "-m", Owner.__module__, str(theirs.fileno())],
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the gateway, which drains first
+                )
+            except OSError as error:
+                raise ConfigError(f"Cannot run {python}: {error.strerror}.") from None
+        if self._is_interrupted:
+            self.interrupt()
+        try:
+            self.call(Owner.configure, msgspec.to_builtins(spec), self._recipe.roots)
+        except EngineDied as error:
+            raise EngineDied(f"{error} Check that ray-ckpt is installed for {python}.") from None
+
+    def start(self, env: Mapping[str, str]) -> CheckpointInfo:
+        self.open(env)
+        self._ended, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._fds.append(self._ended)
+        # A command has its own limits, and then gives a better reason.
+        limit = _YEARS if self._spec.kind == "command" else self._spec.timeout or _START_SECONDS
+        try:
+            with self._bind() as listener:
+                fds = Fds([listener.fileno(), told])
+                info = self.call(Owner.start, self._recipe.is_guarded, fds, timeout=limit)
+                return CheckpointInfo(**info)
+        finally:
+            os.close(told)
+
+    def suspend(self, keep_context: bool) -> None:
+        self.call(Owner.suspend, keep_context)
+
+    def resume(self) -> None:
+        self.call(Owner.resume)
+
+    def stop(self) -> None:
+        self._ending = self._ending or f"The server of {self._spec.name} was stopped."
+        if self._process:
+            try:
+                self.call(Owner.stop, timeout=_STOP_SECONDS)
+            except CheckpointError:
+                self._process.kill()
+        # It may go on to finish an upload. The thread is no daemon, so our exit waits for that.
+        reaper = threading.Thread(target=self._reap, name="ray-ckpt-upload", daemon=False)
+        reaper.start()
+        reaper.join(1)
+
+    def ending(self) -> str | None:
+        with self._ending_lock, suppress(BlockingIOError):
+            if not self._ending:
+                how = os.read(self._ended, select.PIPE_BUF).decode() or "lost its launcher"
+                self._ending = f"The server of {self._spec.name} {how}. Its log may say why."
+        return self._ending
+
+    def pids(self) -> list[int]:
+        return [self._process.pid] if self._process and not self._ending else []
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+        if self._channel:
+            with suppress(OSError):
+                self._channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def call(self, method: Callable[[Owner, *Args], T], *args: *Args, timeout: float = _YEARS) -> T:
+        assert self._channel is not None
+        try:
+            calls.send_call(self._channel, method, args)
+            error, result = calls.receive_reply(self._channel, min(timeout, _YEARS))
+        except TimeoutError:
+            self.interrupt()
+            raise EngineDied(f"it was not ready in {timeout:g} s. Raise its timeout.") from None
+        except (EOFError, OSError):
+            raise EngineDied("its launcher has ended. The log may say why.") from None
+        if error:
+            raise error if isinstance(error, CheckpointError) else CheckpointError(str(error))
+        return cast(T, result)
+
+    def _bind(self) -> socket.socket:
+        """A socket with no name left, so that only this process can connect to it."""
+        listener = socket.socket(socket.AF_UNIX)
+        with tempfile.TemporaryDirectory(prefix="ray-ckpt-") as folder:
+            parent = os.open(folder, os.O_PATH)
+            try:
+                listener.bind(f"/proc/self/fd/{parent}/server")  # a path has at most 107 bytes
+                self._fds.append(os.open("server", os.O_PATH, dir_fd=parent))
+            finally:
+                os.close(parent)
+        self.address = f"/proc/self/fd/{self._fds[-1]}"
+        return listener
+
+    def _reap(self) -> None:
+        if self._process:
+            self._process.wait()
+        if self._channel:
+            self._channel.close()

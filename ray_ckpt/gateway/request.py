@@ -1,0 +1,133 @@
+"""A request on its way to a server, and the place where it names its model."""
+
+from collections.abc import AsyncIterable
+from typing import Literal
+from urllib.parse import parse_qsl, urlencode
+
+import msgspec
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from ray_ckpt.gateway.body import Body
+from ray_ckpt.gateway.responses import ApiError
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
+
+
+_NAMED = msgspec.json.Decoder(_Named)
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_MOST_FIELDS = 1000
+
+
+class Request(msgspec.Struct, kw_only=True):
+    method: str
+    path: str  # as the client spelt it
+    query: str
+    headers: list[tuple[str, str]]
+    length: int | None  # of the body, if the client gave it
+    head: bytes = b""  # what has been read of the body
+    rest: AsyncIterable[bytes] | None = None
+    model: str | None = None
+    model_in: Literal["json", "form", "multipart", "query"] | None = None
+    model_at: int = 0  # in a multipart body
+
+    async def find_model(self, body: Body, content_type: bytes) -> str:
+        """A multipart form is read only as far as that field, so that its file can be streamed."""
+        if content_type[:19].lower() == b"multipart/form-data":
+            await self._find_in_parts(body, parse_options_header(content_type)[1].get(b"boundary"))
+        else:
+            self.head = await body.read()
+            # curl -d calls JSON a form.
+            if b"urlencoded" in content_type.lower() and self.head.lstrip()[:1] != b"{":
+                self.model, self.model_in = dict(_pairs(self.head)).get("model"), "form"
+            elif self.head:
+                self.model, self.model_in = _model_of_json(self.head), "json"
+        self.rest = None if body.is_read else body
+        if not self.model:
+            self.model, self.model_in = dict(_pairs(self.query.encode())).get("model"), "query"
+        if not self.model:
+            message = "The request has no `model`. Give one, or put /models/NAME before its path."
+            raise ApiError(400, "model_required", message)
+        return self.model
+
+    def rename_model(self, name: str) -> None:
+        head, old = self.head, (self.model or "").encode()
+        if self.model_in == "json":
+            head = msgspec.json.encode({**_FIELDS.decode(head), "model": name})
+        elif self.model_in == "form":
+            head = _renamed(head, name).encode()
+        elif self.model_in == "query":
+            self.query = _renamed(self.query.encode(), name)
+        elif head.startswith(old, self.model_at):
+            head = head[: self.model_at] + name.encode() + head[self.model_at + len(old) :]
+        self.length = self.length and self.length + len(head) - len(self.head)
+        self.head, self.model = head, name
+
+    async def _find_in_parts(self, body: Body, boundary: bytes | None) -> None:
+        chunks = []
+        try:
+            form = _Form(boundary or b"")
+            while form.model is None and not body.is_read:
+                chunks.append(await body.read_some())
+                form.parser.write(chunks[-1])
+        except ValueError:
+            raise ApiError(400, "invalid_form", "The body is not a multipart form.") from None
+        self.head = b"".join(chunks)
+        if form.model:
+            end = -1
+            for _ in range(form.parts + 1):
+                end = self.head.find(b"--" + (boundary or b""), end + 1)
+            self.model, self.model_in = form.model.decode(errors="replace"), "multipart"
+            self.model_at = end - len(b"\r\n") - len(form.model)
+
+
+class _Form:
+    def __init__(self, boundary: bytes) -> None:
+        self.model: bytes | None = None
+        self.parts = 0  # up to and including the model's
+        self._header, self._value, self._is_model = bytearray(), bytearray(), False
+        self.parser = MultipartParser(
+            boundary,
+            {
+                "on_header_value": lambda data, start, end: self._header.extend(data[start:end]),
+                "on_header_end": self._on_header_end,
+                "on_part_data": self._on_data,
+                "on_part_end": self._on_end,
+            },
+        )
+
+    def _on_header_end(self) -> None:
+        self._is_model |= parse_options_header(bytes(self._header))[1].get(b"name") == b"model"
+        self._header.clear()
+
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        if self._is_model and self.model is None:
+            self._value += data[start:end]
+
+    def _on_end(self) -> None:
+        if self.model is None:
+            self.parts += 1
+            self.model = bytes(self._value) if self._is_model else None
+        if self.parts > _MOST_FIELDS:
+            raise ValueError
+
+
+def _model_of_json(data: bytes) -> str | None:
+    try:
+        return _NAMED.decode(data).model
+    except (ValueError, RecursionError) as error:
+        message = f"The body must be uncompressed JSON or a form, with `model` as text: {error}"
+        raise ApiError(400, "invalid_json", message) from None
+
+
+def _pairs(data: bytes) -> list[tuple[str, str]]:
+    try:
+        text = data.decode(errors="replace")
+        return parse_qsl(text, keep_blank_values=True, max_num_fields=_MOST_FIELDS)
+    except ValueError:
+        raise ApiError(400, "invalid_form", f"There are over {_MOST_FIELDS} fields.") from None
+
+
+def _renamed(data: bytes, name: str) -> str:
+    return urlencode([(key, name if key == "model" else value) for key, value in _pairs(data)])

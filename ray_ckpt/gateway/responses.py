@@ -1,0 +1,59 @@
+"""The gateway's own responses, as ASGI messages. Errors have OpenAI's shape."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.pool.errors import QueueFull, Unavailable, UnknownModel
+
+Message = dict[str, Any]
+Headers = list[tuple[bytes, bytes]]
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, headers: Headers | None = None):
+        super().__init__(status, code, message, headers)
+        self.status, self.code, self.message, self.headers = status, code, message, headers or []
+
+    @classmethod
+    def of(cls, error: CheckpointError) -> "ApiError":
+        if isinstance(error, UnknownModel):
+            return cls(404, "model_not_found", str(error))
+        seconds = max(1, math.ceil(error.retry_after)) if isinstance(error, Unavailable) else 1
+        retry = [(b"retry-after", b"%d" % seconds)]
+        if isinstance(error, QueueFull):
+            return cls(429, "queue_full", str(error), retry)
+        return cls(503, error.cause, str(error), retry)
+
+    def body(self) -> bytes:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = kind if self.status < 500 else "server_error"
+        param = "model" if self.code.startswith("model_") else None
+        fields = {"message": self.message, "type": kind, "param": param, "code": self.code}
+        return msgspec.json.encode({"error": fields})
+
+    def messages(self) -> list[Message]:
+        return whole(self.body(), status=self.status, headers=self.headers)
+
+
+def start(status: int, headers: Headers) -> Message:
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+def chunk(data: bytes, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}
+
+
+def whole(
+    body: bytes, kind: str = "application/json", status: int = 200, headers: Headers | None = None
+) -> list[Message]:
+    own = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
+    return [start(status, own + (headers or [])), chunk(body, more=False)]
+
+
+def json(value: object) -> list[Message]:
+    return whole(msgspec.json.encode(value))

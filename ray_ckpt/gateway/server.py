@@ -1,0 +1,90 @@
+"""The main function of `ray-ckpt serve`: the socket, the HTTP server and signals."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+
+import uvicorn
+import uvloop
+
+from ray_ckpt.errors import ConfigError
+from ray_ckpt.gateway import api_key, config
+from ray_ckpt.gateway.app import App
+from ray_ckpt.gateway.body import STALL_SECONDS
+from ray_ckpt.gateway.models import Models
+from ray_ckpt.node import limits
+from ray_ckpt.workloads.server import launcher, listen
+from ray_ckpt.workloads.server.progress import Progress
+
+log = logging.getLogger("ray_ckpt")
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Longer than clients and load balancers keep a connection, so that they are the ones to close it.
+_KEEPALIVE_SECONDS = 75
+
+
+def main(path: str, host: str, port: int) -> None:
+    launcher.log_to(Progress("ray-ckpt"))
+    first, sockets = config.read(path), listen.bind(host, port)
+    key = api_key.digest(api_key.from_environment())
+    limits.allow_files(1 << 20)
+    uvloop.run(_serve(path, first, key, sockets))
+
+
+async def _serve(
+    path: str, first: config.Config, key: bytes | None, sockets: list[socket.socket]
+) -> None:
+    models = Models(first, is_guarded=key is not None)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, path, models)
+    settings = uvicorn.Config(
+        App(models, key),
+        interface="asgi3",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEPALIVE_SECONDS,
+    )
+    server = uvicorn.Server(settings)
+    for number in _STOP_SIGNALS:  # uvicorn raises the signal again when it has drained
+        signal.signal(number, server.handle_exit)
+    for sock in sockets:
+        _listen(sock)
+        _announce(sock, first, is_guarded=key is not None)
+    try:
+        await server.serve(sockets)
+    finally:
+        for number in _STOP_SIGNALS:  # one more gives up the uploads that are still running
+            signal.signal(number, signal.SIG_DFL)
+        await models.close()
+
+
+def _listen(sock: socket.socket) -> None:
+    """Accepted sockets inherit these options."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, STALL_SECONDS)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
+    sock.listen(4096)
+
+
+def _announce(sock: socket.socket, first: config.Config, is_guarded: bool) -> None:
+    address, port = sock.getsockname()[:2]
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    log.info("Serving %s on %s", ", ".join(first.servers), url)
+    if not (is_guarded or ipaddress.ip_address(address).is_loopback):
+        log.warning("Whoever reaches %s can use every model. Set %s.", url, api_key.VARIABLE)
+
+
+def _reload(path: str, models: Models) -> None:
+    try:
+        models.reload(config.read(path))
+    except ConfigError as error:
+        log.error("Not reloaded, and the models stay as they were: %s", error)
+    else:
+        log.info("Reloaded %s: %s", path, ", ".join(models.config.servers))

@@ -1,0 +1,1 @@
+"""More models than fit: which of them is awake, asleep or only a snapshot."""

@@ -1,0 +1,143 @@
+"""`Pool`: more Engines than fit at once."""
+
+import atexit
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.errors import ConfigError
+from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.pool.member import Member
+from ray_ckpt.pool.policy import Limits
+from ray_ckpt.pool.scheduler import Lease, Scheduler
+from ray_ckpt.settings import Options
+from ray_ckpt.workloads.python.engine import Engine, checked_target
+
+_DEFAULT = Limits()
+
+
+class Pool:
+    """Wakes each Engine when it is used, and puts others to sleep to make room."""
+
+    def __init__(
+        self,
+        *,
+        max_awake: int | None = None,
+        idle_seconds: float = _DEFAULT.idle_seconds,
+        time_slice: float = _DEFAULT.time_slice,
+        max_queue: int = _DEFAULT.max_queue,
+    ) -> None:
+        limits = Limits(
+            max_awake=None if max_awake is None else _number("max_awake", max_awake, 1, int),
+            idle_seconds=_number("idle_seconds", idle_seconds, 0, int, float),
+            time_slice=_number("time_slice", time_slice, 0, int, float),
+            max_queue=_number("max_queue", max_queue, 1, int),
+        )
+        self._scheduler: Scheduler[_Member] = Scheduler(limits)
+        atexit.register(self.close)
+
+    def add(
+        self,
+        name: str,
+        target: type | str,
+        /,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        gpus: int = 1,
+        pin: bool = False,
+        **options: Any,
+    ) -> None:
+        """Add a model, or replace one. `options` are those of `Engine.start`.
+
+        It starts at its first use, or at once if `pin` keeps it awake.
+        """
+        target = checked_target(target, args, kwargs)
+        start = functools.partial(Engine._start, target, args, kwargs, Options.parse(**options))
+        self._scheduler.put(name, _Recipe(start, _number("gpus", gpus, 0, int)), pin)
+
+    def remove(self, name: str) -> None:
+        """End a model once those who use it have finished."""
+        self._scheduler.remove(name)
+
+    def use(self, name: str) -> "_Use":
+        """Under `with` or `async with`, gives the model's Engine, and keeps it awake meanwhile."""
+        return _Use(self._scheduler.use(name))
+
+    def status(self) -> dict[str, dict[str, Any]]:
+        """Each model's state, memory, queue and last wake time."""
+        return {it.name: msgspec.to_builtins(it) for it in self._scheduler.status()}
+
+    def close(self) -> None:
+        """End every engine. Leaving `with` or exiting does this too."""
+        atexit.unregister(self.close)
+        self._scheduler.close()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Recipe(msgspec.Struct, frozen=True):
+    start: Callable[[Mapping[str, str]], Engine]
+    gpus: int
+
+    def make(self) -> "_Member":
+        return _Member(self.start)
+
+
+class _Member(Member):
+    engine: Engine
+
+    def __init__(self, start: Callable[[Mapping[str, str]], Engine]) -> None:
+        self._start = start
+
+    def start(self, env: Mapping[str, str]) -> CheckpointInfo:
+        self.engine = self._start(env)
+        atexit.unregister(self.engine.close)  # the pool would take that for a crash
+        return self.engine.info
+
+    def suspend(self, keep_context: bool) -> None:
+        self.engine.suspend(keep_context=keep_context)
+
+    def resume(self) -> None:
+        self.engine.resume()
+
+    def stop(self) -> None:
+        if hasattr(self, "engine"):  # or its start has failed
+            self.engine.close()
+
+    def ending(self) -> str | None:
+        return self.engine._closed_text() if self.engine._closed else self.engine._ended
+
+    def pids(self) -> list[int]:
+        return self.engine._replica.tree.host_pids() if hasattr(self, "engine") else []
+
+
+class _Use:
+    def __init__(self, lease: Lease[_Member]) -> None:
+        self._lease = lease
+
+    def __enter__(self) -> Engine:
+        return self._lease.__enter__().engine
+
+    def __exit__(self, *_: object) -> None:
+        self._lease.__exit__()
+
+    async def __aenter__(self) -> Engine:
+        return (await self._lease.__aenter__()).engine
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lease.__exit__()
+
+
+def _number(name: str, value: Any, least: int, *kinds: type) -> Any:
+    if type(value) not in kinds or math.isnan(value) or value < least:
+        kind = "a number" if float in kinds else "a whole number"
+        raise ConfigError(f"{name} is {value!r}. Give {kind}, {least} or more.")
+    return value

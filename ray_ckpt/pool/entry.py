@@ -1,0 +1,123 @@
+"""A pool's record of one model. All of it is used under the pool's lock."""
+
+import logging
+import time
+from concurrent.futures import Future
+from typing import Generic
+
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.pool.errors import Unavailable
+from ray_ckpt.pool.member import M, Recipe
+from ray_ckpt.pool.policy import Model
+from ray_ckpt.pool.status import Status
+
+log = logging.getLogger("ray_ckpt")
+
+_LONGEST_RETRY_SECONDS = 300
+_RESTART_SECONDS = 1  # between the starts of a model that keeps crashing
+
+
+class Entry(Generic[M]):
+    def __init__(self, name: str, recipe: Recipe[M]) -> None:
+        self.model = Model(name=name, gpu_count=recipe.gpus)
+        self.recipe: Recipe[M] | None = recipe  # None once it is removed
+        self.member: M | None = None
+        self.report = Status(name=name, state="stopped")
+        self._waiting: dict[Future[M], None] = {}
+        self._running: set[Future[M]] = set()
+        self._failure: tuple[str, str] | None = None  # its message and its cause
+        self._has_crashed = self._is_replaced = False
+        self.failures_in_a_row = 0
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    def replace(self, recipe: Recipe[M] | None) -> None:
+        self.recipe, self.model.must_stop, self._is_replaced = recipe, True, True
+        self.interrupt_start()
+        self._failure, self.failures_in_a_row, self.model.not_before = None, 0, 0
+        self.settle()
+
+    def interrupt_start(self) -> None:
+        if self.member and self.model.state == "stopped":
+            self.member.interrupt()
+
+    def settle(self) -> None:
+        """Once a model that had to stop has done so, its next start may follow."""
+        model = self.model
+        if model.must_stop and model.state == "stopped" and not model.target:
+            if self.recipe and self._is_replaced:
+                model.gpu_count, model.size, model.context = self.recipe.gpus, None, None
+                model.ram = None
+            model.must_stop = self._has_crashed = self._is_replaced = False
+
+    def admits(self) -> bool:
+        model = self.model
+        is_open = model.state == "awake" and not model.target and model.draining_since is None
+        return is_open and not self.check_for_crash() and not model.must_stop
+
+    def check_for_crash(self) -> bool:
+        model = self.model
+        if self._has_crashed or model.target or not self.member:
+            return self._has_crashed
+        if ending := self.member.ending():
+            log.error("%s", ending)
+            self.report.problem, self.report.failures = ending, self.report.failures + 1
+            self._has_crashed = model.must_stop = True
+            model.not_before = model.awake_since + _RESTART_SECONDS
+            self._running.clear()  # they fail by themselves, and need not be waited for
+            model.running = 0
+        return self._has_crashed
+
+    def enqueue(self, ticket: Future[M]) -> None:
+        if self._failure and time.monotonic() < self.model.not_before:
+            raise self._unavailable()
+        self._waiting[ticket] = None
+        if self.model.waiting_since is None:
+            self.model.waiting_since = time.monotonic()
+
+    def admit(self, ticket: Future[M]) -> None:
+        assert self.member is not None
+        self._running.add(ticket)
+        self.model.running = len(self._running)
+        self.report.requests += 1
+        ticket.set_result(self.member)
+
+    def admit_waiting(self) -> None:
+        if self._waiting and self.admits():
+            for ticket in self._take_waiting():
+                self.admit(ticket)
+
+    def leave(self, ticket: Future[M]) -> None:
+        if ticket in self._running:
+            self._running.remove(ticket)
+            self.model.running, self.model.last_used = len(self._running), time.monotonic()
+        self._waiting.pop(ticket, None)
+        if not self._waiting:
+            self.model.waiting_since = None
+
+    def succeeded(self) -> None:
+        self._failure, self.failures_in_a_row = None, 0
+
+    def fail(self, reason: str, cause: str) -> None:
+        """Its requests fail until it is time to try again."""
+        self.failures_in_a_row += 1
+        seconds = min(2 ** min(self.failures_in_a_row, 10), _LONGEST_RETRY_SECONDS)
+        self.model.not_before = time.monotonic() + seconds
+        self._failure = f"The model {self.model.name} is not available: {reason}", cause
+        self.report.problem, self.report.failures = reason, self.report.failures + 1
+        log.error("%s is not available for the next %d s: %s", self.model.name, seconds, reason)
+        self.turn_away(self._unavailable())
+
+    def turn_away(self, error: CheckpointError) -> None:
+        for ticket in self._take_waiting():
+            ticket.set_exception(error)
+
+    def _take_waiting(self) -> list[Future[M]]:
+        waiting, self._waiting, self.model.waiting_since = self._waiting, {}, None
+        return list(waiting)
+
+    def _unavailable(self) -> Unavailable:
+        assert self._failure is not None
+        return Unavailable(*self._failure, self.model.not_before - time.monotonic())

@@ -1,0 +1,49 @@
+"""What a pool needs of the things that it holds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Protocol, TypeVar
+
+from ray_ckpt.lifecycle.info import CheckpointInfo
+
+
+class Member(ABC):
+    """One start of a model. A pool calls the methods that block from one thread at a time."""
+
+    @abstractmethod
+    def start(self, env: Mapping[str, str]) -> CheckpointInfo:
+        """`env` holds the variables that give it its GPUs. `stop` follows in any case."""
+
+    @abstractmethod
+    def suspend(self, keep_context: bool) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End it, and return once its memory is free."""
+
+    @abstractmethod
+    def ending(self) -> str | None:
+        """How it has ended, if it has. Each request asks, so this must not block."""
+
+    @abstractmethod
+    def pids(self) -> list[int]:
+        """Its processes. Their descendants need not be listed."""
+
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread: make a `start` that is under way fail soon."""
+
+
+M = TypeVar("M", bound=Member)
+M_co = TypeVar("M_co", bound=Member, covariant=True)
+
+
+class Recipe(Protocol[M_co]):
+    """Makes members. Replacing a recipe by an equal one leaves its model running."""
+
+    @property
+    def gpus(self) -> int: ...
+
+    def make(self) -> M_co: ...

@@ -1,0 +1,24 @@
+"""What a pool reports of each model."""
+
+import msgspec
+
+from ray_ckpt.pool.policy import State
+
+
+class Status(msgspec.Struct, kw_only=True):
+    name: str
+    state: State
+    target: State | None = None  # the state that it is changing to
+    pinned: bool = False
+    gpus: tuple[str, ...] = ()
+    gpu_bytes: int = 0
+    host_bytes: int = 0
+    running: int = 0
+    queued: int = 0
+    requests: int = 0
+    wakes: int = 0  # starts count too
+    failures: int = 0
+    last_wake_seconds: float | None = None
+    origin: str | None = None  # of its last start
+    problem: str | None = None  # its last failure, or why it has no snapshot
+    replica: str | None = None  # under Ray Serve

@@ -1,0 +1,95 @@
+"""The gateway as a Serve application, on two Ray nodes on this machine."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from unittest import mock
+
+import httpx
+import openai
+import pytest
+import yaml
+
+from ray_ckpt.errors import ConfigError
+from tests.support.gateway import small
+from tests.support.ports import free_port
+from tests.support.ray_cluster import deploy, eventually
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    import ray
+    from ray import serve
+    from ray.cluster_utils import Cluster
+
+    from ray_ckpt.serve.commands.shutdown import disconnect
+
+    monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
+    monkeypatch.setenv("RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S", "0.1")
+    with ExitStack() as stack:
+        # Not under tmp_path: the path of a Unix socket has at most 107 bytes.
+        scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
+        monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(scratch))
+        cluster = Cluster()
+        stack.callback(cluster.shutdown)
+        for name, extra in (("one", {"include_dashboard": False}), ("two", {})):
+            with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(tmp_path / name)):
+                cluster.add_node(
+                    num_cpus=0, resources={"slot": 1}, object_store_memory=80 << 20, **extra
+                )
+        ray.init(address=cluster.address)
+        stack.callback(disconnect)
+        stack.callback(serve.shutdown)
+        port = free_port()
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        yield f"http://127.0.0.1:{port}/llm"
+
+
+def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monkeypatch):
+    from ray import serve
+
+    from ray_ckpt.serve.gateway import build
+
+    models = {name: small(name) for name in "abc"}
+    (file := tmp_path / "models.yaml").write_text(yaml.dump({"max_awake": 1, "models": models}))
+    monkeypatch.setenv("RAY_CKPT_API_KEY", "the-key")  # the nodes do not have it
+    pool = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 0, "resources": {"slot": 1}}}
+    deploy(serve.RunTarget(build({"file": str(file), "pool": pool}), route_prefix="/llm"))
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="the-key", max_retries=0)
+    http = httpx.Client(base_url=url, headers={"Authorization": "Bearer the-key"}, timeout=200)
+
+    def status():
+        return http.get("/status").json()["models"]
+
+    def answer(name):
+        return client.completions.create(model=name, prompt="").choices[0].text
+
+    assert [model.id for model in client.models.list()] == ["a", "b", "c"]
+    assert httpx.get(f"{url}/v1/models").status_code == 401
+    assert [answer(name) for name in "ab" * 8] == list("ab" * 8)
+    assert sum(row["wakes"] for row in status()) == 2
+    caches = {http.get(f"/models/{it}/state").json()["env"]["RAY_CKPT_CACHE_DIR"] for it in "ab"}
+    assert caches == {str(tmp_path / "one"), str(tmp_path / "two")}
+
+    slowly = {"stream": True, "extra_body": {"pause": 0.01}}
+    assert len(list(client.completions.create(model="c", prompt="", max_tokens=9, **slowly))) == 9
+    with client.completions.create(model="c", prompt="", max_tokens=10**6, **slowly) as stream:
+        next(stream)
+    eventually(lambda: http.get("/models/c/state").json()["cancelled"] == 1)
+    assert client.audio.transcriptions.create(model="c", file=bytes(1 << 20)).text[0] == "c"
+    with pytest.raises(openai.NotFoundError):
+        answer("d")
+    assert sum(row["state"] == "awake" for row in status()) == 2
+    assert http.get("/metrics").text.count('state="awake"} 1') == 2
+
+
+@pytest.mark.parametrize(
+    ("args", "said"), [({}, "Give `file`"), ({"files": "m"}, "no setting files")]
+)
+def test_wrong_arguments_fail_when_the_application_is_built(args, said):
+    from ray_ckpt.serve.gateway import build
+
+    with pytest.raises(ConfigError, match=said):
+        build(args)

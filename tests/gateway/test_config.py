@@ -1,0 +1,103 @@
+import math
+import re
+import subprocess
+import sys
+
+import pytest
+
+from ray_ckpt.errors import ConfigError
+from ray_ckpt.gateway import config
+from tests.support.servers import PROJECT
+
+CLEAN = """\
+idle_seconds: never
+models:
+  no: &first
+    vllm: org/m --override-generation-config '{"top_k":1}' ; $HOME
+    env: {A: 1.10, B: off}
+  1.10:
+    <<: *first
+    vllm: [org/m, --flag, true, 010]
+    aliases: old
+    pin: Yes
+    mode: off
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "m.yaml").write_bytes(text.encode(encoding))
+        return config.read(str(tmp_path / "m.yaml"))
+
+    return read
+
+
+def test_text_stays_text(read):
+    found = read(CLEAN)
+    first, second = found.servers["no"], found.servers["1.10"]
+    assert first.words == ["org/m", "--override-generation-config", '{"top_k":1}', ";", "$HOME"]
+    assert second.words == ["org/m", "--flag", "true", "010"]
+    assert first.env == second.env == {"A": "1.10", "B": "off"}
+    assert (found.names["old"], found.pinned, second.options.mode) == ("1.10", {"1.10"}, "off")
+    assert found.limits.idle_seconds == math.inf
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_is_the_same(read, encoding):
+    assert read(CLEAN.replace("\n", "\r\n\r\n"), encoding) == read(CLEAN)
+
+
+def test_lines_may_be_continued_as_in_a_shell(read):
+    text = "models:\n  a:\n    vllm: |\n      m \\\n        --flag 1\n"
+    assert read(text).servers["a"].words == ["m", "--flag", "1"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "is empty"),
+        ("x" * (2 << 20), "larger than 1 MiB"),
+        ("[" * 100_000, "not YAML"),
+        ("models: {}", "line 1: this file needs `models`"),
+        ("models:\n\ta: b", "line 2: this is not valid YAML"),
+        ("""models:\n  a:\n    vllm: m --x '{"a": 1}'""", "Quote a value that holds JSON"),
+        ("Models: {}", "line 1, Models: there is no such key. Did you mean models?"),
+        ("models:\n  a: {vllm: m}\n  a: {vllm: n}", "line 3, models.a: this is on line 2 already"),
+        ("models:\n  a: {vllm: m, sglang: m}", "line 2, models.a: a model needs exactly one"),
+        ("models:\n  a b: {vllm: m}", "line 2, models.a b: a name must have no spaces"),
+        ("models:\n  a:\n    vllm: m 'SECRET", "line 3, models.a.vllm: cannot split"),
+        ("models:\n  a:\n    vllm: m \\\n      --x", "models.a.vllm: YAML has joined these lines"),
+        ("models:\n  a:\n    vllm: [m, {a: 1}]", "models.a.vllm: this must be one value"),
+        ("models:\n  a: {vllm: m --snapshot-mode create}", "models.a.vllm: behind the gateway"),
+        ("models:\n  a: {vllm: m, port: 1}", "models.a.port: this is for a command"),
+        ("models:\n  a: {command: c}", "models.a: a command needs `port`"),
+        ("models:\n  a: {command: c, port: 70000}", "models.a.port: The port is 70000"),
+        ("models:\n  a: {command: c, port: 1, ready: x}", "models.a.ready: The ready path"),
+        ("models:\n  a: {vllm: m, mode: on}", "models.a.mode: mode is 'on'"),
+        ("models:\n  a: {vllm: m, env: [A=SECRET]}", "models.a.env: this must be a mapping"),
+        ("models:\n  a: {vllm: m, env: {CUDA_VISIBLE_DEVICES: 1}}", "Say how many with `gpus`"),
+        ("models:\n  a: {vllm: m, aliases: [b]}\n  b: {vllm: m}", "b names the model b already"),
+        ("max_awake: 1\nmodels:\n  a: {vllm: m, pin: true}\n  b: {vllm: m}", "must be 2 or more"),
+        ("max_awake: 0\nmodels:\n  a: {vllm: m}", "line 1, max_awake: this must be a whole"),
+        ("idle_seconds: 5m\nmodels:\n  a: {vllm: m}", "idle_seconds: this must be a number"),
+        ("max_request_size: big\nmodels:\n  a: {vllm: m}", "max_request_size: this is 'big'"),
+        ("storage_options: {a: 2024-13-01}\nmodels:\n  a: {vllm: m}", "line 1, storage_options"),
+    ],
+    ids=lambda it: it[:30],
+)
+def test_a_bad_file_is_refused_with_its_line_and_key(read, text, said):
+    with pytest.raises(ConfigError, match=re.escape(said)) as refusal:
+        read(text)
+    assert "SECRET" not in str(refusal.value)
+
+
+def test_the_example_of_a_pool_runs():
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (PROJECT / "docs/gateway.md").read_text())
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("[('e', 2)]")
+
+
+def test_the_files_in_the_docs_are_valid(read):
+    pages = [(PROJECT / name).read_text() for name in ("README.md", "docs/gateway.md")]
+    blocks = re.findall(r"(?s)```yaml\n(.*?)```", "".join(pages))
+    assert len([read(block) for block in blocks if "models:" in block]) == 2

@@ -1,0 +1,163 @@
+import random
+
+import pytest
+
+from ray_ckpt.pool.policy import GPU_RESERVE, RAM_RESERVE, Limits, Model, Node, plan
+
+GB, NOW = 1 << 30, 1000.0
+
+
+def awake(name, size=None, gpu="0", **more):
+    place = {"size": size * GB, "context": GB, "gpus": (gpu,)} if size else {}
+    return Model(name=name, **{"state": "awake", "last_used": NOW - 10, **place, **more})
+
+
+def sleeping(name, size, state="standby", **more):
+    return awake(name, size, state=state, has_snapshot=True, **more)
+
+
+def wanted(model, since=NOW - 1):
+    model.waiting_since = since
+    return model
+
+
+def decide(*models, gpus=(80,), ram=100 * GB, **limits):
+    held = {str(at): sum(it.held for it in models if str(at) in it.gpus) for at in range(len(gpus))}
+    free = {gpu: size * GB - held[gpu] for gpu, size in zip(held, gpus, strict=True)}
+    return plan(models, Node(free, ram), Limits(**limits), NOW)
+
+
+def moves(*models, **node):
+    return [(move.name, move.to) for move in decide(*models, **node).moves]
+
+
+def test_models_that_fit_are_awake_together():
+    assert moves(awake("a", 30), wanted(sleeping("b", 30))) == [("b", "awake")]
+    assert moves(awake("a", 30), wanted(sleeping("b", 30)), max_awake=1) == [("a", "standby")]
+
+
+def test_the_least_recently_used_yields_and_no_other():
+    old, new = awake("old", 30, last_used=NOW - 50), awake("new", 30)
+    small = awake("small", 2, last_used=NOW - 99)
+    assert moves(small, new, old, wanted(sleeping("b", 30))) == [("old", "standby")]
+
+
+def test_contexts_are_released_only_as_memory_requires():
+    old, new = sleeping("old", 70, last_used=NOW - 50), sleeping("new", 70)
+    assert moves(new, old, wanted(sleeping("b", 76))) == [("b", "awake")]
+    assert moves(new, old, wanted(sleeping("b", 77))) == [("old", "asleep")]
+    assert moves(awake("a", 70), wanted(sleeping("b", 78))) == [("a", "asleep")]
+    assert moves(wanted(sleeping("b", 80))) == [("b", "awake")]
+
+
+def test_a_first_start_gets_the_whole_gpu():
+    new = wanted(Model(name="new"))
+    assert moves(awake("a", 10), new) == [("a", "asleep")]
+    assert moves(sleeping("a", 10), new) == [("a", "asleep")]
+    assert moves(awake("a", 10, pinned=True), new) == [("new", "awake")]
+    assert decide(awake("a", 10), new, gpus=(80, 80)).moves == [("new", "awake", ("1",))]
+
+
+def test_a_busy_model_has_its_time_slice_and_then_drains():
+    busy, other = awake("a", 70, running=1, awake_since=NOW - 4), wanted(sleeping("b", 70))
+    assert decide(busy, other).draining == set()
+    over = decide(busy, other, time_slice=3)
+    assert (over.draining, over.moves) == ({"a"}, [])
+
+
+def test_one_long_request_does_not_hold_up_a_model_that_another_could_yield_to():
+    stuck = awake("stuck", running=1, draining_since=NOW - 1)
+    models = stuck, awake("busy", running=1, awake_since=1), wanted(Model(name="c"))
+    assert decide(*models, gpus=(), max_awake=2).draining == {"stuck"}
+    stuck.draining_since = NOW - 6
+    assert decide(*models, gpus=(), max_awake=2).draining == {"stuck", "busy"}
+
+
+def test_a_small_model_does_not_overtake_a_large_one_that_waits():
+    large, small = wanted(sleeping("large", 70), NOW - 2), wanted(sleeping("small", 5))
+    assert moves(awake("a", 30, running=1), small, large) == []
+
+
+def test_a_sleeper_moves_to_a_free_gpu_rather_than_wait_for_a_busy_one():
+    busy, sleeper = awake("a", 70, running=1), wanted(sleeping("b", 70))
+    assert moves(busy, sleeper, gpus=(80, 80)) == [("b", "stopped")]
+    assert moves(awake("a", 70), sleeper, gpus=(80, 80)) == [("a", "standby")]
+
+
+def test_a_model_that_cannot_fit_is_refused_and_disturbs_no_other():
+    found = decide(awake("pin", 50, pinned=True), awake("a", 9), wanted(sleeping("b", 40)))
+    assert found.moves == [] and "needs 40.0 GiB" in found.refusals["b"]
+    assert "takes 2 GPUs" in decide(wanted(Model(name="b", gpu_count=2))).refusals["b"]
+    full = decide(awake("pin", 1, pinned=True), wanted(Model(name="b")), max_awake=1)
+    assert "pinned models (pin)" in full.refusals["b"]
+
+
+def test_idle_models_leave_the_gpu_unless_pinned():
+    assert moves(sleeping("a", 10), idle_seconds=5) == [("a", "asleep")]
+    assert moves(awake("a"), gpus=(), idle_seconds=5) == [("a", "stopped")]
+    assert moves(awake("a", 10, pinned=True), idle_seconds=5) == []
+
+
+def test_sleepers_become_snapshots_when_ram_is_short():
+    old, new = sleeping("old", 9, "asleep", last_used=1), sleeping("new", 9, "asleep")
+    assert moves(new, old, ram=RAM_RESERVE - 1) == [("old", "stopped")]
+    coming = wanted(Model(name="c", ram=8 * GB, size=GB))
+    assert moves(new, old, coming, ram=8 * GB) == [("old", "stopped")]
+    assert moves(awake("a"), coming, gpus=(), ram=8 * GB) == [("a", "stopped")]
+    assert moves(coming, ram=8 * GB) == [("c", "awake")]
+
+
+@pytest.mark.parametrize("seed", [*range(10), 29, 33])  # these two have a victim on two GPUs
+def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
+    draw = random.Random(seed)
+    gpus = [str(at) for at in range(draw.choice([0, 1, 1, 2, 3]))]
+    limits = Limits(max_awake=draw.choice([None, 2, 3]), time_slice=2, idle_seconds=20)
+    counts = [1, 1, 1, 0, min(2, len(gpus))]
+    models = {str(n): Model(name=str(n), gpu_count=draw.choice(counts)) for n in range(7)}
+    sizes = {name: draw.choice([5, 20, 45, 70]) * GB for name in models}
+    rates = {name: draw.choice([0.01, 0.1, 1]) for name in models}
+    if draw.random() < 0.3:
+        models["0"].pinned, sizes["0"] = True, 5 * GB
+    ends, done_at = {name: [] for name in models}, {}
+
+    def free():
+        return {g: 80 * GB - sum(m.held for m in models.values() if g in m.gpus) for g in gpus}
+
+    def admit(model):
+        if model.waiting_since is not None:
+            ends[model.name].append(now + draw.uniform(0, 3))
+            model.waiting_since = None
+
+    for step in range(1200):
+        now = step / 4
+        for name, model in models.items():
+            if draw.random() < rates[name] and model.waiting_since is None:
+                model.waiting_since = now
+            if model.target and done_at[name] <= now:
+                model.state, model.target = model.target, None
+                model.gpus = () if model.state == "stopped" else model.gpus
+                if model.state == "awake":
+                    model.size, model.context = (sizes[name], GB) if model.gpus else (None, None)
+                    model.awake_since, model.has_snapshot, model.draining_since = now, True, None
+                    admit(model)
+            model.last_used = now if ends[name] else model.last_used
+            ends[name] = [end for end in ends[name] if end > now]
+            model.running = len(ends[name])
+            assert model.waiting_since is None or now - model.waiting_since < 60
+
+        assert min(free().values(), default=GPU_RESERVE) >= GPU_RESERVE
+        found = plan(list(models.values()), Node(free(), 500 * GB), limits, now)
+        assert not found.refusals
+        for name, to, places in found.moves:
+            assert not (models[name].running or models[name].target)
+            assert to == "awake" or not models[name].pinned
+            assert not any(it.target and set(it.gpus) & set(places) for it in models.values())
+            models[name].target, models[name].gpus, done_at[name] = to, places, now + 0.5
+        assert sum("awake" in (m.state, m.target) for m in models.values()) <= (
+            limits.max_awake or 7
+        )
+        for name, model in models.items():
+            is_draining = name in found.draining
+            model.draining_since = (model.draining_since or now) if is_draining else None
+            if model.state == "awake" and not (model.target or is_draining):
+                admit(model)

@@ -1,0 +1,93 @@
+import asyncio
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ray_ckpt import CheckpointError, Pool
+from ray_ckpt.errors import ConfigError, EngineDied
+from ray_ckpt.gpu.devices import Devices
+from ray_ckpt.pool.policy import GPU_RESERVE
+from tests.gpu.conftest import wait_for
+from tests.gpu.programs import MIB, Buffers
+
+
+class Named:
+    def __init__(self, name):
+        if not name:
+            raise ValueError("it has no name")
+        self.identity = name, uuid.uuid4().hex
+
+    def who(self):
+        return self.identity
+
+    def crash(self):
+        os._exit(3)
+
+
+def call(pool, name, method):
+    with pool.use(name) as engine:
+        return engine.call(method)
+
+
+def states(pool):
+    return {name: row["state"] for name, row in pool.status().items()}
+
+
+def test_engines_take_turns_for_threads_and_coroutines():
+    with Pool(max_awake=1, time_slice=0) as pool, ThreadPoolExecutor(8) as threads:
+        for name in ("a", "b", ""):
+            pool.add(name or "bad", Named, args=[name])
+        first = {name: call(pool, name, "who") for name in "ab"}
+        assert states(pool) == {"a": "stopped", "b": "awake", "bad": "stopped"}
+        with pytest.raises(CheckpointError, match=r"bad is not available.*it has no name"):
+            call(pool, "bad", "who")
+        answers = threads.map(lambda name: call(pool, name, "who"), "ab" * 8)
+        assert list(answers) == [first["a"], first["b"]] * 8
+
+        async def ask(name):
+            async with pool.use(name) as engine:
+                return await engine.acall("who")
+
+        async def give_up_and_ask():
+            async with pool.use("a"):
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(ask("b"), 0.1)
+                assert pool.status()["b"]["queued"] == 0
+            return await ask("b")
+
+        assert asyncio.run(give_up_and_ask()) == first["b"]
+        with pytest.raises(EngineDied):
+            call(pool, "b", "crash")
+        assert call(pool, "b", "who") == first["b"]
+        pool.remove("b")
+        with pytest.raises(ConfigError, match="no model 'b'"):
+            call(pool, "b", "who")
+    with pytest.raises(CheckpointError, match="closed"):
+        call(pool, "a", "who")
+
+
+def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated):
+    simulated.equip(gpus=(1, 2), capacity=GPU_RESERVE + 60 * MIB)
+    idle = Devices(os.environ).free()
+    with Pool() as pool:
+        for name, size in (("a", 32), ("b", 34), ("c", 36)):
+            pool.add(name, Buffers, args=[[size * MIB]])
+        call(pool, "a", "scribble")
+        digest = call(pool, "a", "digest")
+        assert {*call(pool, "a", "uuids"), *call(pool, "b", "uuids")} == set(
+            map(simulated.uuid, (1, 2))
+        )
+        with pool.use("b"):
+            call(pool, "c", "digest")
+            assert states(pool) == {"a": "asleep", "b": "awake", "c": "awake"}
+            assert call(pool, "a", "digest") == digest
+            assert states(pool) == {"a": "awake", "b": "awake", "c": "standby"}
+    wait_for(lambda: Devices(os.environ).free() == idle)
+
+
+@pytest.mark.parametrize("wrong", [{"max_awake": 0}, {"max_queue": 1.5}, {"idle_seconds": "5"}])
+def test_wrong_limits_are_named(wrong):
+    with pytest.raises(ConfigError, match=next(iter(wrong))):
+        Pool(**wrong)

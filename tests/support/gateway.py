@@ -1,0 +1,111 @@
+"""Runs `ray-ckpt serve` as a user does, for tests and benchmarks."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import yaml
+
+from tests.support.ray_cluster import PROJECT, eventually
+
+CLI = [sys.executable, "-P", "-m", "ray_ckpt.cli"]
+SMALL_SERVER = Path(__file__).with_name("small_server.py")
+PATIENCE = 900
+
+
+def small(name, port=8080, **more):
+    """A model of the file. Each has a private network, so all can have one port."""
+    command = [sys.executable, "-P", str(SMALL_SERVER), name, str(port)]
+    return {"command": command, "port": port, **more}
+
+
+def on_gpu(name, mib, **more):
+    return small(name, env={"GPU_MIB": str(mib), "PYTHONPATH": str(PROJECT)}, **more)
+
+
+class Gateway:
+    def __init__(self, folder, config, env=None):
+        self.file, self._log = Path(folder, "models.yaml"), Path(folder, "gateway.log")
+        self.env = {**os.environ, **(env or {})}
+        self.key = self.env.get("RAY_CKPT_API_KEY")
+        self.write(config)
+
+    def write(self, config):
+        self.file.write_text(config if isinstance(config, str) else yaml.dump(config))
+
+    def __enter__(self):
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*CLI, "serve", self.file, "--port=0"],
+                cwd=self.file.parent,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self.url = self.wait_for_log(r"Serving .* on (\S+)")[1]
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
+        self.openai = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=PATIENCE
+        )
+        self.http.get("/health").raise_for_status()
+        return self
+
+    def __exit__(self, failed, *_):
+        self.http.close()
+        self.openai.close()
+        self.process.kill()
+        self.process.wait()
+        if failed:
+            print(self.log[-20000:], file=sys.stderr)
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for_log(self, pattern, start=0):
+        def found():
+            assert self.process.poll() is None, self.log
+            return re.search(pattern, self.log[start:])
+
+        return eventually(found)
+
+    def reload(self, config):
+        """Returns the gateway's verdict."""
+        start = len(self.log)
+        self.write(config)
+        self.process.send_signal(signal.SIGHUP)
+        return self.wait_for_log(r"(Reloaded|Not reloaded).*\n", start)[0]
+
+    def cli(self, *words):
+        return subprocess.run(
+            [*CLI, *map(str, words)],
+            cwd=self.file.parent,
+            env=self.env,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+        )
+
+    def complete(self, model, **more):
+        return self.http.post("/v1/completions", json={"model": model, **more})
+
+    def state(self, model):
+        """What the small server says of itself."""
+        return self.http.get(f"/models/{model}/state").raise_for_status().json()
+
+    def status(self):
+        return {row["name"]: row for row in self.http.get("/status").json()["models"]}
+
+    def states(self):
+        return {name: row["state"] for name, row in self.status().items()}
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
