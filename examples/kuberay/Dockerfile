@@ -1,18 +1,17 @@
-# NOT RUN: the tests have neither Docker nor Kubernetes. docs/containers.md says what they do cover.
+# Not run: the tests have neither Docker nor Kubernetes. docs/containers.md says what they cover.
 # From the repository's root:  docker build -f examples/kuberay/Dockerfile -t REGISTRY/chat:1 .
 
-# Ubuntu's CRIU is too old. The script makes a relocatable copy of Debian's.
-FROM debian:12 AS criu
-COPY scripts/get-criu.sh /
-RUN apt-get update && /get-criu.sh /opt/criu
+# `setup` uses the Debian mirror that apt is configured with, and Ray's image is Ubuntu.
+FROM python:3.11-bookworm AS programs
+COPY . /src
+RUN pip install /src && XDG_DATA_HOME=/data ray-ckpt setup
 
 FROM rayproject/ray:2.61.0-py311-gpu
-COPY --from=criu /opt/criu /opt/criu
-ENV RAY_CKPT_CRIU=/opt/criu/bin/criu
+COPY --from=programs --chown=ray /data/ray-ckpt /home/ray/.local/share/ray-ckpt
 
 RUN pip install --no-cache-dir torch transformers
-COPY --chown=ray . /home/ray/ray-ckpt
-RUN pip install --no-cache-dir '/home/ray/ray-ckpt[s3]'
+COPY --chown=ray . /home/ray/src
+RUN pip install --no-cache-dir '/home/ray/src[s3]'
 
-COPY examples/llm.py /home/ray/app/
+COPY examples/llm.py examples/kuberay/serve.yaml /home/ray/app/
 ENV PYTHONPATH=/home/ray/app

@@ -1,7 +1,4 @@
-# NOT RUN on Kubernetes: the tests check only that its Serve config is valid.
-#
-# Set the image and the bucket, give the pods access to the bucket, and make the sealing key:
-#   kubectl create secret generic ray-ckpt --from-literal=key="$(openssl rand -hex 32)"
+# Not run on Kubernetes. Begin with settings.yaml.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -14,8 +11,8 @@ spec:
         deployments:
           - name: Chat
             ray_actor_options: {num_gpus: 1}
-            # Time for the first replica to finish its upload, if it is stopped early.
-            graceful_shutdown_timeout_s: 120
+            # Well under a drain's notice: Serve stops the replica this long before the deadline.
+            graceful_shutdown_timeout_s: 30
             autoscaling_config: {min_replicas: 1, max_replicas: 8}
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -36,23 +33,37 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            serviceAccountName: ray-ckpt
+            terminationGracePeriodSeconds: 120
             initContainers:
-              # The kubelet makes the folder for root, and a cache must be private to its user.
+              # The kubelet makes the folders for root, and a cache must be private to its user.
               - name: own-cache
                 image: REGISTRY/chat:1
-                command: [install, -d, -m, "700", -o, "1000", /cache/ray-ckpt]
+                command: [install, -d, -m, "700", -o, "1000", /cache/ray-ckpt, /ram/ray-ckpt]
                 securityContext: {runAsUser: 0}
                 volumeMounts:
                   - {name: cache, mountPath: /cache}
+                  - {name: ram, mountPath: /ram}
             containers:
               - name: ray-worker
                 image: REGISTRY/chat:1
+                envFrom:
+                  - configMapRef: {name: ray-ckpt}
+                  - secretRef: {name: ray-ckpt}
                 env:
-                  - {name: RAY_CKPT_STORE, value: "s3://BUCKET/snapshots"}
                   - {name: RAY_CKPT_CACHE_DIR, value: /cache/ray-ckpt}
-                  - name: RAY_CKPT_KEY
-                    valueFrom:
-                      secretKeyRef: {name: ray-ckpt, key: key}
+                  - {name: RAY_CKPT_RAM_CACHE_DIR, value: /ram/ray-ckpt}
+                # When the pod is evicted, Serve starts its replicas elsewhere before it stops them.
+                lifecycle:
+                  preStop:
+                    exec:
+                      command:
+                        - sh
+                        - -c
+                        - >-
+                          ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
+                          --reason-message eviction --deadline-remaining-seconds 110 && sleep 110
+                # The cache in RAM counts against this limit, and takes at most a third of it.
                 resources:
                   limits: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 1}
                 # docs/containers.md says what each of these is for.
@@ -64,7 +75,10 @@ spec:
                   appArmorProfile: {type: Unconfined}
                 volumeMounts:
                   - {name: cache, mountPath: /cache}
+                  - {name: ram, mountPath: /ram}
+            # On the node, so that its pods share one download and it outlives them.
             volumes:
-              # On the node, so that its pods share one download and it outlives them.
               - name: cache
                 hostPath: {path: /var/cache/ray-ckpt, type: DirectoryOrCreate}
+              - name: ram
+                hostPath: {path: /dev/shm/ray-ckpt, type: DirectoryOrCreate}
