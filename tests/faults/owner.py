@@ -1,79 +1,79 @@
-"""The process that starts engines in a fault run. It speaks in lines of JSON.
+"""The process that a fault run harms. It speaks in lines of JSON.
 
-python -m tests.faults.owner DATA MODE [--pause-at PHASE] [--starts N]
+Each is forked from one that has imported this module, which saves most of a fault's time.
 """
 
-import argparse
 import gc
-import hashlib
+import importlib
+import itertools
 import json
-import mmap
 import os
+import signal
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
 
+import botocore.session
+
 from ray_ckpt import CheckpointError, Engine
+from ray_ckpt.cli.main import main as ray_ckpt
+from ray_ckpt.store.local_files import LocalFiles
+from ray_ckpt.store.remote.s3_files import S3Files
 from ray_ckpt.timing import Phases
+from tests.support.s3 import WRITER, shared_loader
 
-
-class Model:
-    """It has no canary, which would hide a wrong restore from the run."""
-
-    def __init__(self, data):
-        with open(data, "rb") as file:
-            self.weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.heap = bytearray(os.urandom(4 << 20))
-        self.token = hashlib.sha256(self.heap).hexdigest()
-
-    def answer(self):
-        weights, heap = (hashlib.sha256(part).hexdigest() for part in (self.weights, self.heap))
-        return {"weights": weights, "heap": heap, "token": self.token}
+for module in ("s3fs", "ray_ckpt.lifecycle.first_start", "ray_ckpt.store.remote.upload"):
+    importlib.import_module(module)
+botocore.session.create_loader = shared_loader
+botocore.session.get_session().create_client(
+    "s3", "us-east-1", aws_access_key_id=WRITER["key"], aws_secret_access_key=WRITER["secret"]
+)
+_pauses = []
 
 
 def say(**message):
-    print(json.dumps(message), flush=True)
+    os.write(1, f"\n{json.dumps(message)}\n".encode())
 
 
-def pause_at(phase):
-    enter, waiting = Phases.__call__, [phase]
-
-    def entering(self, name):
-        if name in waiting:
-            waiting.clear()
-            say(paused=name)
-            sys.stdin.readline()
-        return enter(self, name)
-
-    Phases.__call__ = entering
+def wait_for_run(**message):
+    say(**message)
+    os.read(0, 1)
 
 
-def held():
-    """Open descriptors, less the connections and event loop that an S3 client keeps."""
-    gc.collect()
-    targets = []
-    for fd in os.listdir("/proc/self/fd"):
-        with suppress(OSError):
-            targets.append(os.readlink(f"/proc/self/fd/{fd}"))
-    kept = ("socket:", "anon_inode:[eventpoll]") if "s3fs" in sys.modules else ()
-    return {target for target in targets if not target.startswith(kept)}
+def reach(moment):
+    if moment in _pauses:
+        _pauses.clear()
+        wait_for_run(paused=moment)
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("data")
-    parser.add_argument("mode")
-    parser.add_argument("--pause-at")
-    parser.add_argument("--starts", type=int, default=1)
-    options = parser.parse_args()
-    pause_at(options.pause_at)
+def main(pipe, env, folder, task, options):
+    for fd in (0, 1, 2):
+        os.dup2(pipe.fileno(), fd)
+    pipe.close()
+    os.environ.update(env)
+    os.chdir(folder)
+    tempfile.tempdir, enter = None, Phases.__call__
+    Phases.__call__ = lambda self, name: reach(name) or enter(self, name)
+    task(**options)
+
+
+def engines(model, mode, pause_at=None, starts=1, sleep=None):
+    """With `sleep`, which is whether to keep the context, the pause comes after the start."""
     before = held()
-    for _ in range(options.starts):
+    _pauses.extend([pause_at] if sleep is None else [])
+    for _ in range(starts):
         try:
-            with Engine.start(f"{__spec__.name}:Model", (options.data,), mode=options.mode) as one:
-                outcome = {"origin": one.info.origin, "reason": one.info.reason}
-                outcome |= one.call("answer")
+            with Engine.start(f"tests.faults.model:{model}", mode=mode, ignore="KERNEL") as engine:
+                outcome = {"origin": engine.info.origin, "reason": engine.info.reason}
+                if sleep is not None:
+                    engine.call("work")
+                    _pauses.append(pause_at)
+                    twice(lambda: engine.suspend(keep_context=sleep))
+                    reach("asleep")
+                    twice(engine.resume)
+                outcome |= engine.call("answer")
         except CheckpointError as error:
             outcome = {"origin": "error", "reason": f"{type(error).__name__}: {error}"}
         say(outcome=outcome)
@@ -83,5 +83,51 @@ def main():
     say(descriptors=sorted(held() - before), threads=threading.active_count())
 
 
-if __name__ == "__main__":
-    main()
+def twice(step):
+    """A failed suspend or resume loses nothing, so it works once the harm has ended."""
+    try:
+        step()
+    except CheckpointError as error:
+        wait_for_run(failed=str(error))
+        step()
+
+
+def launch(server, mode, pause_at=None):
+    _pauses.append(pause_at)
+    flags = [f"--mode={mode}", "--port=8080", "--listen=127.0.0.1:0"]
+    sys.argv[1:] = ["launch", *flags, "--", server, "127.0.0.1", "8080"]
+    ray_ckpt()
+
+
+def collect(writes):
+    """A gc of all but the newest snapshot, which is killed after so many writes."""
+    count = itertools.count()
+
+    def mortal(method):
+        def call(*args, **kwargs):
+            if next(count) == writes:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return method(*args, **kwargs)
+
+        return call
+
+    for files, name in itertools.product((LocalFiles, S3Files), ("put", "delete", "delete_folder")):
+        setattr(files, name, mortal(getattr(files, name)))
+    sys.argv[1:] = ["gc", "--keep=1", "--grace=0", "--unfinished-after=0"]
+    ray_ckpt()
+
+
+def held():
+    """Open descriptors, less the connections and event loop that an S3 client keeps."""
+    gc.collect()
+    targets = []
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            targets.append(os.readlink(f"/proc/self/fd/{fd}"))
+    is_remote = os.environ["RAY_CKPT_STORE"].startswith("s3:")
+    kept = ("socket:", "anon_inode:[eventpoll]") if is_remote else ()
+    # NVML is never shut down.
+    return {it for it in targets if not it.startswith(kept) and not it.endswith("/dev/nvidiactl")}
+
+
+gc.freeze()

@@ -3,227 +3,260 @@
 import fnmatch
 import os
 import random
-import signal
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tests.faults import plan
-from tests.faults.site import PATIENCE, Broken, Owner
+from ray_ckpt.gpu.devices import Devices
+from tests.faults import owner as tasks
+from tests.faults import plan, targets
+from tests.faults.owner_client import Owner
+from tests.faults.site import PATIENCE, Broken
 
 _ATTEMPTS = 5  # a process may be gone before it is hit
+_NEW_KERNEL = {"KERNEL": "new"}
 
 
 class Run:
     def __init__(self, site, seed):
         self._site, self._random = site, random.Random(seed)
-        self._tokens = {}  # by store: of the snapshot that it holds now
 
     def faults(self, count, only=""):
         """A record of each fault. `only` narrows them to those with this text in their name."""
         chosen = plan.choose(self._random, len(plan.every_fault()) * count if only else count)
         for fault in [fault for fault in chosen if only in str(fault)][:count]:
             record = {"fault": str(fault), "struck": False, "outcome": None, "broken": None}
+            place, chance = self._site.place(fault.place), random.Random(self._random.random())
             try:
-                chance = random.Random(self._random.random())
                 for _ in range(_ATTEMPTS):
-                    self._inject(fault, chance, record)
-                    self._site.check_files(fault.store)
+                    self._inject(fault, place, chance, record)
+                    place.check_files()
                     if record["struck"]:
                         break
             except Broken as error:
-                record["broken"] = str(error)
-                self._tokens.pop(fault.store, None)
+                record["broken"], place.stocked = str(error), None
+                place.collect(keep=0, unfinished_after=0)
             self._site.forget_nodes()
             yield record
 
     def restores(self, count):
         """Restores in a row, by one owner. Returns what broke, if anything."""
-        site = self._site
+        site, place = self._site, self._site.place("cpu local")
         try:
-            self._stock("local")
-            owner = Owner(site, "local", site.new_node(), "require", f"--starts={count}")
+            self._stock(place)
+            owner = Owner(place, site.new_node(), "require", starts=count)
             owner.follow()
-            good = [one for one in owner.outcomes if one.get("token") == self._tokens["local"]]
-            if len(good) != count:
-                raise Broken(f"failed restores: {[o for o in owner.outcomes if o not in good][:3]}")
-            if owner.last["threads"] > 2:
-                raise Broken(f"leaked threads: {owner.last['threads']}")
+            if bad := [one for one in owner.outcomes if one["origin"] != "restored"]:
+                raise Broken(f"failed restores: {bad[:3]}")
+            if len(owner.outcomes) != count or owner.last["threads"] > 2:
+                raise Broken(f"leaked threads, or a crash: {owner.last}")
             site.check_host()
-            site.check_files("local")
+            place.check_files()
         except Broken as error:
             return str(error)
         return None
 
-    def _new_weights(self, store):
-        self._site.data[store].write_bytes(os.urandom(2 << 20))
-        self._tokens.pop(store, None)
+    def _stock(self, place):
+        if not place.stocked:
+            place.release()
+            self._recover(place, self._site.new_node())
+            place.check_files()
 
-    def _stock(self, store):
-        if store not in self._tokens:
-            self._new_weights(store)
-            self._recover(store, self._site.new_node())
-
-    def _inject(self, fault, chance, record):
+    def _inject(self, fault, place, chance, record):
         site, node = self._site, self._site.new_node()
         if fault.during == "capture":
-            self._new_weights(fault.store)  # the snapshot in the store is stale now
+            place.release()  # the snapshot in the store is stale now
         else:
-            self._stock(fault.store)
-        is_damage = fault.harm in ("flip", "truncate", "delete")
-        if is_damage:
-            self._damage(fault, node, chance)
-            record["struck"], outcome = True, Owner(site, fault.store, node, "auto").follow()
+            self._stock(place)
+        is_damage = fault.harm in plan.DAMAGE
+        if fault.during == "gc":
+            outcome = self._kill_gc(place, chance, record)
+        elif is_damage and fault.during == "restore":
+            if fault.at.startswith("cached"):
+                self._recover(place, node)
+            _damage(fault.harm, fault.at, place, node, chance)
+            record["struck"], outcome = True, Owner(place, node).follow()
         else:
-            outcome = self._disturb(fault, node, chance, record)
+            outcome = _Disturbance(fault, place, chance).run(node, record)
         record["outcome"] = outcome["origin"] if outcome else "owner died"
         record["reason"] = outcome and outcome["reason"]
-
-        # A caller may hear that its engine was killed. Any other fault must end in an answer.
-        died = fault.harm == "kill engine" and "EngineDied" in str(record["reason"])
-        if record["outcome"] == "error" and not died:
-            raise Broken(f"unavailable: {record['reason']}")
-        if outcome is None and fault.harm != "kill owner":
-            raise Broken("crash of the owner")
-        if is_damage and not fault.at.startswith("cached") and record["outcome"] != "captured":
-            raise Broken(f"damage must lead to a new capture: {outcome}")
-        site.check_host()
-        if is_damage:
-            self._tokens.pop(fault.store)
-        else:
-            site.check_snapshots(fault.store)
-        self._recover(fault.store, node)
+        _check_outcome(fault, outcome)
         site.check_host()
 
-    def _recover(self, store, node):
+        may_be_lost = is_damage or fault.harm == "collect"
+        if not is_damage:
+            place.check_snapshots()
+        listed = [f"{manifest.key}/{manifest.id}" for manifest in place.manifests()]
+        if place.stocked and not may_be_lost and place.stocked not in listed:
+            raise Broken(f"lost snapshot: {place.stocked}")
+        if fault.during == "successor":
+            self._recover(place, node, _NEW_KERNEL)
+            self._recover(place, site.new_node(), expected=["restored"])
+        elif may_be_lost or fault.during != "sleep":
+            self._recover(
+                place,
+                node,
+                expected=["restored"]
+                if listed == [place.stocked] and not may_be_lost
+                else ["captured", "restored"],
+            )
+        site.check_host()
+        for manifest in place.manifests():  # or the next failure would be too soon for another
+            if manifest.replaces:
+                place.repository.catalog.remove(f"{manifest.key}/{manifest.id}")
+                if is_damage or not place.stocked or fault.harm == "collect":
+                    place.collect(keep=0, unfinished_after=0)
+                    self._recover(place, site.new_node())
+                    break
+        if is_damage and not fault.at.startswith("cached"):
+            self._recover(place, site.new_node(), expected=["restored"])
+
+    def _recover(self, place, node, env=None, expected=("captured", "restored")):
         """The node serves again, and the store ends up with a snapshot that restores."""
-        outcome = Owner(self._site, store, node, "auto").follow()
-        if outcome["origin"] == "cold" and "a short while ago" in outcome["reason"]:
-            outcome = Owner(self._site, store, self._site.new_node(), "auto").follow()
-        if outcome["origin"] not in ("captured", "restored"):
+        outcome = Owner(place, node, env=env).follow()
+        if outcome and outcome["origin"] != "restored" and "a short while ago" in outcome["reason"]:
+            outcome = Owner(place, self._site.new_node(), env=env).follow()
+        if not outcome or outcome["origin"] not in expected:
             raise Broken(f"no recovery: {outcome}")
-        if outcome["token"] != self._tokens.setdefault(store, outcome["token"]):
-            raise Broken(f"lost snapshot: {outcome}")
 
-    def _disturb(self, fault, node, chance, record):
-        site, relay = self._site, self._site.bucket.relay
+    def _kill_gc(self, place, chance, record):
+        """It removes a release that shares a chunk file with the one that stays."""
+        place.release()
+        self._recover(place, self._site.new_node())
+        newest = place.manifests()[0]
+        place.stocked = f"{newest.key}/{newest.id}"
+        gc = Owner(place, self._site.new_node(), task=tasks.collect, writes=chance.randrange(9))
+        gc.follow()
+        record["struck"] = gc.process.exitcode == -9
+
+
+def _check_outcome(fault, outcome):
+    """A caller may hear that its engine was killed. Any other fault must end in an answer."""
+    died = fault.harm == "kill engine" and (not outcome or "EngineDied" in str(outcome["reason"]))
+    if outcome is None:
+        if fault.harm not in ("kill owner", "kill gc") and not (died and "launch" in fault.place):
+            raise Broken("crash of the owner")
+    elif outcome["origin"] == "error":
+        # A sleeper may keep nothing but the snapshot's copy of what has not changed.
+        is_lost = fault.during == "sleep" and fault.harm in plan.DAMAGE
+        is_cut_off = fault.harm == "kill owner" and "launch" in fault.place
+        if not (died or is_lost or is_cut_off):
+            raise Broken(f"unavailable: {outcome['reason']}")
+    elif fault.at in ("*/manifest", "*-*/*.blob") and outcome["origin"] != "captured":
+        raise Broken(f"damage must lead to a new capture: {outcome}")
+
+
+class _Disturbance:
+    """One harm, at a moment at which the owner waits for it."""
+
+    def __init__(self, fault, place, chance):
+        self._fault, self._place, self._chance = fault, place, chance
+        self._struck, self._harms = threading.Event(), ExitStack()
+
+    def run(self, node, record):
+        fault, place = self._fault, self._place
         method, _, ending = fault.at.partition(" ")
-        by_request, reached, struck = method.isupper(), threading.Event(), threading.Event()
-        flags = [] if by_request else [f"--pause-at={fault.at}"]
-        timeout = 2 if fault.harm.endswith("store") else 60
-        owner = Owner(site, fault.store, node, "auto", *flags, store_timeout=timeout)
+        options = {} if method.isupper() else {"pause_at": fault.at}
+        if fault.during == "sleep":
+            options["sleep"] = fault.at != "gpu.checkpoint" and self._chance.random() < 0.5
+        env = {"RAY_CKPT_STORE_TIMEOUT": "2" if fault.harm.endswith("store") else "60"}
+        env |= _NEW_KERNEL if fault.during == "successor" else {}
+        reached = threading.Lock()
 
         def on_request(this_method, path):
             matches = this_method == method and path.partition("?")[0].endswith(ending)
-            if matches and not reached.is_set():
-                reached.set()
-                owner.messages.put({"paused": path})
-                struck.wait(PATIENCE)
+            if matches and reached.acquire(blocking=False):
+                started.wait()
+                self._owner.messages.put({"paused": path})
+                self._struck.wait(PATIENCE)
 
-        def go_on():
-            struck.set()
-            owner.go_on()
+        def on_pause():
+            record["struck"] = self._strike(node)
+            self._go_on()
 
-        def on_pause(_):
-            record["struck"] = self._strike(fault.harm, owner, go_on, chance)
-            go_on()
+        started = threading.Event()
+        with self._harms, ExitStack() as always:
+            always.callback(self._struck.set)
+            if place.bucket:
+                relay = place.bucket.relay
+                always.callback(vars(relay).update, state="up", on_request=relay.on_request)
+                relay.on_request = on_request
+            self._owner = Owner(place, node, env=env, **options)
+            started.set()
+            return self._owner.follow(on_pause, on_failure=self._harms.close)
 
-        relay.on_request = on_request
-        try:
-            return owner.follow(on_pause)
-        finally:
-            struck.set()
-            relay.state, relay.on_request = "up", lambda *_: None
-            (site.disk / "filler").unlink(missing_ok=True)
+    def _go_on(self):
+        if not self._struck.is_set():
+            self._struck.set()
+            self._owner.go_on()
 
-    def _strike(self, harm, owner, go_on, chance):
+    def _strike(self, node):
         """Whether there was something to hit."""
-        site, pid = self._site, owner.process.pid
+        harm, place, site = self._fault.harm, self._place, self._place.site
+        if harm.startswith("kill"):
+            return self._kill_criu() if harm == "kill criu" else self._kill(harm)
         if harm == "fill disk":
             free = os.statvfs(site.disk)
-            spare = chance.choice([0, 0, 1 << 16, 4 << 20])
+            spare = self._chance.choice([0, 0, 1 << 16, 4 << 20])
+            self._harms.callback((site.disk / "filler").unlink)
             with open(site.disk / "filler", "wb") as filler, suppress(OSError):
                 os.posix_fallocate(filler.fileno(), 0, free.f_bavail * free.f_frsize - spare)
-            return True
-        if harm.endswith("store"):
-            site.bucket.relay.state = "stalled" if harm == "stall store" else "down"
-            return True
-        if harm == "kill criu":
-            return self._kill_criu(owner, go_on, chance)
-        if chance.random() < 0.6:  # within the phase, and otherwise at its start
-            go_on()
-            time.sleep(chance.uniform(0, 0.03))
-        if harm == "kill owner":
-            return _kill([pid])
-        # Where no engine runs yet, its sandbox is hit instead.
-        processes = _below(pid)
-        return _kill([one for one in processes if _is_engine(one)] or processes)
+        elif harm == "fill gpu":
+            os.environ.update(SIMULATED_GPUS=str(site.gpu.folder))
+            (free,) = Devices(site.gpu_environment).free()
+            self._harms.enter_context(site.gpu.occupied(free))
+        elif harm == "refuse":
+            self._harms.enter_context(site.gpu.behaving("refuse"))
+        elif harm == "collect":
+            place.collect(keep=0)
+        elif harm in plan.DAMAGE:
+            _damage(harm, "_chunks/*device*.blob", place, node, self._chance)
+        else:
+            place.bucket.relay.state = "stalled" if harm == "stall store" else "down"
+        return True
 
-    def _kill_criu(self, owner, go_on, chance):
-        go_on()
-        while owner.messages.empty():
-            if found := list(filter(_is_criu, _below(owner.process.pid))):
-                time.sleep(chance.choice([0, 0.002, 0.008]))
-                return _kill(list(filter(_is_criu, found[:1])))
+    def _kill(self, harm):
+        if self._chance.random() < 0.6:  # within the phase, and otherwise at its start
+            self._go_on()
+            time.sleep(self._chance.uniform(0, 0.03))
+        if harm == "kill owner":
+            return targets.kill([self._owner.pid] * self._owner.process.is_alive())
+        processes = targets.below(self._owner.pid)
+        if harm == "kill loader":
+            return targets.kill(list(filter(targets.is_loader, processes)))
+        # Where no engine runs yet, its sandbox is hit instead.
+        return targets.kill(list(filter(targets.is_engine, processes)) or processes)
+
+    def _kill_criu(self):
+        self._go_on()
+        while self._owner.messages.empty():
+            if found := list(filter(targets.is_criu, targets.below(self._owner.pid))):
+                time.sleep(self._chance.choice([0, 0.002, 0.008]))
+                return targets.kill(list(filter(targets.is_criu, found[:1])))
             time.sleep(0.001)
         return False
 
-    def _damage(self, fault, node, chance):
-        site, pattern = self._site, fault.at.removeprefix("cached ")
-        if fault.at.startswith("cached"):
-            self._recover(fault.store, node)
-        if fault.store == "s3" and pattern == fault.at:
-            files = site.bucket
-            names = files.files()
-        else:
-            files = _LocalFiles()
-            names = (node if fault.store == "s3" else site.disk / "store").rglob("*")
-        names = [name for name in names if fnmatch.fnmatch(str(name), f"*/{pattern}")]
-        name = chance.choice(sorted(filter(files.read, names)))  # an empty file cannot be harmed
-        data = bytearray(files.read(name))
-        at = chance.randrange(len(data))
-        data[at] ^= 1 << chance.randrange(8)
-        if fault.harm == "delete":
-            files.delete(name)
-        else:
-            files.write(name, bytes(data if fault.harm == "flip" else data[:at]))
+
+def _damage(harm, pattern, place, node, chance):
+    if pattern.startswith("cached"):
+        files, pattern = _Folder(node), pattern.removeprefix("cached ")
+        names = [str(it.relative_to(node)) for it in node.rglob("*") if it.is_file()]
+    else:
+        files, names = place.bucket or _Folder(place.folder), place.files()
+    # An empty file cannot be harmed.
+    name = chance.choice(sorted(filter(files.read, fnmatch.filter(names, pattern))))
+    data = bytearray(files.read(name))
+    at = chance.randrange(len(data))
+    data[at] ^= 1 << chance.randrange(8)
+    if harm == "delete":
+        files.delete(name)
+    else:
+        files.write(name, bytes(data if harm == "flip" else data[:at]))
 
 
-class _LocalFiles:
-    read, write, delete = map(staticmethod, (Path.read_bytes, Path.write_bytes, Path.unlink))
-
-
-def _read(pid, name):
-    try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _is_engine(pid):
-    return "ray_ckpt.engine.worker" in _read(pid, "cmdline")
-
-
-def _is_criu(pid):
-    words = _read(pid, "cmdline").split("\0")
-    is_shell = words[0].endswith("sh")  # the script that starts it
-    named = "criu" in map(os.path.basename, words)
-    return named and not is_shell and bool({"dump", "restore"} & set(words))
-
-
-def _below(pid):
-    """Much quicker than a walk over all processes, which CRIU could outrun."""
-    found = []
-    with suppress(OSError):
-        for task in os.listdir(f"/proc/{pid}/task"):
-            for child in map(int, _read(pid, f"task/{task}/children").split()):
-                found += [child, *_below(child)]
-    return found
-
-
-def _kill(pids):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    return bool(pids)
+class _Folder:
+    def __init__(self, root):
+        self.read = lambda name: Path(root, name).read_bytes()
+        self.write = lambda name, data: Path(root, name).write_bytes(data)
+        self.delete = lambda name: Path(root, name).unlink()

@@ -1,22 +1,24 @@
-"""Where a fault run takes place: stores, nodes and owners, in a mount namespace of its own."""
+"""Where a fault run takes place: stores and nodes, in a mount namespace of its own."""
 
-import hashlib
-import json
+import multiprocessing
+import multiprocessing.forkserver
 import os
-import queue
 import shutil
-import subprocess
-import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from ray_ckpt.process.init import linux
-from ray_ckpt.process.init.children import descendants
-from ray_ckpt.store import checking, collect, inventory
+from ray_ckpt.sandbox.supervisor import linux
+from ray_ckpt.sandbox.supervisor.children import descendants
+from ray_ckpt.store import garbage, inventory
+from ray_ckpt.store.chunks.directory import places
 from ray_ckpt.store.repository import Repository
+from ray_ckpt.store.verify import find_problems
+from tests.support import cuda
+from tests.support.s3 import Bucket
+from tests.workloads.command.launches import compile_server
 
+PROJECT = Path(__file__).parents[2]
 PATIENCE = 180  # seconds after which anything counts as a hang
 MS_SHARED = 1 << 20
 
@@ -37,34 +39,41 @@ def alive(root):
 
 
 class Site:
-    def __init__(self, top, bucket):
-        self.bucket, self.disk, self.temporary = bucket, top / "disk", top / "tmp"
-        self.data = {store: top / f"{store}.weights" for store in ("local", "s3")}
-        self.urls = {"local": str(self.disk / "store"), "s3": bucket.url}
-        self._spared, self._nodes = set(alive(os.getpid())), 0
+    def __init__(self, top, s3_server, packs):
+        self.top, self.s3_server = top, s3_server
+        self.disk, self.temporary = top / "disk", top / "tmp"
+        self._places, self._nodes = {}, 0
         linux.adopt_orphans()
         linux.unshare(linux.NEWNS)
         # Nothing reaches the host, but a mount that escapes from a sandbox shows here.
         linux.mount("", "/", flags=linux.RECURSIVE | linux.SLAVE)
         linux.mount("", "/", flags=linux.RECURSIVE | MS_SHARED)
-        for folder in (self.disk, self.temporary, Path("/dev/shm")):
+        for folder in (self.disk, self.temporary, Path("/dev/shm"), top / "gpu"):
             folder.mkdir(exist_ok=True)
-            linux.mount("tmpfs", str(folder), "tmpfs", options="size=256m,mode=700")
-        self._mounts = self._mounted()
+            linux.mount("tmpfs", str(folder), "tmpfs", options="size=384m,mode=700")
+        self.gpu = cuda.Simulated(cuda.build(top / "gpu"), top / "gpu/.nv")
+        self.gpu_environment = {**self.gpu.environment, "TEST_CUDA_RUNTIME": self.gpu.runtime}
+        self.gpu_environment["RAY_CKPT_PACK"] = str(int(packs))
+        self.server = str(compile_server(top / "server"))
+        self.environment = {"TMPDIR": str(self.temporary), "PYTHONPATH": str(PROJECT)}
+        self.processes = multiprocessing.get_context("forkserver")
+        self.processes.set_forkserver_preload(["tests.faults.owner"])
+        multiprocessing.forkserver.ensure_running()
+        self._mounts, self._spared = self._mounted(), set(alive(os.getpid()))
+
+    def place(self, name):
+        if name not in self._places:
+            self._places[name] = Place(self, *name.split())
+        return self._places[name]
 
     def new_node(self):
         self._nodes += 1
         return self.disk / f"node-{self._nodes}"
 
-    def repository(self, store):
-        return Repository(self.urls[store], self.bucket.options if store == "s3" else {})
-
-    def check_snapshots(self, store):
-        """Whatever can be seen is whole."""
-        repository = self.repository(store)
-        for item in inventory.survey(repository.catalog):
-            if item.state != "unfinished" and (harm := checking.verify(repository, item.folder)):
-                raise Broken(f"half-visible snapshot {item.folder}: {harm}")
+    def close(self):
+        for place in self._places.values():
+            if place.bucket:
+                place.bucket.close()
 
     def check_host(self):
         deadline = time.monotonic() + 30
@@ -83,22 +92,6 @@ class Site:
         if files := [*self.temporary.iterdir(), *Path("/dev/shm").iterdir()]:
             raise Broken(f"leaked files: {files}")
 
-    def check_files(self, store):
-        """After a garbage collection, one snapshot is all that the store holds."""
-        catalog = self.repository(store).catalog
-        policy = collect.Policy(keep=1, grace=0, unfinished_after=0)
-        collect.carry_out(catalog, collect.plan(inventory.survey(catalog), policy, in_place=True))
-        kept = (*(item.folder for item in inventory.survey(catalog)), "_logs/")
-        if store == "s3":
-            names = self.bucket.files() + self.bucket.open_uploads()
-        else:
-            root = self.disk / "store"
-            names = [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
-        left = [name for name in names if not name.startswith(kept)]
-        left += [str(path) for path in self.disk.glob("node-*/**/_limbo/*")]
-        if left or len(kept) != 2:
-            raise Broken(f"leaked files: {left}, beside {kept}")
-
     def forget_nodes(self):
         for node in self.disk.glob("node-*"):
             shutil.rmtree(node)
@@ -107,71 +100,69 @@ class Site:
         return {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
 
 
-class Owner:
-    """One run of owner.py. Each answer that it reports is checked."""
+class Place:
+    """One kind of engine, with its data and a store of its own."""
 
-    def __init__(self, site, store, node, mode, *flags, store_timeout=60):
-        self.messages = queue.Queue()
-        self._weights = hashlib.sha256(site.data[store].read_bytes()).hexdigest()
-        env = os.environ | site.bucket.environment
-        env |= {"RAY_CKPT_STORE": site.urls[store], "RAY_CKPT_STORE_TIMEOUT": str(store_timeout)}
-        env |= {"RAY_CKPT_CACHE_DIR": str(node), "TMPDIR": str(site.temporary)}
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "tests.faults.owner", site.data[store], mode, *flags],
-            cwd=Path(__file__).parents[2],
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+    def __init__(self, site, subject, store):
+        self.site, self.subject = site, subject
+        self.data = site.top / f"{subject}-{store}/data.txt"
+        self.data.parent.mkdir()
+        self.bucket = Bucket(site.s3_server) if store == "s3" else None
+        self.folder = site.disk / f"{subject}-store"
+        self.environment = {**site.environment, "KERNEL": "old", "RAY_CKPT_STORE": str(self.folder)}
+        self.environment |= self.bucket.environment if self.bucket else {}
+        self.environment |= site.gpu_environment if subject == "gpu" else {}
+        self.stocked = None  # the folder of the snapshot that fits the data
+        # Not through the relay, so that a gc goes on while the relay holds an owner's request.
+        direct = (
+            {**self.bucket.options, "endpoint_url": site.s3_server.endpoint} if self.bucket else {}
         )
-        self.output, self.outcomes, self.last = [], [], None
-        threading.Thread(target=self._read, daemon=True).start()
+        self.repository = Repository(self.environment["RAY_CKPT_STORE"], direct)
+        self._shared = os.urandom(2 << 20)
 
-    def follow(self, on_pause=None):
-        """Wait for the end, and return the last outcome: None if the owner died before one."""
-        try:
-            while (message := self._next()) is not None:
-                if "paused" in message:
-                    on_pause(message)
-                elif "outcome" in message:
-                    self.outcomes.append(self._checked(message["outcome"]))
-                elif (last := message)["descriptors"]:
-                    raise Broken(f"leaked descriptors: {last['descriptors']}")
-                else:
-                    self.last = last
-            if self.process.wait() not in (0, -9):
-                raise Broken(f"crash of the owner: {''.join(self.output)[-2000:]}")
-        finally:
-            self.process.kill()
-            self.process.wait()
-            with suppress(OSError):
-                self.process.stdin.close()
-        return self.outcomes[-1] if self.outcomes else None
+    def release(self):
+        """New data, of which the first chunk is that of every release."""
+        is_word = self.subject == "launch"
+        self.data.write_bytes(
+            os.urandom(8).hex().encode() if is_word else self._shared + os.urandom(2 << 20)
+        )
+        self.stocked = None
 
-    def go_on(self):
-        with suppress(OSError):
-            os.write(self.process.stdin.fileno(), b"\n")
+    def files(self):
+        if self.bucket:
+            return self.bucket.files()
+        return [str(it.relative_to(self.folder)) for it in self.folder.rglob("*") if it.is_file()]
 
-    def _checked(self, outcome):
-        if outcome["origin"] == "error":
-            return outcome
-        if outcome["weights"] != self._weights or outcome["heap"] != outcome["token"]:
-            raise Broken(f"wrong answer: {outcome}")
-        return outcome
+    def manifests(self):
+        """Newest first."""
+        return list(self.repository.manifests())
 
-    def _next(self):
-        try:
-            return self.messages.get(timeout=PATIENCE)
-        except queue.Empty:
-            raise Broken(
-                f"hang: {alive(self.process.pid)} {''.join(self.output)[-2000:]}"
-            ) from None
+    def collect(self, **policy):
+        catalog, policy = self.repository.catalog, garbage.Policy(grace=0, **policy)
+        items = inventory.list_items(catalog)
+        removals = garbage.plan(items, policy, lambda _: {}, in_place=not self.bucket)
+        garbage.carry_out(catalog, removals, policy, dry_run=False)
 
-    def _read(self):
-        with self.process.stdout as lines:
-            for line in lines:
-                if line.startswith(b'{"'):
-                    self.messages.put(json.loads(line))
-                else:
-                    self.output.append(line.decode(errors="replace"))
-        self.messages.put(None)
+    def check_snapshots(self):
+        """Whatever can be seen is whole."""
+        for item in inventory.list_items(self.repository.catalog):
+            if item.state != "unfinished" and (harm := find_problems(self.repository, item.folder)):
+                raise Broken(f"half-visible snapshot {item.folder}: {harm}")
+
+    def check_files(self):
+        """After a garbage collection, one snapshot is all that the store holds."""
+        self.collect(keep=1, unfinished_after=0)
+        catalog, names = self.repository.catalog, self.files()
+        folders = [name.removesuffix("/manifest") for name in names if name.endswith("/manifest")]
+        mapped = (folder for folder in folders if f"{folder}/chunks" in names)
+        chunks = [it for folder in mapped for it in catalog.chunks.read_map(folder).chunks()]
+        # After a repair, gc may keep an older copy of a chunk beside the one that the map names.
+        chunks += places(catalog.chunks.entries(), {it.address for it in chunks}).values()
+        shared = {it.file for it in chunks}
+        kept = (*folders, "_logs/", *(f"_chunks/{file.name}." for file in shared))
+        left = [name for name in names if not name.startswith(kept)]
+        left += self.bucket.open_uploads() if self.bucket else []
+        left += [str(path) for path in self.site.disk.glob("node-*/**/_limbo/*")]
+        if left or len(folders) != 1:
+            raise Broken(f"leaked files: {left}, beside {kept}")
+        self.stocked = folders[0]
