@@ -23,8 +23,8 @@ from typing import Any
 
 from ray_ckpt.bench import bare, link
 from ray_ckpt.bench.measure import LOADING, describe_host
-from ray_ckpt.gpu import host
-from ray_ckpt.gpu.capture import park
+from ray_ckpt.gpu import devices
+from ray_ckpt.gpu.capture import save
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.timing import Phases
@@ -44,10 +44,10 @@ class Folder:
 def transfer_engine(folder: str, size: int, runs: int) -> float:
     rates = []
     with (
-        bare.started("ray_ckpt.bench.model:Weights", size, host.preload(os.environ)) as tree,
+        bare.started("ray_ckpt.bench.model:Weights", size, devices.preload(os.environ)) as tree,
         closing(OpenBlobs(Folder(folder))) as files,
     ):
-        device, blobs = park([tree.main], files, os.environ, Phases())
+        device, blobs = save([tree.main], files, os.environ, Phases())
         for _ in range(runs if device else 0):
             phases = Phases()
             with closing(Loader(os.environ)) as loader:

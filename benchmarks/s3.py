@@ -23,18 +23,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ray_ckpt import Engine
-from ray_ckpt.native import host
+from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.store.repository import Repository
-from ray_ckpt.store.room import ram_headroom
 
 MIB = 1 << 20
 POPULATE_WRITE = 23
@@ -63,8 +62,9 @@ def client() -> Any:
 
 
 def stored_blobs(fs: Any, key: str) -> dict[str, int]:
-    found = fs.find(f"{STORE}/{key}", detail=True)
-    return {path: info["size"] for path, info in found.items() if path.endswith(".blob")}
+    found = fs.find(STORE, detail=True)
+    ours = (path for path in found if f"/{key}/" in path or "/_chunks/" in path)
+    return {path: found[path]["size"] for path in ours if path.endswith(".blob")}
 
 
 def plain_s3fs(key: str, size: int, folder: str) -> Work:
@@ -104,10 +104,7 @@ def fetch(key: str, size: int, folder: str) -> Work:
     def work() -> None:
         with closing(next(repository.candidates(key))) as snapshot:
             snapshot.prefetch()
-            for blob, fd in snapshot.fetch(snapshot.manifest.blobs):
-                if host.checksum_file(fd, 0, blob.size, blob.chunk_size) != blob.checksums:
-                    raise RuntimeError(f"{blob.name} is damaged.")
-                os.close(fd)
+            snapshot.check(snapshot.manifest.blobs)
 
     return work
 
@@ -212,9 +209,19 @@ def compare(gb: float, runs: int, cache: str, untouched: bool) -> dict[str, Any]
     return {"gb": gb, "snapshot_bytes": stored, "ways": ways}
 
 
-def main() -> None:
+@contextmanager
+def s3_server(folder: str) -> Iterator[None]:
     from tests.support.s3 import WRITER, S3Server
 
+    if not os.environ.get("LOOPBACK_ONLY"):
+        raise SystemExit("Run it through scripts/loopback.py.")
+    with closing(S3Server(folder)) as server:  # type: ignore[no-untyped-call]
+        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+        os.environ.update(AWS_ACCESS_KEY_ID=WRITER["key"], AWS_SECRET_ACCESS_KEY=WRITER["secret"])
+        yield
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gb", type=float, nargs="+", default=[0.4, 4])
     parser.add_argument("--runs", type=int, default=5)
@@ -222,13 +229,9 @@ def main() -> None:
     parser.add_argument("--untouched", action="store_true")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    if not os.environ.get("LOOPBACK_ONLY"):
-        parser.error("run it through scripts/loopback.py")
     if CRIU.exists():
         os.environ.setdefault("RAY_CKPT_CRIU", str(CRIU))
-    with closing(S3Server(options.cache)) as server:  # type: ignore[no-untyped-call]
-        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
-        os.environ.update(AWS_ACCESS_KEY_ID=WRITER["key"], AWS_SECRET_ACCESS_KEY=WRITER["secret"])
+    with s3_server(options.cache):
         results = [compare(gb, options.runs, options.cache, options.untouched) for gb in options.gb]
     if options.json:
         return print(json.dumps(results, indent=2))

@@ -29,9 +29,10 @@ from ray import serve
 
 from ray_ckpt import checkpointable
 from ray_ckpt.bench.measure import Gpu, describe_host
-from ray_ckpt.gpu import host
+from ray_ckpt.gpu import devices
 
 HERE = Path(__file__).resolve().parent
+IDLE_SECONDS = 5  # at zero replicas; a spare worker is ready by then
 Answer = dict[str, Any]
 
 
@@ -51,7 +52,7 @@ def replicas(name: str) -> dict[str, int]:
 class Benchmark:
     def __init__(self, weights: str, runs: int) -> None:
         self.weights, self.runs = weights, runs
-        self.gpu = Gpu() if host.facts(os.environ) else None
+        self.gpu = Gpu() if devices.facts(os.environ) else None
         self.actor = {"num_gpus": 0.25 if self.gpu else 0}
         self.first: Answer | None = None
 
@@ -129,7 +130,7 @@ class Benchmark:
         each: list[float] = []
         while len(each) < runs:
             wait_for(lambda: not replicas(name))
-            time.sleep(1)
+            time.sleep(IDLE_SECONDS)
             if self.gpu:
                 self.gpu.used()
             began = time.perf_counter()
@@ -151,6 +152,7 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", default=["scale", "zero"])
     parser.add_argument("--folder", help="for the weights and the snapshot; in RAM, 35 GB")
     parser.add_argument("--shape", choices=gpu_deployments.SHAPES, default="8b")
+    parser.add_argument("--spare", action="store_true", help="have Ray keep a worker ready")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write the results here too")
     args = parser.parse_args()
@@ -168,6 +170,8 @@ def main() -> None:
             "RAY_CKPT_CACHE_DIR": os.path.join(folder, "cache"),
             "PYTHONPATH": ":".join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
         }
+        if args.spare:
+            os.environ["RAY_preload_python_modules"] = "ray_ckpt.serve.spare_worker"  # noqa: SIM112
         benchmark = Benchmark(weights, args.runs)
         ray.init(
             address="local",

@@ -92,7 +92,7 @@ def engines() -> list[psutil.Process]:
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if any("ray_ckpt.engine.worker" in word for word in process.cmdline()):
+            if any("ray_ckpt.workloads.python.inside.main" in word for word in process.cmdline()):
                 found.append(process)
     return found
 

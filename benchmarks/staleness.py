@@ -16,11 +16,12 @@ from pathlib import Path
 import msgspec
 
 from ray_ckpt import Engine
-from ray_ckpt.engine.hosted import ClassWorkload
-from ray_ckpt.engine.state import State
-from ray_ckpt.snapshot.inputs import Inputs, check
+from ray_ckpt.inputs.check import check
+from ray_ckpt.inputs.recorded import Inputs
+from ray_ckpt.lifecycle.state import State
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.store.repository import Repository
+from ray_ckpt.workloads.python.workload import ClassWorkload
 
 
 class Model:

@@ -19,8 +19,8 @@ from typing import Any
 from ray_ckpt import Engine
 from ray_ckpt.bench import bare
 from ray_ckpt.bench.measure import Gpu, default_folder, describe_host
-from ray_ckpt.gpu.foreign import Program, run_environment
-from ray_ckpt.store.room import ram_headroom
+from ray_ckpt.gpu.external import Program, run_environment
+from ray_ckpt.node.memory import ram_headroom
 
 Step = Callable[[], object]
 

@@ -2,8 +2,8 @@
 
     scripts/loopback.py .venv/bin/python benchmarks/transfer.py --gb 16 --json transfer.json
 
-It parks a process that holds weights and a CUDA graph, brings it back and compares its results.
-Then it loads the same files with other thread counts and slot sizes.
+It saves a process that holds weights and a CUDA graph, brings it back and compares its results.
+It does so with files on huge pages and on small ones.
 """
 
 import argparse
@@ -16,26 +16,18 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ray_ckpt import settings
 from ray_ckpt.bench import bare, link
 from ray_ckpt.bench.measure import LOADING
-from ray_ckpt.engine.tree import Tree
 from ray_ckpt.errors import CheckpointError
-from ray_ckpt.gpu import host, limits
-from ray_ckpt.gpu.capture import park
+from ray_ckpt.gpu import devices
+from ray_ckpt.gpu.capture import save
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.gpu.suspend import RamFiles
+from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.node import limits
 from ray_ckpt.snapshot.blobs import BlobSink, OpenBlobs
 from ray_ckpt.timing import Phases
-
-MIB = 1 << 20
-Tuning = dict[str, int]
-LOADS: list[Tuning] = [
-    {},
-    *({"slot_size": mib * MIB, "slots": n} for mib, n in ((2, 24), (4, 12), (8, 8), (16, 4))),
-    *({"part_size": size} for size in (MIB // 2, 2 * MIB)),
-    *({"threads": n} for n in (16, 12, 8, 4, 2)),
-]
-SAVES: list[Tuning] = [{"threads": 8}, {"threads": 2}]
 
 
 class Memfds:
@@ -64,26 +56,23 @@ class Trial:
         self.expected = bare.call(tree, "infer")
         self.rows: list[dict[str, Any]] = []
 
-    def save(self, sink: BlobSink, tuning: Tuning) -> None:
+    def save(self, sink: BlobSink) -> None:
         self.files, phases = OpenBlobs(sink), Phases()
         with time_limit(3 * self.seconds):
-            device, self.blobs = park(
-                [self.tree.main], self.files, os.environ, phases, tuning=tuning
+            device, self.blobs = save(
+                [self.tree.main], self.files, os.environ, phases, pack=settings.packs()
             )
         if device is None:
             raise SystemExit("The model does not use a GPU.")
         self.device = device
-        self.record(f"save to {type(sink).__name__} {tuning}", phases, "gpu.save")
+        self.record(f"save to {type(sink).__name__}", phases, "gpu.save")
 
-    def load(self, tuning: Tuning) -> None:
+    def load_alone(self) -> None:
         phases = Phases()
-        try:
-            with closing(Loader(os.environ, tuning)) as loader, time_limit(self.seconds):
-                loader.load(self.device, self.blobs, self.files, phases)
-                loader.wait()
-                self.record(f"load {tuning}", phases, *LOADING)
-        except CheckpointError as error:
-            print(f"load {tuning}: {error}", flush=True)
+        with closing(Loader(os.environ)) as loader, time_limit(self.seconds):
+            loader.load(self.device, self.blobs, self.files, phases)
+            loader.wait()
+            self.record("load", phases, *LOADING)
 
     def restore(self) -> None:
         phases = Phases()
@@ -102,7 +91,7 @@ class Trial:
     def record(self, case: str, phases: Phases, *counted: str) -> None:
         seconds = {name.removeprefix("gpu."): value for name, value in phases.report().items()}
         del seconds["other"]
-        rate = sum(blob.size for blob in self.blobs) / sum(
+        rate = sum(len(blob.stored_sizes()) * blob.chunk_size for blob in self.blobs) / sum(
             phases.report()[name] for name in counted
         )
         self.rows.append({"case": case, "rate": rate, "seconds": seconds})
@@ -113,16 +102,13 @@ class Trial:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gb", type=float, default=16, help="size of the weights")
-    parser.add_argument("--seconds", type=float, default=60, help="start no case after this")
     parser.add_argument("--case-seconds", type=float, default=10, help="time limit of a case")
     parser.add_argument("--model", default="ray_ckpt.bench.model:Weights")
     parser.add_argument("--json", type=Path, help="write the results here too")
     args = parser.parse_args()
 
-    began, gpus = time.monotonic(), host.Host(os.environ)
-    print(
-        f"{host.facts(os.environ)}, {limits.cores()} cores; NVML {time.monotonic() - began:.3f} s"
-    )
+    gpus = devices.Devices(os.environ)
+    print(f"{devices.facts(os.environ)}, {limits.cores()} cores")
     idle, (up, down) = gpus.free()[0], link.rates()
     print(f"pinned copy: {up / 1e9:.1f} GB/s to the GPU, {down / 1e9:.1f} GB/s from it", flush=True)
 
@@ -130,31 +116,24 @@ def main() -> None:
         time.sleep(0.5)
         print(f"GPU memory {when}: {(idle - gpus.free()[0]) >> 20} MiB", flush=True)
 
-    def in_time() -> bool:
-        return time.monotonic() - began < float(args.seconds)
-
-    with bare.started(args.model, int(args.gb * 1e9), host.preload(os.environ)) as tree:
+    with bare.started(args.model, int(args.gb * 1e9), devices.preload(os.environ)) as tree:
         trial = Trial(tree, args.case_seconds)
         used("cold")
-        trial.save(RamFiles(), {})
+        trial.save(RamFiles())
         print(trial.device.facts(), [process.driver_memory for process in trial.device.processes])
-        used("parked")
+        used("saved")
         trial.restore()
         used("restored")
         trial.check(bare.call(tree, "allocates"), "new allocations do not work")
 
-        trial.save(RamFiles(), {})
-        for tuning in filter(lambda _: in_time(), LOADS):
-            trial.load(tuning)
-        trial.restore()
-        saves: list[tuple[BlobSink, Tuning]] = [(Memfds(), {}), *((RamFiles(), t) for t in SAVES)]
-        for sink, tuning in filter(lambda _: in_time(), saves):
-            trial.save(sink, tuning)
+        for sink in (RamFiles(), Memfds()):
+            trial.save(sink)
+            trial.load_alone()
             trial.restore()
         used(f"after freeing {bare.call(tree, 'drop_half') >> 20} MiB")
     used("after shutdown")
     if args.json:
-        results = {"host": host.facts(os.environ), "pinned_up": up, "pinned_down": down}
+        results = {"host": devices.facts(os.environ), "pinned_up": up, "pinned_down": down}
         args.json.write_text(json.dumps(results | {"cases": trial.rows}, indent=1))
 
 

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import os
-import random
 import select
 import signal
 import socket
@@ -13,7 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-_FLUSH = "/flush_cache?timeout=10"
+ADMIN_KEY = "benchmark"  # a server that has no key ignores it
+_HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
 
 
 class Server:
@@ -30,7 +30,7 @@ class Server:
                 stdout=out,
                 stderr=out,
             )
-        self._deadline = self._began + limit
+        self._deadline, self.pid = self._began + limit, self._process.pid
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._began
@@ -38,13 +38,13 @@ class Server:
     def wait_for_exit(self) -> int:
         return self._process.wait(self._left())
 
-    def first_token(self) -> float:
+    def first_token(self, path: str, body: Any) -> float:
         while not self._listens():
             if (status := self._process.poll()) is not None:
                 raise RuntimeError(f"the server exited with status {status}")
             # Asking more often would take a small host's cores from the server.
             time.sleep(min(self._left(), 0.005 if self.elapsed() < 10 else 0.05))
-        self.call("/generate", {"text": "The capital of France is", "sampling_params": _greedy(1)})
+        self.call(path, body)
         return self.elapsed()
 
     def wait_until_healthy(self) -> None:
@@ -52,26 +52,21 @@ class Server:
         while self._send("/health", None)[0] != 200:
             time.sleep(0.2)
 
-    def sample(self, tokens: int) -> list[list[list[float]]]:
-        """For each of four prompts, the log-probability and id of each greedy token."""
-        self.call(_FLUSH)
-        rows = self._generate(_prompts(4, 24), tokens, return_logprob=True)
-        return [[item[:2] for item in row["meta_info"]["output_token_logprobs"]] for row in rows]
-
-    def throughput(self, batch: int, prompt: int, tokens: int) -> float:
-        """Generated tokens a second."""
-        prompts = _prompts(batch, prompt)
-        self.call(_FLUSH)
-        began = time.perf_counter()
-        rows = self._generate(prompts, tokens)
-        seconds = time.perf_counter() - began
-        return float(sum(row["meta_info"]["completion_tokens"] for row in rows) / seconds)
-
     def call(self, path: str, body: Any = None) -> Any:
         status, answer = self._send(path, body)
         if status != 200:
             raise RuntimeError(f"{path} answered {status}: {answer[:300]!r}")
         return json.loads(answer) if answer[:1] in (b"{", b"[") else answer
+
+    def usage(self) -> tuple[int, int]:
+        """The host's anonymous and shared MiB, with a sleeper's files, and its descriptors."""
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        descriptors = sum(len(list(Path(f"/proc/{pid}").glob("fd/*"))) for pid in _family(self.pid))
+        return (int(fields["AnonPages:"]) + int(fields["Shmem:"])) >> 10, descriptors
+
+    def terminate(self) -> None:
+        self._process.terminate()
+        self.wait_for_exit()
 
     def close(self) -> None:
         """Returns once every process is gone, and with them their GPU memory."""
@@ -91,16 +86,11 @@ class Server:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
-    def _generate(self, prompts: list[list[int]], tokens: int, **more: Any) -> Any:
-        # Token ids travel as one batch, so that two servers compute exactly the same.
-        body = {"input_ids": prompts, "sampling_params": _greedy(tokens), **more}
-        return self.call("/generate", body)
-
     def _send(self, path: str, body: Any) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=self._left())
         with contextlib.closing(connection):
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-            connection.request(method, path, data, {"Content-Type": "application/json"})
+            connection.request(method, path, data, _HEADERS)
             response = connection.getresponse()
             return response.status, response.read()
 
@@ -110,23 +100,22 @@ class Server:
         return left
 
 
+def gpu_mib() -> int:
+    """In use on the first GPU, or 0 without one."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    try:
+        return int(subprocess.check_output(query, timeout=20))
+    except FileNotFoundError:
+        return 0
+
+
 def wait_for_an_empty_gpu() -> None:
     """The driver frees a dead server's memory in its own time, which is no part of a start."""
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+    with contextlib.suppress(ValueError, subprocess.SubprocessError):
         for _ in range(20):
             time.sleep(0.5)
-            if int(subprocess.check_output(query, timeout=20)) < 1000:
+            if gpu_mib() < 1000:
                 break
-
-
-def _greedy(tokens: int) -> dict[str, Any]:
-    return {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-
-
-def _prompts(count: int, length: int) -> list[list[int]]:
-    draw = random.Random(0)
-    return [[draw.randrange(200, 20000) for _ in range(length)] for _ in range(count)]
 
 
 def _family(pid: int) -> list[int]:

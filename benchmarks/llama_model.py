@@ -1,6 +1,6 @@
-"""sglang_model.py SHAPE TOKENIZER OUT [LAYERS]: write a Llama-shaped model with random weights.
+"""llama_model.py SHAPE TOKENIZER OUT [LAYERS [SEED]]: write a Llama shape with random weights.
 
-SGLang's dummy weights are so small that every token is equally likely, which proves little about
+A server's dummy weights are so small that every token is equally likely, which proves little about
 a restore. These have the scale of a model at initialisation. The FP8 shape is too large to keep
 beside its snapshot, so only its configuration is written, for --load-format dummy.
 """
@@ -89,6 +89,7 @@ def write(path: Path, seed: int, sizes: dict[str, tuple[int, ...]]) -> None:
 def main() -> None:
     shape, tokenizer, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     config = configuration(shape, int(sys.argv[4]) if sys.argv[4:] else 0)
+    seed = 1000 * int(sys.argv[5]) if sys.argv[5:] else 0
     out.mkdir(parents=True, exist_ok=True)
     for name in ("tokenizer", "tokenizer_config", "special_tokens_map", "generation_config"):
         shutil.copyfile(tokenizer / f"{name}.json", out / f"{name}.json")
@@ -97,7 +98,7 @@ def main() -> None:
 
         with ThreadPoolExecutor(8) as pool:
             jobs = [
-                pool.submit(write, out / f"model-{at:05}.safetensors", at, sizes)
+                pool.submit(write, out / f"model-{at:05}.safetensors", seed + at, sizes)
                 for at, sizes in enumerate(files(config))
             ]
         for job in jobs:

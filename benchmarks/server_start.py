@@ -1,6 +1,6 @@
-"""SGLang from command to first token: a normal launch against sglang-fast-launch.
+"""SGLang or vLLM from command to first token: a normal launch against our launcher.
 
-On a CPU:  scripts/loopback.py .tools/sglang/bin/python benchmarks/sglang_start.py --work DIR
+On a CPU:  scripts/loopback.py .tools/vllm/bin/python benchmarks/server_start.py vllm --work DIR
 On a GPU:  ... --work DIR --shape 8b --tokenizer FOLDER_WITH_SMOLLM2S_JSON_FILES
 
 Steps, in the order given. Results stay in DIR, so a later run can add to them.
@@ -16,7 +16,6 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -24,55 +23,38 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sglang_model import SHAPES
-from sglang_server import Server, wait_for_an_empty_gpu
+import server_setup
+from measured_server import Server, wait_for_an_empty_gpu
+from server_kinds import KINDS, prompts
+from server_setup import say
 
 STEPS = ("cold", "capture", "restore", "warm", "stock")
-CPU_FLAGS = (
-    "--device cpu --attention-backend torch_native --grammar-backend none --dtype float32 "
-    "--max-total-tokens 2048 --sleep-on-idle"
-)
-# The backends that need no FlashInfer.
-GPU_FLAGS = (
-    "--dtype bfloat16 --attention-backend triton --sampling-backend pytorch --grammar-backend none "
-    "--cuda-graph-max-bs-decode 64 --cuda-graph-max-bs-prefill 512 --sleep-on-idle"
-)
-GPU_ENV = {
-    "SGLANG_IS_FLASHINFER_AVAILABLE": "false",
-    "SGLANG_ENABLE_JIT_DEEPGEMM": "false",
-    "CUDA_HOME": "/usr/local/cuda",
-}
-CACHE_VARIABLES = (
-    "TRITON_CACHE_DIR TVM_FFI_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR "
-    "SGLANG_CACHE_DIR SGLANG_DG_CACHE_DIR CUDA_CACHE_PATH FLASHINFER_WORKSPACE_BASE"
-)
-NORMAL = [sys.executable, "-m", "sglang.launch_server"]
 STOCK = """
-from msgspec.structs import replace
-from sglang_ext import command, launcher
+from ray_ckpt.bench import baseline
+from {}_ext import launcher
 
-def parse(argv):
-    parsed = command.Command.parse(argv)
-    return replace(parsed, options=replace(parsed.options, stock=True))
-
-launcher.main(parse)
+baseline.stock()
+launcher.main()
 """
 
 
 class Benchmark:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.work = args, args.work.resolve()
-        self.gpu = os.path.exists("/dev/nvidiactl")
+        self.kind = kind = KINDS[args.server]
+        self.program = f"{kind.package}-fast-launch"
+        self.gpu = server_setup.ON_GPU
         self.caches, self.saved = self.work / "compile-caches", self.work / "results.json"
         self.results: dict[str, Any] = {}
         if self.saved.exists():
             self.results = json.loads(self.saved.read_text())
         self.deadline = time.monotonic() + args.limit
-        self.env = self._environment()
-        script = shutil.which("sglang-fast-launch", path=self.env["PATH"])
-        self.fast = [script] if script else [sys.executable, "-P", "-m", "sglang_ext.launcher"]
-        self.flags = ["--model-path", self._model()]
-        self.flags += (GPU_FLAGS if self.gpu else CPU_FLAGS).split() + args.flags
+        self.env = server_setup.environment(kind, self.work)
+        script = shutil.which(self.program, path=self.env["PATH"])
+        module = f"{kind.package}_ext.launcher"
+        self.fast = [script] if script else [sys.executable, "-P", "-m", module]
+        self.model = server_setup.generated_model(args) if args.shape else args.model
+        self.flags = server_setup.flags(kind, self.model) + args.flags
         if args.shape and args.shape.endswith("fp8"):
             self.flags += ["--load-format", "dummy"]
 
@@ -106,8 +88,8 @@ class Benchmark:
 
     def stock(self) -> dict[str, Any]:
         # The driver copies all device memory to the host, an empty KV cache too.
-        flags = [*self.flags, "--max-total-tokens", "32768"] if self.gpu else self.flags
-        command = [sys.executable, "-P", "-c", STOCK]
+        flags = [*self.flags, *self.kind.small_cache] if self.gpu else self.flags
+        command = [sys.executable, "-P", "-c", STOCK.format(self.kind.package)]
         try:
             self._capture("stock", command, flags)
             return self._restore("stock", command, flags, None)
@@ -128,22 +110,28 @@ class Benchmark:
             lines[f"{step} / restore"] = self.results[step]["first_token"] / restored["first_token"]
         samples = [run["sample"] for run in runs]
         lines["restores agree with each other"] = all(one == samples[0] for one in samples)
-        if cold:
-            same = all(one == cold["sample"] for one in samples)
+        # The capture loads the compile caches, as the step "warm" does. vLLM's results with them
+        # differ in the last bits from those of the launch that compiled.
+        warm = self.results.get("warm")
+        if reference := warm or cold:
+            same = all(one == reference["sample"] for one in samples)
             lines["tokens and log-probabilities identical to a normal launch's"] = same
+        if warm and cold and warm["sample"] != cold["sample"]:
+            lines["normal launches with empty and with warm caches"] = "differ from each other"
         if cold and cold["throughput"] and restored["throughput"]:
             normal = cold["throughput"] + self.results.get("warm", {}).get("throughput", [])
             rates = statistics.median(normal), statistics.median(restored["throughput"])
             lines["tokens a second, normal"], lines["tokens a second, restored"] = rates
             lines["throughput, restored / normal"] = rates[1] / rates[0]
         lines["snapshot (GB)"] = runs[0]["bytes"] / 1e9
-        lines["weights (GB)"] = runs[0]["weight_bytes"] / 1e9
+        if runs[0]["weight_bytes"]:
+            lines["weights (GB)"] = runs[0]["weight_bytes"] / 1e9
         lines["files compiled by the restored servers"] = restored["files_compiled"]
         return lines
 
     def _normal(self, name: str) -> dict[str, Any]:
-        with self._server(name, [*NORMAL, *self.flags]) as server:
-            result: dict[str, Any] = {"first_token": server.first_token()}
+        with self._server(name, [*self.kind.normal, *self.flags]) as server:
+            result: dict[str, Any] = {"first_token": server.first_token(*self.kind.first_request)}
             say(f"{name}: first token after {result['first_token']:.2f} s")
             server.wait_until_healthy()
             return result | {"sample": self._sample(server), "throughput": self._throughput(server)}
@@ -157,7 +145,7 @@ class Benchmark:
                 raise RuntimeError(f"the launcher exited with status {status}")
             seconds = server.elapsed()
         for line in self._log(f"{name}-create").read_text(errors="replace").splitlines():
-            if line.startswith("sglang-fast-launch:") and not line.endswith("..."):
+            if line.startswith(f"{self.program}:") and not line.endswith("..."):
                 say(line)
         return {"seconds": seconds}
 
@@ -166,32 +154,36 @@ class Benchmark:
     ) -> dict[str, Any]:
         own = ["--snapshot-store", self._store(name), "--snapshot-mode", "require"]
         with self._server(f"{name}-{at or 0}", [*command, *own, *flags]) as server:
-            seconds = server.first_token()
-            info = server.call("/server_info")
-            snapshot, memory = info["snapshot"], info["internal_states"][0]["memory_usage"]
+            seconds = server.first_token(*self.kind.first_request)
+            snapshot, weight_bytes = self.kind.start_info(server)
             phases = snapshot["timings"]
             phases["launcher and first request"] = seconds - phases.pop("total")
             shown = " ".join(f"{k}={v:.3f}" for k, v in phases.items() if v >= 0.002)
             say(f"{name}: first token after {seconds:.3f} s, tier {snapshot['tier']}: {shown}")
             result = {"first_token": seconds, "phases": phases, "bytes": snapshot["size"]}
-            result["weight_bytes"] = self._weight_bytes() or memory["weight"] * 2**30
+            result["weight_bytes"] = self._weight_bytes() or weight_bytes
             result["sample"] = self._sample(server)
             if at in (0, self.args.restores - 1):
                 result["throughput"] = self._throughput(server)
             return result
 
     def _sample(self, server: Server) -> Any:
-        sample = server.sample(32 if self.gpu else 8)
+        self.kind.flush(server)
+        sample = self.kind.sample(server, 32 if self.gpu else 8)
         reference = self.results.get("cold", {}).get("sample")
-        verdict = "" if not reference else "identical: " if sample == reference else "DIFFERENT: "
+        verdict = "" if not reference else "identical: " if sample == reference else "unlike cold: "
         say(f"  {verdict}{sample[0][:3]}")
         return sample
 
     def _throughput(self, server: Server) -> list[float]:
         if self.args.no_throughput:
             return []
-        shape = (64, 128, 256) if self.gpu else (4, 16, 16)
-        rates = [server.throughput(*shape) for _ in range(6)]
+        batch, length, tokens = (64, 128, 256) if self.gpu else (4, 16, 16)
+        rows, rates = prompts(batch, length), []
+        for _ in range(self.args.rounds + 1):
+            self.kind.flush(server)
+            began = time.perf_counter()
+            rates.append(self.kind.generate(server, rows, tokens) / (time.perf_counter() - began))
         say(f"  tokens a second: {' '.join(f'{rate:.1f}' for rate in rates)}")
         return rates[1:]  # a normal launch compiles during the first
 
@@ -214,59 +206,26 @@ class Benchmark:
 
     def _store(self, name: str) -> str:
         folder = Path(self.args.store or self.work).resolve()
-        return str(folder / ("sglang-stock" if name == "stock" else "sglang-snapshots"))
+        return str(folder / f"{self.kind.package}-{'stock' if name == 'stock' else 'snapshots'}")
 
     def _weight_bytes(self) -> int:
-        return sum(file.stat().st_size for file in Path(self.flags[1]).glob("*.safetensors"))
-
-    def _environment(self) -> dict[str, str]:
-        defaults = GPU_ENV if self.gpu else {}
-        env = {**defaults, "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
-        env |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-        env |= {"NCCL_SOCKET_IFNAME": "lo", "RAY_CKPT_CACHE_DIR": str(self.work / "node-cache")}
-        env |= {name: str(self.caches / name.lower()) for name in CACHE_VARIABLES.split()}
-        env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
-        env["HF_HOME"] = env.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
-        env["HOME"] = str(self.caches / "home")  # whatever is cached there goes with the rest
-        criu = Path(__file__).resolve().parent.parent / ".tools/criu/bin/criu"
-        return {"RAY_CKPT_CRIU": str(criu), **env} if criu.exists() else env
-
-    def _model(self) -> str:
-        args = self.args
-        if not args.shape:
-            return str(args.model)
-        folder = self.work / f"model-{args.shape}-{args.layers}"
-        if not (folder / "config.json").exists():
-            began, script = time.monotonic(), Path(__file__).with_name("sglang_model.py")
-            words = [sys.executable, script, args.shape, args.tokenizer, folder, str(args.layers)]
-            subprocess.run(list(map(str, words)), check=True, timeout=args.step_limit)
-            say(f"model: written in {time.monotonic() - began:.0f} s")
-        return str(folder)
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        return sum(file.stat().st_size for file in Path(self.model).glob("*.safetensors"))
 
 
 def arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = server_setup.parser(__doc__, needs_shape=False)
     add = parser.add_argument
-    add("--work", type=Path, required=True, help="for the model, caches, logs and results")
-    add("--store", type=Path, help="a folder for the snapshots, best in RAM (default: --work)")
+    add("server", choices=KINDS)
     add("--steps", default="cold,capture,restore,warm")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--shape", choices=SHAPES, help="generate a model of this shape instead")
-    add("--layers", type=int, default=0, help="of the generated model")
-    add("--tokenizer", type=Path, help="the folder that --shape takes its tokenizer from")
     add("--restores", type=int, default=5)
+    add("--rounds", type=int, default=5, help="of the throughput measurement")
     add("--no-throughput", action="store_true", help="it takes minutes with a large model")
     add("--step-limit", type=float, default=240, help="seconds for one server")
     add("--limit", type=float, default=420, help="seconds for the whole run")
     add("--json", action="store_true")
-    add("flags", nargs="*", help="after --, more flags for SGLang")
-    args = parser.parse_args()
+    add("flags", nargs="*", help="after --, more flags for the server")
+    args = parser.parse_intermixed_args()
     if args.shape and not args.tokenizer:
         parser.error("--shape needs --tokenizer")
     if args.restores < 1 or set(args.steps.split(",")) - set(STEPS):

@@ -1,0 +1,102 @@
+"""What the gateway adds to an awake model: the same small server, direct and behind it.
+
+    scripts/loopback.py .venv/bin/python -m benchmarks.gateway_overhead
+
+The server is a command, which also has the launcher's relay in its way; SGLang and vLLM do not.
+"""
+
+import argparse
+import asyncio
+import http.client
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
+
+import aiohttp
+import uvloop
+
+from tests.support.gateway import Gateway, small
+from tests.support.ports import free_port
+from tests.support.ray_cluster import eventually
+from tests.support.servers import node
+
+# Streams at once, and seconds between their tokens. The second is an 8B model's rate on an H200.
+LOADS = {"1 stream": (1, 0.005), "64 streams": (64, 0.007), "64 streams, no pause": (64, 0)}
+
+
+def first_bytes(url, model, count):
+    body = json.dumps({"model": model, "prompt": "word " * 200, "stream": True, "max_tokens": 1})
+    with closing(http.client.HTTPConnection(urlsplit(url).netloc)) as connection:
+        for _ in range(count):
+            began = time.perf_counter()
+            connection.request("POST", "/v1/completions", body.encode())
+            response = connection.getresponse()
+            assert response.read(1) == b"d"
+            yield time.perf_counter() - began
+            response.read()
+
+
+async def tokens_a_second(url, model, streams, pause, tokens):
+    body = {"model": model, "stream": True, "max_tokens": tokens, "pause": pause}
+
+    async def stream(session):
+        async with session.post(f"{url}/v1/completions", json=body) as response:
+            lines = sum([data.count(b"\n") async for data in response.content.iter_any()])
+        assert lines == 2 * (tokens + 1)
+
+    async with aiohttp.ClientSession() as session:
+        began = time.perf_counter()
+        await asyncio.gather(*(stream(session) for _ in range(streams)))
+        return streams * tokens / (time.perf_counter() - began)
+
+
+def compare(ways, args):
+    """The two take turns, so that the host's drift falls on both."""
+    seconds, results = {way: [] for way in ways}, {}
+    for _ in range(args.rounds):
+        for way, place in ways.items():
+            seconds[way] += first_bytes(*place, args.requests)
+    results["ms to the first byte"] = {k: statistics.median(v) * 1e3 for k, v in seconds.items()}
+    for name, load in LOADS.items():
+        rates = {way: [] for way in ways}
+        for _ in range(args.rounds):
+            for way, place in ways.items():
+                rates[way].append(uvloop.run(tokens_a_second(*place, *load, args.tokens)))
+        results[f"tokens a second, {name}"] = {k: statistics.median(v) for k, v in rates.items()}
+    return results
+
+
+def answers(url):
+    with suppress(OSError):
+        return list(first_bytes(url, "org/a-1B", 1))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--requests", type=int, default=500, help="in each round")
+    parser.add_argument("--tokens", type=int, default=256, help="in each stream")
+    args, port = parser.parse_args(), free_port()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Gateway(folder, {"models": {"a": small("a")}}, node(folder)) as gateway,
+        subprocess.Popen(small("a", port)["command"]) as direct,
+    ):
+        try:
+            gateway.complete("a").raise_for_status()
+            eventually(lambda: answers(f"http://127.0.0.1:{port}"))
+            ways = {
+                "direct": (f"http://127.0.0.1:{port}", "org/a-1B"),
+                "gateway": (gateway.url, "a"),
+            }
+            print(json.dumps(compare(ways, args), indent=1))
+        finally:
+            direct.kill()
+
+
+if __name__ == "__main__":
+    main()
