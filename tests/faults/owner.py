@@ -20,6 +20,7 @@ import botocore.session
 from ray_ckpt import CheckpointError, Engine
 from ray_ckpt.cli.main import main as ray_ckpt
 from ray_ckpt.store.local_files import LocalFiles
+from ray_ckpt.store.prefetch import Request, fill_cache
 from ray_ckpt.store.remote.s3_files import S3Files
 from ray_ckpt.timing import Phases
 from tests.support.s3 import WRITER, shared_loader
@@ -95,8 +96,20 @@ def twice(step):
 def launch(server, mode, pause_at=None):
     _pauses.append(pause_at)
     flags = [f"--mode={mode}", "--port=8080", "--listen=127.0.0.1:0"]
-    sys.argv[1:] = ["launch", *flags, "--", server, "127.0.0.1", "8080"]
+    command(["launch", *flags, "--", server, "127.0.0.1", "8080"])
+
+
+def command(words):
+    sys.argv[1:] = words
     ray_ckpt()
+
+
+def prefetch(folder):
+    """As a node does when it joins a cluster."""
+    store, (key, snapshot_id) = os.environ["RAY_CKPT_STORE"], folder.split("/")
+    result = fill_cache(Request(store=store, storage_options={}, key=key, id=snapshot_id))
+    origin = "not prefetched" if result.problem else "prefetched"
+    say(outcome={"origin": origin, "reason": result.problem})
 
 
 def collect(writes):
@@ -113,8 +126,7 @@ def collect(writes):
 
     for files, name in itertools.product((LocalFiles, S3Files), ("put", "delete", "delete_folder")):
         setattr(files, name, mortal(getattr(files, name)))
-    sys.argv[1:] = ["gc", "--keep=1", "--grace=0", "--unfinished-after=0"]
-    ray_ckpt()
+    command(["gc", "--keep=1", "--grace=0", "--unfinished-after=0"])
 
 
 def held():

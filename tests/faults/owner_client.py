@@ -70,9 +70,11 @@ class Owner:
             os.write(self._pipe.fileno(), b"\n")
 
     def _checked(self, outcome):
-        if outcome["origin"] == "error":
+        if outcome["origin"] in ("error", "prefetched", "not prefetched"):
             return outcome
-        if outcome["weights"] != self._weights or outcome["heap"] != outcome["token"]:
+        # If the data was replaced during the start, a cold one could have read either.
+        weights = self._weights, digest(self._place.data.read_bytes())
+        if outcome["weights"] not in weights or outcome["heap"] != outcome["token"]:
             raise Broken(f"wrong answer: {outcome}")
         return outcome
 

@@ -1,4 +1,4 @@
-"""Every fault that a run can inject into a start, a sleep or a gc, and a seeded choice."""
+"""Every fault that a run can inject into a start, a prefetch, a sleep or a gc, and a choice."""
 
 import itertools
 from typing import NamedTuple
@@ -16,7 +16,7 @@ DAMAGE = ["flip", "truncate", "delete"]
 
 class Fault(NamedTuple):
     harm: str
-    during: str  # "capture", "restore", "successor", "sleep" or "gc"
+    during: str  # "capture", "restore", "cached restore", "successor", "prefetch", "sleep" or "gc"
     at: str  # a phase or a request; for damage, the files to choose from
     place: str  # what runs ("cpu", "gpu" or "launch"), and its store ("local" or "s3")
 
@@ -28,7 +28,7 @@ def every_fault():
     def faults(harms, during, moments, places=("cpu local",)):
         return itertools.starmap(Fault, itertools.product(harms, [during], moments, places))
 
-    kills, outages = ["kill owner", "kill engine"], ["stall store", "stop store"]
+    kills, outages = ["kill owner", "kill engine"], ["stall store", "stop store", "throttle store"]
     s3, both, gpu, launch = ["cpu s3"], ["cpu local", "cpu s3"], ["gpu local"], ["launch local"]
     sleep = [*OFF_GPU, "asleep", *ONTO_GPU]
     return [
@@ -49,10 +49,20 @@ def every_fault():
         *faults(["collect"], "capture", ["quiesce", "pack", "criu", "publish"], [*both, *gpu]),
         *faults(["collect"], "capture", UPLOAD, s3),
         *faults(["collect"], "restore", ["sandbox", "unpack", "pages"], [*both, *gpu]),
+        *faults(["replace data"], "capture", CAPTURE, ["cpu local", *launch]),
+        *faults(["replace data"], "restore", RESTORE),
+        *faults(["clear cache"], "capture", ["quiesce", "pack", "criu", "publish", *UPLOAD], s3),
+        *faults(["clear cache"], "restore", ["unpack", "pages", *DOWNLOAD], s3),
+        *faults(["clear cache", "collect"], "cached restore", RESTORE, s3),
+        *faults(outages, "cached restore", ["lookup"], s3),
+        *faults(["kill owner", *outages, "fill disk"], "prefetch", DOWNLOAD, s3),
+        *faults(["collect", "clear cache", "start beside"], "prefetch", DOWNLOAD, s3),
+        *faults(DAMAGE, "prefetch", ["*/manifest", "*/chunks", "*-*/*.blob", "_chunks/*"], s3),
         *faults(["kill gc"], "gc", ["any write"], [*both, *gpu]),
         *faults(kills, "successor", ["init", "dump", "publish", "retire"]),
         *faults(["stop store"], "successor", ["publish"], s3),
         *faults([*kills, "collect"], "sleep", sleep, gpu),
+        *faults(["clear cache", "collect"], "sleep", sleep, ["gpu s3"]),
         *faults(["kill loader"], "sleep", ONTO_GPU, gpu),
         *faults(["refuse"], "sleep", OFF_GPU, gpu),
         *faults(["fill gpu", *DAMAGE], "sleep", ["asleep"], gpu),

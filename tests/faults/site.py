@@ -120,12 +120,14 @@ class Place:
         self.repository = Repository(self.environment["RAY_CKPT_STORE"], direct)
         self._shared = os.urandom(2 << 20)
 
-    def release(self):
+    def release(self, in_place=True):
         """New data, of which the first chunk is that of every release."""
         is_word = self.subject == "launch"
-        self.data.write_bytes(
+        file = self.data if in_place else self.data.with_suffix(".new")
+        file.write_bytes(
             os.urandom(8).hex().encode() if is_word else self._shared + os.urandom(2 << 20)
         )
+        file.replace(self.data)
         self.stocked = None
 
     def files(self):
