@@ -49,9 +49,12 @@ def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
         with closing(snapshot):
             if snapshot.manifest.id != snapshot_id:
                 continue
-            if snapshot.destination() is None:
-                raise _cache_full(snapshot)
             try:
+                if snapshot.destination() is None:
+                    raise NoRoom(
+                        f"The node cache has no space for {show_size(snapshot.manifest.size)}. "
+                        "Raise RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger disk."
+                    )
                 snapshot.check(snapshot.manifest.blobs)
             except Damaged as error:
                 damage = Damaged(f"Snapshot {key}/{snapshot_id} is damaged. {error}")
@@ -70,11 +73,7 @@ def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
         with closing(cached):
             if cached.manifest.id == snapshot.manifest.id:
                 return cached.tier
-    raise _cache_full(snapshot)
-
-
-def _cache_full(snapshot: Snapshot) -> NoRoom:
-    return NoRoom(
-        f"The node cache has no space for {show_size(snapshot.manifest.size)}. Raise "
-        "RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger disk."
+    raise NoRoom(
+        "The node cache was cleared, or its disk filled up, during the download. Try again, or "
+        "set RAY_CKPT_CACHE_DIR to a larger disk."
     )

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from ray_ckpt.store import garbage
 from ray_ckpt.store.inventory import Item
+from ray_ckpt.store.remote.download import Download
 from tests.store.conftest import ROOT, cached_blobs, stores
-from tests.support.snapshots import KEY, contents, flipped, ids, publish, read, restore
+from tests.support.snapshots import CHUNK, KEY, contents, flipped, ids, publish, read, restore
 
 DAY = 86400
 UNFINISHED = f"{KEY}/20200101t000000-000000000000"
@@ -221,6 +222,39 @@ def test_prefetch_keeps_no_damage(cli, store, node, tmp_path):
     node("b")
     assert cli("prefetch", KEY).status == 4
     assert cached_blobs(tmp_path / "b") == []
+
+
+@stores("local-sealed")
+@pytest.mark.parametrize(
+    ("event", "message"),
+    [("lost map", "is damaged. The chunk map"), ("removal", "was removed while it was being read")],
+)
+def test_prefetch_tells_damage_from_removal(cli, store, node, monkeypatch, event, message):
+    folder = f"{KEY}/{publish(node('a'), contents(4 * CHUNK)).id}"
+    node("b")
+    destination = Download.destination
+
+    def after_the_event(snapshot):
+        store.delete(f"{folder}/chunks")
+        if event == "removal":
+            store.delete(f"{folder}/manifest")
+        return destination(snapshot)
+
+    monkeypatch.setattr(Download, "destination", after_the_event)
+    assert f"Snapshot {folder} {message}" in " ".join(cli("prefetch", KEY).out.split())
+
+
+@stores("local-sealed")
+def test_prefetch_says_that_the_cache_was_cleared_meanwhile(cli, store, node, monkeypatch):
+    publish(node("a"), contents())
+    node("b")
+
+    def clear(*_):
+        subprocess.run([Path(sys.executable).with_name("ray-ckpt"), "cache", "clear"], check=True)
+
+    monkeypatch.setattr(Download, "check", clear)
+    result = cli("prefetch", KEY)
+    assert (result.status, "was cleared" in result.out) == (1, True)
 
 
 @stores("local-sealed")

@@ -4,8 +4,8 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, StoreError
@@ -45,19 +45,12 @@ class Download(Snapshot):
         self._reused_cached_blobs = False
 
     def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
-        try:
-            with private.translated("the node cache"):
-                yield from self._start().run(blobs)
-        except Damaged:
-            if not self._catalog.is_listed(self._record.folder):
-                raise StoreError(
-                    f"Snapshot {self._record.folder} was removed while it was being read."
-                ) from None
-            self._reused_cached_blobs = False
-            raise
+        with self._reading_store(), private.translated("the node cache"):
+            yield from self._start().run(blobs)
 
     def chunks(self) -> BlobChunks:
-        return self._reader.chunks()
+        with self._reading_store():
+            return self._reader.chunks()
 
     def prefetch(self) -> None:
         threading.Thread(target=self._fill_cache, name="prefetch", daemon=True).start()
@@ -96,6 +89,19 @@ class Download(Snapshot):
         if entry is not None:
             entry.folder.close()
             entry.tier.temp.sweep()
+
+    @contextmanager
+    def _reading_store(self) -> Iterator[None]:
+        """Missing files are damage only in a snapshot that the store still lists."""
+        try:
+            yield
+        except Damaged:
+            if not self._catalog.is_listed(self._record.folder):
+                raise StoreError(
+                    f"Snapshot {self._record.folder} was removed while it was being read."
+                ) from None
+            self._reused_cached_blobs = False
+            raise
 
     def _start(self) -> Pipeline:
         with self._mutex:
