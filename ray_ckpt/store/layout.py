@@ -1,4 +1,17 @@
-"""File and folder names in a store and in the node cache."""
+"""File and folder names in a store and in the node cache.
+
+KEY/ID/manifest      written last: without it there is no snapshot
+KEY/ID/NAME.blob     the process image and memory pages
+KEY/ID/chunks        the chunk map
+KEY/ID/pin, used, uploading, retired, lock     the snapshot's state
+_chunks/NAME.blob    up to 256 MiB of GPU chunks, or one held file
+_chunks/NAME.index   its own chunk map, written first
+_chunks/NAME.intact  absent once a reader has met damage: the next capture compares the file
+_retired/NAME        gc is about to delete this chunk file
+_logs/  _notes/      logs of failed restores; small data that speeds up a start
+
+An ID is the UTC time and 12 random hex digits.
+"""
 
 import os
 import time

@@ -1,7 +1,7 @@
 """A store's chunk files: which there are, what each holds, and where an address is found.
 
 A chunk file never changes, except to repair it, and its name is never used again.
-docs/storage.md gives the rules by which writers and gc share them without locks.
+collector.py gives the rules by which writers and gc share them without locks.
 """
 
 import re
