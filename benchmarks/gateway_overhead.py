@@ -21,8 +21,8 @@ import uvloop
 
 from tests.support.gateway import Gateway, small
 from tests.support.ports import free_port
-from tests.support.ray_cluster import eventually
 from tests.support.servers import node
+from tests.support.waiting import eventually
 
 # Streams at once, and seconds between their tokens. The second is an 8B model's rate on an H200.
 LOADS = {"1 stream": (1, 0.005), "64 streams": (64, 0.007), "64 streams, no pause": (64, 0)}

@@ -23,8 +23,8 @@ import psutil
 import uvloop
 
 from tests.support.gateway import SMALL_SERVER, Gateway, small
-from tests.support.ray_cluster import eventually
 from tests.support.servers import gone, node
+from tests.support.waiting import eventually
 
 STARVED_SECONDS = 120
 NOTICE_SECONDS = 5  # from a kill to the failure of its requests

@@ -31,8 +31,9 @@ sys.path.insert(0, str(ROOT))
 from tests.support import ray_nodes  # noqa: E402
 from tests.support.hub import cached  # noqa: E402
 from tests.support.ports import free_port  # noqa: E402
-from tests.support.ray_cluster import deploy, eventually  # noqa: E402
+from tests.support.ray_cluster import deploy  # noqa: E402
 from tests.support.s3 import Bucket, S3Server  # noqa: E402
+from tests.support.waiting import eventually  # noqa: E402
 
 NOTICE_S, CLIENTS, PAUSE_S = 120, 2, 0.2
 

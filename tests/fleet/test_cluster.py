@@ -10,8 +10,9 @@ import pytest
 from tests.fleet.replica import PROJECT
 from tests.store.conftest import cached_blobs
 from tests.support import ray_nodes
-from tests.support.ray_cluster import deploy, eventually
+from tests.support.ray_cluster import deploy
 from tests.support.ray_nodes import is_cached
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 

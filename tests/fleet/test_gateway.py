@@ -13,7 +13,8 @@ import yaml
 from ray_ckpt.errors import ConfigError
 from tests.support.gateway import small
 from tests.support.ports import free_port
-from tests.support.ray_cluster import deploy, eventually
+from tests.support.ray_cluster import deploy
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,8 @@ import pytest
 
 from tests.fleet.replica import launch, outcome
 from tests.store.conftest import cached_blobs, small_mount
-from tests.support.snapshots import MIB, SECRET, wait_for
+from tests.support.snapshots import MIB, SECRET
+from tests.support.waiting import eventually
 
 __all__ = ["small_mount"]
 BALLAST = 200 * MIB
@@ -46,7 +47,7 @@ def cgroup():
         if not group.limit.exists():
             pytest.skip("needs a memory cgroup that may have children")
         yield group
-        wait_for(lambda: not (group.path / "cgroup.procs").read_text())
+        eventually(lambda: not (group.path / "cgroup.procs").read_text())
     finally:
         with suppress(OSError):
             group.path.rmdir()

@@ -5,7 +5,7 @@ import pytest
 
 from ray_ckpt import checkpointable
 from tests.support import ray_cluster
-from tests.support.ray_cluster import eventually
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 

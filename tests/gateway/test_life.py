@@ -14,8 +14,8 @@ from tests.sglang.servers import UNHOOKABLE
 from tests.support import cuda
 from tests.support.gateway import Gateway, on_gpu, small
 from tests.support.ports import free_port
-from tests.support.ray_cluster import eventually
 from tests.support.servers import gone
+from tests.support.waiting import eventually
 
 MIB = 1 << 20
 

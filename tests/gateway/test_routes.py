@@ -11,7 +11,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.ray_cluster import PROJECT, eventually
+from tests.support.ray_cluster import PROJECT
+from tests.support.waiting import eventually
 
 STREAM = {"stream": True, "pause": 0.02}
 ENDLESS = {"max_tokens": 100_000, **STREAM}

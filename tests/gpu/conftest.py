@@ -2,12 +2,12 @@ import ctypes.util
 import glob
 import os
 import sys
-import time
 
 import pytest
 
 from ray_ckpt.gpu.devices import Devices
 from tests.support import cuda
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="session")
@@ -59,11 +59,4 @@ class Meter:
 
     def wait_until_idle(self):
         # A real driver keeps a few pages for every process that has it open.
-        wait_for(lambda: self.used < 6 << 20)
-
-
-def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+        eventually(lambda: self.used < 6 << 20)

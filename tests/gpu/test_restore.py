@@ -12,8 +12,8 @@ from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot, RestoreFailed
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.store.repository import Repository
-from tests.gpu.conftest import wait_for
 from tests.gpu.programs import MIB, Buffers, Checked, Family, ForksAfterNvml, Hog, Unseen
+from tests.support.waiting import eventually
 
 
 def capture(program, *args, **kwargs):
@@ -42,10 +42,10 @@ def test_memory_comes_back_and_behaves_as_before(gpu):
     with restore(Checked) as engine:
         assert engine.call("digest") == digest  # so the zeros that were not stored are zeros
         context = manifest().facts["gpu_driver_bytes"]
-        wait_for(lambda: gpu.used < 20 * MIB + 1.5 * context)  # the loader has ended
+        eventually(lambda: gpu.used < 20 * MIB + 1.5 * context)  # the loader has ended
         before = gpu.used
         freed = engine.call("drop")
-        wait_for(lambda: gpu.used <= before - freed)
+        eventually(lambda: gpu.used <= before - freed)
         engine.call("add", 6 * MIB)
         assert engine.call("digest") != digest
     gpu.wait_until_idle()

@@ -12,11 +12,11 @@ from ray_ckpt.errors import NoRoom, RestoreFailed
 from ray_ckpt.gpu import driver, ready_loader
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.timing import Phases
-from tests.gpu.conftest import wait_for
 from tests.gpu.programs import MIB, Checked, Hog, Loaded, driver_stage
 from tests.gpu.test_restore import capture, restore
 from tests.gpu.test_transfer import bring_back, save, started
 from tests.support.snapshots import SECRET
+from tests.support.waiting import eventually
 from tests.support.weights import normal
 
 
@@ -97,7 +97,7 @@ def test_a_resume_outlasts_a_killed_loader_and_a_full_gpu(gpu, monkeypatch):
 def test_cuda_stays_locked_until_the_memory_is_filled_and_checked(simulated):
     class Slow:
         def fetch_extents(self, blobs):
-            wait_for(lambda: simulated.driver_restores)
+            eventually(lambda: simulated.driver_restores)
             raise RestoreFailed("it never arrived")
             yield
 

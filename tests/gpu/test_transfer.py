@@ -20,8 +20,9 @@ from ray_ckpt.gpu.suspend import RamFiles, Suspended
 from ray_ckpt.rpc import helper_process
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.timing import Phases
-from tests.gpu.conftest import Meter, wait_for
+from tests.gpu.conftest import Meter
 from tests.gpu.programs import MIB, reshape
+from tests.support.waiting import eventually
 
 
 def started(sizes=(12 * MIB, 2 * MIB, 5 * MIB)):
@@ -63,7 +64,7 @@ def test_capture_gives_up_if_memory_changes(gpu, step, method, cause):
             save(peer)
         assert bare.call(tree, "digest") == peer.digest
         if method == "drop":  # the free was put off, not lost
-            wait_for(lambda: gpu.used <= before - 128 * MIB)
+            eventually(lambda: gpu.used <= before - 128 * MIB)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ def test_a_restore_that_fails_after_the_driver_can_be_tried_again(gpu):
             return result
 
         def fetch_extents(self, blobs):
-            wait_for(lambda: self.restored)
+            eventually(lambda: self.restored)
             raise StoreError("the store went down")
             yield
 
@@ -191,7 +192,7 @@ def test_a_paused_loader_reads_nothing(gpu):
         with closing(files), closing(Loader(os.environ)) as loader:
             with loader.paused():
                 loader.load(device, blobs, files, phases)
-                wait_for(lambda: loader._client.allocated and loader._client.unread)
+                eventually(lambda: loader._client.allocated and loader._client.unread)
                 time.sleep(0.2)
                 assert len(loader._client.unread) == len(blobs)
             loader.attach([tree.main], phases)
@@ -212,6 +213,6 @@ def test_the_loader_ends_with_its_owner(simulated):
     meter = Meter()
     script = "import os; from ray_ckpt.gpu.restore import Loader; l = Loader(os.environ); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as owner:
-        wait_for(lambda: meter.used > 0)
+        eventually(lambda: meter.used > 0)
         owner.kill()
     meter.wait_until_idle()

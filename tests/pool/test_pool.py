@@ -9,8 +9,8 @@ from ray_ckpt import CheckpointError, Pool
 from ray_ckpt.errors import ConfigError, EngineDied
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.pool.policy import GPU_RESERVE
-from tests.gpu.conftest import wait_for
 from tests.gpu.programs import MIB, Buffers
+from tests.support.waiting import eventually
 
 
 class Named:
@@ -84,7 +84,7 @@ def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated):
             assert states(pool) == {"a": "asleep", "b": "awake", "c": "awake"}
             assert call(pool, "a", "digest") == digest
             assert states(pool) == {"a": "awake", "b": "awake", "c": "standby"}
-    wait_for(lambda: Devices(os.environ).free() == idle)
+    eventually(lambda: Devices(os.environ).free() == idle)
 
 
 @pytest.mark.parametrize("wrong", [{"max_awake": 0}, {"max_queue": 1.5}, {"idle_seconds": "5"}])

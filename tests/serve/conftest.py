@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support import ray_cluster
-from tests.support.ray_cluster import PROJECT, eventually
+from tests.support.ray_cluster import PROJECT
+from tests.support.waiting import eventually
 
 SERVICER = "ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server"
 SETTINGS = {

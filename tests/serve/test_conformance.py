@@ -28,7 +28,7 @@ from ray_ckpt.serve.shell import PUBLISHED
 from tests.serve import deployments
 from tests.serve.deployments import Core, Downstream, Refusal, web_class
 from tests.support import ray_cluster
-from tests.support.ray_cluster import eventually
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 WAYS = {

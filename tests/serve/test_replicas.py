@@ -16,7 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 from ray_ckpt import CheckpointMixin, checkpointable
 from ray_ckpt.workloads.python.inside import main
 from tests.support import ray_cluster
-from tests.support.ray_cluster import eventually
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 QUICK = {"graceful_shutdown_wait_loop_s": 0.1, "max_constructor_retry_count": 1}

@@ -11,9 +11,9 @@ import pytest
 
 from tests.sglang import servers
 from tests.sglang.servers import WARMUP
-from tests.support.ray_cluster import eventually
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, make_certificate, sampled, texts_in
 from tests.support.suspending import check_suspend_and_resume
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 

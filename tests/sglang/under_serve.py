@@ -17,8 +17,9 @@ from ray.serve.schema import ServeApplicationSchema
 
 from sglang_ext.serve import SGLang, build
 from tests.sglang.servers import UNHOOKABLE
-from tests.support.ray_cluster import cluster, deploy, eventually
+from tests.support.ray_cluster import cluster, deploy
 from tests.support.servers import MODEL, PATIENCE, PROJECT, greedy
+from tests.support.waiting import eventually
 
 
 def get(url):

@@ -22,8 +22,8 @@ from tests.support.snapshots import (
     publish,
     read,
     restore,
-    wait_for,
 )
+from tests.support.waiting import eventually
 
 pytestmark = [stores("local-sealed"), pytest.mark.usefixtures("store")]
 HUGE = 1 << 22  # KPF_THP
@@ -50,7 +50,7 @@ def test_looking_downloads_nothing_and_prefetch_everything(node, tmp_path):
     with closing(next(node("b").candidates(KEY))) as snapshot:
         assert not (tmp_path / "b").exists()
         snapshot.prefetch()
-        wait_for(lambda: is_cached(node("b")))
+        eventually(lambda: is_cached(node("b")))
 
 
 def test_the_least_recently_used_goes_first(node, monkeypatch, tmp_path):
@@ -96,7 +96,7 @@ def test_past_the_cache_only_a_few_blobs_are_held_at_a_time(node, monkeypatch):
     monkeypatch.setattr(download, "_unnamed_file", lambda b: made.append(b) or unnamed_file(b))
     with closing(next(node("b").candidates(KEY))) as snapshot:
         for taken, (_, fd) in enumerate(snapshot.fetch(manifest.blobs), 1):
-            wait_for(lambda taken=taken: len(made) >= min(taken + 2, 12))
+            eventually(lambda taken=taken: len(made) >= min(taken + 2, 12))
             assert len(made) <= taken + 2
             os.close(fd)
 

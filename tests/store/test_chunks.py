@@ -23,8 +23,8 @@ from tests.support.snapshots import (
     read,
     restore,
     same_checksum,
-    wait_for,
 )
+from tests.support.waiting import eventually
 
 
 def weights(*seeds):
@@ -215,7 +215,7 @@ def test_a_download_that_outlasts_the_grace_period_keeps_its_snapshot(
         retired = time.time()
         time.sleep(2)
         snapshot.check(manifest.blobs[:1])
-        wait_for(lambda: f"key/{manifest.id}/used" in store.files())
+        eventually(lambda: f"key/{manifest.id}/used" in store.files())
         cli("gc", "--grace", f"{time.time() - retired:.1f}s")
         assert read(snapshot) == blobs
 

@@ -9,7 +9,8 @@ import pytest
 from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.repository import Repository
-from tests.support.snapshots import KEY, MIB, contents, publish, read, wait_for
+from tests.support.snapshots import KEY, MIB, contents, publish, read
+from tests.support.waiting import eventually
 
 
 def cached_share(path):
@@ -38,7 +39,7 @@ def evicted(tmp_path):
 def test_the_process_image_is_read_ahead_and_gpu_memory_is_not(evicted):
     snapshot, files = evicted
     snapshot.prefetch()
-    wait_for(lambda: min(cached_share(files[name]) for name in ("image", "pages-0")) > 0.9)
+    eventually(lambda: min(cached_share(files[name]) for name in ("image", "pages-0")) > 0.9)
     assert [cached_share(path) for name, path in files.items() if "-device-" in name] == [0]
 
 
@@ -47,7 +48,7 @@ def test_a_missing_file_is_reported_by_its_reader(evicted):
     snapshot, files = evicted
     files["pages-0"].unlink()
     snapshot.prefetch()
-    wait_for(lambda: cached_share(files["image"]) > 0.9)
+    eventually(lambda: cached_share(files["image"]) > 0.9)
     with pytest.raises(Damaged, match="pages-0"):
         read(snapshot)
 
@@ -58,7 +59,7 @@ def test_a_mount_that_stalled_the_read_ahead_is_not_waited_for_again(evicted, mo
     monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "0.2")
     monkeypatch.setattr(Folder, "open_blob", lambda _, blob: asked.append(blob) or answers.wait())
     snapshot.prefetch()
-    wait_for(lambda: asked)
+    eventually(lambda: asked)
     with pytest.raises(StoreError, match="no progress"):
         read(snapshot)
     answers.set()

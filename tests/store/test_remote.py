@@ -28,8 +28,8 @@ from tests.support.snapshots import (
     publish,
     read,
     restore,
-    wait_for,
 )
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +153,7 @@ def test_a_writer_killed_during_its_upload_is_cleaned_up(bucket, node, python, m
     repository = node("a")
     bucket.relay.on_request = fail_first(99, "stall", "PUT", "partNumber=2")
     writer = python("publish(repository, contents() | {'pages-1': bytes(9 * MIB)})")
-    wait_for(lambda: bucket.relay.count("PUT", "partNumber=2"))
+    eventually(lambda: bucket.relay.count("PUT", "partNumber=2"))
     assert restore(repository)[0] != "store", "its node need not wait for the upload"
     assert ids(node("b")) == []
     writer.kill()
@@ -190,7 +190,7 @@ def test_a_download_is_taken_over(bucket, node, python, monkeypatch, tmp_path, f
     node("b")
     bucket.relay.on_request = fail_first(3, "stall", "GET", ".blob")
     first = python("restore(repository)")
-    wait_for(lambda: bucket.relay.count("GET", ".blob") == 3)
+    eventually(lambda: bucket.relay.count("GET", ".blob") == 3)
     first.send_signal(fate)
     monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "4")
     assert restore(node("b")) == ("store", blobs)
@@ -231,7 +231,7 @@ def test_restores_leak_no_descriptors_or_threads(bucket, node):
             snapshot.prefetch()
             os.close(next(snapshot.fetch(snapshot.manifest.blobs))[1])  # and gives up
     del snapshot
-    wait_for(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 30)
+    eventually(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 30)
 
 
 def test_any_fsspec_file_system_will_do(node, monkeypatch):

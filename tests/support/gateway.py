@@ -12,7 +12,8 @@ import openai
 import psutil
 import yaml
 
-from tests.support.ray_cluster import PROJECT, eventually
+from tests.support.ray_cluster import PROJECT
+from tests.support.waiting import eventually
 
 CLI = [sys.executable, "-P", "-m", "ray_ckpt.cli"]
 SMALL_SERVER = Path(__file__).with_name("small_server.py")

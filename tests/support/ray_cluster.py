@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-import time
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -36,15 +35,6 @@ class Cluster:
 
     def replica_log(self, replica_id: str) -> str:
         return "".join(path.read_text() for path in self.logs.glob(f"serve/*{replica_id}*.log"))
-
-
-def eventually(probe: Callable[[], Any], seconds: float = 120) -> Any:
-    """The first true result of `probe`."""
-    deadline = time.monotonic() + seconds
-    while not (result := probe()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return result
 
 
 def deploy(*targets: Any) -> list[Any]:

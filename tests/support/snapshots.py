@@ -88,10 +88,3 @@ def same_checksum(data):
     first, second = (int.from_bytes(data[at : at + 8], "little") for at in (0, 8))
     words = ((second + step) % 2**64, (first - step) % 2**64)
     return b"".join(word.to_bytes(8, "little") for word in words) + data[16:]
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)

@@ -10,9 +10,9 @@ import openai
 import pytest
 
 from tests.support import servers
-from tests.support.ray_cluster import eventually
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, sampled
 from tests.support.suspending import check_suspend_and_resume
+from tests.support.waiting import eventually
 from tests.vllm.servers import INFO, KV_CACHE_BYTES, ON_CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]

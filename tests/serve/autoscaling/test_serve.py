@@ -8,7 +8,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from benchmarks import autoscaling_live as live
-from tests.support.ray_cluster import PROJECT, eventually
+from tests.support.ray_cluster import PROJECT
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

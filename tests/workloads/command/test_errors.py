@@ -16,7 +16,7 @@ from ray_ckpt.workloads.command import readiness, requests
 from ray_ckpt.workloads.command.spec import Spec, find_executable, parse_address
 from ray_ckpt.workloads.command.workload import CommandServer, StartFailed
 from ray_ckpt.workloads.server.progress import Progress
-from tests.support.ray_cluster import eventually
+from tests.support.waiting import eventually
 from tests.workloads.command.launches import Launch, finish
 
 

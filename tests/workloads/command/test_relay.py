@@ -14,7 +14,7 @@ import pytest
 
 from ray_ckpt.workloads.command.relay import Relay
 from ray_ckpt.workloads.server import listen
-from tests.support.ray_cluster import eventually
+from tests.support.waiting import eventually
 from tests.workloads.command.launches import Launch
 
 

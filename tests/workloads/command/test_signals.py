@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.ray_cluster import eventually
+from tests.support.waiting import eventually
 from tests.workloads.command.launches import Launch
 
 

@@ -12,11 +12,12 @@ import httpx
 import pytest
 
 from ray_ckpt.workloads.command.exchanges import Exchanges
-from tests.gpu.conftest import Meter, wait_for
+from tests.gpu.conftest import Meter
 from tests.gpu.test_commands import IN_PYTHON
 from tests.support.cuda import CONTEXT_SIZE
 from tests.support.servers import PROJECT
 from tests.support.suspending import tell
+from tests.support.waiting import eventually
 from tests.workloads.command.launches import Launch, uvicorn
 
 GET, HEAD = b"GET / HTTP/1.1\r\n\r\n", b"HEAD / HTTP/1.1\r\n\r\n"
@@ -103,7 +104,7 @@ def test_the_gpu_is_given_back_and_a_resume_without_room_loses_nothing(simulated
         if flags:
             # The second context is the ready loader's, which makes it in the background.
             # The smallest buffer is the driver's own, and so part of the first.
-            wait_for(lambda: meter.used == 2 * CONTEXT_SIZE + (2 << 20))
+            eventually(lambda: meter.used == 2 * CONTEXT_SIZE + (2 << 20))
         else:
             assert meter.used == 0
         waiting = pool.submit(launch.line)
