@@ -7,16 +7,21 @@ _SECRET = re.compile(r"(?i)(?:key|token|secret|pass\w*)[= ]+['\"]?([^\s'\"]{4,})
 
 
 class LastOutput:
-    def __init__(self, argv: list[str]) -> None:
-        self._argv, self._data = argv, b""
+    """Of stdout, then of stderr: two pipes keep no order, so one could push out the other's."""
 
-    def add(self, data: bytes) -> None:
-        self._data = (self._data + data[-_BYTES:])[-_BYTES:]
+    def __init__(self, argv: list[str]) -> None:
+        self._argv, self._ends = argv, {1: b"", 2: b""}
+
+    def add(self, stream: int, data: bytes) -> None:
+        self._ends[stream] = (self._ends[stream] + data[-_BYTES:])[-_BYTES:]
 
     def show(self) -> str:
-        text = self._data.decode(errors="replace")
+        lines = [line for end in self._ends.values() for line in self._lines(end)]
+        return "\n  ".join([" Its last output:", *lines]) if lines else " It printed nothing."
+
+    def _lines(self, data: bytes) -> list[str]:
+        text = data.decode(errors="replace")
         # A parser that refuses its arguments repeats them.
         for found in _SECRET.finditer(" ".join(self._argv)):
             text = text.replace(found[1] or found[2], "***")
-        lines = [line for line in text.splitlines() if line.strip()][-_LINES:]
-        return "\n  ".join([" Its last output:", *lines]) if lines else " It printed nothing."
+        return [line for line in text.splitlines() if line.strip()][-_LINES:]

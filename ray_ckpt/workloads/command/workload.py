@@ -142,7 +142,7 @@ class CommandServer(Server):
             self.public.relay.proceed()
 
     def output(self, stream: int, data: bytes) -> bool:
-        self._output.add(data)
+        self._output.add(stream, data)
         return self._progress.write_above(stream, data)
 
     def _use(self, upstream: Upstream) -> None:

@@ -64,6 +64,11 @@ def test_an_early_exit_gives_its_status_and_last_output(port):
     assert "foreground. It printed nothing" in failure(["sh", "-c", "sleep 60 &"], port)
 
 
+def test_much_output_on_one_stream_does_not_push_out_the_other(port):
+    said = failure(["sh", "-c", "echo the cause >&2; sleep 0.2; seq 5000; exit 1"], port)
+    assert said.endswith("\n  5000\n  the cause")
+
+
 def test_a_command_that_never_listens(port, impatient):
     said = failure(["sh", "-c", "echo waiting; sleep 600"], port)
     assert f"does not listen on port {port}, or on any other" in said
