@@ -114,11 +114,15 @@ class Place:
         self.environment |= site.gpu_environment if subject == "gpu" else {}
         self.stocked = None  # the folder of the snapshot that fits the data
         # Not through the relay, so that a gc goes on while the relay holds an owner's request.
-        direct = (
+        self._direct = (
             {**self.bucket.options, "endpoint_url": site.s3_server.endpoint} if self.bucket else {}
         )
-        self.repository = Repository(self.environment["RAY_CKPT_STORE"], direct)
         self._shared = os.urandom(2 << 20)
+
+    @property
+    def repository(self):
+        """A new one, as each command has: an old one remembers indexes that a fault deleted."""
+        return Repository(self.environment["RAY_CKPT_STORE"], self._direct)
 
     def release(self, in_place=True):
         """New data, of which the first chunk is that of every release."""
@@ -165,6 +169,8 @@ class Place:
         left = [name for name in names if not name.startswith(kept)]
         left += self.bucket.open_uploads() if self.bucket else []
         left += [str(path) for path in self.site.disk.glob("node-*/**/_limbo/*")]
-        if left or len(folders) != 1:
+        if left:
             raise Broken(f"leaked files: {left}, beside {kept}")
+        if len(folders) != 1:
+            raise Broken(f"not one snapshot in the store: {folders}")
         self.stocked = folders[0]
