@@ -347,3 +347,16 @@ def test_a_store_that_is_not_mounted_empties_no_cache(store, node, tmp_path):
     store.path.rename(tmp_path / "elsewhere")
     node("a").mark_used(manifest, 30)
     assert restore(node("a"), "key")[1] == blobs
+
+
+@stores()
+def test_one_gc_frees_a_file_without_an_index_once_its_chunks_have_a_copy(store, node):
+    publish(node("a"), first := model(*range(4)), "first")
+    (name,) = chunk_files(store)
+    store.delete(name.replace(".blob", ".index"))
+    assert collector.collect(node("gc").catalog, 0).freed == 0
+    publish(node("b"), model(*range(4)), "second")
+    assert stored_chunks(store) == 8
+    assert collector.collect(node("gc").catalog, 0).freed == 4 * CHUNK
+    assert name not in chunk_files(store)
+    assert restore(node("c"), "first")[1] == first

@@ -35,7 +35,11 @@ def collect(
 ) -> Outcome:
     """With `writers`, only the files that these snapshots' captures wrote are deleted."""
     try:
-        return Outcome(_Collector(catalog, Claims(catalog), unfinished_after, writers).run())
+        first = _Collector(catalog, Claims(catalog), unfinished_after, writers)
+        freed = first.run()
+        if first.replaced & first.unindexed:  # no map names these any more
+            freed += _Collector(catalog, Claims(catalog), unfinished_after, writers).run()
+        return Outcome(freed)
     except (Damaged, Unsupported) as error:
         return Outcome(problem=str(error))
 
@@ -73,6 +77,8 @@ class _Collector:
         self._numbers = itertools.count()
         self._written: list[int] = []
         self._kept: set[str] = set()  # files that were chosen, and must stay after all
+        self.unindexed: set[str] = set()  # files that stay because a map names them
+        self.replaced: set[str] = set()  # files that an updated map no longer names
 
     def estimate(self) -> int:
         return sum(entry.size - live for entry, live in self._choose())
@@ -102,6 +108,7 @@ class _Collector:
             map_requests(self._files, self._directory.delete, gone)
             freed += sum(entry.size for entry in gone) - sum(self._written)
             self._written.clear()
+        self.unindexed = {it.name for it in entries.values() if it.index is None}
         self._update_maps({entry.name for entry in entries.values() if entry.is_complete}, found)
         return max(freed, 0)
 
@@ -209,6 +216,7 @@ class _Collector:
                     )
                     if new != old:
                         self._directory.write_map(folder, new)
+                        self.replaced.update(it.name for it in set(old.files) - set(new.files))
 
         outdated = [
             folder
