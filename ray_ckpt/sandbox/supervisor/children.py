@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import threading
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Children:
 
         pid = self.start(argv, env, streams[1:], prepare)
         if self.wait(pid, timeout) is None:
-            os.kill(pid, signal.SIGKILL)
+            signal_if_alive(pid, signal.SIGKILL)
             self.wait(pid, 60)
 
     def end_all(self) -> None:
@@ -85,6 +86,12 @@ class Children:
                     os.kill(pid, signal.SIGKILL)
                 for pid in mine:
                     os.waitpid(pid, 0)
+
+
+def signal_if_alive(pid: int, number: int) -> None:
+    """The supervisor's main thread may reap a process at any moment."""
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
 
 
 def children_by_parent() -> dict[int, list[int]]:

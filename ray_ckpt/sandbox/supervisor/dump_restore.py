@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.native import bulk
-from ray_ckpt.sandbox.supervisor.children import Children
+from ray_ckpt.sandbox.supervisor.children import Children, signal_if_alive
 from ray_ckpt.threads import in_parallel
 
 TYPE_CHECKING = False
@@ -36,7 +36,7 @@ def run_criu(
         pid = children.start(argv, {"PATH": _PATH, **env}, (log, log), prepare)
         status = children.wait(pid, timeout)
         if status is None:
-            os.kill(pid, signal.SIGKILL)
+            signal_if_alive(pid, signal.SIGKILL)
         return status, os.pread(log, 4 << 20, 0).decode(errors="replace")
     finally:
         os.close(log)

@@ -13,12 +13,13 @@ import select
 import signal
 import socket
 import threading
+from contextlib import suppress
 
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel, close_all
 from ray_ckpt.sandbox.supervisor import dump_restore, ingress, linux, namespaces
-from ray_ckpt.sandbox.supervisor.children import Children, descendants
+from ray_ckpt.sandbox.supervisor.children import Children, descendants, signal_if_alive
 from ray_ckpt.sandbox.supervisor.egress import Egress
 
 TYPE_CHECKING = False
@@ -177,7 +178,11 @@ class Supervisor:
     def read_limits(self) -> dict[int, Limits]:
         from ray_ckpt.node.process_settings import limits_of
 
-        return {pid: limits_of(pid) for pid in (self.main, *descendants(self.main))}
+        limits = {}
+        for pid in (self.main, *descendants(self.main)):
+            with suppress(FileNotFoundError, ProcessLookupError):  # it ended meanwhile
+                limits[pid] = limits_of(pid)
+        return limits
 
     def open_file(self, link: str) -> Fds:
         return Fds([os.open(link, os.O_RDONLY)])
@@ -231,7 +236,7 @@ class Supervisor:
                 process_settings.change(pid, limits[pid], captured_with, self.config["settings"])
         _skip_pids()
         for pid in reversed(pids):
-            os.kill(pid, signal.SIGCONT)
+            signal_if_alive(pid, signal.SIGCONT)  # pasta's first process ends at about this time
         threading.Thread(target=_remove, args=(f"{self.run_dir}/scratch",)).start()
 
 
