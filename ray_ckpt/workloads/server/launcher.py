@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -50,7 +51,11 @@ def exit_after(program: str, run: Callable[[Progress], int]) -> NoReturn:
     shown = progress.for_stderr(program)
     log_to(shown)
     try:
-        status = run(shown)
+        try:
+            status = run(shown)
+        finally:  # from here on, nothing would catch _Stopped
+            for number in _handled_signals():
+                signal.signal(number, signal.SIG_DFL)
     except _Stopped as stopped:
         status = -stopped.args[0]
     except ServerExited as error:
@@ -139,6 +144,19 @@ def _on_signals(server: Server | None = None, sleep: Sleep | None = None) -> Non
             server.signal(number)
 
     signal_wakeup.install()
-    for number in _SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            signal.signal(number, handle)
+    sys.unraisablehook = _repeat_lost_signal
+    for number in _handled_signals():
+        signal.signal(number, handle)
+
+
+def _handled_signals() -> list[signal.Signals]:
+    """Not those that the launcher was told to ignore, as by nohup."""
+    return [number for number in _SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+
+
+def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops what a handler raises inside a finalizer or a weak reference's callback."""
+    if isinstance(lost.exc_value, _Stopped):
+        threading.Timer(0.05, os.kill, (os.getpid(), lost.exc_value.args[0])).start()
+    else:
+        sys.__unraisablehook__(lost)
