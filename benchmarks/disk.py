@@ -22,6 +22,7 @@ from pathlib import Path
 
 from ray_ckpt.bench.measure import LOADING, Gpu, describe_host, median_phases
 from ray_ckpt.bench.trial import Setup, Trial
+from ray_ckpt.store.layout import CHUNK_FILES
 
 WAYS = [(threads, mib << 20) for threads in (4, 16, 32) for mib in (1, 4)]
 SAMPLE = 48 << 20  # of each file, to choose among them
@@ -66,7 +67,7 @@ def main() -> None:
         store, setup = Path(name), Setup(args.model, int(args.gb * 1e9), os.path.abspath(name))
         with closing(Trial(setup, "auto")) as captured:
             pass
-        blobs = sorted(store.rglob("device-*"))
+        blobs = sorted((store / CHUNK_FILES).glob("*-device-*.blob"))
         on_gpu, size = (sum(p.stat().st_size for p in some) for some in (blobs, store.rglob("*")))
         evict(store)
         threads, block = max(WAYS, key=lambda way: direct_rate(blobs, *way, SAMPLE))
