@@ -24,6 +24,7 @@ def environment(kind: Any, work: Path, python: str = sys.executable) -> dict[str
     env = {**defaults, "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
     env |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    env["VLLM_SERVER_DEV_MODE"] = "1"  # opens its routes for sleeping and for new weights
     env |= {"NCCL_SOCKET_IFNAME": "lo", "RAY_CKPT_CACHE_DIR": str(work / "node-cache")}
     env |= {name: str(caches / name.lower()) for name in CACHE_VARIABLES.split()}
     env["PATH"] = os.pathsep.join([os.path.dirname(python), env["PATH"]])
@@ -35,6 +36,11 @@ def environment(kind: Any, work: Path, python: str = sys.executable) -> dict[str
 
 def flags(kind: Any, model: str) -> list[str]:
     return [*kind.model_flag, model, *(kind.gpu_flags if ON_GPU else kind.cpu_flags).split()]
+
+
+def store(args: argparse.Namespace) -> str:
+    """One for all benchmarks, so that each can use the snapshots of the others."""
+    return str(Path(args.store or args.work).resolve() / "snapshots")
 
 
 def generated_model(args: argparse.Namespace, seed: int = 0, python: str = sys.executable) -> str:

@@ -137,8 +137,7 @@ class Benchmark:
             return result | {"sample": self._sample(server), "throughput": self._throughput(server)}
 
     def _capture(self, name: str, command: list[str], flags: list[str]) -> dict[str, Any]:
-        shutil.rmtree(self._store(name), ignore_errors=True)
-        shutil.rmtree(self.env["RAY_CKPT_CACHE_DIR"], ignore_errors=True)  # and failures it recalls
+        shutil.rmtree(self.env["RAY_CKPT_CACHE_DIR"], ignore_errors=True)  # it recalls failures
         own = ["--snapshot-store", self._store(name), "--snapshot-mode", "create"]
         with self._server(f"{name}-create", [*command, *own, *flags]) as server:
             if status := server.wait_for_exit():
@@ -205,8 +204,7 @@ class Benchmark:
         return Path(self.work, f"{name}.log")
 
     def _store(self, name: str) -> str:
-        folder = Path(self.args.store or self.work).resolve()
-        return str(folder / f"{self.kind.package}-{'stock' if name == 'stock' else 'snapshots'}")
+        return server_setup.store(self.args) + "-stock" * (name == "stock")
 
     def _weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in Path(self.model).glob("*.safetensors"))

@@ -19,7 +19,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import server_setup
@@ -38,13 +37,12 @@ class Benchmark:
         self.args, self.kind, self.work = args, KINDS[args.server], args.work.resolve()
         self.models = [server_setup.generated_model(args, seed) for seed in (0, 1)]
         self.flags = server_setup.flags(self.kind, self.models[0]) + args.flags
-        # Only so do the servers open their routes for new weights, and vLLM those for sleeping.
+        # Only so does SGLang open its route for new weights.
         self.flags += [f"--admin-api-key={ADMIN_KEY}"] * (args.server == "sglang")
-        self.env = {**server_setup.environment(self.kind, self.work), "VLLM_SERVER_DEV_MODE": "1"}
+        self.env = server_setup.environment(self.kind, self.work)
         os.makedirs(self.env["HOME"], exist_ok=True)
-        store = Path(args.store or self.work).resolve() / f"{args.server}-sleep"
         self.fast = [sys.executable, "-P", "-m", f"{args.server}_ext.launcher"]
-        self.fast += ["--snapshot-store", str(store)]
+        self.fast += ["--snapshot-store", server_setup.store(args)]
         self.draw, self.reference = random.Random(0), None
 
     def build(self) -> None:

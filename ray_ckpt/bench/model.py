@@ -20,7 +20,7 @@ class Weights:
         self._input = torch.randn(8, _ROWS, **self._like)
         count = max(round(size / (_ROWS * _COLUMNS * self._input.element_size())), 1)
         self._weights = [
-            torch.empty(_ROWS, _COLUMNS, **self._like).normal_(0, 0.02) for _ in range(count)
+            self._draw(torch.empty(_ROWS, _COLUMNS, **self._like)) for _ in range(count)
         ]
         self._output = self._forward()
         if self._gpu:
@@ -64,5 +64,18 @@ class Weights:
         self.trim()
         return int(dropped)
 
+    def _draw(self, weight: Any) -> Any:
+        return weight.normal_(0, 0.02)
+
     def _forward(self) -> Any:
         return sum((self._input @ weight).float().sum() for weight in self._weights)
+
+
+class RandomBytes(Weights):
+    """Weights that cannot be packed."""
+
+    def _draw(self, weight: Any) -> Any:
+        return weight.view(self._torch.uint8).random_(0, 256).view(self._torch.int64)
+
+    def _forward(self) -> Any:
+        return sum(weight.sum() for weight in self._weights) % 1_000_003
