@@ -200,8 +200,16 @@ HOOK(char *, canonicalize_file_name, (const char *path)) {
     return resolved(path, NEXT(canonicalize_file_name)(path));
 }
 
+// nvcc lists the temporary folder only to delete its own files there.
+static int is_compiler_cleanup(const char *path) {
+    if (!path || strcmp(program_invocation_short_name, "nvcc")) return 0;
+    const char *temporary = find_variable("TMPDIR");
+    return !strcmp(path, temporary ? temporary : "/tmp");
+}
+
 // Listings are noted first, so that an entry added meanwhile counts as later.
 static void listing(int folder, const char *path) {
+    if (is_compiler_cleanup(path)) return;
     show_host_folder(folder, path);
     note_path(LISTED, folder, path);
 }

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -230,6 +231,32 @@ def test_a_file_in_a_temporary_folder_is_seen_and_counts(place, monkeypatch, tmp
             assert (engine.info.origin, engine.call("get", "value")) == ("cold", "two")
     finally:
         path.unlink()
+
+
+LISTS_TMPDIR = """
+#include <dirent.h>
+#include <stdlib.h>
+int main() { return !opendir(getenv("TMPDIR")); }
+"""
+
+
+@pytest.mark.parametrize("program", ["./nvcc", "./other", "nvcc"])
+def test_a_listing_of_the_temporary_folder_counts_unless_it_is_nvccs(
+    program, monkeypatch, tmp_path
+):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    if program.startswith("./"):
+        subprocess.run(["cc", "-xc", "-", "-o", program], input=LISTS_TMPDIR.encode(), check=True)
+    elif not shutil.which(program):
+        pytest.skip("needs a CUDA toolkit")
+    write("k.cu", "__global__ void k() {}")
+    script = captured(f"subprocess.check_call([{program!r}, '-ptx', 'k.cu', '-o', os.devnull])")
+    write(temporary / "unrelated")
+    if program == "./other":
+        assert "unrelated is new" in script.miss()[0]
+    else:
+        script.restore()
 
 
 MAKES = """
