@@ -86,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
     files = s3fs.S3FileSystem(endpoint_url=endpoint, use_listings_cache=False, **WRITER)
     options.inside.mkdir()
     server = SimpleNamespace(fs=files, port=options.s3_port, endpoint=endpoint)
-    site = Site(options.inside, server, packs=options.job % 2 == 0)
+    site = Site(options.inside, server)
     seed = f"{options.seed} {options.job}"
     starts = Run(site, seed)
     records = itertools.chain(

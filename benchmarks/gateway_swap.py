@@ -140,7 +140,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of load on all three")
     parser.add_argument("--step-limit", type=float, default=900, help="seconds for one server")
     args = parser.parse_args()
-    os.environ.setdefault("RAY_CKPT_PACK", "1")  # or a sleep copies all of the memory
     kinds = {"one": "sglang", "two": "sglang", "three": "vllm"}
     models = [Model(name, kinds[name], seed, args) for seed, name in enumerate(kinds)]
     config: dict[str, Any] = {"store": str(Path(args.store or args.work).resolve() / "swap")}

@@ -166,7 +166,6 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if set(steps := args.steps.split(",")) - {"normal", "times", "cycles"}:
         parser.error("--steps are among normal,times,cycles")
-    os.environ.setdefault("RAY_CKPT_PACK", "1")  # or a sleep copies all of the memory
     benchmark = Benchmark(args)
     benchmark.build()
     for step in steps:

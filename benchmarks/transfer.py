@@ -16,7 +16,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ray_ckpt import settings
 from ray_ckpt.bench import bare, link
 from ray_ckpt.bench.measure import LOADING
 from ray_ckpt.errors import CheckpointError
@@ -59,9 +58,7 @@ class Trial:
     def save(self, sink: BlobSink) -> None:
         self.files, phases = OpenBlobs(sink), Phases()
         with time_limit(3 * self.seconds):
-            device, self.blobs = save(
-                [self.tree.main], self.files, os.environ, phases, pack=settings.packs()
-            )
+            device, self.blobs = save([self.tree.main], self.files, os.environ, phases, pack=True)
         if device is None:
             raise SystemExit("The model does not use a GPU.")
         self.device = device

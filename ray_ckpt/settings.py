@@ -117,13 +117,6 @@ def prefetches() -> bool:
     )
 
 
-def packs() -> bool:
-    """Whether captures use the packing and fingerprint kernels."""
-    chosen = os.environ.get("RAY_CKPT_PACK") or "0"
-    _choose("RAY_CKPT_PACK", chosen, ("0", "1"))
-    return chosen == "1"
-
-
 def sealing_key() -> str | None:
     return os.environ.get("RAY_CKPT_KEY") or None
 

@@ -116,7 +116,8 @@ class _Save:
         self, peer: Peer, usage: steps.Usage, pack: bool, snapshot: SnapshotChunks | None
     ) -> list[RegionSave]:
         found = usage["regions"]
-        prints = peer.call(steps.fingerprints) if pack or snapshot else [b""] * len(found)
+        wanted = found and (pack or snapshot)
+        prints = peer.call(steps.fingerprints) if wanted else [b""] * len(found)
         pairs = zip(found, prints, strict=True)
         return [RegionSave(peer.pid, *pair, snapshot, self._numbers) for pair in pairs]
 

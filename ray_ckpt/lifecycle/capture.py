@@ -63,9 +63,7 @@ class Capture:
 
         self._written = OpenBlobs(draft)
         with phases("park"):
-            saved = gpu.save(
-                peers_on_gpu, self._written, start.launch.env, phases, pack=start.packs
-            )
+            saved = gpu.save(peers_on_gpu, self._written, start.launch.env, phases, pack=True)
             self._device, self._device_blobs = saved
         resources = inspect(tree.sandbox, start.launch)
         with phases("inputs"):

@@ -26,7 +26,6 @@ class Start:
     def __init__(self, workload: Workload, options: Options) -> None:
         self.phases = Phases()
         self.workload, self.options, self.mode = workload, options, options.effective_mode
-        self.packs = settings.packs()
         self.repository = Repository(options.effective_store, options.storage_options)
         store = self.repository.location
         ours = settings.cache_dir(), settings.ram_cache_dir(), store.url if store.is_local else None

@@ -39,7 +39,7 @@ def alive(root):
 
 
 class Site:
-    def __init__(self, top, s3_server, packs):
+    def __init__(self, top, s3_server):
         self.top, self.s3_server = top, s3_server
         self.disk, self.temporary = top / "disk", top / "tmp"
         self._places, self._nodes = {}, 0
@@ -53,7 +53,6 @@ class Site:
             linux.mount("tmpfs", str(folder), "tmpfs", options="size=384m,mode=700")
         self.gpu = cuda.Simulated(cuda.build(top / "gpu"), top / "gpu/.nv")
         self.gpu_environment = {**self.gpu.environment, "TEST_CUDA_RUNTIME": self.gpu.runtime}
-        self.gpu_environment["RAY_CKPT_PACK"] = str(int(packs))
         self.server = str(compile_server(top / "server"))
         self.environment = {"TMPDIR": str(self.temporary), "PYTHONPATH": str(PROJECT)}
         self.processes = multiprocessing.get_context("forkserver")

@@ -19,8 +19,7 @@ CHUNK = 2 * MIB
 
 
 @pytest.fixture
-def weights(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_CKPT_PACK", "1")
+def weights(tmp_path):
     return tmp_path / "weights"
 
 

@@ -36,7 +36,8 @@ def manifest():
 def test_memory_comes_back_and_behaves_as_before(gpu):
     digest = capture(Checked)
     gpu.wait_until_idle()
-    facts, stored = manifest().facts, sum(b.size for b in manifest().blobs if b.kind == "device")
+    facts, blobs = manifest().facts, manifest().blobs
+    stored = sum(len(it.stored_sizes()) * it.chunk_size for it in blobs if it.kind == "device")
     assert (facts["gpu_bytes"], facts["gpu_zero_bytes"], stored) == (20 * MIB, 6 * MIB, 14 * MIB)
 
     with restore(Checked) as engine:

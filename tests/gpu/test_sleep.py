@@ -33,7 +33,6 @@ def ready_loaders():
 def test_only_changed_chunks_are_copied_and_the_rest_outlasts_the_store(
     gpu, tmp_path, monkeypatch, sealed
 ):
-    monkeypatch.setenv("RAY_CKPT_PACK", "1")
     monkeypatch.setenv("RAY_CKPT_KEY", SECRET * sealed)
     (weights := tmp_path / "weights").write_bytes(normal("bf16", 6 * MIB) + os.urandom(2 * MIB))
     capture(Loaded, str(weights), before=2 * MIB)
@@ -50,8 +49,7 @@ def test_only_changed_chunks_are_copied_and_the_rest_outlasts_the_store(
             assert engine.call("digest") == digest
 
 
-def test_the_replica_that_captured_copies_nothing_either(gpu, monkeypatch):
-    monkeypatch.setenv("RAY_CKPT_PACK", "1")
+def test_the_replica_that_captured_copies_nothing_either(gpu):
     with Engine.start(Checked) as engine:
         digest = engine.call("digest")
         engine.suspend()

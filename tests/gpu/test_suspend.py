@@ -55,7 +55,8 @@ def test_a_cold_engine_suspends_through_the_transfer_engine_as_a_captured_one_do
         assert (engine.info.origin == "cold") == (mode != "auto")
         digest = engine.call("digest")
         engine.suspend()
-        assert sum(blob.size for blob in engine._replica._suspended._blobs) >= 14 * MIB
+        blobs = engine._replica._suspended._blobs
+        assert sum(len(blob.stored_sizes()) * blob.chunk_size for blob in blobs) >= 14 * MIB
         engine.resume()
         assert engine.call("digest") == digest
 
