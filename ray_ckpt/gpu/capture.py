@@ -195,6 +195,7 @@ class _Save:
                 stored=save.found["stored"],
                 blobs=[blob.name for blob in blobs],
                 fingerprints=save.fingerprints,
+                stack_size=save.found["stack_size"],
             )
             regions.append(region)
         return Process(pid=peer.pid, gpus=gpus, regions=regions)
@@ -206,11 +207,11 @@ class _Save:
             with self._phases("gpu.unmap"):
                 for peer, process in zip(self._users, processes, strict=True):
                     touched.append(process)
-                    if not peer.call(steps.unmap):
+                    if not peer.call(steps.unmap, LOCK_SECONDS, timeout=4 * LOCK_SECONDS + 60):
                         touched.pop()
                         raise NotCapturable(
-                            f"Process {peer.pid} allocated or freed GPU memory during capture. "
-                            "Stop the threads that use the GPU in before_snapshot()."
+                            f"Process {peer.pid} allocated or freed GPU memory during capture, or "
+                            "began long work. Stop its GPU threads in before_snapshot()."
                         )
             with self._phases("gpu.checkpoint"):
                 # All are locked first, since one may wait for another's GPU work.

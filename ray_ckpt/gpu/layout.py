@@ -62,3 +62,13 @@ def sums_of_stored(sums: bytes, stored: bytes) -> bytes:
     """From a checksum for every chunk, those of the stored ones."""
     whole = runs([(0, len(stored) * CHUNK)], stored)
     return b"".join(sums[at // CHUNK * 8 : (at + size) // CHUNK * 8] for at, size in whole)
+
+
+def spread(values: bytes, mask: bytes, width: int) -> bytes:
+    """From `width` bytes for each chunk that `mask` marks, as many for every chunk."""
+    whole, done = bytearray(len(mask) * width), 0
+    for at, size in runs([(0, len(mask) * CHUNK)], mask):
+        start, length = at // CHUNK * width, size // CHUNK * width
+        whole[start : start + length] = values[done : done + length]
+        done += length
+    return bytes(whole)

@@ -46,7 +46,7 @@ class LoaderClient(Reports):
             )
         self.threads = Group("ray-ckpt-gpu")
         self.unread: set[str] = set()  # blobs that were sent
-        self.allocated = self.checked = self.fetching = False
+        self.allocated = self.checked = self.fetching = self.has_context = False
         self._listener: threading.Thread | None = None
 
     def listen(self, phases: Phases) -> None:
@@ -60,20 +60,28 @@ class LoaderClient(Reports):
         self.checked = True
         self._listener = self.threads.spawn(self._listen)
 
+    def make_context(self, delay: float = 0) -> None:
+        self.has_context = True
+        self.send(Orders.make_context, delay)
+
     def send(self, order: Callable[[Orders, *Args], None], *args: *Args) -> None:
         with self._sending, suppress(OSError):  # the listener reports a loader that is gone
             calls.send_call(self._channel, order, args)
 
     def close(self) -> None:
-        self.kill()
-        self.reap()
+        """Returns when the process has ended, and its memory is free."""
+        self._kill()
+        self._reap()
 
-    def kill(self) -> None:
+    def close_in_background(self) -> None:
+        self._kill()
+        threading.Thread(target=self._reap, daemon=True).start()
+
+    def _kill(self) -> None:
         self.threads.fail(RestoreFailed("The loader was closed."))
         self.process.kill()
 
-    def reap(self) -> None:
-        """After `kill`: wait until the process has ended, and its memory is free."""
+    def _reap(self) -> None:
         with suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_RDWR)
         if self._listener:

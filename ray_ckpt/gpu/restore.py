@@ -1,7 +1,6 @@
 """Puts a saved engine back on the GPU: the loader fills memory while the driver restores."""
 
 import socket
-import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ class Loader:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env, self._size = env, 0
         self._client = ready_loader.take(env)
+        self._client.make_context()
         self._threads = self._client.threads
         self._copies_that_fit: int | None = None
         self._attached = self._closed = False
@@ -82,7 +82,7 @@ class Loader:
         with phases("gpu.wait_fill"):
             self.wait()
         for process in processes:
-            by_pid[process.pid].call(steps.allow_frees)
+            by_pid[process.pid].call(steps.resume)
         for name in ("driver", "map"):
             phases.add(f"gpu.{name}", max(one[name] for one in seconds))
         self._attached = True
@@ -93,17 +93,9 @@ class Loader:
 
     def close(self) -> None:
         """End the job. After a failure, wait until its memory is free for a cold start."""
-        if self._closed:
-            return
-        self._closed = True
-        if self._attached and ready_loader.give_back(self._env, self._client):
-            return
-        self._client.kill()
-        if self._attached:
-            threading.Thread(target=self._client.reap, daemon=True).start()
-        else:
-            self._client.reap()
-            ready_loader.start_if_wanted(self._env)
+        if not self._closed:
+            self._closed = True
+            ready_loader.give_back(self._env, self._client, self._attached)
 
     def _feed(self, blobs: Sequence[Blob], source: BlobSource) -> None:
         device = self._device
@@ -145,6 +137,6 @@ def _needs(device: Device, *, regions: bool) -> Counter[int]:
     needs: Counter[int] = Counter()
     for process in device.processes:
         needs.update(process.driver_memory)
-        for region in process.regions if regions else ():
-            needs[region.gpu] += region.size
+        for region in process.regions:
+            needs[region.gpu] += region.stack_size + region.size * regions
     return needs

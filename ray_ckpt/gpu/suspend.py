@@ -4,7 +4,7 @@ import ctypes as C
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 from ray_ckpt.gpu import ready_loader
 from ray_ckpt.gpu.capture import checkpoint, save
@@ -63,9 +63,12 @@ class Suspended:
             )
             undo.pop_all()
         self._ready_loader = ExitStack()
-        if keep_context and self._device:
-            with suppress(OSError):  # then the resume starts one
-                self._ready_loader.enter_context(ready_loader.kept(env))
+        self._keep_loader()
+
+    def _keep_loader(self) -> None:
+        with self._ready_loader.pop_all():  # the earlier claim ends after the new one has begun
+            if self._device:
+                self._ready_loader.enter_context(ready_loader.kept(self._env, self.keep_context))
 
     def release_context(self, phases: Phases) -> None:
         """Go on from a suspension that kept the contexts to one that leaves nothing on the GPU."""
@@ -73,7 +76,7 @@ class Suspended:
             with phases("gpu.checkpoint"):
                 checkpoint(self._peers, self._device.processes, Devices(self._env))
         self.keep_context = False
-        self._ready_loader.close()
+        self._keep_loader()
 
     def resume(self, phases: Phases) -> None:
         """After NoRoom nothing is lost, and it can be tried again."""
@@ -82,8 +85,8 @@ class Suspended:
         with closing(Loader(self._env)) as loader:
             loader.load(self._device, self._blobs, self._files, phases)
             loader.attach(self._peers, phases)
-        self._device = None
-        self._ready_loader.close()
+            self._device = None
+            self._ready_loader.close()
         # Giving gigabytes back to the kernel takes a while, and nobody needs to wait for it.
         files, self._files = self._files, OpenBlobs(self._sink)
         threading.Thread(target=files.close, daemon=True).start()

@@ -20,12 +20,13 @@ _WITHOUT_HELPER = {
     "needs_checkpoint": True,
     "unmap": True,
     "allow_frees": None,
+    "resume": None,
 }
 
 
-def holders(sandbox: Sandbox) -> set[int]:
+def holders(sandbox: Sandbox, skipped: list[int]) -> set[int]:
     """The processes that have a GPU's device file open or mapped."""
-    files = sandbox.call(Supervisor.read_processes)["files"]
+    files = sandbox.call(Supervisor.read_processes, skipped)["files"]
     return {cast(int, file["pid"]) for file in files if is_device(str(file["path"]))}
 
 

@@ -14,6 +14,7 @@ from ray_ckpt.sandbox.client import Sandbox, Supervisor
 from ray_ckpt.sandbox.output import Listener
 from ray_ckpt.snapshot.device import Device
 from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.threads import Group
 
 HOOK_SECONDS = 300
 
@@ -83,18 +84,27 @@ class Tree:
         peers: list[Peer] = [*self.peers()]
         if not self.isolated:  # its /proc shows the host's other programs too
             return peers
-        pids = {it.pid for it in saved.processes} if saved else driver_client.holders(self.sandbox)
-        others = sorted(pids - {peer.pid for peer in peers})
+        known = [peer.pid for peer in peers]
+        if saved:
+            others = sorted({it.pid for it in saved.processes}.difference(known))
+        else:
+            others = sorted(driver_client.holders(self.sandbox, known))
         return peers + [driver_client.Program(self.sandbox, p, self.environment()) for p in others]
 
     def call_all(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        """Call a function in every process. A process that ends meanwhile is skipped."""
-        for peer in self.peers():
+        """Call a function in every process at once. A process that ends meanwhile is skipped."""
+
+        def call(peer: Agent) -> None:
             try:
                 peer.call(function, *args)
             except EngineDied:
                 if peer is self.main or peer.listens():
                     raise
+
+        threads = Group("ray-ckpt-call")
+        for peer in self.peers():
+            threads.spawn(call, peer)
+        threads.join()
 
     @contextmanager
     def time_limit(

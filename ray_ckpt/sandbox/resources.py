@@ -87,7 +87,7 @@ class Resources(msgspec.Struct):
 
 def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ()) -> Resources:
     """Raise NotCapturable for what cannot be kept. `gpu_allowed` may still hold GPU devices."""
-    table = msgspec.convert(sandbox.call(Supervisor.read_processes), Table)
+    table = msgspec.convert(sandbox.call(Supervisor.read_processes, list[int]()), Table)
     resources = Resources(table)
     for process in table.processes:
         if process.orphan:

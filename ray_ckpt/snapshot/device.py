@@ -13,6 +13,7 @@ class Region(msgspec.Struct, frozen=True, kw_only=True):
     stored: bytes  # for each chunk 1, or 0 if it held only zeros
     blobs: list[str]  # the stored chunks in order; all but the last blob have equally many
     fingerprints: bytes = b""  # of the stored chunks, under a key that the process holds
+    stack_size: int = 0  # GPU memory that the context gave up, and takes again
 
     @property
     def size(self) -> int:

@@ -3,6 +3,8 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import groupby, islice
 
 from msgspec.structs import replace
 
@@ -10,7 +12,7 @@ from ray_ckpt import settings, threads
 from ray_ckpt.errors import Damaged, NotCapturable, StoreError
 from ray_ckpt.node import disk, private
 from ray_ckpt.snapshot import manifest_file
-from ray_ckpt.snapshot.blobs import Extents
+from ray_ckpt.snapshot.blobs import Extents, Part
 from ray_ckpt.snapshot.chunk_map import BlobChunks, Chunk, ChunkFile, ChunkMap, in_one_file
 from ray_ckpt.snapshot.manifest import Blob, Manifest
 from ray_ckpt.store import layout
@@ -19,6 +21,7 @@ from ray_ckpt.store.folder import Folder, TempArea
 from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
 
 _SMALLEST_SHARED = 1 << 20
+_HASHED_AT_ONCE = 32  # files, so that the threads seldom wait for the last of them
 
 
 class Upload:
@@ -107,13 +110,18 @@ class Draft(ABC):
         from ray_ckpt.store.chunks.addresses import Addresses
 
         keys, chunks = Addresses(self._catalog.secret), []
-        for blob in blobs:
-            fd, sizes = self._folder.open_blob(ChunkFile(blob.name, blob.size)), blob.stored_sizes()
-            try:
-                parts = list(Extents.whole(fd, blob.size).split(sizes))
-                chunks += in_one_file(blob.name, zip(keys.of(blob.kind, parts), sizes, strict=True))
-            finally:
-                os.close(fd)
+        for kind, same_kind in groupby(blobs, lambda blob: blob.kind):
+            while batch := list(islice(same_kind, _HASHED_AT_ONCE)):
+                with ExitStack() as files:
+                    parts: list[Part] = []
+                    for blob in batch:
+                        fd = self._folder.open_blob(ChunkFile(blob.name, blob.size))
+                        files.callback(os.close, fd)
+                        parts += Extents.whole(fd, blob.size).split(blob.stored_sizes())
+                    addresses = iter(keys.of(kind, parts))
+                for blob in batch:
+                    sizes = blob.stored_sizes()
+                    chunks += in_one_file(blob.name, ((next(addresses), size) for size in sizes))
         return chunks
 
     def _open(self, manifest: Manifest, folder: Folder) -> Snapshot:

@@ -102,8 +102,7 @@ def _hold(scheduler: Any) -> None:
     try:
         private.synchronize(scheduler)
         private.flush_prefix_cache(scheduler)
-        for tensor in private.kv_tensors(scheduler):
-            kv_cache.clear(tensor)
+        kv_cache.clear(private.kv_tensors(scheduler))
         private.synchronize(scheduler)
     except Exception as error:
         _failures.append(error)

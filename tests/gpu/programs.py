@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import multiprocessing
 import os
+import threading
 import time
 
 from ray_ckpt.gpu.inside import device_files
@@ -128,6 +129,68 @@ class Loaded(Buffers):
 
         address = self.buffers[-1][1]
         self.cuda.write(address, same_checksum(self.cuda.read(address, 16)))
+
+
+class Tuned:
+    """Sets its stack limit, and has a cache whose content it can give up."""
+
+    def __init__(self, stack_limit):
+        self.cuda = Cuda()
+        self.address = self.cuda.malloc(8 * MIB)
+        self.fill_cache()
+        assert self.cuda.driver.cuCtxSetLimit(0, U64(stack_limit)) == 0
+
+    def stack_limit(self):
+        assert self.cuda.cudaSetDevice(0) == 0
+        found = U64()
+        assert self.cuda.driver.cuCtxGetLimit(C.byref(found), 0) == 0
+        return found.value
+
+    def fill_cache(self):
+        assert self.cuda.cudaSetDevice(0) == 0
+        self.cuda.write(self.address, data := os.urandom(8 * MIB))
+        return data
+
+    def cache(self):
+        assert self.cuda.cudaSetDevice(0) == 0
+        return self.cuda.read(self.address, 8 * MIB)
+
+    def digest(self):
+        return hashlib.sha1(self.cache()).hexdigest()
+
+    def declare_unused(self, offset, size):
+        """What is left out of that range, and of one that our allocator does not know."""
+        from ray_ckpt.gpu.inside import unused
+
+        ours, foreign = unused.declare([(self.address + offset, size), (1 << 30, size)])
+        return [(ours[0] - self.address, ours[1]), foreign[1]]
+
+
+class Watched(Checked):
+    """A thread of its own keeps reading the GPU, whatever else goes on."""
+
+    def __init__(self, pause):
+        from ray_ckpt.gpu.inside import steps
+
+        super().__init__()
+        steps._ARRIVAL_SECONDS = 0.5  # a busy machine may be slow to run the thread
+        self.seen, self.reads = set(), 0
+        threading.Thread(target=self._watch, args=(pause,), daemon=True).start()
+
+    def _watch(self, pause):
+        assert self.cuda.cudaSetDevice(0) == 0
+        data, address = C.create_string_buffer(8), U64(self.buffers[0][1])
+        while True:
+            self.seen.add((self.cuda.driver.cuMemcpyDtoH_v2(data, address, U64(8)), data.raw))
+            self.reads += 1
+            time.sleep(pause)
+
+    def findings(self):
+        """Each status and value that the thread has had, once it has read again."""
+        reads = self.reads
+        while self.reads < reads + 2:
+            time.sleep(0.01)
+        return set(self.seen)
 
 
 class Sparse(Buffers):

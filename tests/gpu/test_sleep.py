@@ -12,7 +12,7 @@ from ray_ckpt.errors import NoRoom, RestoreFailed
 from ray_ckpt.gpu import driver, ready_loader
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.timing import Phases
-from tests.gpu.programs import MIB, Checked, Hog, Loaded, driver_stage
+from tests.gpu.programs import MIB, Checked, Hog, Loaded, Tuned, Watched, driver_stage
 from tests.gpu.test_restore import capture, restore
 from tests.gpu.test_transfer import bring_back, save, started
 from tests.support.snapshots import SECRET
@@ -72,8 +72,37 @@ def test_one_loader_resumes_every_engine_and_keeps_none_of_their_memory(gpu):
         assert used[-1] <= used[1]
         two.suspend()
         one.suspend()
-        assert ready_loaders() == []
+        (bare_loader,) = ready_loaders()  # without a context
+        assert bare_loader is not loader
         gpu.wait_until_idle()
+        one.resume()
+        two.resume()
+        assert ready_loaders() == []
+        assert [engine.call("digest") for engine in digests] == list(digests.values())
+
+
+@pytest.mark.parametrize("keep_context", [False, True])
+def test_the_stack_is_as_large_as_before(gpu, keep_context):
+    capture(Tuned, 3072)
+    with restore(Tuned, 3072) as engine:
+        assert engine.call("stack_limit") == 3072
+        engine.suspend(keep_context=keep_context)
+        engine.resume()
+        assert engine.call("stack_limit") == 3072
+
+
+def test_unused_memory_is_not_copied_and_comes_back_as_zeros_once(gpu):
+    with Engine.start(Tuned, args=(1024,), mode="off") as engine:
+        before = engine.call("cache")
+        assert engine.call("declare_unused", MIB, 6 * MIB) == [(2 * MIB, 4 * MIB), 0]
+        engine.suspend(keep_context=True)
+        assert copied(engine) == 4 * MIB
+        engine.resume()
+        assert engine.call("cache") == before[: 2 * MIB] + bytes(4 * MIB) + before[6 * MIB :]
+        written = engine.call("fill_cache")
+        engine.suspend(keep_context=True)
+        engine.resume()
+        assert engine.call("cache") == written
 
 
 def test_a_resume_outlasts_a_killed_loader_and_a_full_gpu(gpu, monkeypatch):
@@ -108,3 +137,14 @@ def test_cuda_stays_locked_until_the_memory_is_filled_and_checked(simulated):
         assert tree.main.call(driver_stage) == driver.LOCKED
         bring_back(tree.main, device, blobs, files)
         assert bare.call(tree, "digest") == digest
+
+
+def test_a_thread_that_keeps_using_the_gpu_waits_until_the_memory_is_back(gpu):
+    capture(Watched, 0.001)
+    with restore(Watched, 0.001) as engine:
+        ((status, value),) = engine.call("findings")
+        assert status == 0 and any(value)
+        for keep_context in (True, False, True):
+            engine.suspend(keep_context=keep_context)
+            engine.resume()
+            assert engine.call("findings") == {(status, value)}

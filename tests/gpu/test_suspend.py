@@ -86,7 +86,7 @@ def test_an_engine_gives_the_gpu_back_and_loses_nothing_without_room(gpu, mode, 
 @pytest.mark.parametrize("then_released", [False, True])
 def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, then_released, monkeypatch):
     # A ready loader would add a context of its own, at a moment that nobody waits for.
-    monkeypatch.setattr(ready_loader, "start_if_wanted", lambda env: None)
+    monkeypatch.setattr(ready_loader, "_update", lambda env: None)
     with Engine.start(Checked, mode="off") as engine:
         digest, awake = engine.call("digest"), gpu.used
         engine._replica.suspend(keep_context=True)

@@ -18,8 +18,7 @@ def answer(worker: Any) -> bool:
 
 def clear_cache(worker: Any) -> None:
     private.synchronize(worker)
-    for tensor in private.kv_tensors(worker):
-        kv_cache.clear(tensor)
+    kv_cache.clear(private.kv_tensors(worker))
     private.synchronize(worker)
 
 

@@ -1,10 +1,14 @@
 """The preloaded allocator library's table, in the process that it serves."""
 
 import ctypes as C
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ray_ckpt.gpu.driver import U64, DriverError
 
 _CHANGED = -1
+_HOLD_SECONDS = 30
 _process = C.CDLL(None)
 _preloaded = hasattr(_process, "rc_alloc_list")
 
@@ -43,3 +47,21 @@ def map_handle(address: int, handle: int) -> None:
     """Put this physical memory behind an allocation."""
     if code := _process.rc_alloc_map(U64(address), U64(handle)):
         raise DriverError("cuMemMap or cuMemSetAccess", code)
+
+
+@contextmanager
+def other_threads_held() -> Iterator[None]:
+    """Threads that wait for the locked driver go on waiting after an unlock, until this ends."""
+    if not _preloaded:
+        yield
+        return
+    # In case one of them has a lock that we need.
+    limit = threading.Timer(_HOLD_SECONDS, _process.rc_release_threads)
+    limit.daemon = True
+    limit.start()
+    _process.rc_hold_threads()
+    try:
+        yield
+    finally:
+        limit.cancel()
+        _process.rc_release_threads()

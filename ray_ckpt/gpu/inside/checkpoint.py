@@ -23,6 +23,8 @@ class _State:
 
 def lock(seconds: float) -> bool:
     """Wait for the GPU's work to end, and block CUDA calls. False if it did not end in time."""
+    if _State.stage == driver.LOCKED:
+        return True
     decided = threading.Lock()  # taken by whichever is first: the answer or the time limit
 
     def step() -> None:

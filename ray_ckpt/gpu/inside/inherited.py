@@ -18,9 +18,9 @@ _PROT_NONE, _MAP_FIXED = 0, 0x10
 
 def needs_checkpoint() -> bool:
     """Whether this process holds a GPU. One that merely inherited CUDA closes its files instead."""
-    if device_files.devices() and _forked() and _parent_had_cuda():
+    if _forked() and device_files.devices() and _parent_had_cuda():
         close()
-    return bool(device_files.devices())
+    return bool(device_files.descriptors() or device_files.mappings())
 
 
 def close() -> bool:

@@ -33,24 +33,24 @@ def write_files(
     count, threads = min(thread_count(gpus), len(files)), Group("ray-ckpt-save")
     pending, sizes = iter(enumerate(files)), [list[int]() for _ in files]
 
-    def work(address: int, packer: Packer | None) -> None:
+    def work(memory: Pinned, packer: Packer | None) -> None:
         lane = C.c_void_p()
         memory.run_nearby()
-        try:
-            context.use()
-            check(library.rc_lane_open(C.byref(lane), U64(address), U64(SLOT_SIZE), SLOTS))
-            for index, (fd, runs) in pending:
-                if not threads.error:
-                    sizes[index] = _write(lane, fd, runs, packer)
-        finally:
-            library.rc_lane_close(lane)
+        context.use()
+        with closing(memory):
+            memory.pin()
+            try:
+                shape = U64(memory.address), U64(SLOT_SIZE), SLOTS
+                check(library.rc_lane_open(C.byref(lane), *shape))
+                for index, (fd, runs) in pending:
+                    if not threads.error:
+                        sizes[index] = _write(lane, fd, runs, packer)
+            finally:
+                library.rc_lane_close(lane)
 
-    each, packers = SLOTS * SLOT_SIZE, [Packer(pack) if pack else None for _ in range(count)]
-    with closing(Pinned(context.ordinal, count * each, count)) as memory:
-        memory.pin()
-        for at, packer in enumerate(packers):
-            threads.spawn(work, memory.address + at * each, packer)
-        threads.join()
+    for packer in [Packer(pack) if pack else None for _ in range(count)]:
+        threads.spawn(work, Pinned(context.ordinal, SLOTS * SLOT_SIZE, count), packer)
+    threads.join()
     return sizes
 
 

@@ -1,6 +1,6 @@
 """The steps of a capture and a restore that run inside a process of the engine.
 
-The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, allow_frees.
+The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, resume.
 `restore` undoes whichever of the steps before it were taken.
 """
 
@@ -13,8 +13,8 @@ from contextlib import closing, nullcontext
 from typing import ClassVar, TypedDict
 
 from ray_ckpt.errors import NotCapturable, RestoreFailed
-from ray_ckpt.gpu import driver, layout
-from ray_ckpt.gpu.inside import allocator, device_files, inherited
+from ray_ckpt.gpu import driver, layout, stack
+from ray_ckpt.gpu.inside import allocator, device_files, inherited, mapping, unused
 from ray_ckpt.gpu.inside import checkpoint as own
 from ray_ckpt.gpu.inside.save import write_files
 from ray_ckpt.gpu.kernels import fingerprint
@@ -22,10 +22,12 @@ from ray_ckpt.gpu.kernels.module import Kernel, compile_kernel
 from ray_ckpt.gpu.kernels.scan import Scanner
 from ray_ckpt.node import limits, memory
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.rpc.channel import Channel, close_all
+from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.threads import Group
 
+_ARRIVAL_SECONDS = 0.003  # for a busy thread to reach its next CUDA call, and wait there
+_IDLE_SECONDS = 20  # to lock a process that has had no time to start GPU work
 _STOP_WORK = "Stop the threads that use the GPU in before_snapshot()."
 _SPAWN = (
     "If it was forked, start it with 'spawn' instead (in vLLM, set "
@@ -40,6 +42,7 @@ class Scan(TypedDict):
     allocations: list[layout.Run]
     stored: bytes  # for each chunk 1, or 0 if it is all zeros
     sums: bytes  # for each chunk
+    stack_size: int
 
 
 class Usage(TypedDict):
@@ -70,8 +73,10 @@ class _State:
 
 def inspect(lock_seconds: float) -> Usage:
     """Check that this process can be captured, scan its memory, and defer frees from now on."""
-    with driver.reported_as(NotCapturable, f"{_me()} holds {_devices()}", _SPAWN):
+    try:
         _State.uuids = driver.uuids()
+    except driver.DriverError as error:
+        raise NotCapturable(f"{_me()} holds {_devices()}: {error}. {_SPAWN}") from None
     _refuse_unsupported(allocator.Table())
     # Behind a kernel that never ends, every other call would wait for ever. This one has a limit.
     lock(lock_seconds)
@@ -105,7 +110,7 @@ def fingerprints() -> list[bytes]:
             driver.Context(region["ordinal"]),
             _kernel("fingerprint") as kernel,
         ):
-            runs = list(layout.runs(region["allocations"], region["stored"]))
+            runs = layout.joined(layout.runs(region["allocations"], region["stored"]))
             found.append(fingerprint.fingerprints(kernel, key, runs))
     return found
 
@@ -119,14 +124,18 @@ def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dic
             driver.reported_as(NotCapturable, f"Cannot save the GPU memory of {_me()}"),
             driver.Context(region["ordinal"]) as context,
         ):
-            if pack:
-                _compiled("unpack")
             with _kernel("pack") if pack else nullcontext() as kernel:
                 written = write_files(context, list(shards.items()), gpus, kernel) if shards else []
             sizes.update(zip(shards, written, strict=True))
-            if _scan(region["ordinal"], region["allocations"]) != region:
+            if _scan(region["ordinal"], region["allocations"])["sums"] != region["sums"]:
                 raise NotCapturable(f"{_me()} wrote to GPU memory during capture. {_STOP_WORK}")
 
+    def compile_for_loader(ordinal: int) -> None:
+        with driver.reported_as(NotCapturable, "Cannot compile a kernel"), driver.Context(ordinal):
+            _compiled("unpack")
+
+    if any(plan["pack"] for plan in saves):
+        threads.spawn(compile_for_loader, _State.regions[0]["ordinal"])
     for region, plan in zip(_State.regions, saves, strict=True):
         runs = layout.cut(layout.runs(region["allocations"], plan["wanted"]), plan["file_size"])
         threads.spawn(write, region, {next(fds): shard for shard in runs}, plan["pack"])
@@ -135,13 +144,19 @@ def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dic
     return [sizes[fd] for fd in files], for_loader
 
 
-def unmap() -> bool:
-    """False, with nothing done, if memory was allocated or freed since `inspect`."""
+def unmap(lock_seconds: float) -> bool:
+    """False, with nothing done, if memory was allocated or freed since `inspect`, or is in use."""
+    if not (ordinals := [region["ordinal"] for region in _State.regions]):
+        return allocator.unmap(_State.generation)
     with driver.reported_as(NotCapturable, f"Cannot release the GPU memory of {_me()}"):
-        if not _State.regions:
-            return allocator.unmap(_State.generation)
-        with driver.Context(_State.regions[0]["ordinal"]):
-            return allocator.unmap(_State.generation)
+        if not own.lock(lock_seconds):
+            return False
+        time.sleep(_ARRIVAL_SECONDS)
+        with allocator.other_threads_held():
+            own.unlock()
+            if is_unmapped := mapping.unmap(ordinals, _State.generation):
+                lock(lock_seconds)
+    return is_unmapped
 
 
 def lock(seconds: float) -> None:
@@ -184,17 +199,20 @@ def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict
         if _State.regions and not loader.socket.recv(1, socket.MSG_PEEK):
             raise RestoreFailed(f"{_me()} got no GPU memory from the loader.")
         offered = time.perf_counter()
-        own.unlock()
-        # After a move, a driver may go on with the old names. Then check where the memory is.
-        found = driver.uuids()
-        moved = pairs or _State.current == expected
-        if found != expected and not (moved and found == _State.uuids):
-            raise _misplaced(", ".join(found), ", ".join(expected))
-        for region in _State.regions:
-            with driver.Context(region["ordinal"]):
-                _map(region, loader, expected if found != expected else None)
+        with allocator.other_threads_held():
+            own.unlock()
+            if not _map_all(loader, pairs, expected):
+                lock(_IDLE_SECONDS)
+    unused.forget()
     _State.current = expected
     return {"driver": restored - began, "map": time.perf_counter() - offered}
+
+
+def resume() -> None:
+    """Once the memory is filled and checked."""
+    with driver.reported_as(RestoreFailed, f"The driver cannot unlock {_me()}"):
+        own.unlock()
+    allow_frees()
 
 
 def allow_frees() -> None:
@@ -203,24 +221,20 @@ def allow_frees() -> None:
     allocator.defer_frees(False)
 
 
-def _map(region: Scan, loader: Channel, unconfirmed: list[str] | None) -> None:
-    addresses = [address for address, _ in region["allocations"]]
-    done = 0
-    while done < len(addresses):
+def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str]) -> bool:
+    """Returns whether the memory is filled and checked already."""
+    # After a move, a driver may go on with the old names. Then check where the memory is.
+    found, is_whole = driver.uuids(), True
+    moved = pairs or _State.current == expected
+    if found != expected and not (moved and found == _State.uuids):
+        raise _misplaced(", ".join(found), ", ".join(expected))
+    for region in _State.regions:
+        ordinal, allocations = region["ordinal"], region["allocations"]
         try:
-            _, fds = loader.receive()
-            loader.send(None)
-        except (EOFError, OSError) as error:
-            raise RestoreFailed(f"{_me()} got no GPU memory from the loader: {error}.") from None
-        try:
-            for fd in fds:
-                with driver.imported(fd) as handle:
-                    if unconfirmed and driver.ordinal_of(handle) != region["ordinal"]:
-                        raise _misplaced("another GPU", unconfirmed[region["ordinal"]])
-                    allocator.map_handle(addresses[done], handle)
-                done += 1
-        finally:
-            close_all(fds)
+            is_whole = mapping.map_from(loader, ordinal, allocations, found != expected)
+        except mapping.Misplaced:
+            raise _misplaced("another GPU", expected[ordinal]) from None
+    return is_whole
 
 
 def _misplaced(found: str, expected: str) -> RestoreFailed:
@@ -263,9 +277,17 @@ def _kernel(name: str) -> Kernel:
 
 
 def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
+    size, mask = layout.size_of(allocations), unused.mask(allocations)
     with driver.Context(ordinal), _kernel("scan") as kernel:
-        sums, stored = Scanner(kernel, layout.size_of(allocations)).scan(allocations)
-    return {"ordinal": ordinal, "allocations": allocations, "stored": stored, "sums": sums}
+        sums, stored = Scanner(kernel, size).scan(layout.joined(layout.runs(allocations, mask)))
+        stack_size = stack.size(ordinal)
+    return {
+        "ordinal": ordinal,
+        "allocations": allocations,
+        "stored": layout.spread(stored, mask, 1),
+        "sums": layout.spread(sums, mask, 8),
+        "stack_size": stack_size,
+    }
 
 
 def _devices() -> str:

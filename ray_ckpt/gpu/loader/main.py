@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from ray_ckpt.errors import CheckpointError, RestoreFailed
-from ray_ckpt.gpu import driver
+from ray_ckpt.gpu import driver, stack
 from ray_ckpt.gpu.loader.protocol import Orders, RegionPlan, Reports
 from ray_ckpt.gpu.loader.region import RegionLoad
 from ray_ckpt.gpu.loader.ring import Ring, Sources
@@ -50,13 +50,13 @@ class _Loader(Orders):
                 calls.run_next(self._owner, self)
 
     def run(self) -> None:
-        with driver.needing_memory(_NO_CONTEXT):
-            with self._timed("init"):
-                self._uuids = driver.uuids()
-            if len(self._uuids) == 1:  # with several, the plan says which are needed
-                self._open(self._uuids[0], 1)
+        with driver.needing_memory(_NO_CONTEXT), self._timed("init"):
+            self._uuids = driver.uuids()
         while True:
             self._jobs.get()()
+
+    def make_context(self, delay: float) -> None:
+        self._jobs.put(lambda: self._make_context(delay))
 
     def plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
         self._jobs.put(lambda: self._plan(processes, kernels))
@@ -81,6 +81,18 @@ class _Loader(Orders):
             self._unpaused.clear()
         else:
             self._unpaused.set()
+
+    def _make_context(self, delay: float) -> None:
+        if len(self._uuids) != 1:  # with several, the plan says which are needed
+            return
+        try:
+            job = self._jobs.get(timeout=delay)
+        except queue.Empty:
+            self._open(self._uuids[0], 1)
+            if delay:  # it may wait for long
+                stack.set_limit(0)
+        else:
+            job()
 
     def _open(self, uuid: str, gpus: int) -> tuple[driver.Context, Ring]:
         if uuid not in self._uuids:
@@ -160,7 +172,7 @@ class _Loader(Orders):
                         unanswered -= 1
                     fds = [driver.export(handle) for handle in handles]
                     try:
-                        peer.send(None, fds)
+                        peer.send(self._checked.is_set(), fds)
                     finally:
                         close_all(fds)
                     unanswered += 1

@@ -21,6 +21,10 @@ class Orders(ABC):
     """From the owner."""
 
     @abstractmethod
+    def make_context(self, delay: float) -> None:
+        """Ahead of the plan, after `delay` seconds without another order."""
+
+    @abstractmethod
     def plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
         """Allocate these regions. It comes before `load` and `hand_over`."""
 

@@ -170,10 +170,10 @@ class Supervisor:
         ids = self.config["uid"], self.config["gid"]
         self.children.run_as(ids, argv, env, (stdin[0], self.stdout, self.stderr), timeout)
 
-    def read_processes(self) -> ProcessTable:
+    def read_processes(self, skipped: list[int]) -> ProcessTable:
         from ray_ckpt.sandbox.supervisor import procfs
 
-        return procfs.read_processes(self.main, self.ours)
+        return procfs.read_processes(self.main, self.ours.union(skipped))
 
     def read_limits(self) -> dict[int, Limits]:
         from ray_ckpt.node.process_settings import limits_of

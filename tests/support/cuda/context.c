@@ -84,8 +84,24 @@ EXPORT int cuDeviceGetUuid_v2(char *uuid, int ordinal) {
 
 EXPORT int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
   DEVICE(ordinal);
+  enum { MULTIPROCESSORS = 16, THREADS_EACH = 39 };
+  if (attribute == MULTIPROCESSORS || attribute == THREADS_EACH) return *value = 8, 0;
   REQUIRE(attribute == CU_VIRTUAL_RDMA, INVALID_VALUE);
   *value = !flag("no-rdma");
+  return 0;
+}
+
+EXPORT int cuCtxGetLimit(size_t *value, int limit) {
+  ENTER(true);
+  REQUIRE(!limit, INVALID_VALUE);
+  *value = current->stack;
+  return 0;
+}
+
+EXPORT int cuCtxSetLimit(int limit, size_t value) {
+  ENTER(true);
+  REQUIRE(!limit, INVALID_VALUE);
+  current->stack = value;
   return 0;
 }
 
@@ -99,6 +115,7 @@ EXPORT int cuDevicePrimaryCtxRetain(struct context **out, int ordinal) {
   DEVICE(ordinal);
   struct context *context = *out = &process.contexts[ordinal];
   int status = context->references ? 0 : allocate(ordinal, CONTEXT_SIZE, &context->memory);
+  if (!context->references) context->stack = 1024;
   context->references += !status;
   return status;
 }

@@ -65,7 +65,7 @@ struct mapping {
 
 struct context {
   int references;
-  uint64_t memory;
+  uint64_t memory, stack;
 };
 
 extern struct process {

@@ -1,19 +1,38 @@
-"""Keeps a KV cache out of a snapshot."""
+"""Keeps an empty KV cache out of a snapshot."""
 
 import ctypes
 import mmap
+from collections.abc import Iterable
 from typing import Any
 
+from ray_ckpt.gpu.inside import unused
 
-def clear(tensor: Any) -> None:
-    """Zeros are not stored. In host memory, give the pages back too, or CRIU would copy them."""
+
+def clear(tensors: Iterable[Any]) -> None:
+    """Call it before every save. Zeros are not stored, and most of a GPU's need no writing."""
     import torch
 
     with torch.inference_mode():
-        tensor.zero_()
-    if tensor.device.type == "cpu" and tensor.is_contiguous():
-        first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
-        if size > 0:
-            madvise = ctypes.CDLL(None).madvise
-            madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+        dense = []
+        for tensor in tensors:
+            ordered = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+            if ordered.is_contiguous():
+                dense.append(ordered.view(-1).view(torch.uint8))
+            else:
+                tensor.zero_()
+        skipped = unused.declare((it.data_ptr(), it.nbytes) for it in dense)
+        for tensor, (address, size) in zip(dense, skipped, strict=True):
+            start = address - tensor.data_ptr()
+            tensor[:start].zero_()
+            tensor[start + size :].zero_()
+            if tensor.device.type == "cpu":
+                _give_pages_back(tensor)
+
+
+def _give_pages_back(tensor: Any) -> None:
+    """Or CRIU would copy them."""
+    first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        madvise = ctypes.CDLL(None).madvise
+        madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
