@@ -64,9 +64,12 @@ class Server:
         descriptors = sum(len(list(Path(f"/proc/{pid}").glob("fd/*"))) for pid in _family(self.pid))
         return (int(fields["AnonPages:"]) + int(fields["Shmem:"])) >> 10, descriptors
 
-    def terminate(self) -> None:
+    def terminate(self) -> float:
+        """Returns how long it took to exit."""
+        began = self.elapsed()
         self._process.terminate()
         self.wait_for_exit()
+        return self.elapsed() - began
 
     def close(self) -> None:
         """Returns once every process is gone, and with them their GPU memory."""

@@ -105,7 +105,7 @@ class Benchmark:
     def zero(self) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for name, target, runs in (
-            ("empty", Empty, self.runs),
+            ("empty", Empty, min(self.runs, 3)),
             ("checkpointable", checkpointable(Llama), self.runs),
             ("undecorated", Llama, 1),
         ):

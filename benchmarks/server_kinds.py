@@ -2,16 +2,19 @@
 
 import os
 import random
+import re
 import sys
 from typing import Any, ClassVar
 
-from measured_server import Server
+from measured_server import ADMIN_KEY, Server
 
 _QUESTION = "The capital of France is"
 
 
 class SGLang:
     package, model_flag = "sglang", ("--model-path",)
+    seed = 1  # of its generated model
+    admin_flags = (f"--admin-api-key={ADMIN_KEY}",)  # opens its route for new weights
     normal = (sys.executable, "-m", "sglang.launch_server")
     cpu_flags = (
         "--device cpu --attention-backend torch_native --grammar-backend none --dtype float32 "
@@ -38,6 +41,9 @@ class SGLang:
         info = server.call("/server_info")
         return info["snapshot"], info["internal_states"][0]["memory_usage"]["weight"] * 2**30
 
+    def cache_tokens(self, server: Server) -> int:
+        return int(server.call("/server_info")["max_total_num_tokens"])
+
     def flush(self, server: Server) -> None:
         server.call("/flush_cache?timeout=10")
 
@@ -62,6 +68,7 @@ class SGLang:
 
 class VLLM:
     package, model_flag = "vllm", ()
+    seed, admin_flags = 0, ()
     normal = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
     cpu_flags = "--dtype float32 --enforce-eager --max-model-len 512 --kv-cache-memory-bytes 128M"
     # The backends that need neither FlashInfer nor FlashAttention.
@@ -73,11 +80,14 @@ class VLLM:
     def start_info(self, server: Server) -> tuple[dict[str, Any], float]:
         return server.call("/v1/snapshot"), 0
 
+    def cache_tokens(self, server: Server) -> int:
+        labels = dict(re.findall(rb'(\w+)="(\d+)"', server.call("/metrics")))
+        return int(labels[b"num_gpu_blocks"]) * int(labels[b"block_size"])
+
     def flush(self, server: Server) -> None:
-        """Only vLLM's development mode has an endpoint for it. Each request has a salt instead."""
+        """Each request has a salt instead."""
 
     def replace_weights(self, server: Server, folder: str) -> None:
-        """This needs that mode."""
         call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         server.call("/collective_rpc", call)
 

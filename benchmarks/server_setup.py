@@ -1,6 +1,7 @@
 """The environment and the model in which the benchmarks run SGLang and vLLM."""
 
 import argparse
+import hashlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 from llama_model import SHAPES
 
 ON_GPU = os.path.exists("/dev/nvidiactl")
+TOKENS = 32 if ON_GPU else 8  # of each sample that is compared
 PROJECT = Path(__file__).resolve().parent.parent
 CACHE_VARIABLES = (
     "TRITON_CACHE_DIR TVM_FFI_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR "
@@ -35,7 +37,19 @@ def environment(kind: Any, work: Path, python: str = sys.executable) -> dict[str
 
 
 def flags(kind: Any, model: str) -> list[str]:
-    return [*kind.model_flag, model, *(kind.gpu_flags if ON_GPU else kind.cpu_flags).split()]
+    own = (kind.gpu_flags if ON_GPU else kind.cpu_flags).split()
+    return [*kind.model_flag, model, *own, *kind.admin_flags]
+
+
+def folder(args: argparse.Namespace, kind: Any) -> Path:
+    """For one server's caches, logs and results."""
+    (own := Path(args.work, kind.package)).mkdir(parents=True, exist_ok=True)
+    return own.resolve()
+
+
+def normal_launch_file(work: Path, words: list[str]) -> Path:
+    """Where the benchmarks keep the tokens and times of a warm normal launch with these flags."""
+    return work / f"normal-{hashlib.sha256(str(words).encode()).hexdigest()[:12]}.json"
 
 
 def store(args: argparse.Namespace) -> str:
@@ -43,7 +57,7 @@ def store(args: argparse.Namespace) -> str:
     return str(Path(args.store or args.work).resolve() / "snapshots")
 
 
-def generated_model(args: argparse.Namespace, seed: int = 0, python: str = sys.executable) -> str:
+def generated_model(args: argparse.Namespace, seed: int, python: str = sys.executable) -> str:
     folder = args.work.resolve() / f"model-{args.shape}-{args.layers}-{seed}"
     if not (folder / "config.json").exists():
         script = Path(__file__).with_name("llama_model.py")

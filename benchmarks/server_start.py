@@ -40,8 +40,8 @@ launcher.main()
 
 class Benchmark:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.work = args, args.work.resolve()
         self.kind = kind = KINDS[args.server]
+        self.args, self.work = args, server_setup.folder(args, kind)
         self.program = f"{kind.package}-fast-launch"
         self.gpu = server_setup.ON_GPU
         self.caches, self.saved = self.work / "compile-caches", self.work / "results.json"
@@ -53,7 +53,7 @@ class Benchmark:
         script = shutil.which(self.program, path=self.env["PATH"])
         module = f"{kind.package}_ext.launcher"
         self.fast = [script] if script else [sys.executable, "-P", "-m", module]
-        self.model = server_setup.generated_model(args) if args.shape else args.model
+        self.model = server_setup.generated_model(args, kind.seed) if args.shape else args.model
         self.flags = server_setup.flags(kind, self.model) + args.flags
         if args.shape and args.shape.endswith("fp8"):
             self.flags += ["--load-format", "dummy"]
@@ -63,7 +63,9 @@ class Benchmark:
         return self._normal("cold")
 
     def warm(self) -> dict[str, Any]:
-        return self._normal("warm")
+        result = self._normal("warm")
+        server_setup.normal_launch_file(self.work, self.flags).write_text(json.dumps(result))
+        return result
 
     def capture(self) -> dict[str, Any]:
         return self._capture("capture", self.fast, self.flags)
@@ -118,8 +120,8 @@ class Benchmark:
             lines["tokens and log-probabilities identical to a normal launch's"] = same
         if warm and cold and warm["sample"] != cold["sample"]:
             lines["normal launches with empty and with warm caches"] = "differ from each other"
-        if cold and cold["throughput"] and restored["throughput"]:
-            normal = cold["throughput"] + self.results.get("warm", {}).get("throughput", [])
+        normal = [rate for launch in (cold, warm) if launch for rate in launch["throughput"]]
+        if normal and restored["throughput"]:
             rates = statistics.median(normal), statistics.median(restored["throughput"])
             lines["tokens a second, normal"], lines["tokens a second, restored"] = rates
             lines["throughput, restored / normal"] = rates[1] / rates[0]
@@ -134,7 +136,8 @@ class Benchmark:
             result: dict[str, Any] = {"first_token": server.first_token(*self.kind.first_request)}
             say(f"{name}: first token after {result['first_token']:.2f} s")
             server.wait_until_healthy()
-            return result | {"sample": self._sample(server), "throughput": self._throughput(server)}
+            result |= {"sample": self._sample(server), "throughput": self._throughput(server)}
+            return result | {"exit": server.terminate()}
 
     def _capture(self, name: str, command: list[str], flags: list[str]) -> dict[str, Any]:
         shutil.rmtree(self.env["RAY_CKPT_CACHE_DIR"], ignore_errors=True)  # it recalls failures
@@ -168,7 +171,7 @@ class Benchmark:
 
     def _sample(self, server: Server) -> Any:
         self.kind.flush(server)
-        sample = self.kind.sample(server, 32 if self.gpu else 8)
+        sample = self.kind.sample(server, server_setup.TOKENS)
         reference = self.results.get("cold", {}).get("sample")
         verdict = "" if not reference else "identical: " if sample == reference else "unlike cold: "
         say(f"  {verdict}{sample[0][:3]}")
