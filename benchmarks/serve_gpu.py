@@ -110,9 +110,7 @@ class Benchmark:
             ("undecorated", Llama, 1),
         ):
             results[name] = self.from_zero(name, target, runs)
-        ours, rays = results["checkpointable"]["seconds"], results["empty"]["seconds"]
-        print(f"beyond Ray's own time: {ours - rays:.2f} s", flush=True)
-        return results | {"beyond_ray": ours - rays}
+        return results
 
     def from_zero(self, name: str, target: type, runs: int) -> dict[str, Any]:
         scaling = {
