@@ -11,6 +11,7 @@ from ray_ckpt import Engine
 from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot, RestoreFailed
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.lifecycle.state import State
 from ray_ckpt.store.repository import Repository
 from tests.gpu.programs import MIB, Buffers, Checked, Family, ForksAfterNvml, Hog, Unseen
 from tests.support.waiting import eventually
@@ -42,7 +43,8 @@ def test_memory_comes_back_and_behaves_as_before(gpu):
 
     with restore(Checked) as engine:
         assert engine.call("digest") == digest  # so the zeros that were not stored are zeros
-        context = manifest().facts["gpu_driver_bytes"]
+        (process,) = State.of(manifest()).device.processes
+        context = process.driver_bytes + process.regions[0].stack_size
         eventually(lambda: gpu.used < 20 * MIB + 1.5 * context)  # the loader has ended
         before = gpu.used
         freed = engine.call("drop")
