@@ -84,6 +84,8 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 
 .tools/models.done: | .tools/test.done
 	$(BIN)/python scripts/get-models.py $(TEST_MODELS)
+	@# Quick tests write no bytecode, so each of their engines would compile these again.
+	$(OFFLINE) $(BIN)/python -c "from transformers import AutoModelForCausalLM, LlamaForCausalLM"
 	touch $@
 
 .tools/long.done: | .tools/test.done

@@ -9,6 +9,7 @@ from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
 
 
+@pytest.mark.long
 def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     model = "tests.gpu.programs:Model"
     text = cli("bench", "--gb", 0.02, "--runs", 2, "--json", "--folder", tmp_path, "--model", model)

@@ -55,7 +55,7 @@ def test_a_fresh_node_needs_no_weights_and_no_compile_cache(bucket, tmp_path):
     assert not (tmp_path / "builder").exists(), "a restore writes nothing at the old paths"
 
 
-@pytest.mark.parametrize("kind", ["local", "s3"])
+@pytest.mark.parametrize("kind", ["local", pytest.param("s3", marks=pytest.mark.long)])
 def test_replicas_that_start_together_all_serve_and_leave_one_snapshot(kind, request, tmp_path):
     if kind == "s3":
         request.getfixturevalue("bucket")

@@ -12,7 +12,11 @@ from tests.support.waiting import eventually
 
 @pytest.fixture(scope="session")
 def simulated_libraries(tmp_path_factory):
-    return cuda.build(tmp_path_factory.mktemp("simulated-driver"))
+    """Each folder that imports this fixture runs it again, and a build takes seconds."""
+    if not (folder := tmp_path_factory.getbasetemp() / "simulated-driver").exists():
+        folder.mkdir()
+        cuda.build(folder)
+    return folder
 
 
 @pytest.fixture

@@ -149,6 +149,7 @@ def test_a_failed_start_gives_its_reason():
         ray_cluster.deploy(target("never built", "required", mode="require"))
 
 
+@pytest.mark.long
 def test_a_config_file_scales_and_reconfigures_on_fractions_of_a_gpu():
     def apply(replicas, config):
         deployment = {"name": "Probe", "num_replicas": replicas, "user_config": config}
@@ -188,6 +189,7 @@ def engine_of(name):
     )
 
 
+@pytest.mark.long
 def test_a_dead_or_stuck_engine_is_replaced_and_its_callers_get_an_error(cluster):
     limits = {"health_check_period_s": 0.2, "health_check_timeout_s": 3}
     (handle,) = ray_cluster.deploy(target("mortal", **limits, graceful_shutdown_timeout_s=1))

@@ -25,6 +25,7 @@ def make(grammar_file, monkeypatch):
     return lambda *argv: plan.make(Command.parse(["--model-path=/m", *argv]), print, roots={})
 
 
+@pytest.mark.long
 def test_every_flag_is_read_as_sglang_reads_it(grammar_file, tmp_path):
     script = Path(__file__).with_name("compare_parsers.py")
     output = subprocess.check_output([BIN / "python", "-P", script, grammar_file, tmp_path])

@@ -161,6 +161,7 @@ def test_a_port_in_use_is_found_before_anything_starts(capture):
     assert f"127.0.0.1:{port}: Address already in use" in done.stderr
 
 
+@pytest.mark.long
 def test_a_wrong_flag_gets_sglangs_own_error(capture):
     done = servers.run([*capture.flags, "--snapshot-mode=require", "--dtype=float3"], capture.env)
     assert done.returncode == 2

@@ -9,6 +9,7 @@ from tests.sglang.servers import BIN
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
+@pytest.mark.long
 def test_the_deployment_scales_from_the_launchers_snapshot(capture, cold, tmp_path):
     flags = [*capture.flags, "--snapshot-mode=require", "--api-key=serve-key"]
     done = subprocess.run(

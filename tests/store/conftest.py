@@ -36,9 +36,10 @@ class LocalStore:
 
 
 def stores(*kinds):
-    """Run a test with these kinds of `store`."""
-    slow = [pytest.mark.slow]
-    kinds = [pytest.param(kind, marks=slow if "s3" in kind else []) for kind in kinds or KINDS]
+    """Run a test with these kinds of `store`. Without any, the last of all four is a long test."""
+    marks = {"s3": [pytest.mark.slow], "s3-sealed": [pytest.mark.slow]}
+    marks["s3-sealed"] += [] if kinds else [pytest.mark.long]
+    kinds = [pytest.param(kind, marks=marks.get(kind, [])) for kind in kinds or KINDS]
     return pytest.mark.parametrize("store", kinds, indirect=True)
 
 

@@ -41,6 +41,7 @@ def application():
     return serve.status().applications.get("autoscaled")
 
 
+@pytest.mark.long
 def test_the_example_yaml_deploys_and_a_bad_setting_in_it_fails_the_deployment(cluster):
     config = yaml.safe_load((PROJECT / "examples/autoscaling.yaml").read_text())
     config["applications"][0]["args"] = {"load_s": 0}
