@@ -1,7 +1,7 @@
 """Draws the README's chart: one panel for each file of results.
 
     .venv/bin/python benchmarks/chart.py "SGLang, 8B: command to first token=8b.json" \\
-        "SGLang, 108B in FP8: command to first token=fp8.json" bench-122.json \\
+        "vLLM, 8B: command to first token=vllm.json" bench-122.json \\
         --caption "H200, snapshots in RAM, median of five restores." -o docs/start.svg
 
 It reads the JSON of `ray-ckpt bench` and of server_start.py. `TITLE=FILE` names a panel.

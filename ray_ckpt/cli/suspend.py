@@ -14,7 +14,7 @@ from ray_ckpt.errors import ConfigError
 
 Pid = Annotated[int, typer.Argument(min=1, help="A launcher of ours, or any CUDA program.")]
 KeepContext = Annotated[
-    bool, typer.Option("--keep-context", help="Quicker, but leaves about 0.9 GB on the GPU.")
+    bool, typer.Option("--keep-context", help="Quicker, but the CUDA context stays on the GPU.")
 ]
 _YEARS = 1e8
 

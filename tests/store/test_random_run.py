@@ -67,7 +67,9 @@ def remove(repository, chance):
 
 
 def collect(repository, chance, **limits):
-    policy = garbage.Policy(**limits or {"keep": chance.randrange(3, 9), "grace": 1})
+    # What killed workers leave is collected during the run too, so the store stays small.
+    limits = limits or {"keep": chance.randrange(3, 9), "grace": 1, "unfinished_after": 30}
+    policy = garbage.Policy(**limits)
     items, in_place = inventory.list_items(repository.catalog), repository.location.is_local
     assert [item.problem for item in items if item.state == "damaged"] == []
     removals = garbage.plan(items, policy, lambda _: {}, in_place=in_place)
@@ -94,7 +96,7 @@ def work(connection, environment, caches):
             connection.send(traceback.format_exc())
 
 
-def run(count, seed, caches):
+def run(count, seed, caches, now_and_then):
     """Returns how often each thing happened."""
     context, chance = multiprocessing.get_context("forkserver"), random.Random(seed)
     context.set_forkserver_preload([__name__, "s3fs"])
@@ -126,6 +128,8 @@ def run(count, seed, caches):
             connection.send((operation, chance.random()))
             began[connection] = time.monotonic()
             seen[operation.__name__] += 1
+            if seen.total() % 25 == 0:
+                now_and_then()
             if chance.random() < 0.15 and not connection.poll(chance.random() * seconds):
                 seen["killed"] += 1
                 end(connection)
@@ -147,7 +151,8 @@ def run(count, seed, caches):
     indirect=["store"],
 )
 def test_every_listed_snapshot_restores_and_no_garbage_stays(store, node, tmp_path, count):
-    print(seen := run(count, count, [str(tmp_path / name) for name in "ab"]))
+    caches = [str(tmp_path / name) for name in "ab"]
+    print(seen := run(count, count, caches, getattr(store, "drop_emptied_folders", list)))
     assert seen["killed"] or count <= 100
 
     repository, catalog = node("fresh"), node("fresh").catalog

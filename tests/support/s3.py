@@ -20,6 +20,7 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
@@ -73,6 +74,11 @@ class S3Server:
         for port in (self.port, *self._ports):  # SeaweedFS has no option to move all of these
             for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                 path.unlink()
+
+    def delete_folder_if_empty(self, path):
+        with suppress(HTTPError):
+            url = f"http://127.0.0.1:{self._ports[4]}/buckets/{path}"
+            urlopen(Request(url, method="DELETE"), timeout=60).close()
 
     def _weed(self):
         identities = [
@@ -196,7 +202,7 @@ class Bucket:
     def __init__(self, server):
         self.server, self.fs, self.relay = server, server.fs, Relay(server.port)
         self.root = f"tests/{uuid.uuid4().hex}"
-        self.url = f"s3://{self.root}"
+        self.url, self._emptied = f"s3://{self.root}", set()
         self.options = {"endpoint_url": self.relay.endpoint, **WRITER}
         self.environment = {
             "RAY_CKPT_STORE": self.url,
@@ -217,6 +223,22 @@ class Bucket:
 
     def delete(self, name):
         self.fs.rm_file(f"{self.root}/{name}")
+
+    def drop_emptied_folders(self):
+        """S3 lists no folder without a file. Those that are new may be about to get one."""
+        if self.server.is_seaweedfs:
+            found = {path for key in self.fs.ls(self.root) for path in self._empty_folders(key)}
+            for path in found & self._emptied:
+                self.server.delete_folder_if_empty(path)
+            self._emptied = found
+
+    def _empty_folders(self, parent):
+        in_use = {os.path.dirname(path) for path in self.fs.find(parent)}
+        try:
+            entries = self.fs.ls(parent, detail=True)
+        except FileNotFoundError:  # it is empty itself
+            return set()
+        return {it["name"] for it in entries if it["type"] == "directory"} - in_use - {parent}
 
     def open_uploads(self):
         uploads = self.fs.list_multipart_uploads("tests")
