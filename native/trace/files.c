@@ -2,6 +2,7 @@
 // exported functions, so each way in needs one.
 #include "trace.h"
 
+#include <alloca.h>
 #include <dirent.h>
 #include <stdarg.h>
 #include <stdint.h>
@@ -26,12 +27,25 @@
         result == failure && errno == ENOENT && show_host_file(folder, path) ? call : result; \
     })
 
-#define OPENED(folder, path, flags, call)                     \
-    ({                                                        \
-        int existed = before_open(folder, path, flags);       \
-        long fd = RETRIED(folder, path, -1, call);            \
-        note_open(folder, path, flags, existed, fd);          \
-        fd;                                                   \
+// The link to a host's file is ours. A call that stops at it is made again, with `path` behind it.
+#define PAST_LINK(folder, path, stopped, call)                              \
+    ({                                                                      \
+        long outcome = call;                                                \
+        if ((stopped) && is_link_to_host(folder, path)) {                   \
+            const char *host = behind_link(folder, path, alloca(PATH_MAX)); \
+            const char *path = host;                                        \
+            outcome = call;                                                 \
+        }                                                                   \
+        outcome;                                                            \
+    })
+
+#define OPENED(folder, path, flags, call)                                                     \
+    ({                                                                                        \
+        int existed = before_open(folder, path, flags);                                       \
+        long fd = PAST_LINK(folder, path, outcome < 0 && (errno == ELOOP || errno == EEXIST), \
+                            RETRIED(folder, path, -1, call));                                 \
+        note_open(folder, path, flags, existed, fd);                                          \
+        fd;                                                                                   \
     })
 
 #define OPEN(name)                                                                                \
@@ -93,19 +107,22 @@ static long looked(int folder, const char *path, long result) {
     return result;
 }
 
-#define LOOKED_UP(folder, path, call) looked(folder, path, RETRIED(folder, path, -1, call))
-
 // A call that does not follow a link can tell that there is one.
 static long looked_at_link(int folder, const char *path, int follows, long result) {
     char target[1024];
-    long size = follows || result < 0 || !recording() || !path || !*path
-                    ? 0 : RAW(SYS_readlinkat, folder, path, target, sizeof target);
+    if (follows || result < 0 || !recording() || !path || !*path) return result;
+    long size = PAST_LINK(folder, path, outcome > 0,
+                          RAW(SYS_readlinkat, folder, path, target, sizeof target));
     if (size > 0 && (size_t)size < sizeof target) note_link(LINK, folder, path, target, size);
     return result;
 }
 
-#define STATTED(folder, path, flags, call) \
-    looked_at_link(folder, path, !((flags) & AT_SYMLINK_NOFOLLOW), LOOKED_UP(folder, path, call))
+#define STATTED(folder, path, flags, call)                                                       \
+    ({                                                                                           \
+        int follows = !((flags) & AT_SYMLINK_NOFOLLOW);                                          \
+        long status = PAST_LINK(folder, path, !outcome && !follows, RETRIED(folder, path, -1, call)); \
+        looked_at_link(folder, path, follows, looked(folder, path, status));                     \
+    })
 #define FLAGS_OF(number) (number == SYS_lstat ? AT_SYMLINK_NOFOLLOW : 0)
 
 // Programs built before glibc 2.33 call the __x forms.
@@ -170,13 +187,17 @@ static long followed(int folder, const char *path, const char *target, size_t ro
     return size < 0 && errno == ENOENT ? looked(folder, path, size) : size;
 }
 
+#define READ_LINK(folder, path, call) PAST_LINK(folder, path, outcome > 0, RETRIED(folder, path, -1, call))
+
 HOOK(long, readlink, (const char *path, char *target, size_t room)) {
-    long size = NEXT_OR_RAW(readlink, (path, target, room), SYS_readlink, path, target, room);
+    long size = READ_LINK(CWD, path,
+                          NEXT_OR_RAW(readlink, (path, target, room), SYS_readlink, path, target, room));
     return followed(CWD, path, target, room, size);
 }
 
 HOOK(long, readlinkat, (int at, const char *path, char *target, size_t room)) {
-    return followed(at, path, target, room, NEXT(readlinkat)(at, path, target, room));
+    long size = READ_LINK(at, path, NEXT(readlinkat)(at, path, target, room));
+    return followed(at, path, target, room, size);
 }
 
 static char *resolved(const char *path, char *real) {
@@ -237,28 +258,33 @@ EXPORT long hook_syscall(long number, long a, long b, long c, long d, long e, lo
 long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     enum { OPENAT2 = 437, FACCESSAT2 = 439 };  // newer than some headers
 #define CALL with_errno(raw6(number, a, b, c, d, e, f))
+// The same, for the macros that may replace `path`.
+#define WITH_PATH with_errno(raw6(number, (long)path, b, c, d, e, f))
+#define WITH_PATH_AT with_errno(raw6(number, a, (long)path, c, d, e, f))
     typedef const char *text;
+    int is_first = number == SYS_open || number == SYS_stat || number == SYS_lstat || number == SYS_readlink;
+    text path = (text)(is_first ? a : b);
     long result;
     switch (number) {
     case SYS_open:
-        return OPENED(CWD, (text)a, b, CALL);
+        return OPENED(CWD, path, b, WITH_PATH);
     case SYS_openat:
-        return OPENED(a, (text)b, c, CALL);
+        return OPENED(a, path, c, WITH_PATH_AT);
     case OPENAT2:
         if ((result = CALL) >= 0 || errno == ENOENT) note_open(a, (text)b, *(uint64_t *)c, 1, result);
         return result;
     case SYS_stat: case SYS_lstat:
-        return STATTED(CWD, (text)a, FLAGS_OF(number), CALL);
+        return STATTED(CWD, path, FLAGS_OF(number), WITH_PATH);
     case SYS_newfstatat: case SYS_statx:
-        return STATTED(a, (text)b, number == SYS_statx ? c : d, CALL);
+        return STATTED(a, path, number == SYS_statx ? c : d, WITH_PATH_AT);
     case SYS_access:
         return asked(CWD, (text)a, b, RETRIED(CWD, (text)a, -1, CALL));
     case SYS_faccessat: case FACCESSAT2:
         return asked(a, (text)b, c, RETRIED(a, (text)b, -1, CALL));
     case SYS_readlink:
-        return followed(CWD, (text)a, (text)b, c, CALL);
+        return followed(CWD, path, (text)b, c, READ_LINK(CWD, path, WITH_PATH));
     case SYS_readlinkat:
-        return followed(a, (text)b, (text)c, d, CALL);
+        return followed(a, path, (text)c, d, READ_LINK(a, path, WITH_PATH_AT));
     case SYS_getdents: case SYS_getdents64:
         if ((result = CALL) > 0) note_path(LISTED, a, "");
         return result;

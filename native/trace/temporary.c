@@ -71,6 +71,25 @@ int show_host_file(int folder, const char *path) {
     return may_be_private(path) && show_each_part(folder, path);
 }
 
+int is_link_to_host(int folder, const char *path) {
+    static const char prefix[] = OURS "/roots/.";
+    char start[sizeof prefix - 1];
+    return may_be_private(path) &&
+           RAW(SYS_readlinkat, folder, path, start, sizeof start) == sizeof start &&
+           !memcmp(start, prefix, sizeof start);
+}
+
+// The host's file, in `room`. If that is gone, the link goes too, and its own path is returned.
+const char *behind_link(int folder, const char *path, char room[PATH_MAX]) {
+    struct stat info;
+    long size = RAW(SYS_readlinkat, folder, path, room, PATH_MAX - 1);
+    if (size < 0) return path;
+    room[size] = 0;
+    if (RAW(SYS_lstat, room, &info) != -ENOENT) return room;
+    RAW(SYS_unlinkat, folder, path, 0);
+    return path;
+}
+
 __attribute__((noinline)) static void show_entries(int folder, const char *path) {
     char whole[PATH_MAX + NAME_MAX + 2], host[PATH_MAX + 64], entries[2048] __attribute__((aligned(8)));
     struct stat info;

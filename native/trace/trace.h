@@ -9,6 +9,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stddef.h>
 #include <sys/syscall.h>
 
@@ -75,6 +76,8 @@ void keep_copy(int folder, const char *path);
 // temporary.c
 int show_host_file(int folder, const char *path);
 void show_host_folder(int folder, const char *path);
+int is_link_to_host(int folder, const char *path);
+const char *behind_link(int folder, const char *path, char room[PATH_MAX]);
 
 // children.c
 void hide_added_variables(void);

@@ -75,7 +75,8 @@ class Classifier:
         ):
             return True
         changes = bool(history.of(*events.CHANGES))
-        why = self._exclusions.why(normal, written=changes, code=_is_code(path, history))
+        is_written = changes or os.fsencode(path) in self._log.temporary_names
+        why = self._exclusions.why(normal, written=is_written, code=_is_code(path, history))
         if why and _reads(history.events) and "/__pycache__/" not in path:
             self._reasons[why] += 1
             if self._reasons[why] <= _EXCLUDED_AT_MOST:

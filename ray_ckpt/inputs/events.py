@@ -181,7 +181,7 @@ class Log:
             self.temporary_names.add(os.fsencode(on_host))
             self._own_links += (f"{path}/",) if event.what == LINKED else ()
             return None
-        if event.what in (LINK, RESOLVED) or (is_private and event.what != LISTED):
+        if event.what == RESOLVED or (is_private and event.what != LISTED):
             return None
         return on_host, Event(MISSED) if is_private and not os.path.isdir(on_host) else event
 

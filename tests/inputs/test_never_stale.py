@@ -233,6 +233,53 @@ def test_a_file_in_a_temporary_folder_is_seen_and_counts(place, monkeypatch, tmp
         path.unlink()
 
 
+@pytest.fixture
+def temporary(monkeypatch, tmp_path):
+    (folder := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    return folder
+
+
+LOCKS = """
+import filelock, tempfile
+def lock():
+    with filelock.FileLock(Path(tempfile.gettempdir(), 'model.lock'), mode=0o666, timeout=30):
+        return 'held'
+lock()
+"""
+
+
+@pytest.mark.parametrize("left_behind", [True, False])
+def test_a_lock_file_in_the_temporary_folder_works_and_does_not_count(temporary, left_behind):
+    lock = temporary / "model.lock"
+    if left_behind:
+        lock.touch()
+    script = captured(LOCKS)
+    lock.unlink() if left_behind else lock.touch()
+    assert script.restore("lock()") == "held"
+
+
+NO_FOLLOWING = """
+import errno, tempfile
+def look(path):
+    try: text = os.read(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), 9).decode()
+    except OSError as error: text = errno.errorcode[error.errno]
+    try: target = os.readlink(path)
+    except OSError as error: target = errno.errorcode[error.errno]
+    return text, target, os.path.islink(path)
+value = [look(Path(tempfile.gettempdir(), name)) for name in ('file', 'link')]
+"""
+
+
+def test_a_hosts_temporary_file_is_a_link_only_if_it_is_one_there(temporary):
+    write(temporary / "file"), write(temporary / "twin"), os.symlink("file", temporary / "link")
+    script = captured(NO_FOLLOWING)
+    assert script.restore("value") == [("one", "EINVAL", False), ("ELOOP", "file", True)]
+    os.unlink(temporary / "link"), os.symlink("twin", temporary / "link")
+    reason, value = script.miss("value")
+    assert "link" in reason and value[1] == ("ELOOP", "twin", True)
+
+
 LISTS_TMPDIR = """
 #include <dirent.h>
 #include <stdlib.h>
@@ -241,11 +288,7 @@ int main() { return !opendir(getenv("TMPDIR")); }
 
 
 @pytest.mark.parametrize("program", ["./nvcc", "./other", "nvcc"])
-def test_a_listing_of_the_temporary_folder_counts_unless_it_is_nvccs(
-    program, monkeypatch, tmp_path
-):
-    (temporary := tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(temporary))
+def test_a_listing_of_the_temporary_folder_counts_unless_it_is_nvccs(program, temporary):
     if program.startswith("./"):
         subprocess.run(["cc", "-xc", "-", "-o", program], input=LISTS_TMPDIR.encode(), check=True)
     elif not shutil.which(program):
