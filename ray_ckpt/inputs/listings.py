@@ -101,7 +101,7 @@ class Listings:
                 # Inputs.modules follows these names along sys.path, from how it is now.
                 self._refuse_new_modules(folder, set(names), watched - {b"*"})
                 watched = {name for name in watched if not name.endswith(b".*")}
-            if not places.is_installed(f"{folder}/", self._launch):
+            if not places.is_installed(f"{folder}/", self._launch, self._excluded):
                 digest = UNKNOWN  # unrelated entries must not tell two candidates apart
             if watched:
                 known = b"/".join(name for name in names if is_watched(name, watched))

@@ -29,7 +29,7 @@ def in_hub(path: str) -> bool:
     return "/models--" in path
 
 
-def is_installed(path: str, launch: Launch) -> bool:
+def is_installed(path: str, launch: Launch, exclusions: Exclusions) -> bool:
     """Whether another node with the same software has this file, unlike data and caches."""
     if path.startswith(f"{ROOTS_DIR}/."):  # the host's own /dev/shm
         return False
@@ -45,7 +45,7 @@ def is_installed(path: str, launch: Launch) -> bool:
         _SYSTEM.match(path)
         or (vendored and re.search(r"/lib(64)?/", path))
         or path.startswith(tuple(f"{folder}/" for folder in folders))
-    ) and not Exclusions(launch).is_cache(os.path.normpath(path))
+    ) and not exclusions.is_cache(os.path.normpath(path))
 
 
 def ancestors(path: str) -> list[str]:

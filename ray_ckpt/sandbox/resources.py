@@ -95,13 +95,13 @@ def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ())
                 f"{table.holder(process.pid)} has left the engine's process tree. "
                 "Start it as an ordinary child, or end it in before_snapshot()."
             )
-    databases = _databases(sandbox)
+    databases, exclusions = _databases(sandbox), Exclusions(launch)
     for file in table.files:
         if stat.S_ISDIR(file.mode):
             if _is_in_working_folder(file, launch):
                 resources.held[file.criu_id] = "cwd", file
         elif not (is_device(file.path) and file.pid in gpu_allowed):
-            _classify_file(file, resources, launch, (file.pid, file.path) in databases)
+            _classify_file(file, resources, launch, exclusions, (file.pid, file.path) in databases)
     for sock in table.sockets:
         _classify_socket(sock, resources, sandbox.private_network)
     return resources
@@ -121,7 +121,9 @@ def _is_in_working_folder(file: File, launch: Launch) -> bool:
     return file.path != "/" and not file.private and f"{real}/".startswith(f"{cwd}/")
 
 
-def _classify_file(file: File, resources: Resources, launch: Launch, is_database: bool) -> None:
+def _classify_file(
+    file: File, resources: Resources, launch: Launch, exclusions: Exclusions, is_database: bool
+) -> None:
     if file.private or file.path in _PLAIN_DEVICES or file.path.startswith(_NOT_FILES):
         return
     holds = f"{resources.table.holder(file.pid)} holds"
@@ -132,7 +134,7 @@ def _classify_file(file: File, resources: Resources, launch: Launch, is_database
     access = file.flags & os.O_ACCMODE
     treatment: Treatment
     if access == os.O_RDONLY:
-        if not file.deleted and is_installed(file.path, launch):
+        if not file.deleted and is_installed(file.path, launch, exclusions):
             resources.installed.add(file.path)
             return
         treatment = "shared"
@@ -143,7 +145,7 @@ def _classify_file(file: File, resources: Resources, launch: Launch, is_database
                 f"in WAL mode. {_REOPEN}"
             )
         treatment = "database"
-    elif file.deleted or (access == os.O_RDWR and _is_lock(file, launch)):
+    elif file.deleted or (access == os.O_RDWR and _is_lock(file, exclusions)):
         treatment = "own"
     elif access == os.O_WRONLY and file.flags & os.O_APPEND:
         treatment = "log"
@@ -157,11 +159,11 @@ def _classify_file(file: File, resources: Resources, launch: Launch, is_database
     resources.held[file.criu_id] = ("own" if earlier == "own" else treatment), file
 
 
-def _is_lock(file: File, launch: Launch) -> bool:
+def _is_lock(file: File, exclusions: Exclusions) -> bool:
     """Any other empty file may be output, which would be lost in a copy."""
     if file.size or file.flags & os.O_APPEND or file.path.endswith(".log"):
         return False
-    return bool(_LOCK.search(os.path.basename(file.path))) or Exclusions(launch).is_cache(file.path)
+    return bool(_LOCK.search(os.path.basename(file.path))) or exclusions.is_cache(file.path)
 
 
 def _is_udp_client(sock: Socket, table: Table) -> bool:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.places import is_installed
 from ray_ckpt.snapshot.launch import ROOTS_DIR
 
@@ -324,4 +325,4 @@ def test_equal_starts_have_equal_digests(project):
 )
 def test_installed_software_is_told_from_data(project, path, installed):
     launch = project.launch(modules=["/opt/site"], TRITON_CACHE_DIR="/opt/site/kernels")
-    assert is_installed(path, launch) is installed
+    assert is_installed(path, launch, Exclusions(launch)) is installed
