@@ -31,6 +31,7 @@ class SGLang:
         "SGLANG_ENABLE_JIT_DEEPGEMM": "false",
     }
     small_cache = ("--max-total-tokens", "32768")
+    other_flag = "--max-running-requests=32"  # changes its buffers and CUDA graphs
     first_request = (
         "/generate",
         {"text": _QUESTION, "sampling_params": {"temperature": 0, "max_new_tokens": 1}},
@@ -75,6 +76,7 @@ class VLLM:
     gpu_flags = "--attention-backend TRITON_ATTN"
     gpu_env: ClassVar = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
     small_cache = ("--kv-cache-memory-bytes", "4G")
+    other_flag = "--max-num-seqs=32"
     first_request = "/v1/completions", {"prompt": _QUESTION, "temperature": 0, "max_tokens": 1}
 
     def start_info(self, server: Server) -> tuple[dict[str, Any], float]:

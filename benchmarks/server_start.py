@@ -8,6 +8,7 @@ Steps, in the order given. Results stay in DIR, so a later run can add to them.
   capture  --snapshot-mode create
   restore  --snapshot-mode require, several times, with the compile caches gone
   warm     a normal launch with warm compile caches; its throughput is pooled with the first's
+  change   capture again with one flag changed: the new chunks, against those of the first capture
   stock    capture and restore through the driver and CRIU alone, with a small KV cache
 """
 
@@ -28,7 +29,7 @@ from measured_server import Server, wait_for_an_empty_gpu
 from server_kinds import KINDS, prompts
 from server_setup import say
 
-STEPS = ("cold", "capture", "restore", "warm", "stock")
+STEPS = ("cold", "capture", "restore", "warm", "change", "stock")
 STOCK = """
 from ray_ckpt.bench import baseline
 from {}_ext import launcher
@@ -70,6 +71,9 @@ class Benchmark:
     def capture(self) -> dict[str, Any]:
         return self._capture("capture", self.fast, self.flags)
 
+    def change(self) -> dict[str, Any]:
+        return self._capture("change", self.fast, [*self.flags, self.kind.other_flag])
+
     def restore(self) -> dict[str, Any]:
         aside, repeats = self.work / "compile-caches-aside", range(self.args.restores)
         shutil.rmtree(aside, ignore_errors=True)
@@ -105,6 +109,9 @@ class Benchmark:
             for step in ("cold", "warm", "stock", "restore")
             if step in self.results
         }
+        first, second = (self.results.get(it, {}).get("chunks") for it in ("capture", "change"))
+        if first and second is not None:
+            lines[f"new chunks after {self.kind.other_flag} (%)"] = 100 * second / first
         if not restored:
             return lines
         runs = restored["runs"]
@@ -142,6 +149,7 @@ class Benchmark:
     def _capture(self, name: str, command: list[str], flags: list[str]) -> dict[str, Any]:
         shutil.rmtree(self.env["RAY_CKPT_CACHE_DIR"], ignore_errors=True)  # it recalls failures
         own = ["--snapshot-store", self._store(name), "--snapshot-mode", "create"]
+        before = self._chunk_bytes(name)
         with self._server(f"{name}-create", [*command, *own, *flags]) as server:
             if status := server.wait_for_exit():
                 raise RuntimeError(f"the launcher exited with status {status}")
@@ -149,7 +157,7 @@ class Benchmark:
         for line in self._log(f"{name}-create").read_text(errors="replace").splitlines():
             if line.startswith(f"{self.program}:") and not line.endswith("..."):
                 say(line)
-        return {"seconds": seconds}
+        return {"seconds": seconds, "chunks": self._chunk_bytes(name) - before}
 
     def _restore(
         self, name: str, command: list[str], flags: list[str], at: int | None
@@ -208,6 +216,9 @@ class Benchmark:
 
     def _store(self, name: str) -> str:
         return server_setup.store(self.args) + "-stock" * (name == "stock")
+
+    def _chunk_bytes(self, name: str) -> int:
+        return sum(file.stat().st_size for file in Path(self._store(name)).glob("_chunks/*.blob"))
 
     def _weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in Path(self.model).glob("*.safetensors"))
