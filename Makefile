@@ -13,12 +13,14 @@ LONG_MODELS := $(DEMO_MODEL) openai-community/gpt2
 SERVERS := sglang vllm
 SERVER_STAMPS := $(SERVERS:%=.tools/%.done)
 
-# Groups of tests that run side by side, each in a network of its own. The last waits for a free job.
-GROUPS := $(SERVERS:%=test-%) test-ray test-rest test-store
-RAY_TESTS := tests/fleet tests/serve tests/test_demo.py
-test-%: PATHS = tests/$(@:test-%=%)
-test-ray: PATHS = $(RAY_TESTS)
-test-rest: PATHS = $(addprefix --ignore=,$(RAY_TESTS) $(SERVERS:%=tests/%) tests/store)
+# Groups of tests that run side by side, each in a network of its own. The longest start first.
+GROUPS := test-servers test-ray test-gpu test-inputs test-store test-rest
+servers_TESTS := $(SERVERS:%=tests/%)
+ray_TESTS := tests/fleet tests/serve tests/test_demo.py
+gpu_TESTS := tests/bench tests/gateway tests/gpu tests/pool tests/workloads
+inputs_TESTS := tests/inputs
+store_TESTS := tests/cli tests/store
+rest_TESTS := $(addprefix --ignore=,$(foreach group,$(GROUPS:test-%=%),$($(group)_TESTS)))
 MARKS := not long
 
 .PHONY: demo quick lint test test-long test-install test-oldest-ray $(GROUPS)
@@ -37,7 +39,7 @@ lint: .tools/test.done
 # Set-up ends before any test starts: it rebuilds the native libraries, which the key covers.
 test:
 	$(PARALLEL) lint .tools/slow.done
-	$(PARALLEL) --keep-going $(GROUPS)
+	$(PARALLEL) --jobs=3 --keep-going $(GROUPS)
 
 test-long:
 	$(PARALLEL) .tools/slow.done .tools/long.done
@@ -45,7 +47,8 @@ test-long:
 
 # A group may have no long tests, which pytest reports with status 5.
 $(GROUPS): .tools/slow.done
-	$(OFFLINE) $(BIN)/pytest --durations=10 -m "$(MARKS)" $(PATHS) || [ "$$? $(MARKS)" = "5 long" ]
+	$(OFFLINE) $(BIN)/pytest --durations=10 -m "$(MARKS)" $($(@:test-%=%)_TESTS) \
+		|| [ "$$? $(MARKS)" = "5 long" ]
 
 test-install: .tools/criu.done .tools/test.done
 	scripts/check-install.sh

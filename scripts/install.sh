@@ -24,3 +24,9 @@ if [[ -n $(pip_setting cert) ]]; then export SSL_CERT_FILE=${SSL_CERT_FILE:-$(pi
 # Compiling everything takes minutes, so Python caches bytecode as it imports. The folders for it
 # are made now, because a new one would change a package while an engine is recording its inputs.
 find "$dest/lib" -name '*.py' -printf '%h/__pycache__\0' | sort -zu | xargs -0r mkdir -p
+
+# The tests set this variable, to speed up imports in every process that they start.
+for site in "$dest"/lib/python*/site-packages; do
+  echo 'import gc, os; (n := os.environ.get("TESTS_GC_THRESHOLD")) and gc.set_threshold(int(n))' \
+    >"$site/tests_gc.pth"
+done

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -6,6 +7,18 @@ from pathlib import Path
 import pytest
 
 TOOLS = Path(__file__).parent.parent / ".tools"
+# Frequent garbage collection takes a quarter of the time of a large import. See scripts/install.sh.
+GC_THRESHOLD = 50_000
+RAY_ON_A_BUSY_MACHINE = {
+    "RAY_worker_niceness": "0",  # or the other groups of tests starve its workers
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    # Less polling by an idle cluster.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
 
 
 def pytest_configure(config):
@@ -14,6 +27,8 @@ def pytest_configure(config):
         raise pytest.UsageError("Run the tests as: scripts/loopback.py .venv/bin/pytest")
     if (TOOLS / "criu/bin/criu").exists():
         os.environ.setdefault("RAY_CKPT_CRIU", str(TOOLS / "criu/bin/criu"))
+    os.environ.update(RAY_ON_A_BUSY_MACHINE, TESTS_GC_THRESHOLD=str(GC_THRESHOLD))
+    gc.set_threshold(GC_THRESHOLD)
     # A shell's background job ignores Ctrl-C, and the servers under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -51,6 +66,22 @@ def tiny_model(tmp_path_factory):
     from tests.support.tiny_model import write
 
     return write(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def sglang_flags(tmp_path_factory):
+    from tests.sglang.servers import read_flags
+
+    return read_flags(tmp_path_factory.mktemp("flags"))
+
+
+@pytest.fixture(scope="session")
+def sglang_capture(sglang_flags, tiny_model, tmp_path_factory):
+    """Here, because tests/vllm/ puts it behind a gateway too."""
+    from tests.sglang.servers import first_launch
+
+    with first_launch(sglang_flags, tiny_model, tmp_path_factory.mktemp("capture")) as capture:
+        yield capture
 
 
 @pytest.fixture

@@ -11,13 +11,20 @@ from tests.vllm.servers import BIN
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 
-def test_vllm_and_sglang_take_turns(capture, normal, tiny_model, tmp_path):
+@pytest.fixture(params=["captured before", pytest.param("captured here", marks=pytest.mark.long)])
+def sglang_model(request, tiny_model):
+    if request.param == "captured here":
+        return {"sglang": ["--model-path", str(tiny_model), *sglang.ON_CPU]}
+    capture = request.getfixturevalue("sglang_capture")
+    env = {name: it for name, it in capture.env.items() if name.startswith(("HF_", "RAY_CKPT_"))}
+    flags = [*capture.flags, f"--snapshot-store={env['RAY_CKPT_STORE']}"]
+    return {"sglang": flags, "env": env, "mode": "require"}
+
+
+def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
     models = {
         "one": {"vllm": capture.flags, "python": str(BIN / "python"), "mode": "require"},
-        "two": {
-            "sglang": ["--model-path", str(tiny_model), *sglang.ON_CPU],
-            "python": str(sglang.BIN / "python"),
-        },
+        "two": {**sglang_model, "python": str(sglang.BIN / "python")},
     }
     config = {"max_awake": 1, "time_slice": 0, "models": models}
     with Gateway(tmp_path, config, {**capture.env, "RAY_CKPT_API_KEY": "k"}) as gateway:
