@@ -100,16 +100,19 @@ def restore(
             loader.load(state.device, device_blobs, snapshot, phases)
 
     snapshot.prefetch()
+    rest = list(manifest.blobs)
     if candidate.checked:
         load()
         _restore_processes(start, tree, snapshot, state, meanwhile=lambda: None)
     else:
+        with phases("sandbox"):  # the check may outlast CRIU, and the fill need not wait for it
+            rest = image.queue_pages(tree.sandbox, state.image, rest, snapshot)
         _restore_processes(start, tree, snapshot, state, meanwhile=load)
     # The driver waits for the pages. From RAM, their fill and the transfer compete for cores.
     in_ram = snapshot.tier == "ram"
     with phases("pages"), loader.paused() if loader and in_ram else nullcontext():
         local = snapshot.tier != "store"
-        image.fill_and_continue(tree.sandbox, state.image, manifest.blobs, snapshot, local=local)
+        image.fill_and_continue(tree.sandbox, state.image, rest, snapshot, local=local)
     tree.set_main(state.image.main)
     if loader and state.device:
         with phases("gpu"):

@@ -11,8 +11,9 @@ import sys
 import pytest
 
 from ray_ckpt import CheckpointError, Engine
-from ray_ckpt.errors import NoSnapshot
+from ray_ckpt.errors import Damaged, NoSnapshot
 from tests.support.scripted import Script
+from tests.support.snapshots import flipped
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -63,12 +64,27 @@ def test_nothing_of_an_outdated_snapshot_runs(folder, tmp_path, store_in_ram):
             assert ("lookup.inputs" in engine.info.timings) == checked_beside_criu
 
 
-def test_an_outdated_snapshot_is_a_miss_even_if_it_cannot_be_restored(folder, store_in_ram):
+def test_nothing_runs_if_pages_that_are_filled_during_the_check_are_damaged(
+    folder, tmp_path, store_in_ram
+):
+    (folder / "weights").write_text("one")
+    script = Script(RESTLESS.replace("MARK", str(tmp_path / "mark")))
+    script.capture()
+    os.utime(mark := tmp_path / "mark-one", (0, 0))
+    (pages,) = store_in_ram.rglob("pages*.blob")
+    pages.write_bytes(flipped(pages.read_bytes(), pages.stat().st_size - 1))
+    with pytest.raises(Damaged, match="pages-0 is damaged"):
+        script.restore()
+    assert mark.stat().st_mtime == 0
+
+
+@pytest.mark.parametrize("blob", ["image", "pages"])
+def test_an_outdated_snapshot_is_a_miss_even_if_it_cannot_be_restored(folder, store_in_ram, blob):
     (data := folder / "weights").write_text("one")
     script = Script("value = open('weights').read()")
     script.capture()
     data.write_text("two")
-    os.truncate(next(store_in_ram.rglob("image*.blob")), 1)
+    os.truncate(next(store_in_ram.rglob(f"{blob}*.blob")), 1)
     assert script.miss("value") == (f"the file {data} changed", "two")
 
 

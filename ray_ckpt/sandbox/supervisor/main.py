@@ -44,6 +44,7 @@ class Supervisor:
         self.egress: Egress | None = None
         self.ours: set[int] = set()
         self.opens: Opens | None = None
+        self.early_fill = dump_restore.EarlyFill()
 
     def set_up(self, config: Config, fds: Fds) -> tuple[list[str], Fds]:
         """Returns the host's folders that show in /dev/shm, and the open run folder."""
@@ -218,16 +219,25 @@ class Supervisor:
             argv += ["--inherit-fd", f"fd[{fd}]:{name}"]
         try:
             passed, facts = [*inherited.values(), *folders.values()], plan["kernel_facts"]
-            return dump_restore.restore(self.children, argv, passed, facts, plan["timeout"])
+            result = dump_restore.restore(self.children, argv, passed, facts, plan["timeout"])
         finally:
             close_all(list(folders.values()))
+        if result[0] == 0:
+            self.early_fill.begin()
+        return result
 
     def fill_pages(self, fds: Fds, blobs: list[PageBlob], patience: float) -> None:
+        self.early_fill.wait()
         dump_restore.fill(fds, blobs, patience)
+
+    def queue_pages(self, fds: Fds, blobs: list[PageBlob], patience: float) -> None:
+        """Before `restore`, which then begins to fill them."""
+        self.early_fill.queue(fds, blobs, patience)
 
     def continue_processes(
         self, main: int, captured_with: ProcessSettings, limits: dict[int, Limits]
     ) -> None:
+        self.early_fill.wait()
         self.main, pids = main, descendants(os.getpid())
         if captured_with != self.config["settings"]:
             from ray_ckpt.node import process_settings
