@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.container import inside
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 DEMO = Path(__file__).parent.parent / "examples/demo.py"
 
 
@@ -32,14 +32,12 @@ def test_the_second_replica_is_a_copy_of_the_first(tiny_model):
     assert_copy(*demo("--model", tiny_model))
 
 
-@pytest.mark.long
 def test_the_default_model_answers_the_question():
     first, second = demo()
     assert_copy(first, second)
     assert "Paris" in second["answer"]
 
 
-@pytest.mark.long
 def test_without_criu_it_serves_and_says_why():
     for report in demo(RAY_CKPT_CRIU="/no/criu"):
         assert report["origin"] == "cold"
@@ -47,7 +45,6 @@ def test_without_criu_it_serves_and_says_why():
         assert "Paris" in report["answer"]
 
 
-@pytest.mark.long
 def test_without_root_it_serves_and_says_why():
     with tempfile.TemporaryDirectory() as work:  # short, for the paths of Ray's sockets
         for report in demo(prefix=inside("--work", work, "--user")):

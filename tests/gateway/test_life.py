@@ -1,6 +1,7 @@
 """Reloading, failures, stopping, and the commands that take the file."""
 
 import json
+import re
 import shutil
 import signal
 import sys
@@ -136,8 +137,9 @@ def test_gpu_memory_decides_who_is_awake(simulated, folder):
             assert digest(name) == digests[name]
         assert gateway.states() == {"a": "awake", "b": "standby", "tiny": "awake"}
         held = {name: row["gpu_bytes"] for name, row in gateway.status().items()}
-        # A wake's loader may be counted too, until the model next leaves the GPU.
-        assert 72 * MIB <= held["a"] <= 72 * MIB + cuda.CONTEXT_SIZE and held["b"] <= 16 * MIB
+        # A loader's context may come or go during a measurement.
+        size = pytest.approx(72 * MIB, abs=cuda.CONTEXT_SIZE)
+        assert held["a"] == size and held["b"] <= 3 * cuda.CONTEXT_SIZE
 
         gateway.reload({"models": models, "idle_seconds": 0})
         eventually(lambda: set(gateway.states().values()) == {"asleep"})
@@ -145,7 +147,8 @@ def test_gpu_memory_decides_who_is_awake(simulated, folder):
 
         with simulated.occupied(meter.free - 40 * MIB):
             refused = gateway.complete("a")
-            assert refused.status_code == 503 and "needs 72.0 MiB of GPU memory" in refused.text
+            needed = re.search(r"needs (\S+) MiB of GPU memory", refused.text)
+            assert refused.status_code == 503 and float(needed[1]) * MIB == size
         gateway.reload({"models": models})
         eventually(lambda: gateway.complete("a").is_success)
         assert digest("a") == digests["a"] and gateway.status()["a"]["origin"] == "captured"

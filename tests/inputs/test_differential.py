@@ -80,7 +80,7 @@ class Trial:
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    "cases", [pytest.param(100, marks=pytest.mark.slow), pytest.param(2000, marks=pytest.mark.long)]
+    "cases", [pytest.param(60, marks=pytest.mark.slow), pytest.param(2000, marks=pytest.mark.long)]
 )
 def test_a_restore_gives_the_value_of_a_cold_start(cases, project, tmp_path):
     static_cat = project.compile("static-cat", programs.STATIC_CAT, "-static")

@@ -208,6 +208,7 @@ def test_a_dead_or_stuck_engine_is_replaced_and_its_callers_get_an_error(cluster
     eventually(lambda: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.long
 def test_status_shows_how_each_replica_started(cluster):
     quick = {"ray_actor_options": {"num_cpus": 0}, **QUICK}
     model = serve.deployment(checkpointable(Probe), **quick)

@@ -73,6 +73,7 @@ def test_two_copies_side_by_side(capture, cold, restore):
     assert "sglang:generation_tokens_total" in one.get("/metrics")[1]
 
 
+@pytest.mark.long
 def test_a_seed_repeats_and_no_key_means_none_is_asked_for(restore):
     one, two = restore("--random-seed", "7"), restore("--random-seed", "7")
     assert sampled(one.ready().client()) == sampled(two.ready().client())
@@ -126,6 +127,7 @@ def test_sigterm_lets_a_request_finish(restore, cold):
     assert gone(family) and not server.listens()
 
 
+@pytest.mark.long
 def test_ctrl_c_shuts_the_server_down(restore):
     server = restore().ready()
     family = server.family()

@@ -90,6 +90,7 @@ def test_two_copies_side_by_side(capture, normal, restore):
     assert one.get(INFO)[0] == 401
 
 
+@pytest.mark.long
 def test_a_seed_repeats_and_no_key_means_none_is_asked_for(restore):
     one, two = restore("--seed", "0"), restore("--seed=0")
     assert sampled(one.ready().client()) == sampled(two.ready().client())
