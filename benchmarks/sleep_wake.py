@@ -29,6 +29,8 @@ from server_setup import ON_GPU, TOKENS, say
 from ray_ckpt.workloads.server.control import Launcher
 from ray_ckpt.workloads.server.sleep import Sleep
 
+_PROMPT = 2048 if ON_GPU else 256  # tokens
+
 
 class Benchmark:
     def __init__(self, args: Any) -> None:
@@ -82,11 +84,9 @@ class Benchmark:
     def _time(self, server: Server, launcher: Launcher, keep_context: bool, expected: Any) -> Any:
         rows = []
         for run in range(1 + self.args.runs):
-            fills = ON_GPU and keep_context and 0 < run <= self.args.fills
-            if fills:
-                self._load(server, -(-self.kind.cache_tokens(server) // 2048), 2048, 2)
-            else:
-                self._load(server, *((8, 2048, 2) if ON_GPU else (2, 64, 2)))
+            fills = keep_context and 0 < run <= self.args.fills
+            count = -(-self.kind.cache_tokens(server) // _PROMPT) if fills else 8
+            self._load(server, count, _PROMPT, 2)
             began = time.perf_counter()
             launcher.call(Sleep.suspend, keep_context, 60)
             asleep = time.perf_counter() - began
