@@ -55,7 +55,7 @@ def test_a_connection_is_idle_only_between_http_requests(turns, idle):
 def test_requests_in_flight_finish_and_new_ones_wait(port):
     words = ["--port", port, "--listen=127.0.0.1:0", "--mode=off", "--", *uvicorn(port)]
     with (
-        Launch(*words, "--timeout-keep-alive=1") as launch,
+        Launch(*words, "--timeout-keep-alive=8") as launch,
         closing(http.client.HTTPConnection("127.0.0.1", launch.port, 60)) as kept_alive,
         ThreadPoolExecutor() as pool,
     ):
@@ -77,7 +77,7 @@ def test_requests_in_flight_finish_and_new_ones_wait(port):
             assert stream.read() == b"first\nlast\n"
         waiting = [pool.submit(httpx.get, f"{launch.url}/state", timeout=60)]
         waiting.append(pool.submit(on_old_connection))
-        time.sleep(1.2)  # longer than the server keeps a quiet connection
+        time.sleep(8.2)  # longer than the server keeps a quiet connection
         assert not any(it.done() for it in waiting)
         assert "Resumed uvicorn" in tell("resume", pid)
         assert waiting[0].result(60).json()["born"].encode() in waiting[1].result(60)
