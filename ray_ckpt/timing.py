@@ -28,3 +28,12 @@ class Phases:
         total, seconds = time.perf_counter() - self._began, dict(self._seconds)
         counted = sum(value for name, value in seconds.items() if "." not in name)
         return {**seconds, "other": max(total - counted, 0.0), "total": total}
+
+
+def describe_phases(report: dict[str, float]) -> list[str]:
+    """One word for each phase that is long enough to matter in a log."""
+    return [
+        f"{phase.replace(' ', '_')}={seconds:.2f}s"
+        for phase, seconds in report.items()
+        if seconds >= 0.005 and phase != "total"
+    ]

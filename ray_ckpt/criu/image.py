@@ -1,15 +1,13 @@
 """Writes a sandbox's processes into blobs, and brings them back in another sandbox."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from ray_ckpt.criu import command as criu
-from ray_ckpt.criu import packing
 from ray_ckpt.criu.packing import Entry, Packer, Unpacker
 from ray_ckpt.errors import CheckpointError, Damaged, RestoreFailed
 from ray_ckpt.inputs.kubelet import stable
@@ -24,9 +22,8 @@ from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
     from ray_ckpt.sandbox.resources import Resources
-    from ray_ckpt.sandbox.supervisor.messages import PageBlob, RestorePlan
+    from ray_ckpt.sandbox.supervisor.messages import RestorePlan
 
-_FILLED_AT_ONCE = 32
 _NOT_SAVED = [
     f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs.ended")
 ]
@@ -174,49 +171,6 @@ def restore(
             if status != 0:
                 raise CriuFailed(status, log)
     return facts
-
-
-def queue_pages(
-    sandbox: Sandbox, image: Image, blobs: Sequence[Blob], source: BlobSource
-) -> list[Blob]:
-    """Before `restore`: have the first pages filled right after it. Returns the other blobs."""
-    early = [blob for blob in blobs if blob.kind == "pages"][:_FILLED_AT_ONCE]
-    with closing(source.fetch(early)) as opened:
-        _send_pages(sandbox, Supervisor.queue_pages, image, opened)
-    return [blob for blob in blobs if blob not in early]
-
-
-def fill_and_continue(
-    sandbox: Sandbox, image: Image, blobs: Sequence[Blob], source: BlobSource, *, local: bool
-) -> None:
-    """Fill in the pages of the restored processes, and let them run.
-
-    Blobs that are not `local` are filled as they arrive, so that few wait in RAM.
-    """
-    wanted, batch = [it for it in blobs if it.kind == "pages"], _FILLED_AT_ONCE if local else 1
-    with closing(source.fetch(wanted)) as arriving:
-        while _send_pages(sandbox, Supervisor.fill_pages, image, islice(arriving, batch)):
-            pass
-    sandbox.call(Supervisor.continue_processes, image.main, image.settings, image.limits)
-
-
-def _send_pages(
-    sandbox: Sandbox,
-    method: "Callable[[Supervisor, Fds, list[PageBlob], float], None]",
-    image: Image,
-    opened: Iterable[tuple[Blob, int]],
-) -> bool:
-    """False if there were none."""
-    with ExitStack() as stack:
-        plan, fds = [], []
-        for blob, fd in opened:
-            stack.callback(os.close, fd)
-            extents = image.extents[blob.name]
-            plan.append((blob.name, blob.size, blob.chunk_size, blob.checksums, extents))
-            fds.append(fd)
-        if plan:
-            sandbox.call(method, Fds(fds), plan, packing.STALL_SECONDS)
-    return bool(plan)
 
 
 def _folder_now(held: Held, image: Image, launch: Launch) -> str:

@@ -59,7 +59,10 @@ def split(folder: str, sink: BlobSink) -> list[tuple[Blob, bytes]]:
     shards = _Shards(sink, sum(run.size for pages in maps for run in pages.runs if run.moves))
     try:
         for pages in maps:
+            count = len(shards.done)
             _move(folder, pages, shards)
+            if len(shards.done) > count:  # a large process should not wait for another's pages
+                shards.finish()
         shards.finish()
     finally:
         shards.abandon()

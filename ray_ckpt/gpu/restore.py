@@ -1,8 +1,9 @@
 """Puts a saved engine back on the GPU: the loader fills memory while the driver restores."""
 
 import socket
+import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -54,35 +55,37 @@ class Loader:
         finally:
             self._client.send(Orders.pause, False)
 
-    def attach(self, peers: Sequence[Peer], phases: Phases, disposable: bool = False) -> None:
+    def attach(self, peers: Iterable[Peer], phases: Phases, disposable: bool = False) -> None:
         """Give each process its GPU state and its memory, filled and checked.
 
         After NoRoom the processes are still saved, and another Loader may try. Processes that
         are `disposable`, such as a snapshot's copy, take a small risk of losing that for speed,
-        and get their memory while it is still being filled.
+        and get their memory while it is still being filled. The driver begins with each of
+        `peers` as soon as that comes.
         """
-        by_pid, processes = {peer.pid: peer for peer in peers}, self._device.processes
-        if missing := [process.pid for process in processes if process.pid not in by_pid]:
-            raise RestoreFailed(f"Process {missing[0]}, which used the GPU, is gone.")
         with phases("gpu.wait_memory"):
             self._require_memory_for_driver(1 if disposable else 2)
+        waiting = {process.pid: process for process in self._device.processes}
         seconds: list[dict[str, float]] = []
-        threads = [
-            self._threads.spawn(self._restore, by_pid[one.pid], one, not disposable, seconds)
-            for one in processes
-        ]
+        threads: dict[Peer, threading.Thread] = {}
         try:
+            for peer in peers:
+                if process := waiting.pop(peer.pid, None):
+                    job = peer, process, not disposable, seconds
+                    threads[peer] = self._threads.spawn(self._restore, *job)
+            if waiting:
+                raise RestoreFailed(f"Process {min(waiting)}, which used the GPU, is gone.")
             self._threads.wait_for(lambda: len(seconds) == len(threads))
         except BaseException:
             self._client.process.kill()  # or a process would wait for memory that never comes
             raise
         finally:
-            for thread in threads:
+            for thread in threads.values():
                 thread.join()
         with phases("gpu.wait_fill"):
             self.wait()
-        for process in processes:
-            by_pid[process.pid].call(steps.resume)
+        for peer in threads:
+            peer.call(steps.resume)
         for name in ("driver", "map"):
             phases.add(f"gpu.{name}", max(one[name] for one in seconds))
         self._attached = True

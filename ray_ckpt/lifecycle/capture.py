@@ -218,7 +218,7 @@ class Capture:
         if self._device and self._written:
             with closing(Loader(start.launch.env)) as loader:
                 loader.load(self._device, self._device_blobs, self._written, Phases())
-                loader.attach(tree.gpu_peers(self._device), Phases())
+                loader.attach((tree.gpu_peer(it.pid) for it in self._device.processes), Phases())
         collect.abandon(f"{tree.sandbox.folder}/inputs", tree.peers())
         tree.sandbox.call(Supervisor.opened_files)
         if self._quiesced:

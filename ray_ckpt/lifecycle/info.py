@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from ray_ckpt.timing import describe_phases
+
 Origin = Literal["captured", "restored", "cold"]
 
 
@@ -25,10 +27,5 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
         facts = [f"origin={self.origin}"]
         if self.tier:
             facts += [f"key={(self.key or '')[:12]}", f"tier={self.tier}", f"bytes={self.size}"]
-        facts += [
-            f"{phase.replace(' ', '_')}={seconds:.2f}s"
-            for phase, seconds in self.timings.items()
-            if seconds >= 0.005 and phase != "total"
-        ]
         reason = f": {' '.join(self.reason.split())}" if self.reason else ""
-        return f"{line}{reason} [{' '.join(facts)}]"
+        return f"{line}{reason} [{' '.join([*facts, *describe_phases(self.timings)])}]"

@@ -57,14 +57,13 @@ class Replica:
         log.log(logging.WARNING if unwanted else logging.INFO, "%s", self.info.describe(self._name))
         return self
 
-    def suspend(self, keep_context: bool = False) -> dict[str, float]:
-        """Give the GPU back. The caller has drained every call. Returns seconds by phase.
+    def suspend(self, phases: Phases, keep_context: bool) -> None:
+        """Give the GPU back. The caller has drained every call.
 
         A replica that was suspended with `keep_context` can be suspended again without it.
         """
         from ray_ckpt.gpu.suspend import Suspended
 
-        phases = Phases()
         with self._lock:
             if not self._suspended:
                 peers, env = self.tree.gpu_peers(), self.tree.launch.env
@@ -76,7 +75,6 @@ class Replica:
                     threading.Thread(target=chunks.read_ahead, daemon=True).start()
             elif not keep_context:
                 self._suspended.release_context(phases)
-        return phases.report()
 
     def _snapshot_chunks(self) -> SnapshotChunks | None:
         """The snapshot's GPU memory, if it has fingerprints and is on this node."""
@@ -90,14 +88,12 @@ class Replica:
                     self._chunks = SnapshotChunks(device, snapshot.manifest.blobs, snapshot)
         return self._chunks
 
-    def resume(self) -> dict[str, float]:
+    def resume(self, phases: Phases) -> None:
         """Take the GPU again. After NoRoom nothing is lost, and it can be tried again."""
-        phases = Phases()
         with self._lock:
             if self._suspended:
                 self._suspended.resume(phases)
                 self._drop_suspended()
-        return phases.report()
 
     def _drop_suspended(self) -> None:
         suspended, self._suspended = self._suspended, None

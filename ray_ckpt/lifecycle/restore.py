@@ -2,13 +2,14 @@
 
 import marshal
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.criu import command as criu
 from ray_ckpt.criu import image
 from ray_ckpt.criu.packing import Unpacker
+from ray_ckpt.criu.page_fill import PageFill
 from ray_ckpt.errors import ConfigError, Damaged, NoRoom, RestoreFailed, StoreError, Unsupported
 from ray_ckpt.gpu.devices import PairsRejected
 from ray_ckpt.gpu.restore import Loader
@@ -20,7 +21,10 @@ from ray_ckpt.lifecycle.state import State
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node import notes
 from ray_ckpt.rpc.calls import Unimported
+from ray_ckpt.rpc.peer import Peer
+from ray_ckpt.snapshot.device import Device
 from ray_ckpt.store.repository import Snapshot
+from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.inside import clone, generators, relocation
@@ -100,23 +104,18 @@ def restore(
             loader.load(state.device, device_blobs, snapshot, phases)
 
     snapshot.prefetch()
-    rest = list(manifest.blobs)
+    # The driver takes longest for processes with GPU memory, so it begins with them.
+    first = [it.pid for it in state.device.processes if it.regions] if state.device else []
+    local = snapshot.tier != "store"
+    pages = PageFill(tree.sandbox, state.image, manifest.blobs, snapshot, local=local, first=first)
     if candidate.checked:
         load()
         _restore_processes(start, tree, snapshot, state, meanwhile=lambda: None)
     else:
         with phases("sandbox"):  # the check may outlast CRIU, and the fill need not wait for it
-            rest = image.queue_pages(tree.sandbox, state.image, rest, snapshot)
+            pages.queue()
         _restore_processes(start, tree, snapshot, state, meanwhile=load)
-    # The driver waits for the pages. From RAM, their fill and the transfer compete for cores.
-    in_ram = snapshot.tier == "ram"
-    with phases("pages"), loader.paused() if loader and in_ram else nullcontext():
-        local = snapshot.tier != "store"
-        image.fill_and_continue(tree.sandbox, state.image, rest, snapshot, local=local)
-    tree.set_main(state.image.main)
-    if loader and state.device:
-        with phases("gpu"):
-            loader.attach(tree.gpu_peers(state.device), phases, disposable=True)
+    _fill_and_attach(tree, candidate, pages, loader, phases)
 
     with tree.time_limit("after_restore() and canary()", RestoreFailed, 10 * state.canary_seconds):
         with phases("hooks"):
@@ -131,6 +130,30 @@ def restore(
                     "time, the host or chance, change canary()."
                 )
             tree.call_all(generators.restore)
+
+
+def _fill_and_attach(
+    tree: Tree, candidate: lookup.Candidate, pages: PageFill, loader: Loader | None, phases: Phases
+) -> None:
+    """Give the stopped processes their pages, let them run, and give them their GPU state."""
+    state = candidate.state
+    # The driver waits for the pages. From RAM, their fill and the transfer compete for cores.
+    paused = loader.paused if loader and candidate.snapshot.tier == "ram" else nullcontext
+
+    def running_peers(device: Device) -> Iterator[Peer]:
+        if pages.first:
+            yield from map(tree.gpu_peer, pages.first)
+            with phases("pages.others"), paused():
+                pages.continue_others()
+        yield from (tree.gpu_peer(it.pid) for it in device.processes if it.pid not in pages.first)
+
+    with phases("pages"), paused():
+        pages.continue_first()
+    tree.set_main(state.image.main)
+    if state.device:
+        assert loader is not None
+        with phases("gpu"):
+            loader.attach(running_peers(state.device), phases, disposable=True)
 
 
 def _adopt_launch(start: Start, tree: Tree, state: State) -> None:

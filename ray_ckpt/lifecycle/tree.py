@@ -12,7 +12,6 @@ from ray_ckpt.lifecycle.inside import boot
 from ray_ckpt.rpc.peer import Args, Peer
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
 from ray_ckpt.sandbox.output import Listener
-from ray_ckpt.snapshot.device import Device
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.threads import Group
 
@@ -79,17 +78,20 @@ class Tree:
         self._main_is_python = self._main_is_python or self.main.listens()
         return [self.main] * self._main_is_python + list(filter(Agent.listens, others))
 
-    def gpu_peers(self, saved: Device | None = None) -> list[Peer]:
-        """`peers`, and the other programs that hold a GPU now, or did when it was `saved`."""
+    def gpu_peers(self) -> list[Peer]:
+        """`peers`, and the other programs that hold a GPU."""
         peers: list[Peer] = [*self.peers()]
         if not self.isolated:  # its /proc shows the host's other programs too
             return peers
-        known = [peer.pid for peer in peers]
-        if saved:
-            others = sorted({it.pid for it in saved.processes}.difference(known))
-        else:
-            others = sorted(driver_client.holders(self.sandbox, known))
-        return peers + [driver_client.Program(self.sandbox, p, self.environment()) for p in others]
+        others = driver_client.holders(self.sandbox, [peer.pid for peer in peers])
+        return peers + [self.gpu_peer(pid) for pid in sorted(others)]
+
+    def gpu_peer(self, pid: int) -> Peer:
+        """For a process that holds a GPU, or did when it was saved."""
+        agent = self.main if pid == self.main.pid else Agent(self.sandbox, pid)
+        if agent.listens():
+            return agent
+        return driver_client.Program(self.sandbox, pid, self.environment())
 
     def call_all(self, function: Callable[[*Args], object], *args: *Args) -> None:
         """Call a function in every process at once. A process that ends meanwhile is skipped."""

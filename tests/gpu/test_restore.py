@@ -4,16 +4,19 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from struct import pack
 
 import pytest
 
 from ray_ckpt import Engine
+from ray_ckpt.criu import pages
 from ray_ckpt.errors import Damaged, NoRoom, NoSnapshot, RestoreFailed
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle.state import State
 from ray_ckpt.store.repository import Repository
 from tests.gpu.programs import MIB, Buffers, Checked, Family, ForksAfterNvml, Hog, Unseen
+from tests.support.snapshots import flipped
 from tests.support.waiting import eventually
 
 
@@ -105,6 +108,26 @@ def test_so_is_one_that_was_forked_after_nvml_began_and_uses_cuda(gpu):
     digests = capture(ForksAfterNvml)
     with restore(ForksAfterNvml) as engine:
         assert engine.call("digest") == digests
+
+
+@pytest.mark.parametrize("program", [(Family, ["nvml"]), (ForksAfterNvml,)], ids=["main", "child"])
+def test_the_process_with_gpu_memory_is_restored_while_others_get_their_pages(
+    gpu, store_in_ram, monkeypatch, program
+):
+    monkeypatch.setattr(pages, "SHARD_SIZE", 4 * MIB)
+    digest = capture(*program)
+    with restore(*program) as engine:
+        assert "pages.others" in engine.info.timings
+        assert engine.call("digest") == digest
+
+    state = State.of(manifest())
+    (first,) = (it.pid for it in state.device.processes if it.regions)
+    other = next(name for name, it in state.image.extents.items() if it[:8] != pack("<Q", first))
+    (file,) = store_in_ram.rglob(f"{other}.blob")
+    file.write_bytes(flipped(file.read_bytes(), 0))
+    with pytest.raises(Damaged, match=f"{other} is damaged"):
+        restore(*program)
+    gpu.wait_until_idle()
 
 
 def test_a_damaged_chunk_is_found_and_the_snapshot_captured_anew(gpu, tmp_path):

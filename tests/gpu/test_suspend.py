@@ -15,6 +15,7 @@ from ray_ckpt.bench import bare
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu import devices, ready_loader
 from ray_ckpt.gpu.external import run_environment
+from ray_ckpt.timing import Phases
 from tests.gpu.programs import MIB, Checked, Hog, Sharing
 
 RAY_CKPT = [sys.executable, "-m", "ray_ckpt.cli"]
@@ -89,12 +90,12 @@ def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, then_released, 
     monkeypatch.setattr(ready_loader, "_update", lambda env: None)
     with Engine.start(Checked, mode="off") as engine:
         digest, awake = engine.call("digest"), gpu.used
-        engine._replica.suspend(keep_context=True)
+        engine._replica.suspend(Phases(), keep_context=True)
         assert 6 * MIB <= gpu.used <= awake - 20 * MIB
         if then_released:
-            engine._replica.suspend()
+            engine._replica.suspend(Phases(), keep_context=False)
             gpu.wait_until_idle()
-        engine._replica.resume()
+        engine._replica.resume(Phases())
         assert engine.call("digest") == digest
 
 

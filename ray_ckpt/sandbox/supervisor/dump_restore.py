@@ -11,7 +11,7 @@ from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.native import bulk
 from ray_ckpt.rpc.channel import close_all
 from ray_ckpt.sandbox.supervisor.children import Children, signal_if_alive
-from ray_ckpt.threads import Group, in_parallel
+from ray_ckpt.threads import in_parallel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -93,29 +93,11 @@ def restore(
     return status, log, facts
 
 
-class EarlyFill:
-    """A `fill` that begins as soon as CRIU is done, while the owner may still be busy."""
-
-    def __init__(self) -> None:
-        self._threads = Group("ray-ckpt-fill")
-        self._queued: list[tuple[list[int], list[PageBlob], float]] = []
-
-    def queue(self, fds: list[int], blobs: list[PageBlob], patience: float) -> None:
-        self._queued.append((list(map(os.dup, fds)), blobs, patience))
-
-    def begin(self) -> None:
-        self._threads.spawn(self._run)
-
-    def wait(self) -> None:
-        self._threads.join()
-
-    def _run(self) -> None:
-        while self._queued:
-            fds, blobs, patience = self._queued.pop()
-            try:
-                fill(fds, blobs, patience)
-            finally:
-                close_all(fds)
+def fill_and_close(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
+    try:
+        fill(fds, blobs, patience)
+    finally:
+        close_all(fds)
 
 
 def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:

@@ -21,6 +21,7 @@ from ray_ckpt.rpc.channel import Channel, close_all
 from ray_ckpt.sandbox.supervisor import dump_restore, ingress, linux, namespaces
 from ray_ckpt.sandbox.supervisor.children import Children, descendants, signal_if_alive
 from ray_ckpt.sandbox.supervisor.egress import Egress
+from ray_ckpt.threads import Group
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ class Supervisor:
         self.egress: Egress | None = None
         self.ours: set[int] = set()
         self.opens: Opens | None = None
-        self.early_fill = dump_restore.EarlyFill()
+        self.queued_pages: tuple[list[int], list[PageBlob], float] | None = None
+        self.early_fill = Group("ray-ckpt-fill")
 
     def set_up(self, config: Config, fds: Fds) -> tuple[list[str], Fds]:
         """Returns the host's folders that show in /dev/shm, and the open run folder."""
@@ -222,32 +224,36 @@ class Supervisor:
             result = dump_restore.restore(self.children, argv, passed, facts, plan["timeout"])
         finally:
             close_all(list(folders.values()))
-        if result[0] == 0:
-            self.early_fill.begin()
+        if result[0] == 0 and self.queued_pages:
+            self.early_fill.spawn(dump_restore.fill_and_close, *self.queued_pages)
         return result
 
     def fill_pages(self, fds: Fds, blobs: list[PageBlob], patience: float) -> None:
-        self.early_fill.wait()
+        self.early_fill.join()
         dump_restore.fill(fds, blobs, patience)
 
     def queue_pages(self, fds: Fds, blobs: list[PageBlob], patience: float) -> None:
         """Before `restore`, which then begins to fill them."""
-        self.early_fill.queue(fds, blobs, patience)
+        self.queued_pages = list(map(os.dup, fds)), blobs, patience
 
-    def continue_processes(
+    def prepare_processes(
         self, main: int, captured_with: ProcessSettings, limits: dict[int, Limits]
     ) -> None:
-        self.early_fill.wait()
-        self.main, pids = main, descendants(os.getpid())
+        """Before any of the restored processes runs."""
+        self.early_fill.join()
+        self.main = main
         if captured_with != self.config["settings"]:
             from ray_ckpt.node import process_settings
 
-            for pid in limits.keys() & pids:
+            for pid in limits.keys() & descendants(os.getpid()):
                 process_settings.change(pid, limits[pid], captured_with, self.config["settings"])
         _skip_pids()
-        for pid in reversed(pids):
-            signal_if_alive(pid, signal.SIGCONT)  # pasta's first process ends at about this time
         threading.Thread(target=_remove, args=(f"{self.run_dir}/scratch",)).start()
+
+    def continue_processes(self, only: list[int]) -> None:
+        """All of them, if `only` is empty."""
+        for pid in only or reversed(descendants(os.getpid())):
+            signal_if_alive(pid, signal.SIGCONT)  # pasta's first process ends at about this time
 
 
 def _skip_pids() -> int:

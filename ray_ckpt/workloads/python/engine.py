@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
 from ray_ckpt.lifecycle import startup
 from ray_ckpt.settings import Location, Mode, Network, Options
+from ray_ckpt.timing import Phases
 from ray_ckpt.workloads.gpu_lock import gpu_lock
 from ray_ckpt.workloads.python.loop_thread import LoopThread
 from ray_ckpt.workloads.python.workload import ClassWorkload, Runner
@@ -141,7 +142,7 @@ class Engine:
                     self._loop.loop.call_soon_threadsafe(self._may_call.clear)
                     self._drain(timeout)
                 with gpu_lock(self._replica.tree.launch.env):
-                    self._replica.suspend(keep_context=keep_context)
+                    self._replica.suspend(Phases(), keep_context)
                 self._suspended = True
             except EngineDied:
                 self._replica.tree.sandbox.kill()  # it may be without its GPU memory
@@ -157,7 +158,7 @@ class Engine:
             self._check_open()
             if self._suspended:
                 with gpu_lock(self._replica.tree.launch.env):
-                    self._replica.resume()
+                    self._replica.resume(Phases())
                 self._suspended = False
                 self._allow_calls()
 

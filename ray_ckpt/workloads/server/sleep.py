@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.lifecycle.start import log
+from ray_ckpt.timing import Phases, describe_phases
 from ray_ckpt.workloads.gpu_lock import gpu_lock
 
 if TYPE_CHECKING:
@@ -32,11 +34,13 @@ class Sleep:
             replica = self._started()
             if self.is_suspended and (keep_context or not self._keeps_context):
                 return False
+            phases = Phases()
             try:
                 if not self.is_suspended:
-                    self._drain(replica, timeout)
-                with gpu_lock(replica.tree.launch.env):
-                    replica.suspend(keep_context=keep_context)
+                    with phases("drain"):
+                        self._drain(replica, timeout)
+                with gpu_lock(replica.tree.launch.env), phases("gpu"):
+                    replica.suspend(phases, keep_context)
             except EngineDied:
                 replica.tree.sandbox.kill()  # it may be without its GPU memory
                 raise
@@ -46,6 +50,7 @@ class Sleep:
                         self._server.proceed(replica.tree)
                 raise
             self.is_suspended, self._keeps_context = True, keep_context
+            self._log("suspended", phases)
             return True
 
     def resume(self) -> bool:
@@ -54,11 +59,19 @@ class Sleep:
             replica = self._started()
             if not self.is_suspended:
                 return False
-            with gpu_lock(replica.tree.launch.env):
-                replica.resume()
-            self._server.proceed(replica.tree)
+            phases = Phases()
+            with gpu_lock(replica.tree.launch.env), phases("gpu"):
+                replica.resume(phases)
+            with phases("hooks"):
+                self._server.proceed(replica.tree)
             self.is_suspended = False
+            self._log("resumed", phases)
             return True
+
+    def _log(self, verb: str, phases: Phases) -> None:
+        report = phases.report()
+        shown = " ".join(describe_phases(report))
+        log.info("%s was %s in %.2f s [%s]", self.name(), verb, report["total"], shown)
 
     def _drain(self, replica: Replica, timeout: float | None) -> None:
         if running := self._server.drain(replica.tree, timeout):

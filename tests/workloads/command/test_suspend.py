@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import re
 import signal
 import sys
 import time
@@ -112,3 +113,4 @@ def test_the_gpu_is_given_back_and_a_resume_without_room_loses_nothing(simulated
             assert "Free some GPU memory" in tell("resume", pid, status=1)
         tell("resume", pid)
         assert waiting.result(60) == digest
+        assert re.search(r"(?s)was suspended in .* s \[.*gpu=.*was resumed in ", launch.log)
