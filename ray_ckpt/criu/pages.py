@@ -21,9 +21,9 @@ from ray_ckpt.snapshot.manifest import Blob
 _PAGE, _PIECE = 4096, 64 << 10
 _ZEROS = bytes(_PIECE)
 _PAGEMAP_MAGIC = struct.pack("<II", 0x54564319, 0x56084025)
-_LAZY, _PRESENT = 2, 4  # flags of a run; only anonymous memory that CRIU can do without is lazy
+_LAZY, _PRESENT = 2, 4  # flags of a run
 _FILE_PRIVATE, _ANONYMOUS_PRIVATE = 1 << 6, 1 << 9  # status of a mapping
-_GROWS_DOWN = 0x100
+_GROWS_DOWN, _LOCKED, _HUGETLB = 0x100, 0x2000, 0x40000  # flags of a mapping
 
 
 # Field numbers from CRIU's images/*.proto.
@@ -39,6 +39,7 @@ class Run(NamedTuple):
     size: int
     flags: int
     moves: bool
+    is_anonymous: bool
 
 
 class PageMap(NamedTuple):
@@ -102,13 +103,14 @@ def _plan(folder: str, pid: int, pinned: list[int]) -> PageMap:
             area = areas[bisect.bisect_right(starts, at) - 1]
             if not number(area, _AREA_START) <= at < number(area, _AREA_END):
                 raise ValueError("a page outside every mapping")
-            stop, moves = min(end, number(area, _AREA_END)), _can_move(area, flags)
+            stop, moves = min(end, number(area, _AREA_END)), _can_move(area)
             nearest = bisect.bisect_left(pinned, at)
             if nearest < len(pinned) and pinned[nearest] < stop:
                 stop, moves = (
                     (at + _PAGE, False) if pinned[nearest] == at else (pinned[nearest], moves)
                 )
-            runs.append(Run(at, stop - at, flags, moves))
+            is_anonymous = bool(number(area, _AREA_STATUS) & _ANONYMOUS_PRIVATE)
+            runs.append(Run(at, stop - at, flags, moves, is_anonymous))
             at = stop
     pages = f"{folder}/pages-{number(decode(head), _HEAD_PAGES_ID)}.img"
     if sum(run.size for run in runs) != os.path.getsize(pages):
@@ -116,15 +118,14 @@ def _plan(folder: str, pid: int, pinned: list[int]) -> PageMap:
     return PageMap(pid, head, pages, runs)
 
 
-def _can_move(area: protobuf.Message, flags: int) -> bool:
-    if (
-        not number(area, _AREA_PROTECTION) & mmap.PROT_WRITE
-        or number(area, _AREA_FLAGS) & _GROWS_DOWN
-    ):
+def _can_move(area: protobuf.Message) -> bool:
+    """Not by a run's lazy flag: CRIU sets it on none if a stack pointer is page-aligned."""
+    status, flags = number(area, _AREA_STATUS), number(area, _AREA_FLAGS)
+    if not number(area, _AREA_PROTECTION) & mmap.PROT_WRITE or flags & _GROWS_DOWN:
         return False
-    if flags & _LAZY:
-        return bool(number(area, _AREA_STATUS) & _ANONYMOUS_PRIVATE)
-    return bool(number(area, _AREA_STATUS) & _FILE_PRIVATE)
+    if status & _ANONYMOUS_PRIVATE:
+        return not flags & (_LOCKED | _HUGETLB)
+    return bool(status & _FILE_PRIVATE)
 
 
 def _move(folder: str, pages: PageMap, shards: "_Shards") -> None:
@@ -138,7 +139,7 @@ def _move(folder: str, pages: PageMap, shards: "_Shards") -> None:
             for offset, piece in _pieces(source, run.size):
                 if not run.moves:
                     kept.write(piece)
-                elif not (run.flags & _LAZY and _ZEROS.startswith(piece)):  # fresh memory is zero
+                elif not (run.is_anonymous and _ZEROS.startswith(piece)):  # fresh memory is zero
                     shards.add(pages.pid, run.address + offset, piece)
     os.replace(f"{pages.pages}.kept", pages.pages)
     protobuf.write_image(f"{folder}/pagemap-{pages.pid}.img", _PAGEMAP_MAGIC, entries)

@@ -1,5 +1,11 @@
+import ctypes
+import mmap
 import os
 import sys
+import threading
+import time
+import zlib
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +31,29 @@ def test_memory_comes_back_byte_for_byte(known_format, monkeypatch):
         assert (parent, child) == first.call("contents")
         assert parent[0] != child[0]
     assert ("pages" in blob_kinds()) == known_format
+
+
+class AlignedStack:
+    """Has 64 MiB on its heap, and a thread that waits with a page-aligned stack pointer."""
+
+    def __init__(self):
+        self.data, self.code = os.urandom(64 << 20), mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, prot=7)
+        self.code.write(bytes.fromhex("4881e400f0ffff b822000000 0f05 ebf7"))  # and rsp; pause()
+        wait = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(self.code)))
+        (thread := threading.Thread(target=wait, daemon=True)).start()
+        call = Path(f"/proc/self/task/{thread.native_id}/syscall")
+        while not call.read_text().startswith("34 "):
+            time.sleep(0.01)
+
+    def canary(self):
+        return zlib.crc32(self.data)
+
+
+def test_pages_are_moved_even_if_criu_takes_all_of_them_for_a_stack():
+    with Engine.start(AlignedStack) as first, Engine.start(AlignedStack, mode="require") as second:
+        assert second.call("canary") == first.call("canary")
+    (manifest,) = Repository(os.environ["RAY_CKPT_STORE"]).manifests()
+    assert sum(blob.size for blob in manifest.blobs if blob.kind == "pages") > 64 << 20
 
 
 def test_each_clone_appends_to_the_log_even_if_it_was_removed(tmp_path):
