@@ -7,11 +7,9 @@ from typing import Any
 
 import msgspec
 
+from ray_ckpt.inputs.revisions import commit_in_cache, commit_on_hub, offline
 from ray_ckpt.workloads.server.errors import Declined
-from ray_ckpt.workloads.server.inside.credentials import offline
 
-TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_TIMEOUT = 3
 # The first of these that a repository has is what a server loads; the others can be as large.
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
 _NEVER: tuple[str, ...] = ("original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "runs/*")
@@ -84,45 +82,12 @@ def _is_repo(name: str) -> bool:
 def _commit(name: str, revision: str, env: dict[str, str]) -> tuple[str, bool]:
     if re.fullmatch("[0-9a-f]{40}", revision):
         return revision, not offline(env)
-    if not offline(env) and (commit := _ask_hub(name, revision, env)):
+    if not offline(env) and (commit := commit_on_hub(name, revision, env)):
         return commit, True
-    cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{_home(env)}/hub"
-    commit = _text(f"{cache}/models--{name.replace('/', '--')}/refs/{revision}")
+    commit = commit_in_cache(name, revision, env)
     if not commit:
         raise Declined(
             f"{name} is not a folder here, and neither the hub nor its cache says which commit "
             f"{revision!r} is. Check the name and HF_TOKEN, or pass the commit as --revision."
         )
     return commit, False
-
-
-def _ask_hub(name: str, revision: str, env: dict[str, str]) -> str | None:
-    """One request, without huggingface_hub, whose import takes longer than the request does."""
-    import http.client
-    import urllib.parse
-    import urllib.request
-
-    endpoint = env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    url = f"{endpoint}/api/models/{name}/revision/{urllib.parse.quote(revision, safe='')}"
-    token = next(filter(None, map(env.get, TOKEN_VARIABLES)), None)
-    token = token or _text(env.get("HF_TOKEN_PATH") or f"{_home(env)}/token")
-    try:
-        request = urllib.request.Request(url)
-        if token:
-            request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
-            return str(msgspec.json.decode(response.read())["sha"])
-    except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
-        return None
-
-
-def _home(env: dict[str, str]) -> str:
-    return env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-
-
-def _text(path: str) -> str | None:
-    try:
-        with open(os.path.expanduser(path)) as file:
-            return file.read().strip()
-    except (OSError, ValueError):
-        return None

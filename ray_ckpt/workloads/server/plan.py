@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from ray_ckpt.inputs.key.identity import key_of
+from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import fresh_sys_path
@@ -89,7 +90,7 @@ def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
 
 def withhold(env: dict[str, str], key: str, offline: bool) -> dict[str, str | None]:
     """Take `key` and the hub's credentials out of `env`. Returns what puts it back as it was."""
-    before = {name: env.pop(name, None) for name in (*hub.TOKEN_VARIABLES, key)}
+    before = {name: env.pop(name, None) for name in (*TOKEN_VARIABLES, key)}
     before |= {name: env.get(name) for name in ("HF_TOKEN_PATH", "HF_HUB_OFFLINE")}
     env["HF_TOKEN_PATH"] = os.devnull
     if offline:  # so that the engine loads the commit that was resolved, and needs no token

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import Any
 
+from ray_ckpt.inputs.revisions import offline
+
 
 def set_environment(env: dict[str, str | None]) -> None:
     for name, value in env.items():
@@ -16,8 +18,3 @@ def set_environment(env: dict[str, str | None]) -> None:
     if constants is not None:
         constants.HF_HUB_OFFLINE = offline(dict(os.environ))
         constants.HF_TOKEN_PATH = env["HF_TOKEN_PATH"] or os.path.join(constants.HF_HOME, "token")
-
-
-def offline(env: dict[str, str]) -> bool:
-    value = env.get("HF_HUB_OFFLINE") or env.get("TRANSFORMERS_OFFLINE") or ""
-    return value.upper() in ("1", "ON", "YES", "TRUE")
