@@ -27,25 +27,29 @@ static uint64_t mix(uint64_t hash, uint64_t word) {
     return hash ^ hash >> 32;
 }
 
-static uint64_t nanoseconds(struct timespec time) {
+static uint64_t nanoseconds(struct statx_timestamp time) {
     return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
 // `name` is `path` as seen from `folder`.
 static void take(struct stamp *stamp, const char *path, int folder, const char *name) {
-    struct stat info;
-    if (fstatat(folder, name, &info, 0)) {
+    struct statx info;
+    // An NFS client answers from its cache for up to a minute, though opening the file would not.
+    // Asking the server about every file of an installed package would take too long.
+    int freshness = strstr(path, "/lib/") ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
+    if (statx(folder, name, freshness, STATX_BASIC_STATS, &info)) {
         int absent = errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG;
         stamp->type = absent ? ABSENT : UNREADABLE;
         return;
     }
-    stamp->type = S_ISREG(info.st_mode) ? REGULAR : S_ISDIR(info.st_mode) ? FOLDER : SPECIAL;
-    stamp->size = info.st_size;
-    stamp->changed = nanoseconds(info.st_ctim);
+    stamp->type = S_ISREG(info.stx_mode) ? REGULAR : S_ISDIR(info.stx_mode) ? FOLDER : SPECIAL;
+    stamp->size = info.stx_size;
+    stamp->changed = nanoseconds(info.stx_ctime);
     // Each container sees its image under another device number. That number is needed only
     // where times are too coarse to tell two file systems apart.
-    uint64_t rest = mix(info.st_ctim.tv_nsec ? 0 : info.st_dev, info.st_ino);
-    rest = mix(rest, nanoseconds(info.st_mtim));
+    uint64_t device = (uint64_t)info.stx_dev_major << 32 | info.stx_dev_minor;
+    uint64_t rest = mix(info.stx_ctime.tv_nsec ? 0 : device, info.stx_ino);
+    rest = mix(rest, nanoseconds(info.stx_mtime));
     while (*path) rest = (rest ^ (unsigned char)*path++) * 0x100000001b3;
     stamp->rest = rest;
 }

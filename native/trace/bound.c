@@ -11,7 +11,9 @@ HOOK(int, bind, (int fd, const struct sockaddr *address, socklen_t size)) {
     int result = NEXT(bind)(fd, address, size), type = 0;
     socklen_t length = sizeof type;
     if (!result && !RAW(SYS_getsockopt, fd, SOL_SOCKET, SO_TYPE, &type, &length) &&
-        type == SOCK_DGRAM && !RAW(SYS_fcntl, fd, F_GETSIG))
+        type == SOCK_DGRAM && !RAW(SYS_fcntl, fd, F_GETSIG)) {
         RAW(SYS_fcntl, fd, F_SETSIG, SIGIO);
+        note_own_server(fd);
+    }
     return result;
 }

@@ -45,6 +45,7 @@
         long fd = PAST_LINK(folder, path, outcome < 0 && (errno == ELOOP || errno == EEXIST), \
                             RETRIED(folder, path, -1, call));                                 \
         note_open(folder, path, flags, existed, fd);                                          \
+        if (fd >= 0) NOTE_STACK(1, folder, path);                                             \
         fd;                                                                                   \
     })
 
@@ -88,6 +89,7 @@ static int flags_of(const char *mode) {
         int flags = flags_of(mode), existed = before_open(CWD, path, flags);              \
         FILE *stream = RETRIED(CWD, path, NULL, NEXT(name)(path, mode));                  \
         note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1);      \
+        if (stream) NOTE_STACK(1, CWD, path);                                             \
         return stream;                                                                    \
     }
 EACH_SIZE(FOPEN, fopen)
@@ -121,6 +123,7 @@ static long looked_at_link(int folder, const char *path, int follows, long resul
     ({                                                                                           \
         int follows = !((flags) & AT_SYMLINK_NOFOLLOW);                                          \
         long status = PAST_LINK(folder, path, !outcome && !follows, RETRIED(folder, path, -1, call)); \
+        if (!status && path && *path) NOTE_STACK(0, folder, path);                               \
         looked_at_link(folder, path, follows, looked(folder, path, status));                     \
     })
 #define FLAGS_OF(number) (number == SYS_lstat ? AT_SYMLINK_NOFOLLOW : 0)
@@ -157,20 +160,22 @@ HOOK(int, statx, (int at, const char *path, int flags, unsigned mask, void *info
                                                 path, flags, mask, info));
 }
 
-static long asked(int folder, const char *path, int mode, long result) {
-    note_access(folder, path, mode, result);
-    return result;
-}
+#define ASKED_FOR(folder, path, mode, call)              \
+    ({                                                   \
+        long answer = RETRIED(folder, path, -1, call);   \
+        note_access(folder, path, mode, answer);         \
+        if (!answer) NOTE_STACK(0, folder, path);        \
+        answer;                                          \
+    })
 
 #define ACCESS(name)                                                                          \
     HOOK(int, name, (const char *path, int mode)) {                                           \
-        return asked(CWD, path, mode,                                                         \
-                     RETRIED(CWD, path, -1, NEXT_OR_RAW(name, (path, mode), SYS_access, path, mode))); \
+        return ASKED_FOR(CWD, path, mode, NEXT_OR_RAW(name, (path, mode), SYS_access, path, mode)); \
     }
 ACCESS(access) ACCESS(eaccess) ACCESS(euidaccess)
 
 HOOK(int, faccessat, (int at, const char *path, int mode, int flags)) {
-    return asked(at, path, mode, RETRIED(at, path, -1, NEXT(faccessat)(at, path, mode, flags)));
+    return ASKED_FOR(at, path, mode, NEXT(faccessat)(at, path, mode, flags));
 }
 
 // Noted first, since a relative path starts from the old folder.
@@ -237,6 +242,7 @@ static void listing(int folder, const char *path) {
 
 HOOK(DIR *, opendir, (const char *path)) {
     listing(CWD, path);
+    NOTE_STACK(0, CWD, path);
     return NEXT(opendir)(path);
 }
 
@@ -278,9 +284,9 @@ long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     case SYS_newfstatat: case SYS_statx:
         return STATTED(a, path, number == SYS_statx ? c : d, WITH_PATH_AT);
     case SYS_access:
-        return asked(CWD, (text)a, b, RETRIED(CWD, (text)a, -1, CALL));
+        return ASKED_FOR(CWD, (text)a, b, CALL);
     case SYS_faccessat: case FACCESSAT2:
-        return asked(a, (text)b, c, RETRIED(a, (text)b, -1, CALL));
+        return ASKED_FOR(a, (text)b, c, CALL);
     case SYS_readlink:
         return followed(CWD, path, (text)b, c, READ_LINK(CWD, path, WITH_PATH));
     case SYS_readlinkat:

@@ -112,7 +112,19 @@ static void append(struct record *record, const char *base, const char *path, co
     if (fd < 0 || RAW(SYS_writev, fd, parts, 4) != size) report_loss();
     if (fd >= 0) RAW(SYS_close, fd);
     // What these mean depends on who made them and when, so each is logged.
-    if (record->event != LISTED && record->event != REMOVED) __atomic_store_n(slot, hash, __ATOMIC_RELAXED);
+    int is_always_logged = record->event == LISTED || record->event == REMOVED || record->event == CONNECTED;
+    if (!is_always_logged) __atomic_store_n(slot, hash, __ATOMIC_RELAXED);
+}
+
+// Has a restored copy log again what its original has logged, to show what after_restore() reads.
+EXPORT void ray_ckpt_record_afresh(void) {
+    memset(seen, 0, sizeof seen);
+    if (*folder_name) __atomic_store_n(&state, ON, __ATOMIC_RELEASE);
+}
+
+// A restored copy calls this, since it may never log again and so find that the folder is gone.
+EXPORT void ray_ckpt_stop_recording(void) {
+    __atomic_store_n(&state, OFF, __ATOMIC_RELEASE);
 }
 
 // The length of the path, without a NUL. Not positive for a deleted folder, or no folder at all.
@@ -204,8 +216,13 @@ void note_link(enum event event, int folder, const char *path, const char *targe
         note((struct record){.event = event, .target_size = size}, folder, path, -1, target);
 }
 
+static int is_own_environment(const char *path) {
+    return !strncmp(path, "/proc/", 6) && !strcmp(strrchr(path, '/'), "/environ");
+}
+
 void note_open(int folder, const char *path, int flags, int existed, long result) {
     if (!recording() || !was_readable(result) || (flags & O_TMPFILE) == O_TMPFILE) return;
+    if (result >= 0 && is_own_environment(path)) note_name(SCANNED, program_invocation_short_name);
     int mode = flags & O_ACCMODE, exclusive = flags & O_CREAT && flags & O_EXCL;
     if (result < 0) {
         if (errno == EACCES)
@@ -229,9 +246,17 @@ void note_name(enum event event, const char *name) {
     append(&record, "", name, "");
 }
 
+void note_address(enum event event, const char *address, const char *library) {
+    struct record record = {.event = event, .inode = RAW(SYS_gettid, 0)};
+    record.path_size = strlen(address);
+    record.target_size = strlen(library);
+    append(&record, "", address, library);
+}
+
 __attribute__((constructor)) static void start(void) {
     int saved = errno;
     for (struct next *next = __start_hooks; next < __stop_hooks; next++) resolve(next);
+    if (recording()) find_python();
     dlerror();  // some are absent from this glibc
     if (recording()) {
         note_name(BEGAN, "");

@@ -1,12 +1,9 @@
-// Hooks for libraries, environment variables, the number of cores and connections.
+// Hooks for libraries, environment variables and the number of cores.
 #include "trace.h"
 
 #include <link.h>
-#include <netinet/in.h>
 #include <string.h>
 #include <sys/auxv.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 typedef const char *text;
@@ -26,6 +23,28 @@ static int note_library(struct dl_phdr_info *library, size_t size, void *is_firs
 void note_libraries(void) {
     int is_first = 1;
     if (recording()) dl_iterate_phdr(note_library, &is_first);
+}
+
+// `start` holds the address to look for until it is found.
+static int find_segment(struct dl_phdr_info *candidate, size_t size, void *found) {
+    struct library *library = found;
+    (void)size;
+    for (int at = 0; at < candidate->dlpi_phnum; at++) {
+        const ElfW(Phdr) *segment = &candidate->dlpi_phdr[at];
+        const void *start = (const void *)(candidate->dlpi_addr + segment->p_vaddr);
+        const void *end = (const char *)start + segment->p_memsz;
+        if (segment->p_type == PT_LOAD && start <= library->start && library->start < end) {
+            *library = (struct library){candidate->dlpi_name, start, end};
+            return 1;
+        }
+    }
+    return 0;
+}
+
+struct library library_at(const void *address) {
+    struct library library = {"", address, address};
+    dl_iterate_phdr(find_segment, &library);
+    return library;
 }
 
 DECLARE_NEXT(dlopen);
@@ -107,51 +126,4 @@ EXPORT long hook_sysconf(int name) __asm__("sysconf");
 long hook_sysconf(int name) {
     long result = __sysconf(name);
     return name == _SC_NPROCESSORS_ONLN || name == _SC_NPROCESSORS_CONF ? counted_cores(result) : result;
-}
-
-// Logged as "u" and the path. An abstract socket has none.
-static void note_socket_file(enum event event, const struct sockaddr_un *address, size_t size) {
-    char name[sizeof address->sun_path + 2] = "u";
-    size_t start = offsetof(struct sockaddr_un, sun_path);
-    if (size <= start || size > sizeof *address || !address->sun_path[0]) return;
-    memcpy(name + 1, address->sun_path, size - start);
-    note_name(event, name);
-}
-
-// Logged as "l" for loopback or "r" for remote, and the port in hexadecimal.
-static void note_address(enum event event, const struct sockaddr *address, size_t size) {
-    if (address->sa_family == AF_UNIX) return note_socket_file(event, (const void *)address, size);
-    const struct sockaddr_in *v4 = (const void *)address;
-    const struct sockaddr_in6 *v6 = (const void *)address;
-    int local;
-    if (address->sa_family == AF_INET)
-        local = ntohl(v4->sin_addr.s_addr) >> 24 == 127;
-    else if (address->sa_family == AF_INET6)
-        local = IN6_IS_ADDR_LOOPBACK(&v6->sin6_addr) ||
-                (IN6_IS_ADDR_V4MAPPED(&v6->sin6_addr) && v6->sin6_addr.s6_addr[12] == 127);
-    else
-        return;
-    char name[6] = {local ? 'l' : 'r'};
-    for (int at = 0; at < 4; at++)
-        name[4 - at] = "0123456789abcdef"[ntohs(v4->sin_port) >> 4 * at & 15];
-    note_name(event, name);
-}
-
-HOOK(int, connect, (int fd, const struct sockaddr *address, socklen_t size)) {
-    int result = NEXT(connect)(fd, address, size), type = 0;
-    if (recording() && (!result || errno == EINPROGRESS || errno == EINTR)) {
-        // Connecting a datagram socket sends nothing. Programs do it to learn their own address.
-        RAW(SYS_getsockopt, fd, SOL_SOCKET, SO_TYPE, &type, &(socklen_t){sizeof type});
-        if (type == SOCK_STREAM) note_address(CONNECTED, address, size);
-    }
-    return result;
-}
-
-HOOK(int, listen, (int fd, int backlog)) {
-    int result = NEXT(listen)(fd, backlog);
-    struct sockaddr_storage address = {0};
-    socklen_t size = sizeof address;
-    if (!result && recording() && !RAW(SYS_getsockname, fd, &address, &size))
-        note_address(LISTENED, (struct sockaddr *)&address, size);
-    return result;
 }

@@ -40,8 +40,9 @@ enum event {
     VARIABLE = 'E',
     ARGUMENT = 'G',  // of a program that is started, with the working folder
     FACT = 'f',      // about the machine, by name
-    CONNECTED = 'N',
+    CONNECTED = 'N', // a server's address, with the library that asked and the thread
     LISTENED = 'A',
+    SCANNED = 'n',   // the whole environment was read at once
 };
 
 enum flag {
@@ -64,7 +65,26 @@ void note_argument(const char *text);
 void note_look(int folder, const char *path, long result);
 void note_link(enum event event, int folder, const char *path, const char *target, size_t size);
 void note_open(int folder, const char *path, int flags, int existed, long result);
+void note_address(enum event event, const char *address, const char *library);
+
+// programs.c
+struct library {
+    const char *name;
+    const void *start, *end;  // of the segment that was asked for
+};
+
+struct library library_at(const void *address);
 void note_libraries(void);
+
+// sockets.c
+void note_own_server(int fd);
+
+// stacks.c
+void find_python(void);
+void note_stack(int opened, int folder, const char *path, const void *caller);
+
+// For a hook's own body, where the return address is that of the program's call.
+#define NOTE_STACK(opened, folder, path) note_stack(opened, folder, path, __builtin_return_address(0))
 
 // changes.c
 long renamed(int old, const char *from, int folder, const char *to, long result);

@@ -13,6 +13,7 @@ _USES = {
     Kind.CODE: "code",
     Kind.MAPPED: "mapped",
     Kind.DATA: "read",
+    Kind.EXAMINED: "looked at",
     Kind.SIZE: "size",
     Kind.MISSING: "absent",
     Kind.LISTED: "listed",
@@ -40,7 +41,11 @@ def describe(manifest: Manifest) -> dict[str, Any] | None:
     variables |= dict.fromkeys(inputs.variables.unset, "unset")
     for name, joiner in inputs.variables.settings:
         variables[f"{name}{joiner}"] = "a settings field, in any letter case"
+    variables |= dict.fromkeys(inputs.variables.patterns, "a library looks for these")
+    if inputs.variables.scanner:
+        variables["*"] = f"{inputs.variables.scanner} went through the whole environment"
     return {
+        "revisions": {f"{it.name}@{it.revision}": it.commit for it in inputs.revisions},
         "files": {path: list(dict.fromkeys(uses)) for path, uses in files.items()},
         "variables": variables,
         "facts": sorted(inputs.facts),
@@ -58,6 +63,7 @@ def rows(described: dict[str, Any]) -> Iterator[tuple[str, str]]:
     sections = {
         "files": own,
         "variables": variables,
+        "revisions on the hub": described["revisions"],
         "facts of the launch": dict.fromkeys(described["facts"], "unchanged"),
         "left on disk": described["outputs"],
         "read but excluded": described["excluded"],

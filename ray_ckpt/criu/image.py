@@ -24,9 +24,7 @@ if TYPE_CHECKING:
     from ray_ckpt.sandbox.resources import Resources
     from ray_ckpt.sandbox.supervisor.messages import RestorePlan
 
-_NOT_SAVED = [
-    f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs.ended")
-]
+_NOT_SAVED = [f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs")]
 
 
 class Held(msgspec.Struct):

@@ -2,10 +2,13 @@
 
 import os
 import stat
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 from ray_ckpt import threads
-from ray_ckpt.inputs import digests, facts, modules, moved_folders, outputs, variables
+from ray_ckpt.inputs import digests, facts, modules, moved_folders, outputs, revisions, variables
+from ray_ckpt.inputs.change import RENEW_ADVICE, Change
 from ray_ckpt.inputs.digests import Digests, Stamp
 from ray_ckpt.inputs.homes import homes as find_homes
 from ray_ckpt.inputs.kubelet import stable
@@ -16,43 +19,66 @@ from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 if TYPE_CHECKING:
     from ray_ckpt.inputs.absence import Absence
 
-_HASHED = (Kind.CODE, Kind.MAPPED, Kind.DATA, Kind.LISTED, Kind.SEARCHED)
-_MAY_BE_ABSENT = (Kind.DATA, Kind.SIZE, Kind.LISTED, Kind.LINK, Kind.FOLDER)
+_HASHED = (Kind.CODE, Kind.MAPPED, Kind.DATA, Kind.EXAMINED, Kind.LISTED, Kind.SEARCHED)
+_MAY_BE_ABSENT = (Kind.DATA, Kind.EXAMINED, Kind.SIZE, Kind.LISTED, Kind.LINK, Kind.FOLDER)
 _NEEDED = (Kind.CODE, Kind.MAPPED)
 _OF_IMPORTS = (Kind.CODE, Kind.SEARCHED)
 
 
-def check(inputs: Inputs, launch: Launch) -> str | None:
-    """None if a start from `launch` would meet the same inputs. Otherwise, what changed."""
-    if reason := variables.changed(inputs.variables, launch):
-        return reason
+def check(inputs: Inputs, launch: Launch) -> Change | None:
+    """None if a start from `launch` would meet the same inputs. Otherwise, what changed.
+
+    The change is `per_replica` only if every change is.
+    """
+    first = None
+    with closing(_changes(inputs, launch)) as changes:
+        for change in changes:
+            if not change.per_replica:
+                return change
+            first = first or change
+    return first
+
+
+def _changes(inputs: Inputs, launch: Launch) -> Generator[Change, None, None]:
+    """Those that cost little to find come first."""
+    yield from variables.changes(inputs.variables, launch)
+    on_hub = revisions.Lookups(inputs.revisions, launch.env)
     # Modules seldom move, so other cores look at the files while this one finds that out.
     table, ahead = _Table(inputs.files), threads.Group("ray-ckpt-stamps")
     where, stamps = table.places(inputs, launch, {}), list[bytes]()
     ahead.spawn(_add_stamps, stamps, where.paths)
-    if reason := facts.changed(inputs.facts):
-        return reason
+    yield from facts.changes(inputs.facts)
     for name, program in modules.locate_programs(inputs.programs, launch).items():
         if program != inputs.programs[name]:
-            return f"PATH now leads to {_shown(program) or 'nothing'} for the program {name}"
+            yield Change(f"PATH now leads to {_shown(program) or 'nothing'} for the program {name}")
     moved: dict[bytes, bytes] = {}
     for name, now in modules.locate(inputs.modules, launch).items():
         then = inputs.modules[name]
         if now == then:
             continue
         alike = list(map(os.path.basename, now)) == list(map(os.path.basename, then))
-        if not alike or modules.search_path_inside(launch) == inputs.search_path:
-            if not now:
-                return f"the module {name} ({_shown(then[0])}) is no longer found on sys.path"
-            return f"the module {name} would now be imported from {', '.join(map(_shown, now))}"
-        moved.update(pair for pair in zip(then, now, strict=True) if pair[0] != pair[1])
+        if alike and modules.search_path_inside(launch) != inputs.search_path:
+            moved.update(pair for pair in zip(then, now, strict=True) if pair[0] != pair[1])
+        elif now:
+            places = ", ".join(map(_shown, now))
+            yield Change(f"the module {name} would now be imported from {places}")
+        else:
+            yield Change(f"the module {name} ({_shown(then[0])}) is no longer found on sys.path")
     with Digests() as cache:
         ahead.join()
         if moved:
             where = table.places(inputs, launch, moved)
             stamps = digests.stamps_of(where.paths)
-        change = _Comparison(inputs, launch, table, where, moved).first_change(stamps, cache)
-        return change or outputs.changed(inputs, launch, moved, cache)
+        yield from _Comparison(inputs, launch, table, where, moved).changes(stamps, cache)
+        if change := outputs.changed(inputs, launch, moved, cache):
+            yield Change(change)
+    for path in inputs.kept_paths:
+        if (now_at := where.new_places.of(path)) != path:
+            yield Change(
+                f"initialisation kept the path {_shown(path)}, which would be {_shown(now_at)} in "
+                "this launch. Start from the same folder, or work the path out when it is needed"
+            )
+    yield from on_hub.changes()
 
 
 def _add_stamps(stamps: list[bytes], paths: list[bytes]) -> None:
@@ -79,7 +105,7 @@ def moves(inputs: Inputs, launch: Launch) -> dict[bytes, bytes]:
 
 
 def changed_exclusions(inputs: Inputs, launch: Launch) -> list[str]:
-    """What initialisation read, is no input, and differs in this launch."""
+    """What initialisation read, `ignore` names, and differs in this launch."""
     found = []
     for item in (item for item in inputs.excluded if item.digest):
         name = os.fsdecode(item.name)
@@ -88,9 +114,9 @@ def changed_exclusions(inputs: Inputs, launch: Launch) -> list[str]:
             with Digests() as cache:
                 (now,) = cache.of([os.fsencode(name)])
         else:
-            now = variables.digest(name, launch) if item.kind == "variable" else facts.digest(name)
+            now = variables.digest(name, launch)
         if now != item.digest:
-            found.append(f"the {name}" if item.kind == "fact" else _shown(os.fsencode(name)))
+            found.append(_shown(os.fsencode(name)))
     return found
 
 
@@ -109,6 +135,7 @@ class _Places(NamedTuple):
     paths: list[bytes]
     optional: set[int]  # positions at which code may be absent
     moves: list[tuple[bytes, bytes]]  # the old and the new place of each folder that has moved
+    new_places: moved_folders.NewPlaces
 
 
 class _Table(Table):
@@ -135,7 +162,8 @@ class _Table(Table):
             joined = joined.replace(old + b"/", new + b"/")
             while old + b"\0" in joined:
                 joined = joined.replace(old + b"\0", new + b"\0")
-        return _Places(rows, joined.split(b"\0")[1:-1], optional, moves)
+        new_places = moved_folders.NewPlaces(inputs, homes, moved)
+        return _Places(rows, joined.split(b"\0")[1:-1], optional, moves, new_places)
 
     def _under(self, folder: bytes) -> list[int]:
         if b"\0" + folder not in self.joined:
@@ -157,7 +185,7 @@ class _Comparison:
         self._moved = moved
         self._lazy: Absence | None = None
 
-    def first_change(self, stamps: list[bytes], cache: Digests) -> str | None:
+    def changes(self, stamps: list[bytes], cache: Digests) -> Iterator[Change]:
         table, where, expected = self._table, self._where, self._table.digests
         unread: list[tuple[bytes, Entry]] = []
         absent: list[int] = []
@@ -168,29 +196,29 @@ class _Comparison:
             stamp, entry, path = Stamp.parse(stamps[at]), table.entry(row), where.paths[at]
             if entry.kind == Kind.LINK and os.path.islink(path):
                 if not self._has_target(path, entry.detail):
-                    return f"the link {_shown(path)} points elsewhere"
+                    yield _change(path, f"the link {_shown(path)} points elsewhere")
             elif stamp.type == digests.ABSENT:
                 if entry.kind in _NEEDED and at not in where.optional:
-                    return f"the file {_shown(path)} is missing"
+                    yield Change(f"the file {_shown(path)} is missing")
                 if entry.kind == Kind.PRESENT and (at > row or where.rows.count(row) == 1):
-                    return f"the file {_shown(path)} is gone, and initialisation would make it anew"
+                    why = "initialisation would make it anew"
+                    yield Change(f"the file {_shown(path)} is gone, and {why}")
                 absent += [at] if entry.kind in _MAY_BE_ABSENT else []
             elif change := _plain_change(entry, path, stamp):
-                return change
+                yield _change(path, change)
             elif entry.kind in _HASHED:
                 unread.append((path, entry))
-        if absent and (change := self._absence(stamps).unexplained(absent)):
-            return change
+        for path, change in self._absence(stamps).unexplained(absent) if absent else ():
+            yield _change(path, change)
         for (path, entry), digest in zip(unread, cache.of([p for p, _ in unread]), strict=True):
             if digest is None:
-                return f"{_shown(path)} cannot be read, or is being written"
-            if digest == entry.digest:
+                yield Change(f"{_shown(path)} cannot be read, or is being written")
+            elif digest == entry.digest:
                 continue
-            if entry.kind not in (Kind.LISTED, Kind.SEARCHED):
-                return _file_changed(path)
-            if change := self._changed_entry(entry, path, stamps):
-                return change
-        return None
+            elif entry.kind not in (Kind.LISTED, Kind.SEARCHED):
+                yield _change(path, f"the file {_shown(path)} changed")
+            elif change := self._changed_entry(entry, path, stamps):
+                yield Change(change)
 
     def _has_target(self, link: bytes, recorded: bytes) -> bool:
         then = os.fsencode(self._launch.outside(os.fsdecode(recorded)))
@@ -214,7 +242,10 @@ class _Comparison:
             from ray_ckpt.inputs.absence import Absence
 
             left = outputs.paths_now(self._inputs, self._launch, self._moved)
-            self._lazy = Absence(self._table, *self._where[:2], stamps, left, self._launch)
+            where = self._where
+            self._lazy = Absence(
+                self._table, where.rows, where.paths, stamps, left, where.new_places, self._launch
+            )
         return self._lazy
 
 
@@ -241,12 +272,15 @@ def _plain_change(entry: Entry, path: bytes, stamp: Stamp) -> str | None:
     if kind in (Kind.LISTED, Kind.SEARCHED, Kind.FOLDER):
         return None if stamp.type == digests.FOLDER else f"{_shown(path)} is no longer a folder"
     same = stamp.type == digests.REGULAR and stamp.size == entry.size
-    return None if same else _file_changed(path)
+    return None if same else f"the file {_shown(path)} changed"
 
 
-def _file_changed(path: bytes) -> str:
-    secret = variables.looks_secret(b"/".join(path.split(b"/")[-2:]).decode(errors="replace"))
-    return f"the file {_shown(path)} changed" + (f". {variables.IGNORE_ADVICE}" if secret else "")
+def _change(path: bytes, text: str) -> Change:
+    from ray_ckpt.inputs import credentials
+
+    if credentials.is_file(os.fsdecode(path)):
+        return Change(f"{text}. {RENEW_ADVICE}", per_replica=True)
+    return Change(text)
 
 
 def _shown(path: bytes) -> str:

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 from collections import Counter
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -16,18 +17,40 @@ from ray_ckpt.inputs.homes import homes
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.inputs.links import links_on_the_way
 from ray_ckpt.inputs.listings import Listings
+from ray_ckpt.inputs.necessity import Necessity
 from ray_ckpt.inputs.own_code import is_own_code
-from ray_ckpt.inputs.recorded import DENIED, NOTHING, UNKNOWN, Entry, Excluded, Kind, Output
-from ray_ckpt.inputs.variables import CREDENTIAL, IGNORED
+from ray_ckpt.inputs.recorded import (
+    CHECKED,
+    DENIED,
+    IGNORED,
+    NEEDED,
+    NOTHING,
+    UNKNOWN,
+    Entry,
+    Excluded,
+    Kind,
+    Output,
+)
 from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 
 _EXCLUDED_AT_MOST = 100  # listed for each reason: a compile cache has thousands
 
 
 class Classifier:
-    def __init__(self, log: Log, launch: Launch, copies: str) -> None:
-        """`copies` is the folder in which native/trace kept files before they were changed."""
+    def __init__(
+        self,
+        log: Log,
+        launch: Launch,
+        copies: str,
+        necessity: Necessity,
+        overrides: Mapping[str, str | None],
+    ) -> None:
+        """`copies` is the folder in which native/trace kept files before they were changed.
+
+        `overrides` gives, for some paths, why they are exempt, or None if they are not.
+        """
         self._log, self._launch, self._copies = log, launch, copies
+        self._necessity, self._overrides = necessity, overrides
         self._exclusions, self._reasons = Exclusions(launch), Counter[str]()
         self.entries: set[Entry] = set()
         self.outputs: dict[str, Output] = {}  # by path
@@ -54,10 +77,8 @@ class Classifier:
         # Their presence follows from that of what is in them, or they move with the launch.
         present = [path for path, it in log.paths.items() if any(e.type for e in it.events)]
         anchors = [*homes(launch).values(), *map(launch.inside, modules.search_path(launch))]
-        self._implied = {
-            *anchors,
-            *(up for it in (*present, *anchors) for up in places.ancestors(it)),
-        }
+        self._anchors = {*anchors, *(up for it in anchors for up in places.ancestors(it))}
+        self._implied = {*self._anchors, *(up for it in present for up in places.ancestors(it))}
         for path, history in list(log.paths.items()):
             if path in mapped:  # CRIU takes it from the node, whoever made it
                 reads = [] if history.of(*events.CHANGES) else _reads(history.events)
@@ -76,7 +97,10 @@ class Classifier:
             return True
         changes = bool(history.of(*events.CHANGES))
         is_written = changes or os.fsencode(path) in self._log.temporary_names
+        # A log whose earlier lines were read is data like any other.
+        is_written &= not any(read.size for read in _reads(written.before_replacement(history)))
         why = self._exclusions.why(normal, written=is_written, code=_is_code(path, history))
+        why = why if why == IGNORED else self._overrides.get(normal, why)
         if why and _reads(history.events) and "/__pycache__/" not in path:
             self._reasons[why] += 1
             if self._reasons[why] <= _EXCLUDED_AT_MOST:
@@ -102,12 +126,21 @@ class Classifier:
             code = _is_code(path, history) and not places.in_hub(path)
             self._files.append((path, Kind.CODE if code else Kind.DATA, reads))
         elif first.type == REGULAR and history.of(events.LOOKED):
-            self._put(path, Kind.SIZE, size=first.size)
-        elif first.type == FOLDER and not (
-            listings or path in self._implied or places.is_system(path)
-        ):
-            self._put(path, Kind.FOLDER)
+            self._add_examined(path, history)
+        elif first.type == FOLDER and not places.is_system(path):
+            if path not in self._anchors and self._necessity.was_checked(path):
+                self._put(path, Kind.FOLDER, detail=CHECKED)
+            elif not (listings or path in self._implied):
+                self._put(path, Kind.FOLDER)
         self._add_permissions(path, history)
+
+    def _add_examined(self, path: str, history: History) -> None:
+        """A program may compare a file's time with another's, to decide whether to read it."""
+        readable = os.access(self._launch.outside(path), os.R_OK)
+        if readable and not (places.is_software(path, self._launch) or places.in_hub(path)):
+            self._files.append((path, Kind.EXAMINED, history.of(events.LOOKED)))
+        else:
+            self._put(path, Kind.SIZE, size=history.events[0].size)
 
     def _add_links(self, path: str, history: History) -> None:
         """A link that was merely read through does not count: the content does."""
@@ -192,7 +225,7 @@ class Classifier:
 
     def _add_digests(self) -> None:
         outputs = [path for path, output in self.outputs.items() if output.kind == "file"]
-        warned = [path for path, it in self.excluded.items() if it.why in (CREDENTIAL, IGNORED)]
+        warned = [path for path, it in self.excluded.items() if it.why == IGNORED]
         paths = [*outputs, *warned, *(path for path, _, _ in self._files)]
         with Digests() as cache:
             found = cache.of([os.fsencode(self._launch.outside(path)) for path in paths])
@@ -226,10 +259,11 @@ class Classifier:
         if info is None or digest == NOTHING:
             if history.of(events.UPDATED) and not any(read.size for read in reads):
                 self._put(path, Kind.EMPTY)
-            elif kind != Kind.DATA or by_engine:
+            elif kind not in (Kind.DATA, Kind.EXAMINED) or by_engine:
                 raise changed(outside, by_engine)
-            else:  # it may stay absent; a file in its place may differ
-                self._put(path, Kind.DATA)
+            else:  # it may stay absent if it was needed; a file in its place may differ
+                size = max((read.size for read in reads), default=0)
+                self._put(path, kind, UNKNOWN, detail=self._detail(path, kind, size))
             return
         for read in reads:
             # These stamps were taken after the read, so they miss a change in between.
@@ -243,7 +277,13 @@ class Classifier:
                     raise changed(outside, by_engine)
         if digest == UNKNOWN:
             raise changed(outside, by_engine)
-        self._put(path, kind, digest, info.st_size)
+        self._put(path, kind, digest, info.st_size, self._detail(path, kind, info.st_size))
+
+    def _detail(self, path: str, kind: Kind, size: int) -> bytes:
+        if kind != Kind.DATA or places.is_system(path):
+            return b""
+        is_needed = self._left.is_download(path) and not places.in_hub(path)
+        return NEEDED if is_needed or self._necessity.is_needed(path, size) else b""
 
     def _add_loaded(self, path: str, known: set[tuple[int, int]]) -> None:
         info = places.status(self._launch.outside(path))

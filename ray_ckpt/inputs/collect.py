@@ -2,23 +2,43 @@
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-
-import msgspec
-import xxhash
+from typing import NamedTuple
 
 from ray_ckpt.errors import CheckpointError, EngineDied, NotCapturable
-from ray_ckpt.inputs import events, facts, modules, variables, witness
+from ray_ckpt.inputs import (
+    events,
+    exemptions,
+    facts,
+    modules,
+    network,
+    places,
+    renewal,
+    revisions,
+    variables,
+    witness,
+)
 from ray_ckpt.inputs.classify import Classifier
+from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.homes import homes
 from ray_ckpt.inputs.inside import log as python_log
 from ray_ckpt.inputs.inside import recorder
-from ray_ckpt.inputs.recorded import Entry, Files, Inputs, Kind
+from ray_ckpt.inputs.kubelet import stable
+from ray_ckpt.inputs.mentions import Mentions
+from ray_ckpt.inputs.necessity import Necessity
+from ray_ckpt.inputs.programs import Programs
+from ray_ckpt.inputs.recorded import Files, Inputs, Kind
 from ray_ckpt.native import library_path
 from ray_ckpt.rpc.peer import Peer
 from ray_ckpt.snapshot.launch import Launch
+
+_HUB_TOKEN = "the hub's client reads it anew for each request"
+
+
+class Collected(NamedTuple):
+    inputs: Inputs
+    unseen: list[str]  # the sources of data whose changes no check could see
 
 
 def preload() -> list[str]:
@@ -35,8 +55,14 @@ def stop(peers: Iterable[Peer]) -> set[str]:
     loaded: set[str] = set()
     for peer in peers:
         with contextlib.suppress(EngineDied):  # a process that exits logs its libraries itself
-            loaded.update(map(os.fsdecode, peer.call(recorder.stop)))
+            loaded.update(map(os.fsdecode, peer.call(recorder.loaded_libraries)))
+            peer.call(recorder.stop, {})
     return loaded
+
+
+def servers_so_far(folder_outside: str, launch: Launch) -> list[str]:
+    """The servers that the engine has asked, while the recording goes on."""
+    return network.servers(events.Log(_read(folder_outside), launch.cwd), launch)
 
 
 def collect(
@@ -48,10 +74,12 @@ def collect(
     opened: Sequence[witness.Opened] | str = (),
     private: events.PrivateShm | None = None,
     only_python: bool = True,
-) -> Inputs:
+    sent_packets: int | None = None,
+) -> Collected:
     """End the recording, and take digests of all that the engine used.
 
     `opened` has the files that the kernel saw opened, or says why it could not tell.
+    `sent_packets` counts those that left the engine's private network, if it has one.
     Raises InputsChanged if something changed since it was read: a later capture may succeed.
     """
     known = homes(launch)
@@ -65,18 +93,20 @@ def collect(
             )
         if not isinstance(opened, str):
             witness.add(log, opened, os.listdir(copies), launch)
-        paths = Classifier(log, launch, copies)
+        exclusions = Exclusions(launch)
+        programs = Programs(log, launch, exclusions)
+        mentions = Mentions(log, launch, exclusions)
+        necessity = Necessity(log, launch, programs)
+        paths = Classifier(log, launch, copies, necessity, _overrides(log, launch, mentions))
         paths.run(loaded, set(mapped))
-    read, own = log.names[python_log.VARIABLE], log.names[python_log.OWN_VARIABLE]
-    if not launch.is_command:
-        read |= _expanded(log, launch)
-    used, unused = variables.record(read, own, log.settings, launch)
+    used, unused = variables.record(_reads(log, programs, mentions, launch), launch)
     # Only a process itself can change its umask, and we run code in none but Python's.
     own_facts = log.names[python_log.OWN_FACT] | (set() if only_python else {"umask"})
-    asked, unasked = facts.record(log.names[python_log.FACT], own_facts, launch)
+    kept_host_name = bool(log.names[python_log.KEPT_HOST_NAME])
+    refs = [it for it, history in log.paths.items() if "/refs/" in it and history.of(events.READ)]
+    followed, unfollowed = revisions.record(log.names[python_log.REVISION], refs, launch)
     entries = sorted(paths.entries)
     imported = sorted(name for name in log.names[python_log.IMPORTED] if name.isprintable())
-    static = isinstance(opened, str) and witness.static_program(log, launch)
     inputs = Inputs(
         files=Files.pack(entries),
         modules=modules.locate(imported, launch),
@@ -84,18 +114,28 @@ def collect(
         programs=modules.locate_programs(_programs(log, launch), launch),
         homes={name: os.fsencode(folder) for name, folder in known.items()},
         variables=used,
-        facts=asked,
+        facts=facts.record(log.names[python_log.FACT], own_facts, kept_host_name, launch),
         outputs=[paths.outputs[path] for path in sorted(paths.outputs)],  # folders come first
-        excluded=[*unused, *unasked, *paths.excluded.values()],
-        used_network=log.used_network,
-        secret_names=sorted(
-            name
-            for name, value in launch.env.items()
-            if value and variables.looks_secret(name) and not value.startswith("/")
-        ),
-        unwatched=f"{static}, which is linked statically, and {opened}" if static else None,
+        excluded=[*unused, *paths.excluded.values()],
+        revisions=followed,
+        kept_paths=_kept_paths(log, launch, exclusions, mentions),
     )
-    return msgspec.structs.replace(inputs, digest=_digest(inputs, entries, log.temporary_names))
+    unseen = [*network.servers(log, launch), *unfollowed]
+    unseen += network.unseen_servers(log, programs, sent_packets)
+    if isinstance(opened, str):
+        unseen += [f"the files that {path} read, since {opened}" for path in programs.opaque]
+    # Unrelated files and random temporary names differ between equal starts.
+    temporary = log.temporary_names
+    lasting = [it for it in entries if it.kind != Kind.NEIGHBOURS and it.path not in temporary]
+    return Collected(renewal.with_digest(inputs, lasting), unseen)
+
+
+def without_renewed(
+    inputs: Inputs, folder_outside: str, launch: Launch, private: events.PrivateShm | None = None
+) -> Inputs:
+    """End the recording of a copy's `after_restore`, and drop what that has read again."""
+    with _ended(folder_outside) as (data, _):
+        return renewal.without_renewed(inputs, events.Log(data, homes(launch)["cwd"], private))
 
 
 def abandon(folder_outside: str, peers: Iterable[Peer]) -> None:
@@ -104,23 +144,48 @@ def abandon(folder_outside: str, peers: Iterable[Peer]) -> None:
         pass
     for peer in peers:
         with contextlib.suppress(CheckpointError):
-            peer.call(recorder.stop)
+            peer.call(recorder.stop, {})
 
 
-def _digest(inputs: Inputs, entries: list[Entry], temporary: set[bytes]) -> str:
-    """Without what differs between equal starts: unrelated files, and random temporary names."""
-    files = [it for it in entries if it.kind != Kind.NEIGHBOURS and it.path not in temporary]
-    parts = inputs.modules, inputs.programs, inputs.homes, inputs.variables, inputs.facts
-    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode((files, inputs.outputs, *parts)))
+def _reads(
+    log: events.Log, programs: Programs, mentions: Mentions, launch: Launch
+) -> variables.Reads:
+    scanners = log.names[python_log.SCANNED] | programs.scanners()
+    was_scanned = any(exemptions.sought_by(scanner) is None for scanner in scanners)
+    by_user = log.names[python_log.OWN_VARIABLE] | (log.names[python_log.KEPT_NAME] & {*launch.env})
+    by_user |= mentions.in_arguments() | mentions.variables(was_scanned)
+    by_libraries = log.names[python_log.VARIABLE]
+    words = log.names[python_log.WORD]
+    return variables.Reads(by_libraries, by_user, log.settings, scanners, words)
 
 
-def _expanded(log: events.Log, launch: Launch) -> set[str]:
-    """What a shell may take from its own copy of the environment.
+def _overrides(log: events.Log, launch: Launch, mentions: Mentions) -> dict[str, str | None]:
+    """The exceptions to the table of exemptions, which depend on what the engine did."""
+    of_host = {path for path in exemptions.names("path", exemptions.HOST) if path in log.paths}
+    of_host = {path for path in of_host if path.startswith(("/etc/", "/var/lib/"))}
+    named = mentions.quoted(of_host) | (of_host & log.names[python_log.KEPT_NAME])
+    overrides: dict[str, str | None] = dict.fromkeys(named)
+    read = log.names[python_log.VARIABLE] | log.names[python_log.OWN_VARIABLE]
+    if log.names[python_log.HUB_TOKEN] and "HF_TOKEN" not in read:
+        token = launch.env.get("HF_TOKEN_PATH") or f"{homes(launch)['hugging face']}/token"
+        overrides[os.path.normpath(token)] = _HUB_TOKEN
+    return overrides
 
-    Not every word after a "$": that may be the end of a password.
-    """
-    words = (word for _, text in log.arguments for word in re.findall(r"\$\{?(\w+)", text))
-    return {word for word in words if word in launch.env or word.isupper()}
+
+def _kept_paths(
+    log: events.Log, launch: Launch, exclusions: Exclusions, mentions: Mentions
+) -> list[bytes]:
+    """Those that would lead a copy to other files than a cold start, if their folder moved."""
+    known = homes(launch)
+    movable = [*known.values(), *map(launch.inside, modules.search_path(launch))]
+    prefixes = tuple(f"{folder}/" for folder in movable)
+    paths = {
+        path
+        for path in map(stable, log.names[python_log.KEPT_PATH])
+        if f"{path}/".startswith(prefixes)
+        and not (places.in_hub(path) or exclusions.why(path) or places.is_software(path, launch))
+    }
+    return sorted(map(os.fsencode, paths - mentions.quoted(paths)))
 
 
 def _programs(log: events.Log, launch: Launch) -> list[str]:
@@ -132,6 +197,12 @@ def _programs(log: events.Log, launch: Launch) -> list[str]:
     return sorted(filter(str.isprintable, names | log.names[events.PROGRAM]))
 
 
+def _read(folder: str) -> bytes:
+    with contextlib.suppress(FileNotFoundError), open(f"{folder}/log", "rb") as file:
+        return file.read()
+    return b""
+
+
 @contextlib.contextmanager
 def _ended(folder: str) -> Iterator[tuple[bytes, str]]:
     """The log, and the folder that it is in. Renaming that folder ends the recording."""
@@ -139,8 +210,7 @@ def _ended(folder: str) -> Iterator[tuple[bytes, str]]:
     try:
         with contextlib.suppress(FileNotFoundError):
             os.rename(folder, ended)
-            with open(f"{ended}/log", "rb") as file:
-                data = file.read()
+            data = _read(ended)
         if os.path.exists(f"{ended}/lost"):
             raise NotCapturable(
                 "The record of what the engine read is incomplete, because it ran out of file "

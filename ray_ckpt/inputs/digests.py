@@ -5,6 +5,7 @@ import ctypes
 import functools
 import itertools
 import os
+import re
 import struct
 import time
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from ray_ckpt import settings, threads
 from ray_ckpt.inputs.kubelet import is_internal
 from ray_ckpt.inputs.recorded import NOTHING
 from ray_ckpt.native import library_path
+from ray_ckpt.node import kernel
 
 ABSENT, REGULAR, FOLDER, SPECIAL, UNREADABLE = range(5)
 
@@ -24,6 +26,9 @@ _STAMP = struct.Struct("<QQQ8x")
 _SEGMENT = 32 << 20  # the segments of a file are hashed side by side
 _REMEMBERED = 40_000  # beyond those in use
 _SECOND = 10**9
+_SEED = 1  # changed with the rules for what may be remembered, to discard the older digests
+_IN_RAM = ("tmpfs", "ramfs", "hugetlbfs")
+_CODE = rb"(-packages|^/usr/(local/)?lib(64)?)/|\.(pyc?|so(\.[\d.]+)?)$"
 
 
 class Stamp(NamedTuple):
@@ -85,13 +90,21 @@ class Digests:
         if not missing:
             return found
         wanted = [paths[at] for at in missing]
-        digests = _hash_all(wanted, [Stamp.parse(stamps[at]) for at in missing])
+        before = [Stamp.parse(stamps[at]) for at in missing]
+        in_ram = _devices_in_ram()
+        untracked = {
+            path
+            for path, stamp in zip(wanted, before, strict=True)
+            if stamp.type == REGULAR and not _make_writes_show(path, in_ram)
+        }
+        digests = _hash_all(wanted, before)
         for at, digest, after in zip(missing, digests, stamps_of(wanted), strict=True):
             stamp = Stamp.parse(after)
             if digest is None or (after != stamps[at] and stamp.type != FOLDER):
                 continue
             found[at] = digest
-            if after == stamps[at] and _is_old_enough(stamp.changed, began):
+            is_settled = after == stamps[at] and _is_old_enough(stamp.changed, began)
+            if is_settled and paths[at] not in untracked:
                 self._known[after] = digest
                 self._changed = True
         return found
@@ -101,7 +114,7 @@ class Digests:
         with contextlib.suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
             info, data = os.fstat(file.fileno()), file.read()
             trusted = info.st_uid == os.geteuid() and not info.st_mode & 0o022
-            if trusted and xxhash.xxh3_64_digest(data[8:]) == data[:8]:
+            if trusted and xxhash.xxh3_64_digest(data[8:], _SEED) == data[:8]:
                 known = msgspec.msgpack.decode(data[8:], type=dict[bytes, bytes])
         known[bytes(_STAMP.size)] = NOTHING
         return known
@@ -116,8 +129,33 @@ class Digests:
             # a torn file notice by its checksum.
             fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             with open(fd, "wb") as file:
-                file.write(xxhash.xxh3_64_digest(data) + data)
+                file.write(xxhash.xxh3_64_digest(data, _SEED) + data)
                 file.truncate()
+
+
+def _make_writes_show(path: bytes, in_ram: set[int]) -> bool:
+    """Make sure that the next write through a shared mapping changes the file's ctime.
+
+    The kernel notices only the first write to each page after the page was saved to the disk, so
+    we have it save them. False for a file in RAM, where it notices none. Code is not written so.
+    """
+    if re.search(_CODE, path):
+        return True
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        with contextlib.suppress(OSError):  # a read-only file system has nothing to save
+            os.fdatasync(fd)
+        return os.fstat(fd).st_dev not in in_ram
+    finally:
+        os.close(fd)
+
+
+def _devices_in_ram() -> set[int]:
+    numbers = (mount.device.split(":") for mount in kernel.mounts() if mount.kind in _IN_RAM)
+    return {os.makedev(int(major), int(minor)) for major, minor in numbers}
 
 
 def _is_old_enough(changed: int, now: int) -> bool:

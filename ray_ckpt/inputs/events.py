@@ -1,7 +1,6 @@
 """Reads the log that native/trace and the recorder write, into a history for each path."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,16 +16,19 @@ MADE, REMOVED, ENTERED, ASKED, LOOKED, MISSED = b"V", b"D", b"C", b"a", b"S", b"
 LISTED, LINK, RESOLVED, RAN, LOADED = b"L", b"K", b"Z", b"X", b"Y"
 PROGRAM, LIBRARY, ARGUMENT, CONNECTED, LISTENED = b"Q", b"O", b"G", b"N", b"A"
 FROM_FD, CREATED, EXCLUSIVE, DENIED, CREATES = 1, 2, 4, 8, 16
+VARIABLE = b"E"
 WITNESSED = b"w"  # a read that only the kernel reported, some time after it
 
 READS = (READ, UPDATED, RAN, LOADED, WITNESSED)
 CHANGES = (UPDATED, APPENDED, WROTE, MOVED, LINKED, MADE, REMOVED)
 
 _DISTRIBUTIONS = ("*.dist-info", "*.egg-info", "*.egg-link", "*.egg")
-# Sockets of the system and the driver, which serve no content.
-_SYSTEM_SOCKETS = re.compile(
-    r"(/var)?/run/(systemd|nscd|dbus|nvidia)|/var/lib/sss/|/tmp/nvidia|/dev/"
-)
+_OF_NETWORK = (CONNECTED, LISTENED, recorder.REQUEST_BEGAN, recorder.REQUEST_ENDED)
+_OF_TEXT = (
+    recorder.KEPT_PATH,
+    recorder.KEPT_NAME,
+    recorder.SCANNED,
+)  # their names may look like paths
 
 
 class Event(NamedTuple):
@@ -67,6 +69,17 @@ class History:
         return [event for event in self.events if event.what in kinds]
 
 
+@dataclass
+class Run:
+    """One run of a program that loaded the recording library."""
+
+    path: str = ""
+    is_recorded_python: bool = False
+    was_replaced: bool = False  # it went on to execute another program
+    read: set[str] = field(default_factory=set)
+    looked_at: set[str] = field(default_factory=set)
+
+
 class Log:
     """Paths are as the sandbox sees them."""
 
@@ -84,10 +97,14 @@ class Log:
         self.searched: dict[str, set[str]] = defaultdict(set)  # folder: names watched for
         self.listed: set[tuple[int, int]] = set()  # for any purpose, by device and inode
         self.searched_at: dict[str, Event] = {}
+        self.network: list[Event] = []  # in the order in which they happened
+        self.runs: list[Run] = []
+        self._running: dict[int, Run] = {}  # by PID
         self._purposes: dict[tuple[int, str], list[bytes]] = defaultdict(list)
         # Python lists folders before the recorder starts in it, so those are judged afterwards.
         early: dict[int, list[Event]] = {}
         for event in _events(data):
+            self._add_to_run(event)
             if event.what == LISTED:
                 self.listed.add((event.device, event.inode))
             if event.what == BEGAN:
@@ -107,24 +124,35 @@ class Log:
             for listing in listings:
                 self._add_path(listing)
 
-    @property
-    def used_network(self) -> bool:
-        """Whether any process connected to a server other than one of the tree's own."""
-        others = self.names[CONNECTED] - self.names[LISTENED]
-        if any(name[0] == "u" and not _SYSTEM_SOCKETS.match(name[1:]) for name in others):
-            return True
-        own = {int(name[1:], 16) for name in self.names[LISTENED] if name[0] != "u"}
-        peers = [(name[0] == "l", int(name[1:], 16)) for name in others if name[0] != "u"]
-        return any(port not in own or (not local and port < 1024) for local, port in peers)
-
     def add(self, path: str, event: Event) -> None:
         """Something that was found out afterwards."""
         self.paths[path].events.append(event)
         self.paths[path].spellings.add(path)
 
+    def _add_to_run(self, event: Event) -> None:
+        run = self._running.get(event.pid)
+        if event.what == BEGAN:
+            if run:
+                run.was_replaced = True
+            self._running[event.pid] = Run()
+            self.runs.append(self._running[event.pid])
+        elif run is None:
+            return
+        elif event.what == recorder.STARTED:
+            run.is_recorded_python = True
+        elif event.what == RAN and not run.path:
+            run.path = tidy(os.path.join(event.base, event.name))
+        elif event.what in (READ, LOOKED) and event.type and not run.is_recorded_python:
+            paths = run.read if event.what == READ else run.looked_at
+            paths.add(tidy(os.path.join(event.base, event.name)))
+
     def _add(self, event: Event) -> None:
         what = event.what
-        if what in (recorder.FOR_IMPORT, recorder.FOR_METADATA):
+        if what in _OF_NETWORK:
+            self.network.append(event)
+        elif what in _OF_TEXT:
+            self.names[what].add(event.name)
+        elif what in (recorder.FOR_IMPORT, recorder.FOR_METADATA):
             self._purposes[event.pid, event.name].append(what)
         elif what == ARGUMENT:
             self.arguments.add((stable(event.base), event.name))

@@ -1,29 +1,25 @@
-"""The paths that are no inputs, and why. They go by exact names, never by words in a name."""
+"""Says whether a path is exempt from being an input, and why. exemptions.py has the places."""
 
 import fnmatch
 import os
 import re
+from collections.abc import Iterable
 
+from ray_ckpt.inputs import exemptions
+from ray_ckpt.inputs.exemptions import CACHE, HOST, OURS
 from ray_ckpt.inputs.homes import homes
-from ray_ckpt.inputs.variables import CACHE_FOLDERS, CREDENTIAL, CREDENTIAL_FILES, IGNORED
-from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
+from ray_ckpt.inputs.recorded import IGNORED
+from ray_ckpt.snapshot.launch import ROOTS_DIR, RUN_DIR, Launch
 
-HOST, CACHE, LOG, OURS = "belongs to the host", "a cache", "a log or a lock", "ray-ckpt's own"
+LOG = "a log or a lock"
 
 # Compiled on first use: most checks need none of them.
-_HOST = (
-    r"/(proc|sys|dev(?!/shm/)|dev/shm/(\.ray-ckpt|\.?tmp)|var/log|etc/ssl/certs)(/|$)"
-    r"|(/var)?/run/(systemd|nscd|udev|lock|nvidia-\w+)(/|$)"
-    r"|/etc/(resolv\.conf|hosts|hostname|host\.conf|machine-id|mtab|passwd|group|ld\.so\.cache)$"
-    r"|/etc/(nsswitch\.conf|gai\.conf|localtime)$|/var/lib/dbus/machine-id$"
-    r"|/\.dockerenv$|/run/\.containerenv$"
-)
-_CACHE = (
-    r"/(__pycache__|\.triton|\.nv|\.tilelang|\.deep_gemm|\.ccache|torchinductor_[^/]*"
-    r"|torch_extensions|torch_compile_cache|\.locks|\.no_exist|huggingface/(xet|download)"
-    r"|\.cache/(flashinfer|triton|torch/(kernels|inductor)|sglang|vllm|deep_gemm|tvm-ffi|ccache"
-    r"|matplotlib|fontconfig|pip|uv|outlines|numba|ray-ckpt))(/|$)"
-    r"|/huggingface/\.[^/]*$|/models--[^/]*/(trees(/|$)|snapshots$)"
+_PRIVATE_SHM = rf"({RUN_DIR}|/dev/shm/\.?tmp)(/|$)"
+# Caches that lie wherever their owner's files are, and are known by that owner's layout.
+_BESIDE_THEIR_FILES = (
+    r"/__pycache__($|/[^/]+\.(pyc|nb[ic])(\.[\w.]+)?$)|/\.cache/huggingface/(download|trees)(/|$)"
+    r"|/\.locks/(models|datasets|spaces)--"
+    r"|/(models|datasets|spaces)--[^/]+/((trees|\.no_exist)(/|$)|snapshots$)"
 )
 _MODEL_FILE = (
     r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|model|ya?ml)$|/models--[^/]*/(refs|snapshots)/"
@@ -35,11 +31,6 @@ _OURS = (
     r"|\w+-flags-\w+\.json)/"
 )
 _LOG = r"\.(log(\.\d+)?|lock|incomplete)$|/nohup\.out$"
-_CREDENTIAL = (
-    r"^((/var)?/run/secrets|/vault/secrets|/mnt/secrets-store)(/|$)"
-    r"|/(\.aws|\.azure|\.ssh|\.kube|\.config/gcloud)(/|$)|/\.docker/config\.json$"
-    r"|/(token|stored_tokens|[._]netrc|\.git-credentials|credentials\.json|tls\.(key|crt))$"
-)
 
 
 class Exclusions:
@@ -47,17 +38,17 @@ class Exclusions:
 
     def __init__(self, launch: Launch) -> None:
         env, known = launch.env, homes(launch)
-        folders = [env[name] for name in CACHE_FOLDERS if env.get(name)]
-        folders += [f"{known['hugging face']}/{name}" for name in ("xet", "modules")]
         # A cache that is set to a folder as wide as these would hide real inputs.
-        self._wide = [*known.values(), "/tmp"]
-        self._caches = self._prefixes(folders)
+        self._wide = [*known.values(), *map(launch.inside, launch.sys_path), "/tmp"]
+        chosen = (env[name] for name in exemptions.CACHE_VARIABLES.split() if env.get(name))
+        self._chosen_caches = self._prefixes(os.path.join(known["cwd"], it) for it in chosen)
+        self._caches = _any_of(_usual_caches(launch, known))
+        self._host = _any_of(exemptions.names("path", HOST))
         self._ours = {
             f"{it}/" for path in launch.own_folders for it in (path, os.path.realpath(path))
         }
         temporary = {"/tmp", env.get("RAY_TMPDIR") or launch.temporary}
         self._ray = tuple(f"{os.path.normpath(folder)}/ray/" for folder in temporary)
-        self._credentials = {env[name] for name in CREDENTIAL_FILES if name in env}
         self._ignored = [it for pattern in launch.ignore for it in _patterns(pattern, known)]
 
     def why(self, path: str, *, written: bool = False, code: bool = False) -> str | None:
@@ -66,36 +57,58 @@ class Exclusions:
             return why
         if written and re.search(_LOG, path):
             return LOG
-        if code:
-            return None
-        if any(fnmatch.fnmatchcase(path, pattern) for pattern in self._ignored):
-            return IGNORED
-        known = path in self._credentials or re.search(_CREDENTIAL, path)
-        return CREDENTIAL if known and "-packages/" not in path else None
+        is_ignored = any(fnmatch.fnmatchcase(path, pattern) for pattern in self._ignored)
+        return IGNORED if is_ignored and not code else None
 
     def is_cache(self, path: str) -> bool:
         return self._place(path) is not None
 
     def _place(self, path: str) -> str | None:
-        if path.startswith(f"{ROOTS_DIR}/") and not path.startswith(f"{ROOTS_DIR}/."):
-            path = path.removeprefix(ROOTS_DIR)
-        elif re.match(_HOST, path):
-            return HOST
-        elif self._is_ours(f"{path}/"):
-            return OURS
-        elif f"{path}/".startswith(self._caches):  # one volume may serve for models too
+        is_in_root = path.startswith(f"{ROOTS_DIR}/") and not path.startswith(f"{ROOTS_DIR}/.")
+        if not is_in_root:
+            if re.match(_PRIVATE_SHM if path.startswith("/dev/shm/") else self._host, path):
+                return HOST
+            if self._is_ours(f"{path}/"):
+                return OURS
+            if f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path:
+                return HOST
+        if f"{path}/".startswith(self._chosen_caches):  # one volume may serve for models too
             return None if re.search(_MODEL_FILE, path) else CACHE
-        elif f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path:
-            return HOST
-        return CACHE if re.search(_CACHE, path) else None
+        is_cache = re.match(self._caches, path) or re.search(_BESIDE_THEIR_FILES, path)
+        return CACHE if is_cache else None
 
     def _is_ours(self, path: str) -> bool:
         return any(path.startswith(it) and re.match(_OURS, path[len(it) :]) for it in self._ours)
 
-    def _prefixes(self, folders: list[str]) -> tuple[str, ...]:
-        both = {*map(os.path.normpath, folders), *map(os.path.realpath, folders)}
+    def _prefixes(self, folders: Iterable[str]) -> tuple[str, ...]:
+        both = {it for path in folders for it in (os.path.normpath(path), os.path.realpath(path))}
         prefixes = (f"{folder.rstrip('/')}/" for folder in both)
         return tuple(it for it in prefixes if not any(f"{w}/".startswith(it) for w in self._wide))
+
+
+def _usual_caches(launch: Launch, known: dict[str, str]) -> set[str]:
+    """The table's caches in this launch. Some libraries ignore XDG_CACHE_HOME, or have a variable
+    of their own that stands for HOME."""
+    bases = (launch.env.get(name) for name in ("TRITON_HOME", "FLASHINFER_WORKSPACE_BASE"))
+    home = [known["home"], *(os.path.normpath(base) for base in bases if base)]
+    folders = {
+        "{home}": home,
+        "{cache}": [known["cache"], *(f"{folder}/.cache" for folder in home)],
+        "{temporary}": [known["temporary"]],
+        "{hugging_face}": [known["hugging face"]],
+        "{hub}": [known["hub"]],
+    }
+    caches: set[str] = set()
+    for entry in exemptions.names("path", CACHE):
+        base, _, rest = entry.partition("/")
+        caches.update(f"{folder.rstrip('/')}/{rest}" for folder in folders[base])
+    return {*caches, *map(os.path.realpath, caches)}
+
+
+def _any_of(places: Iterable[str]) -> str:
+    """A regular expression for these paths and all that lies below them."""
+    patterns = (re.escape(place).replace(r"\*", "[^/]*") for place in sorted(places))
+    return f"({'|'.join(patterns)})(/|$)"
 
 
 def _patterns(pattern: str, known: dict[str, str]) -> list[str]:

@@ -2,52 +2,49 @@
 
 import os
 import resource
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import xxhash
 
-from ray_ckpt.inputs.recorded import Excluded
+from ray_ckpt.inputs.change import Change
 from ray_ckpt.node import cpu, limits, process_settings
 from ray_ckpt.snapshot.launch import Launch
 
-_HOST_NAME, _INSTRUCTIONS = "host name", "instruction sets"
+HOST_NAME = "host name"
+_INSTRUCTIONS = "instruction sets"
 
 
 def record(
-    asked: Collection[str], own: Collection[str], launch: Launch
-) -> tuple[dict[str, str], list[Excluded]]:
+    asked: Collection[str], own: Collection[str], kept_host_name: bool, launch: Launch
+) -> dict[str, str]:
     """`asked` has what native code asked for, and `own` what the user's code did."""
+    names = {"time zone", _INSTRUCTIONS, *own} - {HOST_NAME}
     # With OMP_NUM_THREADS, as Ray sets it, libraries ask but size their pools by that.
-    names = {
-        "time zone",
-        _INSTRUCTIONS,
-        *own,
-        *(() if launch.env.get("OMP_NUM_THREADS") else asked),
-    }
-    excluded = Excluded(
-        "fact", _HOST_NAME.encode(), "says where the replica runs", digest(_HOST_NAME)
-    )
-    recorded = {name: _read(name) for name in sorted(names - {_HOST_NAME})}
-    return recorded, [excluded] if _HOST_NAME in names else []
+    if not launch.env.get("OMP_NUM_THREADS"):
+        names.update(asked)
+    # Programs often ask for the host's name only to log it, or as one field of uname.
+    if kept_host_name and HOST_NAME in own:
+        names.add(HOST_NAME)
+    return {name: _read(name) for name in sorted(names)}
 
 
-def changed(recorded: dict[str, str]) -> str | None:
+def changes(recorded: dict[str, str]) -> Iterator[Change]:
     for name, then in recorded.items():
         if (now := _read(name)) == then:
             continue
         if name == _INSTRUCTIONS:
             if lacking := sorted({*then.split()} - {*now.split()}):
-                return f"this CPU lacks {', '.join(lacking)}, which the capturing one had"
-            continue
-        if name in ("time zone", "resource limits"):
-            return f"the {name} changed"
-        name = f"number of {name}" if name in ("cores", "processors") else name
-        return f"the {name} is {now} here and was {then} when initialisation asked"
-    return None
-
-
-def digest(name: str) -> bytes:
-    return xxhash.xxh3_128_digest(os.fsencode(_read(name)))
+                yield Change(f"this CPU lacks {', '.join(lacking)}, which the capturing one had")
+        elif name == HOST_NAME:
+            advice = "Ask for it when it is needed, or again in after_restore()"
+            yield Change(
+                f"initialisation kept the host name {then}, and this is {now}. {advice}", True
+            )
+        elif name in ("time zone", "resource limits"):
+            yield Change(f"the {name} changed")
+        else:
+            name = f"number of {name}" if name in ("cores", "processors") else name
+            yield Change(f"the {name} is {now} here and was {then} when initialisation asked")
 
 
 def _read(name: str) -> str:
@@ -58,7 +55,7 @@ def _read(name: str) -> str:
         return cpu.instruction_sets()
     if name == "processors":
         return str(os.cpu_count())
-    if name == _HOST_NAME:
+    if name == HOST_NAME:
         return os.uname().nodename
     if name == "time zone":
         try:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ray_ckpt.inputs import modules, places
 from ray_ckpt.inputs.own_code import PACKAGE
+from ray_ckpt.inputs.recorded import Inputs
 from ray_ckpt.snapshot.launch import Launch
 
 
@@ -25,6 +26,27 @@ def folders(
         for old, new in pairs - {(old_homes[n], homes[n]) for n in homes if n != "cwd"}
     }
     return sorted((old.rstrip(b"/"), new.rstrip(b"/")) for old, new in pairs if old != new)
+
+
+class NewPlaces:
+    """Where a path would be now, if it was built from the nearest known folder above it."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        homes: Mapping[str, bytes],
+        moved: Mapping[bytes, bytes],
+    ) -> None:
+        # Where two of them were the same folder, the later one decides.
+        names = "cwd", *sorted({*homes} - {"cwd"})
+        self._new = {inputs.homes[name]: homes[name] for name in names}
+        self._new |= {os.path.dirname(old): os.path.dirname(new) for old, new in moved.items()}
+        self._new |= {old: moved.get(old, old) for it in inputs.modules.values() for old in it}
+
+    def of(self, path: bytes) -> bytes:
+        around = [old for old in self._new if (path + b"/").startswith(old + b"/")]
+        nearest = max(around, key=len, default=None)
+        return path if nearest is None else self._new[nearest] + path[len(nearest) :]
 
 
 class Project:

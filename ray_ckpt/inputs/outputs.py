@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from ray_ckpt.inputs import places
+from ray_ckpt.inputs.change import IGNORE_ADVICE
 from ray_ckpt.inputs.digests import Digests
 from ray_ckpt.inputs.homes import homes
 from ray_ckpt.inputs.recorded import Inputs, Output
-from ray_ckpt.inputs.variables import IGNORE_ADVICE
 from ray_ckpt.snapshot.launch import Launch
 
 Moved = Mapping[bytes, bytes]  # the old and the new place of top-level modules

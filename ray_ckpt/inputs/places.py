@@ -1,8 +1,10 @@
 """What kind of place a path is in: installed software, or data."""
 
+import functools
 import os
 import re
 import sys
+from contextlib import suppress
 
 from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.own_code import PACKAGE
@@ -13,6 +15,9 @@ _SYSTEM = re.compile(
     r"(/usr|/usr/local)?/(lib|lib32|lib64|libexec|bin|sbin)/|/usr/local/(cuda[^/]*|nvidia)/"
     r"|/usr/share/(locale|zoneinfo)/|/nix/store/|.*/(site|dist)-packages/"
 )
+_IN_HUB = r"/(models|datasets|spaces)--[^/]+(/(refs|snapshots|blobs|trees|\.no_exist)(/|$)|/?$)"
+_WEIGHTS = r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|h5|engine|plan)$"
+_LARGEST_SETTINGS = 1 << 20
 
 
 def is_library(path: str) -> bool:
@@ -25,8 +30,31 @@ def is_system(path: str) -> bool:
 
 
 def in_hub(path: str) -> bool:
-    """Whether it is in a model's folder of a Hugging Face cache, wherever that is."""
-    return "/models--" in path
+    """Whether it is in a repository's folder of a Hugging Face cache, wherever that is."""
+    return "--" in path and re.search(_IN_HUB, path) is not None
+
+
+def is_weights(path: str, size: int) -> bool:
+    return size > _LARGEST_SETTINGS or re.search(_WEIGHTS, path) is not None
+
+
+def is_software(path: str, launch: Launch) -> bool:
+    """Whether it belongs to an installed package, as opposed to the user's project or data."""
+    if is_system(path) or path.startswith("/usr/include/"):
+        return True
+    return path.startswith(_software_folders(launch.cwd, tuple(launch.sys_path)))
+
+
+@functools.cache
+def _software_folders(cwd: str, sys_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Python's own folders, and those that `pip install --target` has filled."""
+    prefixes = {sys.prefix, sys.base_prefix}
+    folders = [f"{it}/{part}/" for it in prefixes for part in ("bin", "lib", "lib64", "include")]
+    for folder in sys_path:
+        with suppress(OSError):
+            if folder != cwd and any(name.endswith(".dist-info") for name in os.listdir(folder)):
+                folders.append(f"{folder}/")
+    return tuple(folders)
 
 
 def is_installed(path: str, launch: Launch, exclusions: Exclusions) -> bool:

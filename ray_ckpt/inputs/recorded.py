@@ -11,6 +11,7 @@ import msgspec
 
 NOTHING = bytes(16)  # the digest of a path that does not exist
 UNKNOWN = b"\xff" * 16  # a digest that nothing has
+IGNORED = "named in ignore"  # a reason for an exclusion
 
 
 class Kind(enum.IntEnum):
@@ -19,7 +20,7 @@ class Kind(enum.IntEnum):
     CODE = 0  # unchanged, wherever its module is found now
     MAPPED = 1  # unchanged, at this very path
     DATA = 2  # unchanged
-    SIZE = 3  # a file that was looked at but not read: the same size
+    SIZE = 3  # an installed file that was looked at but not read: the same size
     MISSING = 4  # still absent
     LISTED = 5  # a folder with the same entries
     SEARCHED = 6  # a folder that has gained none of certain entries
@@ -30,9 +31,12 @@ class Kind(enum.IntEnum):
     MODE = 11  # the same permissions for its owner, which `size` holds
     NEIGHBOURS = 12  # nothing: the entries of a folder with data, to tell what replaced that
     PRESENT = 13  # still there, since a start that lacked it would make another
+    EXAMINED = 14  # unchanged: a data file that was looked at, as for its time, but not read
 
 
 DENIED = 8
+NEEDED = b"needed"  # the detail of a data file that a cold start could not do without
+CHECKED = b"checked"  # the detail of a folder that the user's code checked for
 
 
 class Entry(NamedTuple):
@@ -95,6 +99,22 @@ class Variables(msgspec.Struct, frozen=True):
     unset: list[str]
     # Read from a copy of the environment, in any case: a name, and what may join more to it.
     settings: list[tuple[str, str]]
+    patterns: list[str] = []  # what libraries scanned the environment for
+    # Code that we do not know scanned the environment, so that every variable counts.
+    scanner: str = ""
+    words: list[str] = []  # constants by which that code may have chosen variables
+    only_scanned: list[str] = []  # those of `digests` that count for no other reason
+    renewed: list[str] = []  # after_restore reads these again
+
+
+class Revision(msgspec.Struct, frozen=True, order=True):
+    """A branch or tag of a repository on the Hugging Face hub, and the commit that it named."""
+
+    kind: str  # "models", "datasets" or "spaces"
+    name: str
+    revision: str
+    commit: str = ""  # empty if neither the hub nor its cache knew
+    endpoint: str = ""  # unless it is the launch's
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,10 +127,9 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     facts: dict[str, str]
     outputs: list[Output]
     excluded: list[Excluded]
+    revisions: list[Revision] = []
+    kept_paths: list[bytes] = []  # which the user's objects hold, and may use later
     digest: str = ""  # equal for inputs that hold under the same conditions
-    used_network: bool = False
-    secret_names: list[str] = []
-    unwatched: str | None = None  # a program whose files may have gone unrecorded, and why
 
 
 class Table:

@@ -1,11 +1,82 @@
-"""Finds the commit that a revision of a Hugging Face repository names now."""
+"""Follows revisions of repositories on the Hugging Face hub, as a cold start would."""
 
 import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 
 import msgspec
+from msgspec.structs import replace
+
+from ray_ckpt import threads
+from ray_ckpt.inputs.change import Change
+from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.inputs.recorded import Revision
+from ray_ckpt.snapshot.launch import Launch
 
 TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _TIMEOUT = 3
+_COMMIT = r"[0-9a-f]{40}"
+_REF = r".*/(models|datasets|spaces)--([^/]+)/refs/(.+)"
+
+
+class Lookups:
+    """Asks the hub about a snapshot's revisions, in the background."""
+
+    def __init__(self, revisions: Collection[Revision], env: dict[str, str]) -> None:
+        self._found: dict[Revision, str | None] = {}
+        self._threads = threads.Group("ray-ckpt-hub")
+        for revision in revisions:
+            self._threads.spawn(self._look_up, revision, env)
+
+    def _look_up(self, it: Revision, env: dict[str, str]) -> None:
+        on_hub = None if offline(env) else _ask(it, env)
+        self._found[it] = on_hub or commit_in_cache(it.name, it.revision, env, it.kind)
+
+    def changes(self) -> Iterator[Change]:
+        """If neither the hub nor its cache knows a revision, a cold start would load nothing."""
+        self._threads.join()
+        for it, commit in sorted(self._found.items()):
+            if commit and commit != it.commit:
+                then = f"was {it.commit[:12]}" if it.commit else "was not available"
+                yield Change(f"{it.name}@{it.revision} on the hub is {commit[:12]} now, and {then}")
+
+
+def record(
+    requests: Collection[str], files_read: Collection[str], launch: Launch
+) -> tuple[list[Revision], list[str]]:
+    """The revisions to follow, and a description of each that the engine could ask about but we
+    cannot. `requests` are the REVISION events of inside/http_requests.py."""
+    answers: dict[Revision, set[str]] = defaultdict(set)
+    for request in requests:
+        endpoint, kind, name, revision, commit = request.split("\n")
+        endpoint = "" if endpoint == _endpoint(launch.env) else endpoint
+        answers[Revision(kind, name, revision, endpoint=endpoint)].add(commit)
+    # The same program asks the hub if it is started online.
+    for path in files_read if offline(launch.env) else ():
+        if ref := re.fullmatch(_REF, path):
+            cached = Revision(ref[1], ref[2].replace("--", "/"), ref[3])
+            answers[cached].add(_text(launch.outside(path)) or "")
+    followed, unfollowed = [], []
+    for it, commits in sorted(answers.items()):
+        if re.fullmatch(_COMMIT, it.revision) or (it.name, it.revision) in launch.revisions_in_key:
+            continue
+        commits.discard("")
+        if not commits:  # the hub did not answer, so the engine made do with the cache
+            commits = {commit_in_cache(it.name, it.revision, launch.env, it.kind) or ""}
+        elif not offline(launch.env):
+            now = _ask(it, launch.env)
+            commits.discard("?")
+            if commits and not now:
+                unfollowed.append(f"{it.name} on the hub, which HF_TOKEN does not give access to")
+            commits = {*commits, now} if now else commits or {""}
+        if len(commits) > 1:
+            raise InputsChanged(
+                f"{it.name} changed on the hub while the engine was starting. "
+                "A later start captures again."
+            )
+        followed.append(replace(it, commit=commits.pop()))
+    return followed, unfollowed
 
 
 def offline(env: dict[str, str]) -> bool:
@@ -13,19 +84,25 @@ def offline(env: dict[str, str]) -> bool:
     return value.upper() in ("1", "ON", "YES", "TRUE")
 
 
-def commit_in_cache(name: str, revision: str, env: dict[str, str]) -> str | None:
+def commit_in_cache(
+    name: str, revision: str, env: dict[str, str], kind: str = "models"
+) -> str | None:
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{_home(env)}/hub"
-    return _text(f"{cache}/models--{name.replace('/', '--')}/refs/{revision}")
+    return _text(f"{cache}/{kind}--{name.replace('/', '--')}/refs/{revision}")
 
 
 def commit_on_hub(name: str, revision: str, env: dict[str, str]) -> str | None:
+    return _ask(Revision("models", name, revision), env)
+
+
+def _ask(it: Revision, env: dict[str, str]) -> str | None:
     """One request, without huggingface_hub, whose import takes longer than the request does."""
     import http.client
     import urllib.parse
     import urllib.request
 
-    endpoint = env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    url = f"{endpoint}/api/models/{name}/revision/{urllib.parse.quote(revision, safe='')}"
+    revision = urllib.parse.quote(it.revision, safe="")
+    url = f"{it.endpoint or _endpoint(env)}/api/{it.kind}/{it.name}/revision/{revision}"
     token = next(filter(None, map(env.get, TOKEN_VARIABLES)), None)
     token = token or _text(env.get("HF_TOKEN_PATH") or f"{_home(env)}/token")
     try:
@@ -36,6 +113,10 @@ def commit_on_hub(name: str, revision: str, env: dict[str, str]) -> str | None:
             return str(msgspec.json.decode(response.read())["sha"])
     except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
         return None
+
+
+def _endpoint(env: dict[str, str]) -> str:
+    return env.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
 
 
 def _home(env: dict[str, str]) -> str:

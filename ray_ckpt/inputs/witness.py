@@ -8,7 +8,7 @@ import os
 import re
 import stat
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from time import time_ns
 
@@ -22,10 +22,15 @@ from ray_ckpt.node.elf import is_static
 from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 
 # One process's use of one file: its real path; whether it was read, and written; its mode, inode,
-# size, ctime and device; and when these were taken. The supervisor makes them.
-Opened = tuple[str, bool, bool, int, int, int, int, int, int]
+# size, ctime and device; when these were taken; and the process. The supervisor makes them.
+Opened = tuple[str, bool, bool, int, int, int, int, int, int, int]
 
 _TRACED = (*events.READS, events.WROTE, events.MOVED)
+
+
+def without_criu(opened: Iterable[Opened], dump_began: int, pids: Collection[int]) -> list[Opened]:
+    """CRIU runs in the sandbox too. `pids` are the engine's processes just before the dump."""
+    return [use for use in opened if use[-2] < dump_began or use[-1] in pids]
 
 
 def add(log: Log, opened: Iterable[Opened], copies: Iterable[str], launch: Launch) -> None:
@@ -40,7 +45,7 @@ def add(log: Log, opened: Iterable[Opened], copies: Iterable[str], launch: Launc
     for name in sorted(name for name in copies if name.startswith("old-")):
         copied[int(name.split("-")[1], 16)].append(int(name.split("-")[2], 16))
     excluded, unseen, readers = Exclusions(launch), set(), Counter[int]()
-    for path, was_read, was_written, mode, inode, size, changed, device, time in opened:
+    for path, was_read, was_written, mode, inode, size, changed, device, time, _ in opened:
         file, kind = (device, inode), FOLDER if stat.S_ISDIR(mode) else REGULAR
         if path.endswith(" (deleted)") and (was_written or file in written):
             continue
@@ -69,19 +74,15 @@ def add(log: Log, opened: Iterable[Opened], copies: Iterable[str], launch: Launc
         system = path.startswith(("/etc/", "/usr/")) or places.is_system(path)
         if not (system or places.is_library(path) or is_own_code(path) or excluded.why(path)):
             unseen.add(f"{path}/." if kind == FOLDER else path)
-    if launch.is_command and (unseen or static_program(log, launch)):
+    if launch.is_command and (unseen or _ran_static_program(log, launch)):
         log.searched[log.cwd].add("*")  # where a server looks for its optional settings
     if unseen:
         _watch_surroundings(log, unseen, launch)
 
 
-def static_program(log: Log, launch: Launch) -> str | None:
-    """One of the programs that ran and cannot load the preloaded library."""
-    for path, history in log.paths.items():
-        is_program = history.of(events.RAN) and not places.is_library(path)
-        if is_program and is_static(launch.outside(path)):
-            return path
-    return None
+def _ran_static_program(log: Log, launch: Launch) -> bool:
+    programs = (path for path, history in log.paths.items() if history.of(events.RAN))
+    return any(not places.is_library(path) and is_static(launch.outside(path)) for path in programs)
 
 
 def _add_source(path: str, log: Log, launch: Launch) -> None:

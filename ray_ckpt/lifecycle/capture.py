@@ -1,19 +1,18 @@
 """Turns a warm engine into a snapshot, and checks it by restoring a copy."""
 
-import os
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
+
+from msgspec.structs import replace
 
 from ray_ckpt.criu import image
 from ray_ckpt.errors import NoRoom, NotCapturable
 from ray_ckpt.gpu import capture as gpu
 from ray_ckpt.gpu.restore import Loader
-from ray_ckpt.inputs import collect
-from ray_ckpt.inputs.errors import InputsChanged
-from ray_ckpt.inputs.events import PrivateShm
 from ray_ckpt.inputs.recorded import Inputs
 from ray_ckpt.lifecycle import lookup, outputs
 from ray_ckpt.lifecycle.inside import clone, generators, prometheus
+from ray_ckpt.lifecycle.recording import Recording
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.restore import restore
 from ray_ckpt.lifecycle.start import Start, log
@@ -21,7 +20,7 @@ from ray_ckpt.lifecycle.state import State
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.sandbox.client import Supervisor
-from ray_ckpt.sandbox.resources import Resources, Table, inspect
+from ray_ckpt.sandbox.resources import Resources, inspect
 from ray_ckpt.sizes import show_size
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.snapshot.device import Device
@@ -40,13 +39,14 @@ class Capture:
         self._start, self._key, self._original = start, start.key, original
         self._draft: Draft | None = None
         self._quiesced = False
-        self._inputs: Inputs | None = None
+        self._recording = Recording(start, original)
         self._device: Device | None = None
         self._device_blobs: list[Blob] = []
         self._written: OpenBlobs | None = None
 
     def run(self) -> Replica:
         start, tree, phases = self._start, self._original, self._start.phases
+        self._recording.refuse_unpinned_servers()
         with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
             canary, canary_seconds = self._repeatable_canary()
         with phases("quiesce"):
@@ -54,6 +54,7 @@ class Capture:
             with tree.time_limit("before_snapshot()", NotCapturable):
                 start.workload.quiesce(tree)
             tree.call_all(prometheus.close_files)
+            self._recording.survey()
             tree.call_all(clone.shrink)
             peers = tree.peers()
             shared = {name for peer in peers for name in peer.call(generators.find_unseeded)}
@@ -65,25 +66,22 @@ class Capture:
         with phases("park"):
             saved = gpu.save(peers_on_gpu, self._written, start.launch.env, phases, pack=True)
             self._device, self._device_blobs = saved
-        resources = inspect(tree.sandbox, start.launch)
+        # The recording goes on through the dump, since a background thread may read until then.
+        process_image, blobs, resources = self._dump(draft)
         with phases("inputs"):
-            inputs = self._inputs = self._collect_inputs(resources)
+            inputs = self._recording.finish(resources)
             contents, output_blobs = outputs.pack(inputs, start.launch, draft)
-        process_image, blobs = self._dump(draft, resources.installed)
         state = State(process_image, self._device, inputs, contents, canary, canary_seconds)
         blobs += [*output_blobs, *self._device_blobs]
         manifest = self._manifest(draft, state, blobs, resources)
 
         replica = self._restore_copy(draft, manifest, resources)
-        self._warn(inputs, sorted(shared))
+        self._warn(sorted(shared))
         return replica
 
     def inputs_so_far(self) -> Inputs | None:
         """After a failure: what the engine had read, unless it has died or that cannot be told."""
-        if not self._inputs:
-            with suppress(Exception):
-                self._inputs = self._collect_inputs(Resources(Table([], [], [])))
-        return self._inputs
+        return self._recording.inputs_so_far()
 
     def _repeatable_canary(self) -> tuple[str, float]:
         began = time.monotonic()
@@ -100,27 +98,7 @@ class Capture:
         # CRIU's raw image and the blobs made from it exist side by side for a moment.
         return self._start.repository.draft(self._key, 2 * resources.size + device_bytes)
 
-    def _collect_inputs(self, resources: Resources) -> Inputs:
-        start, tree, sandbox = self._start, self._original, self._original.sandbox
-        peers, temporary = tree.peers(), tree.environment()["TMPDIR"]
-        device = os.stat(sandbox.folder).st_dev
-        inputs = collect.collect(
-            f"{sandbox.folder}/inputs",
-            start.launch,
-            opened=sandbox.call(Supervisor.opened_files),
-            loaded=collect.stop(peers),
-            mapped=resources.installed,
-            private=PrivateShm(device, sandbox.shared, temporary, start.launch.temporary),
-            only_python=len(peers) == len(resources.table.processes),
-        )
-        if start.fingerprint() != start.dependencies:
-            raise InputsChanged(
-                "something in depends_on changed while the engine was starting. "
-                "A later start captures again."
-            )
-        return inputs
-
-    def _dump(self, draft: Draft, recorded: set[str]) -> tuple[image.Image, list[Blob]]:
+    def _dump(self, draft: Draft) -> tuple[image.Image, list[Blob], Resources]:
         start, tree = self._start, self._original
         resources = inspect(tree.sandbox, start.launch)
         for sock in resources.outbound:
@@ -133,18 +111,19 @@ class Capture:
                 ", ".join(peers),
             )
         scratch = str(draft.scratch)
-        dumped = image.dump(
+        self._recording.note_dump(resources)
+        process_image, blobs = image.dump(
             tree.sandbox, start.launch, tree.main.pid, resources, draft, scratch, start.phases
         )
         # CRIU would find these by path, and nothing would check their content.
         after = inspect(tree.sandbox, start.launch)
         late = [file.path for name, (_, file) in after.held.items() if name not in resources.held]
-        if late := late + sorted(after.installed - recorded):
+        if late := late + sorted(after.installed - resources.installed):
             raise NotCapturable(
                 f"it opened {late[0]} during the capture. "
                 "Stop background work in before_snapshot()."
             )
-        return dumped
+        return process_image, blobs, resources
 
     def _manifest(self, draft: Draft, state: State, blobs: list[Blob], held: Resources) -> Manifest:
         return Manifest(
@@ -178,39 +157,23 @@ class Capture:
                 always.enter_context(closing(Loader(start.launch.env))) if self._device else None
             )
             candidate = lookup.Candidate(start, snapshot, State.of(snapshot.manifest), checked=True)
-            restore(start, copy, candidate, loader, "captured")
+            restore(start, copy, candidate, loader, "captured", self._recording.of_after_restore)
+            inputs = self._recording.inputs
+            state = replace(candidate.state, inputs=inputs)
+            draft.revise(state.encode(), inputs.digest)
             lookup.remember_check(manifest, passed=True)
             with start.phases("publish"):
                 replica = Replica(start, copy, snapshot, draft.publish())
             on_failure.pop_all()
         return replica
 
-    def _warn(self, inputs: Inputs, shared_generators: list[str]) -> None:
-        start, name = self._start, self._start.workload.name
-        unseen = ["the network"] * inputs.used_network + start.workload.sources()
-        if unseen and start.options.version is None and not start.options.depends_on:
-            log.warning(
-                "%s used %s while it initialised, and a snapshot cannot tell when that "
-                "content changes. Pin it with version= or depends_on=.",
-                name,
-                " and ".join(unseen),
-            )
-        if inputs.unwatched:
-            log.warning(
-                "%s ran %s. Name the files that it reads in depends_on=.", name, inputs.unwatched
-            )
+    def _warn(self, shared_generators: list[str]) -> None:
+        name = self._start.workload.name
         if shared_generators:
             log.warning(
                 "Every copy of %s will draw the same numbers from %s. Seed it in after_restore().",
                 name,
                 " and from ".join(shared_generators),
-            )
-        if inputs.secret_names and start.repository.exposed:
-            log.warning(
-                "The snapshot of %s holds the value of %s, and its store is not sealed. "
-                "Set RAY_CKPT_KEY.",
-                name,
-                ", ".join(inputs.secret_names),
             )
 
     def undo(self) -> None:
@@ -219,8 +182,7 @@ class Capture:
             with closing(Loader(start.launch.env)) as loader:
                 loader.load(self._device, self._device_blobs, self._written, Phases())
                 loader.attach((tree.gpu_peer(it.pid) for it in self._device.processes), Phases())
-        collect.abandon(f"{tree.sandbox.folder}/inputs", tree.peers())
-        tree.sandbox.call(Supervisor.opened_files)
+        self._recording.abandon()
         if self._quiesced:
             tree.call_all(prometheus.open_files)
             with tree.time_limit("after_restore()", NotCapturable):

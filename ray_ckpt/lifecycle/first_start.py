@@ -56,7 +56,7 @@ def _prepare(start: Start) -> Tree:
 def _spawn_recorded(start: Start, tree: Tree) -> None:
     try:
         start.open_network(tree)
-        os.mkdir(f"{tree.sandbox.folder}/inputs")
+        os.mkdir(tree.recording_folder)
         libraries = collect.preload() + devices.preload(start.launch.env)
         tree.sandbox.call(Supervisor.watch_opens)
         tree.spawn(libraries, collect.environment(f"{tree.sandbox.run_dir}/inputs"))

@@ -1,11 +1,13 @@
 """Finds a snapshot that may be used, or says why there is none."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
 from ray_ckpt import settings
-from ray_ckpt.errors import Damaged, NoSnapshot, RestoreFailed, StoreError
+from ray_ckpt.errors import Damaged, NoSnapshot, NotCapturable, RestoreFailed, StoreError
+from ray_ckpt.inputs.change import Change
 from ray_ckpt.inputs.key import identity
 from ray_ckpt.lifecycle.start import Start
 from ray_ckpt.lifecycle.state import State
@@ -15,7 +17,9 @@ from ray_ckpt.store.files import within
 from ray_ckpt.store.repository import Snapshot
 
 _NEAREST_AMONG = 50
-_MONTH = 30 * 86400
+_DAY = 86400
+_MONTH = 30 * _DAY
+_MOST_PER_REPLICA = 3  # snapshots in a day, if every pod has a credential or a name of its own
 _SMALL = 256 << 20
 # In the note of a failure that is this node's own fault. Such a node must capture no successor.
 MISREAD = "If it recurs, check this node's RAM, disk and GPU."
@@ -57,6 +61,7 @@ def find(
     If `defer_check`, a likely candidate is returned unchecked, to be checked while CRIU runs.
     """
     reasons, failed_here = [], None
+    of_other_replicas: list[str] = []  # why today's snapshots differ, if only by such values
     if start.options.publishing:
         start.repository.forget_unlisted(key)
     for snapshot in start.repository.candidates(key):
@@ -67,7 +72,9 @@ def find(
             if defer_check and not failure and _can_defer_check(start, snapshot, state):
                 return Candidate(start, snapshot, state, checked=False)
             if change := _check(start, snapshot.manifest, state):
-                reasons.append(change)
+                reasons.append(change.text)
+                if change.per_replica and time.time() - snapshot.manifest.created < _DAY:
+                    of_other_replicas.append(change.text)
             elif failure:
                 failed_here = failure
                 if MISREAD not in failure:
@@ -83,6 +90,13 @@ def find(
         snapshot.close()
     if failed_here:
         raise RestoreFailed(f"a restore failed on this node a short while ago: {failed_here}")
+    may_capture = start.mode == "auto" and not start.options.publishing
+    if may_capture and len(of_other_replicas) >= _MOST_PER_REPLICA:
+        raise NotCapturable(
+            f"{len(of_other_replicas)} snapshots of the last 24 hours differ from this replica "
+            f"only in what may be each replica's own, so no more are captured: "
+            f"{of_other_replicas[0]}"
+        )
     reasons += start.repository.skipped
     raise NoSnapshot(reasons[0] if reasons else _nearest(start))
 
@@ -98,7 +112,7 @@ def remember_check(manifest: Manifest, passed: bool) -> None:
         notes.remember(_passed_topic(manifest), "held", _MONTH if passed else 0)
 
 
-def _check(start: Start, manifest: Manifest, state: State) -> str | None:
+def _check(start: Start, manifest: Manifest, state: State) -> Change | None:
     from ray_ckpt.inputs.check import check  # often while CRIU runs, when time is free
 
     change = check(state.inputs, start.launch)

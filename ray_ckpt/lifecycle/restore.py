@@ -3,7 +3,7 @@
 import marshal
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.criu import command as criu
@@ -27,10 +27,12 @@ from ray_ckpt.store.repository import Snapshot
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
+    from ray_ckpt.inputs.inside import recorder
     from ray_ckpt.lifecycle.inside import clone, generators, relocation
 else:
     clone = Unimported("ray_ckpt.lifecycle.inside.clone")
     generators = Unimported("ray_ckpt.lifecycle.inside.generators")
+    recorder = Unimported("ray_ckpt.inputs.inside.recorder")
     relocation = Unimported("ray_ckpt.lifecycle.inside.relocation")
 
 _MONTH = 30 * 86400
@@ -91,9 +93,17 @@ def _discard_or_avoid(start: Start, snapshot: Snapshot, error: Exception) -> Non
 
 
 def restore(
-    start: Start, tree: Tree, candidate: lookup.Candidate, loader: Loader | None, origin: Origin
+    start: Start,
+    tree: Tree,
+    candidate: lookup.Candidate,
+    loader: Loader | None,
+    origin: Origin,
+    record_hooks: Callable[[Tree], AbstractContextManager[None]] | None = None,
 ) -> None:
-    """Fill the empty `tree`, and return once it has passed its canary."""
+    """Fill the empty `tree`, and return once it has passed its canary.
+
+    A capture passes `record_hooks`, to learn what its copy reads in `after_restore`.
+    """
     snapshot, state = candidate.snapshot, candidate.state
     phases, manifest = start.phases, snapshot.manifest
 
@@ -119,9 +129,10 @@ def restore(
 
     with tree.time_limit("after_restore() and canary()", RestoreFailed, 10 * state.canary_seconds):
         with phases("hooks"):
-            _adopt_launch(start, tree, state)
+            _adopt_launch(start, tree, state, stop_recording=record_hooks is None)
             start.open_network(tree)
-            start.workload.resume(tree, start.info(origin, snapshot))
+            with record_hooks(tree) if record_hooks else nullcontext():
+                start.workload.resume(tree, start.info(origin, snapshot))
         with phases("canary"):
             tree.call_all(generators.save)
             if start.workload.canary(tree) != state.canary:
@@ -156,7 +167,7 @@ def _fill_and_attach(
             loader.attach(running_peers(state.device), phases, disposable=True)
 
 
-def _adopt_launch(start: Start, tree: Tree, state: State) -> None:
+def _adopt_launch(start: Start, tree: Tree, state: State, stop_recording: bool) -> None:
     from ray_ckpt.inputs.check import changed_exclusions, moves
 
     if moved := moves(state.inputs, start.launch):
@@ -165,6 +176,8 @@ def _adopt_launch(start: Start, tree: Tree, state: State) -> None:
         then, now = marshal.load(file), tree.environment()
     changes = {k: (then.get(k), now.get(k)) for k in {*then, *now} if then.get(k) != now.get(k)}
     umasks = state.image.settings["umask"], tree.sandbox.settings["umask"]
+    if stop_recording:
+        tree.call_all(recorder.stop, changes)
     tree.call_all(clone.adopt, changes, umasks, os.urandom(32))
     if names := changed_exclusions(state.inputs, start.launch):
         log.warning(
@@ -184,6 +197,10 @@ def _restore_processes(
     with open("/proc/sys/kernel/random/boot_id") as boot:
         topic = f"kernel {boot.read().strip()} {program} {tree.private_network}"
     known = bytes.fromhex(notes.recall(topic) or "")
+
+    # The dump may have caught a thread with the log of inputs open, so CRIU must find one.
+    os.makedirs(tree.recording_folder)
+    os.mknod(f"{tree.recording_folder}/log", 0o600)
 
     def put_outputs_back(unpacker: Unpacker) -> None:
         if state.inputs.outputs:
@@ -207,5 +224,7 @@ def _restore_processes(
         criu.checked_version(program)
         kept = start.repository.keep_log(snapshot.manifest.key, error.log)
         raise RestoreFailed(f"{error}." + (f" Its log is in {kept}." if kept else "")) from None
+    os.unlink(f"{tree.recording_folder}/log")
+    os.rmdir(tree.recording_folder)  # which ends the recording in every process of the copy
     if current != known:
         notes.remember(topic, current.hex(), _MONTH)

@@ -38,6 +38,10 @@ class Tree:
         self.main = Agent(self.sandbox, 0)
         self._main_is_python = False
 
+    @property
+    def recording_folder(self) -> str:
+        return f"{self.sandbox.folder}/inputs"
+
     def inside(self, text: str) -> str:
         return self.launch.inside(text) if self.isolated else text
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import groupby, islice
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from ray_ckpt import settings, threads
@@ -105,6 +106,11 @@ class Draft(ABC):
             folder = Folder(self._folder.path)
         self._manifest, self._chunks = manifest, BlobChunks(manifest, chunk_map)
         return self._open(manifest, folder)
+
+    def revise(self, state: Raw, inputs_digest: str) -> None:
+        """Between `finish` and `publish`: store what the restored copy showed of its inputs."""
+        assert self._manifest is not None
+        self._manifest = replace(self._manifest, state=state, inputs_digest=inputs_digest)
 
     def _hash(self, blobs: list[Blob]) -> list[Chunk]:
         from ray_ckpt.store.chunks.addresses import Addresses

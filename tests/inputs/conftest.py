@@ -22,6 +22,8 @@ sys.path.insert(0, {str(Path(ray_ckpt.__file__).parent.parent)!r})
 from ray_ckpt.inputs.inside import recorder
 del sys.path[0]
 recorder.start()
+import atexit
+atexit.register(recorder.survey)
 """
 
 
@@ -30,7 +32,7 @@ class Project:
 
     def __init__(self, top):
         self.top, self.folder, self.home = top, top / "project", top / "home"
-        self.trace = top / ".cache/ray-ckpt/trace"  # a place that is no input
+        self.trace = self.home / ".cache/ray-ckpt/trace"  # a place that is no input
         for folder in (self.folder, self.home, top / "boot", self.trace.parent):
             folder.mkdir(parents=True)
         (top / "boot/sitecustomize.py").write_text(BOOT)
@@ -42,6 +44,12 @@ class Project:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text))
         return path
+
+    def library(self, source):
+        """Install a package named `library`. What it reads is not read by the user's own code."""
+        self.modules.append(site := self.top / "site-packages")
+        site.mkdir()
+        (site / "library.py").write_text(textwrap.dedent(source))
 
     def compile(self, name, source, *flags):
         code = self.top / "source.c"
@@ -87,7 +95,7 @@ class Project:
         return done.stdout
 
     def collect(self, mapped=()):
-        found = collect.collect(
+        found, self.unseen = collect.collect(
             str(self.trace), self.launch(), loaded=set(), mapped=map(str, mapped)
         )
         self.inputs = msgspec.msgpack.decode(msgspec.msgpack.encode(found), type=Inputs)
@@ -100,7 +108,8 @@ class Project:
         return self.inputs
 
     def change(self, **launch):
-        return check(self.inputs, self.launch(**launch))
+        change = check(self.inputs, self.launch(**launch))
+        return change and change.text
 
 
 @pytest.fixture

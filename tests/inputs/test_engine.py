@@ -1,16 +1,14 @@
 """Never stale, and no needless miss, through Engine and real CRIU."""
 
 import json
-import logging
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
 import pytest
 
-from ray_ckpt import CheckpointError, Engine
+from ray_ckpt import Engine
 from ray_ckpt.errors import Damaged, NoSnapshot
 from tests.support.scripted import Script
 from tests.support.snapshots import flipped
@@ -101,7 +99,7 @@ def test_an_outdated_snapshot_does_not_make_its_log_again(folder, tmp_path, stor
 
 
 def test_a_variable_that_was_read_is_followed_and_others_are_not(monkeypatch):
-    script = Script("value = os.environ.get('FLAVOUR'); os.environ.copy()")
+    script = Script("value = os.environ.get('FLAVOUR')")
     script.capture()
     monkeypatch.setenv("UNREAD", "1")
     assert script.restore("value") is None
@@ -179,15 +177,6 @@ def test_depends_on_pins_what_cannot_be_seen(folder):
     assert f"depends_on {folder}/revision changed" in script.miss()[0]
 
 
-@pytest.mark.parametrize("version", [None, "1"])
-def test_unpinned_use_of_the_network_is_warned_of(version, caplog):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        source = f"import socket; socket.create_connection({server.getsockname()}).close()"
-        Script(source, version=version).capture()
-    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    assert any("used the network" in line for line in warnings) == (version is None)
-
-
 def test_an_argument_without_an_encoding_means_a_cold_start_that_says_so():
     class Model:
         def __init__(self, marker):
@@ -226,40 +215,6 @@ def test_a_script_is_known_by_what_its_class_does(folder):
     assert run("second.py", f"# A remark.\n{respelt}") == [None, 6, token]
     reason, answer, _ = run("first.py", MAIN.replace("SCALE = 2", "SCALE = 5"))
     assert (reason, answer) == ("the nearest snapshot differs: global SCALE changed", 15)
-
-
-@pytest.mark.slow
-def test_a_transformers_model_restores_without_its_cache_and_misses_on_a_new_revision(
-    tmp_path, monkeypatch
-):
-    from huggingface_hub import constants
-
-    name = "models--sentence-transformers--all-MiniLM-L6-v2"
-    model = tmp_path / "hf/hub" / name
-    shutil.copytree(f"{constants.HF_HUB_CACHE}/{name}", model, symlinks=True)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    script = Script("""
-        import torch, transformers
-        model = transformers.AutoModel.from_pretrained('sentence-transformers/all-MiniLM-L6-v2')
-        def canary():
-            return model(torch.tensor([[101, 7592, 102]])).pooler_output.tolist()
-    """)
-    answer = script.capture("canary()")
-    revision = (model / "refs/main").read_text()
-    (model / "refs/main").write_text("0" * 40)
-    with pytest.raises(CheckpointError, match="refs/main changed"):
-        script.restore()
-    (model / "refs/main").write_text(revision)
-    with open(model / "snapshots" / revision / "model.safetensors", "r+b") as weights:
-        weights.seek(50 << 20)
-        weights.write(b"tuned")
-    with pytest.raises(CheckpointError, match=r"the file .* changed"):
-        script.restore()
-
-    shutil.rmtree(tmp_path / "hf")
-    for variable in ("HOME", "HF_HOME", "RAY_CKPT_CACHE_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path / "new node" / variable))
-    assert script.restore("canary()") == answer
 
 
 def test_a_child_whose_path_is_made_from_sys_path_does_not_make_the_folder_an_input(folder):

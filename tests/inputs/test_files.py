@@ -223,31 +223,30 @@ def test_a_file_deleted_before_hashing_matches_nothing_that_takes_its_place(proj
 
 
 NOISE = [
-    "token",
-    "credentials.json",
-    ".aws/credentials",
-    ".triton/cache/kernel.json",
-    ".cache/flashinfer/module.json",
-    "torchinductor_user/graph",
+    "../home/.triton/cache/kernel.json",
+    "../home/.cache/flashinfer/module.json",
+    "../home/.cache/torch_extensions/build.ninja",
+    "../tmp/torchinductor_user/graph",
     "kernels/graph",
     "ray-tmp/ray/session_1/ports.json",
-    "rotating",
 ]
 INPUTS = ["tokenizer.json", "tokens.txt", "eos_token.txt", "catalog", ".cache/whisper/base.pt"]
 INPUTS += ["kernels/llama/model.safetensors", "pad_token.txt", "secrets/recipe", "train.log"]
-INPUTS += ["api_key.json", "public.pem", "poetry.lock"]
+INPUTS += ["api_key.json", "public.pem", "poetry.lock", "token", "credentials.json", "tls.crt"]
+INPUTS += [".aws/credentials", "torch_extensions/ops.txt", "torchinductor_user/graph", ".nv/x"]
+INPUTS += [".cache/flashinfer/module.json", "torch_compile_cache/x", "my-models--a/x", ".locks/x"]
 
 
-def test_caches_and_well_known_credentials_are_no_inputs(project):
+def test_caches_are_known_by_their_real_places_and_all_else_is_an_input(project):
     project.env |= {
         "TRITON_CACHE_DIR": f"{project.folder}/kernels",
         "RAY_TMPDIR": f"{project.folder}/ray-tmp",
-        "AWS_WEB_IDENTITY_TOKEN_FILE": f"{project.folder}/rotating",
+        "TMPDIR": f"{project.top}/tmp",
     }
-    for name in NOISE + INPUTS:
-        project.write(name)
+    paths = [os.path.normpath(project.write(name)) for name in NOISE + INPUTS]
     host = ["/proc/uptime", "/etc/hosts", "/etc/passwd", "/dev/null"]
-    inputs = project.record(f"for name in {NOISE + INPUTS + host}: open(name).read()")
+    project.library(f"for name in {paths + host}: open(name).read()")
+    inputs = project.record("import library")
     assert not {os.fsencode(name) for name in host} & {entry.path for entry in inputs.files}
     for name in NOISE:
         project.write(name, "two")
@@ -258,21 +257,31 @@ def test_caches_and_well_known_credentials_are_no_inputs(project):
         project.write(name)
 
 
+def test_a_file_of_the_host_counts_if_the_users_code_names_it(project):
+    project.write("app.py", "def users(): return open('/etc/passwd').read()\nusers()")
+    assert b"/etc/passwd" in {entry.path for entry in project.record("import app").files}
+
+
+def test_a_log_counts_if_its_earlier_lines_were_read(project):
+    project.write("history.log", "one")
+    project.run("open('history.log').read(); open('history.log', 'a').write('two')")
+    with pytest.raises(InputsChanged, match=r"history\.log changed while"):
+        project.collect()
+
+
 def test_weights_and_refs_in_the_hugging_face_cache_are_inputs_wherever_it_is(project):
     project.env["HF_HOME"] = f"{project.folder}/hf"
-    project.write("hf/token")
     project.write("hf/hub/models--m/refs/main", "abc")
     project.write("hf/hub/models--m/snapshots/abc/model.safetensors")
-    project.record("""
+    project.library("""
         import os
         home = os.environ['HF_HOME']
-        open(f'{home}/token').read()
         revision = open(f'{home}/hub/models--m/refs/main').read()
         open(f'{home}/hub/models--m/snapshots/{revision}/model.safetensors').read()
     """)
+    project.record("import library")
     assert project.change(HF_HOME=project.top / "empty") is None
     other = shutil.copytree(project.folder / "hf", project.top / "other")
-    (other / "token").write_text("rotated")
     assert project.change(HF_HOME=other) is None
     (other / "hub/models--m/refs/main").write_text("def")
     assert "refs/main changed" in project.change(HF_HOME=other)
@@ -320,9 +329,10 @@ def test_equal_starts_have_equal_digests(project):
         ("/opt/site/package/_native.so", True),
         ("/opt/site/kernels/abc/cuda_utils.so", False),
         ("/opt/unknown-cache/abc/cuda_utils.so", False),
-        (f"{ROOTS_DIR}/working_dir/.triton/cache/abc/cuda_utils.so", False),
+        (f"{ROOTS_DIR}/working_dir/.triton/cache/abc/cuda_utils.so", False),  # it is HOME
     ],
 )
 def test_installed_software_is_told_from_data(project, path, installed):
-    launch = project.launch(modules=["/opt/site"], TRITON_CACHE_DIR="/opt/site/kernels")
+    env = {"TRITON_CACHE_DIR": "/opt/site/kernels", "HOME": f"{ROOTS_DIR}/working_dir"}
+    launch = project.launch(modules=["/opt/site"], **env)
     assert is_installed(path, launch, Exclusions(launch)) is installed

@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import threading
 
 import pytest
 
@@ -153,7 +154,7 @@ def test_no_descriptor_is_held_and_recording_stays_off_once_collected(project):
         print(sorted(os.listdir('/proc/self/fd')), flush=True)
         input()
         open('late').read()
-        recorder.stop()
+        recorder.stop({})
         print(type(os.listdir).__name__, os.environ.__getitem__.__module__, flush=True)
         input()
         open('later', 'w').close(), os.getenv('LATER'), subprocess.run(['cat', 'late'])
@@ -195,16 +196,36 @@ def test_only_connections_that_leave_the_tree_count_as_network_use(project):
         socket.create_connection(server.getsockname())
         socket.socket(type=socket.SOCK_DGRAM).connect(('127.0.0.1', server.getsockname()[1]))
     """
-    assert not project.record(own).used_network
+    project.record(own)
+    assert project.unseen == []
     with socket.create_server(("127.0.0.1", 0)) as server:
         outside = f"import socket; socket.create_connection({server.getsockname()})"
-        assert project.record(outside).used_network
+        project.record(outside)
+        assert project.unseen == [f"127.0.0.1:{server.getsockname()[1]}"]
+
+
+def test_an_answer_in_a_datagram_counts_as_network_use_and_sending_one_does_not(project):
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        send = f"""
+            import socket
+            client = socket.socket(type=socket.SOCK_DGRAM)
+            client.sendto(b'?', {server.getsockname()})
+        """
+        project.record(send)
+        server.recv(1)
+        assert project.unseen == []
+        threading.Thread(target=lambda: server.sendto(*server.recvfrom(1)), daemon=True).start()
+        project.record(f"{send}    client.recvfrom(1)")
+        assert project.unseen == [f"127.0.0.1:{server.getsockname()[1]}"]
 
 
 def test_a_server_behind_a_unix_socket_counts_as_network_use(project, monkeypatch):
     connect = "socket.socket(socket.AF_UNIX).connect({!r})".format
     own = "server = socket.create_server('own', family=socket.AF_UNIX)"
-    assert not project.record(f"import socket; {own}; {connect('own')}").used_network
+    project.record(f"import socket; {own}; {connect('own')}")
+    assert project.unseen == []
     monkeypatch.chdir(project.folder)
     with socket.create_server("database", family=socket.AF_UNIX):
-        assert project.record(f"import socket; {connect('database')}").used_network
+        project.record(f"import socket; {connect('database')}")
+        assert project.unseen == ["the socket database"]

@@ -1,6 +1,7 @@
 """Ways in which a restored engine could differ from a cold one, through Engine and real CRIU."""
 
 import logging
+import mmap
 import os
 import shutil
 import subprocess
@@ -166,7 +167,7 @@ def test_a_child_does_not_see_what_was_added_to_record_it():
     assert script.capture("value") == b"A=1\n"
 
 
-def test_without_the_kernels_record_a_static_program_is_named(project, monkeypatch, caplog):
+def test_without_the_kernels_record_a_static_program_must_be_pinned(project, monkeypatch):
     call = Sandbox.call
 
     def without_fanotify(sandbox, method, *args, **kwargs):
@@ -177,9 +178,11 @@ def test_without_the_kernels_record_a_static_program_is_named(project, monkeypat
     static = project.compile("static", STATIC_CAT, "-static")
     write("c")
     captured("subprocess.check_output(['cat', 'c'])")
-    assert not warnings(caplog)
-    captured(f"subprocess.check_output([{str(static)!r}, 'c'])")
-    assert [f"{static}, which is linked statically" in text for text in warnings(caplog)] == [True]
+    source = f"import subprocess; subprocess.check_output([{str(static)!r}, 'c'])"
+    with Script(source).start() as engine:
+        assert engine.info.origin == "cold"
+        assert f"the files that {static} read" in engine.info.reason
+    captured(source, depends_on="c")
 
 
 def test_a_rotated_password_is_a_miss_unless_it_is_ignored(monkeypatch, caplog, tmp_path):
@@ -199,13 +202,134 @@ def test_a_rotated_password_is_a_miss_unless_it_is_ignored(monkeypatch, caplog, 
     assert manifests and b"hunter" not in b"".join(manifests) + (caplog.text + reason).encode()
 
 
-def test_a_changed_credential_of_a_well_known_name_is_warned_of(monkeypatch, caplog):
-    monkeypatch.setenv("HF_TOKEN", "one")
-    script = captured("os.environ['HF_TOKEN']")
+CREDENTIALS = """
+import ctypes
+def read():
+    (getenv := ctypes.CDLL(None).getenv).restype = ctypes.c_char_p
+    return open('secrets/token').read(), os.environ['OPENAI_API_KEY'], getenv(b'HTTPS_PROXY')
+value, model = read(), open('model').read() + os.environ['FLAVOUR']
+"""
+READS_AGAIN = """
+def after_restore():
+    global value
+    value = read()
+    print(open('model').read(), os.environ['FLAVOUR'])
+"""
+
+
+@pytest.fixture
+def rotate(monkeypatch):
+    def rotate(text):
+        write("secrets/token", text)
+        monkeypatch.setenv("OPENAI_API_KEY", text)
+        monkeypatch.setenv("HTTPS_PROXY", text)
+        return text, text, text.encode()
+
+    write("model"), monkeypatch.setenv("FLAVOUR", "one"), rotate("one")
+    return rotate
+
+
+def test_a_fleet_whose_pods_each_have_a_credential_stops_capturing_and_is_told_why(rotate):
+    script = captured(CREDENTIALS)
+    write("secrets/token", "two")
+    reason, value = script.miss("value")
+    assert "secrets/token changed" in reason and value[0] == "two"
+    third = rotate("three")
+    assert script.miss("value")[1] == third
+    fourth = rotate("four")
+    with script.start() as engine:
+        assert (engine.info.origin, engine.call("get", "value")) == ("cold", fourth)
+        assert "no more are captured" in engine.info.reason
+        assert "read it again in after_restore()" in engine.info.reason
+    write("model", "two")  # a new model is still captured
+    assert script.miss("value")[1] == fourth
+
+
+def test_a_credential_that_after_restore_reads_again_is_no_input_but_a_model_is(
+    rotate, monkeypatch, caplog
+):
+    script = captured(CREDENTIALS + READS_AGAIN)
+    expected = rotate("two")
+    assert script.restore("value") == expected
     assert not warnings(caplog)
-    monkeypatch.setenv("HF_TOKEN", "two")
-    script.restore()
-    assert ["HF_TOKEN" in text for text in warnings(caplog)] == [True]
+    write("model", "two")
+    assert script.miss("model")[1] == "twoone"
+    monkeypatch.setenv("FLAVOUR", "two")
+    assert script.miss("model")[1] == "twotwo"
+
+
+BACKGROUND_READER = """
+import threading, time
+from pathlib import Path
+read, original = [], os.stat('/proc/self/ns/time').st_ino
+def keep_reading():
+    # Only the original goes on, so a copy holds exactly what was read before the dump.
+    while os.stat('/proc/self/ns/time').st_ino == original:
+        read.append(Path(f'files/{len(read)}').read_text())
+        time.sleep(0.01)
+threading.Thread(target=keep_reading, daemon=True).start()
+"""
+
+
+def test_what_a_background_thread_reads_until_the_dump_is_an_input():
+    for number in range(5000):
+        write(f"files/{number}")
+    script = Script(BACKGROUND_READER)
+    for _ in range(5):  # a capture gives up if it meets one of these files open
+        with script.start() as engine:
+            if engine.info.origin == "captured":
+                break
+        shutil.rmtree(os.environ["RAY_CKPT_CACHE_DIR"])
+    with script.start(mode="require") as engine:
+        last = engine.call("get", "len(read)") - 1
+    write(f"files/{last}", "two")
+    with pytest.raises(NoSnapshot, match=f"files/{last} changed"):
+        script.start(mode="require")
+
+
+def test_weights_in_ram_that_are_edited_through_a_mapping_are_a_miss():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_ram:
+        for path in (Path(in_ram, "weights"), Path("weights")):
+            path.write_text("one")
+            with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as weights:
+                weights[:] = weights[:]  # on a disk, the page stays writable from here on
+                script = captured(f"value = open({str(path)!r}).read()")
+                weights[:] = b"two"
+                reason, value = script.miss("value")
+            assert "weights changed" in reason and value == "two"
+
+
+def test_a_file_that_was_only_compared_by_its_time_counts_by_its_content():
+    write("source"), write("built")
+    script = captured("value = os.path.getmtime('source') > os.path.getmtime('built')")
+    write("source", "two")
+    reason, value = script.miss("value")
+    assert "source changed" in reason and value is True
+
+
+def test_a_package_that_is_named_like_a_cache_is_an_input(monkeypatch):
+    write("torch_extensions/__init__.py", "value = 1")
+    monkeypatch.syspath_prepend(os.getcwd())
+    script = captured("from torch_extensions import value")
+    write("torch_extensions/__init__.py", "value = 22")
+    assert script.miss("value")[1] == 22
+
+
+def test_a_path_that_initialisation_kept_must_not_lead_to_the_old_release(monkeypatch, tmp_path):
+    write("later", "one")
+    keeps, computes = captured("base = Path.cwd()"), captured("base = Path()")
+    monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
+    write("later", "two")
+    assert computes.restore("(base / 'later').read_text()") == "two"
+    reason, value = keeps.miss("(base / 'later').read_text()")
+    assert "kept the path" in reason and value == "two"
+
+
+def test_a_kept_copy_of_the_environment_has_the_new_pods_variables(monkeypatch):
+    monkeypatch.setenv("REDIS_SERVICE_HOST", "10.96.0.1")
+    script = captured("env = dict(os.environ)")
+    monkeypatch.setenv("REDIS_SERVICE_HOST", "10.96.0.2")
+    assert script.restore("env['REDIS_SERVICE_HOST']") == "10.96.0.2"
 
 
 @pytest.mark.parametrize("ignore", [3, [""], [None], b"NAME"])

@@ -1,4 +1,4 @@
-"""Environment variables are inputs when they are read by name."""
+"""Environment variables are inputs however they reached the program."""
 
 import msgspec
 import pytest
@@ -12,7 +12,6 @@ import pytest
         "'FLAVOUR' in os.environ",
         "os.environb[b'FLAVOUR']",
         "os.path.expandvars('$FLAVOUR')",
-        "list(os.environ), os.environ.copy(), os.environ.get('FLAVOUR')",
         "ctypes.CDLL(None).getenv(b'FLAVOUR')",
         "ctypes.CDLL(None).secure_getenv(b'FLAVOUR')",
     ],
@@ -26,17 +25,90 @@ def test_a_variable_that_is_read_by_name_is_an_input(project, read):
     assert b"vanilla-bean" not in msgspec.msgpack.encode(inputs)
 
 
-def test_enumerating_the_environment_records_nothing(project):
+POD = {
+    "HOSTNAME": "model-7d9f-abcde",
+    "POD_NAME": "model-7d9f-abcde",
+    "KUBERNETES_SERVICE_HOST": "10.96.0.1",
+    "REDIS_SERVICE_HOST": "10.96.0.7",
+    "REDIS_PORT": "tcp://10.96.0.7:6379",
+    "REDIS_PORT_6379_TCP_ADDR": "10.96.0.7",
+    "SLURM_JOB_ID": "1001",
+}
+OTHER_POD = {name: f"{value}2" for name, value in POD.items()} | {"NEW_SERVICE_HOST": "10.96.0.9"}
+ENVIRON = "extern char **environ; int count() { return !environ[0]; } int main() { return 0; }"
+SCANS = {
+    "a copy": "os.environ.copy()",
+    "a prefix": "{k: v for k, v in os.environ.items() if k.startswith('APP_')}",
+    "only the names": "sorted(os.environ)",
+    "its text": "repr(os.environ)",
+    "bytes": "[*os.environb.values()]",
+    "a template": "'{FLAVOUR}'.format(**os.environ)",
+    "a .env file": "import dotenv; dotenv.load_dotenv('.env')",
+    "the .env file of a settings class": "from pydantic_settings import BaseSettings\n"
+    "class S(BaseSettings, env_file='.env'): dir: str\nS()",
+    "a shell script": "subprocess.run(['sh', 'script'])",
+    "an executable script": "os.chmod('script', 0o755); subprocess.run(['./script'])",
+    "a shell's eval": "os.system('name=FLAV; eval echo \\\\$${name}OUR')",
+    "env": "os.system('env | grep FLAV')",
+    "another language": "subprocess.run(['perl', '-e', 'print %ENV'])",
+    "an isolated Python": "subprocess.run([sys.executable, '-I', '-c', 'pass'])",
+    "the kernel's copy": "open('/proc/self/environ').read()",
+    "a library of the user's": "ctypes.CDLL('./libown.so').count()",
+}
+
+
+@pytest.mark.parametrize("scan", SCANS.values(), ids=SCANS)
+def test_after_a_scan_every_variable_counts_but_those_of_the_pod(project, scan):
+    project.env |= {"FLAVOUR": "vanilla", **POD}
+    project.write(".env", "DIR=/models/${FLAVOUR}")
+    project.write("script", "#!/bin/sh\necho $FLAVOUR")
+    if "libown" in scan:
+        project.compile("libown.so", ENVIRON, "-shared", "-fPIC")
+    project.record(f"import ctypes, os, subprocess, sys\n{scan}")
+    assert project.change(FLAVOUR="mint").startswith("the environment variable FLAVOUR changed.")
+    assert "FLAVOUR is no longer set" in project.change(FLAVOUR=None)
+    assert "APP_NEW is now set" in project.change(APP_NEW="1")
+    assert project.change(**OTHER_POD) is None
+
+
+NAMES_THE_POD = {
+    "by name": "os.environ['POD_NAME']",
+    "in a copy": "dict(os.environ)['POD_NAME']",
+    "by its prefix": "sum(len(v) for k, v in os.environ.items() if k.startswith('POD_'))",
+    "by keeping its value": "kept = [v for v in os.environ.values() if 'abcde' in v]",
+    "in a .env file": "import dotenv; dotenv.dotenv_values('.env')",
+    "in a script": "subprocess.run(['sh', '.env'])",
+    "in a command": "os.system('echo $POD_NAME')",
+    "in a file that a library expands": "import library",
+}
+
+
+@pytest.mark.parametrize("source", NAMES_THE_POD.values(), ids=NAMES_THE_POD)
+def test_a_variable_of_the_pod_counts_if_the_user_names_it(project, source):
+    project.env |= POD
+    project.write(".env", "NAME=${POD_NAME}")
+    project.library("import os; os.path.expandvars(open('.env').read())")
+    project.record(f"import os, subprocess\n{source}")
+    assert "POD_NAME changed" in project.change(POD_NAME="model-7d9f-other")
+    assert project.change(SLURM_JOB_ID="1002") is None
+
+
+def test_a_scan_for_services_sees_a_new_one(project):
+    project.record("import os; [name for name in os.environ if name.endswith('_SERVICE_HOST')]")
+    assert "NEW_SERVICE_HOST is now set" in project.change(NEW_SERVICE_HOST="10.96.0.9")
+
+
+def test_a_library_that_scans_for_its_own_settings_makes_only_those_count(project):
     project.env["FLAVOUR"] = "vanilla"
     project.record("""
-        import os, subprocess, urllib.request
-        os.environ.copy(), dict(os.environ), {**os.environ}, os.environ | {}, repr(os.environ)
-        [*os.environ.items()], [*os.environ.values()], [*os.environb.items()]
-        {name: os.environ[name] for name in sorted(os.environ)}
+        import fsspec, os, subprocess, urllib.request
         urllib.request.getproxies()
         subprocess.run(['true'], env=os.environ)
+        os.system('uname -m | cat')
     """)
-    assert project.change(FLAVOUR="mint") is None
+    assert project.change(FLAVOUR="mint", OTHER="1") is None
+    for name in ("FSSPEC_S3_ANON", "HTTPS_PROXY", "no_proxy"):
+        assert f"{name} is now set" in project.change(**{name: "1"})
 
 
 def test_a_variable_that_was_unset_must_stay_so(project):
@@ -50,15 +122,23 @@ def test_some_variables_count_though_nobody_was_seen_to_read_them(project, name)
     assert name in project.change(**{name: "1"})
 
 
-def test_what_differs_between_replicas_is_no_reason_to_miss(project):
-    names = ["HOME", "HOSTNAME", "PORT", "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "RAY_JOB_ID"]
-    names += ["RAY_RAYLET_PID", "TMPDIR", "TRITON_CACHE_DIR", "https_proxy", "HF_TOKEN", "PATH"]
-    names += ["AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY"]
-    project.env["HF_TOKEN"] = "hf_abcdef"
-    inputs = project.record(f"import os; [os.getenv(name) for name in {names}]")
+def test_what_differs_between_replicas_is_no_reason_to_miss_if_only_libraries_read_it(project):
+    names = ["HOME", "HOSTNAME", "PORT", "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "RAY_CKPT_MODE"]
+    names += ["TMPDIR", "TRITON_CACHE_DIR", "PATH", "TERM"]
+    project.library(f"import os; [os.getenv(name) for name in {names}]")
+    project.record("import library")
     assert project.change(**dict.fromkeys([*names, "VLLM_PORT_8000_TCP_ADDR"], "/nowhere")) is None
-    assert inputs.secret_names == ["HF_TOKEN"]
-    assert b"hf_abcdef" not in msgspec.msgpack.encode(inputs)
+
+
+def test_a_credential_counts_whoever_read_it(project):
+    names = ["HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY", "SSL_CERT_FILE", "HTTPS_PROXY"]
+    project.env |= dict.fromkeys(names, "hf_abcdef")
+    project.library(f"import os; [os.getenv(name) for name in {names}]")
+    assert b"hf_abcdef" not in msgspec.msgpack.encode(project.record("import library"))
+    for name in names:
+        assert f"{name} changed. If it is meant to differ, read it again" in project.change(
+            **{name: "rotated"}
+        )
 
 
 def test_names_that_only_resemble_those_are_inputs(project):

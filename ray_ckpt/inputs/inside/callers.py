@@ -11,8 +11,21 @@ if TYPE_CHECKING:
     from types import FrameType
 
 _STANDARD = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
-_OURS = ("ray_ckpt", "sglang_ext", "vllm_ext", "sitecustomize")
+_PROJECT = os.path.abspath(f"{__file__}/../../../..")
+_OURS = tuple(f"{_PROJECT}/{package}/" for package in ("ray_ckpt", "sglang_ext", "vllm_ext"))
 _PASSES_ON = ("os", "posixpath", "collections.abc")
+
+_own_packages: set[str] = set()
+_installed: dict[str, bool] = {}  # by file
+
+
+def claim(module_name: str) -> None:
+    """Treat the package of the engine's class as the user's own, even if pip has installed it."""
+    from ray_ckpt.inputs import exemptions
+
+    if exemptions.sought_by(module_name) is None:
+        _own_packages.add(module_name.partition(".")[0])
+        _installed.clear()
 
 
 def frames() -> Iterator[FrameType]:
@@ -29,23 +42,48 @@ def module(frame: FrameType | None) -> str:
     return str(frame.f_globals.get("__name__")) if frame else ""
 
 
-def is_installed(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    ours = module(frame).partition(".")[0] in _OURS
-    return ours or "/site-packages/" in path or "/dist-packages/" in path
-
-
-def is_standard(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_STANDARD) and not is_installed(frame)
+def is_standard(path: str) -> bool:
+    return path.startswith(_STANDARD) and "-packages/" not in path
 
 
 def is_own(frame: FrameType) -> bool:
-    return not (is_installed(frame) or is_standard(frame))
+    return is_own_file(frame.f_code.co_filename)
+
+
+def is_own_file(path: str) -> bool:
+    if is_standard(path):
+        return False
+    if path not in _installed:
+        _installed[path] = _is_installed(path)
+    return not _installed[path]
 
 
 def on_users_behalf() -> bool:
     """Whether the user's code called, directly or through the standard library, not by import."""
     for frame in frames():
-        if not is_standard(frame) or frame.f_code.co_name == "<module>":
+        code = frame.f_code
+        if not is_standard(code.co_filename) or code.co_name == "<module>":
             return is_own(frame)
     return False
+
+
+def _is_installed(path: str) -> bool:
+    if path.startswith(_OURS):
+        return True
+    for folder in ("/site-packages/", "/dist-packages/", *_target_folders(path)):
+        if folder in path:
+            package = path.rpartition(folder)[2].partition("/")[0].removesuffix(".py")
+            return package not in _own_packages
+    # A server that was built from source is installed where its checkout is.
+    checkouts = (getattr(sys.modules.get(name), "__path__", ()) for name in ("vllm", "sglang"))
+    return any(path.startswith(f"{folder}/") for folders in checkouts for folder in folders)
+
+
+def _target_folders(path: str) -> Iterator[str]:
+    """The folders on sys.path above `path` that `pip install --target` has filled."""
+    for folder in list(sys.path):
+        if path.startswith(f"{folder}/") and folder != os.getcwd():
+            # The import system has listed it already. Listing it again would make it an input.
+            entries = getattr(sys.path_importer_cache.get(folder), "_path_cache", ())
+            if any(name.endswith(".dist-info") for name in entries):
+                yield f"{folder}/"

@@ -1,67 +1,130 @@
-"""Records which variables are read from os.environ, and whether the user's code asked."""
+"""Records which variables are read from os.environ, who scans it, and who asked."""
 
 from __future__ import annotations
 
 import os
+import sys
 
 from ray_ckpt.inputs.inside import callers, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
+    from types import FrameType
     from typing import Any
 
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_NEAR = 8  # how many frames may lie between a read and the code that caused it
+
 enumerated: dict[int, object] = {}
+was_scanned_for_user = False
 
 
 def watch() -> None:
     environ: Any = type(os.environ)
-    get, iterate = environ.__getitem__, environ.__iter__
+    get, iterate, show = environ.__getitem__, environ.__iter__, environ.__repr__
 
     # Every way to copy the environment asks for the very key objects that iteration gave it.
     def __iter__(self: Any) -> Iterator[Any]:
         if log.folder:
-            _log_settings()
+            _log_scan()
         for key in iterate(self):
             if log.folder and len(key) > 1:  # shorter ones are shared with every literal
                 enumerated[id(key)] = key
             yield key
 
+    def __repr__(self: Any) -> Any:
+        if log.folder:
+            _log_scan()
+        return show(self)
+
     def __getitem__(self: Any, key: Any) -> Any:
         if log.folder and enumerated.pop(id(key), None) is None and isinstance(key, str | bytes):
             name = os.fsdecode(key)
-            log.write(log.OWN_VARIABLE if _is_own(name) else log.VARIABLE, name)
+            log.write(_kind_of_read(name), name)
         return get(self, key)
 
     log.replace(environ, "__iter__", __iter__)
+    log.replace(environ, "__repr__", __repr__)
     log.replace(environ, "__getitem__", __getitem__)
+
+
+def _kind_of_read(name: str) -> bytes:
+    if name in _HUB_TOKENS and any(it.f_code.co_name == "get_token_to_send" for it in _near()):
+        return log.HUB_TOKEN
+    return log.OWN_VARIABLE if _is_own(name) else log.VARIABLE
+
+
+def _near() -> Iterator[FrameType]:
+    return (frame for frame, _ in zip(callers.frames(), range(_NEAR + 1), strict=False))
 
 
 def _is_own(name: str) -> bool:
     """Whether the user's code read it, or passed its name to a library such as decouple."""
-    for depth, frame in enumerate(callers.frames()):
+    if name == "HOME" and _is_in_expanduser():
+        return False  # the files under HOME count, and so does a path that the user's code keeps
+    for depth, frame in enumerate(_near()):
         if depth == 0 and name.startswith("RAY_"):
             return not f"{callers.module(frame)}.".startswith(("ray.", "ray_ckpt."))
         if callers.is_own(frame):
             return depth == 0 or name in frame.f_code.co_consts
-        if depth == 8:
-            break
     return False
 
 
-def _log_settings() -> None:
+def _is_in_expanduser() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "expanduser":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _log_scan() -> None:
+    """Log who goes through the environment, and the words by which the user's code may choose."""
+    global was_scanned_for_user
+    if _log_settings():
+        return
+    stack = list(callers.frames())
+    own = [frame.f_code for frame in stack if callers.is_own(frame)]
+    scanner = callers.module(stack[0]) if stack else "the program"
+    if stack and own and own[0] is stack[0].f_code:
+        scanner = f"the code at {own[0].co_filename}:{stack[0].f_lineno}"
+    log.write(log.SCANNED, scanner)
+
+    from ray_ckpt.inputs import exemptions
+
+    if exemptions.sought_by(scanner) is None:
+        was_scanned_for_user = True
+        for word in (word for code in own[:3] for word in _words_in(code.co_consts)):
+            log.write(log.WORD, word)
+
+
+def _words_in(constants: Iterable[object]) -> Iterator[str]:
+    import re
+
+    for constant in constants:
+        if isinstance(constant, tuple | frozenset):
+            yield from _words_in(constant)
+        elif isinstance(constant, str) and " " not in constant and len(constant) < 80:
+            yield from re.findall(r"(?<!\w)[A-Z_][A-Z0-9_]{2,}(?!\w)", constant)
+
+
+def _log_settings() -> bool:
     """pydantic's settings classes copy the whole environment, but know which names they take."""
-    for frame, _ in zip(callers.frames(), range(6), strict=False):
+    for frame in _near():
         module = callers.module(frame)
+        if module.startswith("dotenv"):
+            return False  # a settings class may read a .env file, which may name any variable
         variables = frame.f_locals if module.startswith("pydantic") else {}
         if module.startswith("pydantic_settings.") and hasattr(variables.get("self"), "env_prefix"):
-            return _log_source(variables["self"])
+            _log_source(variables["self"])
+            return True
         if module.endswith(".env_settings") and "settings" in variables:  # pydantic 1
             delimiter = variables["self"].env_nested_delimiter or ""
             for field in variables["settings"].__fields__.values():
                 for name in field.field_info.extra["env_names"]:
                     log.write(log.SETTING, name, delimiter)
-            return None
+            return True
+    return False
 
 
 def _log_source(source: Any) -> None:

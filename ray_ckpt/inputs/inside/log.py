@@ -15,6 +15,10 @@ FOLDER_VARIABLE = "RAY_CKPT_TRACE"
 HEADER = struct.Struct("<cBHHHQQQQIIQQ")
 STARTED, IMPORTED, SEARCHED, FOR_IMPORT, FOR_METADATA = b"P", b"I", b"F", b"i", b"m"
 VARIABLE, OWN_VARIABLE, SETTING, FACT, OWN_FACT = b"E", b"e", b"s", b"f", b"g"
+SCANNED, WORD, HUB_TOKEN = b"n", b"o", b"t"  # environment.py
+KEPT_PATH, KEPT_NAME, KEPT_HOST_NAME = b"k", b"l", b"p"  # kept.py
+NEEDED, OPTIONAL, USED_BY_LIBRARY = b"1", b"2", b"3"  # necessity.py
+REQUEST_BEGAN, REQUEST_ENDED, REVISION, FETCHED = b"h", b"j", b"r", b"x"  # http_requests.py
 
 folder: str | None = None  # while recording
 _logged: set[tuple[bytes, str, str]] = set()
@@ -51,12 +55,16 @@ def replace(owner: Any, name: str, replacement: Any) -> None:
     setattr(owner, name, replacement)
 
 
+def forget_logged() -> None:
+    _logged.clear()
+
+
 def end() -> None:
     global folder
     folder = None
     while _originals:
         setattr(*_originals.pop())
-    _logged.clear()
+    forget_logged()
 
 
 class Watched:

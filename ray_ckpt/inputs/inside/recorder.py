@@ -1,6 +1,7 @@
 """Inside each Python process: records what the preloaded library cannot see or tell apart.
 
-That is reads of os.environ, what the import system looks for, and questions about the machine.
+That is reads of os.environ, what the import system looks for, questions about the machine, and
+requests to the Hugging Face hub. Recording is still on in a snapshot, so each copy must stop it.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import resource
 import socket
 import sys
 
-from ray_ckpt.inputs.inside import callers, entropy, environment, log
+from ray_ckpt.inputs.inside import callers, entropy, environment, http_requests, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def start() -> None:
     for name, module in list(sys.modules.items()):
         if "." not in name and getattr(getattr(module, "__spec__", None), "has_location", False):
             log.write(log.IMPORTED, name)
+    sys._ray_ckpt_stacks = []  # type: ignore[attr-defined]  # native/trace/stacks.c fills it
     environment.watch()
     entropy.watch()
     _watch_imports()
@@ -47,11 +49,40 @@ def start() -> None:
             _watch_fact(fact, module, name)
 
 
-def stop() -> list[bytes]:
-    """End recording in this process. Returns the libraries that it has loaded."""
+def survey() -> None:
+    """Before a dump: log which data files were needed, and what the user's objects have kept."""
+    if log.folder:
+        from ray_ckpt.inputs.inside import kept, necessity
+
+        necessity.log_verdicts(vars(sys).pop("_ray_ckpt_stacks", []))
+        kept.log_values()
+
+
+def start_afresh() -> None:
+    """In a copy: log what is read from now on, even if initialisation has read it before."""
+    log.forget_logged()
+    _call_library("ray_ckpt_record_afresh")
+
+
+def stop(changes: dict[str, tuple[str | None, str | None]]) -> None:
+    """`changes` are those of a restored copy's environment, as kept.update_copies takes them."""
     log.end()
+    if kept := sys.modules.get(f"{__package__}.kept"):
+        kept.update_copies(changes)
+    _call_library("ray_ckpt_stop_recording")
+    vars(sys).pop("_ray_ckpt_stacks", None)
     environment.enumerated.clear()
     os.environ.pop(log.FOLDER_VARIABLE, None)
+
+
+def _call_library(name: str) -> None:
+    import ctypes
+
+    if function := getattr(ctypes.CDLL(None), name, None):
+        function()
+
+
+def loaded_libraries() -> list[bytes]:
     with open("/proc/self/maps", "rb") as maps:
         rows = [line.rstrip(b"\n").split(None, 5) for line in maps]
     return sorted({row[5] for row in rows if len(row) == 6 and b"x" in row[1]})
@@ -74,7 +105,10 @@ def _watch_imports() -> None:
         if not package:
             log.write(log.IMPORTED, name)
         log.write(log.SEARCHED, name, self.path)
-        return find(self, fullname, target)
+        spec = find(self, fullname, target)
+        if spec and log.folder:
+            http_requests.watch_once_imported(spec)
+        return spec
 
     def _fill_cache(self: Any) -> None:
         log.write(log.FOR_IMPORT, self.path, once=False)

@@ -16,7 +16,7 @@ from contextlib import suppress
 from ray_ckpt.sandbox.supervisor import linux
 
 # One process's use of one file, with the fields of inputs.witness.Opened.
-Opened = tuple[str, bool, bool, int, int, int, int, int, int]
+Opened = tuple[str, bool, bool, int, int, int, int, int, int, int]
 
 _ACCESS, _MODIFY, _CLOSE_WRITE, _OPEN, _OVERFLOW, _FOLDERS = 1, 2, 8, 0x20, 0x4000, 0x40000000
 _EVENT = struct.Struct("IBBHQii")  # fanotify_event_metadata: the last three are mask, fd and pid
@@ -91,7 +91,7 @@ class Opens:
             was_written = True
         state = info.st_mode, info.st_ino, info.st_size, info.st_ctime_ns, info.st_dev
         path = os.readlink(f"/proc/self/fd/{fd}")
-        self._seen[key] = path, was_read, was_written, *state, time.time_ns()
+        self._seen[key] = path, was_read, was_written, *state, time.time_ns(), pid
 
 
 def _mark_mounts(group: int) -> None:

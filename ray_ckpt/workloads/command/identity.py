@@ -5,23 +5,13 @@ import hashlib
 import os
 import re
 
+from ray_ckpt.inputs import exemptions
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.command import requests
 from ray_ckpt.workloads.command.spec import Spec
 
-# A shell, Node or Go reads its environment unseen, so every other variable counts. Credentials
-# and folders do too, since no hook gives such a program their new values.
-_NOT_COUNTED = re.compile(
-    # The terminal, and the session or the service manager around it.
-    r"_|PWD|OLDPWD|SHLVL|SHELL|TERM|TERMINFO|COLORTERM|TERM_(PROGRAM(_VERSION)?|SESSION_ID)"
-    r"|COLUMNS|LINES|LS_COLORS|PS[124]|DISPLAY|WAYLAND_DISPLAY|WINDOWID|XAUTHORITY|GPG_TTY|STY"
-    r"|WINDOW|TMUX(_PANE)?|SSH_(AUTH_SOCK|AGENT_PID|CLIENT|CONNECTION|TTY)|VSCODE_\w+|MOTD_SHOWN"
-    r"|XDG_(SESSION_\w+|SEAT|VTNR)|DBUS_SESSION_BUS_ADDRESS|SUDO_COMMAND|INVOCATION_ID"
-    r"|JOURNAL_STREAM|SYSTEMD_EXEC_PID|PYTEST_CURRENT_TEST"
-    # The pod, and its GPUs.
-    r"|HOSTNAME|POD_(IP|NAME|UID)|NODE_(IP|NAME)|HOST_IP|(CUDA|NVIDIA)_VISIBLE_DEVICES|RAY_CKPT_\w+"
-)
-_OF_RAY_WORKER = re.compile(r"RAY_\w+|SPT_NOENV")
+# No hook gives a command the new value of a variable, so its key holds all but these.
+_NOT_COUNTED = (exemptions.TERMINAL, exemptions.REPLICA, exemptions.OURS)
 
 
 def describe(
@@ -40,13 +30,13 @@ def describe(
 
 
 def counted_variables(env: dict[str, str], ignore: tuple[str, ...]) -> list[str]:
-    links, under_ray = _service_links(env), "RAY_RAYLET_PID" in env
+    links = _service_links(env)
+    not_counted = (*_NOT_COUNTED, exemptions.OF_RAY) if "RAY_RAYLET_PID" in env else _NOT_COUNTED
     return [
         name
         for name in sorted(env)
-        if not _NOT_COUNTED.fullmatch(name)
+        if exemptions.reason_for("variable", name) not in not_counted
         and name not in links
-        and not (under_ray and _OF_RAY_WORKER.fullmatch(name))
         and not any(fnmatch.fnmatchcase(name, pattern) for pattern in ignore)
     ]
 

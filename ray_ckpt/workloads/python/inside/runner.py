@@ -16,6 +16,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.inputs.inside import callers, kept, log
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.rpc.codec import Codec
 from ray_ckpt.rpc.link import Call, Link
@@ -99,9 +100,13 @@ class Runner:
     async def on_initialize(self, _: Call, data: bytes, buffers: Any, ids: dict[str, str]) -> None:
         cls, args, kwargs = await self.in_thread(lambda: pickle.loads(data, buffers=buffers))
         self.codec.adopt(ids)
+        callers.claim(cls.partition(":")[0] if isinstance(cls, str) else cls.__module__)
         if isinstance(cls, str):
             cls = await self.in_thread(functools.partial(import_class, cls))
         await self.construct(cls, args, kwargs)
+        if log.folder:
+            kept.instances.append(self.instance)
+            kept.note_arguments([args, kwargs])
 
     async def on_warmup(self, _: Call) -> None:
         await self._run_hook("warmup")

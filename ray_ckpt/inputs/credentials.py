@@ -1,0 +1,27 @@
+"""Recognises credentials, certificates and proxy settings by their names.
+
+They are inputs like any other. They differ in two ways: `after_restore` may take over the job of
+reading them, and their absence is never put down to a node that lacks the model's data.
+"""
+
+import re
+
+_SECRET_WORD = (
+    r"(?i)(^|[^a-z])(tokens?|secrets?|passw(or)?d|pgpass(word)?|passphrase|credentials?|jwt|netrc"
+    r"|pem|crt|certs?|certificates?|ca.bundle|proxy|kubeconfig|dsn|database.url"
+    r"|[a-z]*[_.-]key|(api|access|private|secret)key)($|[^a-z])"
+)
+_SECRET_FOLDER = r"/(secrets|secrets-store|\.aws|\.azure|\.ssh|\.kube|\.docker|gcloud|ssl)/"
+# Files of a tokenizer, such as added_tokens.json.
+_NOT_SECRET = r"(?i)(added|special)_tokens"
+
+
+def is_variable(name: str) -> bool:
+    return bool(re.search(_SECRET_WORD, name))
+
+
+def is_file(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    if name.endswith((".py", ".pyc", ".so")) or re.search(_NOT_SECRET, name):
+        return False
+    return bool(re.search(_SECRET_WORD, name) or re.search(_SECRET_FOLDER, path))

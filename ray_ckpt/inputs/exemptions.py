@@ -1,0 +1,174 @@
+"""The one table of what initialisation may use without making it an input, and why.
+
+Everything else that initialisation could have used is an input. An exemption covers what libraries
+do: a variable or a file of the host counts again when the user's own code or files name it.
+"""
+
+import fnmatch
+import functools
+import re
+from typing import Literal, NamedTuple
+
+Subject = Literal["variable", "scanned variable", "path", "scan", "program", "request"]
+
+
+class Exemption(NamedTuple):
+    """What `names` holds depends on the subject. White space separates them, and `*` is a wildcard.
+
+    variable          Variables that libraries may read, by name or in a scan.
+    scanned variable  Variables that a scan may pass over. They count when they are read by name.
+    path              Files and folders. `{home}` and the like are those of homes.py.
+    scan              Python modules that scan the environment. After a colon stand the names that
+                      the module looks for, and these count.
+    program           Installed programs that read variables only by name, and use no server.
+    request           Python modules whose HTTP requests fetch nothing that an answer depends on.
+    """
+
+    subject: Subject
+    reason: str
+    names: str
+
+
+REPLICA = "says which pod, job or GPU the replica has"
+ADDRESS = "says where the replica listens"
+TERMINAL = "describes the terminal or the service manager"
+ACCOUNT = "describes the account or its shell"
+OF_RAY = "a setting of Ray, which runs outside the engine"
+OURS = "ray-ckpt's own"
+FOLDER = "names a folder, whose files count instead"
+OFFLINE = "the hub's revision counts instead"
+HOST = "belongs to the host"
+CACHE = "a cache of what other inputs determine"
+OWN_SETTINGS = "looks only for its own settings, or passes the environment to a recorded child"
+TOOL = "a compiler or a standard tool"
+NO_CONTENT = "sends statistics, or asks for nothing that the model uses"
+
+CACHE_VARIABLES = """
+    CUDA_CACHE_PATH TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR MPLCONFIGDIR
+    PYTORCH_KERNEL_CACHE_PATH FLASHINFER_CACHE_DIR SGLANG_CACHE_DIR VLLM_CACHE_ROOT CCACHE_DIR
+    SGLANG_DG_CACHE_DIR DG_JIT_CACHE_DIR NUMBA_CACHE_DIR TVM_FFI_CACHE_DIR PYTHONPYCACHEPREFIX
+    HF_MODULES_CACHE HF_XET_CACHE PROMETHEUS_MULTIPROC_DIR
+"""
+
+TABLE = [
+    Exemption(
+        "variable",
+        REPLICA,
+        """HOSTNAME POD_IP POD_NAME POD_UID NODE_IP NODE_NAME HOST_IP KUBERNETES_SERVICE_HOST
+        KUBERNETES_SERVICE_PORT CUDA_VISIBLE_DEVICES NVIDIA_VISIBLE_DEVICES""",
+    ),
+    Exemption(
+        "variable",
+        ADDRESS,
+        "PORT MASTER_ADDR MASTER_PORT SGLANG_HOST_IP SGLANG_PORT VLLM_HOST_IP VLLM_PORT",
+    ),
+    Exemption(
+        "variable",
+        TERMINAL,
+        """_ PWD OLDPWD SHLVL SHELL TERM TERMINFO COLORTERM TERM_PROGRAM TERM_PROGRAM_VERSION
+        TERM_SESSION_ID COLUMNS LINES LS_COLORS PS1 PS2 PS4 DISPLAY WAYLAND_DISPLAY WINDOWID
+        XAUTHORITY GPG_TTY STY WINDOW TMUX TMUX_PANE SSH_AUTH_SOCK SSH_AGENT_PID SSH_CLIENT
+        SSH_CONNECTION SSH_TTY VSCODE_* MOTD_SHOWN XDG_SESSION_* XDG_SEAT XDG_VTNR SUDO_COMMAND
+        DBUS_SESSION_BUS_ADDRESS INVOCATION_ID JOURNAL_STREAM SYSTEMD_EXEC_PID
+        PYTEST_CURRENT_TEST""",
+    ),
+    Exemption(
+        "variable",
+        ACCOUNT,
+        """HOST USER USERNAME LOGNAME LNAME TEMP TMP XDG_DATA_DIRS XDG_CONFIG_DIRS PYTHONUNBUFFERED
+        PYTHONDONTWRITEBYTECODE""",
+    ),
+    Exemption("variable", OURS, "RAY_CKPT_*"),
+    Exemption("variable", OF_RAY, "RAY_* SPT_NOENV"),
+    Exemption(
+        "variable",
+        FOLDER,
+        """HOME TMPDIR PATH PYTHONPATH VIRTUAL_ENV HF_HOME HF_HUB_CACHE HUGGINGFACE_HUB_CACHE
+        HF_TOKEN_PATH TORCH_HOME TRITON_HOME FLASHINFER_WORKSPACE_BASE XDG_CACHE_HOME
+        XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME XDG_RUNTIME_DIR"""
+        + CACHE_VARIABLES,
+    ),
+    Exemption("variable", OFFLINE, "HF_HUB_OFFLINE TRANSFORMERS_OFFLINE"),
+    # Kubernetes also sets NAME_PORT=tcp://... for a Service, which variables.py knows by its value.
+    Exemption(
+        "scanned variable",
+        REPLICA,
+        """*_SERVICE_HOST *_SERVICE_PORT *_SERVICE_PORT_* *_PORT_[0-9]*_TCP* *_PORT_[0-9]*_UDP*
+        *_PORT_[0-9]*_SCTP* KUBERNETES_PORT JOB_COMPLETION_INDEX KUBERAY_* FQ_RAY_IP SLURM_*
+        SLURMD_*""",
+    ),
+    Exemption(
+        "path",
+        HOST,
+        """/proc /sys /dev /run/systemd /run/nscd /run/udev /run/lock /run/nvidia-* /var/run/systemd
+        /var/run/nscd /var/run/udev /var/run/lock /var/run/nvidia-* /etc/resolv.conf /etc/hosts
+        /etc/hostname /etc/host.conf /etc/machine-id /var/lib/dbus/machine-id /etc/mtab /etc/passwd
+        /etc/group /etc/ld.so.cache /etc/nsswitch.conf /etc/gai.conf /etc/localtime /.dockerenv
+        /run/.containerenv""",
+    ),
+    Exemption(
+        "path",
+        CACHE,
+        """{home}/.triton {home}/.nv {home}/.tilelang {home}/.deep_gemm {home}/.ccache
+        {temporary}/torchinductor_* {cache}/flashinfer {cache}/triton {cache}/torch/kernels
+        {cache}/torch/inductor {cache}/torch_extensions {cache}/sglang {cache}/vllm
+        {cache}/deep_gemm {cache}/tvm-ffi {cache}/ccache {cache}/matplotlib {cache}/fontconfig
+        {cache}/pip {cache}/uv {cache}/outlines {cache}/numba {cache}/ray-ckpt {hugging_face}/xet
+        {hugging_face}/modules {hugging_face}/.* {hub}/.locks {hub}/CACHEDIR.TAG""",
+    ),
+    Exemption(
+        "scan",
+        OWN_SETTINGS,
+        """subprocess ray_ckpt sglang_ext vllm_ext ray numpy transformers sentence_transformers
+        huggingface_hub setuptools setproctitle psutil tvm_ffi:TVM_FFI_* deep_gemm:DG_*
+        torch triton flashinfer sglang vllm fsspec:FSSPEC_* tqdm:TQDM_*
+        model_hosting_container_standards:SAGEMAKER_*,SM_*,CUSTOM_FASTAPI_*
+        urllib.request:*_PROXY,*_proxy""",
+    ),
+    Exemption(
+        "program",
+        TOOL,
+        """cc c++ gcc* g++* cpp cc1* collect2 lto* as ld ld.* clang* x86_64-*linux-gnu-* ninja nvcc
+        cicc cudafe++ ptxas fatbinary nvlink cuobjdump nvdisasm nvidia-smi ldconfig ldconfig.real
+        objdump file uname lscpu nproc getconf id which which.debianutils true false sleep cat head
+        tail grep sed cut tr sort wc ls cp mv rm ln mkdir dirname basename readlink""",
+    ),
+    Exemption(
+        "request",
+        NO_CONTENT,
+        """huggingface_hub.utils._telemetry huggingface_hub.utils._detect_agent
+        transformers.safetensors_conversion vllm.usage.usage_lib""",
+    ),
+]
+
+
+def names(subject: Subject, reason: str | None = None) -> list[str]:
+    rows = (row for row in TABLE if row.subject == subject and reason in (None, row.reason))
+    return [name for row in rows for name in row.names.split()]
+
+
+def reason_for(subject: Subject, name: str) -> str | None:
+    """The reason of the first row that covers a variable or a program."""
+    for reason, exact, wildcards in _rows(subject):
+        if name in exact or (wildcards and wildcards.match(name)):
+            return reason
+    return None
+
+
+def sought_by(module: str) -> list[str] | None:
+    """The patterns of the variables that a module's scan looks for. None if they are not known."""
+    for entry in names("scan"):
+        package, _, patterns = entry.partition(":")
+        if f"{module}.".startswith(f"{package}."):
+            return patterns.split(",") if patterns else []
+    return None
+
+
+@functools.cache
+def _rows(subject: Subject) -> list[tuple[str, set[str], re.Pattern[str] | None]]:
+    rows = []
+    for row in (row for row in TABLE if row.subject == subject):
+        exact = set(row.names.split())
+        wildcards = "|".join(fnmatch.translate(name) for name in exact if "*" in name)
+        rows.append((row.reason, exact, re.compile(wildcards) if wildcards else None))
+    return rows

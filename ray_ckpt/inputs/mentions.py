@@ -1,0 +1,91 @@
+"""Finds the names that the user's own files and arguments spell out.
+
+A template, a .env file or a script says in its text which variables it takes. An exempt variable,
+such as POD_NAME, counts if one of them names it.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ray_ckpt.inputs import events, exemptions, places
+from ray_ckpt.inputs.digests import REGULAR
+from ray_ckpt.inputs.events import Log
+from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.own_code import is_own_code
+from ray_ckpt.snapshot.launch import Launch
+
+_LARGEST_TEXT = 1 << 20
+_LARGEST_PROGRAM = 128 << 20
+_VOCABULARY = r"(tokenizer|vocab|merges|tokens)[^/]*$"  # holds every word, and refers to none
+_EXPANDED = rb"\$\{?(?:\w+[.:])*(\w+)"  # $NAME, ${NAME} and ${oc.env:NAME}
+_QUOTED = rb"""(?:["'`.(]|\{\s*)([A-Z][A-Z0-9_]{2,})\b"""  # env["NAME"], env.NAME and {{ NAME }}
+_IN_PROGRAM = rb"[A-Z][A-Z0-9_]{2,}"
+# Libraries inside a compiled program read these, so the program's text says nothing about its own.
+_OF_LIBRARIES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+
+
+class Mentions:
+    def __init__(self, log: Log, launch: Launch, exclusions: Exclusions) -> None:
+        self._log, self._launch = log, launch
+        words = [text for _, text in log.arguments] + launch.argv[1:] * launch.is_command
+        self._arguments = os.fsencode("\n".join(words))
+        self._files = [
+            path
+            for path, history in log.paths.items()
+            if any(event.type == REGULAR for event in history.of(*events.READS))
+            and not (places.is_software(path, launch) or places.in_hub(path) or is_own_code(path))
+            and not (exclusions.is_cache(os.path.normpath(path)) or re.search(_VOCABULARY, path))
+        ]
+
+    def in_arguments(self) -> set[str]:
+        """What a shell may take from its own copy of the environment.
+
+        Not every word after a "$": that may be the end of a password.
+        """
+        words = map(os.fsdecode, re.findall(_EXPANDED, self._arguments))
+        return {word for word in words if word in self._launch.env or word.isupper()}
+
+    def variables(self, was_scanned: bool) -> set[str]:
+        """The exempt variables that the user's files name, and that the engine may have read."""
+        found: set[str] = set()
+        for path, text in self._texts(with_programs=was_scanned):
+            if text.startswith(b"\x7fELF"):
+                words = map(os.fsdecode, set(re.findall(_IN_PROGRAM, text)))
+                found.update(filter(_says_which_replica, words))
+                continue
+            if not path.endswith(".py"):  # the recorder sees what Python code reads by name
+                found.update(map(os.fsdecode, re.findall(_EXPANDED, text)))
+            if was_scanned:
+                found.update(map(os.fsdecode, re.findall(_QUOTED, text)))
+        read = self._log.names[events.VARIABLE]
+        return {name for name in found if _is_exempt(name) and (was_scanned or name in read)}
+
+    def quoted(self, paths: set[str]) -> set[str]:
+        """Those of `paths` that the user's files or arguments hold as a whole."""
+        found = set()
+        for _, text in [("", self._arguments), *self._texts(with_programs=False)] if paths else ():
+            words = map(os.fsdecode, re.findall(rb"(?<![\w./}])/[^\s\"',;)]+", text))
+            found |= paths.intersection(words)
+        return found
+
+    def _texts(self, with_programs: bool) -> Iterator[tuple[str, bytes]]:
+        for path in self._files:
+            is_program = self._log.paths[path].of(events.RAN) and not places.is_library(path)
+            limit = _LARGEST_PROGRAM if is_program and with_programs else _LARGEST_TEXT
+            with suppress(OSError), open(self._launch.outside(path), "rb") as file:
+                if os.fstat(file.fileno()).st_size <= limit:
+                    text = file.read(limit)
+                    if b"\0" not in text or (is_program and with_programs):
+                        yield path, text
+
+
+def _is_exempt(name: str) -> bool:
+    reason = exemptions.reason_for("variable", name)
+    return bool(reason or exemptions.reason_for("scanned variable", name))
+
+
+def _says_which_replica(name: str) -> bool:
+    reason = exemptions.reason_for("variable", name)
+    return reason == exemptions.REPLICA and name not in _OF_LIBRARIES

@@ -1,0 +1,55 @@
+"""Decides which data files a cold start could not do without. Only their absence is forgiven."""
+
+import os
+
+from ray_ckpt.inputs import credentials, places
+from ray_ckpt.inputs.events import History, Log
+from ray_ckpt.inputs.homes import homes
+from ray_ckpt.inputs.inside import log as python_log
+from ray_ckpt.inputs.programs import Programs
+from ray_ckpt.snapshot.launch import Launch
+
+
+class Necessity:
+    """inside/necessity.py has judged each use of a file by its Python stack."""
+
+    def __init__(self, log: Log, launch: Launch, programs: Programs) -> None:
+        self._log, self._launch = log, launch
+        self._checked_by_shells = programs.checked_by_shells()
+        known = homes(launch)
+        self._caches = tuple(f"{known[name]}/" for name in ("cache", "hugging face", "torch"))
+        self._general = set(known.values())
+        given = [*launch.argv[1:], *launch.env.values()] if launch.is_command else []
+        self._given = "\n".join(given)
+
+    def is_needed(self, path: str, size: int) -> bool:
+        """Whether a cold start without this file would fail, or would fetch or make it again."""
+        history = self._log.paths[path]
+        if places.in_hub(path) and self._log.names[python_log.REVISION]:
+            return True
+        if self.was_checked(path):
+            return False
+        if places.in_hub(path):
+            return True
+        if credentials.is_file(path):
+            return False
+        if path.startswith(self._caches) or self._was_judged(history, python_log.NEEDED):
+            return True
+        # A library may do without its settings, but not without the weights that it was given.
+        is_given = self._was_judged(history, python_log.USED_BY_LIBRARY) or self._is_given(path)
+        return is_given and places.is_weights(path, size)
+
+    def was_checked(self, path: str) -> bool:
+        """Whether the user's code made sure that it could go on without this file or folder."""
+        is_optional = self._was_judged(self._log.paths[path], python_log.OPTIONAL)
+        return is_optional or path in self._checked_by_shells
+
+    def _was_judged(self, history: History, verdict: bytes) -> bool:
+        files = {f"{event.device}:{event.inode}" for event in history.events if event.type}
+        return not files.isdisjoint(self._log.names[verdict])
+
+    def _is_given(self, path: str) -> bool:
+        """Whether the arguments or variables of a command name the file or its folder."""
+        folder = os.path.dirname(path)
+        names = [path] if folder in self._general else [path, folder]
+        return any(os.path.basename(name) in self._given for name in names)

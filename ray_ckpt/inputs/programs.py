@@ -1,0 +1,86 @@
+"""What the engine's programs, other than Python, may have used without the recorder seeing it."""
+
+import mmap
+import os
+import re
+from contextlib import suppress
+
+from ray_ckpt.inputs import events, exemptions, modules, places
+from ray_ckpt.inputs.events import Log, Run
+from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.own_code import is_own_code
+from ray_ckpt.node.elf import is_static
+from ray_ckpt.snapshot.launch import Launch
+
+_SHELLS = ("sh", "ash", "dash", "bash", "ksh", "zsh")
+# These do nothing with the environment but hand it to the program that they become.
+_WRAPPERS = ("env", "nice", "nohup", "setsid", "stdbuf", "taskset", "numactl")
+# Ways for a shell's command to reach a variable without spelling its name after a "$".
+_INDIRECT = r"\$\{!|\$\(\(|(^|[\s;&|(`])(eval|compgen|declare|typeset|export -p|set\s*($|[|;>)`]))"
+_GO, _GO_DIALER = b"\xff Go buildinf:", b"net.(*Dialer)."
+
+
+class Programs:
+    def __init__(self, log: Log, launch: Launch, exclusions: Exclusions) -> None:
+        self._log, self._launch, self._exclusions = log, launch, exclusions
+        hooked = {run.path for run in log.runs}
+        on_path = modules.locate_programs(log.names[events.PROGRAM], launch).values()
+        ran = {*map(os.fsdecode, filter(None, on_path))}
+        ran |= {path for path, history in log.paths.items() if history.of(events.RAN)}
+        unknown = (it for it in sorted(ran) if not places.is_library(it) and not self._is_tool(it))
+        # These go past the preloaded library, since they make their system calls themselves.
+        self.opaque = [
+            path
+            for path in unknown
+            if (path not in hooked and is_static(launch.outside(path))) or self._holds(path, _GO)
+        ]
+
+    def scanners(self) -> set[str]:
+        """The programs and libraries that may have gone through the whole environment."""
+        paths = {*self.opaque, *(run.path for run in self._log.runs if self._may_scan(run))}
+        for path, history in self._log.paths.items():
+            is_library = history.of(events.LOADED) and places.is_library(path)
+            if is_library and self._is_users(path) and self._holds(path, b"environ\0"):
+                paths.add(path)
+        return {f"the program {path}" for path in paths}
+
+    def dialers(self) -> list[str]:
+        """The Go programs that have the code to connect to a server."""
+        return [path for path in self.opaque if self._holds(path, _GO_DIALER)]
+
+    def checked_by_shells(self) -> set[str]:
+        """The paths that a script has tested, as with `[ -d lora ]`."""
+        shells = (run for run in self._log.runs if self._is_shell(run.path) or self._is_script(run))
+        return {path for run in shells for path in run.looked_at}
+
+    def _may_scan(self, run: Run) -> bool:
+        if run.is_recorded_python or not run.path or self._is_tool(run.path):
+            return False
+        if self._is_shell(run.path):
+            ran_a_script = any(self._is_users(path) for path in run.read)
+            return ran_a_script or any(re.search(_INDIRECT, it) for _, it in self._log.arguments)
+        return not (run.was_replaced and os.path.basename(run.path) in _WRAPPERS)
+
+    def _is_shell(self, path: str) -> bool:
+        return os.path.basename(path) in _SHELLS
+
+    def _is_script(self, run: Run) -> bool:
+        return not run.is_recorded_python and run.path in run.read
+
+    def _is_tool(self, path: str) -> bool:
+        is_listed = exemptions.reason_for("program", os.path.basename(path)) is not None
+        return is_listed and not self._is_users(os.path.normpath(path))
+
+    def _is_users(self, path: str) -> bool:
+        if path.startswith(("/etc/", "/usr/share/")) or is_own_code(path):
+            return False
+        return not (self._exclusions.is_cache(path) or places.is_software(path, self._launch))
+
+    def _holds(self, path: str, text: bytes) -> bool:
+        with (
+            suppress(OSError, ValueError),
+            open(self._launch.outside(path), "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            return content[:4] == b"\x7fELF" and content.find(text) >= 0
+        return False
