@@ -91,7 +91,8 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(OFFLINE) $(BIN)/python -c "from transformers import AutoModelForCausalLM, LlamaForCausalLM"
 	touch $@
 
-.tools/long.done: | .tools/test.done
+.tools/long.done: requirements/long.txt | .tools/test.done
+	scripts/install.sh .venv --requirement $<
 	$(BIN)/python scripts/get-models.py $(LONG_MODELS)
 	touch $@
 

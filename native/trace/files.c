@@ -45,7 +45,7 @@
         long fd = PAST_LINK(folder, path, outcome < 0 && (errno == ELOOP || errno == EEXIST), \
                             RETRIED(folder, path, -1, call));                                 \
         note_open(folder, path, flags, existed, fd);                                          \
-        if (fd >= 0) NOTE_STACK(1, folder, path);                                             \
+        if (fd >= 0) NOTE_STACK(USE_OPENED, folder, path);                                    \
         fd;                                                                                   \
     })
 
@@ -89,7 +89,7 @@ static int flags_of(const char *mode) {
         int flags = flags_of(mode), existed = before_open(CWD, path, flags);              \
         FILE *stream = RETRIED(CWD, path, NULL, NEXT(name)(path, mode));                  \
         note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1);      \
-        if (stream) NOTE_STACK(1, CWD, path);                                             \
+        if (stream) NOTE_STACK(USE_OPENED, CWD, path);                                    \
         return stream;                                                                    \
     }
 EACH_SIZE(FOPEN, fopen)
@@ -123,7 +123,7 @@ static long looked_at_link(int folder, const char *path, int follows, long resul
     ({                                                                                           \
         int follows = !((flags) & AT_SYMLINK_NOFOLLOW);                                          \
         long status = PAST_LINK(folder, path, !outcome && !follows, RETRIED(folder, path, -1, call)); \
-        if (!status && path && *path) NOTE_STACK(0, folder, path);                               \
+        if (!status && path && *path) NOTE_STACK(USE_LOOKED, folder, path);                      \
         looked_at_link(folder, path, follows, looked(folder, path, status));                     \
     })
 #define FLAGS_OF(number) (number == SYS_lstat ? AT_SYMLINK_NOFOLLOW : 0)
@@ -164,7 +164,7 @@ HOOK(int, statx, (int at, const char *path, int flags, unsigned mask, void *info
     ({                                                   \
         long answer = RETRIED(folder, path, -1, call);   \
         note_access(folder, path, mode, answer);         \
-        if (!answer) NOTE_STACK(0, folder, path);        \
+        if (!answer) NOTE_STACK(USE_LOOKED, folder, path);        \
         answer;                                          \
     })
 
@@ -242,7 +242,7 @@ static void listing(int folder, const char *path) {
 
 HOOK(DIR *, opendir, (const char *path)) {
     listing(CWD, path);
-    NOTE_STACK(0, CWD, path);
+    NOTE_STACK(USE_LISTED, CWD, path);
     return NEXT(opendir)(path);
 }
 

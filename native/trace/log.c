@@ -216,13 +216,8 @@ void note_link(enum event event, int folder, const char *path, const char *targe
         note((struct record){.event = event, .target_size = size}, folder, path, -1, target);
 }
 
-static int is_own_environment(const char *path) {
-    return !strncmp(path, "/proc/", 6) && !strcmp(strrchr(path, '/'), "/environ");
-}
-
 void note_open(int folder, const char *path, int flags, int existed, long result) {
     if (!recording() || !was_readable(result) || (flags & O_TMPFILE) == O_TMPFILE) return;
-    if (result >= 0 && is_own_environment(path)) note_name(SCANNED, program_invocation_short_name);
     int mode = flags & O_ACCMODE, exclusive = flags & O_CREAT && flags & O_EXCL;
     if (result < 0) {
         if (errno == EACCES)

@@ -73,12 +73,16 @@ static int may_be_data(const char *path) {
            strncmp(path, "/proc/", 6) && strncmp(path, "/sys/", 5);
 }
 
+static int is_environment(const char *path) {
+    return !strncmp(path, "/proc/", 6) && !strcmp(strrchr(path, '/'), "/environ");
+}
+
 static void append_new(void *list, void *item) {
     if (item) python.append(list, item);
     python.drop(item);
 }
 
-static void save_stack(void *stacks, int opened, const struct stat *info) {
+static void save_stack(void *stacks, enum use use, const char *path, const struct stat *info) {
     void *frames = python.build("[]"), *frame = python.current_frame();
     if (!frames) return;
     python.keep(frame);
@@ -89,16 +93,18 @@ static void save_stack(void *stacks, int opened, const struct stat *info) {
         frame = caller;
     }
     unsigned long long device = info->st_dev, inode = info->st_ino;
-    append_new(stacks, python.build("(iKKN)", opened, device, inode, frames));
+    append_new(stacks, python.build("(iyKKN)", use, path, device, inode, frames));
 }
 
-void note_stack(int opened, int folder, const char *path, const void *caller) {
+void note_stack(enum use use, int folder, const char *path, const void *caller) {
     struct stat info;
-    if (!process || !recording() || !path || !may_be_data(path)) return;
+    if (!process || !recording() || !path) return;
+    int is_interpreter = interpreter.start <= caller && caller < interpreter.end;
+    if (is_interpreter && use == USE_OPENED && is_environment(path)) note_name(SCANNED, "a reader of /proc/self/environ");
+    if (!may_be_data(path)) return;
     void *thread = python.own_thread();
     if (!thread || process != RAW(SYS_getpid, 0)) return;
     // Other code that has released the GIL may hold a lock of its own, so it must not wait for it.
-    int is_interpreter = interpreter.start <= caller && caller < interpreter.end;
     if (!is_interpreter && python.thread_with_gil() != thread) return;
     if (RAW(SYS_newfstatat, folder, path, &info, *path ? 0 : AT_EMPTY_PATH)) return;
     if (!S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode)) return;
@@ -109,7 +115,7 @@ void note_stack(int opened, int folder, const char *path, const void *caller) {
     int is_ready = !python.error() && python.current_frame();
     void *stacks = is_ready ? python.attribute_of_sys("_ray_ckpt_stacks") : NULL;
     if (stacks) {
-        save_stack(stacks, opened, &info);
+        save_stack(stacks, use, path, &info);
         python.clear_error();
     }
     if (collects) python.enable_gc();

@@ -42,7 +42,7 @@ enum event {
     FACT = 'f',      // about the machine, by name
     CONNECTED = 'N', // a server's address, with the library that asked and the thread
     LISTENED = 'A',
-    SCANNED = 'n',   // the whole environment was read at once
+    SCANNED = 'n',   // the whole environment was read from /proc
 };
 
 enum flag {
@@ -81,10 +81,11 @@ void note_own_server(int fd);
 
 // stacks.c
 void find_python(void);
-void note_stack(int opened, int folder, const char *path, const void *caller);
+enum use { USE_LOOKED, USE_OPENED, USE_LISTED };  // as in ray_ckpt/inputs/inside/necessity.py
+void note_stack(enum use use, int folder, const char *path, const void *caller);
 
 // For a hook's own body, where the return address is that of the program's call.
-#define NOTE_STACK(opened, folder, path) note_stack(opened, folder, path, __builtin_return_address(0))
+#define NOTE_STACK(use, folder, path) note_stack(use, folder, path, __builtin_return_address(0))
 
 // changes.c
 long renamed(int old, const char *from, int folder, const char *to, long result);

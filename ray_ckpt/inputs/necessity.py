@@ -16,6 +16,11 @@ class Necessity:
     def __init__(self, log: Log, launch: Launch, programs: Programs) -> None:
         self._log, self._launch = log, launch
         self._checked_by_shells = programs.checked_by_shells()
+        self._certain_folders = {
+            os.path.dirname(path)
+            for path, history in log.paths.items()
+            if log.names[python_log.CERTAIN] and self._was_judged(history, python_log.CERTAIN)
+        }
         known = homes(launch)
         self._caches = tuple(f"{known[name]}/" for name in ("cache", "hugging face", "torch"))
         self._general = set(known.values())
@@ -41,8 +46,12 @@ class Necessity:
 
     def was_checked(self, path: str) -> bool:
         """Whether the user's code made sure that it could go on without this file or folder."""
-        is_optional = self._was_judged(self._log.paths[path], python_log.OPTIONAL)
-        return is_optional or path in self._checked_by_shells
+        history = self._log.paths[path]
+        if self._was_judged(history, python_log.OPTIONAL) or path in self._checked_by_shells:
+            return True
+        # A listing of nothing is no error, unless the code also opens one of the files by name.
+        is_listed = self._was_judged(history, python_log.LISTED_BY_USER)
+        return is_listed and path not in self._certain_folders
 
     def _was_judged(self, history: History, verdict: bytes) -> bool:
         files = {f"{event.device}:{event.inode}" for event in history.events if event.type}

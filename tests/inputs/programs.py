@@ -1,5 +1,6 @@
 """Small programs that reach a value in many ways, the files they run on, and changes to those."""
 
+import mmap
 import os
 import re
 import shutil
@@ -66,6 +67,10 @@ ROUTES = {
     "walk": "values += [use(f'{d}/{n}') for d, _, ns in os.walk('D/many') for n in sorted(ns)]",
     "optional": "values.append(use('D/extra' if os.path.exists('D/extra') else 'D/c'))",
     "override": "values.append(use('D/c' if os.path.exists('D/c') else 'D/a/c'))",
+    "optional folder": "values.append(use('D/lora/c' if os.path.isdir('D/lora') else 'D/c'))",
+    "under try": "try: values.append(use('D/lora/c'))\nexcept Exception: values.append(use('D/c'))",
+    "named like a cache": "values.append(use('D/torch_extensions/c'))",
+    "credential": "values.append(use('D/secrets/token'))",
     "config map": "values.append(use('D/map/c'))",
     "config map, resolved": "values.append(use(os.path.realpath('D/map/c')))",
     "config map, listed": "values += [use(path) for path in sorted(glob.glob('D/map/*'))]",
@@ -98,6 +103,16 @@ OTHERS = {
     "shell variable": "values.append(run('/bin/sh', '-c', 'echo $V'))",
     "settings": "from pydantic_settings import BaseSettings\n"
     "class Settings(BaseSettings): V: str = 'default'\nvalues.append(Settings().V)",
+    "scan": "values.append([v for k, v in os.environ.items() if k.startswith('V')])",
+    "copied variable": "values.append(dict(os.environ).get('V'))",
+    "dotenv variable": "import dotenv, io\n"
+    "values.append(dotenv.dotenv_values(stream=io.StringIO('DIR=/models/${V}'))['DIR'])",
+    "script variable": "Path(script := tempfile.mktemp()).write_text('echo $V')\n"
+    "values.append(run('/bin/sh', script))",
+    "time": "values.append(os.path.getmtime('D/c') > 2e9)",
+    "thread": "import threading\n"
+    "(reader := threading.Thread(target=lambda: values.append(opened('D/c', 'r')))).start()\n"
+    "reader.join()",
     "names": "values.append(sorted(os.listdir('D/many')))",
     "is a folder": "values.append(os.path.isdir('D/many'))",
     "import": "import runpy; values.append(runpy.run_path('D/code.py')['value'])",
@@ -107,7 +122,9 @@ OTHERS = {
     "later.append('D/out/c')",
 }
 VARIABLES = ["FLAVOUR", "PADDING_TOKEN", "DB_PASSWORD", "CACHE_DIR", "MODEL_HOME", "SERVICE_PORT"]
+VARIABLES += ["OPENAI_API_KEY"]
 FILES = ["c", "link", "a/c", "a/r1/c", "b/c", "b/r2/c", "many/x", "many/y", "code.py", "map/c"]
+FILES += ["lora/c", "torch_extensions/c", "secrets/token"]
 
 
 @dataclass(frozen=True)
@@ -122,7 +139,7 @@ class Program:
             )
             for old, new in {"'D": f"'d{number}", "$V": f"${detail}_{number}"}.items():
                 text = text.replace(old, new)
-            for old in ("'V'", " V:", ".V)"):
+            for old in ("'V'", " V:", ".V)", "{V}"):
                 text = text.replace(old, old.replace("V", f"{detail}_{number}"))
             lines.append(text)
         lines.append("def result(): return repr([values, [opened(p, 'r') for p in later]])")
@@ -165,6 +182,16 @@ def _edit(path):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def _edit_later(path):
+    path.write_text(path.read_text()[:-1] + "2")
+    os.utime(path, (3e9, 3e9))
+
+
+def _edit_through_a_mapping(path):
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        content[:] = content[:-1] + b"2"
+
+
 def _replace(path):
     (new := path.with_name("new")).write_text("value = 333")
     new.rename(path)
@@ -177,6 +204,8 @@ def _make_a_folder_of(link):
 
 ON_FILES = {
     "edit": _edit,
+    "edit later": _edit_later,
+    "edit through a mapping": _edit_through_a_mapping,
     "replace": _replace,
     "chmod": lambda path: path.chmod(0o755),
     "remove": lambda path: path.unlink(),
@@ -195,6 +224,7 @@ CHANGES = {
     "add to the folder": lambda folder: (folder / "many/z").write_text("z"),
     "add to the config map": lambda folder: (folder / "map/d").symlink_to("..data/c"),
     "remove the folder": lambda folder: shutil.rmtree(folder / "many"),
+    "remove lora": lambda folder: shutil.rmtree(folder / "lora"),
     "put a file in the output's place": lambda folder: (
         (folder / "out").mkdir(exist_ok=True) or (folder / "out/c").write_text("the user's")
     ),
@@ -203,17 +233,22 @@ CHANGES = {
 HARMLESS = {
     "nothing": lambda folder: None,
     "touch everything": lambda folder: [os.utime(folder / name) for name in FILES],
+    "add an unrelated file": lambda folder: (folder.parent.parent / "notes").write_text("new"),
+    "move to another pod": lambda folder: None,
     "write the same again": lambda folder: [
         (folder / name).write_text((folder / name).read_text()) for name in FILES
     ],
 }
 OF_VARIABLES = ["set", "unset", "empty"]
 _CONCERNS = {
-    "variable|getenv|expandvars|settings": "^(set|unset|empty)$",
+    "variable|getenv|expandvars|settings|scan": "^(set|unset|empty)$",
+    "optional folder|under try": "lora",
+    "cache": "torch_extensions",
+    "credential": "token",
     "config map": "map",
     "listdir|glob|walk|names|is a folder": "many|the folder$",
     "import": "code",
-    "name|optional|override|default|output": " c$|optional|output",
+    "name|optional|override|default|output|time|thread": " c$|optional|output",
     "up from|twice": " a/c|link",
     "": "a/r1|link",
 }

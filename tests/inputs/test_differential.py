@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from ray_ckpt.errors import NoSnapshot
 from tests.inputs import programs
+from tests.support import pods
 from tests.support.scripted import Script
 
 CHANGES_OF_EACH = 10
@@ -55,6 +56,8 @@ class Trial:
             env = {key: value for key, value in env.items() if (key, change) != (name, "unset")}
         else:
             (programs.CHANGES | programs.HARMLESS)[change](folder / f"d{part}")
+        if change == "move to another pod":
+            env |= pods.VARIABLES
         return self.launched(folder, env)
 
     def outcome(self, place, part, change):
@@ -70,8 +73,7 @@ class Trial:
             command = [sys.executable, "-P", "-c", f"{self.source}\nprint(result())"]
             env = os.environ | {"TMPDIR": temporary}
             cold = subprocess.run(command, capture_output=True, text=True, env=env)
-        all_gone = change == "remove the folder" and self.program.parts[part][0] in programs.ROUTES
-        if all_gone or (cold.returncode and change.startswith(("remove", "rename"))):
+        if cold.returncode and change.startswith(("remove", "rename")):
             assert restored == self.value  # a node that simply lacks the data
             return "restored without the data"
         assert restored == cold.stdout.strip(), f"wrong value. {cold.stderr}"

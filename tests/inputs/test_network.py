@@ -104,7 +104,10 @@ def test_another_request_to_the_hub_is_network_use_though_it_reuses_the_connecti
 
 def test_a_repository_that_only_the_class_has_the_token_for_must_be_pinned(hub, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
-    source = f"import huggingface_hub as h; h.hf_hub_download('org/model', 'weights', token={hub.token!r})"
+    source = f"""
+        from huggingface_hub import hf_hub_download
+        hf_hub_download('org/model', 'weights', token={hub.token!r})
+    """
     with Script(source).start() as engine:
         assert engine.info.origin == "cold" and "HF_TOKEN does not give" in engine.info.reason
 
