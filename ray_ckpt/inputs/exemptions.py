@@ -119,11 +119,10 @@ TABLE = [
     Exemption(
         "scan",
         OWN_SETTINGS,
-        """subprocess ray_ckpt sglang_ext vllm_ext ray numpy transformers sentence_transformers
-        huggingface_hub setuptools setproctitle psutil tvm_ffi:TVM_FFI_* deep_gemm:DG_*
-        torch triton flashinfer sglang vllm fsspec:FSSPEC_* tqdm:TQDM_*
-        model_hosting_container_standards:SAGEMAKER_*,SM_*,CUSTOM_FASTAPI_*
-        urllib.request:*_PROXY,*_proxy""",
+        """subprocess platform wsgiref.handlers urllib.request:*_PROXY,*_proxy ray_ckpt sglang_ext
+        vllm_ext ray torch triton flashinfer sglang vllm numpy transformers sentence_transformers
+        huggingface_hub setuptools tvm_ffi:TVM_FFI_* deep_gemm:DG_* fsspec:FSSPEC_* tqdm:TQDM_*
+        networkx:NETWORKX_* model_hosting_container_standards:SAGEMAKER_*""",
     ),
     Exemption(
         "program",
