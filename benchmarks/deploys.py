@@ -41,7 +41,7 @@ def publish(repository: Repository, key: str, seeds: list[int]) -> None:
             blobs.append(Blob(name, "device", file.tell(), CHUNK, sums))
     manifest = Manifest(
         key=key, id=draft.id, name="Model", created=time.time(), identity={}, inputs_digest="",
-        facts={}, blobs=tuple(blobs), state=msgspec.Raw(b""),
+        facts={}, blobs=tuple(blobs), state=msgspec.Raw(b""), model_id="model",
     )  # fmt: skip
     draft.finish(manifest).close()
     draft.publish().wait()

@@ -216,7 +216,7 @@ def s3_server(folder: str) -> Iterator[None]:
     if not os.environ.get("LOOPBACK_ONLY"):
         raise SystemExit("Run it through scripts/loopback.py.")
     with closing(S3Server(folder)) as server:  # type: ignore[no-untyped-call]
-        os.environ["AWS_ENDPOINT_URL"] = server.endpoint
+        os.environ.update(AWS_ENDPOINT_URL=server.endpoint, RAY_CKPT_TRUST_STORE="1")
         os.environ.update(AWS_ACCESS_KEY_ID=WRITER["key"], AWS_SECRET_ACCESS_KEY=WRITER["secret"])
         yield
 

@@ -14,6 +14,9 @@ Mode = Literal["auto", "restore", "require", "off"]
 Network = Literal["host", "private"]
 Location = str | os.PathLike[str]
 
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
+
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     """What the user chose. None leaves the choice to the environment of the replica's node."""
@@ -102,19 +105,16 @@ def stall_seconds() -> float:
     return _seconds("RAY_CKPT_STORE_TIMEOUT", 20, 86400)
 
 
-def cache_recheck_seconds() -> float:
-    """For how long a cached snapshot is used without asking whether the store still has it."""
-    return _seconds("RAY_CKPT_CACHE_RECHECK", 3600, 365 * 86400)
-
-
 def prefetches() -> bool:
     """Whether a Serve replica has the cluster's other nodes download its snapshot."""
-    return os.environ.get("RAY_CKPT_PREFETCH", "").strip().lower() not in (
-        "0",
-        "false",
-        "no",
-        "off",
-    )
+    return os.environ.get("RAY_CKPT_PREFETCH", "").strip().lower() not in _NO
+
+
+def trusts_store() -> bool:
+    """Whether a remote or shared store may be used without a sealing key."""
+    word = os.environ.get("RAY_CKPT_TRUST_STORE", "").strip().lower() or "0"
+    _choose("RAY_CKPT_TRUST_STORE", word, (*_YES, *_NO))
+    return word in _YES
 
 
 def sealing_key() -> str | None:

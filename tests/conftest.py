@@ -44,6 +44,7 @@ def own_store_and_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("RAY_CKPT_MODE", raising=False)
     monkeypatch.delenv("RAY_CKPT_KEY", raising=False)
+    monkeypatch.delenv("RAY_CKPT_TRUST_STORE", raising=False)
 
 
 @pytest.fixture(autouse=True)

@@ -154,8 +154,6 @@ def _store(trial: StoreTrial) -> str:
         if is_empty:
             raise StoreError(f"{found}, and cannot be written: {problem}")
         raise Limited(f"snapshots can be read but not written: {problem}")
-    if repository.exposed:
-        raise Limited(f"{found}. It is not sealed: set RAY_CKPT_KEY to seal it.")
     return found
 
 

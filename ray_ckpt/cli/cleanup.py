@@ -49,7 +49,7 @@ def gc(
     ] = None,
     keep: Annotated[
         int | None,
-        typer.Option(min=0, help="Keep this many of each application and name, by last use."),
+        typer.Option(min=0, help="Keep this many versions of each model, by last use."),
     ] = None,
     max_size: Annotated[
         str | None, typer.Option(help="Remove the least recently used until it fits, as in 500GB.")

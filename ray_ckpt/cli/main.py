@@ -13,6 +13,7 @@ from ray_ckpt.cli import (
     cleanup,
     doctor,
     gateway,
+    keygen,
     launch,
     prefetch,
     setup,
@@ -48,6 +49,7 @@ def _options(
 
 setup.register(app)
 doctor.register(app)
+keygen.register(app)
 launch.register(app)
 gateway.register(app)
 apps.register(app)

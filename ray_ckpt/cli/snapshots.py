@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from ray_ckpt.store.catalog import Catalog
     from ray_ckpt.store.inventory import Item
 
-_COLUMNS = ("KEY", "ID", "NAME", "CREATED", "SIZE", "STATE", "APP", "USED", "OWN", "SHARED")
+_COLUMNS = (
+    *("KEY", "ID", "NAME", "CREATED", "SIZE", "STATE"),
+    *("APP", "USED", "OWN", "SHARED", "MODEL"),
+)
 
 
 def ls(
@@ -43,7 +46,7 @@ def ls(
 def _row(item: "Item", own: int, shared: int) -> tuple[str, ...]:
     made = item.key, item.id, item.name, common.show_time(item.created), show_size(item.size)
     use = item.application or "-", common.show_time(item.last_used)
-    return *made, _state(item), *use, show_size(own), show_size(shared)
+    return *made, _state(item), *use, show_size(own), show_size(shared), item.model_id or "-"
 
 
 def inspect(
@@ -63,6 +66,7 @@ def inspect(
             ("snapshot", item.folder),
             ("name", item.name),
             ("application", item.application or "-"),
+            ("model", item.model_id or "-"),
             ("created", common.show_time(item.created)),
             ("last used", common.show_time(item.last_used)),
             ("state", _state(item) + (f": {item.problem}" if item.problem else "")),

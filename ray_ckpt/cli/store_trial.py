@@ -56,6 +56,8 @@ class StoreTrial:
             store, options = self.options.effective_store, self.options.storage_options
             if not self._writable:
                 store, options = f"{folder}/store", {}
+                # The cache may be in a place where a store without a key is refused.
+                cleanup.enter_context(_environment({"RAY_CKPT_KEY": os.urandom(32).hex()}))
             repository = Repository(store, options)
             # The folder's random name gives this run a key that no other has.
             target = f"ray_ckpt.cli.probe:{probe}"

@@ -203,7 +203,7 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_
     if in_place and held.treatment == "shared" and held.content.has_own_blob:
         fd = unpacker.fds[held.content.target]
         is_code = os.pread(fd, 4, 0) == b"\x7fELF"
-        # A process's own program must be executable, and a blob is not.
+        # A program that was deleted while it ran is held too. It must be executable, unlike a blob.
         if not (is_code and (not is_library(held.path) or os.fstatvfs(fd).f_flag & os.ST_NOEXEC)):
             return os.dup(fd)
     unpacker.extract([held.content], scratch)

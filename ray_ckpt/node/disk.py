@@ -7,7 +7,10 @@ from ray_ckpt.node import kernel
 _UNLIMITED = 1 << 60  # a tmpfs without a size, and some FUSE mounts, report no blocks at all
 _READ_AHEAD = 1 << 20  # the kernel truncates larger WILLNEED requests to a per-disk limit
 _RAM = ("tmpfs", "ramfs")
-_LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "overlay")
+_LOCAL = (
+    *("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "jfs"),
+    *("overlay", "rootfs", "squashfs", "erofs"),
+)
 
 
 def free_space(folder: str) -> int:
@@ -26,15 +29,16 @@ def read_ahead(fd: int, offset: int, size: int) -> None:
 
 
 def is_ram(folder: str) -> bool:
-    return _kind(folder) in _RAM
+    return kind(folder) in _RAM
 
 
 def is_remote(folder: str) -> bool:
     """Whether a server decides who may do what, so that root may have no rights there."""
-    return _kind(folder) not in (None, *_RAM, *_LOCAL)
+    return kind(folder) not in (None, *_RAM, *_LOCAL)
 
 
-def _kind(folder: str) -> str | None:
+def kind(folder: str) -> str | None:
+    """The file system's type, such as "ext4" or "nfs4"."""
     device = os.stat(folder).st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     return next((mount.kind for mount in kernel.mounts() if mount.device == number), None)

@@ -14,7 +14,7 @@ from ray_ckpt.gpu.inside.device_files import is_device
 from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.places import is_installed
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
-from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 
 _PLAIN_DEVICES = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
 _NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/dev/zero", "/SYSV", "/[aio]")
@@ -96,8 +96,11 @@ def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ())
                 "Start it as an ordinary child, or end it in before_snapshot()."
             )
     databases, exclusions = _databases(sandbox), Exclusions(launch)
+    programs = _programs_at_own_path(table)
     for file in table.files:
-        if stat.S_ISDIR(file.mode):
+        if file.criu_id in programs and not file.deleted:
+            resources.installed.add(file.path)
+        elif stat.S_ISDIR(file.mode):
             if _is_in_working_folder(file, launch):
                 resources.held[file.criu_id] = "cwd", file
         elif not (is_device(file.path) and file.pid in gpu_allowed):
@@ -105,6 +108,22 @@ def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ())
     for sock in table.sockets:
         _classify_socket(sock, resources, sandbox.private_network)
     return resources
+
+
+def _programs_at_own_path(table: Table) -> set[str]:
+    """CRIU's names for the programs that the processes run, wherever those are on the node.
+
+    A copy from the snapshot would not do: programs read /proc/self/exe to run themselves again,
+    and to find the files beside them.
+    """
+    paths = {
+        file.path
+        for file in table.files
+        if file.how == "program"
+        and not (file.deleted or file.private)
+        and not file.path.startswith(f"{ROOTS_DIR}/.")  # the host's /dev/shm, which is not checked
+    }
+    return {file.criu_id for file in table.files if file.path in paths}
 
 
 def _databases(sandbox: Sandbox) -> set[tuple[int, str]]:

@@ -37,6 +37,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     id: str  # distinguishes the snapshots of one key
     name: str  # the workload's display name
     application: str = ""  # the Serve application that captured it
+    model_id: str = ""  # equal for the versions of one model; empty if an earlier release wrote it
     created: float
     identity: dict[str, str]
     inputs_digest: str  # equal for snapshots with the same inputs, which are interchangeable

@@ -107,11 +107,12 @@ class Catalog:
             for record in self.records(manifest.key)
             if record.manifest.inputs_digest == manifest.inputs_digest
             and set(record.manifest.replaces) == set(manifest.replaces)
-            and self.trusts(record.folder)
+            and not self.other_writer(record.folder)
         )
 
-    def trusts(self, folder: str) -> bool:
-        return True
+    def other_writer(self, folder: str) -> str | None:
+        """How someone who is not trusted could have written this snapshot, if anyone could."""
+        return None
 
     def deduplicate(self, manifest: Manifest) -> list[str]:
         """Keep one of several equivalent snapshots. Returns the ids of the others.

@@ -6,13 +6,16 @@ A missing file raises FileNotFoundError, and anything else that goes wrong a Sto
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import msgspec
 
 from ray_ckpt import threads
 from ray_ckpt.errors import StoreError
 from ray_ckpt.store.location import Location
+
+if TYPE_CHECKING:
+    from ray_ckpt.store.remote.head_request import HeadRequest
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,6 +33,12 @@ class Files(Protocol):
     location: Location
     streams: int  # concurrent requests needed to saturate the connection
     span: int  # the largest range for one request, a multiple of PIECE
+
+    def connect(self) -> None:
+        """Do the setup that the first request would otherwise wait for."""
+
+    def head_request(self, path: str) -> "HeadRequest | None":
+        """A request that finds this file with no client or credentials, if the store has such."""
 
     def names(self, folder: str) -> list[str]:
         """The names in a folder, uncached. Empty if the folder does not exist."""

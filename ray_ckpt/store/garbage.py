@@ -16,7 +16,7 @@ from ray_ckpt.store.local_files import LocalFiles
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
     older_than: float | None = None
-    keep: int | None = None  # for each application and name
+    keep: int | None = None  # versions of each model
     max_size: int | None = None
     grace: float = 900  # how long a running restore may need a retired snapshot's blobs
     unfinished_after: float = layout.ABANDONED_SECONDS
@@ -41,7 +41,7 @@ ChunkSizes = Callable[[Item], dict[bytes, int]]
 def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: bool) -> list[Removal]:
     """Pinned snapshots, and those of a later format, always stay."""
     removals, kept = [], []
-    counts: Counter[tuple[str, str]] = Counter()
+    counts: Counter[tuple[str, ...]] = Counter()
 
     def evict(item: Item, reason: str) -> None:
         # In-place readers hold a lock that delays deletion. Downloads need the grace period.
@@ -55,10 +55,11 @@ def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: boo
             if is_older(item, policy.grace if item.state == "retired" else policy.unfinished_after):
                 removals.append(Removal(item, "delete", item.state))
             continue
-        counts[item.application, item.name] += 1
+        model = _model_of(item)
+        counts[model] += 1
         if policy.older_than is not None and time.time() - item.last_used > policy.older_than:
             evict(item, "age")
-        elif policy.keep is not None and counts[item.application, item.name] > policy.keep:
+        elif policy.keep is not None and counts[model] > policy.keep:
             evict(item, "count")
         else:
             kept.append(item)
@@ -68,6 +69,11 @@ def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: boo
         for item in reversed(kept[max(fitting, 0) :]):
             evict(item, "size")
     return removals
+
+
+def _model_of(item: Item) -> tuple[str, ...]:
+    """A snapshot with no model id may be the only one of its model, so it is counted alone."""
+    return item.application, item.name, item.model_id or item.folder
 
 
 def _count_fitting(items: list[Item], limit: int, chunks: ChunkSizes) -> int:

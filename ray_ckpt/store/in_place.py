@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 
 from ray_ckpt.errors import NoRoom
-from ray_ckpt.node import disk, memory, private
+from ray_ckpt.node import disk, memory, private, writers
 from ray_ckpt.sizes import show_size
 from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Manifest
-from ray_ckpt.store import layout
+from ray_ckpt.store import layout, trust
 from ray_ckpt.store.catalog import Catalog, Record
 from ray_ckpt.store.draft import Draft, Upload
 from ray_ckpt.store.files import within
@@ -22,31 +21,21 @@ from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
 _RAM_MARGIN = 2 << 30
 
 
-class _Catalog(Catalog):
-    def trusts(self, folder: str) -> bool:
-        path = os.path.join(self.files.location.url, folder)
+class _PrivateCatalog(Catalog):
+    """For a store that the user has not declared trusted."""
+
+    def other_writer(self, folder: str) -> str | None:
         try:
-            return not _is_untrusted(path, os.stat(path))
-        except OSError:
-            return False
-
-
-def _is_untrusted(path: str, status: os.stat_result) -> bool:
-    """Ownership is unreliable on network mounts, so check it only if a parent is world-writable."""
-    key = os.path.dirname(path)
-    root, statuses = os.path.dirname(key), [status]
-    with suppress(FileNotFoundError):
-        statuses.append(os.stat(os.path.join(root, layout.CHUNK_FILES)))
-    if any(os.stat(above).st_mode & 0o002 for above in (root, key)):
-        return not all(map(private.is_trusted, statuses))
-    return any(one.st_mode & 0o002 for one in statuses)
+            return writers.other_writer_in(os.path.join(self.files.location.url, folder))
+        except OSError as error:
+            return f"its permissions cannot be read ({error.strerror})"
 
 
 class InPlaceStore:
-    def __init__(self, location: Location, stall: float) -> None:
-        self._root, self._stall = location.url, stall
+    def __init__(self, location: Location, stall: float, *, is_trusted: bool) -> None:
+        self._root, self._stall, self._is_trusted = location.url, stall, is_trusted
         self._files = LocalFiles(location)
-        self.catalog: Catalog = _Catalog(self._files, None)
+        self.catalog = (Catalog if is_trusted else _PrivateCatalog)(self._files, None)
 
     def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
         for record in within(self._stall, self._root, lambda: self.catalog.records(key, skipped)):
@@ -60,11 +49,10 @@ class InPlaceStore:
             folder = Folder(self._files.path(record.folder))
         except FileNotFoundError:
             return None
-        if _is_untrusted(folder.path, os.fstat(folder.fd)):
+        if problem := self.catalog.other_writer(record.folder):
             folder.close()
             skipped.append(
-                f"Snapshot {record.folder} is not used: any user could have written it. "
-                f"Run `chmod -R o-w` on {self._root}, or seal with RAY_CKPT_KEY."
+                f"Snapshot {record.folder} is not used, because {problem}. {trust.WAYS_OUT}"
             )
             return None
         on_damage = partial(self.catalog.discard_damaged, record.folder)
@@ -77,6 +65,8 @@ class InPlaceStore:
     def draft(self, key: str, size: int) -> Draft:
         with private.translated(f"the store {self._root}"):
             within(self._stall, self._root, lambda: private.make_folder(self._root))
+            if not self._is_trusted:  # another user may have made the folder since the last check
+                trust.require_private(self._files.location, key, self._stall)
             self.catalog.refuse_unsealed(key)
             self._files.temp.sweep()
             tier, free = self._tier(), disk.free_space(self._root)

@@ -28,6 +28,7 @@ class Item(msgspec.Struct, kw_only=True):
     id: str
     name: str = ""
     application: str = ""
+    model_id: str = ""
     state: State = "ready"
     created: float
     modified: float  # the latest write to its folder
@@ -140,6 +141,7 @@ def _read_item(catalog: Catalog, folder: str, chunks: "_ChunkCheck | None" = Non
         item.name, item.created, item.size = manifest.name, manifest.created, manifest.size
         item.in_chunks = sum(blob.size for blob in manifest.blobs if blob.shared)
         item.application, item.sealed = manifest.application, manifest_file.is_sealed(data)
+        item.model_id = manifest.model_id
         _check_complete(manifest, folder, {name: info.size for name, info in files.items()})
         if item.in_chunks and chunks:
             chunks.check(folder)

@@ -26,6 +26,7 @@ USED = "used"  # the Unix time, rewritten while a replica uses the snapshot
 UPLOADING = "uploading"  # the uploader's heartbeat, rewritten periodically
 RETIRED = "retired"  # gc removed the manifest; the blobs stay for running restores
 LOCK = "lock"  # in a folder store, readers lock its first byte
+HEAD_REQUEST = "head-request"  # in the node cache: a presigned request for the store's manifest
 CHUNK_FILES = "_chunks"
 RETIRED_CHUNK_FILES = "_retired"
 LOGS = "_logs"

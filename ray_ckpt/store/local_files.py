@@ -24,6 +24,12 @@ class LocalFiles:
     def path(self, relative: str) -> str:
         return os.path.join(self.location.url, relative)
 
+    def connect(self) -> None:
+        """A folder needs no setup."""
+
+    def head_request(self, path: str) -> None:
+        """A folder needs no client, so a listing is as quick."""
+
     def names(self, folder: str) -> list[str]:
         with suppress(FileNotFoundError), self._errors():
             if not (folder and os.path.isfile(self.path(folder))):

@@ -1,12 +1,12 @@
 """Downloads a snapshot into the node cache before a replica needs it."""
 
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
 
-from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, NoSnapshot
+from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, NoSnapshot, StoreError
 from ray_ckpt.sizes import show_size
 from ray_ckpt.store.remote.store import CachedStore
 from ray_ckpt.store.repository import Repository
@@ -72,6 +72,8 @@ def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
     for cached in repository.store.cache.snapshots(snapshot.manifest.key):
         with closing(cached):
             if cached.manifest.id == snapshot.manifest.id:
+                with suppress(StoreError):  # saves the request that the first start will send
+                    repository.store.recheck(cached.manifest.key, cached.manifest.id)
                 return cached.tier
     raise NoRoom(
         "The node cache was cleared, or its disk filled up, during the download. Try again, or "

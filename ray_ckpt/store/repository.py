@@ -9,7 +9,7 @@ from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
 from ray_ckpt.node import private
 from ray_ckpt.snapshot.manifest import Manifest
-from ray_ckpt.store import layout, side_files
+from ray_ckpt.store import layout, side_files, trust
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.draft import Draft, Upload
 from ray_ckpt.store.files import Files, T, within
@@ -35,19 +35,15 @@ class Repository:
         self._options = dict(storage_options or {})
         self._cache_dir = settings.cache_dir()
         self._stall = settings.stall_seconds()
+        self._is_trusted = settings.trusts_store()
         secret = settings.sealing_key()
         # A key that was read from a file often ends in a newline on some nodes only.
         self._secret = None if secret is None else secret.strip()
         if self._secret is not None and len(self._secret) < _SHORTEST_SECRET:
             raise ConfigError(
                 f"RAY_CKPT_KEY must have at least {_SHORTEST_SECRET} characters. "
-                "Make one with `openssl rand -hex 32`."
+                "Make one with `ray-ckpt keygen`."
             )
-
-    @property
-    def exposed(self) -> bool:
-        """Whether snapshots are sent to a remote store without encryption."""
-        return not self.location.is_local and self._secret is None
 
     @property
     def catalog(self) -> Catalog:
@@ -56,18 +52,50 @@ class Repository:
     @cached_property
     def store(self) -> "InPlaceStore | CachedStore":
         if self.location.is_local and self._secret is None:
-            return InPlaceStore(self.location, self._stall)
+            return InPlaceStore(self.location, self._stall, is_trusted=self._is_trusted)
         from ray_ckpt.store.remote.store import CachedStore
 
         return CachedStore(self.location, self._options, self._secret, self._cache_dir, self._stall)
 
-    def candidates(self, key: str) -> Iterator[Snapshot]:
-        """The node cache's snapshots, then the store's, newest first. Close each one."""
+    def require_trusted(self, key: str | None = None) -> None:
+        """Raise StoreError if replicas must neither read nor write this store.
+
+        The commands that list, verify and delete run nothing of a snapshot, and do not ask.
+        """
+        if self._secret is not None or self._is_trusted:
+            return
+        with suppress(StoreError):
+            _ = self.catalog  # a URL that names no kind of store raises ConfigError
+        trust.require_private(self.location, key, self._stall)
+
+    def candidates(self, key: str, *, defer_removal_check: bool = False) -> Iterator[Snapshot]:
+        """The node cache's snapshots, then the store's, newest first. Close each one.
+
+        The store is asked whether it still has each cached one. With `defer_removal_check` the
+        answer is not awaited, and the caller must call Snapshot.was_removed before it runs one.
+        """
+        self.require_trusted(layout.checked_key(key))
         private.check_cache(self._cache_dir)
-        yield from self.store.candidates(layout.checked_key(key), self.skipped)
+        for snapshot in self.store.candidates(key, self.skipped):
+            if defer_removal_check or not snapshot.was_removed():
+                yield snapshot
+            else:
+                snapshot.close()
+
+    def public_digest(self, text: str) -> str:
+        """A short digest for the part of a manifest that can be read without the sealing key.
+
+        It depends on that key, so that a reader cannot test guesses at a secret in the text.
+        """
+        import hmac
+
+        secret = (self._secret or "").encode(errors="surrogateescape")
+        message = f"public digest {text}".encode()
+        return hmac.digest(secret, message, "sha256").hex()[:12]
 
     def forget_unlisted(self, key: str) -> None:
         """Drop this node's cached snapshots of a key that the store no longer has."""
+        self.require_trusted(key)
         if not isinstance(self.store, InPlaceStore):
             listed = {record.manifest.id for record in self.catalog.records(key)}
             for cached in self.store.cache.snapshots(key):
@@ -108,25 +136,30 @@ class Repository:
 
     def draft(self, key: str, expected_size: int) -> Draft:
         """Begin a snapshot. The size must cover its blobs and its scratch folder together."""
+        self.require_trusted(layout.checked_key(key))
         private.check_cache(self._cache_dir)
-        return self.store.draft(layout.checked_key(key), expected_size)
+        return self.store.draft(key, expected_size)
 
     def keep_log(self, key: str, text: str) -> str | None:
         """Save a log in the store, or else in the cache, and return its path. Never raises."""
         for place in (self, Repository(self._cache_dir)):
             with suppress(CheckpointError, OSError):
                 private.check_cache(self._cache_dir)
+                if place is self:
+                    self.require_trusted()
                 return place._with_timeout(lambda files: side_files.keep_log(files, key, text))
         return None
 
     def keep_note(self, name: str, data: bytes) -> None:
         """Save a small named value in the store, sealed if snapshots are. Never raises."""
         with suppress(CheckpointError, OSError):
+            self.require_trusted()
             self._with_timeout(lambda files: side_files.keep_note(files, self._secret, name, data))
 
     def note(self, name: str) -> bytes | None:
         """The value saved by keep_note, or None if it is missing, unreachable or damaged."""
         with suppress(CheckpointError, OSError):
+            self.require_trusted()
             return self._with_timeout(lambda files: side_files.read_note(files, self._secret, name))
         return None
 

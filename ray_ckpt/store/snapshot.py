@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, StoreError
@@ -18,10 +19,14 @@ from ray_ckpt.store.chunks.directory import LOOKUPS, NAME, Directory
 from ray_ckpt.store.files import within
 from ray_ckpt.store.folder import Folder, TempArea, open_chunk_file
 
+if TYPE_CHECKING:
+    from ray_ckpt.store.remote.removal import RemovalCheck
+
 
 class Snapshot(ABC):
     manifest: Manifest
     tier: str  # "ram", "disk" or "store"
+    removal_check: "RemovalCheck | None" = None
 
     @abstractmethod
     def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
@@ -41,6 +46,10 @@ class Snapshot(ABC):
     @abstractmethod
     def close(self) -> None:
         """Drop the snapshot's locks. Descriptors returned by fetch stay valid."""
+
+    def was_removed(self) -> bool:
+        """Whether it is a cached copy that the store no longer has. Waits for the answer."""
+        return self.removal_check is not None and self.removal_check.was_removed()
 
     def destination(self) -> str | None:
         """The tier of this node that keeps the blobs, or None if each fetch downloads them."""

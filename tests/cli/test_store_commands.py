@@ -185,6 +185,7 @@ items = st.builds(
     key=st.just("key"),
     id=st.uuids().map(str),
     name=st.sampled_from("ab"),
+    model_id=st.just("model"),
     state=st.sampled_from(["ready", "ready", "unsupported"]),
     created=st.just(0.0),
     modified=st.just(0.0),

@@ -15,7 +15,6 @@ from tests.faults.site import PATIENCE, Broken
 
 NEW_KERNEL = {"KERNEL": "new"}
 IMPATIENT = {"RAY_CKPT_STORE_TIMEOUT": "2"}
-RECHECK = {"RAY_CKPT_CACHE_RECHECK": "0.001"}
 
 
 def start_owner(fault, place, node, env=None, **options):
@@ -41,7 +40,6 @@ class Disturbance:
         env = {"RAY_CKPT_STORE_TIMEOUT": "60"}
         env |= IMPATIENT if fault.harm in ("stall store", "stop store") else {}
         env |= NEW_KERNEL if fault.during == "successor" else {}
-        env |= RECHECK if fault.during == "cached restore" else {}
         reached = threading.Lock()
 
         def on_request(this_method, path):

@@ -4,7 +4,7 @@ import random
 
 from tests.faults import owner as tasks
 from tests.faults import plan
-from tests.faults.harms import IMPATIENT, NEW_KERNEL, RECHECK, Disturbance, damage, start_owner
+from tests.faults.harms import IMPATIENT, NEW_KERNEL, Disturbance, damage, start_owner
 from tests.faults.owner_client import Owner
 from tests.faults.site import Broken
 
@@ -92,8 +92,6 @@ class Run:
             self._recover(
                 place,
                 node,
-                # Until its next recheck, a node may restore a removed snapshot from its cache.
-                RECHECK if fault.harm == "collect" else None,
                 expected=["restored"]
                 if listed == [place.stocked] and not may_be_lost
                 else ["captured", "restored"],

@@ -249,29 +249,6 @@ def test_after_a_rollback_gc_keeps_the_release_in_service(store, node, cli):
     assert [it["key"] for it in cli("ls", "--json").json] == ["v2", "v0"], "shared bytes count once"
 
 
-@stores("local-sealed", "s3")
-def test_a_removed_snapshot_leaves_other_caches_within_the_stated_time(store, node, monkeypatch):
-    manifest = publish(node("a"), model(*range(4)), "key")
-    restore(node("b"), "key")
-    monkeypatch.setenv("RAY_CKPT_CACHE_RECHECK", "0.001")
-    assert restore(node("b"), "key")[0] != "store"
-    node("c").catalog.remove(f"key/{manifest.id}")
-    assert ids(node("b"), "key") == []
-    monkeypatch.delenv("RAY_CKPT_CACHE_RECHECK")
-    assert ids(node("a"), "key") == [manifest.id]
-    node("a").mark_used(manifest, 30)  # as a running replica does
-    assert ids(node("a"), "key") == []
-    assert not [name for name in store.files() if name.startswith("key/")]
-
-
-@stores("s3")
-def test_a_cached_snapshot_is_used_while_the_store_cannot_confirm_it(store, node, monkeypatch):
-    publish(node("a"), blobs := model(*range(4)), "key")
-    monkeypatch.setenv("RAY_CKPT_CACHE_RECHECK", "0.001")
-    store.relay.state = "down"
-    assert restore(node("a"), "key")[1] == blobs
-
-
 @stores("local", "s3")
 def test_a_successor_is_no_duplicate_of_what_it_replaces(store, node):
     old = publish(node("a"), model(*range(4)), "key")

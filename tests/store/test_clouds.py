@@ -44,12 +44,17 @@ def slow_path_lines(caplog):
 @pytest.mark.parametrize("region", [REGION, "us-west-2", ""], ids=["its own", "another", "none"])
 def test_urls_are_presigned_for_the_region_of_the_bucket(aws, node, monkeypatch, caplog, region):
     monkeypatch.setenv("AWS_REGION", region)
-    publish(node("a"), blobs := contents())
+    manifest = publish(node("a"), blobs := contents())
     aws.served.clear()
     assert restore(node("b")) == ("store", blobs)
     assert any("X-Amz-Signature" in line for line in aws.served)
     assert slow_path_lines(caplog) == []
     assert bool(aws.refused) == (region != REGION)
+
+    node("b").mark_used(manifest, 30)
+    aws.served.clear()
+    assert restore(node("b"))[1] == blobs
+    assert [line.split()[0] for line in aws.served] == ["HEAD"]
 
 
 def test_a_newer_region_is_reached_at_its_own_endpoint(monkeypatch):

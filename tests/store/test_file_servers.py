@@ -63,6 +63,7 @@ def test_root_needs_no_rights_in_the_store_or_the_cache(owner, sealed, tmp_path,
     monkeypatch.setenv("RAY_CKPT_STORE", str(mount / "store"))
     monkeypatch.setenv("RAY_CKPT_CACHE_DIR", str(mount / "cache"))
     monkeypatch.setenv("RAY_CKPT_KEY", "a sealing key for this test" * sealed)
+    monkeypatch.setenv("RAY_CKPT_TRUST_STORE", "0" if sealed else "1")
     container = inside("--work", tmp_path, *["--user", "--sudo"] * (owner == "user"))
     with served(exported, mount, squashed_client=owner == "root"):
         for words in (["-c", OWNER], ["-m", "ray_ckpt.cli", "doctor"])[: 2 - sealed]:

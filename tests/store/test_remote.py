@@ -235,6 +235,7 @@ def test_restores_leak_no_descriptors_or_threads(bucket, node):
 
 
 def test_any_fsspec_file_system_will_do(node, monkeypatch):
+    monkeypatch.setenv("RAY_CKPT_TRUST_STORE", "1")
     monkeypatch.setenv("RAY_CKPT_STORE", f"memory://{uuid.uuid4().hex}/snapshots")
     manifest = publish(node("a"), blobs := contents(MIB + 1))
     assert restore(node("b")) == ("store", blobs)
@@ -265,6 +266,7 @@ class _Ranged(http.server.SimpleHTTPRequestHandler):
 @pytest.mark.parametrize("slow", [False, True])
 def test_a_copy_of_a_store_on_a_web_server_restores(node, tmp_path, monkeypatch, slow):
     publish(node("a"), blobs := contents(8 * MIB if slow else 3000))
+    monkeypatch.setenv("RAY_CKPT_TRUST_STORE", "1")
     if slow:  # a whole blob takes longer than a store may be silent
         monkeypatch.setattr(_Ranged, "seconds_per_mib", 0.6)
         monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "4")
@@ -289,5 +291,6 @@ def test_a_missing_package_names_its_install_command(monkeypatch):
         raise ImportError("gcsfs")
 
     monkeypatch.setattr(fsspec.core, "url_to_fs", missing)
+    monkeypatch.setenv("RAY_CKPT_TRUST_STORE", "1")
     with pytest.raises(StoreError, match=r"pip install 'ray-ckpt\[gcs\]'"):
         ids(Repository("gs://bucket/snapshots"))

@@ -170,7 +170,7 @@ def test_a_local_store_is_read_in_place(store, node, tmp_path):
 
 @stores("local", "s3")
 def test_a_restore_from_this_node_imports_nothing_heavy(store, node, python):
-    publish(node("a"), contents())
+    node("a").mark_used(publish(node("a"), contents()), 30)  # as the capturing replica does
     heavy = "{'fsspec', 'cryptography', 'typer', 'rich', 'ssl', 'asyncio'}"
     reader = python(f"restore(repository); print(sorted({heavy} & set(sys.modules)))")
     assert reader.stdout.read() == "[]\n"
@@ -205,7 +205,7 @@ def test_a_snapshot_that_anyone_could_have_written_is_not_used(store, node):
     (store.path / KEY / publish(node("a"), contents()).id).chmod(0o777)
     repository = node("a")
     assert ids(repository) == []
-    assert "any user could have written" in repository.skipped[0]
+    assert "any user can write" in repository.skipped[0]
 
 
 def test_a_file_in_the_stores_place_is_an_error(store, node):
@@ -278,6 +278,7 @@ def test_messages_do_not_show_secrets_in_a_url():
     ("name", "value"),
     [
         ("RAY_CKPT_KEY", "short"),
+        ("RAY_CKPT_TRUST_STORE", "maybe"),
         ("RAY_CKPT_STORE_TIMEOUT", "nan"),
         ("RAY_CKPT_STORE_TIMEOUT", "0"),
         ("RAY_CKPT_CACHE_SIZE", "lots"),

@@ -10,7 +10,6 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.native import bulk
-from ray_ckpt.store.repository import Repository
 from tests.store.conftest import ROOT, cached_blobs, stores
 from tests.support.snapshots import (
     CHUNK,
@@ -123,12 +122,6 @@ def test_a_newline_after_the_key_does_not_matter(store, node, monkeypatch):
     publish(node("a"), blobs := contents())
     monkeypatch.setenv("RAY_CKPT_KEY", f"{SECRET}\n")
     assert restore(node("b"))[1] == blobs
-
-
-def test_only_an_unsealed_remote_store_is_exposed(monkeypatch):
-    assert [Repository(url).exposed for url in ("s3://bucket", "/srv")] == [True, False]
-    monkeypatch.setenv("RAY_CKPT_KEY", SECRET)
-    assert not Repository("s3://bucket").exposed
 
 
 def test_the_documented_construction_opens_the_fixture():

@@ -65,10 +65,17 @@ def certificate(bucket, tmp_path, monkeypatch):
 
 def test_https_works_and_its_certificate_is_checked(certificate, bucket, node, monkeypatch):
     monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
-    publish(node("a"), blobs := {"pages-0": os.urandom(9 * MIB)})
+    manifest = publish(node("a"), blobs := {"pages-0": os.urandom(9 * MIB)})
     assert restore(node("b")) == ("store", blobs)
     assert bucket.relay.count("GET", "X-Amz-Signature") == bucket.relay.count("GET", ".blob") == 2
 
+    node("b").mark_used(manifest, 30)
+    bucket.relay.requests.clear()
+    assert restore(node("b"))[1] == blobs
+    assert [method for method, _ in bucket.relay.requests] == ["HEAD"]
+
     monkeypatch.delenv("AWS_CA_BUNDLE")
+    assert restore(node("b"))[1] == blobs
+    assert len(bucket.relay.requests) == 1, "the saved request goes to no unknown server"
     with pytest.raises(StoreError, match="CERTIFICATE_VERIFY_FAILED"):
         ids(node("c"))

@@ -206,6 +206,7 @@ class Bucket:
         self.options = {"endpoint_url": self.relay.endpoint, **WRITER}
         self.environment = {
             "RAY_CKPT_STORE": self.url,
+            "RAY_CKPT_TRUST_STORE": "1",
             "AWS_ENDPOINT_URL": self.relay.endpoint,
             "AWS_ACCESS_KEY_ID": WRITER["key"],
             "AWS_SECRET_ACCESS_KEY": WRITER["secret"],

@@ -34,6 +34,7 @@ def finished(repository, blobs, key=KEY, **fields):
         described.append(Blob(name, name.partition("-")[0], len(data), CHUNK, sums))
     fields = {
         "name": "Model",
+        "model_id": "0123456789ab",
         "created": time.time(),
         "identity": {"class": "digest-of-the-class"},
         "inputs_digest": "same",

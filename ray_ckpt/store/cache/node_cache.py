@@ -25,7 +25,6 @@ from ray_ckpt.store.snapshot import FolderSnapshot
 if TYPE_CHECKING:
     from ray_ckpt.store.cache.sharing import CachedChunks
 
-_CONFIRMED = "confirmed"  # rewritten whenever the store is seen to have the snapshot
 _LOCK_TIMEOUT = 2.0
 # The first pass over the tiers evicts nothing used in the last hour; the second may.
 _MIN_IDLE_SECONDS = (3600, 0)
@@ -131,21 +130,23 @@ class Cache:
                 tier.delete_sharers(self.path(tier, key, snapshot_id))
         self.forget(key, snapshot_id)
 
-    def confirm(self, key: str, snapshot_id: str) -> None:
-        """Note that the store still has this snapshot."""
+    def is_uploading(self, key: str, snapshot_id: str) -> bool:
+        """Whether this node captured the snapshot, and the store is still to get it."""
+        paths = (self.path(tier, key, snapshot_id) for tier in self._tiers)
+        return any(os.path.exists(os.path.join(path, layout.UPLOADING)) for path in paths)
+
+    def write_beside(self, key: str, snapshot_id: str, name: str, data: bytes) -> None:
+        """Keep a small file in the snapshot's cache entry, if it has one."""
         for tier in self._safe_tiers():
             with suppress(OSError):
-                private.write_file(os.path.join(self.path(tier, key, snapshot_id), _CONFIRMED), b"")
+                private.write_file(os.path.join(self.path(tier, key, snapshot_id), name), data)
 
-    def is_confirmed(self, key: str, snapshot_id: str, seconds: float) -> bool:
-        """Whether the store had it so recently, or is about to get it."""
-        for path in (self.path(tier, key, snapshot_id) for tier in self._tiers):
-            with suppress(OSError):
-                if os.path.exists(os.path.join(path, layout.UPLOADING)):
-                    return True
-                if abs(time.time() - os.stat(os.path.join(path, _CONFIRMED)).st_mtime) < seconds:
-                    return True
-        return False
+    def read_beside(self, key: str, snapshot_id: str, name: str) -> bytes | None:
+        for tier in self._safe_tiers():
+            path = os.path.join(self.path(tier, key, snapshot_id), name)
+            with suppress(OSError), open(private.open_plain(path), "rb") as file:
+                return file.read()
+        return None
 
     def _ids(self, tier: Tier, key: str) -> list[str]:
         prefix = f"{self._namespace}.{key}."
@@ -187,7 +188,6 @@ class Cache:
             usable = private.is_trusted(os.fstat(folder.fd)) and all(map(folder.has, links))
             # Resuming a partial download reserves its missing bytes again.
             if usable and (in_use or tier.evict_to_fit(0)):
-                self.confirm(manifest.key, manifest.id)
                 return Entry(tier, folder, chunks)
         folder.close()
         tier.temp.delete_when_unused(path)
@@ -212,7 +212,6 @@ class Cache:
             if tier.evict_to_fit(0, min_idle=min_idle):
                 if manifest.chunks:
                     folder.write_map(chunks.map)
-                private.write_file(_CONFIRMED, b"", folder.fd)
                 private.write_file(layout.MANIFEST, record.data, folder.fd)
                 os.rename(folder.path, path)
                 folder.path = path

@@ -16,6 +16,7 @@ from ray_ckpt.store import layout
 from ray_ckpt.store.folder import IN_USE, WRITER, Folder, TempArea, is_locked
 
 _RESERVED = "reserved"  # holds the size that an entry will reach
+_NOT_COUNTED = (layout.MANIFEST, layout.CHUNK_MAP, layout.HEAD_REQUEST, _RESERVED)
 _DISK_MARGIN = 1 << 30
 # The folder may hold other files, even a store. Only names of this form are evicted.
 _ENTRY = re.compile(rf"[0-9a-f]{{16}}\.(plain|[0-9a-f]{{16}})\.{KEY.pattern}\.{ID.pattern}")
@@ -161,6 +162,6 @@ def _measure(path: str) -> Usage | None:
         for name in names:
             with suppress(OSError):
                 status = os.lstat(os.path.join(folder, name))
-                if name not in (layout.MANIFEST, layout.CHUNK_MAP, _RESERVED):
+                if name not in _NOT_COUNTED:
                     files[status.st_ino] = min(status.st_blocks * 512, status.st_size)
     return Usage(path, reserved, files, last_used, is_locked(path, IN_USE))

@@ -14,6 +14,7 @@ import fsspec
 from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
 from ray_ckpt.store.files import PIECE, FileInfo, T, Transient, retry, within
 from ray_ckpt.store.location import Location, hide_secrets
+from ray_ckpt.store.remote.head_request import HeadRequest
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _PERMISSIONS = {
@@ -56,6 +57,12 @@ class RemoteFiles:
 
     def path(self, relative: str) -> str:
         return f"{self._root}/{relative}" if relative else self._root
+
+    def connect(self) -> None:
+        """Most file systems connect when they are made."""
+
+    def head_request(self, path: str) -> HeadRequest | None:
+        return None
 
     def names(self, folder: str) -> list[str]:
         return list(self._list(folder))

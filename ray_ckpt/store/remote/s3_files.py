@@ -13,6 +13,7 @@ from ray_ckpt.errors import StoreError
 from ray_ckpt.store.files import PIECE
 from ray_ckpt.store.location import Location
 from ray_ckpt.store.remote.fsspec_files import RemoteFiles
+from ray_ckpt.store.remote.head_request import HeadRequest
 from ray_ckpt.store.remote.s3_presigned import PresignedReader
 
 _DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # how its name, or its access point's, must end
@@ -45,6 +46,12 @@ class S3Files(RemoteFiles):
         # One connection to AWS carries about 90 MB/s.
         self.streams = min(max(4 * len(os.sched_getaffinity(0)), 8), 48)
         self._reader = PresignedReader(self.fs, location, stall / 2)
+
+    def connect(self) -> None:
+        self.request(self.fs.connect)
+
+    def head_request(self, path: str) -> HeadRequest | None:
+        return self.request(partial(self._reader.head_request, self.path(path)))
 
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
         with self.errors():

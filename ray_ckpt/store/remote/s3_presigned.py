@@ -16,10 +16,12 @@ from urllib.parse import SplitResult, urlsplit
 
 from ray_ckpt.store.files import PIECE
 from ray_ckpt.store.location import Location
+from ray_ckpt.store.remote.head_request import HeadRequest
 
 log = logging.getLogger("ray_ckpt")
 
 _URL_SECONDS = 900
+_HEAD_SECONDS = 7 * 86400  # the longest that S3 allows
 
 
 class _Unavailable(ConnectionError):
@@ -89,6 +91,19 @@ class PresignedReader:
         self._give_up(f"it answers {response.status} {response.reason} to presigned URLs")
         return None
 
+    def head_request(self, path: str) -> HeadRequest | None:
+        """A presigned request that has just found the file, or None if s3fs must be used."""
+        signer = self._signer
+        url = signer.url(path, expires=_HEAD_SECONDS, client_method="head_object")
+        if self._obstacle(urlsplit(url)):
+            return None
+        request = HeadRequest.for_url(url)
+        if request.finds_file(self._timeout):
+            return request
+        if self._use_region_of_bucket(path, urlsplit(url)) is not signer:
+            return self.head_request(path)
+        return None
+
     def _use_region_of_bucket(self, path: str, refused: SplitResult) -> Any:
         """botocore follows a redirect to the bucket's region, but still presigns for its own."""
         with self._mutex:
@@ -107,19 +122,25 @@ class PresignedReader:
                 log.warning("Downloads from %s take the slower way: %s.", self._location, why)
 
     def _sign(self, path: str) -> SplitResult | None:
-        fs = self._fs
-        options = {*fs.client_kwargs, *fs.config_kwargs, "requester_pays" * fs.requester_pays}
-        if found := sorted(options & {"requester_pays", "verify", "proxies", "client_cert"}):
-            self._give_up(f"storage_options has {found[0]}, which only s3fs applies")
         signed, url = self._urls.get(path, (0.0, None))
         # Temporary credentials may expire long before the URL does.
         if self._usable and (url is None or time.monotonic() - signed > 60):
             url = urlsplit(self._signer.url(path, expires=_URL_SECONDS))
             self._urls[path] = time.monotonic(), url
-            proxy = urllib.request.getproxies().get(url.scheme)
-            if proxy and not urllib.request.proxy_bypass(url.netloc):
-                self._give_up(f"it is reached through a proxy, since NO_PROXY lacks {url.hostname}")
+            if obstacle := self._obstacle(url):
+                self._give_up(obstacle)
         return url if self._usable else None
+
+    def _obstacle(self, url: SplitResult) -> str | None:
+        """Why a request for this URL cannot be sent without s3fs."""
+        fs = self._fs
+        options = {*fs.client_kwargs, *fs.config_kwargs, "requester_pays" * fs.requester_pays}
+        if found := sorted(options & {"requester_pays", "verify", "proxies", "client_cert"}):
+            return f"storage_options has {found[0]}, which only s3fs applies"
+        proxy = urllib.request.getproxies().get(url.scheme)
+        if proxy and not urllib.request.proxy_bypass(url.netloc):
+            return f"it is reached through a proxy, since NO_PROXY lacks {url.hostname}"
+        return None
 
     def _stream(self, url: SplitResult) -> _Stream:
         stream: _Stream | None = getattr(self._local, "stream", None)

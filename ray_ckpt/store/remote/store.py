@@ -1,11 +1,15 @@
 """A remote or sealed store, which is read and written through the node cache."""
 
+import hashlib
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from ray_ckpt import settings
+import msgspec
+
 from ray_ckpt.errors import StoreError
 from ray_ckpt.node import private
 from ray_ckpt.store import layout
@@ -15,9 +19,21 @@ from ray_ckpt.store.draft import Draft
 from ray_ckpt.store.files import Files, within
 from ray_ckpt.store.local_files import LocalFiles
 from ray_ckpt.store.location import Location
+from ray_ckpt.store.remote.head_request import HeadRequest
+from ray_ckpt.store.remote.removal import RemovalCheck
 from ray_ckpt.store.snapshot import Snapshot
 
-_RECHECK_TIMEOUT = 3.0
+# How long a start from the cache waits for the store. Loading the store's client has a limit of
+# its own, or a busy node would take a healthy store for unreachable.
+_ANSWER_SECONDS = 3.0
+_CLIENT_SECONDS = 10.0
+# These can point one s3:// URL at another server.
+_SERVER_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_CONFIG_FILE", "FSSPEC_")
+
+
+class _SavedRequest(msgspec.Struct):
+    settings: str  # a digest of those with which it was signed
+    request: HeadRequest
 
 
 class CachedStore:
@@ -31,7 +47,6 @@ class CachedStore:
     ) -> None:
         self._location, self._options, self._secret, self._stall = location, options, secret, stall
         self.cache = Cache(cache_dir, location, secret)
-        self._recheck = settings.cache_recheck_seconds()
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -50,10 +65,11 @@ class CachedStore:
 
     def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
         offered = []
+        unreachable = threading.Event()
         for snapshot in self.cache.snapshots(key):
-            if self._was_removed(key, snapshot.manifest.id):
-                snapshot.close()
-                continue
+            if not self.cache.is_uploading(key, snapshot.manifest.id):
+                is_stored = partial(self._is_stored, key, snapshot.manifest.id)
+                snapshot.removal_check = RemovalCheck(is_stored, unreachable)
             offered.append(snapshot.manifest.id)
             yield snapshot
         from ray_ckpt.store.remote.download import Download
@@ -68,22 +84,55 @@ class CachedStore:
             if record.manifest.id not in offered or not self.cache.has(key, record.manifest.id):
                 yield Download(record, catalog, self.cache, self._stall)
 
-    def _was_removed(self, key: str, snapshot_id: str) -> bool:
-        """Asks the store if it has not been asked lately. One that is down removes nothing."""
-        if self.cache.is_confirmed(key, snapshot_id, self._recheck):
+    def recheck(self, key: str, snapshot_id: str) -> bool:
+        """Whether the store still has a snapshot. If not, the cache drops it.
+
+        If it has, a request is saved with which the next start can ask the same quickly.
+        """
+        if not self._is_listed(key, snapshot_id):
+            self.cache.forget(key, snapshot_id)
             return False
-        with suppress(StoreError):
-            ask = partial(self.recheck, key, snapshot_id)
-            return not within(min(self._stall, _RECHECK_TIMEOUT), self._location, ask)
+        with suppress(StoreError, FileNotFoundError):
+            path = f"{key}/{snapshot_id}/{layout.MANIFEST}"
+            if self.cache.has(key, snapshot_id) and (head := self.catalog.files.head_request(path)):
+                saved = msgspec.msgpack.encode(_SavedRequest(self._settings_digest(), head))
+                self.cache.write_beside(key, snapshot_id, layout.HEAD_REQUEST, saved)
+        return True
+
+    def _is_stored(self, key: str, snapshot_id: str) -> bool:
+        """Raises StoreError if the store does not answer in time.
+
+        The saved request can only say yes. For any other answer the store's client is asked.
+        """
+        limit = min(self._stall, _ANSWER_SECONDS)
+        head = self._saved_request(key, snapshot_id)
+        if head and within(limit, self._location, partial(head.finds_file, limit)):
+            return True
+        within(_CLIENT_SECONDS, self._location, lambda: self.catalog.files.connect())
+        if within(limit, self._location, partial(self._is_listed, key, snapshot_id)):
+            return True
+        self.cache.forget(key, snapshot_id)
         return False
 
-    def recheck(self, key: str, snapshot_id: str) -> bool:
-        """Whether the store still has a snapshot. If not, the cache drops it."""
-        listed = self.catalog.is_listed(f"{key}/{snapshot_id}")
-        if not listed and self._location.is_local and not self.catalog.files.names(""):
+    def _is_listed(self, key: str, snapshot_id: str) -> bool:
+        if self.catalog.is_listed(f"{key}/{snapshot_id}"):
+            return True
+        if self._location.is_local and not self.catalog.files.names(""):
             raise StoreError(f"The store {self._location} is not mounted.")
-        (self.cache.confirm if listed else self.cache.forget)(key, snapshot_id)
-        return listed
+        return False
+
+    def _saved_request(self, key: str, snapshot_id: str) -> HeadRequest | None:
+        data = self.cache.read_beside(key, snapshot_id, layout.HEAD_REQUEST)
+        try:
+            saved = msgspec.msgpack.decode(data or b"", type=_SavedRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+        return saved.request if saved.settings == self._settings_digest() else None
+
+    def _settings_digest(self) -> str:
+        names = sorted(name for name in os.environ if name.startswith(_SERVER_VARIABLES))
+        settings = sorted(self._options.items()), [(name, os.environ[name]) for name in names]
+        return hashlib.sha256(ascii(settings).encode()).hexdigest()
 
     def draft(self, key: str, size: int) -> Draft:
         from ray_ckpt.store.remote.upload import CachedDraft

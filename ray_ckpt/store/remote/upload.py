@@ -65,7 +65,6 @@ class CachedDraft(Draft):
         with suppress(OSError, CheckpointError):
             self._cache.share(self._folder, manifest, self._chunks)
         with suppress(OSError):
-            self._cache.confirm(self.key, self.id)
             self._folder.unlink(layout.UPLOADING)
             if self._cache_tier.evict_to_fit(0):
                 self._folder.close()
