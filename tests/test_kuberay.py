@@ -49,6 +49,13 @@ def test_the_job_builds_what_the_workers_restore():
     assert documented["securityContext"] == WORKER["securityContext"]
 
 
+def test_the_job_and_the_workers_get_the_sealing_key():
+    recipe = (RECIPE / "settings.yaml").read_text()
+    secret = re.search(r'generic (\S+) --from-literal=RAY_CKPT_KEY="\$\(ray-ckpt keygen\)"', recipe)
+    for container in (BUILD, WORKER):
+        assert {"secretRef": {"name": secret[1]}} in container["envFrom"]
+
+
 def test_both_caches_are_on_the_node_and_made_for_the_user():
     spec = GROUPS[1]["template"]["spec"]
     on_host = {volume["name"]: volume["hostPath"]["path"] for volume in spec["volumes"]}

@@ -15,7 +15,7 @@ spec:
           containers:
             - name: gc
               image: REGISTRY/chat:1
-              command: [ray-ckpt, gc, --keep, "5"]
+              command: [ray-ckpt, gc, --keep, "5", --older-than, 90d]
               envFrom:
                 - configMapRef: {name: ray-ckpt}
                 - secretRef: {name: ray-ckpt}

@@ -1,5 +1,6 @@
 # Set the bucket here and the image in the other files, and give this service account the bucket.
-#   kubectl create secret generic ray-ckpt --from-literal=RAY_CKPT_KEY="$(openssl rand -hex 32)"
+# The secret seals the snapshots. Without it the bucket is not used, and replicas start cold.
+#   kubectl create secret generic ray-ckpt --from-literal=RAY_CKPT_KEY="$(ray-ckpt keygen)"
 #   kubectl apply -f settings.yaml -f build-job.yaml -f gc-cronjob.yaml
 #   kubectl wait --for=condition=complete --timeout=30m job/chat-build
 #   kubectl apply -f rayservice.yaml
