@@ -1,9 +1,12 @@
 """Without a sealing key, a store that is remote or in others' hands is neither read nor written."""
 
 import grp
+import json
 import os
 import pwd
+import re
 import struct
+import sys
 
 import pytest
 
@@ -12,6 +15,7 @@ from ray_ckpt.node import writers
 from ray_ckpt.store.repository import Repository
 from tests.store.conftest import stores
 from tests.store.test_file_servers import served
+from tests.support.ports import free_port
 from tests.support.snapshots import KEY, MIB, SECRET, contents, ids, publish, restore
 
 STRANGER = 4321
@@ -174,6 +178,21 @@ def test_an_unsealed_store_can_still_be_managed(store, node, cli, monkeypatch):
         assert cli(command, "first").status == 0
     assert cli("gc", "--keep", 0, "--grace", 0).status == 0
     assert store.files() == []
+
+
+@pytest.mark.long
+def test_a_build_job_fails_until_the_store_is_trusted(root, folder, cli, monkeypatch):
+    root.mkdir(parents=True)
+    root.chmod(0o770)
+    command = [sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port := free_port())]
+    models = {"models": {"files": {"command": command, "port": port, "gpus": 0}}}
+    (folder / "models.yaml").write_text(json.dumps(models))
+    refused = cli("build", "models.yaml")
+    assert refused.status == 1
+    assert re.search(BOTH_WAYS_OUT, refused.err)
+    assert list(root.iterdir()) == []
+    monkeypatch.setenv("RAY_CKPT_TRUST_STORE", "1")
+    assert cli("build", "models.yaml", "--json").json[0]["outcome"] == "built"
 
 
 def test_keygen_makes_a_new_key_that_seals(cli, node, monkeypatch):
