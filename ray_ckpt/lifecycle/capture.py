@@ -12,6 +12,7 @@ from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.inputs.recorded import Inputs
 from ray_ckpt.lifecycle import lookup, outputs
 from ray_ckpt.lifecycle.inside import clone, generators, prometheus
+from ray_ckpt.lifecycle.model_id import model_id
 from ray_ckpt.lifecycle.recording import Recording
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.restore import restore
@@ -132,6 +133,7 @@ class Capture:
             name=self._start.workload.name,
             replaces=tuple(sorted(self._start.failed)),
             application=self._start.workload.application,
+            model_id=model_id(self._start, state.inputs),
             created=time.time(),
             identity=self._start.identity,
             inputs_digest=state.inputs.digest,

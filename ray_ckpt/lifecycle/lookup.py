@@ -31,7 +31,13 @@ def failure_topic(start: Start, manifest: Manifest) -> str:
 
 
 class Outdated(Exception):
-    """The deferred check of the inputs has failed."""
+    """A deferred check has failed: the inputs have changed, or the snapshot was removed."""
+
+
+def require_stored(snapshot: Snapshot) -> None:
+    """Wait until the store has said whether it still has a cached snapshot."""
+    if snapshot.was_removed():
+        raise Outdated
 
 
 class Candidate:
@@ -64,7 +70,7 @@ def find(
     of_other_replicas: list[str] = []  # why today's snapshots differ, if only by such values
     if start.options.publishing:
         start.repository.forget_unlisted(key)
-    for snapshot in start.repository.candidates(key):
+    for snapshot in start.repository.candidates(key, defer_removal_check=defer_check):
         try:
             state = State.of(snapshot.manifest)
             on_candidate(state)
@@ -75,6 +81,8 @@ def find(
                 reasons.append(change.text)
                 if change.per_replica and time.time() - snapshot.manifest.created < _DAY:
                     of_other_replicas.append(change.text)
+            elif failure and snapshot.was_removed():
+                pass
             elif failure:
                 failed_here = failure
                 if MISREAD not in failure:

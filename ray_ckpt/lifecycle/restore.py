@@ -66,6 +66,7 @@ def _find_and_restore(start: Start, defer_check: bool) -> Replica:
             raise
         except Exception as error:
             candidate.confirm()  # an outdated snapshot is a miss, whatever else went wrong
+            lookup.require_stored(snapshot)
             _discard_or_avoid(start, snapshot, error)
             raise
         on_failure.pop_all()
@@ -125,6 +126,8 @@ def restore(
         with phases("sandbox"):  # the check may outlast CRIU, and the fill need not wait for it
             pages.queue()
         _restore_processes(start, tree, snapshot, state, meanwhile=load)
+    with phases("store"):  # it was asked during the lookup, and nothing has run yet
+        lookup.require_stored(snapshot)
     _fill_and_attach(tree, candidate, pages, loader, phases)
 
     with tree.time_limit("after_restore() and canary()", RestoreFailed, 10 * state.canary_seconds):
@@ -204,8 +207,10 @@ def _restore_processes(
 
     def put_outputs_back(unpacker: Unpacker) -> None:
         if state.inputs.outputs:
-            from ray_ckpt.lifecycle.outputs import put_back
+            from ray_ckpt.lifecycle.outputs import any_absent, put_back
 
+            if any_absent(state.inputs, start.launch):  # a removed snapshot must leave no files
+                lookup.require_stored(snapshot)
             put_back(state, start.launch, tree.sandbox.settings["umask"], unpacker)
 
     try:

@@ -49,7 +49,9 @@ class Servers:
         if not self.command:
             it = self._spec
             spec = Spec.parse(it.words, it.port, it.ready, it.warmup, it.timeout)
-            return self._command(CommandServer, spec, listener)
+            command = self._command(CommandServer, spec, listener)
+            command.application = it.name  # for `ray-ckpt ls`, where its name may be only "python"
+            return command
         server = self._backend.prepare(self.command, self._progress, self._roots)
         if server.tls:
             raise ConfigError("Behind the gateway, take TLS out of the --config file.")

@@ -34,6 +34,7 @@ def read_processes(main: int, ours: set[int]) -> ProcessTable:
                 }
             )
             found["files"].append(_file(pid, f"/proc/{pid}/cwd", "cwd"))
+            found["files"].append(_file(pid, f"/proc/{pid}/exe", "program"))
             _descriptors(pid, found)
             _mappings(pid, found)
     return found
