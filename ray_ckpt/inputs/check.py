@@ -47,7 +47,7 @@ def _changes(inputs: Inputs, launch: Launch) -> Generator[Change, None, None]:
     table, ahead = _Table(inputs.files), threads.Group("ray-ckpt-stamps")
     where, stamps = table.places(inputs, launch, {}), list[bytes]()
     ahead.spawn(_add_stamps, stamps, where.paths)
-    yield from facts.changes(inputs.facts)
+    yield from facts.changes(inputs.facts, launch)
     for name, program in modules.locate_programs(inputs.programs, launch).items():
         if program != inputs.programs[name]:
             yield Change(f"PATH now leads to {_shown(program) or 'nothing'} for the program {name}")

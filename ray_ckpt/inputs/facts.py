@@ -11,7 +11,10 @@ from ray_ckpt.node import cpu, limits, process_settings
 from ray_ckpt.snapshot.launch import Launch
 
 HOST_NAME = "host name"
+OF_REPLICA = "replica's "  # and a field of Launch.replica
 _INSTRUCTIONS = "instruction sets"
+# Every replica of a deployment has the same value of these.
+_OF_DEPLOYMENT = tuple(OF_REPLICA + field for field in ("app_name", "deployment", "code_version"))
 
 
 def record(
@@ -25,29 +28,35 @@ def record(
     # Programs often ask for the host's name only to log it, or as one field of uname.
     if kept_host_name and HOST_NAME in own:
         names.add(HOST_NAME)
-    return {name: _read(name) for name in sorted(names)}
+    names -= {OF_REPLICA + field for field in launch.ignore}
+    return {name: _read(name, launch) for name in sorted(names)}
 
 
-def changes(recorded: dict[str, str]) -> Iterator[Change]:
+def is_renewable(name: str) -> bool:
+    """Whether `after_restore` may ask for it again in place of initialisation."""
+    return name == HOST_NAME or name.startswith(OF_REPLICA)
+
+
+def changes(recorded: dict[str, str], launch: Launch) -> Iterator[Change]:
     for name, then in recorded.items():
-        if (now := _read(name)) == then:
+        if (now := _read(name, launch)) == then:
             continue
         if name == _INSTRUCTIONS:
             if lacking := sorted({*then.split()} - {*now.split()}):
                 yield Change(f"this CPU lacks {', '.join(lacking)}, which the capturing one had")
-        elif name == HOST_NAME:
-            advice = "Ask for it when it is needed, or again in after_restore()"
-            yield Change(
-                f"initialisation kept the host name {then}, and this is {now}. {advice}", True
-            )
         elif name in ("time zone", "resource limits"):
             yield Change(f"the {name} changed")
         else:
-            name = f"number of {name}" if name in ("cores", "processors") else name
-            yield Change(f"the {name} is {now} here and was {then} when initialisation asked")
+            shown = f"number of {name}" if name in ("cores", "processors") else name
+            text = f"the {shown} is {now} here and was {then} when initialisation asked"
+            if is_renewable(name):
+                text += ". Ask for it when it is needed, or again in after_restore()"
+            yield Change(text, per_replica=is_renewable(name) and name not in _OF_DEPLOYMENT)
 
 
-def _read(name: str) -> str:
+def _read(name: str, launch: Launch) -> str:
+    if name.startswith(OF_REPLICA):
+        return launch.replica.get(name.removeprefix(OF_REPLICA), "")
     if name == "cores":
         allowed, quota = len(os.sched_getaffinity(0)), limits.cores()
         return str(allowed) if allowed == quota else f"{allowed} with a quota of {quota}"

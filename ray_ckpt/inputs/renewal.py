@@ -40,7 +40,7 @@ def without_renewed(inputs: Inputs, log: Log) -> Inputs:
         facts={
             name: value
             for name, value in inputs.facts.items()
-            if name != facts.HOST_NAME or name not in log.names[python_log.OWN_FACT]
+            if not (facts.is_renewable(name) and name in log.names[python_log.OWN_FACT])
         },
         excluded=[
             item
@@ -59,7 +59,7 @@ def with_digest(inputs: Inputs, entries: list[Entry]) -> Inputs:
     known = inputs.variables
     lasting = {name: it for name, it in known.digests.items() if not variables.is_per_replica(name)}
     unset = [name for name in known.unset if not variables.is_per_replica(name)]
-    other_facts = {name: it for name, it in inputs.facts.items() if name != facts.HOST_NAME}
+    other_facts = {name: it for name, it in inputs.facts.items() if not facts.is_renewable(name)}
     digest = _digest(
         files,
         replace(known, digests=lasting, unset=unset, only_scanned=[]),

@@ -20,6 +20,14 @@ Target = tuple[str, str, bool]  # deployment, application, and whether to prefer
 called: set[str] = set()  # the deployments that this replica's engine has called
 
 
+def ask_runtime(name: str, args: Any = ()) -> Any:
+    """Call a method of Ray's runtime context, or read one of its properties."""
+    if name == "get_gpu_ids":
+        return ray.get_gpu_ids()
+    found = getattr(ray.get_runtime_context(), name)
+    return found(*args) if callable(found) else found
+
+
 class Services:
     """The engine calls these methods, through its Bridge."""
 
@@ -74,10 +82,7 @@ class Services:
         ray_worker.push_routing_info(info)
 
     async def on_runtime(self, _: Call, name: str, args: Any) -> Any:
-        if name == "get_gpu_ids":
-            return ray.get_gpu_ids()
-        found = getattr(ray.get_runtime_context(), name)
-        return found(*args) if callable(found) else found
+        return ask_runtime(name, args)
 
     async def on_sync(self, _: Call) -> None:
         """Its answer shows that the notifications before it have been handled."""

@@ -15,6 +15,7 @@ from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.rpc.codec import Packed, Unopened
 from ray_ckpt.serve import services
 from ray_ckpt.serve.blueprint import Blueprint
+from ray_ckpt.serve.inside.context import FIELDS, GETTERS
 from ray_ckpt.serve.inside.runner import ServeRunner
 from ray_ckpt.serve.internals import ray_classes, ray_context, ray_worker
 from ray_ckpt.serve.surface import Surface
@@ -52,6 +53,7 @@ class ServeWorkload(ClassWorkload):
             # Child processes of the engine must not start a cluster of their own either.
             env=launch.env | {"RAY_ENABLE_AUTO_CONNECT": "0"},
             roots={"ray": folder} if folder else {},
+            replica=_describe_replica(),
         )
 
     def identity(self) -> dict[str, str]:
@@ -96,3 +98,11 @@ class ServeWorkload(ClassWorkload):
         self._context = context
         level = logging.getLogger("ray.serve").getEffectiveLevel()
         return ray_worker.replica_state(context), level, ray_context.sync_in_threads()
+
+
+def _describe_replica() -> dict[str, str]:
+    context = ray_context.replica_context()
+    described = {field: str(getattr(context, field, "")) for field in FIELDS}
+    for getter in GETTERS:
+        described[getter.removeprefix("get_")] = str(services.ask_runtime(getter))
+    return described

@@ -22,6 +22,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     host_ports: list[int] = []  # TCP ports of the host's loopback that a private network reaches
     ignore: tuple[str, ...] = ()  # variables and paths that are no inputs, as patterns
     is_command: bool = False  # of any program, so that its key has all the variables
+    # What the engine can ask its owner about this replica, such as its deployment's name.
+    replica: dict[str, str] = {}
     # The hub repositories and revisions whose commits are part of the key already.
     revisions_in_key: tuple[tuple[str, str], ...] = ()
     own_folders: tuple[str, ...] = ()  # a local store and the node cache

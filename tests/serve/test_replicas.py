@@ -106,8 +106,6 @@ def test_whatever_prevents_a_snapshot_it_serves_and_says_why(cluster):
 class Index(CheckpointMixin):
     async def __init__(self, embedder):
         self.vectors = await embedder.remote()
-        self.node = ray.get_runtime_context().get_node_id()
-        self.share = 1 / serve.get_replica_context().world_size
         self.thread = threading.get_ident()
 
     def __call__(self):
@@ -115,7 +113,7 @@ class Index(CheckpointMixin):
         yield threading.get_ident() == self.thread
 
 
-def test_what_a_start_took_from_its_cluster_is_warned_of_and_generators_can_stay_on_the_loop(
+def test_an_unpinned_handle_call_serves_cold_and_generators_stay_on_the_loop(
     cluster,
 ):
     embedder = serve.deployment(Probe, name="Embedder", **QUICK).bind("plain")
@@ -123,10 +121,32 @@ def test_what_a_start_took_from_its_cluster_is_warned_of_and_generators_can_stay
     index = serve.deployment(checkpointable(Index), **QUICK, **on_the_loop).bind(embedder)
     (handle,) = ray_cluster.deploy(serve.RunTarget(index, "index", route_prefix=None))
     (origin, replica), same_thread = handle.options(stream=True).remote()
-    assert (origin, same_thread) == ("captured", True)
-    log = cluster.replica_log(replica)
-    assert "used the deployment Embedder while it initialised" in log
-    assert "reads the replica's node_id, world_size while it starts" in log
+    assert (origin, same_thread) == ("cold", True)
+    assert "took data from the deployment Embedder while it" in cluster.replica_log(replica)
+
+
+class Translator(CheckpointMixin):
+    def __init__(self):
+        self.language = serve.get_replica_context().deployment
+        self.after_restore()
+
+    def after_restore(self):
+        self.tag = serve.get_replica_context().replica_tag
+
+    def __call__(self):
+        is_own_tag = self.tag == serve.get_replica_context().replica_tag
+        return self.checkpoint_info.origin, self.language, is_own_tag
+
+
+def test_what_a_start_read_of_its_replica_is_an_input_unless_it_is_read_again():
+    for app, language, origin in [
+        ("first", "french", "captured"),
+        ("second", "german", "captured"),
+        ("third", "french", "restored"),
+    ]:
+        bound = serve.deployment(checkpointable(Translator), name=language, **QUICK).bind()
+        (handle,) = ray_cluster.deploy(serve.RunTarget(bound, app, route_prefix=None))
+        assert handle.remote().result() == (origin, language, True)
 
 
 def test_only_a_shell_goes_without_a_thread_for_user_code():

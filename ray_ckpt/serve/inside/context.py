@@ -5,16 +5,16 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from ray_ckpt.inputs.facts import OF_REPLICA
+from ray_ckpt.inputs.inside import log
 from ray_ckpt.serve.internals import ray_patches
 
 # What replicas differ in on purpose, as when each loads its own shard.
 PLACEMENT = frozenset({"rank", "gang_context"})
-# Fields of the context, then what Ray's runtime context tells.
-IDENTITY = frozenset(
-    {"replica_id", "replica_tag", "app_name", "deployment", "world_size", "code_version"}
-    | {"get_node_id", "get_actor_id", "get_worker_id", "get_gpu_ids", "get_accelerator_ids"}
-)
-_WATCHED = PLACEMENT | IDENTITY
+# These are inputs if initialisation reads them: fields of the context, and Ray's getters.
+FIELDS = ("replica_id", "replica_tag", "app_name", "deployment", "world_size", "code_version")
+GETTERS = ("get_node_id", "get_actor_id", "get_worker_id", "get_gpu_ids", "get_accelerator_ids")
+_WATCHED = PLACEMENT.union(FIELDS, GETTERS)
 
 
 class Replica:
@@ -35,10 +35,11 @@ class Replica:
 
     def note_read(self, name: str) -> None:
         """To be called by the very function that the reader calls."""
-        if name in _WATCHED and name not in self.read:
+        if name in _WATCHED and log.folder:
             reader = str(sys._getframe(2).f_globals.get("__name__"))
             if not reader.startswith(("ray.", "ray_ckpt.")):
                 self.read.add(name)
+                log.write(log.OWN_FACT, OF_REPLICA + name.removeprefix("get_"))
 
     def update(self, state: dict[str, Any]) -> None:
         vars(self.context).update(state)

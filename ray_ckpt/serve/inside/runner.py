@@ -111,12 +111,6 @@ class ServeRunner(Runner):
                 f"{name} reads the replica's {read[0]} while it starts, so every copy would act "
                 "as this replica. Read it in after_restore() or reconfigure()."
             )
-        if read := sorted(self._replica.read & context.IDENTITY):
-            fields = ", ".join(field.removeprefix("get_") for field in read)
-            logger.warning(
-                f"{name} reads the replica's {fields} while it starts. "
-                "Restored replicas keep what was made of it: read it again in after_restore()."
-            )
         await super().on_before_snapshot(call)
         await self._flush()
 
