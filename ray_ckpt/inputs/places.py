@@ -40,7 +40,7 @@ def is_weights(path: str, size: int) -> bool:
 
 def is_software(path: str, launch: Launch) -> bool:
     """Whether it belongs to an installed package, as opposed to the user's project or data."""
-    if is_system(path) or path.startswith("/usr/include/"):
+    if is_system(path) or path.startswith("/usr/include/") or "/node_modules/" in path:
         return True
     return path.startswith(_software_folders(launch.cwd, tuple(launch.sys_path)))
 

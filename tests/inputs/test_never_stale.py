@@ -317,8 +317,10 @@ def test_a_package_that_is_named_like_a_cache_is_an_input(monkeypatch):
 
 def test_a_path_that_initialisation_kept_must_not_lead_to_the_old_release(monkeypatch, tmp_path):
     write("later", "one")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
     keeps, computes = captured("base = Path.cwd()"), captured("base = Path()")
     monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
+    monkeypatch.setenv("PYTHONPATH", os.getcwd())
     write("later", "two")
     assert computes.restore("(base / 'later').read_text()") == "two"
     reason, value = keeps.miss("(base / 'later').read_text()")

@@ -35,7 +35,7 @@ def log_values() -> None:
     # Going through os.environ itself would be recorded as a scan.
     env = {os.fsdecode(name): os.fsdecode(value) for name, value in variables._data.items()}
     given = constants | _arguments
-    _log_paths(texts, given | {value for name, value in env.items() if name not in ("HOME", "PWD")})
+    _log_paths(texts, given | {env[name] for name in env if log.has(log.OWN_VARIABLE, name)})
     for path in (text for text in constants if text.startswith(("/etc/", "/var/lib/"))):
         log.write(log.KEPT_NAME, path)  # a file of the host, which counts if it was read
     words = "\n".join(text for text in texts - given if len(text) < 500)

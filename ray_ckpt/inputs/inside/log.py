@@ -56,6 +56,10 @@ def replace(owner: Any, name: str, replacement: Any) -> None:
     setattr(owner, name, replacement)
 
 
+def has(event: bytes, name: str) -> bool:
+    return (event, name, "") in _logged
+
+
 def forget_logged() -> None:
     _logged.clear()
 
