@@ -20,6 +20,7 @@ LAYERS = [
     "inputs store gpu",
     "sandbox",
     "criu",
+    "randomness",
     "lifecycle",
     "workloads",
     "pool",

@@ -2,6 +2,8 @@
 
 import ctypes as C
 import os
+import struct
+from collections.abc import Collection
 
 from ray_ckpt.errors import Damaged
 from ray_ckpt.native import library_path
@@ -16,8 +18,12 @@ _library.rc_map_huge.restype = C.c_uint64
 _library.rc_map_huge.argtypes = [C.c_int, C.c_size_t]
 _library.rc_unmap.argtypes = [C.c_uint64, C.c_size_t]
 _library.rc_fill.argtypes = [C.c_int, *[C.c_uint64] * 4, C.c_char_p, C.c_char_p, C.c_uint64]
+_library.rc_find.restype = C.c_size_t
+_library.rc_find.argtypes = [C.c_void_p, *[C.c_size_t] * 3, *[C.c_void_p, C.c_size_t] * 2]
 
 _SHORT, _MISMATCH = -2, -3
+
+Needle = tuple[int, int, int]  # the first word, the size and a hash, as in native/needle.h
 
 
 class Mapping:
@@ -70,6 +76,29 @@ def fill(blob: Mapping, offset: int, size: int, chunk: int, sums: bytes, extents
     """
     where = blob.fd, blob.address, offset, size
     _raise_for(_library.rc_fill(*where, chunk, sums, extents, len(extents) // 24))
+
+
+def needle_for(data: bytes) -> Needle:
+    digest = 0x811C9DC5
+    for byte in data:
+        digest = (digest ^ byte) * 0x01000193 & 0xFFFFFFFF
+    return int.from_bytes(data[:4], "little"), len(data), digest
+
+
+def find(
+    data: memoryview, start: int, stop: int, needles: Collection[Needle]
+) -> list[tuple[int, Needle]]:
+    """The matches that begin between two offsets, at a multiple of four. `data` is writable."""
+    ordered = sorted(needles)
+    packed = b"".join(struct.pack("<III", *needle) for needle in ordered)
+    address = C.addressof(C.c_char.from_buffer(data))
+    room = 1024
+    while True:
+        found = (C.c_uint64 * (2 * room))()
+        count = _library.rc_find(address, len(data), start, stop, packed, len(ordered), found, room)
+        if count <= room:
+            return [(found[2 * at], ordered[found[2 * at + 1]]) for at in range(count)]
+        room = count
 
 
 def _raise_for(status: int) -> None:

@@ -60,6 +60,180 @@ def test_clones_draw_differently_after_a_seeding_canary_unless_seeded_on_purpose
     assert first[-1] != second[-1]
 
 
+FROM_ENTROPY = [
+    "random.Random()",
+    "random.Random(os.urandom(16))",
+    "random.Random(secrets.token_hex())",
+    "random.Random(secrets.token_urlsafe())",
+    "random.Random(random.randint(300, 999))",
+    "random.Random(str(uuid.uuid4()))",
+    "random.Random(uuid.uuid4().int % 10**9)",
+    "random.Random(hash(uuid.uuid4()))",
+    "random.Random(random.random())",
+    "random.Random(random.getrandbits(63))",
+    "random.Random(random.Random(os.urandom(8)).getrandbits(32))",
+    "random.Random(time.time())",
+    "copy.deepcopy(random.Random(os.urandom(16)))",
+    "default_rng()",
+    "default_rng(secrets.randbits(64))",
+    "default_rng([7, secrets.randbits(32)])",
+    "default_rng(int.from_bytes(os.urandom(4), 'little') + 3)",
+    "default_rng(numpy.random.randint(2**31))",
+    "default_rng(default_rng().integers(2**32))",
+    "default_rng(torch.randint(2**31 - 1, ()).item())",
+    "default_rng().spawn(2)[1]",
+    "copy.deepcopy(default_rng())",
+    "Generator(numpy.random.PCG64().jumped())",
+    "Generator(numpy.random.SFC64())",
+    "Generator(numpy.random.Philox(key=secrets.randbits(128)))",
+    "numpy.random.SeedSequence()",
+    "RandomState()",
+    "reseeded(RandomState(1))",
+    "RandomState(secrets.randbits(32))",
+    "RandomState(numpy.frombuffer(os.urandom(16), 'uint32'))",
+    "used(RandomState(uuid.uuid4().int & 0xFFFFFFFF))",
+    "copy.deepcopy(used(RandomState()))",
+    "seeded_by_torch()",
+    "seeded_by_torch().clone_state()",
+    "torch.Generator().manual_seed(secrets.randbits(63))",
+    "torch.Generator().manual_seed(int(random.random() * 2**32))",
+    "torch.Generator().manual_seed(torch.initial_seed() + 1)",
+    "open('/dev/urandom', 'rb')",
+]
+FROM_CONSTANTS = [
+    "random",
+    "random.Random(42)",
+    "random.Random('a name')",
+    "random.Random(int(os.environ.get('ABSENT_SEED', '20240101')))",
+    "random.Random(random.Random(1).getrandbits(64))",
+    "random.Random(hashlib.sha256(b'a name').digest())",
+    "copy.deepcopy(random.Random(3))",
+    "numpy.random",
+    "default_rng(2**70 + 12345)",
+    "default_rng(5).spawn(2)[1]",
+    "given_state(default_rng(), default_rng(5))",
+    "given_state(Generator(numpy.random.MT19937()), Generator(numpy.random.MT19937(5)))",
+    "numpy.random.SeedSequence(5)",
+    "used(RandomState(123456789))",
+    "torch.default_generator",
+    "torch.Generator()",
+    "seeded_by_torch().manual_seed(2**40 + 1)",
+]
+GENERATORS = f"""
+    import copy, gc, hashlib, io, numpy, random, secrets, time, torch, uuid
+    from numpy.random import Generator, RandomState, default_rng
+
+    def seeded_by_torch():
+        generator = torch.Generator()
+        generator.seed()
+        return generator
+
+    def reseeded(generator):
+        generator.seed()
+        return generator
+
+    def used(generator):
+        generator.standard_normal(100_001)
+        return generator
+
+    def given_state(generator, other):
+        generator.bit_generator.state = other.bit_generator.state
+        return generator
+
+    def draw(generator):
+        if isinstance(generator, torch.Generator):
+            return torch.rand(2, generator=generator).tolist()
+        if isinstance(generator, numpy.random.SeedSequence):
+            return default_rng(generator.spawn(1)[0]).random()
+        if isinstance(generator, io.BufferedReader):
+            return generator.read(8)
+        return generator.normal() if hasattr(generator, 'normal') else generator.random()
+
+    made = {{source: eval(source) for source in {FROM_ENTROPY + FROM_CONSTANTS}}}
+    draw(made["open('/dev/urandom', 'rb')"])
+    random.seed(1), numpy.random.seed(1), torch.manual_seed(1)
+    gc.freeze()
+
+    def canary():
+        random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+"""
+
+
+def test_a_generator_differs_in_each_copy_if_and_only_if_its_seed_came_from_entropy():
+    script = Script(GENERATORS)
+    everything = "{source: repr(draw(generator)) for source, generator in made.items()}"
+    first, second = script.capture(everything), script.restore(everything)
+    with script.start(mode="off") as engine:
+        cold = engine.call("get", everything)
+    assert [source for source in FROM_ENTROPY if first[source] == second[source]] == []
+    for copy in (first, second):
+        assert [source for source in FROM_CONSTANTS if copy[source] != cold[source]] == []
+
+
+def test_processes_that_were_sent_one_random_seed_stay_in_step():
+    rank = "import random, sys; g = random.Random(int(input()))\nwhile input(): print(g.random())"
+    script = Script(f"""
+        import random, secrets, subprocess, sys
+        seed = secrets.randbits(32)
+        generator = random.Random(seed)
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        other = subprocess.Popen([sys.executable, '-uc', {rank!r}], **pipes)
+
+        def ask(line):
+            print(line, file=other.stdin, flush=True)
+            return float(other.stdout.readline())
+
+        assert ask(f'{{seed}}\\nnext') == generator.random()
+    """)
+    both = "generator.random(), ask('next')"
+    first, second = script.capture(both), script.restore(both)
+    assert first[0] == first[1] != second[0] == second[1]
+
+
+NATIVE = """
+    import grpc, socket, sqlite3, threading, tokenizers
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    def private_key():
+        return ec.generate_private_key(ec.SECP256R1()).private_numbers().private_value
+
+    def grpc_client_random():
+        with socket.create_server(('127.0.0.1', 0)) as server:
+            target = f'127.0.0.1:{server.getsockname()[1]}'
+            with grpc.secure_channel(target, grpc.ssl_channel_credentials()) as channel:
+                ready = grpc.channel_ready_future(channel)
+                with server.accept()[0] as peer:
+                    hello = peer.recv(43, socket.MSG_WAITALL)
+                ready.cancel()
+        return hello[11:]
+
+    vocabulary = {'a': 0, 'b': 1, 'ab': 2}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [('a', 'b')], dropout=0.5))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    database = sqlite3.connect(':memory:', check_same_thread=False)
+
+    def draw():
+        return {
+            'OpenSSL inside cryptography': private_key(),
+            'BoringSSL inside grpcio': grpc_client_random(),
+            'ThreadRng inside tokenizers': tokenizer.encode('ab ' * 50).ids,
+            'SQLite': database.execute('select random()').fetchone(),
+        }
+
+    # Some generators belong to a thread, so one thread makes all draws.
+    from concurrent.futures import ThreadPoolExecutor
+    thread = ThreadPoolExecutor(1)
+    thread.submit(draw).result()
+"""
+
+
+def test_generators_inside_extension_modules_differ_in_each_copy():
+    script = Script(NATIVE)
+    draw = "thread.submit(draw).result()"
+    first, second = script.capture(draw), script.restore(draw)
+    assert [name for name in first if first[name] == second[name]] == []
+
+
 def test_child_processes_of_clones_draw_differently():
     script = Script("""
         import multiprocessing, random

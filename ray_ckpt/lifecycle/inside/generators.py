@@ -1,85 +1,156 @@
-"""Gives each copy its own random numbers: the global generators, and those made with no seed."""
+"""Gives each copy new seeds for the generators of Python, NumPy and PyTorch that took entropy.
 
-import gc
+Before a dump, lifecycle/seeds.py calls `list_seeds`, `find_random` and `choose` in every process.
+"""
+
+import ctypes
 import hashlib
-import os
+import io
+import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray_ckpt.inputs.inside import entropy
+from ray_ckpt.lifecycle.inside.derivations import numbers_in
+from ray_ckpt.lifecycle.inside.seed_origins import Origins
 
-Generator = tuple[Callable[[], Any], Callable[[Any], object], Callable[[int], object]]
 
-_unseeded: list[Generator] = []
+class Generator(NamedTuple):
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+_origins: Origins | None = None
+_chosen: list[Generator] = []
+_after_reseeding: list[Callable[[], object]] = []
 _saved: list[tuple[Callable[[Any], object], Any]] = []
+_not_imported: list[str] = []
 
 
-def find_unseeded() -> list[str]:
-    """Before a dump. Returns a description of each generator that copies may have in common."""
-    _unseeded[:] = [(it.getstate, it.setstate, it.seed) for it in entropy.unseeded.values()]
-    if not (numpy := sys.modules.get("numpy.random")):
-        return []
-    doubtful, default = [], numpy.mtrand._rand._bit_generator
-    for bits in [it for it in gc.get_objects() if issubclass(type(it), numpy.BitGenerator)]:
-        seed = getattr(bits._seed_seq, "entropy", None)
-        if bits is default or not isinstance(seed, int) or seed not in entropy.drawn:
-            continue
-        if _follows_its_seed(bits):
-            state = partial(getattr, bits, "state"), partial(setattr, bits, "state")
-            _unseeded.append((*state, partial(_seed_numpy, bits)))
-        elif place := entropy.drawn[seed]:
-            doubtful.append(f"the NumPy {type(bits).__name__} generator made at {place}")
-    return doubtful
+def list_seeds() -> set[int]:
+    """The numbers with which this process has seeded generators."""
+    global _origins
+    _origins = Origins()
+    return {number for seed in _origins.seeds for number in numbers_in(seed)}
 
 
-def _follows_its_seed(bits: Any) -> bool:
-    """Whether it is certain that the program has not set a state of its own since."""
-    if not type(bits).__module__.startswith("numpy."):
-        return False
-    fresh, now = type(bits)(bits._seed_seq).state["state"], bits.state["state"]
-    part = "inc" if "inc" in now else "key" if "key" in now else "state"  # what drawing keeps
-    return _as_bytes(fresh[part]) == _as_bytes(now[part])
+def find_random(seeds: set[int], known: set[int]) -> set[int]:
+    """Those of all processes' `seeds` that come from entropy, given that the `known` ones do."""
+    assert _origins
+    _origins.random_numbers |= known
+    _origins.explain(seeds)
+    return _origins.random_numbers & seeds
 
 
-def _seed_numpy(bits: Any, seed: int) -> None:
-    bits.__init__(seed)  # unlike a new state, this also reaches the generators that it spawns
+def choose() -> None:
+    """Remember the generators to reseed, so that a restore need not search for them."""
+    global _origins
+    assert _origins
+    _after_reseeding.clear()
+    _chosen[:] = [*_of_python(_origins), *_of_numpy(_origins), *_of_torch(_origins)]
+    _after_reseeding.extend(partial(_empty, reader) for reader in _origins.entropy_readers)
+    _origins = None
+    entropy.forget()
+
+
+def _of_python(origins: Origins) -> Iterator[Generator]:
+    chosen = [generator for generator, seed in origins.python if origins.is_random(seed)]
+    if not origins.python:  # nothing was recorded in this process
+        chosen.append(vars(random)["_inst"])
+    for generator in chosen:
+        yield Generator(generator.getstate, generator.setstate, partial(_seed_python, generator))
+
+
+def _seed_python(generator: random.Random, seed: int) -> None:
+    generator.seed(seed)
+
+
+def _of_numpy(origins: Origins) -> Iterator[Generator]:
+    if not origins.numpy:
+        return
+    chosen = origins.numpy.random_bit_generators(origins.is_random)
+    for bits in chosen:
+        # Unlike a new state, a new seed also reaches the generators that this one spawns.
+        yield Generator(
+            partial(getattr, bits, "state"), partial(setattr, bits, "state"), bits.__init__
+        )
+    for sequence in origins.numpy.random_sequences(origins.is_random):
+        yield Generator(
+            partial(getattr, sequence, "entropy"), lambda _: None, partial(_seed_sequence, sequence)
+        )
+    identities = set(map(id, chosen))
+    for legacy in origins.numpy.legacy:
+        if id(legacy._bit_generator) in identities:
+            _after_reseeding.append(partial(_drop_spare_normal, legacy))
+
+
+def _seed_sequence(sequence: Any, seed: int) -> None:
+    sequence.__init__(**sequence.state | {"entropy": seed})
+
+
+def _drop_spare_normal(legacy: Any) -> None:
+    """RandomState makes normal numbers in pairs, and keeps the second one."""
+    legacy.set_state(legacy._bit_generator.state)
+
+
+def _of_torch(origins: Origins) -> Iterator[Generator]:
+    if not (torch := sys.modules.get("torch")):
+        return
+    given = {*entropy.torch_seeds, torch.initial_seed()}
+    on_gpus = set(map(id, torch.cuda.default_generators))
+    for generator in origins.torch:
+        seed = generator.initial_seed()
+        # PyTorch seeds a GPU's default generator from entropy when CUDA starts.
+        if origins.is_random(seed) or (id(generator) in on_gpus and seed not in given):
+            yield Generator(generator.get_state, generator.set_state, generator.manual_seed)
+    if origins.is_random(torch.initial_seed()) and not torch.cuda.is_initialized():
+        # This takes effect if CUDA starts later.
+        _after_reseeding.append(lambda: torch.cuda.manual_seed_all(torch.initial_seed()))
+
+
+def _empty(reader: io.BufferedReader) -> None:
+    if not reader.closed:
+        reader.read(len(reader.peek()))
 
 
 def reseed(nonce: bytes) -> None:
     # Seeds follow from the old state, so ranks that were in step stay in step, and others apart.
-    for get_state, _, seed in _generators():
-        seed(int.from_bytes(hashlib.sha256(nonce + _as_bytes(get_state())).digest()[:7]))
-    if (torch := sys.modules.get("torch")) and not torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(torch.initial_seed())  # takes effect if CUDA starts later
+    for generator in _chosen:
+        digest = hashlib.sha256(nonce + _as_bytes(generator.get_state())).digest()
+        generator.seed(int.from_bytes(digest[:8]) >> 1)
+    for step in _after_reseeding:
+        step()
     if tempfile := sys.modules.get("tempfile"):
         tempfile._name_sequence = None  # type: ignore[attr-defined]
-    if ssl := sys.modules.get("_ssl"):
-        ssl.RAND_add(os.urandom(48), 48)
+    if sqlite := sys.modules.get("_sqlite3"):
+        library = ctypes.CDLL(getattr(sqlite, "__file__", None))
+        if hasattr(library, "sqlite3_randomness"):
+            library.sqlite3_randomness(0, None)  # its next use takes a new seed
 
 
 def save() -> None:
-    """Before the canary, which may set a seed. A seed from `after_restore` must outlast it."""
-    _saved[:] = [(set_state, get_state()) for get_state, set_state, _ in _generators()]
+    """Before the canary, which may set a seed. A cold start runs no canary."""
+    accessors = [(it.get_state, it.set_state) for it in _chosen]
+    accessors.append((random.getstate, random.setstate))
+    if numpy := sys.modules.get("numpy.random"):
+        accessors.append((partial(numpy.get_state, legacy=False), numpy.set_state))
+    if torch := sys.modules.get("torch"):
+        defaults = (torch.default_generator, *torch.cuda.default_generators)
+        accessors += [(it.get_state, it.set_state) for it in defaults]
+    _saved[:] = [(set_state, get_state()) for get_state, set_state in accessors]
+    _not_imported[:] = [name for name in ("numpy.random", "torch") if name not in sys.modules]
 
 
 def restore() -> None:
     while _saved:
         set_state, state = _saved.pop()
         set_state(state)
-
-
-def _generators() -> list[Generator]:
-    found = list(_unseeded)
-    if random := sys.modules.get("random"):
-        found.append((random.getstate, random.setstate, random.seed))
-    if numpy := sys.modules.get("numpy.random"):
-        found.append((numpy.get_state, numpy.set_state, lambda n: numpy.seed(divmod(n, 1 << 32))))
-    if torch := sys.modules.get("torch"):
-        for generator in (torch.default_generator, *torch.cuda.default_generators):
-            found.append((generator.get_state, generator.set_state, generator.manual_seed))
-    return found
+    # If the canary has imported one of these, it must be as if it had just been imported.
+    for module in filter(None, map(sys.modules.get, _not_imported)):
+        module.seed()
 
 
 def _as_bytes(state: Any) -> bytes:

@@ -15,7 +15,7 @@ from ray_ckpt.threads import in_parallel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ray_ckpt.sandbox.supervisor.messages import PageBlob
+    from ray_ckpt.sandbox.supervisor.messages import PageBlob, Renewal
 
 _KERNEL_FACTS = "/run/criu.kdat"
 _FILL_STEP = 4 << 20
@@ -120,3 +120,14 @@ def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
         except StoreError:
             stack.pop_all()  # the threads that stalled may yet read their mappings
             raise
+
+
+def renew(pid: int, renewals: list[Renewal]) -> None:
+    """Write into a stopped process what makes its random generators differ from other copies'."""
+    memory = os.open(f"/proc/{pid}/mem", os.O_WRONLY)
+    try:
+        for _, address, size, data in renewals:
+            if os.pwrite(memory, os.urandom(size) if data is None else data, address) != size:
+                raise OSError(f"cannot renew a random generator in process {pid}")
+    finally:
+        os.close(memory)

@@ -26,7 +26,13 @@ from ray_ckpt.threads import Group
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ray_ckpt.node.process_settings import Limits, ProcessSettings
-    from ray_ckpt.sandbox.supervisor.messages import Config, PageBlob, ProcessTable, RestorePlan
+    from ray_ckpt.sandbox.supervisor.messages import (
+        Config,
+        PageBlob,
+        ProcessTable,
+        Renewal,
+        RestorePlan,
+    )
     from ray_ckpt.sandbox.supervisor.opens import Opened, Opens
 
 # The engine's PIDs start in this range, clear of those of our own threads and of CRIU. They start
@@ -47,6 +53,7 @@ class Supervisor:
         self.opens: Opens | None = None
         self.queued_pages: tuple[list[int], list[PageBlob], float] | None = None
         self.early_fill = Group("ray-ckpt-fill")
+        self.renewals: dict[int, list[Renewal]] = {}
 
     def set_up(self, config: Config, fds: Fds) -> tuple[list[str], Fds]:
         """Returns the host's folders that show in /dev/shm, and the open run folder."""
@@ -237,11 +244,17 @@ class Supervisor:
         self.queued_pages = list(map(os.dup, fds)), blobs, patience
 
     def prepare_processes(
-        self, main: int, captured_with: ProcessSettings, limits: dict[int, Limits]
+        self,
+        main: int,
+        captured_with: ProcessSettings,
+        limits: dict[int, Limits],
+        renewals: list[Renewal],
     ) -> None:
         """Before any of the restored processes runs."""
         self.early_fill.join()
         self.main = main
+        for renewal in renewals:  # these wait until their process has all its pages
+            self.renewals.setdefault(renewal[0], []).append(renewal)
         if captured_with != self.config["settings"]:
             from ray_ckpt.node import process_settings
 
@@ -252,6 +265,8 @@ class Supervisor:
 
     def continue_processes(self, only: list[int]) -> None:
         """All of them, if `only` is empty."""
+        for pid in only or list(self.renewals):
+            dump_restore.renew(pid, self.renewals.pop(pid, []))
         for pid in only or reversed(descendants(os.getpid())):
             signal_if_alive(pid, signal.SIGCONT)  # pasta's first process ends at about this time
 

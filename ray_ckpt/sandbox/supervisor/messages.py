@@ -5,6 +5,8 @@ from typing import TypedDict
 from ray_ckpt.node.process_settings import ProcessSettings
 
 PageBlob = tuple[str, int, int, bytes, bytes]  # name, size, chunk size, checksums, extents
+# A write that renews a random generator: PID, address, size, and the bytes or None for random ones.
+Renewal = tuple[int, int, int, bytes | None]
 
 
 class Config(TypedDict):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.kernel import read
-from ray_ckpt.sandbox.supervisor.children import descendants
 
 _LISTENING, _TIME_WAIT = "0A", "06"
 _SHELLS = {"sh", "ash", "dash", "bash", "ksh", "zsh", "busybox"}
@@ -70,12 +69,6 @@ class Processes:
             parent = int(status(path[0]).get("PPid", 0))
             path = [parent, *path] if parent in self._all else []
         return path
-
-    def programs(self, without: set[int]) -> set[str]:
-        """The names of those that are no shells. `without` has PIDs of the sandbox."""
-        pids = [self._main, *descendants(self._main)] if self._main else []
-        others = (pid for pid in pids if not without & {*_pids(pid)[-1:]} and not is_shell(pid))
-        return {status(pid).get("Name", "") for pid in others} - {""}
 
 
 def status(pid: int) -> dict[str, str]:

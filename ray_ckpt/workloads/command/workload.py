@@ -118,8 +118,6 @@ class CommandServer(Server):
 
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
         self._progress.done()
-        if info.origin == "captured":
-            self._warn_of_shared_state(tree)
         if self.public:
             addresses = self.public.open(tree, self.upstream)
             self.serving = tree
@@ -168,14 +166,6 @@ class CommandServer(Server):
             failure = StartFailed(what + self._output.show())
             failure.status = status or 1
             raise failure from None
-
-    def _warn_of_shared_state(self, tree: Tree) -> None:
-        if names := Processes(tree).programs(without={peer.pid for peer in tree.peers()}):
-            log.warning(
-                "Only Python is reseeded. Copies of this snapshot share any random state, keys "
-                "and ids that %s had at capture.",
-                ", ".join(sorted(names)),
-            )
 
 
 def _ending(status: int, moment: str) -> str:

@@ -64,7 +64,6 @@ def test_uvicorn_is_restored_side_by_side(port, project):
     with Launch(*words) as first, Launch(*BESIDE, *words) as one, Launch(*BESIDE, *words) as two:
         assert [it.origin for it in (first, one, two)] == ["captured", "restored", "restored"]
         assert f"listening on 127.0.0.1:{port}\n" in first.log
-        assert "Only Python is reseeded" not in first.log
         states = list(map(state, (first, one, two)))
         assert len({it["born"] for it in states}) == 1
         assert len({it["random"] for it in states}) == 3
@@ -94,7 +93,6 @@ def test_a_server_behind_a_shell_is_restored_and_drains(port, number):
             copy.process.send_signal(number)
             assert response.read() == b"first\nlast\n"
         assert copy.process.wait(30) == 7
-        assert "Only Python is reseeded" not in first.log
         assert "the script went on" in copy.log
     Path("settings.sh").write_text("export EXPORTED=something-else")
     assert "settings.sh changed" in miss(*words)
@@ -106,7 +104,6 @@ def test_a_compiled_server_is_restored_until_anything_changes(port, server, proj
     env = {**os.environ, "GREETING": "hi", "HF_TOKEN": "hunter22", "TRACE_ID": "1"}
     with Launch(*words, env=env) as first:
         assert first.origin == "captured"
-        assert "share any random state, keys and ids that server had" in first.log
         assert first.line() == first.line("::1") == [born := first.line()[0], "one", "hi"]
         assert "hunter22" not in first.log
     assert "hunter22" not in manifest_text()
@@ -127,6 +124,10 @@ def test_a_large_static_server_is_restored_until_its_file_changes(port, project)
     program = compile_server(project / "static", "-static", "-w")
     os.truncate(program, 8 << 20)  # as large as a Go server, so that it gets a blob of its own
     words = ["--port", port, "--", program, "127.0.0.1", port, "--key", "hunter22", "/hunter22/x"]
+    with Launch(*words) as unseen:
+        assert unseen.origin == "cold"
+        assert "linked statically" in unseen.log
+    words.insert(0, "--ignore=random:static")
     with Launch(*words) as first, Launch(*BESIDE, *words) as copy:
         assert copy.line() == first.line()
     assert "hunter22" not in manifest_text()
@@ -202,6 +203,5 @@ def test_an_ordinary_user_restores_through_sudo_or_serves_cold(port, server, tmp
         line = first.line()
         assert (first.origin, line[1]) == ("captured" if sudo else "cold", "one")
         if sudo:
-            assert "ids that server had" in first.log
             with Launch("--mode=require", *words, prefix=prefix) as copy:
                 assert copy.line() == line

@@ -1,0 +1,163 @@
+// Hooks for the ways to get entropy and to notice a fork. Each passes its call on unchanged.
+//
+// This library comes before native/trace in LD_PRELOAD, so that it sees the real callers.
+#include "entropy.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+#define CALLER __builtin_return_address(0)
+
+enum { WIPE_ON_FORK = 18 };
+
+struct next {
+    const char *name;
+    void *function;
+};
+
+extern struct next __start_hooks[] __attribute__((visibility("hidden")));
+extern struct next __stop_hooks[] __attribute__((visibility("hidden")));
+
+// Other libraries' constructors call the hooks before ours has run. Returns NULL if there is no
+// such function, or if dlsym itself led here through an allocator.
+static void *resolve(struct next *next) {
+    static __thread int resolving __attribute__((tls_model("initial-exec")));
+    if (!next->function && !resolving) {
+        resolving = 1;
+        next->function = dlsym(RTLD_NEXT, next->name);
+        resolving = 0;
+    }
+    return next->function;
+}
+
+// dlsym is not safe in a signal handler, so all are looked up when the library starts.
+void resolve_hooks(void) {
+    for (struct next *next = __start_hooks; next < __stop_hooks; next++) resolve(next);
+}
+
+#define HOOK(type, name, parameters)                                                            \
+    static struct next next_##name __attribute__((section("hooks"), used, aligned(16))) = {     \
+        #name, 0};                                                                              \
+    __attribute__((visibility("default"))) type hook_##name parameters __asm__(#name);          \
+    type hook_##name parameters
+
+#define NEXT(name) ((__typeof__(&hook_##name))resolve(&next_##name))
+
+static long kernel(long number, long a, long b, long c, long d, long e, long f) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    if ((unsigned long)number < -4095ul) return number;
+    errno = -number;
+    return -1;
+}
+
+#define KERNEL(number, a, b, c, d) kernel(number, (long)(a), (long)(b), (long)(c), (long)(d), 0, 0)
+
+HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f)) {
+    __auto_type next = NEXT(syscall) ? NEXT(syscall) : kernel;
+    if (number != SYS_getrandom) return next(number, a, b, c, d, e, f);
+    long size = next(number, a, b, c, d, e, f);
+    if (size > 0) note_draw(CALLER, (void *)a, size);
+    return size;
+}
+
+HOOK(long, getrandom, (void *data, size_t room, unsigned flags)) {
+    long size = NEXT(getrandom) ? NEXT(getrandom)(data, room, flags)
+                                : KERNEL(SYS_getrandom, data, room, flags, 0);
+    if (size > 0) note_draw(CALLER, data, size);
+    return size;
+}
+
+HOOK(int, getentropy, (void *data, size_t size)) {
+    int result = NEXT(getentropy) ? NEXT(getentropy)(data, size)
+                                  : -(KERNEL(SYS_getrandom, data, size, 0, 0) != (long)size);
+    if (!result && size) note_draw(CALLER, data, size);
+    return result;
+}
+
+// glibc has this from version 2.36 on. Before that, a program may still find our hook by name.
+HOOK(void, arc4random_buf, (void *data, size_t size)) {
+    if (NEXT(arc4random_buf)) {
+        NEXT(arc4random_buf)(data, size);
+    } else {
+        for (size_t done = 0; done < size;) {
+            long more = KERNEL(SYS_getrandom, (char *)data + done, size - done, 0, 0);
+            if (more < 0 && errno != EINTR) __builtin_trap();
+            if (more > 0) done += more;
+        }
+    }
+    if (size) note_draw(CALLER, data, size);
+}
+
+// The path is read only after a call that succeeded, which shows that it can be read.
+static void note_open(const void *caller, const char *path, int succeeded) {
+    if (succeeded && (!strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random")))
+        note(OPENED_DEVICE, caller, 0);
+}
+
+#define TAKE_MODE                                                         \
+    va_list rest;                                                         \
+    va_start(rest, flags);                                                \
+    int needs_mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE; \
+    int mode = needs_mode ? va_arg(rest, int) : 0;                        \
+    va_end(rest)
+
+#define OPENERS(suffix)                                                                       \
+    HOOK(int, open##suffix, (const char *path, int flags, ...)) {                             \
+        TAKE_MODE;                                                                            \
+        int fd = NEXT(open##suffix) ? NEXT(open##suffix)(path, flags, mode)                   \
+                                    : KERNEL(SYS_open, path, flags, mode, 0);                 \
+        note_open(CALLER, path, fd >= 0);                                                     \
+        return fd;                                                                            \
+    }                                                                                         \
+    HOOK(int, __open##suffix##_2, (const char *path, int flags)) {                            \
+        int fd = NEXT(__open##suffix##_2) ? NEXT(__open##suffix##_2)(path, flags)             \
+                                          : KERNEL(SYS_open, path, flags, 0, 0);              \
+        note_open(CALLER, path, fd >= 0);                                                     \
+        return fd;                                                                            \
+    }                                                                                         \
+    HOOK(int, openat##suffix, (int at, const char *path, int flags, ...)) {                   \
+        TAKE_MODE;                                                                            \
+        int fd = NEXT(openat##suffix) ? NEXT(openat##suffix)(at, path, flags, mode)           \
+                                      : KERNEL(SYS_openat, at, path, flags, mode);            \
+        note_open(CALLER, path, fd >= 0);                                                     \
+        return fd;                                                                            \
+    }                                                                                         \
+    HOOK(void *, fopen##suffix, (const char *path, const char *mode)) {                       \
+        void *stream = NEXT(fopen##suffix) ? NEXT(fopen##suffix)(path, mode) : NULL;          \
+        note_open(CALLER, path, stream != NULL);                                              \
+        return stream;                                                                        \
+    }
+OPENERS()
+OPENERS(64)
+
+#define SEEDER(name, type)                                 \
+    HOOK(void, name, (type seed)) {                        \
+        if (was_drawn(seed)) note(SEEDED_LIBC, CALLER, 0); \
+        if (NEXT(name)) NEXT(name)(seed);                  \
+    }
+SEEDER(srand, unsigned)
+SEEDER(srandom, unsigned)
+SEEDER(srand48, long)
+
+// Allocators call this while they start, so it must not wait for dlsym.
+HOOK(int, madvise, (void *address, size_t size, int advice)) {
+    int result = next_madvise.function ? NEXT(madvise)(address, size, advice)
+                                       : KERNEL(SYS_madvise, address, size, advice, 0);
+    if (!result && advice == WIPE_ON_FORK) note(MARKED_FOR_WIPE, CALLER, (uint64_t)address);
+    return result;
+}
+
+// pthread_atfork is linked into each of its callers, and calls this.
+HOOK(int, __register_atfork, (void *before, void *in_parent, void *in_child, void *library)) {
+    if (in_child && !before && !in_parent) note(WATCHES_FORKS, in_child, (uint64_t)in_child);
+    if (!NEXT(__register_atfork)) return ENOMEM;
+    return NEXT(__register_atfork)(before, in_parent, in_child, library);
+}

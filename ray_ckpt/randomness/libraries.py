@@ -1,0 +1,90 @@
+"""What we know about the programs and libraries that ask for entropy."""
+
+import fnmatch
+import mmap
+import os
+
+_NVIDIA = (
+    "libcuda* libcublas* libcudnn* libcufft* libcufile* libcupti* libcurand* libcusolver* "
+    "libcusparse* libcutensor* libnccl* libnv* nvidia-* nvshmem*"
+)
+# Why the entropy that these take is no reason to start cold. Patterns with a slash match paths.
+_ACCEPTED = {
+    "They name their own handles, sockets and files with it.": (
+        f"{_NVIDIA} libuc[mpst] libuct_* libucc* libfabric* libmpi* libopen-pal* libpmix* libibverbs* "
+        "libtorch* libshm libgloo* libgomp* libomp* libiomp* libLLVM* */triton/* */nvidia/* */nvidia_*/*"
+    ),
+    "They seed hash tables or the allocator with it.": (
+        "libexpat* pyexpat _elementtree libxml2* */lxml/* libjson-c* libjansson* libmimalloc* "
+        "libjemalloc* libtcmalloc* */pyarrow/*"
+    ),
+    "They keep no generator, and ask the kernel each time.": (
+        "libc libstdc++* libc++* libgcc_s* libuuid* libsodium* */nacl/* libuv* */uvloop/* "
+        "libsystemd* libudev* libnss_* libzmq* "
+        "sh ash dash bash ksh zsh busybox"
+    ),
+    "They use it for delays between retries, DNS queries and their own bookkeeping.": (
+        "libcares* libgrpc* libabsl* */grpc/* */ray/*"
+    ),
+    "Their ThreadRng is renewed if it still exists, and they keep no other generator.": (
+        "*/hf_xet/* */tokenizers/*"
+    ),
+}
+_PATTERNS = " ".join(_ACCEPTED.values()).split()
+_PYTHON = ["python*", "libpython*"]
+_RENEWED_BY_AGENT = [*_PYTHON, "libc10*", "libsqlite3*", "_sqlite3"]
+_COUNT_FORKS = ["libgnutls*", "libbsd*", "libcrypto*"]  # the last is LibreSSL's
+
+
+def name_of(path: str) -> str:
+    """The name that messages print and that `ignore` takes. A library's has no version."""
+    name = os.path.basename(path).removesuffix(" (deleted)")
+    return name.partition(".")[0] if name.endswith(".so") or ".so." in name else name
+
+
+def is_accepted(path: str) -> bool:
+    return _matches(path, _PATTERNS)
+
+
+def is_nvidia(path: str) -> bool:
+    return _matches(path, _NVIDIA.split()) or has_cuda_runtime(path)
+
+
+def is_renewed_by_agent(path: str) -> bool:
+    """In a Python process, lifecycle/inside/generators.py takes care of these."""
+    return _matches(path, _RENEWED_BY_AGENT)
+
+
+def is_python(path: str) -> bool:
+    return _matches(path, _PYTHON)
+
+
+def counts_forks(path: str) -> bool:
+    """Whether its fork handler does nothing but make its generator reseed."""
+    return _matches(path, _COUNT_FORKS)
+
+
+def has_cuda_runtime(path: str) -> bool:
+    """nvcc links a copy of libcudart into each library that it builds."""
+    return _contains(path, b"\0.nvFatBinSegment\0") or _contains(path, b"\0cudaErrorStubLibrary\0")
+
+
+def is_rust(path: str) -> bool:
+    return _contains(path, b"/rustc/") or _contains(path, b"RUST_BACKTRACE")
+
+
+def is_go(path: str) -> bool:
+    return _contains(path, b"\xff Go buildinf:")
+
+
+def _matches(path: str, patterns: list[str]) -> bool:
+    name = name_of(path)
+    return any(fnmatch.fnmatchcase(path if "/" in it else name, it) for it in patterns)
+
+
+def _contains(path: str, text: bytes) -> bool:
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return content.find(text) >= 0
+    except (OSError, ValueError):
+        return False
