@@ -17,7 +17,7 @@ def choose_generators(peers: Sequence[Agent]) -> None:
     """Before a dump. Each process then knows which generators to reseed in a copy."""
     seeds = _union(peers, generators.list_seeds)
     known: set[int] = set()
-    # A generator with a random seed may have produced the seed of another, so ask until none is new.
+    # One random generator may have produced the seed of another, so ask until nothing is new.
     while not (found := _union(peers, generators.find_random, seeds, known)) <= known:
         known |= found
     _union(peers, generators.choose)
@@ -30,7 +30,8 @@ def _union(
 
     def call(peer: Agent) -> None:
         try:
-            results.update(peer.call(function, *args) or ())
+            found = peer.call(function, *args)
+            results.update(found or ())
         except EngineDied:
             if peer.listens():  # a process that has ended needs no seeds
                 raise

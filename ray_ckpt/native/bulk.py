@@ -19,7 +19,14 @@ _library.rc_map_huge.argtypes = [C.c_int, C.c_size_t]
 _library.rc_unmap.argtypes = [C.c_uint64, C.c_size_t]
 _library.rc_fill.argtypes = [C.c_int, *[C.c_uint64] * 4, C.c_char_p, C.c_char_p, C.c_uint64]
 _library.rc_find.restype = C.c_size_t
-_library.rc_find.argtypes = [C.c_void_p, *[C.c_size_t] * 3, *[C.c_void_p, C.c_size_t] * 2]
+_library.rc_find.argtypes = [
+    C.c_void_p,
+    *[C.c_size_t] * 3,
+    C.c_char_p,
+    C.c_size_t,
+    C.c_void_p,
+    C.c_size_t,
+]
 
 _SHORT, _MISMATCH = -2, -3
 

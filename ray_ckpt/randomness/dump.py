@@ -24,7 +24,8 @@ _FILE_ID, _REGULAR_FILE, _FILE_NAME = 2, 3, 6
 _HEAD_PAGES_ID = 1
 _RUN_ADDRESS, _RUN_PAGES_32, _RUN_PAGES = 1, 2, 5
 _MM_PROGRAM, _MM_AREAS = 12, 14
-_AREA_START, _AREA_END, _AREA_FILE, _AREA_FLAGS, _AREA_STATUS, _AREA_ADVICE = 1, 2, 4, 6, 7, 9
+_AREA_START, _AREA_END, _AREA_OFFSET, _AREA_FILE = 1, 2, 3, 4
+_AREA_FLAGS, _AREA_STATUS, _AREA_ADVICE = 6, 7, 9
 
 _FILE_PRIVATE = 1 << 6  # in the status of an area
 _MAP_TYPE, _MAP_DROPPABLE = 0xF, 0x8
@@ -37,6 +38,7 @@ class Area(NamedTuple):
     start: int
     end: int
     path: str  # empty unless it is a private mapping of a file
+    offset: int  # in that file
     is_droppable: bool
     is_wiped_on_fork: bool
 
@@ -144,6 +146,7 @@ def _area(area: protobuf.Message, paths: Mapping[int, str]) -> Area:
         start=number(area, _AREA_START),
         end=number(area, _AREA_END),
         path=paths.get(number(area, _AREA_FILE), "") if is_file else "",
+        offset=number(area, _AREA_OFFSET),
         is_droppable=number(area, _AREA_FLAGS) & _MAP_TYPE == _MAP_DROPPABLE,
         is_wiped_on_fork=bool(advice & _WIPE_ON_FORK),
     )

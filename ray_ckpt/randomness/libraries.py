@@ -10,9 +10,13 @@ _NVIDIA = (
 )
 # Why the entropy that these take is no reason to start cold. Patterns with a slash match paths.
 _ACCEPTED = {
-    "They name their own handles, sockets and files with it.": (
-        f"{_NVIDIA} libuc[mpst] libuct_* libucc* libfabric* libmpi* libopen-pal* libpmix* libibverbs* "
-        "libtorch* libshm libgloo* libgomp* libomp* libiomp* libLLVM* */triton/* */nvidia/* */nvidia_*/*"
+    "They name their own handles and sockets with it.": (
+        f"{_NVIDIA} */nvidia/* */nvidia_*/* libtorch* libshm libgloo* libgomp* libomp* libiomp* "
+        "libuc[mpst] libuc[mpst]-* libuct_* libucc* libfabric* libibverbs* "
+        "libmpi* libopen-pal* libpmix*"
+    ),
+    "These compilers name their temporary files with it.": (
+        "libLLVM* libMLIR* libtvm* */triton/* */llvmlite/* */tilelang/* */cutlass/* */_mlir_libs/*"
     ),
     "They seed hash tables or the allocator with it.": (
         "libexpat* pyexpat _elementtree libxml2* */lxml/* libjson-c* libjansson* libmimalloc* "
@@ -23,7 +27,7 @@ _ACCEPTED = {
         "libsystemd* libudev* libnss_* libzmq* "
         "sh ash dash bash ksh zsh busybox"
     ),
-    "They use it for delays between retries, DNS queries and their own bookkeeping.": (
+    "They use it for DNS queries, or to seed Abseil's generators, which are renewed.": (
         "libcares* libgrpc* libabsl* */grpc/* */ray/*"
     ),
     "Their ThreadRng is renewed if it still exists, and they keep no other generator.": (
@@ -83,8 +87,13 @@ def _matches(path: str, patterns: list[str]) -> bool:
 
 
 def _contains(path: str, text: bytes) -> bool:
+    return offset_of(path, text) >= 0
+
+
+def offset_of(path: str, text: bytes) -> int:
+    """Where a file first has these bytes, or -1."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return content.find(text) >= 0
+            return content.find(text)
     except (OSError, ValueError):
-        return False
+        return -1

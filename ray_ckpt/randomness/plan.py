@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.native import library_path
-from ray_ckpt.randomness import chacha, draws, dump, forks, java, libraries, node, openssl
+from ray_ckpt.randomness import abseil, chacha, draws, dump, forks, java, libraries, node, openssl
 from ray_ckpt.randomness.draws import Action, Site
 from ray_ckpt.randomness.dump import DumpedProcess
 from ray_ckpt.randomness.generator import Generator, Write
@@ -14,6 +14,7 @@ from ray_ckpt.sandbox.supervisor.messages import Renewal
 from ray_ckpt.snapshot.launch import Launch
 
 _ALLOW = "random:"  # in `ignore`, before the name of a program or library
+_SMALLEST_SEED = 4  # a shorter draw only tests that the kernel has the call
 _SMALLEST_KEY = 16  # a generator for keys takes at least this many bytes
 _LARGEST_HASH_SEED = 24  # CPython's
 
@@ -85,6 +86,8 @@ class _Survey:
         ]
 
         needles = {*openssl.NEEDLES, *(it for site in self._sites for it in site.samples)}
+        round_keys = abseil.needles(process, self._sites)
+        needles.update(round_keys)
         if self._is_go:
             needles.update(chacha.GO_NEEDLES)
         if self._draws and self._draws.is_node:
@@ -96,6 +99,7 @@ class _Survey:
             *openssl.find(process, found, threads),
             *forks.wiped_pages(process, sites),
             *forks.handlers(process, sites),
+            *abseil.find(process, found, round_keys),
             *chacha.in_rust(process, found, self._sites),
             *chacha.in_go(process, found, threads),
             *node.find(process, found),
@@ -125,25 +129,19 @@ class _Survey:
             return True
         if libraries.name_of(site.path) == java.LIBRARY:
             return not java.has_seeded_generator(self._found)
+        is_renewed = any(generator.path == site.path for generator in self._generators)
+        if site.action == Action.OPENED_DEVICE:
+            # The CUDA runtime opens /dev/urandom, and is linked into many libraries and programs.
+            return is_renewed or libraries.has_cuda_runtime(site.path)
         if site.action == Action.SEEDED_LIBC:
             return False
-        is_short = site.action == Action.DREW and site.detail < _SMALLEST_KEY
-        if not is_short and any(it.path == site.path for it in self._generators):
-            return (
-                site.has_all_samples
-                or site.detail != chacha.KEY_SIZE
-                or not libraries.is_rust(site.path)
-            )
-        is_library = site.path != self._process.program
-        if site.action == Action.DREW:
-            if (is_short and is_library) or self._is_hash_seed(site):
-                return True
-            # Rust's hash tables take 16 or 64 bytes, and its generators 32.
-            if libraries.is_rust(site.path):
-                return site.detail != chacha.KEY_SIZE
-        # The CUDA runtime opens /dev/urandom, also where it is linked into a program.
-        may_be_cuda = is_library or site.action == Action.OPENED_DEVICE
-        return may_be_cuda and libraries.has_cuda_runtime(site.path)
+        if site.detail < _SMALLEST_SEED or self._is_hash_seed(site):
+            return True
+        if libraries.is_rust(site.path):  # its hash tables take 16 or 64 bytes
+            return site.detail != chacha.KEY_SIZE or (is_renewed and site.has_all_samples)
+        if is_renewed and site.detail >= _SMALLEST_KEY:
+            return True
+        return site.path != self._process.program and libraries.has_cuda_runtime(site.path)
 
     def _is_hash_seed(self, site: Site) -> bool:
         """A hash table keeps its short seed as it was drawn. A generator changes it."""

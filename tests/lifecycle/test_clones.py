@@ -191,7 +191,7 @@ def test_processes_that_were_sent_one_random_seed_stay_in_step():
 
 
 NATIVE = """
-    import grpc, socket, sqlite3, threading, tokenizers
+    import grpc, hf_xet, pydantic, ray, safetensors, socket, sqlite3, tokenizers
     from cryptography.hazmat.primitives.asymmetric import ec
 
     def private_key():
@@ -217,6 +217,7 @@ NATIVE = """
             'OpenSSL inside cryptography': private_key(),
             'BoringSSL inside grpcio': grpc_client_random(),
             'ThreadRng inside tokenizers': tokenizer.encode('ab ' * 50).ids,
+            'Abseil inside Ray': ray.NodeID.from_random().hex(),
             'SQLite': database.execute('select random()').fetchone(),
         }
 

@@ -38,6 +38,8 @@ legacy_numpy_seeds: deque[Any] = deque(maxlen=_KEPT)
 torch_seeds: deque[Any] = deque(maxlen=_KEPT)
 global_numpy_seeds: list[Any] = []  # the SeedSequence with which the global generator began
 torch_draws: list[int] = []  # the seeds that PyTorch took from the system
+# Those that were seeded. The garbage collector cannot show one that only a local variable holds.
+torch_generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 # Each random.Random by its id, with its seed. For a state from elsewhere, that is the state's hash.
 python_generators: dict[int, tuple[weakref.ref[random.Random], Any]] = {}
@@ -208,11 +210,13 @@ def _watch_torch(module: Any) -> None:
         result = seed(self)
         torch_draws.append(result)
         torch_seeds.append(result)
+        _note_torch_generator(self)
         return result
 
     def watched_manual_seed(self: Any, seed: Any) -> Any:
         result = manual_seed(self, seed)
         _note_seed(torch_seeds, seed if type(seed) is int and seed >= 0 else self.initial_seed())
+        _note_torch_generator(self)
         return result
 
     def replace_once_documented(method: Any) -> None:
@@ -225,6 +229,11 @@ def _watch_torch(module: Any) -> None:
     torch_draws.append(module.default_generator.initial_seed())
     torch_seeds.append(torch_draws[-1])
     log.replace(module, "_add_docstr", _Noted(module._add_docstr, replace_once_documented))
+
+
+def _note_torch_generator(generator: Any) -> None:
+    if type(generator).__weakrefoffset__:  # older versions of PyTorch allow no weak reference
+        torch_generators[id(generator)] = generator
 
 
 class _BuiltInType:

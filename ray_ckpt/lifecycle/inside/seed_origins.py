@@ -5,7 +5,7 @@ import io
 import random
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -158,18 +158,9 @@ def _torch_generators(objects: list[Any]) -> list[Any]:
     found = {id(it): it for it in (torch.default_generator, *torch.cuda.default_generators)}
     kinds = {torch.Generator, *torch.Generator.__subclasses__()}
     wanted = set(map(id, {dict, tuple, *kinds}))
-    holders = [*objects, list(_local_variables())]
+    holders = [*objects, list(entropy.torch_generators.values())]
     while holders:
         members = [it for it in gc.get_referents(*holders) if id(type(it)) in wanted]
         found.update((id(it), it) for it in members if type(it) in kinds)
         holders = [it for it in members if type(it) not in kinds and not gc.is_tracked(it)]
     return list(found.values())
-
-
-def _local_variables() -> Iterable[Any]:
-    for innermost in sys._current_frames().values():
-        frame: Any = innermost
-        while frame:
-            if frame.f_globals is not globals():
-                yield from list(frame.f_locals.values())
-            frame = frame.f_back
