@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdarg.h>
 #include <string.h>
 #include <sys/syscall.h>
 
@@ -102,16 +101,9 @@ static void note_open(const void *caller, const char *path, int succeeded) {
         note(OPENED_DEVICE, caller, 0);
 }
 
-#define TAKE_MODE                                                         \
-    va_list rest;                                                         \
-    va_start(rest, flags);                                                \
-    int needs_mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE; \
-    int mode = needs_mode ? va_arg(rest, int) : 0;                        \
-    va_end(rest)
-
+// `mode` arrives in a register, so it can be passed on even where the caller gave none.
 #define OPENERS(suffix)                                                                       \
-    HOOK(int, open##suffix, (const char *path, int flags, ...)) {                             \
-        TAKE_MODE;                                                                            \
+    HOOK(int, open##suffix, (const char *path, int flags, int mode)) {                        \
         int fd = NEXT(open##suffix) ? NEXT(open##suffix)(path, flags, mode)                   \
                                     : KERNEL(SYS_open, path, flags, mode, 0);                 \
         note_open(CALLER, path, fd >= 0);                                                     \
@@ -123,8 +115,7 @@ static void note_open(const void *caller, const char *path, int succeeded) {
         note_open(CALLER, path, fd >= 0);                                                     \
         return fd;                                                                            \
     }                                                                                         \
-    HOOK(int, openat##suffix, (int at, const char *path, int flags, ...)) {                   \
-        TAKE_MODE;                                                                            \
+    HOOK(int, openat##suffix, (int at, const char *path, int flags, int mode)) {              \
         int fd = NEXT(openat##suffix) ? NEXT(openat##suffix)(at, path, flags, mode)           \
                                       : KERNEL(SYS_openat, at, path, flags, mode);            \
         note_open(CALLER, path, fd >= 0);                                                     \

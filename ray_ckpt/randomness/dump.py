@@ -123,10 +123,16 @@ def processes(folder: str, held: Mapping[str, str], launch: Launch) -> Iterator[
             name = decode(file[_REGULAR_FILE][0])[_FILE_NAME][0]
             if isinstance(name, bytes):
                 path = held.get(os.fsdecode(name), os.fsdecode(name))
-                paths[number(file, _FILE_ID)] = launch.outside(path)
+                paths[number(file, _FILE_ID)] = _readable(launch.outside(path), folder)
     for pid in _numbered(folder, "pagemap"):
         with closing(DumpedProcess(folder, pid, paths)) as process:
             yield process
+
+
+def _readable(path: str, folder: str) -> str:
+    """The sandbox's /dev/shm is private, but the dump has a copy of it beside the images."""
+    copy = os.path.join(os.path.dirname(folder), path.removeprefix("/dev/"))
+    return copy if path.startswith("/dev/shm/") and os.path.exists(copy) else path
 
 
 def thread_ids(folder: str) -> set[int]:

@@ -155,7 +155,9 @@ def restore() -> None:
 
 def _as_bytes(state: Any) -> bytes:
     if isinstance(state, dict):
-        state = tuple(state.values())
-    if isinstance(state, tuple):
-        return b"".join(map(_as_bytes, state)) if len(state) < 10 else repr(state).encode()
-    return repr(state.tolist() if hasattr(state, "tolist") else state).encode()
+        return b"".join(map(_as_bytes, state.values()))
+    if hasattr(state, "tobytes"):
+        return bytes(state.tobytes())
+    if hasattr(state, "tolist"):  # a tensor of bytes
+        return bytes(state.tolist())
+    return repr(state).encode()
