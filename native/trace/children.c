@@ -21,6 +21,15 @@ static int starts(text entry, text prefix) {
 void hide_added_variables(void) {
     Dl_info self;
     if (dladdr(&library, &self)) library = self.dli_fname;
+    // native/entropy comes just before this library, and a child needs both.
+    static char both[ROOM];
+    text preloaded = find_variable("LD_PRELOAD"), ours = preloaded ? strstr(preloaded, library) : NULL;
+    text entropy = ours ? strstr(preloaded, "/libray_ckpt_entropy.so:") : NULL;
+    if (entropy && entropy < ours) {
+        while (entropy > preloaded && entropy[-1] != ':' && entropy[-1] != ' ') entropy--;
+        size_t size = ours + strlen(library) - entropy;
+        if (size < sizeof both) library = memcpy(both, entropy, size);
+    }
     char *original = (char *)find_variable("RAY_CKPT_TRACE_ADDED"), **kept = environ;
     if (!original) return;
     for (char **entry = environ; *entry; entry++) {

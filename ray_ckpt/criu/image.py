@@ -15,6 +15,7 @@ from ray_ckpt.inputs.places import is_library
 from ray_ckpt.node.process_settings import Limits, ProcessSettings
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
+from ray_ckpt.sandbox.supervisor.messages import Renewal
 from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
 from ray_ckpt.snapshot.launch import RUN_DIR, Launch
 from ray_ckpt.snapshot.manifest import Blob
@@ -46,6 +47,7 @@ class Image(msgspec.Struct):
     cwd: str  # the launch's real one, as the sandbox saw it
     settings: ProcessSettings  # the launch's
     limits: dict[int, Limits]  # each process's own
+    renewals: list[Renewal] = []  # what gives each copy new random generators
 
     @property
     def changes_host(self) -> bool:
@@ -71,8 +73,12 @@ def dump(
     sink: BlobSink,
     scratch: str,
     phases: Phases,
+    plan_renewals: Callable[[str], list[Renewal]],
 ) -> tuple[Image, list[Blob]]:
-    """The processes go on running. `scratch` is an empty folder with room for their memory."""
+    """The processes go on running. `scratch` is an empty folder with room for their memory.
+
+    `plan_renewals` gets the folder of CRIU's images while they still hold all pages.
+    """
     from ray_ckpt.criu import pages, portable
 
     os.makedirs(f"{sandbox.folder}/scratch", exist_ok=True)
@@ -86,6 +92,8 @@ def dump(
         )
         if status != 0:
             raise CheckpointError(f"CRIU could not dump it: {criu.explain(status, log)}.")
+    with phases("generators"):
+        renewals = plan_renewals(f"{scratch}/image")
 
     with (
         phases("pack"),
@@ -113,6 +121,7 @@ def dump(
             cwd=launch.inside(os.path.realpath(launch.cwd)),
             settings=sandbox.settings,
             limits=limits,
+            renewals=renewals,
         )
         return image, [*images.finish(), *files.finish(), *(blob for blob, _ in moved)]
 

@@ -52,7 +52,9 @@ class PageFill:
         """Let the processes in `self.first` run, or all of them if that is empty."""
         self._fill(self._sooner)
         image = self._image
-        self._sandbox.call(Supervisor.prepare_processes, image.main, image.settings, image.limits)
+        self._sandbox.call(
+            Supervisor.prepare_processes, image.main, image.settings, image.limits, image.renewals
+        )
         self._sandbox.call(Supervisor.continue_processes, self.first)
 
     def continue_others(self) -> None:

@@ -56,7 +56,7 @@ def stop(peers: Iterable[Peer]) -> set[str]:
     for peer in peers:
         with contextlib.suppress(EngineDied):  # a process that exits logs its libraries itself
             loaded.update(map(os.fsdecode, peer.call(recorder.loaded_libraries)))
-            peer.call(recorder.stop, {})
+            peer.call(recorder.stop)
     return loaded
 
 
@@ -144,7 +144,7 @@ def abandon(folder_outside: str, peers: Iterable[Peer]) -> None:
         pass
     for peer in peers:
         with contextlib.suppress(CheckpointError):
-            peer.call(recorder.stop, {})
+            peer.call(recorder.stop)
 
 
 def _reads(

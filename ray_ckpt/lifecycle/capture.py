@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from ray_ckpt.errors import NoRoom, NotCapturable
 from ray_ckpt.gpu import capture as gpu
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.inputs.recorded import Inputs
-from ray_ckpt.lifecycle import lookup, outputs
+from ray_ckpt.lifecycle import lookup, outputs, seeds
 from ray_ckpt.lifecycle.inside import clone, generators, prometheus
 from ray_ckpt.lifecycle.model_id import model_id
 from ray_ckpt.lifecycle.recording import Recording
@@ -20,6 +21,7 @@ from ray_ckpt.lifecycle.start import Start, log
 from ray_ckpt.lifecycle.state import State
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.memory import ram_headroom
+from ray_ckpt.randomness import plan as randomness
 from ray_ckpt.sandbox.client import Supervisor
 from ray_ckpt.sandbox.resources import Resources, inspect
 from ray_ckpt.sizes import show_size
@@ -49,7 +51,11 @@ class Capture:
         start, tree, phases = self._start, self._original, self._start.phases
         self._recording.refuse_unpinned_servers()
         with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
-            canary, canary_seconds = self._repeatable_canary()
+            tree.call_all(generators.save)
+            try:
+                canary, canary_seconds = self._repeatable_canary()
+            finally:
+                tree.call_all(generators.restore)
         with phases("quiesce"):
             self._quiesced = True
             with tree.time_limit("before_snapshot()", NotCapturable):
@@ -57,8 +63,7 @@ class Capture:
             tree.call_all(prometheus.close_files)
             self._recording.survey()
             tree.call_all(clone.shrink)
-            peers = tree.peers()
-            shared = {name for peer in peers for name in peer.call(generators.find_unseeded)}
+            seeds.choose_generators(tree.peers())
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
             self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))
@@ -76,9 +81,7 @@ class Capture:
         blobs += [*output_blobs, *self._device_blobs]
         manifest = self._manifest(draft, state, blobs, resources)
 
-        replica = self._restore_copy(draft, manifest, resources)
-        self._warn(sorted(shared))
-        return replica
+        return self._restore_copy(draft, manifest, resources)
 
     def inputs_so_far(self) -> Inputs | None:
         """After a failure: what the engine had read, unless it has died or that cannot be told."""
@@ -112,9 +115,11 @@ class Capture:
                 ", ".join(peers),
             )
         scratch = str(draft.scratch)
+        python = [peer.pid for peer in tree.peers()]
+        plan = partial(randomness.renewals, resources, start.launch, python)
         self._recording.note_dump(resources)
         process_image, blobs = image.dump(
-            tree.sandbox, start.launch, tree.main.pid, resources, draft, scratch, start.phases
+            tree.sandbox, start.launch, tree.main.pid, resources, draft, scratch, start.phases, plan
         )
         # CRIU would find these by path, and nothing would check their content.
         after = inspect(tree.sandbox, start.launch)
@@ -168,15 +173,6 @@ class Capture:
                 replica = Replica(start, copy, snapshot, draft.publish())
             on_failure.pop_all()
         return replica
-
-    def _warn(self, shared_generators: list[str]) -> None:
-        name = self._start.workload.name
-        if shared_generators:
-            log.warning(
-                "Every copy of %s will draw the same numbers from %s. Seed it in after_restore().",
-                name,
-                " and from ".join(shared_generators),
-            )
 
     def undo(self) -> None:
         start, tree = self._start, self._original

@@ -14,6 +14,7 @@ from ray_ckpt.lifecycle.cold_start import allocator_conflict, start_cold
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import Start, log, translated
 from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.randomness import plan as randomness
 from ray_ckpt.sandbox.client import Supervisor
 
 
@@ -57,7 +58,8 @@ def _spawn_recorded(start: Start, tree: Tree) -> None:
     try:
         start.open_network(tree)
         os.mkdir(tree.recording_folder)
-        libraries = collect.preload() + devices.preload(start.launch.env)
+        libraries = randomness.preload(tree.sandbox.folder) + collect.preload()
+        libraries += devices.preload(start.launch.env)
         tree.sandbox.call(Supervisor.watch_opens)
         tree.spawn(libraries, collect.environment(f"{tree.sandbox.run_dir}/inputs"))
     except (CheckpointError, OSError) as error:

@@ -79,7 +79,7 @@ class Recording:
         yield
         launch, private = self._start.launch, self._private_shm(copy)
         self._inputs = collect.without_renewed(self.inputs, copy.recording_folder, launch, private)
-        copy.call_all(recorder.stop, {})
+        copy.call_all(recorder.stop)
 
     def _collect(self, resources: Resources) -> list[str]:
         tree = self._original

@@ -27,12 +27,10 @@ from ray_ckpt.store.repository import Snapshot
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.inputs.inside import recorder
     from ray_ckpt.lifecycle.inside import clone, generators, relocation
 else:
     clone = Unimported("ray_ckpt.lifecycle.inside.clone")
     generators = Unimported("ray_ckpt.lifecycle.inside.generators")
-    recorder = Unimported("ray_ckpt.inputs.inside.recorder")
     relocation = Unimported("ray_ckpt.lifecycle.inside.relocation")
 
 _MONTH = 30 * 86400
@@ -179,9 +177,7 @@ def _adopt_launch(start: Start, tree: Tree, state: State, stop_recording: bool) 
         then, now = marshal.load(file), tree.environment()
     changes = {k: (then.get(k), now.get(k)) for k in {*then, *now} if then.get(k) != now.get(k)}
     umasks = state.image.settings["umask"], tree.sandbox.settings["umask"]
-    if stop_recording:
-        tree.call_all(recorder.stop, changes)
-    tree.call_all(clone.adopt, changes, umasks, os.urandom(32))
+    tree.call_all(clone.adopt, changes, umasks, os.urandom(32), stop_recording)
     if names := changed_exclusions(state.inputs, start.launch):
         log.warning(
             "%s was restored although what it read at capture has changed: %s. "

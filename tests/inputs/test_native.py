@@ -154,7 +154,7 @@ def test_no_descriptor_is_held_and_recording_stays_off_once_collected(project):
         print(sorted(os.listdir('/proc/self/fd')), flush=True)
         input()
         open('late').read()
-        recorder.stop({})
+        recorder.stop()
         print(type(os.listdir).__name__, os.environ.__getitem__.__module__, flush=True)
         input()
         open('later', 'w').close(), os.getenv('LATER'), subprocess.run(['cat', 'late'])

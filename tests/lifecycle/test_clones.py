@@ -69,6 +69,7 @@ FROM_ENTROPY = [
     "random.Random(str(uuid.uuid4()))",
     "random.Random(uuid.uuid4().int % 10**9)",
     "random.Random(hash(uuid.uuid4()))",
+    "random.Random(int(hashlib.sha256(str(uuid.uuid4()).encode()).hexdigest(), 16) % 2**32)",
     "random.Random(random.random())",
     "random.Random(random.getrandbits(63))",
     "random.Random(random.Random(os.urandom(8)).getrandbits(32))",

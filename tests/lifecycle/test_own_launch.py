@@ -107,4 +107,4 @@ def test_generators_without_a_seed_differ_and_seeded_ones_stay(caplog):
     with script.start(mode="off") as cold:
         assert first[1] == second[1] == cold.call("get", draw)[1]
     warned = [it.getMessage() for it in caplog.records if it.levelno == logging.WARNING]
-    assert ["PCG64 generator made at <string>:5" in text for text in warned] == [True]
+    assert warned == []

@@ -31,7 +31,7 @@ def test_a_restore_continues_the_other_processes(engine, monkeypatch, tmp_path):
     monkeypatch.setattr(main, "_skip_pids", lambda: 0)  # this PID namespace is not a sandbox
     supervisor, settings = main.Supervisor(), process_settings.read()
     supervisor.config, supervisor.run_dir = {"settings": settings}, str(tmp_path)
-    supervisor.prepare_processes(engine.pid, settings, {})
+    supervisor.prepare_processes(engine.pid, settings, {}, [])
     supervisor.continue_processes([])
     eventually(lambda: engine.status() == psutil.STATUS_SLEEPING)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _frozen_importlib_external as _external
 import gc
+import hashlib
 import os
 import random
 import time
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _KEPT = 8192  # the most notes of one kind
 _LONGEST_DRAW = 256
 _NUMPY_SEED_SIZE = 16
+_TELLING = 4  # so many bytes of a draw are not found in other data by chance
 _MARK = int.from_bytes(b"entropy") << 256  # above the bits of each seed that we choose
 
 started = time.time()
@@ -55,6 +57,8 @@ def watch() -> None:
     if hasattr(os, "getrandom"):
         log.replace(os, "getrandom", _Noted(os.getrandom, _note_draw))
     log.replace(random, "_urandom", _Noted(_urandom, _note_system_random))
+    for name in ("md5", "sha1", "sha256", "sha512"):
+        log.replace(hashlib, name, log.Watched(getattr(hashlib, name), _hash_watcher(name)))
     _watch_random()
     _watch_extensions()
 
@@ -96,6 +100,21 @@ def _note_draw(data: bytes) -> None:
     _latest_draws.append(data[:_LONGEST_DRAW])
     if len(_first_draws) < _KEPT:
         _first_draws.append(data[:_LONGEST_DRAW])
+
+
+def _hash_watcher(name: str) -> Callable[..., None]:
+    """The digest of entropy is entropy, as in `sha256(str(uuid4()).encode())`."""
+
+    def note(data: object = None, *_: object, **__: object) -> None:
+        if type(data) is not bytes or len(data) > _LONGEST_DRAW:
+            return
+        count = min(len(_latest_draws), 16)
+        latest = [_latest_draws[-at] for at in range(1, count + 1)]
+        starts = [draw[:_TELLING] for draw in latest if len(draw) >= _TELLING]
+        if any(start in data or start.hex().encode() in data for start in starts):
+            _note_draw(hashlib.new(name, data).digest())
+
+    return note
 
 
 def _note_seed(seeds: deque[Any], seed: Any) -> None:

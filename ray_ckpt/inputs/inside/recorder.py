@@ -64,11 +64,8 @@ def start_afresh() -> None:
     _call_library("ray_ckpt_record_afresh")
 
 
-def stop(changes: dict[str, tuple[str | None, str | None]]) -> None:
-    """`changes` are those of a restored copy's environment, as kept.update_copies takes them."""
+def stop() -> None:
     log.end()
-    if kept := sys.modules.get(f"{__package__}.kept"):
-        kept.update_copies(changes)
     _call_library("ray_ckpt_stop_recording")
     vars(sys).pop("_ray_ckpt_stacks", None)
     environment.enumerated.clear()

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 
+from ray_ckpt.inputs.inside import kept, recorder
 from ray_ckpt.lifecycle.inside import generators, prometheus, sqlite
 
 Changes = dict[str, tuple[str | None, str | None]]
@@ -44,8 +45,11 @@ def _advise_huge_pages() -> None:
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
-def adopt(changes: Changes, umasks: tuple[int, int], nonce: bytes) -> None:
+def adopt(changes: Changes, umasks: tuple[int, int], nonce: bytes, stop_recording: bool) -> None:
     """Each pair holds the value of the captured launch, then that of this one."""
+    if stop_recording:
+        recorder.stop()
+    kept.update_copies(changes)
     for name, (old, new) in changes.items():
         if os.environ.get(name) != old:
             continue  # the program set this one itself
