@@ -8,7 +8,7 @@ import msgspec
 
 from ray_ckpt.cli import store_options as common
 from ray_ckpt.errors import CheckpointError, ConfigError
-from ray_ckpt.gateway import api_key
+from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE, read_key
 from ray_ckpt.pool.status import Status
 from ray_ckpt.sizes import show_size
 
@@ -31,13 +31,21 @@ def show(url: str, as_json: bool) -> None:
 def _cells(row: Status) -> tuple[object, ...]:
     return (
         row.name,
-        f"{row.state} -> {row.target}" if row.target else row.state + " (pinned)" * row.pinned,
+        _state(row),
         *(show_size(size) if size else "-" for size in (row.gpu_bytes, row.host_bytes)),
         row.running,
         row.queued,
         "-" if row.last_wake_seconds is None else f"{row.last_wake_seconds:.2f} s",
         " ".join((row.problem or "-").split()),
     )
+
+
+def _state(row: Status) -> str:
+    if row.target:
+        return f"{row.state} -> {row.target}"
+    marks = {"pinned": row.pinned, "changed": row.changed, "needs a restart": row.needs_restart}
+    shown = ", ".join(mark for mark, applies in marks.items() if applies)
+    return f"{row.state} ({shown})" if shown else row.state
 
 
 def _fetch(url: str) -> list[Status]:
@@ -49,14 +57,16 @@ def _fetch(url: str) -> list[Status]:
     except (KeyError, ValueError, http.client.InvalidURL):
         raise ConfigError("Give the gateway's URL, such as http://127.0.0.1:8000.") from None
     path = parts.path.rstrip("/").removesuffix("/v1").removesuffix("/status")
-    key, where = api_key.from_environment(), f"{connection.host}:{connection.port}"
+    key = read_key(ADMIN_VARIABLE) or read_key(CLIENT_VARIABLE)
+    where = f"{connection.host}:{connection.port}"
     try:
         with closing(connection):
             headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
             connection.request("GET", f"{path}/status", headers=headers)
             response = connection.getresponse()
             if response.status == 401:
-                raise CheckpointError(f"{where} wants its key. Set {api_key.VARIABLE} to it.")
+                fix = f"Set {ADMIN_VARIABLE} or {CLIENT_VARIABLE} as the gateway has it."
+                raise CheckpointError(f"{where} wants a key. {fix}")
             return msgspec.json.decode(response.read(), type=_Answer).models
     except OSError as error:
         raise CheckpointError(f"Cannot reach {where}: {error.strerror or error}.") from None

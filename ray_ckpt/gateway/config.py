@@ -9,9 +9,9 @@ from typing import Any, get_args
 import msgspec
 
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.gateway import document
+from ray_ckpt.gateway import document, routes
 from ray_ckpt.gateway.document import Value
-from ray_ckpt.gateway.spec import Kind, ServerSpec
+from ray_ckpt.gateway.spec import Kind, Routing, ServerSpec
 from ray_ckpt.pool.policy import Limits
 from ray_ckpt.settings import Options
 from ray_ckpt.sizes import parse_size
@@ -40,12 +40,17 @@ _OF_COMMAND: Readers = {
     "warmup": Value.text,
     "timeout": Value.seconds,
 }
-_OF_MODEL = (*_KINDS, *_OF_COMMAND, "env", "python", "gpus", "aliases", "pin", *_OPTIONS)
+_OF_MODEL = (
+    *(*_KINDS, *_OF_COMMAND, "stop_timeout", "env", "python", "gpus", "pin", *_OPTIONS),
+    *("aliases", "adapters", "served_name", "client_routes"),
+)
+_ADAPTER_FLAGS = {"sglang": "--lora-paths", "vllm": "--lora-modules"}
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
     servers: dict[str, ServerSpec]
     names: dict[str, str]  # each model's own name, by that and by its aliases
+    routing: dict[str, Routing]
     pinned: set[str]
     limits: Limits
     max_request_size: int
@@ -69,6 +74,7 @@ def read(path: str) -> Config:
                 given["aliases"].refuse(f"{alias} names the model {names[alias]} already.")
         if "pin" in given and given["pin"].truth():
             pinned.add(name)
+    routing = {name: _routing(value.settings(_OF_MODEL), names) for name, value in models.items()}
     least = len(pinned) + (len(pinned) < len(servers))
     if limits.max_awake and limits.max_awake < least:
         top["max_awake"].refuse(f"with {len(pinned)} pinned, this must be {least} or more.")
@@ -76,7 +82,14 @@ def read(path: str) -> Config:
     if limit := top.get("max_request_size"):
         text = limit.text()
         size = limit.checked(lambda: parse_size("this", text))
-    return Config(servers=servers, names=names, pinned=pinned, limits=limits, max_request_size=size)
+    return Config(
+        servers=servers,
+        names=names,
+        routing=routing,
+        pinned=pinned,
+        limits=limits,
+        max_request_size=size,
+    )
 
 
 def is_models_file(path: str) -> bool:
@@ -105,6 +118,14 @@ def _server(name: str, value: Value, given: dict[str, Value], store: dict[str, A
             given[kind].refuse("behind the gateway, leave out --ssl-* and --snapshot-mode create.")
     for key in of_command:
         _check_setting(given[key], {"port": 1, key: of_command[key]})
+    if stop_timeout := given.get("stop_timeout"):
+        if kind != "command":
+            stop_timeout.refuse(f"this is for a command. {kind} has nothing to save when it stops.")
+        of_command["stop_timeout"] = stop_timeout.seconds()
+        if of_command["stop_timeout"] > 3600:
+            stop_timeout.refuse("this must be 3600 or less, since other models wait meanwhile.")
+    if "adapters" in given and given["adapters"].is_mapping:
+        words += _adapter_flags(kind, words, given["adapters"])
     return ServerSpec(
         name=name,
         kind=kind,
@@ -114,6 +135,41 @@ def _server(name: str, value: Value, given: dict[str, Value], store: dict[str, A
         python=os.path.expanduser(given["python"].text()) if "python" in given else None,
         gpus=given["gpus"].count(0) if "gpus" in given else 1,
         **of_command,
+    )
+
+
+def _adapter_flags(kind: Kind, words: list[str], adapters: Value) -> list[str]:
+    """The flags with which the server loads these adapters at its start, into its snapshot."""
+    if kind not in _ADAPTER_FLAGS:
+        adapters.refuse("a command loads its adapters itself. List only their names.")
+    flag = _ADAPTER_FLAGS[kind]
+    present = {word.partition("=")[0].replace("_", "-") for word in words}
+    if flag in present:
+        adapters.refuse(f"the flags have {flag} too. Take it out, or list only the names here.")
+    pairs = []
+    for name, path in adapters.items().items():
+        if path.is_blank or "=" in name or name.startswith(("-", "{")):
+            path.refuse("write an adapter as `name: path`, with no = in the name.")
+        pairs.append(f"{name}={os.path.expanduser(path.text())}")
+    enabling = [] if "--enable-lora" in present else ["--enable-lora"]
+    return [*enabling, flag, *pairs] if pairs else []
+
+
+def _routing(given: dict[str, Value], names: dict[str, str]) -> Routing:
+    adapters: list[str] = []
+    if value := given.get("adapters"):
+        adapters = list(value.items()) if value.is_mapping else value.texts()
+        for adapter in adapters:
+            _check_name(adapter, value)
+            if adapter in names:
+                value.refuse(f"{adapter} names the model {names[adapter]} already.")
+    client_routes = given["client_routes"].texts() if "client_routes" in given else []
+    if not all(map(routes.is_pattern, client_routes)):
+        given["client_routes"].refuse("write a route like /speak, or like POST /voices/*.")
+    return Routing(
+        adapters=tuple(adapters),
+        served_name=given["served_name"].text() if "served_name" in given else None,
+        client_routes=tuple(client_routes),
     )
 
 

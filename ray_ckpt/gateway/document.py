@@ -50,6 +50,10 @@ class Value:
     def is_blank(self) -> bool:
         return bool(self._node.tag.endswith(":null"))
 
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self._node, yaml.MappingNode)
+
     def refuse(self, problem: str) -> NoReturn:
         key = f", {self._key}" if self._key else ""
         raise ConfigError(f"{self._path}, line {self._line}{key}: {problem}")
@@ -62,7 +66,7 @@ class Value:
             self.refuse(str(error))
 
     def items(self) -> dict[str, "Value"]:
-        if not isinstance(self._node, yaml.MappingNode):
+        if not self.is_mapping:
             self.refuse("this must be a mapping of `key: value`, with a space after each colon.")
         if not getattr(self._node, "is_merged", False):
             self._refuse_repeats()

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
-from ray_ckpt.gateway.api_key import VARIABLE
+from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
 from ray_ckpt.gateway.spec import ServerSpec
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
@@ -56,7 +56,8 @@ class Launcher(Member):
     address: str  # of the server's Unix socket
 
     def __init__(self, recipe: ServerRecipe) -> None:
-        self._recipe, self._spec = recipe, recipe.spec
+        self._recipe = recipe
+        self.spec = recipe.spec
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._ending: str | None = None
@@ -67,13 +68,14 @@ class Launcher(Member):
 
     def open(self, gpu_env: Mapping[str, str]) -> None:
         """Start only the launcher."""
-        spec = self._spec
+        spec = self.spec
         python, env = spec.python or sys.executable, {**os.environ, **gpu_env}
         if spec.python and os.sep in python:  # as activating that environment would
             folder = os.path.dirname(os.path.abspath(python))
             env["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
         env |= spec.env
-        env.pop(VARIABLE, None)
+        env.pop(CLIENT_VARIABLE, None)
+        env.pop(ADMIN_VARIABLE, None)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
@@ -100,7 +102,7 @@ class Launcher(Member):
         self._ended, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._fds.append(self._ended)
         # A command has its own limits, and then gives a better reason.
-        limit = _YEARS if self._spec.kind == "command" else self._spec.timeout or _START_SECONDS
+        limit = _YEARS if self.spec.kind == "command" else self.spec.timeout or _START_SECONDS
         try:
             with self._bind() as listener:
                 fds = Fds([listener.fileno(), told])
@@ -116,10 +118,10 @@ class Launcher(Member):
         self.call(Owner.resume)
 
     def stop(self) -> None:
-        self._ending = self._ending or f"The server of {self._spec.name} was stopped."
+        self._ending = self._ending or f"The server of {self.spec.name} was stopped."
         if self._process:
             try:
-                self.call(Owner.stop, timeout=_STOP_SECONDS)
+                self.call(Owner.stop, timeout=_STOP_SECONDS + self.spec.stop_timeout)
             except CheckpointError:
                 self._process.kill()
         # It may go on to finish an upload. The thread is no daemon, so our exit waits for that.
@@ -131,7 +133,7 @@ class Launcher(Member):
         with self._ending_lock, suppress(BlockingIOError):
             if not self._ending:
                 how = os.read(self._ended, select.PIPE_BUF).decode() or "lost its launcher"
-                self._ending = f"The server of {self._spec.name} {how}. Its log may say why."
+                self._ending = f"The server of {self.spec.name} {how}. Its log may say why."
         return self._ending
 
     def pids(self) -> list[int]:

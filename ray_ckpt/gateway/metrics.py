@@ -23,7 +23,7 @@ _GAUGES = {
 _COUNTERS = {
     "requests": "Requests that were admitted.",
     "wakes": "Wakes and starts.",
-    "failures": "Crashes, and wakes or starts that failed.",
+    "failures": "Crashes, lost changes, and wakes or starts that failed.",
 }
 
 

@@ -1,33 +1,28 @@
 """The servers of this node: a pool of them, and the connections to those that are awake."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+import logging
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 
 import aiohttp
-import msgspec
-from yarl import URL
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway import responses
+from ray_ckpt.gateway.catalog import AdaptersByModel
 from ray_ckpt.gateway.config import Config
+from ray_ckpt.gateway.connection import Connection
 from ray_ckpt.gateway.launcher_client import Launcher, ServerRecipe
-from ray_ckpt.gateway.request import Request
+from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.pool.scheduler import Scheduler
 from ray_ckpt.pool.status import Status
 from ray_ckpt.workloads.server import forwarding
 
-_ORIGIN = "http://localhost"
+log = logging.getLogger("ray_ckpt")
+
 _BROKEN = (aiohttp.ClientError, OSError)
-
-
-class _Listed(msgspec.Struct):
-    id: str
-
-
-class _Listing(msgspec.Struct):
-    data: list[_Listed]
+_LISTING_SECONDS = 5
 
 
 class Models:
@@ -39,10 +34,14 @@ class Models:
         is_guarded: bool,
         roots: dict[str, str] | None = None,
         on_plan: Callable[[list[str]], None] | None = None,
+        is_only_copy: bool = True,
     ) -> None:
+        """`is_only_copy` is false where other pools may serve the same models."""
+        self._is_only_copy = is_only_copy
         self.config, self._is_guarded, self._roots = config, is_guarded, roots or {}
         self._pool: Scheduler[Launcher] = Scheduler(config.limits, on_plan)
-        self._clients: dict[Launcher, _Client] = {}
+        self._connections: dict[Launcher, Connection] = {}
+        self._latest: dict[str, Connection] = {}  # of each model, also after it has stopped
         self._closing: set[asyncio.Task[None]] = set()
         self.reload(config)
 
@@ -53,6 +52,7 @@ class Models:
     def reload(self, config: Config) -> None:
         for name in self.config.servers.keys() - config.servers.keys():
             self._pool.remove(name)
+            self._latest.pop(name, None)
         self.config, self._pool.limits = config, config.limits
         for name, spec in config.servers.items():
             recipe = ServerRecipe(spec, self._is_guarded, self._roots)
@@ -61,15 +61,29 @@ class Models:
     async def status(self) -> list[Status]:
         return await asyncio.to_thread(self._pool.status)
 
-    async def forward(self, name: str, request: Request) -> AsyncGenerator[Message, None]:
+    async def restart(self, name: str) -> None:
+        self._pool.restart(name)
+
+    async def adapters(self) -> AdaptersByModel:
+        """Those that each server had when it was last awake."""
+        await asyncio.gather(*map(self._ask_if_awake, self.config.servers))
+        return {
+            name: connection.own_adapters
+            for name, connection in self._latest.items()
+            if connection.server.spec == self.config.servers.get(name)
+        }
+
+    async def forward(self, target: Target, request: Request) -> AsyncGenerator[Message, None]:
         """A response that breaks off has no last message. Closing this cancels the request."""
+        name = target.model
         for is_last_try in (False, True):
             has_begun = is_events = False
+            connection = None
             try:
                 async with (
                     self._pool.use(name) as server,
-                    self._client_of(server) as client,
-                    await client.send(request) as answer,
+                    self._connection_to(server) as connection,
+                    await connection.send(request, target) as answer,
                 ):
                     has_begun = True
                     yield responses.start(answer.status, forwarding.response_headers(answer))
@@ -78,89 +92,59 @@ class Models:
                         yield responses.chunk(data, more=True)
                 last = [responses.chunk(data, more=False)]
             except CheckpointError as error:
-                last = ApiError.of(error).messages()
+                last = ApiError.of(error, name, request.is_from_admin).messages()
+            except ApiError as error:
+                last = error.messages()
             except _BROKEN as error:
                 ending = await _ending_of(server)
                 if ending and isinstance(error, aiohttp.ClientConnectorError) and not is_last_try:
                     continue  # it never reached the server
-                why = ending or f"The connection to the server of {name} broke: {error}"
+                if not ending:  # this error may quote what the server has sent
+                    log.warning("The connection to the server of %s broke: %s", name, error)
+                why = ending or f"The connection to the server of {name} broke. The log says how."
                 failure = ApiError(502, "engine_died", why)
                 event = responses.chunk(b"data: %b\n\n" % failure.body(), more=True)
                 last = [event] * is_events if has_begun else failure.messages()
+            finally:
+                if connection and request.effect not in ("inference", "maintenance"):
+                    connection.forget_listing()
             for message in last:
                 yield message
             return
 
     async def close(self) -> None:
-        while self._clients:
-            await self._clients.popitem()[1].session.close()
+        while self._connections:
+            await self._connections.popitem()[1].session.close()
         await asyncio.to_thread(self._pool.close)
 
-    def _client_of(self, server: Launcher) -> "_Client":
-        if server not in self._clients:
+    async def _ask_if_awake(self, name: str) -> None:
+        """Ask only once, or a client that polls /v1/models would keep an idle model awake."""
+        latest = self._latest.get(name)
+        if latest and latest.has_been_asked and not latest.server.ending():
+            return
+        with suppress(CheckpointError, *_BROKEN):
+            async with (
+                self._pool.use(name, only_if_awake=True) as server,
+                self._connection_to(server) as connection,
+                asyncio.timeout(_LISTING_SECONDS),
+            ):
+                await connection.listing(key=[])
+
+    def _connection_to(self, server: Launcher) -> Connection:
+        if server not in self._connections:
             # Closing a session that is in use would leave its readers waiting for ever.
-            for old in [it for it, its in self._clients.items() if it.ending() and not its.users]:
-                self._closing.add(
-                    task := asyncio.create_task(self._clients.pop(old).session.close())
-                )
-                task.add_done_callback(self._closing.discard)
-            self._clients[server] = _Client(server.address)
-        return self._clients[server]
-
-
-class _Client:
-    def __init__(self, address: str) -> None:
-        keepalive = forwarding.KEEPALIVE_SECONDS
-        connector = aiohttp.UnixConnector(address, limit=0, keepalive_timeout=keepalive)
-        self.session = forwarding.session(connector)
-        self._served: list[str] | None = None
-        self._asking = asyncio.Lock()
-        self.users = 0
-
-    async def __aenter__(self) -> "_Client":
-        self.users += 1
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.users -= 1
-
-    async def send(self, request: Request) -> aiohttp.ClientResponse:
-        if request.model:
-            # vLLM refuses any name but its own. Giving it ours would be another snapshot.
-            served = await self._ask(request) if self._served is None else self._served
-            if served and request.model not in served:
-                request.rename_model(served[0])
-        headers, query = request.headers, f"?{request.query}" if request.query else ""
-        if request.rest and request.length is not None:
-            headers = [*headers, ("content-length", str(request.length))]
-        return await self.session.request(
-            request.method,
-            URL(f"{_ORIGIN}{request.path}{query}", encoded=True),
-            headers=headers,
-            data=_upload(request) if request.rest else request.head or None,
-            allow_redirects=False,
-        )
-
-    async def _ask(self, request: Request) -> list[str]:
-        """What the server calls its models."""
-        async with self._asking:
-            if self._served is None:
-                key = [it for it in request.headers if it[0] == "authorization"]
-                async with self.session.get(f"{_ORIGIN}/v1/models", headers=key) as answer:
-                    data = await answer.read()
-                if answer.status in (401, 403, 429, 503):
-                    return []
-                self._served = []
-                with suppress(ValueError):  # not every command has such a list
-                    self._served = [it.id for it in msgspec.json.decode(data, type=_Listing).data]
-            return self._served
-
-
-async def _upload(request: Request) -> AsyncIterator[bytes]:
-    assert request.rest is not None
-    yield request.head
-    async for data in request.rest:
-        yield data
+            for old in [it for it in self._connections.values() if not it.users]:
+                if old.server.ending():
+                    del self._connections[old.server]
+                    task = asyncio.create_task(old.session.close())
+                    self._closing.add(task)
+                    task.add_done_callback(self._closing.discard)
+            connection = Connection(server, self._is_only_copy)
+            earlier = self._latest.get(server.spec.name)
+            if earlier and earlier.server.spec == server.spec:
+                connection.inherit_adapters(earlier)
+            self._connections[server] = self._latest[server.spec.name] = connection
+        return self._connections[server]
 
 
 def _is_event_stream(answer: aiohttp.ClientResponse) -> bool:

@@ -9,15 +9,72 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from ray_ckpt.gateway.body import Body
 from ray_ckpt.gateway.responses import ApiError
+from ray_ckpt.gateway.routes import Effect
+from ray_ckpt.gateway.spec import Routing
 
 
 class _Named(msgspec.Struct):
     model: str | None = None
 
 
+class _NamedAdapter(msgspec.Struct):
+    lora_name: str
+
+
 _NAMED = msgspec.json.Decoder(_Named)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _MOST_FIELDS = 1000
+
+
+class AdapterCall(msgspec.Struct, frozen=True):
+    """A request that loads or unloads an adapter, kept so that it can be sent again."""
+
+    name: str
+    path: str
+    body: bytes
+
+    @classmethod
+    def parse(cls, path: str, body: bytes) -> "AdapterCall":
+        try:
+            return cls(msgspec.json.decode(body, type=_NamedAdapter).lora_name, path, body)
+        except (ValueError, RecursionError) as error:
+            message = f"The body must be JSON, with `lora_name` as text: {error}"
+            raise ApiError(400, "invalid_json", message) from None
+
+    @property
+    def unload_path(self) -> str:
+        return self.path.replace("/load_", "/unload_")
+
+    @property
+    def is_load(self) -> bool:
+        return self.path != self.unload_path
+
+    def has_taken_effect(self, status: int) -> bool:
+        """A server refuses to unload an adapter that it does not have, which is as good."""
+        return 200 <= status < 300 or (not self.is_load and status in (400, 404))
+
+
+class LoadedAdapters(msgspec.Struct, frozen=True):
+    """The adapters that a model was given at run time. A later record has a higher version."""
+
+    version: int
+    calls: dict[str, AdapterCall]
+
+    def after(self, call: AdapterCall, version: int) -> "LoadedAdapters":
+        calls = {name: load for name, load in self.calls.items() if name != call.name}
+        if call.is_load:
+            calls[call.name] = call
+        return LoadedAdapters(version, calls)
+
+
+class Target(msgspec.Struct, frozen=True):
+    """What the name in a request stands for."""
+
+    asked: str
+    model: str  # its key in the file
+    adapter: str | None
+    routing: Routing
+    loaded: LoadedAdapters
 
 
 class Request(msgspec.Struct, kw_only=True):
@@ -31,6 +88,9 @@ class Request(msgspec.Struct, kw_only=True):
     model: str | None = None
     model_in: Literal["json", "form", "multipart", "query"] | None = None
     model_at: int = 0  # in a multipart body
+    is_from_admin: bool = False
+    effect: Effect = "inference"
+    adapter_call: AdapterCall | None = None
 
     async def find_model(self, body: Body, content_type: bytes) -> str:
         """A multipart form is read only as far as that field, so that its file can be streamed."""
@@ -61,6 +121,8 @@ class Request(msgspec.Struct, kw_only=True):
             self.query = _renamed(self.query.encode(), name)
         elif head.startswith(old, self.model_at):
             head = head[: self.model_at] + name.encode() + head[self.model_at + len(old) :]
+        else:
+            raise ApiError(400, "invalid_form", "The form's `model` must be plain text.")
         self.length = self.length and self.length + len(head) - len(self.head)
         self.head, self.model = head, name
 

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from ray_ckpt.errors import CheckpointError
-from ray_ckpt.pool.errors import QueueFull, Unavailable, UnknownModel
+from ray_ckpt.pool.errors import ChangesLost, QueueFull, Unavailable, UnknownModel
 
 Message = dict[str, Any]
 Headers = list[tuple[bytes, bytes]]
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -20,14 +20,22 @@ class ApiError(Exception):
         self.status, self.code, self.message, self.headers = status, code, message, headers or []
 
     @classmethod
-    def of(cls, error: CheckpointError) -> "ApiError":
+    def of(cls, error: CheckpointError, model: str, is_for_admin: bool) -> "ApiError":
+        """Why a model failed may quote its server's output, so clients are not told."""
         if isinstance(error, UnknownModel):
             return cls(404, "model_not_found", str(error))
+        if isinstance(error, ChangesLost):
+            fix = (
+                f"To serve it as the file of models describes it, send POST /admin/restart/{model} "
+                "with the administrator's key. Then make the change again."
+            )
+            return cls(503, error.cause, f"{error} {fix}")
         seconds = max(1, math.ceil(error.retry_after)) if isinstance(error, Unavailable) else 1
         retry = [(b"retry-after", b"%d" % seconds)]
         if isinstance(error, QueueFull):
             return cls(429, "queue_full", str(error), retry)
-        return cls(503, error.cause, str(error), retry)
+        public = f"The model {model} is not available. The gateway's log says why."
+        return cls(503, error.cause, str(error) if is_for_admin else public, retry)
 
     def body(self) -> bytes:
         kind = _TYPES.get(self.status, "invalid_request_error")

@@ -1,7 +1,6 @@
 """The main function of `ray-ckpt serve`: the socket, the HTTP server and signals."""
 
 import asyncio
-import ipaddress
 import logging
 import signal
 import socket
@@ -10,7 +9,8 @@ import uvicorn
 import uvloop
 
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.gateway import api_key, config
+from ray_ckpt.gateway import config
+from ray_ckpt.gateway.access import Access
 from ray_ckpt.gateway.app import App
 from ray_ckpt.gateway.body import STALL_SECONDS
 from ray_ckpt.gateway.models import Models
@@ -25,21 +25,22 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _KEEPALIVE_SECONDS = 75
 
 
-def main(path: str, host: str, port: int) -> None:
+def main(path: str, host: str, port: int, allow_unauthenticated: bool) -> None:
     launcher.log_to(Progress("ray-ckpt"))
     first, sockets = config.read(path), listen.bind(host, port)
-    key = api_key.digest(api_key.from_environment())
+    access = Access(allows_unauthenticated=allow_unauthenticated).with_keys_from_environment()
+    access.check_addresses([sock.getsockname()[0] for sock in sockets], "--allow-unauthenticated")
     limits.allow_files(1 << 20)
-    uvloop.run(_serve(path, first, key, sockets))
+    uvloop.run(_serve(path, first, access, sockets))
 
 
 async def _serve(
-    path: str, first: config.Config, key: bytes | None, sockets: list[socket.socket]
+    path: str, first: config.Config, access: Access, sockets: list[socket.socket]
 ) -> None:
-    models = Models(first, is_guarded=key is not None)
+    models = Models(first, is_guarded=access.has_key)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, path, models)
     settings = uvicorn.Config(
-        App(models, key),
+        App(models, access),
         interface="asgi3",
         http="httptools",
         ws="none",
@@ -55,7 +56,7 @@ async def _serve(
         signal.signal(number, server.handle_exit)
     for sock in sockets:
         _listen(sock)
-        _announce(sock, first, is_guarded=key is not None)
+        _announce(sock, first)
     try:
         await server.serve(sockets)
     finally:
@@ -73,12 +74,10 @@ def _listen(sock: socket.socket) -> None:
     sock.listen(4096)
 
 
-def _announce(sock: socket.socket, first: config.Config, is_guarded: bool) -> None:
+def _announce(sock: socket.socket, first: config.Config) -> None:
     address, port = sock.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     log.info("Serving %s on %s", ", ".join(first.servers), url)
-    if not (is_guarded or ipaddress.ip_address(address).is_loopback):
-        log.warning("Whoever reaches %s can use every model. Set %s.", url, api_key.VARIABLE)
 
 
 def _reload(path: str, models: Models) -> None:

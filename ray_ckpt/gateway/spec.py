@@ -1,4 +1,4 @@
-"""How one model's server is started. A change to any of it restarts that model."""
+"""How one model's server is started, and how requests reach it."""
 
 from typing import Literal
 
@@ -10,6 +10,8 @@ Kind = Literal["sglang", "vllm", "command"]
 
 
 class ServerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A change to any of this restarts the model."""
+
     name: str
     kind: Kind
     words: list[str]  # flags, or a command
@@ -22,3 +24,12 @@ class ServerSpec(msgspec.Struct, frozen=True, kw_only=True):
     port: int = 0
     ready: str | None = None
     warmup: str | None = None
+    stop_timeout: float = 30  # seconds between SIGTERM and SIGKILL
+
+
+class Routing(msgspec.Struct, frozen=True, kw_only=True):
+    """A change to this leaves the model running."""
+
+    adapters: tuple[str, ...] = ()
+    served_name: str | None = None  # the server's name for it, if the server has several models
+    client_routes: tuple[str, ...] = ()  # more routes that change nothing

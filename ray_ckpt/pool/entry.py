@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Generic
 
 from ray_ckpt.errors import CheckpointError
-from ray_ckpt.pool.errors import Unavailable
+from ray_ckpt.pool.errors import ChangesLost, Unavailable
 from ray_ckpt.pool.member import M, Recipe
 from ray_ckpt.pool.policy import Model
 from ray_ckpt.pool.status import Status
@@ -27,6 +27,7 @@ class Entry(Generic[M]):
         self._running: set[Future[M]] = set()
         self._failure: tuple[str, str] | None = None  # its message and its cause
         self._has_crashed = self._is_replaced = False
+        self._given_up: M | None = None  # a member whose changes need not be kept
         self.failures_in_a_row = 0
 
     @property
@@ -38,6 +39,38 @@ class Entry(Generic[M]):
         self.interrupt_start()
         self._failure, self.failures_in_a_row, self.model.not_before = None, 0, 0
         self.settle()
+
+    def restart(self) -> None:
+        """Give up any changes, and start anew once the running requests have finished."""
+        self._given_up = self.member
+        if self.model.has_lost_changes:
+            self.report.problem = None
+        self.model.has_lost_changes = False
+        self.model.must_stop = True
+        self._failure = None
+        self.failures_in_a_row = 0
+        self.model.not_before = 0
+        self.interrupt_start()
+        self.settle()
+
+    def note_changes(self) -> None:
+        member = self.member
+        self.model.is_changed = bool(member and member.changes and member is not self._given_up)
+
+    def forget_member(self) -> None:
+        """Its member has stopped. If that had been changed, requests fail until a restart."""
+        self.note_changes()
+        if self.model.is_changed:
+            self.model.has_lost_changes = True
+            error = self._changes_lost()
+            self.report.problem = str(error)
+            if not self._has_crashed:  # a crash has been counted already
+                self.report.failures += 1
+            log.error("%s It stays stopped until it is restarted.", error)
+            self.turn_away(error)
+        self.member = self._given_up = None
+        self.model.is_changed = False
+        self.model.gpus = ()
 
     def interrupt_start(self) -> None:
         if self.member and self.model.state == "stopped":
@@ -71,6 +104,8 @@ class Entry(Generic[M]):
         return self._has_crashed
 
     def enqueue(self, ticket: Future[M]) -> None:
+        if self.model.has_lost_changes:
+            raise self._changes_lost()
         if self._failure and time.monotonic() < self.model.not_before:
             raise self._unavailable()
         self._waiting[ticket] = None
@@ -117,6 +152,12 @@ class Entry(Generic[M]):
     def _take_waiting(self) -> list[Future[M]]:
         waiting, self._waiting, self.model.waiting_since = self._waiting, {}, None
         return list(waiting)
+
+    def _changes_lost(self) -> ChangesLost:
+        return ChangesLost(
+            f"The server of {self.model.name} was changed while it ran, and has since ended. A new "
+            "start would answer without that change."
+        )
 
     def _unavailable(self) -> Unavailable:
         assert self._failure is not None

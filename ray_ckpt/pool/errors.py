@@ -11,6 +11,12 @@ class QueueFull(CheckpointError):
     cause = "no_room"
 
 
+class ChangesLost(CheckpointError):
+    """A server that was changed has ended, and a new start would answer as before the change."""
+
+    cause = "changes_lost"
+
+
 class Unavailable(CheckpointError):
     """The model has failed, and is not tried again for `retry_after` seconds."""
 

@@ -10,6 +10,10 @@ from ray_ckpt.lifecycle.info import CheckpointInfo
 class Member(ABC):
     """One start of a model. A pool calls the methods that block from one thread at a time."""
 
+    # How often those who use it have changed it in a way that a new start would not have, such as
+    # by replacing its weights. Change this only while holding a lease.
+    changes = 0
+
     @abstractmethod
     def start(self, env: Mapping[str, str]) -> CheckpointInfo:
         """`env` holds the variables that give it its GPUs. `stop` follows in any case."""

@@ -46,6 +46,8 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     gpus: tuple[str, ...] = ()
     must_stop: bool = False  # it has crashed, or was replaced or removed
     has_snapshot: bool = False
+    is_changed: bool = False  # stopping it would lose something, such as new weights
+    has_lost_changes: bool = False  # it does not start until an operator says so
     not_before: float = 0  # of its next start
 
     running: int = 0
@@ -127,7 +129,7 @@ class _Planner:
             if model.state in ("awake", "standby") and self._has_expired(model):
                 self._evict(model, "asleep")
         if self._ram < 0:
-            self._stop_a_sleeper()
+            self._stop_a_sleeper(even_if_changed=True)
         return self._plan
 
     def _wake(self, model: Model) -> None:
@@ -183,7 +185,11 @@ class _Planner:
         own = [space for gpu in model.gpus for space in spaces if space.gpu == gpu]
         is_blocked = len(own) < count or any(space.busy_victims for space in own)
         is_free = best and not any(it.busy_victims or it.is_changing for it in best)
-        if (is_blocked and is_free and model.has_snapshot) or set(model.gpus) - set(possible):
+        must_move = bool(set(model.gpus) - set(possible))
+        if model.is_changed:
+            if must_move and not self._changing:
+                self._refuse(model, "its GPU is taken, and moving it would lose its changes.")
+        elif must_move or (is_blocked and is_free and model.has_snapshot):
             self._move(model, "stopped")  # a sleeper is bound to its GPUs, and a snapshot is not
             return None
         return own if len(own) == count else None
@@ -233,7 +239,7 @@ class _Planner:
         """If no more can be freed, the model is started all the same, and may fail."""
         need = _ram_of(model)
         if need > self._ram - self._promised_ram:
-            if self._promised_ram or self._stop_a_sleeper():
+            if self._promised_ram or self._stop_a_sleeper(even_if_changed=False):
                 return False
             # What it takes is a guess until it has run, and no reason to end a model that serves.
             if model.ram is not None and self._evict_next("stopped"):
@@ -242,11 +248,14 @@ class _Planner:
         self._promised_ram += need
         return True
 
-    def _stop_a_sleeper(self) -> bool:
+    def _stop_a_sleeper(self, even_if_changed: bool) -> bool:
         """One at a time: only a new measurement shows what that has freed."""
         sleepers = [it for it in self._models if it.state in ("standby", "asleep")]
+        sleepers = [it for it in sleepers if even_if_changed or not it.is_changed]
         if sleepers and not self._ram_is_coming:
-            oldest = min(sleepers, key=lambda it: (it.waiting_since is not None, it.last_used))
+            oldest = min(
+                sleepers, key=lambda it: (it.is_changed, it.waiting_since is not None, it.last_used)
+            )
             self._move(oldest, "stopped")
             self._ram_is_coming = True
         return self._ram_is_coming
@@ -268,8 +277,15 @@ class _Planner:
             if has_time and self._is_busy(model) and not at_once:
                 return
             self._plan.draining.add(model.name)
-        if not model.running:
-            self._move(model, to if model.gpus and not model.must_stop else "stopped")
+        if model.running:
+            return
+        if model.must_stop:
+            to = "stopped"
+        elif model.is_changed and (to == "stopped" or not model.gpus):
+            to = "asleep"  # its processes have the only copy of its changes
+        elif not model.gpus:
+            to = "stopped"
+        self._move(model, to)
 
     def _move(self, model: Model, to: State, gpus: tuple[str, ...] | None = None) -> None:
         gpus = model.gpus if gpus is None else gpus
@@ -293,7 +309,7 @@ class _Planner:
     def _wants_to_wake(self, model: Model) -> bool:
         is_wanted = model.pinned or model.waiting_since is not None
         can = not (model.target or model.must_stop) and model.not_before <= self._now
-        return is_wanted and can and model.state != "awake"
+        return is_wanted and can and model.state != "awake" and not model.has_lost_changes
 
     def _is_busy(self, model: Model) -> bool:
         in_use = model.running > 0 or self._now < model.last_used + _PAUSE_SECONDS

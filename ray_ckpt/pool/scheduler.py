@@ -57,10 +57,16 @@ class Scheduler(Generic[M]):
             entry.turn_away(UnknownModel(f"The model {name} was removed."))
         self._replan.set()
 
-    def use(self, name: str) -> "Lease[M]":
-        return Lease(self, name)
+    def restart(self, name: str) -> None:
+        """Stop a model once its running requests have finished, and let it lose its changes."""
+        with self._lock:
+            self._find(name).restart()
+        self._replan.set()
 
-    def enter(self, name: str, ticket: Future[M]) -> Entry[M]:
+    def use(self, name: str, only_if_awake: bool = False) -> "Lease[M]":
+        return Lease(self, name, only_if_awake)
+
+    def enter(self, name: str, ticket: Future[M], only_if_awake: bool) -> Entry[M]:
         with self._lock:
             if self._is_closed:
                 raise Unavailable(_CLOSED)
@@ -68,6 +74,8 @@ class Scheduler(Generic[M]):
             if entry.admits():
                 entry.admit(ticket)
                 return entry
+            if only_if_awake:
+                raise Unavailable(f"The model {name} is not awake.")
             if entry.queued >= self.limits.max_queue:
                 raise QueueFull(f"{entry.queued} requests are waiting for {name}. Try again later.")
             entry.enqueue(ticket)
@@ -94,10 +102,16 @@ class Scheduler(Generic[M]):
         self._threads.wait()
         with self._lock:
             entries, self._entries = self._entries, {}
+        # A sleeper may wake to save its state, so it stops when the others have left the GPU.
+        sleepers = []
         for entry in entries.values():
-            if entry.member:
+            if entry.member and entry.model.gpus and entry.model.state != "awake":
+                sleepers.append(entry.member)
+            elif entry.member:
                 self._threads.spawn(_stop, entry.member)
         self._threads.wait()
+        for member in sleepers:
+            _stop(member)
 
     def _shut(self, reason: str) -> None:
         with self._lock:
@@ -140,7 +154,8 @@ class Scheduler(Generic[M]):
     def _follow_plan(self, node: Node) -> None:
         for name, entry in list(self._entries.items()):
             entry.check_for_crash()
-            if not (entry.recipe or entry.member):
+            entry.note_changes()
+            if not (entry.recipe or entry.member or entry.model.has_lost_changes):
                 del self._entries[name]
         models, now = [entry.model for entry in self._entries.values()], time.monotonic()
         plan = policy.plan(models, node, self.limits, now)
@@ -188,7 +203,7 @@ class Scheduler(Generic[M]):
                 meter.learn(model, reached, before, after)
             was, model.state, model.target, model.ram = model.state, reached, None, ram
             if reached == "stopped":
-                entry.member, model.gpus = None, ()
+                entry.forget_member()
             if failure:
                 self._failed(entry, was, move.to, failure)
             elif reached == "awake":
@@ -203,7 +218,9 @@ class Scheduler(Generic[M]):
         model, reason = entry.model, str(error) or repr(error)
         if self._is_closed or model.must_stop:
             return
-        if wanted != "awake":
+        if model.has_lost_changes:
+            log.warning("%s could not become %s, and was stopped: %s", model.name, wanted, reason)
+        elif wanted != "awake":
             log.warning("%s could not sleep, and was stopped: %s", model.name, reason)
         elif model.size is not None and (was == "stopped" or isinstance(error, NoRoom)):
             log.warning("%s did not wake. Trying again on an empty GPU: %s", model.name, reason)
@@ -217,13 +234,14 @@ class Scheduler(Generic[M]):
 class Lease(Generic[M]):
     """Keeps a model awake, under `with` or `async with`. Entering waits until it is."""
 
-    def __init__(self, scheduler: Scheduler[M], name: str) -> None:
+    def __init__(self, scheduler: Scheduler[M], name: str, only_if_awake: bool) -> None:
         self._scheduler, self._name = scheduler, name
+        self._only_if_awake = only_if_awake
         self._ticket: Future[M] = Future()
         self._ticket.set_running_or_notify_cancel()  # only the scheduler may complete it
 
     def __enter__(self) -> M:
-        self._entry = self._scheduler.enter(self._name, self._ticket)
+        self._entry = self._scheduler.enter(self._name, self._ticket, self._only_if_awake)
         try:
             return self._ticket.result()
         except BaseException:
@@ -235,7 +253,7 @@ class Lease(Generic[M]):
 
     async def __aenter__(self) -> M:
         ticket = self._ticket
-        self._entry = self._scheduler.enter(self._name, ticket)
+        self._entry = self._scheduler.enter(self._name, ticket, self._only_if_awake)
         try:
             return ticket.result() if ticket.done() else await asyncio.wrap_future(ticket)
         except BaseException:
@@ -273,6 +291,8 @@ def _status(entry: Entry[M]) -> Status:
         state=model.state,
         target=model.target,
         pinned=model.pinned,
+        changed=model.is_changed,
+        needs_restart=model.has_lost_changes,
         gpus=model.gpus,
         gpu_bytes=model.held * len(model.gpus),
         running=model.running,

@@ -10,6 +10,8 @@ class Status(msgspec.Struct, kw_only=True):
     state: State
     target: State | None = None  # the state that it is changing to
     pinned: bool = False
+    changed: bool = False  # while it ran, in a way that its snapshot lacks
+    needs_restart: bool = False  # it has lost such a change
     gpus: tuple[str, ...] = ()
     gpu_bytes: int = 0
     host_bytes: int = 0

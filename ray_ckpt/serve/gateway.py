@@ -9,55 +9,71 @@ from ray import serve
 from starlette.types import Receive, Scope, Send
 
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.gateway import api_key, config
+from ray_ckpt.gateway import config
+from ray_ckpt.gateway.access import Access
 from ray_ckpt.gateway.app import App
+from ray_ckpt.gateway.catalog import AdaptersByModel
 from ray_ckpt.gateway.config import Config
 from ray_ckpt.gateway.models import Models
-from ray_ckpt.gateway.request import Request
+from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.pool.status import Status
 from ray_ckpt.serve import telemetry
-from ray_ckpt.serve.internals import ray_worker
+from ray_ckpt.serve.internals import proxy_address, ray_worker
 
 __all__ = ["build"]
 
 log = logging.getLogger("ray_ckpt")
 # Requests wait in the pool, which has its own limit and must see them to serve them together.
 _ONGOING = 4096
+_DRAIN_SECONDS = 20  # Serve's own default
+_SETTINGS = ("file", "pool", "allow_unauthenticated")
 
 
 def build(args: Mapping[str, Any]) -> Any:
     """`file` is the file of models. `pool` has more options for the deployment Pool."""
-    if unknown := sorted(map(str, args.keys() - {"file", "pool"})):
-        raise ConfigError(f"There is no setting {unknown[0]}. They are: file, pool.")
+    if unknown := sorted(map(str, args.keys() - set(_SETTINGS))):
+        raise ConfigError(f"There is no setting {unknown[0]}. They are: {', '.join(_SETTINGS)}.")
     if not isinstance(args.get("file"), str) or not isinstance(args.get("pool", {}), Mapping):
         raise ConfigError("Give `file`, the path of a file of models, and `pool` as a mapping.")
+    is_open = args.get("allow_unauthenticated", False)
+    if is_open not in (True, False, "true", "false"):  # `serve run` passes text
+        raise ConfigError("allow_unauthenticated must be true or false.")
     models = config.read(args["file"])
     # A key that is set only where the application is deployed from must guard it too.
-    key = api_key.digest(api_key.from_environment())
+    access = Access(allows_unauthenticated=is_open in (True, "true")).with_keys_from_environment()
+    commands = [spec for spec in models.servers.values() if spec.kind == "command"]
     gpus = max(spec.gpus for spec in models.servers.values())
     pool: Any = serve.deployment(
-        name="Pool", max_ongoing_requests=_ONGOING, ray_actor_options={"num_gpus": gpus}
+        name="Pool",
+        max_ongoing_requests=_ONGOING,
+        ray_actor_options={"num_gpus": gpus},
+        # Serve kills a replica after this time, and sleeping commands are stopped in turn.
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS + sum(it.stop_timeout for it in commands),
     )(_Pool)
     ingress: Any = serve.deployment(
         name="Gateway", max_ongoing_requests=_ONGOING, ray_actor_options={"num_cpus": 0}
     )(_Ingress)
-    return ingress.bind(models, key, pool.options(**args.get("pool", {})).bind(models, key))
-
-
-def _key(given: bytes | None) -> bytes | None:
-    return given or api_key.digest(api_key.from_environment())
+    return ingress.bind(models, access, pool.options(**args.get("pool", {})).bind(models, access))
 
 
 class _Pool:
-    async def __init__(self, models: Config, key: bytes | None) -> None:  # type: ignore[misc]
+    async def __init__(self, models: Config, access: Access) -> None:  # type: ignore[misc]
         telemetry.log_to_serve()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._advertised: list[str] = []
-        self._models = Models(models, bool(_key(key)), ray_worker.roots(), self._advertise)
+        is_guarded = access.with_keys_from_environment().has_key
+        roots = ray_worker.roots()
+        self._models = Models(models, is_guarded, roots, self._advertise, is_only_copy=False)
 
-    async def forward(self, name: str, request: Request) -> AsyncGenerator[Message, None]:
-        async with aclosing(self._models.forward(name, request)) as messages:
+    async def adapters(self) -> AdaptersByModel:
+        return await self._models.adapters()
+
+    async def restart(self, name: str) -> None:
+        await self._models.restart(name)
+
+    async def forward(self, target: Target, request: Request) -> AsyncGenerator[Message, None]:
+        async with aclosing(self._models.forward(target, request)) as messages:
             async for message in messages:
                 yield message
 
@@ -101,11 +117,29 @@ class _Replicas:
         answers = await self._handle.broadcast("status").results_async(return_exceptions=True)
         return [row for rows in answers if isinstance(rows, list) for row in rows]
 
-    async def forward(self, name: str, request: Request) -> AsyncGenerator[Message, None]:
+    async def adapters(self) -> AdaptersByModel:
+        answers = await self._handle.broadcast("adapters").results_async(return_exceptions=True)
+        found: AdaptersByModel = {}
+        for answer in answers:
+            for model, names in answer.items() if isinstance(answer, dict) else ():
+                found[model] = sorted({*found.get(model, ()), *names})
+        return found
+
+    async def restart(self, name: str) -> None:
+        await self._handle.broadcast("restart", name).results_async()
+
+    async def forward(self, target: Target, request: Request) -> AsyncGenerator[Message, None]:
+        name = target.model
+        if request.adapter_call and serve.get_replica_context().world_size > 1:
+            why = (
+                "Each replica of the deployment Gateway has its own record of adapters. Run one "
+                "replica of it, or put the adapter in the file of models."
+            )
+            raise ApiError(409, "change_not_supported", why)
         if request.rest:  # a handle takes no stream
             request.head += b"".join([data async for data in request.rest])
             request.rest = None
-        response, has_begun = self._forward[name].remote(name, request), False
+        response, has_begun = self._forward[name].remote(target, request), False
         try:
             async for message in response:
                 has_begun = True
@@ -132,6 +166,8 @@ class _Routes:
 
 @serve.ingress(_Routes())
 class _Ingress:
-    def __init__(self, models: Config, key: bytes | None, pool: Any) -> None:
+    def __init__(self, models: Config, access: Access, pool: Any) -> None:
         telemetry.log_to_serve()
-        self.routes = App(_Replicas(models, pool), _key(key))
+        access = access.with_keys_from_environment()
+        access.check_addresses(proxy_address.hosts(), "the argument `allow_unauthenticated: true`")
+        self.routes = App(_Replicas(models, pool), access)

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from ray_ckpt.errors import ConfigError
-from tests.support.gateway import small
+from tests.support.gateway import bearer, error_of, small
 from tests.support.ports import free_port
 from tests.support.ray_cluster import deploy
 from tests.support.waiting import eventually
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def url(tmp_path, monkeypatch):
+def url(request, tmp_path, monkeypatch):
     import ray
     from ray import serve
     from ray.cluster_utils import Cluster
@@ -44,7 +44,8 @@ def url(tmp_path, monkeypatch):
         stack.callback(disconnect)
         stack.callback(serve.shutdown)
         port = free_port()
-        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        host = getattr(request, "param", "127.0.0.1")
+        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         yield f"http://127.0.0.1:{port}/llm"
 
 
@@ -54,8 +55,11 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
     from ray_ckpt.serve.gateway import build
 
     models = {name: small(name) for name in "abc"}
+    models["c"]["env"] = {"ADAPTERS": "found"}
+    models["c"]["command"] = ["env", f"SAVE_TO={tmp_path}/saved", *models["c"]["command"]]
     (file := tmp_path / "models.yaml").write_text(yaml.dump({"max_awake": 1, "models": models}))
     monkeypatch.setenv("RAY_CKPT_API_KEY", "the-key")  # the nodes do not have it
+    monkeypatch.setenv("RAY_CKPT_ADMIN_KEY", "the-admin-key")
     pool = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 0, "resources": {"slot": 1}}}
     deploy(serve.RunTarget(build({"file": str(file), "pool": pool}), route_prefix="/llm"))
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="the-key", max_retries=0)
@@ -85,9 +89,56 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
     assert sum(row["state"] == "awake" for row in status()) == 2
     assert http.get("/metrics").text.count('state="awake"} 1') == 2
 
+    def as_admin(path, **body):
+        return http.post(f"/models/c{path}", json=body, headers=bearer("the-admin-key"))
+
+    adapter = {"lora_name": "loaded", "lora_path": "its path"}
+    assert http.post("/models/c/v1/load_lora_adapter", json=adapter).status_code == 403
+    as_admin("/v1/load_lora_adapter", **adapter).raise_for_status()
+    assert [model.id for model in client.models.list()] == ["a", "b", "c", "found", "loaded"]
+    assert http.post("/models/c/crash").status_code == 502
+    assert (answer("loaded"), answer("found")) == ("its path", "found from the start")
+
+    # One replica would have the change, and the other would answer without it.
+    for refused in (
+        as_admin("/update_weights_from_disk", model_path="new"),
+        as_admin("/v1/unload_lora_adapter", lora_name="found"),
+    ):
+        assert error_of(refused) == (409, "change_not_supported")
+
+    (tmp_path / "saved").unlink(missing_ok=True)
+    serve.delete("default")
+    assert "c" in (tmp_path / "saved").read_text().split()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("url", ["0.0.0.0"], indirect=True)  # the tests' network has only loopback
+def test_a_public_proxy_needs_a_key_and_clients_see_no_servers_output(url, tmp_path):
+    from ray import serve
+
+    from ray_ckpt.serve.gateway import build
+
+    models = {"a": {"command": ["sh", "-c", "echo $SECRET; exit 1"], "port": 1}}
+    models["a"]["env"] = {"SECRET": "hunter2"}
+    (file := tmp_path / "models.yaml").write_text(yaml.dump({"models": models}))
+    args = {"file": str(file), "pool": {"ray_actor_options": {"num_cpus": 0}}}
+    with pytest.raises(RuntimeError, match="allow_unauthenticated: true"):
+        serve.run(build(args), route_prefix="/llm")
+
+    deploy(serve.RunTarget(build({**args, "allow_unauthenticated": True}), route_prefix="/llm"))
+    failed = httpx.post(f"{url}/v1/completions", json={"model": "a"}, timeout=200)
+    assert error_of(failed) == (503, "engine_died")
+    assert "hunter2" not in failed.text + httpx.get(f"{url}/status", timeout=200).text
+    assert httpx.post(f"{url}/admin/restart/a").status_code == 403
+
 
 @pytest.mark.parametrize(
-    ("args", "said"), [({}, "Give `file`"), ({"files": "m"}, "no setting files")]
+    ("args", "said"),
+    [
+        ({}, "Give `file`"),
+        ({"files": "m"}, "no setting files"),
+        ({"file": "m", "allow_unauthenticated": "no"}, "true or false"),
+    ],
 )
 def test_wrong_arguments_fail_when_the_application_is_built(args, said):
     from ray_ckpt.serve.gateway import build

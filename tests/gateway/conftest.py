@@ -11,7 +11,7 @@ def gateway(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
     models = {"a": small("a", aliases=["org/first"], env={"OWN": "1.10"}), "b": small("b")}
     limits = {"max_awake": 1, "time_slice": 0.2, "max_queue": 8, "max_request_size": "4MiB"}
-    env = node(folder, RAY_CKPT_API_KEY="the-key")
+    env = node(folder, RAY_CKPT_API_KEY="the-key", RAY_CKPT_ADMIN_KEY="the-admin-key")
     with Gateway(folder, {"models": models, **limits}, env) as running:
         yield running
         assert "Traceback" not in running.log

@@ -19,6 +19,7 @@ from tests.support.servers import gone
 from tests.support.waiting import eventually
 
 MIB = 1 << 20
+KEYS = {"RAY_CKPT_API_KEY": "k", "RAY_CKPT_ADMIN_KEY": "admin"}
 
 
 def test_a_reload_disturbs_only_what_changed(folder):
@@ -57,7 +58,7 @@ def test_a_model_that_cannot_start_fails_alone_and_is_tried_again(folder):
     (broken := folder / "bad.broken").touch()
     models = {
         "good": small("good"),
-        "bad": small("bad"),
+        "bad": small("bad", env={"DATABASE_URL": "db://hunter2"}),
         "absent": {"command": "no-such-program", "port": 1},
         "elsewhere": {"vllm": "model", "python": "/no/python"},
         "uninstalled": {"sglang": "--model-path m"},
@@ -65,20 +66,28 @@ def test_a_model_that_cannot_start_fails_alone_and_is_tried_again(folder):
         "exposed": small("exposed", free_port(), mode="off"),
     }
     reasons = {
-        "bad": "the weights are damaged",
+        "bad": "the weights are damaged, says db://hunter2",
         "absent": "not on PATH",
         "elsewhere": "Cannot run /no/python",
         "uninstalled": f"SGLang is not installed for {sys.executable}",
         "strict": 'the mode is "require"',
-        "exposed": "open to those who lack RAY_CKPT_API_KEY",
+        "exposed": "open to those who lack the gateway's keys",
     }
-    with Gateway(folder, {"models": models}, {"RAY_CKPT_API_KEY": "k"}) as gateway:
+    with Gateway(folder, {"models": models}, KEYS) as gateway:
         assert gateway.complete("good").is_success
         for name, reason in reasons.items():
-            failed = gateway.complete(name)
+            failed = gateway.admin.post("/v1/completions", json={"model": name})
             assert failed.status_code == 503 and reason in failed.json()["error"]["message"]
             assert int(failed.headers["Retry-After"]) > 0
             assert reason in gateway.status()[name]["problem"]
+            assert reason in gateway.log
+
+        # A server's output is for the log and the administrator.
+        refused = gateway.complete("bad")
+        assert refused.status_code == 503 and "log says why" in refused.text
+        for path in ("/models/bad/health", "/status", "/metrics", "/v1/models"):
+            assert "hunter2" not in refused.text + gateway.http.get(path).text
+        assert "hunter2" in gateway.cli("status", gateway.url).stdout
         broken.unlink()
         eventually(lambda: gateway.complete("bad").is_success)
 
@@ -101,10 +110,10 @@ def test_a_server_that_cannot_be_captured_serves_cold_and_one_that_hangs_is_give
         "old": {"sglang": "--model-path . --nnodes 2", "env": {"PYTHONPATH": str(UNHOOKABLE)}},
         "hung": {"sglang": "--model-path .", "env": {"PYTHONPATH": str(hanging)}, "timeout": 1},
     }
-    with Gateway(folder, {"models": models}, {"RAY_CKPT_API_KEY": "k"}) as gateway:
-        assert gateway.http.get("/models/old/a%20b").json()["path"] == "/a%20b"
+    with Gateway(folder, {"models": models}, KEYS) as gateway:
+        assert gateway.admin.get("/models/old/a%20b").json()["path"] == "/a%20b"
         assert "--nnodes spreads the server" in gateway.status()["old"]["problem"]
-        assert "not ready in 1 s" in gateway.complete("hung").text
+        assert "not ready in 1 s" in gateway.admin.get("/models/hung/health").text
 
 
 @pytest.mark.long
@@ -126,7 +135,7 @@ def test_gpu_memory_decides_who_is_awake(simulated, folder):
     simulated.equip(capacity=GPU_RESERVE + 120 * MIB)
     meter = Meter()
     models = {"a": on_gpu("a", 64), "b": on_gpu("b", 64), "tiny": on_gpu("tiny", 4)}
-    with Gateway(folder, {"models": models}) as gateway:
+    with Gateway(folder, {"models": models}, KEYS) as gateway:
 
         def digest(name):
             return gateway.complete(name).raise_for_status().json()["choices"][0]["text"]
@@ -146,7 +155,7 @@ def test_gpu_memory_decides_who_is_awake(simulated, folder):
         meter.wait_until_idle()
 
         with simulated.occupied(meter.free - 40 * MIB):
-            refused = gateway.complete("a")
+            refused = gateway.admin.post("/v1/completions", json={"model": "a"})
             needed = re.search(r"needs (\S+) MiB of GPU memory", refused.text)
             assert refused.status_code == 503 and float(needed[1]) * MIB == size
         gateway.reload({"models": models})

@@ -81,8 +81,10 @@ def test_a_servers_own_routes_get_the_request_as_it_was_but_for_the_key(gateway)
     seen = gateway.http.put("/models/org/first/state/a%2Fb?x=1&x=%20", content=data).json()
     assert (seen["target"], seen["key"]) == ("/state/a%2Fb?x=1&x=%20", None)
     assert seen["body"] == hashlib.sha1(data).hexdigest()
-    assert seen["env"]["OWN"] == "1.10" and "RAY_CKPT_API_KEY" not in seen["env"]
-    assert gateway.http.get("/models/a/absent").text == "404: Not Found"
+    assert seen["env"]["OWN"] == "1.10" and not {"the-key", "the-admin-key"} & {
+        *seen["env"].values()
+    }
+    assert gateway.admin.get("/models/a/absent").text == "404: Not Found"
 
 
 @pytest.mark.parametrize(

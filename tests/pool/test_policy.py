@@ -50,6 +50,24 @@ def test_contexts_are_released_only_as_memory_requires():
     assert moves(wanted(sleeping("b", 80))) == [("b", "awake")]
 
 
+def test_a_changed_model_sleeps_where_another_would_be_stopped():
+    other = wanted(Model(name="b"))
+    assert moves(awake("a"), other, gpus=(), max_awake=1) == [("a", "stopped")]
+    assert moves(awake("a", is_changed=True), other, gpus=(), max_awake=1) == [("a", "asleep")]
+
+    busy = awake("busy", 70, running=1, awake_since=NOW)
+    assert moves(busy, wanted(sleeping("a", 70)), gpus=(80, 80)) == [("a", "stopped")]
+    assert moves(busy, wanted(sleeping("a", 70, is_changed=True)), gpus=(80, 80)) == []
+
+    changed = sleeping("changed", 10, is_changed=True, last_used=NOW - 50)
+    assert moves(changed, sleeping("plain", 10), ram=0) == [("plain", "stopped")]
+    assert moves(changed, ram=0) == [("changed", "stopped")]
+
+
+def test_a_model_that_has_lost_its_changes_is_not_started_even_if_pinned():
+    assert moves(Model(name="a", pinned=True, has_lost_changes=True)) == []
+
+
 def test_a_first_start_gets_the_whole_gpu():
     new = wanted(Model(name="new"))
     assert moves(awake("a", 10), new) == [("a", "asleep")]

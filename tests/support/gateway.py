@@ -23,18 +23,34 @@ PATIENCE = 900
 def small(name, port=8080, **more):
     """A model of the file. Each has a private network, so all can have one port."""
     command = [sys.executable, "-P", str(SMALL_SERVER), name, str(port)]
-    return {"command": command, "port": port, **more}
+    routes = ["/state**", "POST /crash"]
+    return {"command": command, "port": port, "client_routes": routes, **more}
 
 
-def on_gpu(name, mib, **more):
-    return small(name, env={"GPU_MIB": str(mib), "PYTHONPATH": str(PROJECT)}, **more)
+def on_gpu(name, mib, env=None, **more):
+    env = {"GPU_MIB": str(mib), "PYTHONPATH": str(PROJECT), **(env or {})}
+    return small(name, env=env, **more)
+
+
+def text_of(answer):
+    return answer.raise_for_status().json()["choices"][0]["text"]
+
+
+def error_of(answer):
+    return answer.status_code, answer.json().get("error", {}).get("code")
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 class Gateway:
-    def __init__(self, folder, config, env=None):
+    def __init__(self, folder, config, env=None, flags=()):
         self.file, self._log = Path(folder, "models.yaml"), Path(folder, "gateway.log")
         self.env = {**os.environ, **(env or {})}
         self.key = self.env.get("RAY_CKPT_API_KEY")
+        self.admin_key = self.env.get("RAY_CKPT_ADMIN_KEY")
+        self._flags = flags
         self.write(config)
 
     def write(self, config):
@@ -43,16 +59,17 @@ class Gateway:
     def __enter__(self):
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*CLI, "serve", self.file, "--port=0"],
+                [*CLI, "serve", self.file, "--port=0", *self._flags],
                 cwd=self.file.parent,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
-        self.url = self.wait_for_log(r"Serving .* on (\S+)")[1]
-        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
+        self.url = self.wait_for_log(r"Serving .* on (\S+)")[1].replace("0.0.0.0", "127.0.0.1")
+        self.http = httpx.Client(base_url=self.url, headers=bearer(self.key), timeout=PATIENCE)
+        headers = bearer(self.admin_key or self.key)
+        self.admin = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=PATIENCE
         )
@@ -61,6 +78,7 @@ class Gateway:
 
     def __exit__(self, failed, *_):
         self.http.close()
+        self.admin.close()
         self.openai.close()
         self.process.kill()
         self.process.wait()
@@ -98,12 +116,18 @@ class Gateway:
     def complete(self, model, **more):
         return self.http.post("/v1/completions", json={"model": model, **more})
 
+    def text(self, model):
+        return text_of(self.complete(model))
+
+    def names(self):
+        return [model.id for model in self.openai.models.list()]
+
     def state(self, model):
         """What the small server says of itself."""
         return self.http.get(f"/models/{model}/state").raise_for_status().json()
 
     def status(self):
-        return {row["name"]: row for row in self.http.get("/status").json()["models"]}
+        return {row["name"]: row for row in self.admin.get("/status").json()["models"]}
 
     def states(self):
         return {name: row["state"] for name, row in self.status().items()}

@@ -1,12 +1,20 @@
 """small_server.py NAME PORT: an OpenAI-like server whose answers say who gave them.
 
-Like vLLM, it refuses any model name but its own. With GPU_MIB it holds that much GPU memory.
+Like vLLM, it refuses any model name but its own. These variables change it:
+
+GPU_MIB   It holds that much GPU memory, and answers with its digest.
+ADAPTERS  The adapters that it starts with. An adapter's answer is its path.
+LIKE      `sglang`: it takes any name for its own but BASE:ADAPTER.
+PULLED    Like Ollama, it has these models, each of which answers with its name.
+SAVE_TO   On SIGTERM it appends its answer to this file, after a moment.
+STUBBORN  It ignores SIGTERM.
 """
 
 import asyncio
 import hashlib
 import json
 import os
+import signal
 import sys
 import uuid
 
@@ -16,28 +24,75 @@ NAME, BORN = sys.argv[1], uuid.uuid4().hex
 SERVED = f"org/{NAME}-1B"
 counts = {"begun": 0, "cancelled": 0}
 buffers = None
+weights = {"text": NAME}
+adapters = {name: f"{name} from the start" for name in os.environ.get("ADAPTERS", "").split()}
+IS_SGLANG = os.environ.get("LIKE") == "sglang"
+PULLED = os.environ.get("PULLED", "").split()
 if os.path.exists(f"{NAME}.broken"):
-    sys.exit("the weights are damaged")
+    sys.exit(f"the weights are damaged, says {os.environ.get('DATABASE_URL')}")
 if size := os.environ.get("GPU_MIB"):
     from tests.gpu.programs import Buffers
 
     buffers = Buffers([int(size) << 20])
 
 
-def check(model):
-    if model != SERVED:
-        raise web.HTTPNotFound(text=f"{model} is not {SERVED}")
+def own_text():
+    return buffers.digest() if buffers else weights["text"]
+
+
+def text_for(model):
+    adapter = model.partition(":")[2] if IS_SGLANG else model
+    if adapter in adapters:
+        return adapters[adapter]
+    if model in PULLED:
+        return model
+    if model == SERVED or (IS_SGLANG and not adapter):
+        return own_text()
+    raise web.HTTPNotFound(text=f"{model} is not {SERVED}")
 
 
 async def models(request):
-    return web.json_response({"data": [{"id": SERVED}]})
+    cards = [{"id": SERVED, "owned_by": os.environ.get("LIKE")}]
+    cards += [{"id": name, "parent": SERVED} for name in adapters]
+    pulled = [{"id": name, "owned_by": "library"} for name in PULLED]
+    return web.json_response({"data": pulled or cards})
+
+
+async def load_adapter(request):
+    asked = await request.json()
+    if asked["lora_name"] in adapters or os.path.exists(f"{asked['lora_path']}.broken"):
+        raise web.HTTPBadRequest()
+    adapters[asked["lora_name"]] = asked["lora_path"]
+    return web.json_response({})
+
+
+async def unload_adapter(request):
+    if adapters.pop((await request.json())["lora_name"], None) is None:
+        raise web.HTTPNotFound()
+    return web.json_response({})
+
+
+async def update_weights(request):
+    asked = await request.json()
+    if "model_path" not in asked:
+        raise web.HTTPBadRequest()
+    weights["text"] = asked["model_path"]
+    if buffers:
+        buffers.scribble()
+    await asyncio.sleep(asked.get("pause", 0))
+    return web.json_response({})
+
+
+async def save(app):
+    await asyncio.sleep(0.3)
+    with open(os.environ["SAVE_TO"], "a") as file:
+        print(own_text(), file=file)
 
 
 async def complete(request):
     asked = await request.json()
-    check(asked["model"])
     answer = {"id": BORN, "model": SERVED, "prompt": asked.get("prompt")}
-    answer["choices"] = [{"text": buffers.digest() if buffers else NAME}]
+    answer["choices"] = [{"text": text_for(asked["model"])}]
     counts["begun"] += 1
     try:
         if not asked.get("stream"):
@@ -59,7 +114,7 @@ async def complete(request):
 async def transcribe(request):
     counts["begun"] += 1
     form = await request.post()
-    check(form["model"])
+    text_for(form["model"])
     digest = hashlib.sha1(form["file"].file.read()).hexdigest() if "file" in form else ""
     return web.json_response({"text": f"{NAME} {form.get('prompt')} {digest}"})
 
@@ -80,6 +135,14 @@ app.router.add_post("/v1/completions", complete)
 app.router.add_post("/v1/audio/transcriptions", transcribe)
 app.router.add_route("*", "/state{rest:.*}", state)
 app.router.add_post("/crash", crash)
+app.router.add_post("/update_weights_from_disk", update_weights)
+prefix = "" if IS_SGLANG else "/v1"
+app.router.add_post(f"{prefix}/load_lora_adapter", load_adapter)
+app.router.add_post(f"{prefix}/unload_lora_adapter", unload_adapter)
+if "SAVE_TO" in os.environ:
+    app.on_shutdown.append(save)
+if "STUBBORN" in os.environ:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 web.run_app(
     app,
     host="127.0.0.1",
@@ -87,4 +150,5 @@ web.run_app(
     print=None,
     access_log=None,
     handler_cancellation=True,
+    handle_signals="STUBBORN" not in os.environ,
 )

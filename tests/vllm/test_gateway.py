@@ -1,14 +1,21 @@
 """Real vLLM and real SGLang behind the gateway, each in its own environment."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.sglang import servers as sglang
-from tests.support.gateway import Gateway
-from tests.vllm.servers import BIN
+from tests.support.gateway import Gateway, error_of, small
+from tests.support.tiny_model import LAYERS, WIDTH
+from tests.vllm.servers import BIN, ON_CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+KEYS = {"RAY_CKPT_API_KEY": "k", "RAY_CKPT_ADMIN_KEY": "admin"}
 
 
 @pytest.fixture(params=["captured before", pytest.param("captured here", marks=pytest.mark.long)])
@@ -27,7 +34,7 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
         "two": {**sglang_model, "python": str(sglang.BIN / "python")},
     }
     config = {"max_awake": 1, "time_slice": 0, "models": models}
-    with Gateway(tmp_path, config, {**capture.env, "RAY_CKPT_API_KEY": "k"}) as gateway:
+    with Gateway(tmp_path, config, {**capture.env, **KEYS}) as gateway:
 
         def streamed(model):
             chunks = gateway.openai.chat.completions.create(
@@ -48,6 +55,85 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
         with ThreadPoolExecutor() as threads:
             assert list(threads.map(streamed, ["two", "one"])) == [first, normal.tokens]
         assert (
-            gateway.http.get("/models/two/server_info").json()["snapshot"]["origin"] == "restored"
+            gateway.admin.get("/models/two/server_info").json()["snapshot"]["origin"] == "restored"
         )
         assert gateway.status()["one"]["origin"] == "restored"
+
+
+def write_adapter(folder, seed):
+    """A LoRA adapter of the tiny model, in PEFT's format."""
+    random = numpy.random.default_rng(seed)
+    modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    weights = {}
+    for layer in range(LAYERS):
+        for module in modules:
+            name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
+            weights[f"{name}.lora_A.weight"] = random.normal(0, 0.2, (8, WIDTH)).astype("float32")
+            weights[f"{name}.lora_B.weight"] = random.normal(0, 0.2, (WIDTH, 8)).astype("float32")
+    folder.mkdir()
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def greedy(gateway, model, prefix=""):
+    body = {"model": model, "prompt": "Name three planets.", "temperature": 0, "max_tokens": 16}
+    answer = gateway.http.post(f"{prefix}/v1/completions", json=body)
+    assert answer.is_success, answer.text
+    return answer.json()["choices"][0]["text"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_real_adapters_answer_under_their_names_also_after_a_restore(kind, tiny_model, tmp_path):
+    if kind == "vllm":
+        flags = [str(tiny_model), *ON_CPU, "--dtype=bfloat16", "--served-model-name=base"]
+        model = {"python": str(BIN / "python"), "env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}}
+        load_route, spelling = "/v1/load_lora_adapter", "{}"
+    else:
+        flags = ["--model-path", str(tiny_model), *sglang.ON_CPU, "--served-model-name=base"]
+        flags += ["--lora-backend", "torch_native"]
+        model = {"python": str(sglang.BIN / "python")}
+        load_route, spelling = "/load_lora_adapter", "base:{}"
+    model |= {kind: flags, "adapters": {"declared": write_adapter(tmp_path / "declared", 1)}}
+    loaded = {"lora_name": "loaded", "lora_path": write_adapter(tmp_path / "loaded", 2)}
+    (folder := tmp_path / "gateway").mkdir()
+    config = {"max_awake": 1, "models": {"m": model, "other": small("other")}}
+    with Gateway(folder, config, KEYS) as gateway:
+        assert gateway.names() == ["m", "other", "declared"]
+        gateway.admin.post(f"/models/m{load_route}", json=loaded).raise_for_status()
+        # The oracle is the server itself, asked in its own way.
+        own_names = ["base", spelling.format("declared"), spelling.format("loaded")]
+        expected = [greedy(gateway, name, "/models/m") for name in own_names]
+        assert len(set(expected)) == 3
+        assert [greedy(gateway, name) for name in ("m", "declared", "loaded")] == expected
+
+        assert gateway.text("other") == "other" and gateway.states()["m"] == "stopped"
+        assert gateway.names() == ["m", "other", "declared", "loaded"]
+        assert [greedy(gateway, name) for name in ("m", "m:declared", "loaded")] == expected
+        assert gateway.status()["m"]["origin"] == "restored"
+        assert gateway.complete("m:absent", prompt="a").is_client_error
+
+
+@pytest.mark.long
+def test_weights_that_sglang_was_given_outlast_a_swap(sglang_capture, tiny_model, tmp_path):
+    new = shutil.copytree(tiny_model, tmp_path / "new")
+    weights = load_file(new / "model.safetensors")
+    weights["lm_head.weight"] = weights["lm_head.weight"][::-1].copy()
+    save_file(weights, new / "model.safetensors", {"format": "pt"})
+    model = {"sglang": sglang_capture.flags, "python": str(sglang.BIN / "python")}
+    config = {"max_awake": 1, "models": {"m": model, "other": small("other")}}
+    with Gateway(tmp_path, config, {**sglang_capture.env, **KEYS}) as gateway:
+        old = greedy(gateway, "m")
+        route, body = "/models/m/update_weights_from_disk", {"model_path": str(new)}
+        assert gateway.http.post(route, json=body).status_code == 403
+        gateway.admin.post(route, json=body).raise_for_status()
+        changed = greedy(gateway, "m")
+        assert gateway.text("other") == "other" and gateway.states()["m"] == "asleep"
+        assert greedy(gateway, "m") == changed != old
+
+        gateway.reload({"models": {"m": {**model, "timeout": 900}}})
+        assert error_of(gateway.complete("m")) == (503, "changes_lost")
+        gateway.admin.post("/admin/restart/m").raise_for_status()
+        assert greedy(gateway, "m") == old

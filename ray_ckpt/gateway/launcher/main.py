@@ -3,6 +3,7 @@
 import logging
 import os
 import select
+import signal
 import socket
 import sys
 import threading
@@ -26,6 +27,8 @@ from ray_ckpt.workloads.server.backend import Server, try_with_snapshots
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.sleep import Sleep
 
+log = logging.getLogger("ray_ckpt")
+
 # The gateway has drained its requests, but the server may still be ending abandoned ones.
 _DRAIN_SECONDS = 30
 
@@ -36,11 +39,13 @@ class Owner:
     def __init__(self) -> None:
         self.replica: Replica | None = None
         self.is_stopped = False
+        self._has_served = False
 
     def configure(self, spec: dict[str, Any], roots: dict[str, str]) -> None:
         progress = Progress(spec["name"])
         launcher.log_to(progress)
-        self._servers = Servers(msgspec.convert(spec, ServerSpec), roots, progress)
+        self._spec = msgspec.convert(spec, ServerSpec)
+        self._servers = Servers(self._spec, roots, progress)
 
     def start(self, is_guarded: bool, fds: Fds) -> dict[str, Any]:
         """`fds` are the socket to serve on, and a pipe that is told how the server ended."""
@@ -54,9 +59,11 @@ class Owner:
             replica = replica or self._start(servers.plain(listener, why))
         else:
             replica = self._start(servers.snapshotted(listener))
-        if is_guarded and self._has_port and not replica.tree.private_network:
+        self._has_served = True
+        has_port = isinstance(self._server, CommandServer)
+        if is_guarded and has_port and not replica.tree.private_network:
             raise Unsupported(
-                f"without a private network, its port is open to those who lack RAY_CKPT_API_KEY. "
+                "without a private network, its port is open to those who lack the gateway's keys. "
                 f"It has none because {replica.info.reason}"
             )
         threading.Thread(target=_report_end, args=(replica, os.dup(fds[1])), daemon=True).start()
@@ -69,10 +76,14 @@ class Owner:
         self._sleep.resume()
 
     def stop(self) -> None:
-        """No request is left, so the server gets no time for its own shutdown, which is slow."""
+        """No request is left. SGLang and vLLM have nothing to save, and are slow to shut down."""
         self.is_stopped = True
         if self.replica:
-            self.replica.tree.close()
+            try:
+                if self._has_served and self._spec.kind == "command":
+                    self._terminate(self.replica)
+            finally:
+                self.replica.tree.close()
 
     def build(self) -> dict[str, Any]:
         self.replica = startup.start(self._servers.snapshotted(), self._servers.for_build())
@@ -90,9 +101,27 @@ class Owner:
             return {"store": store, "key": found.manifest.key, "id": found.manifest.id}
 
     def _start(self, server: Server) -> Replica:
-        self._sleep, self._has_port = Sleep(server), isinstance(server, CommandServer)
+        self._server = server
+        self._sleep = Sleep(server)
         self.replica = self._sleep.replica = startup.start(server, self._servers.options)
         return self.replica
+
+    def _terminate(self, replica: Replica) -> None:
+        """Send SIGTERM, and wait until the command has ended or its time is up."""
+        seconds = self._spec.stop_timeout
+        if not seconds or replica.tree.poll() is not None:
+            return
+        try:
+            self._sleep.resume()  # what it wants to save may be in GPU memory
+        except CheckpointError as error:
+            log.warning("It gets SIGTERM while it is off the GPU, since it cannot wake: %s", error)
+        self._server.signal(signal.SIGTERM)
+        if replica.tree.wait(seconds) is None:
+            log.warning(
+                "It is killed, since it did not end within %g s of SIGTERM. If it needs longer, "
+                "raise its stop_timeout.",
+                seconds,
+            )
 
 
 def _report_end(replica: Replica, pipe: int) -> None:

@@ -1,0 +1,107 @@
+"""Who may use the gateway, and who may administer it. Only the digests of the keys are kept."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+from collections.abc import Iterable, Mapping
+from typing import Literal
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ray_ckpt.errors import ConfigError
+
+CLIENT_VARIABLE = "RAY_CKPT_API_KEY"
+ADMIN_VARIABLE = "RAY_CKPT_ADMIN_KEY"
+
+# A "local" caller is a program on this machine, where the gateway is on loopback and has no keys.
+# It may use every route, as it could on the plain server, but is not shown the servers' output.
+Role = Literal["stranger", "client", "local", "admin"]
+Headers = Mapping[bytes, bytes]
+
+# A browser or a proxy on this machine sends one of these when it calls for someone else.
+_RELAYED = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
+
+
+class Access(msgspec.Struct, frozen=True):
+    client_digest: bytes | None = None
+    admin_digest: bytes | None = None
+    allows_unauthenticated: bool = False  # on an address other than loopback
+
+    def __post_init__(self) -> None:
+        if self.admin_digest and self.admin_digest == self.client_digest:
+            raise ConfigError(
+                f"{ADMIN_VARIABLE} is the same as {CLIENT_VARIABLE}, so every client could change "
+                "the servers. Give the administrator another key."
+            )
+
+    def with_keys_from_environment(self) -> "Access":
+        """Fills in the keys that are not set yet."""
+        return Access(
+            self.client_digest or _digest(read_key(CLIENT_VARIABLE)),
+            self.admin_digest or _digest(read_key(ADMIN_VARIABLE)),
+            self.allows_unauthenticated,
+        )
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self.client_digest or self.admin_digest)
+
+    def check_addresses(self, hosts: Iterable[str], option: str) -> None:
+        """`option` is how the user would say that the gateway is meant to be open."""
+        if self.client_digest or self.allows_unauthenticated:
+            return
+        for host in hosts:
+            if not _is_loopback(host):
+                raise ConfigError(
+                    f"The gateway would listen on {host} without a key, so whoever reaches that "
+                    f"address could use every model. Set {CLIENT_VARIABLE}, or give {option} if "
+                    "it is meant to be open."
+                )
+
+    def role_of(self, headers: Headers) -> Role:
+        if self.admin_digest and _offers(self.admin_digest, headers):
+            return "admin"
+        if self.client_digest:
+            return "client" if _offers(self.client_digest, headers) else "stranger"
+        if self.admin_digest or self.allows_unauthenticated or _is_relayed(headers):
+            return "client"
+        return "local"
+
+
+def read_key(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _digest(key: str) -> bytes | None:
+    return hashlib.sha256(os.fsencode(key)).digest() if key else None
+
+
+def _offers(expected: bytes, headers: Headers) -> bool:
+    """OpenAI's clients send a bearer token, and Anthropic's send x-api-key."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+    return any(hmac.compare_digest(hashlib.sha256(it.strip()).digest(), expected) for it in offered)
+
+
+def _is_relayed(headers: Headers) -> bool:
+    if any(name in headers for name in _RELAYED):
+        return True
+    # A web page's GET, such as that of an image, has no Origin.
+    if headers.get(b"sec-fetch-site", b"none") != b"none":
+        return True
+    try:
+        host = urlsplit("//" + headers.get(b"host", b"").decode("latin-1")).hostname
+    except ValueError:
+        return True
+    return not _is_loopback(host or "")
+
+
+def _is_loopback(host: str) -> bool:
+    if host == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

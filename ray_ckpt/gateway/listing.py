@@ -1,0 +1,112 @@
+"""A server's own list of models, and the name under which it serves what a client asked for."""
+
+import logging
+from typing import Any
+
+import msgspec
+
+from ray_ckpt.gateway.request import Target
+from ray_ckpt.gateway.responses import ApiError
+
+log = logging.getLogger("ray_ckpt")
+
+# On its other routes, such as /v1/responses and /v1/rerank, SGLang accepts the name of an adapter
+# and answers from the base model.
+_SGLANG_ADAPTER_ROUTES = {
+    *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/messages"),
+    *("/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize"),
+}
+
+
+class _Card(msgspec.Struct):
+    id: str
+    parent: Any = None  # of an adapter
+    root: Any = None  # vLLM's names for one model have the same
+    owned_by: Any = None
+
+
+class _Answer(msgspec.Struct):
+    data: list[_Card]
+
+
+class Listing:
+    def __init__(self, answer: bytes, kind: str) -> None:
+        """`answer` is the body of /v1/models. Not every command has such a list."""
+        try:
+            cards = msgspec.json.decode(answer, type=_Answer).data
+        except ValueError:
+            cards = []
+        self._bases = [card for card in cards if not card.parent]
+        self._names = {card.id for card in cards}
+        self.adapters = [card.id for card in cards if card.parent]
+        self._is_sglang = kind == "sglang" or any(card.owned_by == "sglang" for card in cards)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def adapter_in(self, target: Target) -> str | None:
+        """The adapter that a name of the form BASE:ADAPTER means, on a server that reads it so."""
+        if not self._is_sglang or target.asked in self._names:
+            return None
+        for card in self._bases:
+            if target.asked.startswith(f"{card.id}:"):
+                return target.asked[len(card.id) + 1 :]
+        if target.asked == target.model:  # such as qwen3:8b
+            return None
+        return target.asked.removeprefix(target.model).partition(":")[2] or None
+
+    def name_of_adapter(self, adapter: str, target: Target, path: str) -> str:
+        if self._is_sglang and self._bases and adapter.strip():
+            if path.rstrip("/") not in _SGLANG_ADAPTER_ROUTES:
+                message = f"SGLang does not apply adapters on {path}. Use /v1/chat/completions."
+                raise ApiError(400, "model_not_supported", message)
+            # It takes a bare adapter name for the base model. It refuses an adapter that it does
+            # not have, and loads again one that it has evicted from its list.
+            return f"{self._bases[0].id}:{adapter}"
+        if adapter in self.adapters:
+            return adapter
+        # Not every server marks its adapters with a parent.
+        is_known = adapter in target.routing.adapters or adapter in target.loaded.calls
+        if is_known and (listed := self._listed(adapter)):
+            return listed
+        message = f"The server of {target.model} has no adapter {adapter[:200]!r} loaded."
+        raise ApiError(404, "model_not_found", message)
+
+    def name_of_model(self, target: Target) -> str:
+        """vLLM refuses any name but its own, and giving it ours would need another snapshot."""
+        served_name = target.routing.served_name
+        if not self._names:
+            return served_name or target.asked
+        if listed := self._listed(target.asked):
+            return listed
+        if served_name:
+            if listed := self._listed(served_name):
+                return listed
+        elif self._has_one_model():
+            return self._bases[0].id
+        log.warning(
+            "The server of %s does not list %s. Set `served_name` to one of its names: %s",
+            target.model,
+            served_name or target.asked,
+            ", ".join(sorted(self._names)),
+        )
+        message = (
+            f"The server of {target.model} does not list the model {target.asked!r}. Name one "
+            "that it has in the file of models, as an alias or as `served_name`."
+        )
+        raise ApiError(404, "model_not_found", message)
+
+    def _listed(self, name: str) -> str | None:
+        """Ollama lists a model that has no tag with the tag `latest`."""
+        return next((it for it in (name, f"{name}:latest") if it in self._names), None)
+
+    def _has_one_model(self) -> bool:
+        if any(map(_is_from_ollama, self._bases)):
+            return False  # its only model is whichever has been pulled so far
+        return len({str(card.root or card.id) for card in self._bases}) == 1
+
+
+def _is_from_ollama(card: _Card) -> bool:
+    """Ollama gives every name a tag, and its namespace as the owner."""
+    namespace = card.id.split("/")[-2] if "/" in card.id else "library"
+    return ":" in card.id and card.owned_by == namespace

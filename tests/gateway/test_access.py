@@ -1,0 +1,102 @@
+"""Who may call which route."""
+
+import http.client
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import pytest
+
+from ray_ckpt.gateway.routes import effect_of
+from tests.support.gateway import Gateway, bearer, error_of, small
+
+NEW_WEIGHTS = {"model": "b", "model_path": "new"}
+FORBIDDEN = (403, "admin_key_required")
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "POST /models/b/update_weights_from_disk",
+        "POST /models/b/v1/load_lora_adapter",
+        "POST /v1/load_lora_adapter?model=b",
+        "POST /v1/a_route_of_a_later_version?model=b",
+        "GET /models/b/release_memory_occupation",
+        "GET /models/b/server_info",
+        "DELETE /models/b/api/delete",
+        "POST /models/b/props",
+        "POST /admin/restart/b",
+        "POST /models/b/update%5Fweights_from_disk",
+        "POST /models/b//update_weights_from_disk",
+        "POST /v1/completions/../../update_weights_from_disk?model=b",
+        "POST /models/b/state/../sleep",
+        "POST /models/b/state/%2e%2e/sleep",
+        "POST /models/b/state/%252e%252e/sleep",
+        "POST /models/b/state%2F..%2Fsleep",
+        "POST /models/b/state/..;/sleep",
+        "POST /models/b/state\\..\\sleep",
+        "GET /models/b/v1/models/../../flush_cache",
+    ],
+)
+def test_a_clients_key_reaches_only_inference_routes_and_wakes_nothing_otherwise(gateway, route):
+    before = gateway.status()["b"]["requests"]
+    # httpx would tidy the path.
+    with closing(http.client.HTTPConnection(urlsplit(gateway.url).netloc)) as client:
+        client.request(*route.split(), headers=bearer(gateway.key))
+        assert client.getresponse().status == 403
+    assert gateway.status()["b"]["requests"] == before
+
+
+@pytest.mark.parametrize(
+    ("route", "effect"),
+    [
+        ("POST /v1/chat/completions/", "inference"),
+        ("HEAD /health", "inference"),
+        ("GET /v1/models/org%2Fname", "inference"),
+        ("POST /v1/responses/resp_1/cancel", "inference"),
+        ("POST /voices/anna", "inference"),
+        ("PUT /voices/anna", "change"),
+        ("POST /voices/anna/train", "change"),
+        ("POST /voices/anna%2Ftrain", "change"),
+        ("DELETE /files/a/b", "inference"),
+        ("POST /files/update_weights", "change"),
+        ("POST /flush_cache", "maintenance"),
+    ],
+)
+def test_the_file_opens_more_routes(route, effect):
+    assert effect_of(*route.split(), ("POST /voices/*", "/files/**")) == effect
+
+
+def test_a_public_address_needs_a_key_unless_it_is_meant_to_be_open(folder):
+    """The tests' network has only its loopback device."""
+    config = {"models": {"b": small("b")}}
+    for env, said in (
+        ({}, "Set RAY_CKPT_API_KEY, or give --allow-unauthenticated"),
+        ({"RAY_CKPT_ADMIN_KEY": "k"}, "Set RAY_CKPT_API_KEY"),
+        ({"RAY_CKPT_ADMIN_KEY": "k", "RAY_CKPT_API_KEY": "k"}, "another key"),
+    ):
+        refused = Gateway(folder, config, env).cli(
+            "serve", "models.yaml", "--host=0.0.0.0", "--port=0"
+        )
+        assert refused.returncode == 2 and said in refused.stderr
+
+    with Gateway(folder, config, flags=["--host=0.0.0.0", "--allow-unauthenticated"]) as gateway:
+        assert gateway.names() == ["b"]
+        change = gateway.http.post("/models/b/update_weights_from_disk", json=NEW_WEIGHTS)
+        assert error_of(change) == FORBIDDEN
+
+
+def test_without_keys_only_this_machines_programs_administer_and_they_see_no_output(folder):
+    (folder / "b.broken").touch()
+    with Gateway(folder, {"models": {"b": small("b", env={"DATABASE_URL": "hunter2"})}}) as gateway:
+        failed = gateway.complete("b")
+        assert failed.status_code == 503 and "hunter2" in gateway.log
+        assert "hunter2" not in failed.text + gateway.http.get("/status").text
+
+        assert gateway.http.post("/admin/restart/b").is_success
+        for relayed in (
+            {"Origin": "https://page.example"},
+            {"Sec-Fetch-Site": "cross-site"},
+            {"X-Forwarded-For": "192.0.2.1"},
+            {"Host": "page.example"},
+        ):
+            assert error_of(gateway.http.post("/admin/restart/b", headers=relayed)) == FORBIDDEN
