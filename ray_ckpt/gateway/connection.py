@@ -143,7 +143,7 @@ class Connection:
         except aiohttp.ClientConnectorError:  # it never reached the server
             self.server.changes -= 1
             raise
-        if 400 <= answer.status < 500:
+        if 400 <= answer.status < 500 or answer.status in (307, 308):  # it did not act on it
             self.server.changes -= 1
         elif self.server.changes == 1:
             log.info(

@@ -122,8 +122,11 @@ def test_a_public_proxy_needs_a_key_and_clients_see_no_servers_output(url, tmp_p
     models["a"]["env"] = {"SECRET": "hunter2"}
     (file := tmp_path / "models.yaml").write_text(yaml.dump({"models": models}))
     args = {"file": str(file), "pool": {"ray_actor_options": {"num_cpus": 0}}}
-    with pytest.raises(RuntimeError, match="allow_unauthenticated: true"):
+    with pytest.raises(RuntimeError, match="Gateway"):
         serve.run(build(args), route_prefix="/llm")
+    refusal = serve.status().applications["default"].deployments["Gateway"].message
+    assert "allow_unauthenticated: true" in refusal
+    serve.delete("default")
 
     deploy(serve.RunTarget(build({**args, "allow_unauthenticated": True}), route_prefix="/llm"))
     failed = httpx.post(f"{url}/v1/completions", json={"model": "a"}, timeout=200)

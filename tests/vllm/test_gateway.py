@@ -50,6 +50,8 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
 
         first = streamed("two")
         assert [it[1] for it in first] == pytest.approx([it[1] for it in normal.tokens], abs=1e-3)
+        no_adapter = gateway.complete("two:sql", prompt="a")
+        assert no_adapter.status_code == 400 and "LoRA adapter 'sql'" in no_adapter.text
         assert streamed("one") == normal.tokens
         assert gateway.states() == {"one": "awake", "two": "stopped"}
         with ThreadPoolExecutor() as threads:
@@ -85,27 +87,22 @@ def greedy(gateway, model, prefix=""):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["vllm", "sglang"])
-def test_real_adapters_answer_under_their_names_also_after_a_restore(kind, tiny_model, tmp_path):
-    if kind == "vllm":
-        flags = [str(tiny_model), *ON_CPU, "--dtype=bfloat16", "--served-model-name=base"]
-        model = {"python": str(BIN / "python"), "env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}}
-        load_route, spelling = "/v1/load_lora_adapter", "{}"
-    else:
-        flags = ["--model-path", str(tiny_model), *sglang.ON_CPU, "--served-model-name=base"]
-        flags += ["--lora-backend", "torch_native"]
-        model = {"python": str(sglang.BIN / "python")}
-        load_route, spelling = "/load_lora_adapter", "base:{}"
-    model |= {kind: flags, "adapters": {"declared": write_adapter(tmp_path / "declared", 1)}}
+def test_vllms_adapters_answer_under_their_names_also_after_a_restore(tiny_model, tmp_path):
+    """SGLang's LoRA layers need pinned memory, and so a GPU."""
+    model = {
+        "vllm": [str(tiny_model), *ON_CPU, "--dtype=bfloat16", "--served-model-name=base"],
+        "python": str(BIN / "python"),
+        "env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"},
+        "adapters": {"declared": write_adapter(tmp_path / "declared", 1)},
+    }
     loaded = {"lora_name": "loaded", "lora_path": write_adapter(tmp_path / "loaded", 2)}
     (folder := tmp_path / "gateway").mkdir()
     config = {"max_awake": 1, "models": {"m": model, "other": small("other")}}
     with Gateway(folder, config, KEYS) as gateway:
         assert gateway.names() == ["m", "other", "declared"]
-        gateway.admin.post(f"/models/m{load_route}", json=loaded).raise_for_status()
+        gateway.admin.post("/models/m/v1/load_lora_adapter", json=loaded).raise_for_status()
         # The oracle is the server itself, asked in its own way.
-        own_names = ["base", spelling.format("declared"), spelling.format("loaded")]
-        expected = [greedy(gateway, name, "/models/m") for name in own_names]
+        expected = [greedy(gateway, name, "/models/m") for name in ("base", "declared", "loaded")]
         assert len(set(expected)) == 3
         assert [greedy(gateway, name) for name in ("m", "declared", "loaded")] == expected
 
@@ -113,7 +110,7 @@ def test_real_adapters_answer_under_their_names_also_after_a_restore(kind, tiny_
         assert gateway.names() == ["m", "other", "declared", "loaded"]
         assert [greedy(gateway, name) for name in ("m", "m:declared", "loaded")] == expected
         assert gateway.status()["m"]["origin"] == "restored"
-        assert gateway.complete("m:absent", prompt="a").is_client_error
+        assert error_of(gateway.complete("m:absent", prompt="a")) == (404, "model_not_found")
 
 
 @pytest.mark.long

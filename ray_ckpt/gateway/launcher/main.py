@@ -39,7 +39,7 @@ class Owner:
     def __init__(self) -> None:
         self.replica: Replica | None = None
         self.is_stopped = False
-        self._has_served = False
+        self._has_started = False
 
     def configure(self, spec: dict[str, Any], roots: dict[str, str]) -> None:
         progress = Progress(spec["name"])
@@ -59,7 +59,7 @@ class Owner:
             replica = replica or self._start(servers.plain(listener, why))
         else:
             replica = self._start(servers.snapshotted(listener))
-        self._has_served = True
+        self._has_started = True
         has_port = isinstance(self._server, CommandServer)
         if is_guarded and has_port and not replica.tree.private_network:
             raise Unsupported(
@@ -80,7 +80,7 @@ class Owner:
         self.is_stopped = True
         if self.replica:
             try:
-                if self._has_served and self._spec.kind == "command":
+                if self._has_started and self._spec.kind == "command":
                     self._terminate(self.replica)
             finally:
                 self.replica.tree.close()
