@@ -102,12 +102,20 @@ class Connection:
         listing = await self.listing(key)
         if target.adapter:
             return target.adapter
-        return target.asked if target.asked in self._all_adapters else listing.adapter_in(target)
+        if target.asked in self._all_adapters:
+            return target.asked
+        if adapter := listing.adapter_in(target):
+            return adapter
+        served_name = target.routing.served_name
+        is_served_as_adapter = served_name in self._all_adapters and target.asked not in listing
+        return served_name if is_served_as_adapter else None
 
     async def _name_the_model(self, request: Request, target: Target, key: Headers) -> None:
         adapter = await self._adapter_meant(target, key)
-        if adapter and request.model_in == "query" and (request.head or request.rest):
-            message = "Name an adapter as `model` in the body. The server would ignore the query."
+        # A server ignores the query of a request that has a body, and takes its default model.
+        is_ignored = request.model_in == "query" and (request.head or request.rest)
+        if is_ignored and (adapter or (await self.listing(key)).has_several_models):
+            message = "Give `model` in the body of this request, and not in its query."
             raise ApiError(400, "model_required", message)
         if adapter and not self._is_as_wanted(adapter):
             async with self._adapter_lock:

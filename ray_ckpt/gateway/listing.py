@@ -44,6 +44,12 @@ class Listing:
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
+    @property
+    def has_several_models(self) -> bool:
+        if any(map(_is_from_ollama, self._bases)):
+            return True  # its only model would be whichever has been pulled so far
+        return len({str(card.root or card.id) for card in self._bases}) > 1
+
     def adapter_in(self, target: Target) -> str | None:
         """The adapter that a name of the form BASE:ADAPTER means, on a server that reads it so."""
         if not self._is_sglang or target.asked in self._names:
@@ -82,7 +88,7 @@ class Listing:
         if served_name:
             if listed := self._listed(served_name):
                 return listed
-        elif self._has_one_model():
+        elif self._bases and not self.has_several_models:
             return self._bases[0].id
         log.warning(
             "The server of %s does not list %s. Set `served_name` to one of its names: %s",
@@ -99,11 +105,6 @@ class Listing:
     def _listed(self, name: str) -> str | None:
         """Ollama lists a model that has no tag with the tag `latest`."""
         return next((it for it in (name, f"{name}:latest") if it in self._names), None)
-
-    def _has_one_model(self) -> bool:
-        if any(map(_is_from_ollama, self._bases)):
-            return False  # its only model is whichever has been pulled so far
-        return len({str(card.root or card.id) for card in self._bases}) == 1
 
 
 def _is_from_ollama(card: _Card) -> bool:

@@ -63,9 +63,17 @@ class Pool:
         """End a model once those who use it have finished."""
         self._scheduler.remove(name)
 
-    def use(self, name: str) -> "_Use":
-        """Under `with` or `async with`, gives the model's Engine, and keeps it awake meanwhile."""
-        return _Use(self._scheduler.use(name))
+    def use(self, name: str, *, changes: bool = False) -> "_Use":
+        """Under `with` or `async with`, gives the model's Engine, and keeps it awake meanwhile.
+
+        With `changes`, the engine is from then on never replaced by its snapshot. If it ends all
+        the same, `use` raises until `restart` is called.
+        """
+        return _Use(self._scheduler.use(name), changes)
+
+    def restart(self, name: str) -> None:
+        """Stop a model once those who use it have finished, and give up its changes."""
+        self._scheduler.restart(name)
 
     def status(self) -> dict[str, dict[str, Any]]:
         """Each model's state, memory, queue and last wake time."""
@@ -120,17 +128,23 @@ class _Member(Member):
 
 
 class _Use:
-    def __init__(self, lease: Lease[_Member]) -> None:
+    def __init__(self, lease: Lease[_Member], changes: bool) -> None:
         self._lease = lease
+        self._changes = changes
+
+    def _engine_of(self, member: _Member) -> Engine:
+        if self._changes:
+            member.changes += 1
+        return member.engine
 
     def __enter__(self) -> Engine:
-        return self._lease.__enter__().engine
+        return self._engine_of(self._lease.__enter__())
 
     def __exit__(self, *_: object) -> None:
         self._lease.__exit__()
 
     async def __aenter__(self) -> Engine:
-        return (await self._lease.__aenter__()).engine
+        return self._engine_of(await self._lease.__aenter__())
 
     async def __aexit__(self, *_: object) -> None:
         self._lease.__exit__()

@@ -66,7 +66,7 @@ class Entry(Generic[M]):
             self.report.problem = str(error)
             if not self._has_crashed:  # a crash has been counted already
                 self.report.failures += 1
-            log.error("%s It stays stopped until it is restarted.", error)
+            log.error("%s", error)
             self.turn_away(error)
         self.member = self._given_up = None
         self.model.is_changed = False
@@ -155,8 +155,8 @@ class Entry(Generic[M]):
 
     def _changes_lost(self) -> ChangesLost:
         return ChangesLost(
-            f"The server of {self.model.name} was changed while it ran, and has since ended. A new "
-            "start would answer without that change."
+            f"The model {self.model.name} was changed while it ran, and has since ended. It needs "
+            "a restart, because a new start answers without that change."
         )
 
     def _unavailable(self) -> Unavailable:

@@ -130,7 +130,7 @@ def test_a_public_proxy_needs_a_key_and_clients_see_no_servers_output(url, tmp_p
 
     deploy(serve.RunTarget(build({**args, "allow_unauthenticated": True}), route_prefix="/llm"))
     failed = httpx.post(f"{url}/v1/completions", json={"model": "a"}, timeout=200)
-    assert error_of(failed) == (503, "engine_died")
+    assert failed.status_code == 503 and "log says why" in failed.text
     assert "hunter2" not in failed.text + httpx.get(f"{url}/status", timeout=200).text
     assert httpx.post(f"{url}/admin/restart/a").status_code == 403
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from ray_ckpt.gateway.listing import Listing
 from ray_ckpt.gateway.request import LoadedAdapters, Target
@@ -127,9 +128,23 @@ def test_unloading_an_adapter_that_a_restore_would_bring_back_is_a_change(gatewa
     assert gateway.text("v-alias") == "v-alias from the start"
 
 
+def test_served_name_chooses_a_model_or_an_adapter_without_a_restart(gateway):
+    original = gateway.file.read_text()
+    config = yaml.safe_load(original)
+    config["models"]["o"]["served_name"] = "first"
+    config["models"]["s"]["served_name"] = "s-found"
+    gateway.reload(config)
+    assert (gateway.text("o"), gateway.text("second")) == ("first:latest", "second:latest")
+    assert gateway.text("s") == "s-found from the start"
+    gateway.reload(original)
+    assert gateway.status()["o"]["wakes"] == 1
+
+
 def test_a_server_with_several_models_never_answers_with_another(gateway):
     assert gateway.text("second") == "second:latest"
     assert gateway.text("third:8b") == "third:8b"
+    in_query = gateway.http.post("/v1/completions?model=second", json={"prompt": "a"})
+    assert error_of(in_query) == (400, "model_required")
     for name in ("o", "fourth"):
         refused = gateway.complete(name)
         assert error_of(refused) == NOT_FOUND and "served_name" in refused.text

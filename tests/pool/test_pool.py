@@ -22,6 +22,9 @@ class Named:
     def who(self):
         return self.identity
 
+    def rename(self, identity):
+        self.identity = identity
+
     def crash(self):
         os._exit(3)
 
@@ -61,6 +64,18 @@ def test_engines_take_turns_for_threads_and_coroutines():
         with pytest.raises(EngineDied):
             call(pool, "b", "crash")
         assert call(pool, "b", "who") == first["b"]
+
+        with pool.use("b", changes=True) as engine:
+            engine.call("rename", "changed")
+        assert call(pool, "a", "who") == first["a"]
+        assert call(pool, "b", "who") == "changed"
+        with pytest.raises(EngineDied):
+            call(pool, "b", "crash")
+        with pytest.raises(CheckpointError, match="needs a restart"):
+            call(pool, "b", "who")
+        pool.restart("b")
+        assert call(pool, "b", "who") == first["b"]
+
         pool.remove("b")
         with pytest.raises(ConfigError, match="no model 'b'"):
             call(pool, "b", "who")
