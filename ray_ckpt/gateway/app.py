@@ -196,7 +196,7 @@ class App:
         if effect in ("load_adapter", "unload_adapter"):
             request.head += await body.read()
             request.rest = None
-            request.adapter_call = AdapterCall.parse(request.path, request.head)
+            request.adapter_call = AdapterCall.of(request)
             if effect == "load_adapter":
                 self._catalog.check_name_is_free(request.adapter_call.name)
 

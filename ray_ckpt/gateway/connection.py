@@ -5,20 +5,18 @@ import logging
 from collections.abc import AsyncIterator
 
 import aiohttp
-import msgspec
 from yarl import URL
 
 from ray_ckpt.gateway.catalog import adapter_in_path
 from ray_ckpt.gateway.launcher_client import Launcher
 from ray_ckpt.gateway.listing import Listing
-from ray_ckpt.gateway.request import AdapterCall, LoadedAdapters, Request, Target
+from ray_ckpt.gateway.request import AdapterCall, Headers, LoadedAdapters, Request, Target
 from ray_ckpt.gateway.responses import ApiError
 from ray_ckpt.workloads.server import forwarding
 
 log = logging.getLogger("ray_ckpt")
 
 _ORIGIN = "http://localhost"
-Headers = list[tuple[str, str]]
 
 
 class Connection:
@@ -31,6 +29,9 @@ class Connection:
         self.users = 0
         self.has_been_asked = False  # for its listing, since its start or its last change
         self._is_only_copy = is_only_copy
+        self._admin_key: Headers = []
+        if server.admin_key:
+            self._admin_key.append(("authorization", f"Bearer {server.admin_key}"))
         self._listing: Listing | None = None  # None when it must be asked for again
         self._listing_lock = asyncio.Lock()
         self._listed_adapters: list[str] = []  # in the latest listing
@@ -39,7 +40,7 @@ class Connection:
         self._wanted = LoadedAdapters(0, {})
         # The loads that this server has. None stands for a call whose outcome is unknown.
         self._applied: dict[str, AdapterCall | None] = {}
-        self._unload_path = ""
+        self._last_call: AdapterCall | None = None  # it shows how to unload from this server
         self._replayed_version = 0
         self._adapter_lock = asyncio.Lock()
 
@@ -60,7 +61,7 @@ class Connection:
         self._listed_adapters = sorted(earlier._adapters_from_start or earlier.own_adapters)
 
     async def send(self, request: Request, target: Target) -> aiohttp.ClientResponse:
-        key = [header for header in request.headers if header[0] == "authorization"]
+        key = request.key
         if target.loaded.version > self._wanted.version:
             self._wanted = target.loaded
         if self._replayed_version < self._wanted.version:
@@ -172,7 +173,7 @@ class Connection:
                 return await self._send_change(request, key)  # a restore would undo this call
             before = dict(self._applied)
             self._applied[call.name] = None
-            self._unload_path = call.unload_path
+            self._last_call = call
             answer = await self._send(request)
             if call.has_taken_effect(answer.status):
                 self._wanted = self._wanted.after(call, self._wanted.version)
@@ -201,12 +202,11 @@ class Connection:
         else:
             is_loaded = name in (self._adapters_from_start or ())
         self._applied[name] = None
-        if wanted:
-            self._unload_path = wanted.unload_path
-        unload = AdapterCall(name, self._unload_path, msgspec.json.encode({"lora_name": name}))
-        if is_loaded and not await self._call(unload, key):
+        self._last_call = wanted or self._last_call
+        assert self._last_call is not None
+        if is_loaded and not await self._call(self._last_call.to_unload(name)):
             return
-        if wanted is None or await self._call(wanted, key):
+        if wanted is None or await self._call(wanted):
             self._note_as_applied(name, wanted)
 
     def _is_as_wanted(self, name: str) -> bool:
@@ -222,8 +222,8 @@ class Connection:
             del self._applied[name]
             self._listed_adapters = [it for it in self._listed_adapters if it != name]
 
-    async def _call(self, call: AdapterCall, key: Headers) -> bool:
-        headers = [*key, ("content-type", "application/json")]
+    async def _call(self, call: AdapterCall) -> bool:
+        headers = [*call.key, *self._admin_key, ("content-type", "application/json")]
         async with self.session.post(_ORIGIN + call.path, data=call.body, headers=headers) as reply:
             said = await reply.text(errors="replace")
         if not reply.ok:
@@ -233,6 +233,8 @@ class Connection:
 
     async def _send(self, request: Request) -> aiohttp.ClientResponse:
         headers = request.headers
+        if request.effect != "inference":
+            headers = [*headers, *self._admin_key]
         query = f"?{request.query}" if request.query else ""
         if request.rest and request.length is not None:
             headers = [*headers, ("content-length", str(request.length))]

@@ -6,6 +6,7 @@ Each server has such a process, since it may need its own variables and its own 
 from __future__ import annotations
 
 import os
+import secrets
 import select
 import socket
 import subprocess
@@ -37,6 +38,7 @@ else:
 _STOP_SECONDS = 150
 _START_SECONDS = 3600  # a start that hangs keeps its GPU from every other model
 _YEARS = 1e8
+_SGLANG_ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 
 class ServerRecipe(msgspec.Struct, frozen=True):
@@ -54,6 +56,7 @@ class ServerRecipe(msgspec.Struct, frozen=True):
 
 class Launcher(Member):
     address: str  # of the server's Unix socket
+    admin_key: str | None = None  # the server's own, to send in place of the gateway's
 
     def __init__(self, recipe: ServerRecipe) -> None:
         self._recipe = recipe
@@ -76,6 +79,11 @@ class Launcher(Member):
         env |= spec.env
         env.pop(CLIENT_VARIABLE, None)
         env.pop(ADMIN_VARIABLE, None)
+        if self._recipe.is_guarded:
+            # SGLang refuses every change unless it has such a key. Its snapshot does not hold it.
+            if spec.kind == "sglang" and not env.get(_SGLANG_ADMIN_VARIABLE):
+                env[_SGLANG_ADMIN_VARIABLE] = secrets.token_hex(16)
+            self.admin_key = _admin_key_in(spec.words) or env.get(_SGLANG_ADMIN_VARIABLE)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
@@ -177,3 +185,12 @@ class Launcher(Member):
             self._process.wait()
         if self._channel:
             self._channel.close()
+
+
+def _admin_key_in(words: list[str]) -> str | None:
+    key = None
+    for word, following in zip(words, [*words[1:], None], strict=True):
+        flag, has_value, value = word.partition("=")
+        if flag == "--admin-api-key":
+            key = value if has_value else following
+    return key

@@ -12,6 +12,8 @@ from ray_ckpt.gateway.responses import ApiError
 from ray_ckpt.gateway.routes import Effect
 from ray_ckpt.gateway.spec import Routing
 
+Headers = list[tuple[str, str]]
+
 
 class _Named(msgspec.Struct):
     model: str | None = None
@@ -32,22 +34,25 @@ class AdapterCall(msgspec.Struct, frozen=True):
     name: str
     path: str
     body: bytes
+    key: Headers  # the server's own, which callers send if the gateway has no keys
 
     @classmethod
-    def parse(cls, path: str, body: bytes) -> "AdapterCall":
+    def of(cls, request: "Request") -> "AdapterCall":
         try:
-            return cls(msgspec.json.decode(body, type=_NamedAdapter).lora_name, path, body)
+            name = msgspec.json.decode(request.head, type=_NamedAdapter).lora_name
         except (ValueError, RecursionError) as error:
             message = f"The body must be JSON, with `lora_name` as text: {error}"
             raise ApiError(400, "invalid_json", message) from None
-
-    @property
-    def unload_path(self) -> str:
-        return self.path.replace("/load_", "/unload_")
+        return cls(name, request.path, request.head, request.key)
 
     @property
     def is_load(self) -> bool:
-        return self.path != self.unload_path
+        return "/load_" in self.path
+
+    def to_unload(self, name: str) -> "AdapterCall":
+        """A call to the same server that unloads the adapter `name`."""
+        body = msgspec.json.encode({"lora_name": name})
+        return AdapterCall(name, self.path.replace("/load_", "/unload_"), body, self.key)
 
     def has_taken_effect(self, status: int) -> bool:
         """A server refuses to unload an adapter that it does not have, which is as good."""
@@ -81,7 +86,7 @@ class Request(msgspec.Struct, kw_only=True):
     method: str
     path: str  # as the client spelt it
     query: str
-    headers: list[tuple[str, str]]
+    headers: Headers
     length: int | None  # of the body, if the client gave it
     head: bytes = b""  # what has been read of the body
     rest: AsyncIterable[bytes] | None = None
@@ -91,6 +96,10 @@ class Request(msgspec.Struct, kw_only=True):
     is_from_admin: bool = False
     effect: Effect = "inference"
     adapter_call: AdapterCall | None = None
+
+    @property
+    def key(self) -> Headers:
+        return [header for header in self.headers if header[0] == "authorization"]
 
     async def find_model(self, body: Body, content_type: bytes) -> str:
         """A multipart form is read only as far as that field, so that its file can be streamed."""

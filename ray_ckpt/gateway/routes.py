@@ -53,7 +53,7 @@ _OTHER_POSTS: dict[str, Effect] = {
     "/unload_lora_adapter": "unload_adapter",
 }
 _CHANGES_WEIGHTS = re.compile(
-    r"update_weight|weight_update|collective_rpc|lora.adapter|^/adapters|^/api/(pull|create|copy)"
+    r"update_weight|weight_update|collective_rpc|[_/]lora|^/adapters|^/api/(pull|create|copy)"
 )
 
 _PATTERN = re.compile(r"([A-Z]+ )?/[!-~]*")

@@ -9,11 +9,12 @@ from ray_ckpt.gateway.listing import Listing
 from ray_ckpt.gateway.request import LoadedAdapters, Target
 from ray_ckpt.gateway.responses import ApiError
 from ray_ckpt.gateway.spec import Routing
-from tests.support.gateway import Gateway, error_of, small
+from tests.support.gateway import Gateway, bearer, error_of, small
 from tests.support.servers import node
 from tests.support.waiting import eventually
 
 NOT_FOUND = (404, "model_not_found")
+KEY = bearer("its-own-key")  # this gateway has no keys, so it passes that of the server on
 PREFIXES = {"v": "/models/v/v1", "s": "/models/s"}
 
 
@@ -47,11 +48,12 @@ def gateway(tmp_path_factory):
 
 def load(gateway, model, name, path):
     body = {"lora_name": name, "lora_path": path}
-    return gateway.admin.post(f"{PREFIXES[model]}/load_lora_adapter", json=body)
+    return gateway.admin.post(f"{PREFIXES[model]}/load_lora_adapter", json=body, headers=KEY)
 
 
 def unload(gateway, model, name):
-    return gateway.admin.post(f"{PREFIXES[model]}/unload_lora_adapter", json={"lora_name": name})
+    body = {"lora_name": name}
+    return gateway.admin.post(f"{PREFIXES[model]}/unload_lora_adapter", json=body, headers=KEY)
 
 
 def crash(gateway, model):

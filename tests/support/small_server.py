@@ -4,7 +4,8 @@ Like vLLM, it refuses any model name but its own. These variables change it:
 
 GPU_MIB   It holds that much GPU memory, and answers with its digest.
 ADAPTERS  The adapters that it starts with. An adapter's answer is its path.
-LIKE      `sglang`: it takes any name for its own but BASE:ADAPTER.
+LIKE      `sglang`: it takes any name for its own but BASE:ADAPTER, and loads adapters only
+          for the key `its-own-key`.
 PULLED    Like Ollama, it has these models, each of which answers with its name.
 SAVE_TO   On SIGTERM it appends its answer to this file, after a moment.
 STUBBORN  It ignores SIGTERM.
@@ -58,7 +59,13 @@ async def models(request):
     return web.json_response({"data": pulled or cards})
 
 
+def check_key(request):
+    if IS_SGLANG and request.headers.get("Authorization") != "Bearer its-own-key":
+        raise web.HTTPForbidden()
+
+
 async def load_adapter(request):
+    check_key(request)
     asked = await request.json()
     if asked["lora_name"] in adapters or os.path.exists(f"{asked['lora_path']}.broken"):
         raise web.HTTPBadRequest()
@@ -67,6 +74,7 @@ async def load_adapter(request):
 
 
 async def unload_adapter(request):
+    check_key(request)
     if adapters.pop((await request.json())["lora_name"], None) is None:
         raise web.HTTPNotFound()
     return web.json_response({})

@@ -52,6 +52,10 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
         assert [it[1] for it in first] == pytest.approx([it[1] for it in normal.tokens], abs=1e-3)
         no_adapter = gateway.complete("two:sql", prompt="a")
         assert no_adapter.status_code == 400 and "LoRA adapter 'sql'" in no_adapter.text
+        # SGLang answers 403 here unless the gateway has given it an admin key, and sends that.
+        adapter = {"lora_name": "sql", "lora_path": "absent"}
+        not_enabled = gateway.admin.post("/models/two/load_lora_adapter", json=adapter)
+        assert not_enabled.status_code == 400 and "LoRA is not enabled" in not_enabled.text
         assert streamed("one") == normal.tokens
         assert gateway.states() == {"one": "awake", "two": "stopped"}
         with ThreadPoolExecutor() as threads:
