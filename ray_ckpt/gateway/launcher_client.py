@@ -6,6 +6,7 @@ Each server has such a process, since it may need its own variables and its own 
 from __future__ import annotations
 
 import os
+import secrets
 import select
 import socket
 import subprocess
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
-from ray_ckpt.gateway.api_key import VARIABLE
+from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
 from ray_ckpt.gateway.spec import ServerSpec
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
@@ -37,6 +38,7 @@ else:
 _STOP_SECONDS = 150
 _START_SECONDS = 3600  # a start that hangs keeps its GPU from every other model
 _YEARS = 1e8
+_SGLANG_ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 
 class ServerRecipe(msgspec.Struct, frozen=True):
@@ -54,9 +56,11 @@ class ServerRecipe(msgspec.Struct, frozen=True):
 
 class Launcher(Member):
     address: str  # of the server's Unix socket
+    admin_key: str | None = None  # the server's own, to send in place of the gateway's
 
     def __init__(self, recipe: ServerRecipe) -> None:
-        self._recipe, self._spec = recipe, recipe.spec
+        self._recipe = recipe
+        self.spec = recipe.spec
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._ending: str | None = None
@@ -67,13 +71,19 @@ class Launcher(Member):
 
     def open(self, gpu_env: Mapping[str, str]) -> None:
         """Start only the launcher."""
-        spec = self._spec
+        spec = self.spec
         python, env = spec.python or sys.executable, {**os.environ, **gpu_env}
         if spec.python and os.sep in python:  # as activating that environment would
             folder = os.path.dirname(os.path.abspath(python))
             env["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
         env |= spec.env
-        env.pop(VARIABLE, None)
+        env.pop(CLIENT_VARIABLE, None)
+        env.pop(ADMIN_VARIABLE, None)
+        if self._recipe.is_guarded:
+            # SGLang refuses every change unless it has such a key. Its snapshot does not hold it.
+            if spec.kind == "sglang" and not env.get(_SGLANG_ADMIN_VARIABLE):
+                env[_SGLANG_ADMIN_VARIABLE] = secrets.token_hex(16)
+            self.admin_key = _admin_key_in(spec.words) or env.get(_SGLANG_ADMIN_VARIABLE)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
@@ -100,7 +110,7 @@ class Launcher(Member):
         self._ended, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._fds.append(self._ended)
         # A command has its own limits, and then gives a better reason.
-        limit = _YEARS if self._spec.kind == "command" else self._spec.timeout or _START_SECONDS
+        limit = _YEARS if self.spec.kind == "command" else self.spec.timeout or _START_SECONDS
         try:
             with self._bind() as listener:
                 fds = Fds([listener.fileno(), told])
@@ -116,10 +126,10 @@ class Launcher(Member):
         self.call(Owner.resume)
 
     def stop(self) -> None:
-        self._ending = self._ending or f"The server of {self._spec.name} was stopped."
+        self._ending = self._ending or f"The server of {self.spec.name} was stopped."
         if self._process:
             try:
-                self.call(Owner.stop, timeout=_STOP_SECONDS)
+                self.call(Owner.stop, timeout=_STOP_SECONDS + self.spec.stop_timeout)
             except CheckpointError:
                 self._process.kill()
         # It may go on to finish an upload. The thread is no daemon, so our exit waits for that.
@@ -131,7 +141,7 @@ class Launcher(Member):
         with self._ending_lock, suppress(BlockingIOError):
             if not self._ending:
                 how = os.read(self._ended, select.PIPE_BUF).decode() or "lost its launcher"
-                self._ending = f"The server of {self._spec.name} {how}. Its log may say why."
+                self._ending = f"The server of {self.spec.name} {how}. Its log may say why."
         return self._ending
 
     def pids(self) -> list[int]:
@@ -175,3 +185,12 @@ class Launcher(Member):
             self._process.wait()
         if self._channel:
             self._channel.close()
+
+
+def _admin_key_in(words: list[str]) -> str | None:
+    key = None
+    for word, following in zip(words, [*words[1:], None], strict=True):
+        flag, has_value, value = word.partition("=")
+        if flag == "--admin-api-key":
+            key = value if has_value else following
+    return key
