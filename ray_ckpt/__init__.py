@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ray_ckpt.workloads.python.engine import Engine
     from ray_ckpt.workloads.python.mixin import CheckpointMixin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "CheckpointInfo",
