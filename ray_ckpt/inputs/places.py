@@ -16,7 +16,7 @@ _SYSTEM = re.compile(
     r"|/usr/share/(locale|zoneinfo)/|/nix/store/|.*/(site|dist)-packages/"
 )
 _IN_HUB = r"/(models|datasets|spaces)--[^/]+(/(refs|snapshots|blobs|trees|\.no_exist)(/|$)|/?$)"
-_WEIGHTS = r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|h5|engine|plan)$"
+_WEIGHTS = r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|h5|engine|plan|model)$|/tokenizer\.json$"
 _LARGEST_SETTINGS = 1 << 20
 
 
