@@ -37,7 +37,7 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
     values, words = flags.values, flags.words(without=_PER_LAUNCH)
     tls, repos = plan.tls(values, _TLS), hub.resolve(models(values), env)
 
-    withheld = plan.withhold(env, _ADMIN_KEY, offline=bool(repos))
+    withheld = plan.withhold(env, _ADMIN_KEY)
     if "--mm-feature-transport" in known.flags:  # on a GPU, 0.5 would choose CUDA IPC
         words.append("--mm-feature-transport=cpu")
     if refusals.on_several_gpus(flags):
@@ -74,10 +74,10 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
 
 def models(values: Mapping[str, Any]) -> Iterator[hub.Named]:
     revision, draft_revision = (values.get(field, "main") for field in _REVISIONS)
-    yield values["model_path"], revision, hub.weights_for(values.get("load_format"))
+    yield values["model_path"], revision
     if "tokenizer_path" in values:
-        yield values["tokenizer_path"], revision, ()
+        yield values["tokenizer_path"], revision
     if "speculative_draft_model_path" in values:
-        yield values["speculative_draft_model_path"], draft_revision, hub.WEIGHTS
+        yield values["speculative_draft_model_path"], draft_revision
     for adapter in values.get("lora_paths", [[]])[-1]:
-        yield hub.adapter_path(adapter, "lora_path"), "main", hub.WEIGHTS
+        yield hub.adapter_path(adapter, "lora_path"), "main"

@@ -24,10 +24,10 @@ class SGLangServer(HookedServer):
     def attach_workers(self, tree: Tree) -> int:
         return sum(_in_each_process(tree, barrier.attached))
 
-    def hold(self, tree: Tree) -> None:
+    def hold(self, tree: Tree, keep_cache: bool) -> None:
         _in_each_process(tree, barrier.prepare)
         try:
-            tree.main.call(frontend.hold)
+            tree.main.call(frontend.hold, keep_cache)
             _in_each_process(tree, barrier.wait_held)
         except CheckpointError:
             self.unhold(tree)

@@ -42,7 +42,7 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
 
     model = settings["model"]
     words = [model, *flags.words(without=(*_PER_LAUNCH, "model"))]
-    withheld = plan.withhold(env, _API_KEY, offline=bool(repos))
+    withheld = plan.withhold(env, _API_KEY)
     if repos and not settings.get("served_model_name"):
         words += ["--served-model-name", model]  # offline, vLLM would use the folder's name
     if _NO_EXTENSIBLE_CACHE in known.flags:  # it is allocated past our allocator library
@@ -51,6 +51,8 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
         env |= _NO_SHARING
         words.append("--disable-custom-all-reduce")
     env["VLLM_HOST_IP"] = "127.0.0.1"
+    # Their connection would count as a download, and every copy would report under one id.
+    env["VLLM_NO_USAGE_STATS"] = "1"
     launch = plan.launch("vllm_ext.inside.boot", env, roots, settings.get("otlp_traces_endpoint"))
 
     # A repository's commit stands for its revision.
@@ -80,21 +82,21 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
 
 def models(settings: Mapping[str, Any]) -> Iterator[hub.Named]:
     model, revision = settings["model"], settings.get("revision") or "main"
-    yield model, revision, hub.weights_for(settings.get("load_format"))
+    yield model, revision
     tokenizer = settings.get("tokenizer") or model
-    yield tokenizer, settings.get("tokenizer_revision") or revision, ()
+    yield tokenizer, settings.get("tokenizer_revision") or revision
     if config := settings.get("hf_config_path"):
-        yield config, revision, ()
+        yield config, revision
     if code := settings.get("code_revision"):
-        yield model, code, ()
+        yield model, code
     if (generation := settings.get("generation_config")) not in (None, "auto", "vllm"):
-        yield str(generation), revision, ()
+        yield str(generation), revision
     speculative = settings.get("speculative_config")
     draft = settings.get("spec_model") or flag_parser.member(speculative, "model")
     if draft and ("/" in draft or os.path.exists(draft)):  # "ngram" is a method
-        yield draft, flag_parser.member(speculative, "revision") or "main", hub.WEIGHTS
+        yield draft, flag_parser.member(speculative, "revision") or "main"
     for adapter in (settings.get("lora_modules") or [[]])[-1]:
-        yield hub.adapter_path(adapter, "path"), "main", hub.WEIGHTS
+        yield hub.adapter_path(adapter, "path"), "main"
     if isinstance(adapters := settings.get("default_mm_loras"), dict):
         for path in [text for _, text in adapters.get(".", ())] or adapters.values():
-            yield str(path), "main", hub.WEIGHTS
+            yield str(path), "main"

@@ -22,6 +22,6 @@ class VLLMServer(HookedServer):
         tree.call_all(worker.install)
         return tree.main.call(frontend.count_workers)
 
-    def hold(self, tree: Tree) -> None:
+    def hold(self, tree: Tree, keep_cache: bool) -> None:
         """There is nothing to undo: without requests, vLLM only waits for one."""
-        tree.main.call(frontend.hold, timeout=150)
+        tree.main.call(frontend.hold, keep_cache, timeout=150)

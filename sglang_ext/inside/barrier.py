@@ -90,7 +90,7 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
     if order["do"] == "flush":
         private.flush_prefix_cache(scheduler)
     elif order["do"] == "hold":
-        _hold(scheduler)
+        _hold(scheduler, order["keep_cache"])
     else:
         private.set_fields(order["fields"])
         private.set_seed(scheduler, order["fields"]["random_seed"])
@@ -98,11 +98,11 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
         _renew_handles()
 
 
-def _hold(scheduler: Any) -> None:
+def _hold(scheduler: Any, keep_cache: bool) -> None:
     try:
         private.synchronize(scheduler)
         private.flush_prefix_cache(scheduler)
-        kv_cache.clear(private.kv_tensors(scheduler))
+        kv_cache.clear(() if keep_cache else private.kv_tensors(scheduler))
         private.synchronize(scheduler)
     except Exception as error:
         _failures.append(error)

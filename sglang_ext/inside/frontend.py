@@ -51,8 +51,8 @@ def canary() -> str:
         _order({"do": "flush"})
 
 
-def hold() -> None:
-    _order({"do": "hold"})
+def hold(keep_cache: bool) -> None:
+    _order({"do": "hold", "keep_cache": keep_cache})
 
 
 def wait_until_disconnected() -> None:
@@ -70,6 +70,7 @@ def open_gate() -> None:
 def activate(launch: Activation, fds: Fds) -> None:
     async def configure() -> None:
         private.set_frontend_fields(launch["fields"])
+        _http.key = launch["fields"]["api_key"] or _http.key
         private.report(launch["flags"], launch["snapshot"])
         private.send_order({"do": "activate", "fields": launch["fields"], "env": launch["env"]})
 

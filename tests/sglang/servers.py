@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support import servers
 from tests.support.hub import Hub
+from tests.support.pods import FIRST_POD
 from tests.support.servers import MODEL, PROJECT, Capture, node
 
 BIN = PROJECT / ".tools/sglang/bin"
@@ -42,7 +43,7 @@ def first_launch(flags_read, model, folder):
     with closing(Hub(MODEL, model)) as hub:
         key, admin_key = os.urandom(16).hex(), os.urandom(16).hex()
         env = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
-        env |= {"HARMLESS": os.urandom(16).hex(), "PYTHONPATH": str(PROJECT)}
+        env |= {"HARMLESS": os.urandom(16).hex(), "PYTHONPATH": str(PROJECT), **FIRST_POD}
         (folder / "hf").mkdir()
         (folder / "hf/token").write_text(stored_token := f"hf_{os.urandom(16).hex()}")
         flags = ["--model-path", MODEL, *ON_CPU, "--enable-metrics", f"--snapshot-warmup={WARMUP}"]

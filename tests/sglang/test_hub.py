@@ -1,25 +1,18 @@
-import json
-import os
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 
+from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.errors import Declined
 from sglang_ext.plan import models
 from tests.support.hub import Hub
 
 NAME = "team/model"
-FILES = ["config.json", "code.py", "model.safetensors", "pytorch_model.bin", "original/all.pth"]
 
 
 @pytest.fixture
 def server(tmp_path):
-    for name in FILES:
-        (tmp_path / "repo" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "repo" / name).write_text(name)
     with closing(Hub(NAME, tmp_path / "repo")) as server:
         yield server
 
@@ -29,15 +22,9 @@ def env(server, tmp_path):
     return {**server.environment(tmp_path / "hf"), "HF_TOKEN": server.token}
 
 
-def download(env, **values):
-    """In a process of its own: huggingface_hub reads its settings once."""
-    code = (
-        "import json, os, sys; from sglang_ext.plan import hub, models\n"
-        "for repo in hub.resolve(models(json.loads(sys.argv[1])), dict(os.environ)):\n"
-        "    hub.download(repo, None, None, show_progress=False)"
-    )
-    flags = json.dumps({"model_path": NAME, **values})
-    subprocess.run([sys.executable, "-c", code, flags], env={**os.environ, **env}, check=True)
+def write_ref(cache, commit):
+    (refs := cache / "models--team--model/refs").mkdir(parents=True, exist_ok=True)
+    (refs / "main").write_text(commit)
 
 
 def resolve(env, **values):
@@ -45,10 +32,8 @@ def resolve(env, **values):
     return repo.commit
 
 
-def test_one_kind_of_weights_is_downloaded_and_the_cache_then_stands_in(server, env):
-    download(env)
-    assert sorted(server.downloads) == ["code.py", "config.json", "model.safetensors"]
-
+def test_the_cache_stands_in_for_a_hub_that_cannot_be_asked(server, env, tmp_path):
+    write_ref(tmp_path / "hf/hub", server.commit)
     downloaded, server.commit = server.commit, "a" * 40
     assert resolve(env) == "a" * 40
     assert resolve({**env, "HF_HUB_OFFLINE": "1"}) == downloaded
@@ -56,20 +41,21 @@ def test_one_kind_of_weights_is_downloaded_and_the_cache_then_stands_in(server, 
     assert resolve(env) == downloaded
 
 
-def test_other_weights_do_where_there_are_no_safetensors(server, env):
-    (server.folder / "model.safetensors").unlink()
-    download(env)
-    assert "pytorch_model.bin" in server.downloads
+@pytest.mark.parametrize("cache", ["hf/hub", "weights"])
+def test_a_server_that_loaded_another_commit_is_not_captured(server, env, tmp_path, cache):
+    repos = hub.resolve(models({"model_path": NAME}), env)
+    write_ref(tmp_path / cache, server.commit)
+    hub.check_loaded(repos, env, str(tmp_path / "weights"))
 
-
-def test_dummy_weights_need_no_download(server, env):
-    download(env, load_format="dummy")
-    assert sorted(server.downloads) == ["code.py", "config.json"]
+    write_ref(tmp_path / cache, "a" * 40)
+    with pytest.raises(InputsChanged, match=f"{server.commit}.*{'a' * 40}"):
+        hub.check_loaded(repos, env, str(tmp_path / "weights"))
 
 
 def test_a_commit_or_a_folder_needs_no_request(server, env, tmp_path, monkeypatch):
     assert resolve(env, revision="b" * 40) == "b" * 40
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "repo").mkdir()
     for path in ("repo", "./absent", "/absent/model"):
         assert hub.resolve(models({"model_path": path}), env) == []
     assert server.requests == []

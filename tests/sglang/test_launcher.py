@@ -71,6 +71,25 @@ def test_help_lists_both_sets_of_flags(env):
     assert "--snapshot-store" in done.stdout and "--nnodes" in done.stdout
 
 
+@pytest.mark.parametrize("failure", ["os._exit(7)", "os.kill(os.getpid(), 9)"])
+def test_the_plain_server_gets_its_turn_after_a_failure_under_our_steps(
+    env, launch, tmp_path, failure
+):
+    failing = tmp_path / "site/sglang"
+    shutil.copytree(UNHOOKABLE / "sglang", failing)
+    (failing / "srt/plugins.py").write_text(
+        f"import os\ndef load_plugins():\n    if {plugin.SWITCH!r} in os.environ: {failure}\n"
+    )
+    env["PYTHONPATH"] = f"{failing.parent}:{env['PYTHONPATH']}"
+
+    server = launch(MODEL, env).ready()
+    assert "Starting cold. SGLang exited with status" in server.log
+    assert server.get("/")[1]["pid"] == server.process.pid
+
+    build = servers.run([*MODEL, "--snapshot-mode=create"], env)
+    assert build.returncode in (7, -9) and "Starting cold" not in build.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_during_the_start_ends_everything(env, launch, tmp_path, number):
     slow = tmp_path / "site/sglang"
@@ -120,6 +139,11 @@ def test_our_flags_may_stand_anywhere():
 def test_several_things_can_be_ignored():
     command = Command.parse(["--snapshot-ignore", "DB_PASSWORD", "m", "--snapshot-ignore=*.pem"])
     assert (command.flags, command.options.ignore) == (["m"], ("*.pem", "DB_PASSWORD"))
+
+
+def test_a_version_can_be_given():
+    command = Command.parse(["m", "--snapshot-version", "v2"])
+    assert (command.flags, command.options.version) == (["m"], "v2")
 
 
 def test_the_mode_comes_from_the_environment_unless_given(monkeypatch):

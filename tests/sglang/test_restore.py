@@ -11,8 +11,10 @@ import pytest
 
 from tests.sglang import servers
 from tests.sglang.servers import WARMUP
+from tests.support.pods import second_pod
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, make_certificate, sampled, texts_in
-from tests.support.suspending import check_suspend_and_resume
+from tests.support.suspending import check_suspend_and_resume, tell
+from tests.support.tiny_model import write as write_model
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -33,7 +35,7 @@ def test_the_first_launch_serves_what_a_cold_server_does(capture, cold):
 
 def test_the_first_launch_reports_its_steps_and_is_ready_once(capture):
     log = capture.first.log
-    marks = ["Fetching", "Starting SGLang...", "Warming up...", "POST /v1/tokenize"]
+    marks = ["Starting SGLang...", "Warming up...", "POST /v1/tokenize"]
     marks += ["Taking a snapshot...", "Uvicorn running on", "fired up and ready to roll"]
     assert [log.index(mark) for mark in marks] == sorted(map(log.index, marks))
     assert log.count("fired up") == log.count("Uvicorn running on") == 1
@@ -81,8 +83,8 @@ def test_a_seed_repeats_and_no_key_means_none_is_asked_for(restore):
     assert (status, info["random_seed"], info["api_key"]) == (200, 7, None)
 
 
-def test_a_new_node_needs_no_weights_and_imports_neither_sglang_nor_torch(
-    capture, cold, launch, tmp_path
+def test_a_new_pod_needs_no_weights_and_imports_neither_sglang_nor_torch(
+    capture, cold, program, tmp_path
 ):
     """And other spellings of the same flags find the same snapshot."""
     config = tmp_path / "server.yaml"
@@ -90,15 +92,11 @@ def test_a_new_node_needs_no_weights_and_imports_neither_sglang_nor_torch(
     flags = [MODEL, "--enable-metrics", "--max-total-tok=2Ki", "--config", config, "--tp", "1"]
     flags += ["--grammar-backend=none", "--attention-backend=torch_native", "--device=cpu"]
     flags += ["--snapshot-mode", "require", "--snapshot-warmup", WARMUP, "--revision", "main"]
-    env = {**capture.env, "HF_HOME": f"{tmp_path}/hf", "RAY_CKPT_CACHE_DIR": f"{tmp_path}/cache"}
-    downloads = len(capture.hub.downloads)
 
-    server = launch(flags, env).ready()
-
-    assert greedy(server.client("yaml")) == cold.tokens
-    assert len(capture.hub.downloads) == downloads and not (tmp_path / "hf").exists()
-    assert "Reading this SGLang's flags" not in server.log
-    mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
+    with second_pod(program, flags, capture, tmp_path) as server:
+        assert greedy(server.client("yaml")) == cold.tokens
+        assert "Reading this SGLang's flags" not in server.log
+        mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
     assert "msgspec" in mapped
     assert "libtorch" not in mapped  # which importing SGLang would load
 
@@ -171,4 +169,18 @@ def test_a_wrong_flag_gets_sglangs_own_error(capture):
 
 
 def test_suspend_and_resume(cold, restore):
-    check_suspend_and_resume(restore(), cold.tokens)
+    check_suspend_and_resume(restore("--api-key=key"), cold.tokens, "key")
+
+
+def test_weights_that_were_updated_while_it_served_survive_a_sleep(cold, restore, tmp_path):
+    server = restore().ready()
+    updated = write_model(tmp_path, seed=1)
+    assert server.post("/update_weights_from_disk", {"model_path": str(updated)})["success"]
+    tokens = greedy(server.client())
+    assert tokens != cold.tokens
+
+    tell("suspend", server.process.pid)
+    tell("resume", server.process.pid)
+
+    assert greedy(server.client()) == tokens
+    assert "without a canary" not in server.log

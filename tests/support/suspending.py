@@ -15,9 +15,9 @@ def tell(verb, pid, *flags, status=0):
     return done.stdout + done.stderr
 
 
-def check_suspend_and_resume(server, expected):
+def check_suspend_and_resume(server, expected, key="none"):
     """Of SGLang or vLLM. A prefix that was cached before must not be read from the empty cache."""
-    pid, client = server.ready().process.pid, server.client()
+    pid, client = server.ready().process.pid, server.client(key)
     assert greedy(client) == expected
     stream = client.completions.create(
         model=MODEL,
@@ -36,3 +36,4 @@ def check_suspend_and_resume(server, expected):
         assert not waiting.done()
         assert "Resumed" in tell("resume", pid)
         assert waiting.result(PATIENCE) == expected
+    assert "without a canary" not in server.log

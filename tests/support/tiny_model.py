@@ -36,8 +36,8 @@ TOKENIZER_CONFIG = {
 }
 
 
-def write(folder):
-    """Writes the same model every time, in the hub's format. Returns the folder."""
+def write(folder, seed=0):
+    """Writes the same model for the same seed, in the hub's format. Returns the folder."""
     vocabulary = {token: number for number, token in enumerate(TOKENS)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
     tokenizer.add_special_tokens(SPECIAL)
@@ -45,12 +45,12 @@ def write(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(TOKENIZER_CONFIG))
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    save_file(_weights(), folder / "model.safetensors", {"format": "pt"})
+    save_file(_weights(seed), folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
-def _weights():
-    random, ones = numpy.random.default_rng(0), numpy.ones(WIDTH)
+def _weights(seed):
+    random, ones = numpy.random.default_rng(seed), numpy.ones(WIDTH)
 
     def matrix(rows):
         # At this scale every layer moves the output, so a wrong weight changes log-probabilities.

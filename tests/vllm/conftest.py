@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import servers
 from tests.support.hub import Hub
+from tests.support.pods import FIRST_POD
 from tests.support.server_fixtures import launch, restore  # noqa: F401
 from tests.support.servers import MODEL, PROJECT, Capture, Launched, node
 from tests.vllm.servers import BIN, INFO, ON_CPU
@@ -47,9 +48,10 @@ def capture(program, new_node, tiny_model):
     folder = new_node()
     (warmup := folder / "warm.jsonl").write_text('{"url": "/tokenize", "body": {"prompt": "a"}}')
     with closing(Hub(MODEL, tiny_model)) as hub:
+        hub.in_xet.add("model.safetensors")
         keys = [os.urandom(16).hex(), os.urandom(16).hex()]
         env = node(folder, **hub.environment(folder / "hf"), HARMLESS=os.urandom(16).hex())
-        env["PYTHONPATH"] = str(PROJECT)
+        env |= {"PYTHONPATH": str(PROJECT), **FIRST_POD}
         flags = [MODEL, *ON_CPU, f"--snapshot-warmup={warmup}", "--hf-token", hub.token]
         flags += ["--host=127.0.0.1"]
         server = Launched(

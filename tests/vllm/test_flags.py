@@ -89,7 +89,7 @@ def test_a_relative_path_belongs_to_its_folder(make, tmp_path, monkeypatch, mode
 )
 def test_other_flags_name_repositories_too(known, line, named):
     values = flags.parse(["/m", *line.split()], known).values
-    assert named in [found[:2] for found in plan.models(values)]
+    assert named in plan.models(values)
 
 
 def test_secrets_stay_out_of_the_engine_and_of_errors(make, monkeypatch):

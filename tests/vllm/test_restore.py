@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from tests.support import servers
+from tests.support.pods import second_pod
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, sampled
 from tests.support.suspending import check_suspend_and_resume
 from tests.support.waiting import eventually
@@ -51,7 +52,7 @@ def test_the_first_launch_serves_what_a_normal_one_does(capture, normal):
 
 def test_the_first_launch_says_that_it_is_ready_once_and_last(capture):
     log, ready = capture.first.log, ["Starting vLLM server on http", "Application startup complete"]
-    marks = ["Fetching", "Warming up...", "POST /tokenize", "Taking a snapshot..."]
+    marks = ["Starting vLLM...", "Warming up...", "POST /tokenize", "Taking a snapshot..."]
     places = [*map(log.index, marks), min(map(log.index, ready))]
     assert places == sorted(places)
     assert list(map(log.count, ready)) == [1, 1]
@@ -97,8 +98,8 @@ def test_a_seed_repeats_and_no_key_means_none_is_asked_for(restore):
     assert one.get("/v1/models")[0] == 200
 
 
-def test_a_new_node_needs_no_weights_and_other_spellings_find_the_snapshot(
-    capture, normal, launch, tmp_path
+def test_a_new_pod_needs_no_weights_and_other_spellings_find_the_snapshot(
+    capture, normal, program, tmp_path
 ):
     (config := tmp_path / "server.yaml").write_text(
         f"model: {MODEL}\nenforce_eager: true\nmax-model-len: 1\napi-key: yaml\nhost: 127.0.0.1"
@@ -106,14 +107,10 @@ def test_a_new_node_needs_no_weights_and_other_spellings_find_the_snapshot(
     flags = ["--config", config, "--max_model_len", "1K", "-tp", "1", "--dtype", "float32"]
     flags += ["--kv-cache-memory-bytes", "1G", "--revision=main", "--snapshot-mode=require"]
     flags += [word for word in capture.flags if word.startswith("--snapshot-warmup")]
-    elsewhere = {"HF_HOME": f"{tmp_path}/hf", "RAY_CKPT_CACHE_DIR": f"{tmp_path}/cache"}
-    downloads = list(capture.hub.downloads)
 
-    server = launch(flags, capture.env | elsewhere | {"HF_TOKEN": capture.hub.token}).ready()
-
-    assert greedy(server.client("yaml")) == normal.tokens
-    assert capture.hub.downloads == downloads
-    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+    with second_pod(program, flags, capture, tmp_path) as server:
+        assert greedy(server.client("yaml")) == normal.tokens
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
 def test_a_miss_names_what_changed(program, capture, monkeypatch):
@@ -195,4 +192,4 @@ def test_other_kinds_of_server(new_node, tiny_model, launch, normal, more):
 
 
 def test_suspend_and_resume(normal, restore):
-    check_suspend_and_resume(restore(), normal.tokens)
+    check_suspend_and_resume(restore("--api-key=key"), normal.tokens, "key")

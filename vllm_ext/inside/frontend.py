@@ -61,10 +61,10 @@ def canary() -> str:
     return traffic.result(answer)
 
 
-def hold() -> None:
+def hold(keep_cache: bool) -> None:
     _http.run(_State.api.drain())
     _reset_prefix_cache()  # first, or a later request would reuse blocks that are zeros by then
-    _http.run(_State.api.in_workers(worker.clear_cache))
+    _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
 
 
 def wait_until_disconnected() -> None:
@@ -85,6 +85,7 @@ def activate(launch: Activation, fds: Fds) -> None:
     async def configure() -> None:
         await api.in_workers(worker.activate, fields["seed"], launch["env"])
         api.set_keys(fields["api_keys"])
+        _http.key = next(iter(fields["api_keys"]), _http.key)
         api.set_address(fields["host"], fields["port"])
         _State.snapshot = launch["snapshot"]
         private.reset_metrics()

@@ -157,6 +157,12 @@ def kv_tensors(worker: Any) -> Iterator[Any]:
         yield from layer if isinstance(layer, list | tuple) else [layer]
 
 
+def has_constants_in_kv_cache(worker: Any) -> bool:
+    """Static attention sinks are written to the cache's first blocks once, and never again."""
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    return any(getattr(layer, "sink_len", 0) for layer in layers)
+
+
 def synchronize(worker: Any) -> None:
     if worker.device is not None and worker.device.type == "cuda":
         sys.modules["torch"].cuda.synchronize(worker.device)

@@ -16,9 +16,10 @@ def answer(worker: Any) -> bool:
     return True
 
 
-def clear_cache(worker: Any) -> None:
+def clear_cache(worker: Any, keep: bool) -> None:
     private.synchronize(worker)
-    kv_cache.clear(private.kv_tensors(worker))
+    keep = keep or private.has_constants_in_kv_cache(worker)
+    kv_cache.clear(() if keep else private.kv_tensors(worker))
     private.synchronize(worker)
 
 

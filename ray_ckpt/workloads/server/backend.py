@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeVar
 
+from ray_ckpt.errors import CheckpointError, ConfigError
+from ray_ckpt.lifecycle.start import translated
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.workloads.server.command import Command
@@ -34,7 +36,7 @@ class Server(Workload):
 
     @abstractmethod
     def drain(self, tree: Tree, timeout: float | None) -> int:
-        """Make new requests wait, let the others finish, and then stop all use of the GPU.
+        """Make new requests wait, and let the others finish.
 
         Returns how many have not finished in time. `proceed` must follow in any case.
         """
@@ -42,6 +44,12 @@ class Server(Workload):
     @abstractmethod
     def proceed(self, tree: Tree) -> None:
         """Undo `drain`."""
+
+    def hold(self, tree: Tree, keep_cache: bool) -> None:
+        """Stop all use of the GPU, and empty the KV cache unless `keep_cache` is true."""
+
+    def unhold(self, tree: Tree) -> None:
+        """Undo `hold`. It may be called without one."""
 
 
 class Backend(ABC):
@@ -67,17 +75,22 @@ class Backend(ABC):
 
 
 def try_with_snapshots(
-    command: Command, start: Callable[[], T], on_decline: Callable[[Declined | WrongFlags], None]
+    command: Command, start: Callable[[], T], on_decline: Callable[[CheckpointError], None]
 ) -> T | None:
-    """What `start` returns, or None if the server's own launcher must run instead."""
+    """What `start` returns, or None if the server's own launcher must run instead.
+
+    Any of our steps may be the cause of a failure, so the plain server gets its turn after all but
+    a mistake in the launcher's own settings. `start` must return as soon as the server serves.
+    """
     if command.options.mode == "off":
         return None
     try:
         return start()
-    except (Declined, WrongFlags) as error:
-        if command.needs_snapshot:
+    except Exception as error:
+        is_mistake = isinstance(error, ConfigError) and not isinstance(error, WrongFlags)
+        if is_mistake or command.needs_snapshot:
             raise
-        on_decline(error)
+        on_decline(translated(error, Declined))
         return None
 
 

@@ -9,7 +9,10 @@ from ray_ckpt.errors import ConfigError
 from ray_ckpt.settings import Mode, Options
 
 _MODES = (*get_args(Mode), "create")
-_VALUED = ("--snapshot-store", "--snapshot-mode", "--snapshot-warmup", "--snapshot-ignore")
+_VALUED = (
+    *("--snapshot-store", "--snapshot-mode", "--snapshot-warmup"),
+    *("--snapshot-ignore", "--snapshot-version"),
+)
 _MULTI_GPU = "--snapshot-multi-gpu"
 
 
@@ -27,6 +30,7 @@ Starts {server} from a snapshot. The first launch starts normally and takes one.
                           create   capture, publish and exit
   --snapshot-warmup FILE  requests of your own to run before capture, as JSON Lines
   --snapshot-ignore NAME  a variable or a path pattern whose change is no miss; repeatable
+  --snapshot-version TEXT names what the server fetches from other places than the hub
   --snapshot-multi-gpu    allow snapshots with tensor parallelism on several GPUs (untested)
 """
 
@@ -64,6 +68,7 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
         options = Options.parse(
             store=ours.get("--snapshot-store"),
             ignore=ignore,
+            version=ours.get("--snapshot-version"),
             network="private",
             mode="auto" if mode == "create" else mode,
         )

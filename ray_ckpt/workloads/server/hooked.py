@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 import xxhash
 
-from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
-from ray_ckpt.rpc.calls import Fds
+from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied, RestoreFailed
+from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
+from ray_ckpt.workloads.server.hub_relay import HubRelay
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
     from ray_ckpt.lifecycle.tree import Tree
     from ray_ckpt.snapshot.launch import Launch
+    from ray_ckpt.workloads.server.inside import hub_client
     from ray_ckpt.workloads.server.inside.frontend import Activation, Frontend
     from ray_ckpt.workloads.server.plan import Plan
     from ray_ckpt.workloads.server.progress import Progress
+else:
+    hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
 
-_HUB_ERRORS = (b"LocalEntryNotFoundError", b"OfflineModeIsEnabled", b"GatedRepoError")
+# This file in the run folder marks a snapshot that was taken while the hub could not be reached.
+_WITHOUT_HUB = "without-hub"
 
 
 class HookedServer(Server):
@@ -36,18 +44,11 @@ class HookedServer(Server):
         self.name = f"{self.kind} {plan.model}"
         self.host, self.port, self.tls = plan.fields["host"], plan.fields["port"], plan.tls
         self._plan, self._progress = plan, progress
-        self._wanted_hub = False
+        self._hub = HubRelay(plan.withheld["HF_TOKEN"], progress)
 
     @abstractmethod
     def attach_workers(self, tree: Tree) -> int:
         """Returns how many of the server's ranks are hooked."""
-
-    @abstractmethod
-    def hold(self, tree: Tree) -> None:
-        """Stop all work, and empty the KV cache."""
-
-    def unhold(self, tree: Tree) -> None:
-        """Undo `hold`. It may be called without one."""
 
     def launch(self) -> Launch:
         return self._plan.launch
@@ -56,14 +57,11 @@ class HookedServer(Server):
         return self._plan.identity
 
     def initialize(self, tree: Tree) -> None:
-        plan, progress = self._plan, self._progress
-        for repo in (repo for repo in plan.repos if repo.reachable):
-            progress.step(f"Fetching {repo.name}")
-            with progress.paused():
-                token = plan.withheld["HF_TOKEN"] or None
-                hub.download(repo, plan.download_dir, token, progress.on_terminal)
-        progress.step(f"Starting {self.kind}")
+        plan = self._plan
+        self._progress.step(f"Starting {self.kind}")
+        self._hub.listen(tree.sandbox.folder, tree.exit_fd)
         obstacle = self._until_done(tree, self.frontend.start, list(map(tree.inside, plan.flags)))
+        obstacle = obstacle or tree.main.call(hub_client.obstacle)
         if not obstacle and self.attach_workers(tree) != plan.ranks:
             obstacle = "its workers were not hooked"
         if obstacle:
@@ -81,20 +79,25 @@ class HookedServer(Server):
         return xxhash.xxh3_128_hexdigest(result.encode())
 
     def quiesce(self, tree: Tree) -> None:
+        self._check_downloads(tree)
         self._progress.step("Taking a snapshot")
+        self._hub.unlink(tree.sandbox.folder)
         tree.main.call(self.frontend.wait_until_disconnected)
-        self.hold(tree)
+        self.hold(tree, keep_cache=False)
 
     def resume(self, tree: Tree, info: CheckpointInfo) -> None:
+        if self._reaches_hub() and os.path.exists(f"{tree.sandbox.folder}/{_WITHOUT_HUB}"):
+            raise RestoreFailed(
+                "the snapshot was taken without access to the hub, so it may lack files that this "
+                "launch would download. Take it again with the hub, or set HF_HUB_OFFLINE=1."
+            )
+        self._hub.listen(tree.sandbox.folder, tree.exit_fd)
         self.unhold(tree)
 
     def drain(self, tree: Tree, timeout: float | None) -> int:
-        if not (running := tree.main.call(self.frontend.close_gate, timeout, timeout=None)):
-            self.hold(tree)
-        return running
+        return tree.main.call(self.frontend.close_gate, timeout, timeout=None)
 
     def proceed(self, tree: Tree) -> None:
-        self.unhold(tree)
         tree.main.call(self.frontend.open_gate)
 
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
@@ -123,9 +126,25 @@ class HookedServer(Server):
             sock.close()  # or the port would take connections after the server has closed it
 
     def output(self, stream: int, data: bytes) -> bool:
-        if self.serving is None and any(name in data for name in _HUB_ERRORS):
-            self._wanted_hub = True
         return self._progress.write_above(stream, data)
+
+    def _reaches_hub(self) -> bool:
+        """False if the hub's cache stands in for a repository that the flags name."""
+        return all(repo.reachable for repo in self._plan.repos)
+
+    def _check_downloads(self, tree: Tree) -> None:
+        """Servers go on without a file that they cannot get, and a snapshot would spread that."""
+        plan = self._plan
+        hub.check_loaded(plan.repos, plan.launch.env, plan.download_dir)
+        if not self._reaches_hub():
+            Path(tree.sandbox.folder, _WITHOUT_HUB).touch()
+        elif failures := list(self._hub.failures.items()):
+            request, why = failures[0]
+            raise InputsChanged(
+                f"a request to the hub failed ({request}: {why}), so {self.kind} may have started "
+                "without a file. A later start captures again. Where the hub cannot be reached, "
+                "set HF_HUB_OFFLINE=1."
+            )
 
     def _until_done(self, tree: Tree, function: Callable[[*Args], T], *args: *Args) -> T:
         """Call the frontend for as long as it takes. If the server ends meanwhile, say how."""
@@ -138,9 +157,4 @@ class HookedServer(Server):
             status = tree.wait(30 if isinstance(error, EngineDied) else 5)
             if status is None:
                 raise
-        if self._wanted_hub:
-            raise Declined(
-                "The model needs more from the hub than the repositories that the flags name. "
-                "Once that is in the hub's cache, a snapshot can be taken."
-            )
         raise ServerExited(self.kind, status)

@@ -1,22 +1,17 @@
-"""Models from the Hugging Face hub: resolved and downloaded by the owner, which has the token."""
+"""Finds the commit of each Hugging Face repository that a server's flags name."""
 
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
+from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.inputs.revisions import commit_in_cache, commit_on_hub, offline
 from ray_ckpt.workloads.server.errors import Declined
 
-# The first of these that a repository has is what a server loads; the others can be as large.
-WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
-_NEVER: tuple[str, ...] = ("original/*", "metal/*", "onnx/*", "openvino/*", "coreml/*", "runs/*")
-_NEVER += ("*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.ot", "*.pth", "*.tflite")
-
-# A folder or a repository, its revision, and the weights that are needed from it.
-Named = tuple[str, str, tuple[str, ...]]
+# A folder or a repository, and its revision.
+Named = tuple[str, str]
 
 
 class Repo(msgspec.Struct, frozen=True):
@@ -24,45 +19,38 @@ class Repo(msgspec.Struct, frozen=True):
     revision: str
     commit: str
     reachable: bool  # or else the hub's cache on this node has to do
-    weights: tuple[str, ...]  # patterns, in order of preference
 
 
 def resolve(named: Iterable[Named], env: dict[str, str]) -> list[Repo]:
     """The hub repositories that the flags name, each at the commit that the server would load."""
-    repos: dict[tuple[str, str], Repo] = {}
-    for name, revision, weights in named:
+    repos: dict[Named, Repo] = {}
+    for name, revision in named:
         if "://" in name:
             raise Declined(f"{name.partition('://')[0]}:// models have no revision to go by.")
         if _is_repo(name) and (name, revision) not in repos:
-            repos[name, revision] = Repo(name, revision, *_commit(name, revision, env), weights)
+            repos[name, revision] = Repo(name, revision, *_commit(name, revision, env))
     return list(repos.values())
 
 
-def download(repo: Repo, weights_dir: str | None, token: str | None, show_progress: bool) -> None:
-    import fnmatch
+def check_loaded(repos: Iterable[Repo], env: dict[str, str], download_dir: str | None) -> None:
+    """Raises InputsChanged if the server may have loaded another commit than the resolved one.
 
-    from huggingface_hub import snapshot_download, utils
-
-    if not show_progress:
-        utils.disable_progress_bars()
-
-    def fetch(**which: Any) -> str:
-        return str(snapshot_download(repo.name, revision=repo.revision, token=token, **which))
-
-    try:
-        folder = fetch(ignore_patterns=[*_NEVER, *WEIGHTS])
-        for pattern in repo.weights:
-            held = fetch(allow_patterns=[pattern], ignore_patterns=_NEVER, cache_dir=weights_dir)
-            if os.path.isdir(held) and fnmatch.filter(os.listdir(held), pattern):
-                break
-    except Exception as error:
-        raise Declined(f"Cannot download {repo.name}: {type(error).__name__}.") from error
-    if os.path.basename(folder) != repo.commit:
-        raise Declined(f"{repo.name} changed on the hub during this launch.")
-
-
-def weights_for(load_format: str | None) -> tuple[str, ...]:
-    return {"dummy": (), "pt": ("*.pt",), "npcache": ("*.bin",)}.get(load_format or "", WEIGHTS)
+    A server finds a revision's files through the `refs` folder of the cache that it loads from.
+    """
+    for repo in repos:
+        cached = commit_in_cache(repo.name, repo.revision, env)
+        if cached not in (None, repo.commit):
+            raise InputsChanged(
+                f"{repo.name} was at commit {repo.commit} when this launch began, and the hub's "
+                f"cache now has {cached}. A later start captures again."
+            )
+        if download_dir:
+            cached = commit_in_cache(repo.name, repo.revision, {"HF_HUB_CACHE": download_dir})
+            if cached not in (None, repo.commit):
+                raise InputsChanged(
+                    f"{repo.name} is at commit {repo.commit}, but --download-dir holds {cached}. "
+                    f"Remove the model from {download_dir}, or pass a commit as --revision."
+                )
 
 
 def adapter_path(adapter: str, json_key: str) -> str:

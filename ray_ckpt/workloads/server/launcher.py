@@ -10,11 +10,12 @@ from typing import NoReturn
 
 from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.lifecycle import startup
+from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.settings import Options
 from ray_ckpt.workloads.server import control, listen, progress, signal_wakeup
 from ray_ckpt.workloads.server.backend import Backend, Server, try_with_snapshots
 from ray_ckpt.workloads.server.command import Command
-from ray_ckpt.workloads.server.errors import Declined, ServerExited, WrongFlags
+from ray_ckpt.workloads.server.errors import ServerExited, WrongFlags
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.sleep import Sleep
 
@@ -74,7 +75,7 @@ def exit_after(program: str, run: Callable[[Progress], int]) -> NoReturn:
 
 
 def _run(backend: Backend, command: Command, shown: Progress) -> int:
-    def declined(error: Declined | WrongFlags) -> None:
+    def declined(error: CheckpointError) -> None:
         if isinstance(error, WrongFlags):
             shown.say(f"Leaving these flags to {backend.name}, without a snapshot: {error}.")
         else:
@@ -85,19 +86,20 @@ def _run(backend: Backend, command: Command, shown: Progress) -> int:
         print(backend.help)
     else:
         try:
-            status = try_with_snapshots(command, lambda: _serve(backend, command, shown), declined)
+            started = try_with_snapshots(command, lambda: _begin(backend, command, shown), declined)
         except WrongFlags:
             if not (status := backend.check_flags(command.flags)):
                 raise
-        if status is not None:
             return status
+        if started:
+            return _finish(*started, command.options, shown)
     shown.done()
     sys.stdout.flush()
     argv = backend.plain_command(command.flags)
     os.execv(argv[0], argv)
 
 
-def _serve(backend: Backend, command: Command, shown: Progress) -> int:
+def _begin(backend: Backend, command: Command, shown: Progress) -> tuple[Server, Replica]:
     _on_signals()
     server = backend.prepare(command, shown, roots={})
     if server.tls:
@@ -105,17 +107,25 @@ def _serve(backend: Backend, command: Command, shown: Progress) -> int:
 
         tls.context(**server.tls)  # a wrong password should not cost a cold start
     server.sockets = [] if command.create else listen.bind(server.host, server.port)
-    return serve(server, command.options, shown)
+    return server, _start(server, command.options, shown)
 
 
 def serve(server: Server, options: Options, shown: Progress) -> int:
     """Start the server and wait for its exit status, or only publish its snapshot."""
+    return _finish(server, _start(server, options, shown), options, shown)
+
+
+def _start(server: Server, options: Options, shown: Progress) -> Replica:
     sleep = Sleep(server)
     _on_signals(server, sleep)
     if not options.publishing:
         control.listen(sleep)
     shown.wait("Restoring a snapshot")
-    replica = sleep.replica = startup.start(server, options)
+    sleep.replica = startup.start(server, options)
+    return sleep.replica
+
+
+def _finish(server: Server, replica: Replica, options: Options, shown: Progress) -> int:
     try:
         if not options.publishing:
             status = replica.tree.wait(None)

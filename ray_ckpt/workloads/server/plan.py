@@ -2,20 +2,28 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import xxhash
 
 from ray_ckpt.inputs.key.identity import key_of
 from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
+from ray_ckpt.rpc.calls import Unimported, name_of
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
 from ray_ckpt.workloads.server.grammar import Installation
 
+if TYPE_CHECKING:
+    from ray_ckpt.workloads.server.inside import hub_client
+else:
+    hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
+
+# huggingface_hub's bookkeeping in any folder that it downloads to, such as --download-dir.
+_DOWNLOAD_RECORDS = ("*/CACHEDIR.TAG", "*/.locks/models--*")
 # The driver cannot checkpoint memory that processes share.
 NO_SHARING = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SHM_DISABLE": "1"}
 _TLS_FILES = ("certfile", "keyfile", "ca_certs")
@@ -88,13 +96,11 @@ def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
     return given
 
 
-def withhold(env: dict[str, str], key: str, offline: bool) -> dict[str, str | None]:
+def withhold(env: dict[str, str], key: str) -> dict[str, str | None]:
     """Take `key` and the hub's credentials out of `env`. Returns what puts it back as it was."""
     before = {name: env.pop(name, None) for name in (*TOKEN_VARIABLES, key)}
-    before |= {name: env.get(name) for name in ("HF_TOKEN_PATH", "HF_HUB_OFFLINE")}
+    before["HF_TOKEN_PATH"] = env.get("HF_TOKEN_PATH")
     env["HF_TOKEN_PATH"] = os.devnull
-    if offline:  # so that the engine loads the commit that was resolved, and needs no token
-        env["HF_HUB_OFFLINE"] = "1"
     return before
 
 
@@ -103,21 +109,30 @@ def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str
     # All of the server is on one node, in a network of its own.
     env = {**env, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or its idle workers are stored too
+    env["HF_HUB_DISABLE_TELEMETRY"] = "1"  # a background request could outlast the start
+    # Outside its model's folder, a download would count as an output that a restore must put back.
+    env["HF_HUB_DISABLE_SHARED_BLOBS"] = "1"
+    env["RAY_CKPT_PROCESS_HOOK"] = name_of(hub_client.install)
     return Launch(
         argv=[sys.executable, "-P", "-m", boot],
         env=env,
         cwd=os.getcwd(),
-        host_ports=_loopback_port(collector or ""),
+        host_ports=loopback_ports([collector or ""]),
+        ignore=_DOWNLOAD_RECORDS,
         sys_path=fresh_sys_path(),
         roots=roots,
     )
 
 
-def _loopback_port(url: str) -> list[int]:
+def loopback_ports(addresses: Iterable[str]) -> list[int]:
     """A private network reaches a port of the host's loopback only if it is named."""
-    host, _, port = url.rpartition("://")[2].partition("/")[0].rpartition(":")
-    local = host in ("localhost", "127.0.0.1", "0.0.0.0", "[::1]")
-    return [int(port)] if local and port.isdecimal() else []
+    ports = set()
+    for address in addresses:
+        authority = address.rpartition("://")[2].partition("/")[0].rpartition("@")[2]
+        host, _, port = authority.rpartition(":")
+        if host in ("localhost", "127.0.0.1", "0.0.0.0", "[::1]") and port.isdecimal():
+            ports.add(int(port))
+    return sorted(ports)
 
 
 def _is_relative_path(value: Any) -> bool:

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
 
 _ERASE = b"\r\x1b[K"
 _SPINNER = "|/-\\"
@@ -13,8 +12,6 @@ _SPINNER = "|/-\\"
 
 class Progress:
     """Plain lines. The server's output passes between them unchanged."""
-
-    on_terminal = False
 
     def __init__(self, program: str = "") -> None:
         self._program = program
@@ -32,11 +29,6 @@ class Progress:
     def done(self) -> None:
         pass
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """While something else draws progress bars."""
-        yield
-
     def write_above(self, stream: int, data: bytes) -> bool:
         """Whether the server's output has been written here."""
         return False
@@ -44,8 +36,6 @@ class Progress:
 
 class LiveProgress(Progress):
     """A last line with the step and its seconds, kept below the server's log and its own bars."""
-
-    on_terminal = True
 
     def __init__(self, program: str) -> None:
         super().__init__(program)
@@ -69,13 +59,6 @@ class LiveProgress(Progress):
 
     def done(self) -> None:
         self._show(None)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        text = self._text
-        self._show(None)
-        yield
-        self._show(text)
 
     def write_above(self, stream: int, data: bytes) -> bool:
         with self._changed:

@@ -1,4 +1,4 @@
-"""The engine gets the hub's credentials only once it serves, when LoRA adapters may need them."""
+"""The engine gets the hub's credentials only once it serves, so no snapshot holds them."""
 
 import os
 import sys

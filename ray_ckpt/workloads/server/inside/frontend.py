@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypedDict, TypeVar
 from ray_ckpt.errors import CheckpointError, ConfigError, NotCapturable
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server import tls
-from ray_ckpt.workloads.server.inside import credentials
+from ray_ckpt.workloads.server.inside import asgi_call, credentials
 from ray_ckpt.workloads.server.inside.gate import Gate
 from ray_ckpt.workloads.server.inside.traffic import Request
 from ray_ckpt.workloads.server.listen import LOOPBACK, adopt, free_port
@@ -62,7 +62,7 @@ class Frontend(Protocol):
 
 class HttpServer:
     uvicorn: Any
-    key: str
+    key: str  # one that the server accepts now
     gate: Gate  # once it is activated
 
     def __init__(self, name: str, loggers: Iterable[str], ready_lines: tuple[str, ...]) -> None:
@@ -73,7 +73,7 @@ class HttpServer:
         self._canary: Request | None = None
 
     def wait_for_flags(self, obstacle: str | None) -> list[str]:
-        """On the main thread, which imported the server while the owner fetched the model."""
+        """On the main thread, once it has checked the hooks."""
         self._obstacle.put(obstacle)
         return self._flags.get()
 
@@ -116,7 +116,10 @@ class HttpServer:
 
     def canary(self) -> bytes:
         assert self._canary is not None
-        status, answer = self._post(self._canary, _CANARY_TIMEOUT)
+        if hasattr(self, "gate"):
+            status, answer = self.run(self._post_behind_gate(self._canary))
+        else:
+            status, answer = self._post(self._canary, _CANARY_TIMEOUT)
         if status != 200:
             raise CheckpointError(f"{self._name} answered {status} to the canary: {answer[:500]!r}")
         return answer
@@ -170,14 +173,26 @@ class HttpServer:
         path, body = request
         return self._send("POST", path, json.dumps(body), self.key, timeout)
 
+    async def _post_behind_gate(self, request: Request) -> tuple[int, bytes]:
+        """An activated server has no private port, and its gate may be closed."""
+        path, body = request
+        state, headers = self.uvicorn.lifespan.state, _headers(self.key)
+        async with asyncio.timeout(_CANARY_TIMEOUT):
+            return await asgi_call.post(
+                self.gate.app, state, path, headers, json.dumps(body).encode()
+            )
+
     def _send(
         self, method: str, path: str, body: str | None, key: str, timeout: float
     ) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection(LOOPBACK, self._port, timeout=timeout)
-        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         try:
-            connection.request(method, path, body and body.encode(), headers)
+            connection.request(method, path, body and body.encode(), _headers(key))
             response = connection.getresponse()
             return response.status, response.read()
         finally:
             connection.close()
+
+
+def _headers(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}

@@ -8,7 +8,7 @@ class Gate:
     """An ASGI layer in front of all others. Use it on the server's event loop."""
 
     def __init__(self, app: Any) -> None:
-        self._app, self._running = app, 0
+        self.app, self._running = app, 0
         self._open, self._idle = asyncio.Event(), asyncio.Event()
         self._open.set()
         self._idle.set()
@@ -19,7 +19,7 @@ class Gate:
         self._running += 1
         self._idle.clear()
         try:
-            await self._app(scope, receive, send)
+            await self.app(scope, receive, send)
         finally:
             self._running -= 1
             if not self._running:

@@ -9,7 +9,10 @@ from ray_ckpt.gpu.inside import unused
 
 
 def clear(tensors: Iterable[Any]) -> None:
-    """Call it before every save. Zeros are not stored, and most of a GPU's need no writing."""
+    """Call it before every save, with no tensors if the cache is to be kept.
+
+    Zeros are not stored, and most of a GPU's need no writing.
+    """
     import torch
 
     with torch.inference_mode():

@@ -1,0 +1,53 @@
+"""Sends one request to an ASGI application in this process, without a socket."""
+
+import asyncio
+from typing import Any
+
+from ray_ckpt.workloads.server.listen import LOOPBACK
+
+
+async def post(
+    app: Any, state: dict[str, Any], path: str, headers: dict[str, str], body: bytes
+) -> tuple[int, bytes]:
+    """Returns the status and the body. `state` is what the application's lifespan set up."""
+    headers = {**headers, "Host": LOOPBACK, "Content-Length": str(len(body))}
+    scope = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.1",
+        "scheme": "http",
+        "method": "POST",
+        "root_path": "",
+        "path": path,
+        "raw_path": path.encode(),
+        "query_string": b"",
+        "headers": [(name.lower().encode(), value.encode()) for name, value in headers.items()],
+        "client": (LOOPBACK, 0),
+        "server": (LOOPBACK, 0),
+        "state": dict(state),
+    }
+    unread = [{"type": "http.request", "body": body, "more_body": False}]
+    finished = asyncio.Event()
+    status = 0
+    answer = bytearray()
+
+    async def receive() -> dict[str, Any]:
+        if unread:
+            return unread.pop()
+        await finished.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message: dict[str, Any]) -> None:
+        nonlocal status
+        if message["type"] == "http.response.start":
+            status = message["status"]
+        elif message["type"] == "http.response.body":
+            answer.extend(message.get("body", b""))
+            if not message.get("more_body"):
+                finished.set()
+
+    try:
+        await app(scope, receive, send)
+    finally:
+        finished.set()
+    return status, bytes(answer)

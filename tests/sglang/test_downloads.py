@@ -1,0 +1,56 @@
+"""Real SGLang decides what it downloads, and only a start that got all of it is shared."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+
+from tests.sglang.servers import ON_CPU, run
+from tests.support.hub import Hub
+from tests.support.servers import MODEL, greedy, node
+
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path_factory):
+    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("repo"), dirs_exist_ok=True)
+    (folder / "original").mkdir()
+    (folder / "original/params.json").write_text("{}")
+    with closing(Hub(MODEL, folder)) as hub:
+        yield hub
+
+
+def test_a_snapshot_from_the_cache_alone_is_not_for_a_launch_that_reaches_the_hub(
+    hub, sglang_flags, tmp_path_factory, launch, cold
+):
+    folder = shutil.copytree(sglang_flags, tmp_path_factory.mktemp("node"), dirs_exist_ok=True)
+    online = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
+    offline = {**online, "HF_HUB_OFFLINE": "1"}
+    cached = folder / "hf/hub" / f"models--{MODEL.replace('/', '--')}"
+    shutil.copytree(hub.folder, cached / "snapshots" / hub.commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(hub.commit)
+    flags = ["--model-path", MODEL, *ON_CPU]
+
+    assert run([*flags, "--snapshot-mode=create"], offline, cwd=folder).returncode == 0
+    assert hub.requests == []
+    server = launch([*flags, "--snapshot-mode=require"], offline).ready()
+    assert greedy(server.client()) == cold.tokens
+
+    refused = run([*flags, "--snapshot-mode=require", "--port=0"], online, cwd=folder)
+    assert refused.returncode == 1 and "taken without access to the hub" in refused.stderr
+
+
+def test_a_start_during_which_the_hub_failed_is_not_captured(
+    hub, sglang_flags, tmp_path_factory, launch, cold
+):
+    folder = shutil.copytree(sglang_flags, tmp_path_factory.mktemp("node"), dirs_exist_ok=True)
+    env = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
+    hub.is_failing = lambda path: path.endswith("/hf_quant_config.json")
+
+    server = launch(["--model-path", MODEL, *ON_CPU], env).ready()
+
+    start = server.get("/server_info")[1]["snapshot"]
+    assert start["origin"] == "cold" and "hf_quant_config.json: status 500" in start["reason"]
+    assert greedy(server.client()) == cold.tokens

@@ -1,0 +1,1 @@
+from tests.gpu.conftest import simulated, simulated_libraries  # noqa: F401
