@@ -7,6 +7,7 @@ import pytest
 
 from tests.sglang.servers import ON_CPU, run
 from tests.support.hub import Hub
+from tests.support.ports import free_port
 from tests.support.servers import MODEL, greedy, node
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1500)]
@@ -54,3 +55,18 @@ def test_a_start_during_which_the_hub_failed_is_not_captured(
     start = server.get("/server_info")[1]["snapshot"]
     assert start["origin"] == "cold" and "hf_quant_config.json: status 500" in start["reason"]
     assert greedy(server.client()) == cold.tokens
+
+
+def test_quantization_gets_every_json_file_and_the_last_word_is_plain_sglangs(
+    hub, sglang_flags, tmp_path_factory
+):
+    """SGLang refuses FP8 for this FP32 model, but only after it has downloaded those files."""
+    folder = shutil.copytree(sglang_flags, tmp_path_factory.mktemp("node"), dirs_exist_ok=True)
+    env = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
+
+    done = run(["--model-path", MODEL, *ON_CPU, "--quantization=fp8", f"--port={free_port()}"], env)
+
+    ours, _, plain = done.stderr.partition("Starting cold. SGLang exited with status")
+    refusal = "not supported for quantization method fp8"
+    assert refusal in ours and refusal in plain and done.returncode != 0
+    assert "original/params.json" in hub.downloads

@@ -173,9 +173,9 @@ def test_suspend_and_resume(cold, restore):
 
 
 def test_weights_that_were_updated_while_it_served_survive_a_sleep(cold, restore, tmp_path):
-    server = restore().ready()
-    updated = write_model(tmp_path, seed=1)
-    assert server.post("/update_weights_from_disk", {"model_path": str(updated)})["success"]
+    server = restore("--admin-api-key=root").ready()
+    update = {"model_path": str(write_model(tmp_path, seed=1))}
+    assert server.post("/update_weights_from_disk", update, "root")["success"]
     tokens = greedy(server.client())
     assert tokens != cold.tokens
 

@@ -142,8 +142,9 @@ class Launched:
             body = response.read()
         return response.status, json.loads(body) if body.startswith(b"{") else body.decode()
 
-    def post(self, path, body):
+    def post(self, path, body, key=None):
         url, headers = f"http://127.0.0.1:{self.port}{path}", {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=PATIENCE) as response:
             return json.load(response)

@@ -6,14 +6,13 @@ It is written once and read at every step, as vLLM's static attention sinks are,
 import os
 
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.models.llama import LlamaAttention
 
-_forward = LlamaAttention.forward
+_forward = Attention.forward
 _written = set()
 
 
 def forward(self, *args, **kwargs):
-    output, cache = _forward(self, *args, **kwargs), self.attn.kv_cache
+    output, cache = _forward(self, *args, **kwargs), self.kv_cache
     if not cache.numel():
         return output
     last = (-1,) * cache.dim()  # in a block that these tests' requests never reach
@@ -23,7 +22,7 @@ def forward(self, *args, **kwargs):
     return output * cache[last]
 
 
-LlamaAttention.forward = forward
+Attention.forward = forward
 Attention.sink_len = int(os.environ["SINK_LEN"])  # with 0, the launcher cannot know of the constant
 
 

@@ -6,7 +6,6 @@ Until a server has woken once with an unchanged canary, each sleep is checked wi
 from __future__ import annotations
 
 import threading
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import CheckpointError, EngineDied
@@ -56,8 +55,7 @@ class Sleep:
                 raise
             except BaseException:
                 if not self.is_suspended:
-                    with suppress(EngineDied):
-                        self._proceed(replica.tree)
+                    self._proceed(replica.tree)
                 raise
             self.is_suspended, self._keeps_context = True, keep_context
             self._log("suspended", phases)
