@@ -57,7 +57,7 @@ class Trial:
         else:
             (programs.CHANGES | programs.HARMLESS)[change](folder / f"d{part}")
         if change == "move to another pod":
-            env |= pods.VARIABLES
+            env |= pods.SECOND_POD
         return self.launched(folder, env)
 
     def outcome(self, place, part, change):

@@ -8,7 +8,7 @@ import pytest
 
 from ray_ckpt.errors import NoSnapshot
 from tests.support import hub as hubs
-from tests.support.pods import second_pod
+from tests.support.pods import in_second_pod
 from tests.support.scripted import Script
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -122,7 +122,7 @@ def test_a_repository_that_only_the_class_has_the_token_for_must_be_pinned(hub, 
 def test_the_host_name_counts_only_if_the_class_keeps_it(source, origin, tmp_path):
     script = Script(f"import socket; {source}")
     script.capture()
-    with second_pod(tmp_path), script.start() as engine:
+    with in_second_pod(tmp_path), script.start() as engine:
         assert engine.info.origin == origin
         assert origin == "restored" or engine.call("get", "name") == socket.gethostname()
 
@@ -154,7 +154,7 @@ def test_a_model_from_the_hub_restores_in_a_second_pod_and_misses_when_it_change
     hub.name, hub.folder = MINILM, cached_model
     script = Script(LOADERS[library])
     answer = script.capture("canary()")
-    with second_pod(tmp_path):
+    with in_second_pod(tmp_path):
         monkeypatch.setenv("UNRELATED", "1")
         downloads = len(hub.downloads)
         assert script.restore("canary()") == answer and len(hub.downloads) == downloads

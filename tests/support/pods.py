@@ -1,38 +1,70 @@
-"""Makes the test process look as if it ran in another pod of the same deployment."""
+"""Starts engines as in another Kubernetes pod than the one that took the snapshot."""
 
-import contextlib
 import ctypes
-import os
 import socket
+from contextlib import closing, contextmanager
 
 import pytest
 
-NEW_UTS_NAMESPACE = 0x04000000
-NAME = "model-5c7f9-x2k4q"
-VARIABLES = {
-    "HOSTNAME": NAME,
-    "POD_NAME": NAME,
-    "KUBERNETES_SERVICE_HOST": "10.96.0.2",
-    "KUBERNETES_PORT": "tcp://10.96.0.2:443",
-    "REDIS_SERVICE_HOST": "10.96.3.4",
-    "REDIS_SERVICE_PORT": "6379",
-    "REDIS_PORT": "tcp://10.96.3.4:6379",
-    "REDIS_PORT_6379_TCP_ADDR": "10.96.3.4",
-}
+from tests.support.servers import MODEL, Launched
+
+_NEW_UTS_NAMESPACE = 0x04000000
+_COMPILE_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
 
 
-@contextlib.contextmanager
-def second_pod(tmp_path):
+def pod_variables(name, subnet, services):
+    """What the kubelet sets in a pod whose namespace has these Services."""
+    variables = {"HOSTNAME": name, "POD_NAME": name}
+    for number, service in enumerate(["KUBERNETES", *services], 1):
+        host = f"127.96.{subnet}.{number}"
+        variables |= {
+            f"{service}_SERVICE_HOST": host,
+            f"{service}_SERVICE_PORT": "443",
+            f"{service}_SERVICE_PORT_HTTPS": "443",
+            f"{service}_PORT": f"tcp://{host}:443",
+            f"{service}_PORT_443_TCP": f"tcp://{host}:443",
+            f"{service}_PORT_443_TCP_ADDR": host,
+            f"{service}_PORT_443_TCP_PORT": "443",
+            f"{service}_PORT_443_TCP_PROTO": "tcp",
+        }
+    return variables
+
+
+FIRST_POD = pod_variables("model-7d4b9-x2k8p", 0, ["FOO", "RETIRED"])
+SECOND_POD = pod_variables("model-7d4b9-m5q7z", 1, ["FOO", "VLLM", "SGLANG"])
+
+
+@contextmanager
+def in_second_pod(folder):
     """With another host name, other Services and empty caches, for this thread and its children."""
     libc = ctypes.CDLL(None)
     with open("/proc/thread-self/ns/uts") as first, pytest.MonkeyPatch.context() as patch:
-        assert libc.unshare(NEW_UTS_NAMESPACE) == 0
+        assert libc.unshare(_NEW_UTS_NAMESPACE) == 0
         try:
-            socket.sethostname(NAME)
-            for name, value in VARIABLES.items():
+            socket.sethostname(SECOND_POD["HOSTNAME"])
+            for name, value in SECOND_POD.items():
                 patch.setenv(name, value)
             for name in ("HOME", "HF_HOME", "RAY_CKPT_CACHE_DIR"):
-                patch.setenv(name, os.path.join(tmp_path, "second pod", name))
+                patch.setenv(name, str(folder / "second pod" / name))
             yield
         finally:
-            assert libc.setns(first.fileno(), NEW_UTS_NAMESPACE) == 0
+            assert libc.setns(first.fileno(), _NEW_UTS_NAMESPACE) == 0
+
+
+@contextmanager
+def second_pod(program, flags, capture, folder):
+    """Yields the ready server. It must ask the hub once, and download nothing."""
+    env = {key: value for key, value in capture.env.items() if key not in FIRST_POD}
+    env |= SECOND_POD
+    empty = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "RAY_CKPT_CACHE_DIR", *_COMPILE_CACHES)
+    env |= {variable: str(folder / variable) for variable in empty}
+    env["HF_TOKEN"] = capture.hub.token
+    rename = 'echo "$0" > /proc/sys/kernel/hostname && exec "$@"'
+    renamed = ["unshare", "--uts", "sh", "-c", rename, SECOND_POD["HOSTNAME"]]
+    asked_before = len(capture.hub.requests)
+
+    with closing(Launched(program, flags, env, folder, renamed)) as server:
+        yield server.ready()
+        assert "origin=restored" in server.log
+    assert capture.hub.requests[asked_before:] == [f"/api/models/{MODEL}/revision/main"]
+    assert not list(folder.rglob("models--*"))
