@@ -42,7 +42,7 @@ def check(inputs: Inputs, launch: Launch) -> Change | None:
 def _changes(inputs: Inputs, launch: Launch) -> Generator[Change, None, None]:
     """Those that cost little to find come first."""
     yield from variables.changes(inputs.variables, launch)
-    on_hub = revisions.Lookups(inputs.revisions, launch.env)
+    on_hub = revisions.Lookups(inputs.revisions, launch)
     # Modules seldom move, so other cores look at the files while this one finds that out.
     table, ahead = _Table(inputs.files), threads.Group("ray-ckpt-stamps")
     where, stamps = table.places(inputs, launch, {}), list[bytes]()

@@ -18,7 +18,8 @@ _PRIVATE_SHM = rf"({RUN_DIR}|/dev/shm/\.?tmp)(/|$)"
 # Caches that lie wherever their owner's files are, and are known by that owner's layout.
 _BESIDE_THEIR_FILES = (
     r"/__pycache__($|/[^/]+\.(pyc|nb[ic])(\.[\w.]+)?$)|/\.cache/huggingface/(download|trees)(/|$)"
-    r"|/\.locks/(models|datasets|spaces)--"
+    r"|/\.locks/(models|datasets|spaces)--|/CACHEDIR\.TAG$"
+    r"|/blobs/(\.huggingface-shared-blobs|[0-9a-f]{2}/\.?[0-9a-f]{64}\.)"
     r"|/(models|datasets|spaces)--[^/]+/((trees|\.no_exist)(/|$)|snapshots$)"
 )
 _MODEL_FILE = (

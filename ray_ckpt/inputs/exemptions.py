@@ -114,7 +114,7 @@ TABLE = [
         {cache}/torch/inductor {cache}/torch_extensions {cache}/sglang {cache}/vllm
         {cache}/deep_gemm {cache}/tvm-ffi {cache}/ccache {cache}/matplotlib {cache}/fontconfig
         {cache}/pip {cache}/uv {cache}/outlines {cache}/numba {cache}/ray-ckpt {hugging_face}/xet
-        {hugging_face}/modules {hugging_face}/.* {hub}/.locks {hub}/CACHEDIR.TAG""",
+        {hugging_face}/modules {hugging_face}/.* {hub}/.locks""",
     ),
     Exemption(
         "scan",

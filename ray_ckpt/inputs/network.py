@@ -9,10 +9,12 @@ from ray_ckpt.inputs.events import Log
 from ray_ckpt.inputs.inside import log as python_log
 from ray_ckpt.inputs.programs import Programs
 from ray_ckpt.node import kernel
-from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.snapshot.launch import RUN_DIR, Launch
 
-# Sockets of the system and the driver, which serve no content.
-_SYSTEM_SOCKETS = r"(/var)?/run/(systemd|nscd|dbus|nvidia)|/var/lib/sss/|/tmp/nvidia|/dev/(?!shm/)"
+# Sockets of the system and the driver, which serve no content, and those of the engine's owner.
+_SYSTEM_SOCKETS = (
+    rf"(/var)?/run/(systemd|nscd|dbus|nvidia)|/var/lib/sss/|/tmp/nvidia|/dev/(?!shm/)|{RUN_DIR}/"
+)
 _HUB_DOWNLOADER = "/hf_xet/"  # the native library that fetches large files for the hub's client
 _PACKETS_OF_A_REQUEST = 3  # an idle interface answers one or two ARP requests
 

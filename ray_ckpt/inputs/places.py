@@ -15,7 +15,10 @@ _SYSTEM = re.compile(
     r"(/usr|/usr/local)?/(lib|lib32|lib64|libexec|bin|sbin)/|/usr/local/(cuda[^/]*|nvidia)/"
     r"|/usr/share/(locale|zoneinfo)/|/nix/store/|.*/(site|dist)-packages/"
 )
-_IN_HUB = r"/(models|datasets|spaces)--[^/]+(/(refs|snapshots|blobs|trees|\.no_exist)(/|$)|/?$)"
+_IN_HUB = (
+    r"/(models|datasets|spaces)--[^/]+(/(refs|snapshots|blobs|trees|\.no_exist)(/|$)|/?$)"
+    r"|/blobs/[0-9a-f]{2}/[0-9a-f]{64}$"  # the files that repositories share
+)
 _WEIGHTS = r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|h5|engine|plan|model)$|/tokenizer\.json$"
 _LARGEST_SETTINGS = 1 << 20
 
@@ -31,7 +34,7 @@ def is_system(path: str) -> bool:
 
 def in_hub(path: str) -> bool:
     """Whether it is in a repository's folder of a Hugging Face cache, wherever that is."""
-    return "--" in path and re.search(_IN_HUB, path) is not None
+    return ("--" in path or "/blobs/" in path) and re.search(_IN_HUB, path) is not None
 
 
 def is_weights(path: str, size: int) -> bool:

@@ -23,7 +23,8 @@ _REF = r".*/(models|datasets|spaces)--([^/]+)/refs/(.+)"
 class Lookups:
     """Asks the hub about a snapshot's revisions, in the background."""
 
-    def __init__(self, revisions: Collection[Revision], env: dict[str, str]) -> None:
+    def __init__(self, revisions: Collection[Revision], launch: Launch) -> None:
+        env = launch.env | launch.hub_credentials
         self._found: dict[Revision, str | None] = {}
         self._threads = threads.Group("ray-ckpt-hub")
         for revision in revisions:
@@ -65,7 +66,7 @@ def record(
         if not commits:  # the hub did not answer, so the engine made do with the cache
             commits = {commit_in_cache(it.name, it.revision, launch.env, it.kind) or ""}
         elif not offline(launch.env):
-            now = _ask(it, launch.env)
+            now = _ask(it, launch.env | launch.hub_credentials)
             commits.discard("?")
             if commits and not now:
                 unfollowed.append(f"{it.name} on the hub, which HF_TOKEN does not give access to")

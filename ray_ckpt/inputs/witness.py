@@ -59,6 +59,8 @@ def add(log: Log, opened: Iterable[Opened], copies: Iterable[str], launch: Launc
             if was_read:  # what it held before is not known
                 write = event._replace(what=events.UPDATED, changed=0)
             history.events.insert(len(history.events) if at is None else at, write)
+        elif file in written and places.in_hub(path):
+            continue  # the engine downloaded it, perhaps to the inode of a removed temporary file
         elif inode in copied:
             readers[inode] += was_read and not was_written
             if readers[inode] <= len(copied[inode]) or history.of(*events.READS):

@@ -42,6 +42,8 @@ class Capture:
         self._start, self._key, self._original = start, start.key, original
         self._draft: Draft | None = None
         self._quiesced = False
+        self._canary = ""
+        self._canary_seconds = 0.0
         self._recording = Recording(start, original)
         self._device: Device | None = None
         self._device_blobs: list[Blob] = []
@@ -53,7 +55,7 @@ class Capture:
         with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
             tree.call_all(generators.save)
             try:
-                canary, canary_seconds = self._repeatable_canary()
+                self._canary, self._canary_seconds = self._repeatable_canary()
             finally:
                 tree.call_all(generators.restore)
         with phases("quiesce"):
@@ -77,7 +79,9 @@ class Capture:
         with phases("inputs"):
             inputs = self._recording.finish(resources)
             contents, output_blobs = outputs.pack(inputs, start.launch, draft)
-        state = State(process_image, self._device, inputs, contents, canary, canary_seconds)
+        state = State(
+            process_image, self._device, inputs, contents, self._canary, self._canary_seconds
+        )
         blobs += [*output_blobs, *self._device_blobs]
         manifest = self._manifest(draft, state, blobs, resources)
 
@@ -175,6 +179,7 @@ class Capture:
         return replica
 
     def undo(self) -> None:
+        """Raises if the original must not serve, because it failed a step or its canary."""
         start, tree = self._start, self._original
         if self._device and self._written:
             with closing(Loader(start.launch.env)) as loader:
@@ -183,8 +188,13 @@ class Capture:
         self._recording.abandon()
         if self._quiesced:
             tree.call_all(prometheus.open_files)
-            with tree.time_limit("after_restore()", NotCapturable):
+            hooks = "after_restore() and canary()"
+            with tree.time_limit(hooks, NotCapturable, 10 * self._canary_seconds):
                 start.workload.resume(tree, start.info("cold"))
+                tree.call_all(generators.save)
+                if start.workload.canary(tree) != self._canary:
+                    raise NotCapturable("its canary's result has changed, so it is started again.")
+                tree.call_all(generators.restore)
 
     def close(self) -> None:
         """Drop what this attempt still holds. A published snapshot stays."""

@@ -124,6 +124,6 @@ class Recording:
             listed = ", ".join(sources[:_SOURCES_SHOWN]) + (f" and {more} more" if more > 0 else "")
             raise NotCapturable(
                 f"it took data from {listed} while it initialised, and a snapshot cannot tell when "
-                "that changes. Add version= and change it with the data, or name the data's URL in "
-                "depends_on=."
+                "that changes. Add version= or --snapshot-version, and change it with the data. Or "
+                "name the data's URL in depends_on=."
             )

@@ -29,9 +29,8 @@ class Start:
         self.repository = Repository(options.effective_store, options.storage_options)
         store = self.repository.location
         ours = settings.cache_dir(), settings.ram_cache_dir(), store.url if store.is_local else None
-        launch = workload.launch()
         self.launch = msgspec.structs.replace(
-            launch, ignore=(*launch.ignore, *options.ignore), own_folders=tuple(filter(None, ours))
+            workload.launch(), ignore=options.ignore, own_folders=tuple(filter(None, ours))
         )
         self.identity: dict[str, str] = {}
         self.dependencies: dict[str, str] = {}

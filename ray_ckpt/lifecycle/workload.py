@@ -17,7 +17,8 @@ class Workload(ABC):
     cold:     initialize, warmup, activate
     capture:  initialize, warmup, canary twice, quiesce; then a copy is restored
     restore:  resume, canary, activate
-    A capture that fails after `quiesce` goes on with `resume` and `activate` on the original.
+    A capture that fails after `quiesce` goes on with `resume`, `canary` and `activate` on the
+    original, or with a cold start if that canary's result differs.
     """
 
     name: str

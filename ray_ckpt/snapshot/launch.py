@@ -26,6 +26,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     replica: dict[str, str] = {}
     # The hub repositories and revisions whose commits are part of the key already.
     revisions_in_key: tuple[tuple[str, str], ...] = ()
+    hub_credentials: dict[str, str] = {}  # variables that the owner keeps out of `env`
     own_folders: tuple[str, ...] = ()  # a local store and the node cache
 
     @property

@@ -52,6 +52,7 @@ def test_a_server_must_be_pinned():
 
 DOWNLOADS = {
     "a file": "path = hf_hub_download('org/model', 'weights')",
+    "a large file": "path = hf_hub_download('org/model', 'weights')  # from Xet storage",
     "a folder of the user's": "path = snapshot_download('org/model', local_dir='m') + '/weights'",
 }
 
@@ -60,7 +61,11 @@ DOWNLOADS = {
 def test_a_revision_that_moves_is_a_miss_on_a_new_node_too(hub, download, tmp_path, monkeypatch):
     source = f"from huggingface_hub import *\n{download}\nvalue = open(path).read(); del path"
     script = Script(source)
+    if "Xet" in download:
+        hub.in_xet.add("weights")
+        monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
     assert script.capture("value") == "one"
+    script.restore()
 
     def move_to_new_node(name):
         shutil.rmtree("m", ignore_errors=True)

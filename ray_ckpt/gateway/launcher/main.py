@@ -22,7 +22,7 @@ from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.workloads.command.workload import CommandServer
-from ray_ckpt.workloads.server import launcher
+from ray_ckpt.workloads.server import launcher, plain_network
 from ray_ckpt.workloads.server.backend import Server, try_with_snapshots
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.sleep import Sleep
@@ -56,7 +56,10 @@ class Owner:
                 servers.command, lambda: self._start(servers.snapshotted(listener)), declined.append
             )
             why = str(declined[0]) if declined else 'the mode is "off"'
-            replica = replica or self._start(servers.plain(listener, why))
+            if not replica:
+                if not (is_guarded or plain_network.private_reaches_outside()):
+                    servers.options = msgspec.structs.replace(servers.options, network="host")
+                replica = self._start(servers.plain(listener, why))
         else:
             replica = self._start(servers.snapshotted(listener))
         self._has_started = True

@@ -10,13 +10,14 @@ from ray_ckpt.gateway.spec import ServerSpec
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.rpc import calls
 from ray_ckpt.settings import Options
+from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.command import advice
 from ray_ckpt.workloads.command.public import PublicPort
 from ray_ckpt.workloads.command.relay import Relay
 from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.upstream import Upstream
 from ray_ckpt.workloads.command.workload import CommandServer
-from ray_ckpt.workloads.server import listen
+from ray_ckpt.workloads.server import listen, plain_network
 from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.progress import Progress
@@ -40,6 +41,7 @@ class Servers:
             ours,
             store=flags.store or ours.store,
             mode=ours.mode or flags.mode,
+            version=flags.version or ours.version,
             ignore=tuple(sorted({*flags.ignore, *ours.ignore})),
         )
         self.command = msgspec.structs.replace(command, options=self.options)
@@ -65,6 +67,9 @@ class Servers:
         class Plain(CommandServer):
             def identity(self) -> dict[str, str]:
                 raise NotCapturable(why)
+
+            def launch(self) -> Launch:
+                return plain_network.with_host_ports(super().launch())
 
         port = listen.free_port()
         flags = [*self.command.flags, "--host", listen.LOOPBACK, "--port", str(port)]

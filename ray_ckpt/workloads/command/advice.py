@@ -10,8 +10,9 @@ def install(*, as_flags: bool) -> None:
     """For a process that runs one command and no other workload."""
 
     def rewrite(record: logging.LogRecord) -> bool:
-        text = re.sub(_ABOUT_HOOKS, "See docs/launch.md.", record.getMessage())
-        text = text.replace(" or --snapshot-ignore", "")
+        text = record.getMessage().replace("read it again in after_restore(), or ", "")
+        text = re.sub(_ABOUT_HOOKS, "See docs/launch.md.", text)
+        text = re.sub(" or --snapshot-(ignore|version)", "", text)
         for name in ("version", "depends_on", "ignore") if as_flags else ():
             text = re.sub(rf"\b{name}=(?=[ .,]|$)", f"--{name.replace('_', '-')}", text)
         record.msg, record.args = text, ()

@@ -19,6 +19,7 @@ from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
+from ray_ckpt.workloads.server.plan import with_hub
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
@@ -51,7 +52,7 @@ class HookedServer(Server):
         """Returns how many of the server's ranks are hooked."""
 
     def launch(self) -> Launch:
-        return self._plan.launch
+        return with_hub(self._plan.launch, self._plan.repos, self._plan.withheld)
 
     def identity(self) -> dict[str, str]:
         return self._plan.identity

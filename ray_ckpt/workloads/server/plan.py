@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
 
-# huggingface_hub's bookkeeping in any folder that it downloads to, such as --download-dir.
-_DOWNLOAD_RECORDS = ("*/CACHEDIR.TAG", "*/.locks/models--*")
 # The driver cannot checkpoint memory that processes share.
 NO_SHARING = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SHM_DISABLE": "1"}
 _TLS_FILES = ("certfile", "keyfile", "ca_certs")
@@ -110,17 +108,25 @@ def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str
     env = {**env, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or its idle workers are stored too
     env["HF_HUB_DISABLE_TELEMETRY"] = "1"  # a background request could outlast the start
-    # Outside its model's folder, a download would count as an output that a restore must put back.
-    env["HF_HUB_DISABLE_SHARED_BLOBS"] = "1"
     env["RAY_CKPT_PROCESS_HOOK"] = name_of(hub_client.install)
     return Launch(
         argv=[sys.executable, "-P", "-m", boot],
         env=env,
         cwd=os.getcwd(),
         host_ports=loopback_ports([collector or ""]),
-        ignore=_DOWNLOAD_RECORDS,
         sys_path=fresh_sys_path(),
         roots=roots,
+    )
+
+
+def with_hub(launch: Launch, repos: list[hub.Repo], withheld: dict[str, str | None]) -> Launch:
+    """Lets the check of a snapshot's inputs follow the repositories that the flags do not name."""
+    return msgspec.structs.replace(
+        launch,
+        revisions_in_key=tuple((repo.name, repo.revision) for repo in repos),
+        hub_credentials={
+            name: withheld[name] or "" for name in (*TOKEN_VARIABLES, "HF_TOKEN_PATH")
+        },
     )
 
 

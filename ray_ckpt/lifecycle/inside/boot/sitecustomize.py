@@ -23,6 +23,10 @@ def _start() -> None:
         from ray_ckpt.lifecycle.inside import agent
 
         recorder.start()
+        if hook := os.environ.get("RAY_CKPT_PROCESS_HOOK"):  # a function that the workload names
+            from ray_ckpt.rpc import calls
+
+            calls.find(hook)()
 
     ours = sys.modules.pop(__name__)
     try:
