@@ -20,7 +20,7 @@ class Query(BaseModel):
 
 
 @serve.deployment(max_ongoing_requests=64)
-@checkpointable(version="1")
+@checkpointable
 @serve.ingress(api)
 class Embedder:
     def __init__(self, name: str) -> None:

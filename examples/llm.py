@@ -18,7 +18,7 @@ from ray_ckpt import CheckpointMixin, checkpointable
 
 
 @serve.deployment
-@checkpointable(version="1")  # change it when the model changes on the hub, which is not detected
+@checkpointable
 class Chat(CheckpointMixin):
     def __init__(self, name: str) -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"

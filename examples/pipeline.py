@@ -21,7 +21,7 @@ PASSAGES = [
 
 
 @serve.deployment
-@checkpointable(version="1")
+@checkpointable
 class Retriever:
     def __init__(self, name: str, passages: list[str], writer: DeploymentHandle) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)

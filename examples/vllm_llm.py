@@ -18,7 +18,7 @@ from ray_ckpt import CheckpointMixin, checkpointable
 @serve.deployment(ray_actor_options={"num_gpus": 1}, max_ongoing_requests=256)
 # vLLM's processes talk through ports, so each copy needs a network of its own. Change `version`
 # when the model changes on the hub, which is not detected.
-@checkpointable(network="private", version="1")
+@checkpointable(network="private")
 class Completions(CheckpointMixin):
     async def __init__(self, model: str, **options: Any) -> None:
         # Imported here, so that a restored replica never waits for it.

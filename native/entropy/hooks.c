@@ -95,36 +95,32 @@ HOOK(void, arc4random_buf, (void *data, size_t size)) {
     if (size) note_draw(CALLER, data, size);
 }
 
-// The path is read only after a call that succeeded, which shows that it can be read.
-static void note_open(const void *caller, const char *path, int succeeded) {
-    if (succeeded && (!strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random")))
+static void note_open(const void *caller, const char *path) {
+    if (path && (!strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random")))
         note(OPENED_DEVICE, caller, 0);
 }
 
-// `mode` arrives in a register, so it can be passed on even where the caller gave none.
-#define OPENERS(suffix)                                                                       \
-    HOOK(int, open##suffix, (const char *path, int flags, int mode)) {                        \
-        int fd = NEXT(open##suffix) ? NEXT(open##suffix)(path, flags, mode)                   \
-                                    : KERNEL(SYS_open, path, flags, mode, 0);                 \
-        note_open(CALLER, path, fd >= 0);                                                     \
-        return fd;                                                                            \
-    }                                                                                         \
-    HOOK(int, __open##suffix##_2, (const char *path, int flags)) {                            \
-        int fd = NEXT(__open##suffix##_2) ? NEXT(__open##suffix##_2)(path, flags)             \
-                                          : KERNEL(SYS_open, path, flags, 0, 0);              \
-        note_open(CALLER, path, fd >= 0);                                                     \
-        return fd;                                                                            \
-    }                                                                                         \
-    HOOK(int, openat##suffix, (int at, const char *path, int flags, int mode)) {              \
-        int fd = NEXT(openat##suffix) ? NEXT(openat##suffix)(at, path, flags, mode)           \
-                                      : KERNEL(SYS_openat, at, path, flags, mode);            \
-        note_open(CALLER, path, fd >= 0);                                                     \
-        return fd;                                                                            \
-    }                                                                                         \
-    HOOK(void *, fopen##suffix, (const char *path, const char *mode)) {                       \
-        void *stream = NEXT(fopen##suffix) ? NEXT(fopen##suffix)(path, mode) : NULL;          \
-        note_open(CALLER, path, stream != NULL);                                              \
-        return stream;                                                                        \
+// Each of these ends in a tail call, so that the hook in native/trace sees the program's return
+// address too. `mode` arrives in a register, so it can be passed on even where the caller gave none.
+#define OPENERS(suffix)                                                                \
+    HOOK(int, open##suffix, (const char *path, int flags, int mode)) {                 \
+        note_open(CALLER, path);                                                       \
+        if (!NEXT(open##suffix)) return KERNEL(SYS_open, path, flags, mode, 0);        \
+        return NEXT(open##suffix)(path, flags, mode);                                  \
+    }                                                                                  \
+    HOOK(int, __open##suffix##_2, (const char *path, int flags)) {                     \
+        note_open(CALLER, path);                                                       \
+        if (!NEXT(__open##suffix##_2)) return KERNEL(SYS_open, path, flags, 0, 0);     \
+        return NEXT(__open##suffix##_2)(path, flags);                                  \
+    }                                                                                  \
+    HOOK(int, openat##suffix, (int at, const char *path, int flags, int mode)) {       \
+        note_open(CALLER, path);                                                       \
+        if (!NEXT(openat##suffix)) return KERNEL(SYS_openat, at, path, flags, mode);   \
+        return NEXT(openat##suffix)(at, path, flags, mode);                            \
+    }                                                                                  \
+    HOOK(void *, fopen##suffix, (const char *path, const char *mode)) {                \
+        note_open(CALLER, path);                                                       \
+        return NEXT(fopen##suffix) ? NEXT(fopen##suffix)(path, mode) : NULL;           \
     }
 OPENERS()
 OPENERS(64)

@@ -17,7 +17,7 @@ LOG = "a log or a lock"
 _PRIVATE_SHM = rf"({RUN_DIR}|/dev/shm/\.?tmp)(/|$)"
 # Caches that lie wherever their owner's files are, and are known by that owner's layout.
 _BESIDE_THEIR_FILES = (
-    r"/__pycache__($|/[^/]+\.(pyc|nb[ic])(\.[\w.]+)?$)|/\.cache/huggingface/(download|trees)(/|$)"
+    r"/__pycache__($|/[^/]+\.(pyc|nb[ic])(\.[\w.]+)?$)|/\.cache/huggingface/(download|trees|\.gitignore)(/|$)"
     r"|/\.locks/(models|datasets|spaces)--|/CACHEDIR\.TAG$"
     r"|/blobs/(\.huggingface-shared-blobs|[0-9a-f]{2}/\.?[0-9a-f]{64}\.)"
     r"|/(models|datasets|spaces)--[^/]+/((trees|\.no_exist)(/|$)|snapshots$)"
@@ -76,7 +76,7 @@ class Exclusions:
         if f"{path}/".startswith(self._chosen_caches):  # one volume may serve for models too
             return None if re.search(_MODEL_FILE, path) else CACHE
         is_cache = re.match(self._caches, path) or re.search(_BESIDE_THEIR_FILES, path)
-        return CACHE if is_cache else None
+        return CACHE if is_cache or _is_folder_of_shared_blobs(path) else None
 
     def _is_ours(self, path: str) -> bool:
         return any(path.startswith(it) and re.match(_OURS, path[len(it) :]) for it in self._ours)
@@ -85,6 +85,12 @@ class Exclusions:
         both = {it for path in folders for it in (os.path.normpath(path), os.path.realpath(path))}
         prefixes = (f"{folder.rstrip('/')}/" for folder in both)
         return tuple(it for it in prefixes if not any(f"{w}/".startswith(it) for w in self._wide))
+
+
+def _is_folder_of_shared_blobs(path: str) -> bool:
+    """The hub's client lists these as it downloads. The files in them still count."""
+    folder = "/blobs" in path and re.fullmatch(r"(.*/blobs)(/[0-9a-f]{2})?", path)
+    return bool(folder and os.path.exists(f"{folder[1]}/.huggingface-shared-blobs"))
 
 
 def _usual_caches(launch: Launch, known: dict[str, str]) -> set[str]:

@@ -12,7 +12,8 @@ import os
 
 class Model:
     def __init__(self, name, scale=1):
-        self.text = open(name).read(), os.getenv("FLAVOUR"), os.getenv("HF_TOKEN")
+        self.text = open(name).read()
+        self.variables = os.getenv("FLAVOUR"), os.getenv("HF_TOKEN"), os.getenv("X")
         os.makedirs("out", exist_ok=True)
 """
 START = "Engine.start({}, ('c',), dict(scale=2), version=3, ignore='X').close()"
@@ -37,10 +38,10 @@ def test_inspect_lists_inputs_and_exclusions_by_name_only(captured):
     as_json, text = cli("inspect", key, "--json").stdout, cli("inspect", key).stdout
     inputs = json.loads(as_json)[0]["inputs"]
     assert (inputs["files"]["./c"], inputs["variables"]["FLAVOUR"]) == (["read"], "set")
-    assert inputs["excluded"]["HF_TOKEN"] == "a well-known credential"
+    assert (inputs["variables"]["HF_TOKEN"], inputs["excluded"]["X"]) == ("set", "named in ignore")
     assert inputs["outputs"] == {"./out": "folder"}
     assert ["./c", "read"] in [line.split() for line in text.splitlines()]
-    assert "a well-known credential" in text
+    assert "named in ignore" in text
     assert "vanilla-bean" not in as_json + text and "hf_abcdef" not in as_json + text
 
 

@@ -51,7 +51,7 @@ class Site:
         for folder in (self.disk, self.temporary, Path("/dev/shm"), top / "gpu"):
             folder.mkdir(exist_ok=True)
             linux.mount("tmpfs", str(folder), "tmpfs", options="size=384m,mode=700")
-        self.gpu = cuda.Simulated(cuda.build(top / "gpu"), top / "gpu/.nv")
+        self.gpu = cuda.Simulated(cuda.build(top / "gpu"), top / "gpu/memory")
         self.gpu_environment = {**self.gpu.environment, "TEST_CUDA_RUNTIME": self.gpu.runtime}
         self.server = str(compile_server(top / "server"))
         self.environment = {"TMPDIR": str(self.temporary), "PYTHONPATH": str(PROJECT)}

@@ -111,7 +111,8 @@ def test_a_library_replaced_by_one_of_equal_size_is_a_miss_before_criu_starts(fo
 def test_a_connection_to_the_outside_is_found_closed_and_its_peer_is_named(caplog):
     with socket.create_server(("127.0.0.1", 0)) as database:
         host, port = database.getsockname()
-        script = Script(f"""
+        script = Script(
+            f"""
             import socket
             connection = socket.create_connection({(host, port)}, timeout=60)
 
@@ -122,7 +123,9 @@ def test_a_connection_to_the_outside_is_found_closed_and_its_peer_is_named(caplo
                     return False
                 except OSError:
                     return True
-        """)
+        """,
+            version="1",
+        )
         assert script.capture("is_closed()")
         assert f"{host}:{port}" in caplog.text
         assert script.restore("is_closed()")

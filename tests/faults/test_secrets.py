@@ -1,4 +1,4 @@
-"""Credentials stay out of manifests and logs, and rotate without a miss."""
+"""Credentials stay out of manifests and logs, and rotate without a miss if they are read again."""
 
 import logging
 import os
@@ -21,7 +21,13 @@ def test_a_token_in_the_environment_is_sealed_unless_the_store_is_trusted(
     if sealed:
         monkeypatch.setenv("RAY_CKPT_KEY", os.urandom(32).hex())
         monkeypatch.delenv("RAY_CKPT_TRUST_STORE")
-    script = Script("secret, url = os.environ['HF_TOKEN'], os.environ['DATABASE_URL']")
+    script = Script("""
+        def after_restore():
+            global secret
+            secret = os.environ['HF_TOKEN']
+
+        secret, url = os.environ['HF_TOKEN'], os.environ['DATABASE_URL']
+    """)
     script.capture()
 
     holders = [name for name in bucket.files() if secret.encode() in bucket.read(name)]
@@ -32,7 +38,7 @@ def test_a_token_in_the_environment_is_sealed_unless_the_store_is_trusted(
     assert secret.encode() not in bytes(manifest.state)
 
     monkeypatch.setenv("HF_TOKEN", "rotated")
-    assert script.restore("os.environ['HF_TOKEN']") == "rotated"
+    assert script.restore("secret") == "rotated"
     monkeypatch.setenv("DATABASE_URL", "postgres://other")
     assert "DATABASE_URL" in script.miss()[0]
     assert secret not in caplog.text + "".join(capfd.readouterr())

@@ -31,6 +31,8 @@ if __name__ == "__main__":
     name, kwargs, host = sys.argv[1:]
     if host:
         socket.sethostname(host)
-    with Engine.start(f"tests.fleet.models:{name}", kwargs=json.loads(kwargs)) as engine:
+    kwargs = json.loads(kwargs)
+    version = "1" if "gate" in kwargs else None  # the gate is a server, whose data must be pinned
+    with Engine.start(f"tests.fleet.models:{name}", kwargs=kwargs, version=version) as engine:
         facts = {field: getattr(engine.info, field) for field in ("origin", "tier", "reason")}
         print(json.dumps(facts | engine.call("report")))

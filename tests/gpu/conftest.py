@@ -22,8 +22,7 @@ def simulated_libraries(tmp_path_factory):
 @pytest.fixture
 def simulated(simulated_libraries, tmp_path, monkeypatch):
     """Processes started from here on find a simulated GPU."""
-    # Its memory is in files. Under this name they are no inputs, as a real device is none.
-    machine = cuda.Simulated(simulated_libraries, tmp_path / ".nv")
+    machine = cuda.Simulated(simulated_libraries, tmp_path / "gpu")
     for name, value in {**machine.environment, "TEST_CUDA_RUNTIME": machine.runtime}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -39,6 +39,8 @@ class Simulated:
         (folder / "events").touch()
         self.runtime = str(libraries / "libcudart.so.13")
         self.environment = {"LD_LIBRARY_PATH": str(libraries), "SIMULATED_GPUS": str(folder)}
+        # Its memory is in files. As the driver's cache they are no inputs, as a device is none.
+        self.environment["CUDA_CACHE_PATH"] = str(folder)
         self.equip()
 
     def equip(self, gpus=(1,), capacity=4 << 30, driver="580.1.2"):
