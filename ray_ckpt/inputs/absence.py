@@ -40,7 +40,7 @@ class Absence:
         self._present_data: dict[str, str] = {}  # by folder, one file that is directly in it
         self._present_below: dict[str, str] = {}
         self._needed: list[str] = []  # absent files that a cold start could not do without
-        self._checked: set[str] = set()  # absent folders that the user's code can do without
+        self._checked: set[str] = set()  # folders that the user's code can do without
         self._neighbours: dict[str, set[bytes]] = defaultdict(set)
         for at, row in enumerate(rows):
             if (kind := table.kinds[row]) in (Kind.CODE, Kind.MAPPED, Kind.MISSING):
@@ -50,7 +50,7 @@ class Absence:
                 self._present.add(row)
             if kind == Kind.NEIGHBOURS:
                 self._neighbours[path].update(table.details.get(row, b"").split(b"/"))
-            elif not exists and table.details.get(row) == CHECKED:
+            elif table.details.get(row) == CHECKED:
                 self._checked.add(path)
             elif not exists and kind == Kind.DATA and table.details.get(row) == NEEDED:
                 self._needed.append(path)
@@ -68,7 +68,10 @@ class Absence:
         self._forgiven = {
             self._unit(path)
             for path in self._needed
-            if self._checked.isdisjoint(places.ancestors(path))
+            if not any(
+                folder in self._checked and len(folder) >= len(self._unit(path))
+                for folder in places.ancestors(path)
+            )
         }
 
     def unexplained(self, absent: list[int]) -> Iterator[tuple[bytes, str]]:

@@ -102,7 +102,11 @@ def collect(
     used, unused = variables.record(_reads(log, programs, mentions, launch), launch)
     # Only a process itself can change its umask, and we run code in none but Python's.
     own_facts = log.names[python_log.OWN_FACT] | (set() if only_python else {"umask"})
-    kept_host_name = bool(log.names[python_log.KEPT_HOST_NAME])
+    # Programs often ask for the host's name only to print it, or as one field of uname.
+    if not log.names[python_log.USED_HOST_NAME]:
+        own_facts.discard(facts.HOST_NAME)
+    if not all(run.is_recorded_python for run in log.runs) and mentions.ask_for_host_name():
+        own_facts.add(facts.HOST_NAME)
     refs = [it for it, history in log.paths.items() if "/refs/" in it and history.of(events.READ)]
     followed, unfollowed = revisions.record(log.names[python_log.REVISION], refs, launch)
     entries = sorted(paths.entries)
@@ -114,7 +118,7 @@ def collect(
         programs=modules.locate_programs(_programs(log, launch), launch),
         homes={name: os.fsencode(folder) for name, folder in known.items()},
         variables=used,
-        facts=facts.record(log.names[python_log.FACT], own_facts, kept_host_name, launch),
+        facts=facts.record(log.names[python_log.FACT], own_facts, launch),
         outputs=[paths.outputs[path] for path in sorted(paths.outputs)],  # folders come first
         excluded=[*unused, *paths.excluded.values()],
         revisions=followed,
@@ -178,11 +182,14 @@ def _kept_paths(
     """Those that would lead a copy to other files than a cold start, if their folder moved."""
     known = homes(launch)
     movable = [*known.values(), *map(launch.inside, modules.search_path(launch))]
+    # A program copes with a cache that is elsewhere.
+    caches = tuple(f"{known[name]}/" for name in ("cache", "hugging face", "hub", "torch"))
     prefixes = tuple(f"{folder}/" for folder in movable)
     paths = {
         path
         for path in map(stable, log.names[python_log.KEPT_PATH])
         if f"{path}/".startswith(prefixes)
+        and not f"{path}/".startswith(caches)
         and not (places.in_hub(path) or exclusions.why(path) or places.is_software(path, launch))
     }
     return sorted(map(os.fsencode, paths - mentions.quoted(paths)))

@@ -7,13 +7,11 @@ reading them, and their absence is never put down to a node that lacks the model
 import re
 
 _SECRET_WORD = (
-    r"(?i)(^|[^a-z])(tokens?|secrets?|passw(or)?d|pgpass(word)?|passphrase|credentials?|jwt|netrc"
+    r"(?i)(^|[^a-z])(token|stored_tokens|secrets?|passw(or)?d|pgpass(word)?|passphrase|credentials?|jwt|netrc"
     r"|pem|crt|certs?|certificates?|ca.bundle|proxy|kubeconfig|dsn|database.url"
     r"|[a-z]*[_.-]key|(api|access|private|secret)key)($|[^a-z])"
 )
 _SECRET_FOLDER = r"/(secrets|secrets-store|\.aws|\.azure|\.ssh|\.kube|\.docker|gcloud|ssl)/"
-# Files of a tokenizer, such as added_tokens.json.
-_NOT_SECRET = r"(?i)(added|special)_tokens"
 
 
 def is_variable(name: str) -> bool:
@@ -22,6 +20,6 @@ def is_variable(name: str) -> bool:
 
 def is_file(path: str) -> bool:
     name = path.rpartition("/")[2]
-    if name.endswith((".py", ".pyc", ".so")) or re.search(_NOT_SECRET, name):
+    if name.endswith((".py", ".pyc", ".so")):
         return False
     return bool(re.search(_SECRET_WORD, name) or re.search(_SECRET_FOLDER, path))

@@ -142,7 +142,7 @@ class Log:
             run.is_recorded_python = True
         elif event.what == RAN and not run.path:
             run.path = tidy(os.path.join(event.base, event.name))
-        elif event.what in (READ, LOOKED) and event.type and not run.is_recorded_python:
+        elif event.what in (READ, LOOKED, LISTED) and event.type and not run.is_recorded_python:
             paths = run.read if event.what == READ else run.looked_at
             paths.add(tidy(os.path.join(event.base, event.name)))
 

@@ -13,22 +13,23 @@ from ray_ckpt.snapshot.launch import Launch
 HOST_NAME = "host name"
 OF_REPLICA = "replica's "  # and a field of Launch.replica
 _INSTRUCTIONS = "instruction sets"
+_ADVICE = (
+    "If it is meant to differ, read it again in after_restore(), or name '{}' in ignore= or "
+    "--snapshot-ignore"
+)
 # Every replica of a deployment has the same value of these.
 _OF_DEPLOYMENT = tuple(OF_REPLICA + field for field in ("app_name", "deployment", "code_version"))
 
 
-def record(
-    asked: Collection[str], own: Collection[str], kept_host_name: bool, launch: Launch
-) -> dict[str, str]:
+def record(asked: Collection[str], own: Collection[str], launch: Launch) -> dict[str, str]:
     """`asked` has what native code asked for, and `own` what the user's code did."""
-    names = {"time zone", _INSTRUCTIONS, *own} - {HOST_NAME}
+    names = {"time zone", _INSTRUCTIONS, *own}
     # With OMP_NUM_THREADS, as Ray sets it, libraries ask but size their pools by that.
     if not launch.env.get("OMP_NUM_THREADS"):
         names.update(asked)
-    # Programs often ask for the host's name only to log it, or as one field of uname.
-    if kept_host_name and HOST_NAME in own:
-        names.add(HOST_NAME)
     names -= {OF_REPLICA + field for field in launch.ignore}
+    if "hostname" in launch.ignore:
+        names.discard(HOST_NAME)
     return {name: _read(name, launch) for name in sorted(names)}
 
 
@@ -50,7 +51,7 @@ def changes(recorded: dict[str, str], launch: Launch) -> Iterator[Change]:
             shown = f"number of {name}" if name in ("cores", "processors") else name
             text = f"the {shown} is {now} here and was {then} when initialisation asked"
             if is_renewable(name):
-                text += ". Ask for it when it is needed, or again in after_restore()"
+                text += ". " + _ADVICE.format(name.removeprefix(OF_REPLICA).replace(" ", ""))
             yield Change(text, per_replica=is_renewable(name) and name not in _OF_DEPLOYMENT)
 
 

@@ -20,7 +20,13 @@ _LARGEST_TEXT = 1 << 20
 _LARGEST_PROGRAM = 128 << 20
 _VOCABULARY = r"(tokenizer|vocab|merges|tokens)[^/]*$"  # holds every word, and refers to none
 _EXPANDED = rb"\$\{?(?:\w+[.:])*(\w+)"  # $NAME, ${NAME} and ${oc.env:NAME}
-_QUOTED = rb"""(?:["'`.(]|\{\s*)([A-Z][A-Z0-9_]{2,})\b"""  # env["NAME"], env.NAME and {{ NAME }}
+# As in env["NAME"], env.NAME, {{ NAME }} and const {OTHER, NAME} = process.env.
+_REFERRED_TO = rb"""(?:["'`.(]|[{,]\s*)([A-Z][A-Z0-9_]{2,})\b"""
+_INTERPOLATED = rb"%\((\w+)\)s"  # by configparser, which ignores the letter case
+_STRING = rb"""["']([A-Z][A-Z0-9_]{2,})["']"""  # as in click's envvar="PORT"
+_LOOKUP = rb"""(environ(\[|\.\w+\()|getenv\()\s*["']\w+["']"""  # the recorder sees these run
+_PRINTED = rb"(?m)^[ \t]*(echo|printf) [^>|;&\n]*$"
+_HOST_NAME = rb"(\$\(|`)hostname\b|\bos\.hostname\("
 _IN_PROGRAM = rb"[A-Z][A-Z0-9_]{2,}"
 # Libraries inside a compiled program read these, so the program's text says nothing about its own.
 _OF_LIBRARIES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
@@ -55,12 +61,20 @@ class Mentions:
                 words = map(os.fsdecode, set(re.findall(_IN_PROGRAM, text)))
                 found.update(filter(_says_which_replica, words))
                 continue
-            if not path.endswith(".py"):  # the recorder sees what Python code reads by name
+            if path.endswith(".py"):
+                found.update(map(os.fsdecode, re.findall(_STRING, re.sub(_LOOKUP, b"", text))))
+            else:
                 found.update(map(os.fsdecode, re.findall(_EXPANDED, text)))
             if was_scanned:
-                found.update(map(os.fsdecode, re.findall(_QUOTED, text)))
+                found.update(map(os.fsdecode, re.findall(_REFERRED_TO, text)))
+                found.update(os.fsdecode(it).upper() for it in re.findall(_INTERPOLATED, text))
         read = self._log.names[events.VARIABLE]
         return {name for name in found if _is_exempt(name) and (was_scanned or name in read)}
+
+    def ask_for_host_name(self) -> bool:
+        """Whether a script that is not Python does. The recorder sees it when Python asks."""
+        scripts = (it for path, it in self._texts(with_programs=False) if not path.endswith(".py"))
+        return any(re.search(_HOST_NAME, text) for text in (self._arguments, *scripts))
 
     def quoted(self, paths: set[str]) -> set[str]:
         """Those of `paths` that the user's files or arguments hold as a whole."""
@@ -77,6 +91,8 @@ class Mentions:
             with suppress(OSError), open(self._launch.outside(path), "rb") as file:
                 if os.fstat(file.fileno()).st_size <= limit:
                     text = file.read(limit)
+                    if self._launch.is_command and b"\0" not in text:
+                        text = re.sub(_PRINTED, b"", text)  # such a line only reaches the log
                     if b"\0" not in text or (is_program and with_programs):
                         yield path, text
 

@@ -2,7 +2,8 @@
 
 import os
 
-from ray_ckpt.inputs import credentials, places
+from ray_ckpt.inputs import credentials, events, places
+from ray_ckpt.inputs.digests import REGULAR
 from ray_ckpt.inputs.events import History, Log
 from ray_ckpt.inputs.homes import homes
 from ray_ckpt.inputs.inside import log as python_log
@@ -23,7 +24,14 @@ class Necessity:
         }
         known = homes(launch)
         self._caches = tuple(f"{known[name]}/" for name in ("cache", "hugging face", "torch"))
-        self._general = set(known.values())
+        self._general = {up for it in known.values() for up in (it, *places.ancestors(it))}
+        self._first_checks: dict[str, int] = {}  # by folder, the time of the first one
+        for path, history in log.paths.items():
+            folder = os.path.dirname(path)
+            found = [event for event in history.events if event.type == REGULAR]
+            if found and folder not in self._general and self.was_checked(path):
+                earliest = self._first_checks.get(folder, found[0].time)
+                self._first_checks[folder] = min(earliest, found[0].time)
         given = [*launch.argv[1:], *launch.env.values()] if launch.is_command else []
         self._given = "\n".join(given)
 
@@ -36,7 +44,7 @@ class Necessity:
             return False
         if places.in_hub(path):
             return True
-        if credentials.is_file(path):
+        if credentials.is_file(path) or self._follows_a_check(path):
             return False
         if path.startswith(self._caches) or self._was_judged(history, python_log.NEEDED):
             return True
@@ -52,6 +60,11 @@ class Necessity:
         # A listing of nothing is no error, unless the code also opens one of the files by name.
         is_listed = self._was_judged(history, python_log.LISTED_BY_USER)
         return is_listed and path not in self._certain_folders
+
+    def _follows_a_check(self, path: str) -> bool:
+        """Whether the user's code first checked for another file of its folder, as for a marker."""
+        used = min((event.time for event in self._log.paths[path].of(*events.READS)), default=0)
+        return any(self._first_checks.get(it, used) < used for it in places.ancestors(path))
 
     def _was_judged(self, history: History, verdict: bytes) -> bool:
         files = {f"{event.device}:{event.inode}" for event in history.events if event.type}

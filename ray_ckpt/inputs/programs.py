@@ -13,6 +13,7 @@ from ray_ckpt.node.elf import is_static
 from ray_ckpt.snapshot.launch import Launch
 
 _SHELLS = ("sh", "ash", "dash", "bash", "ksh", "zsh")
+_TESTERS = ("ls", "find", "test", "[", "stat")
 # These do nothing with the environment but hand it to the program that they become.
 _WRAPPERS = ("env", "nice", "nohup", "setsid", "stdbuf", "taskset", "numactl")
 # Ways for a shell's command to reach a variable without spelling its name after a "$".
@@ -49,9 +50,9 @@ class Programs:
         return [path for path in self.opaque if self._holds(path, _GO_DIALER)]
 
     def checked_by_shells(self) -> set[str]:
-        """The paths that a script has tested, as with `[ -d lora ]`."""
-        shells = (run for run in self._log.runs if self._is_shell(run.path) or self._is_script(run))
-        return {path for run in shells for path in run.looked_at}
+        """The paths that a script has tested or listed, as with `[ -d lora ]`."""
+        runs = self._log.runs
+        return {path for run in runs if self._is_part_of_script(run) for path in run.looked_at}
 
     def _may_scan(self, run: Run) -> bool:
         if run.is_recorded_python or not run.path or self._is_tool(run.path):
@@ -64,8 +65,9 @@ class Programs:
     def _is_shell(self, path: str) -> bool:
         return os.path.basename(path) in _SHELLS
 
-    def _is_script(self, run: Run) -> bool:
-        return not run.is_recorded_python and run.path in run.read
+    def _is_part_of_script(self, run: Run) -> bool:
+        is_script = not run.is_recorded_python and run.path in run.read
+        return is_script or os.path.basename(run.path) in (*_SHELLS, *_TESTERS)
 
     def _is_tool(self, path: str) -> bool:
         is_listed = exemptions.reason_for("program", os.path.basename(path)) is not None

@@ -20,6 +20,7 @@ def without_renewed(inputs: Inputs, log: Log) -> Inputs:
     Other inputs stay even if it read them too: initialisation may have built the model from them.
     """
     read = log.names[python_log.VARIABLE] | log.names[python_log.OWN_VARIABLE]
+    read |= {name for name in inputs.variables.digests if variables.is_setting(name, log.settings)}
     names = set(filter(variables.is_per_replica, read))
     paths = {
         os.fsencode(path)

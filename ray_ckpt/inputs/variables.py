@@ -99,6 +99,17 @@ def is_per_replica(name: str) -> bool:
     return credentials.is_variable(name) or reason not in (None, exemptions.FOLDER)
 
 
+def is_setting(name: str, settings: Iterable[tuple[str, str]]) -> bool:
+    """Whether a field of a settings class takes it. `settings` are as in Variables."""
+    name = name.lower()
+    return any(
+        name == field.lower()
+        or joiner == "*"
+        or (joiner and name.startswith(field.lower() + joiner))
+        for field, joiner in settings
+    )
+
+
 def digest(name: str, launch: Launch) -> bytes:
     if name not in launch.env:
         return NOTHING
@@ -138,10 +149,8 @@ def _is_sought(name: str, variables: Variables) -> bool:
 
 def _is_selected(name: str, variables: Variables) -> bool:
     """Whether the user's settings classes, or a scan in the user's code, would pick it out."""
-    lower = name.lower()
-    for field, joiner in variables.settings:
-        if lower == field or joiner == "*" or (joiner and lower.startswith(field + joiner)):
-            return True
+    if is_setting(name, variables.settings):
+        return True
     return any(_matches(name, word) for word in variables.words)
 
 

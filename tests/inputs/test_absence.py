@@ -36,6 +36,19 @@ OPTIONAL = {
     "native code under try": "import safetensors\n"
     "try: safetensors.safe_open('lora/a.safetensors', 'np')\nexcept FileNotFoundError: pass",
     "a library's settings": "library.settings('lora/settings.json')",
+    "a marker": "if os.path.exists('lora/settings.json'): open('lora/adapter.bin').read()",
+    "a library's check": "import fsspec\n"
+    "if fsspec.filesystem('file').exists('lora/adapter.bin'): open('lora/adapter.bin').read()",
+    "its size under try": "try: size = os.path.getsize('lora/adapter.bin')\n"
+    "except OSError: size = 0\nif size: open('lora/adapter.bin').read()",
+    "configparser": "import configparser; configparser.ConfigParser().read('lora/empty.ini')",
+    "a thread": "import threading\n"
+    "(t := threading.Thread(target=lambda: open('lora/adapter.bin'))).start(); t.join()",
+    "a task": "import asyncio\nasync def load(): open('lora/adapter.bin')\n"
+    "async def main(): await asyncio.gather(load(), return_exceptions=True)\n"
+    "def run(): asyncio.run(main())\nrun()",
+    "a context manager": "@contextlib.contextmanager\ndef optional():\n try: yield\n"
+    " except OSError: pass\nwith optional(): open('lora/adapter.bin')",
     "a child's test": "os.system('[ -d lora ] && cat lora/adapter.bin')",
 }
 NEEDED = {
@@ -47,6 +60,9 @@ NEEDED = {
     "assert": "assert os.path.isdir('lora'); library.load('lora')",
     "a check that raises": "if not Path('lora').exists(): raise OSError\nlibrary.load('lora')",
     "a handler that raises": "try: library.load('lora')\nexcept OSError as e: print(e); raise",
+    "a check that exits": "if not os.path.isdir('lora'): exit('no lora')\nlibrary.load('lora')",
+    "its size": "print(Path('lora/adapter.bin').stat().st_size); open('lora/adapter.bin')",
+    "asyncio.run": "import asyncio\nasync def main(): library.load('lora')\nasyncio.run(main())",
     "finally": "try: library.load('lora')\nfinally: print('done')",
     "native code": "import safetensors; safetensors.safe_open('lora/a.safetensors', 'np')",
 }
@@ -58,6 +74,7 @@ def deleting_lora(project):
         for name in ("base/weights.bin", "lora/adapter.bin", "lora/settings.json"):
             project.write(name)
         project.write("lora/a.safetensors", "\2\0\0\0\0\0\0\0{}")
+        project.write("lora/empty.ini", "")
         project.library(LIBRARY)
         project.record(PRELUDE + source)
         shutil.rmtree(project.folder / "lora")
@@ -75,6 +92,16 @@ def test_deleting_what_a_cold_start_would_do_without_is_a_miss(deleting_lora, so
 @pytest.mark.parametrize("source", NEEDED.values(), ids=NEEDED)
 def test_a_node_may_lack_what_a_cold_start_would_fail_without(deleting_lora, source):
     assert deleting_lora(source) is None
+
+
+@pytest.mark.parametrize("listing", ["glob.glob('out/*')", "Path('out').iterdir()"])
+def test_removing_the_only_checkpoint_is_not_like_an_empty_mount_point(project, listing):
+    weights = project.write("out/checkpoint-1/weights.bin")
+    project.record(
+        f"import glob; from pathlib import Path\nfor it in {listing}: open(f'{{it}}/weights.bin')"
+    )
+    shutil.rmtree(weights.parent)
+    assert "is gone" in project.change()
 
 
 def test_an_override_counts_even_on_a_node_without_the_weights(project):

@@ -121,15 +121,16 @@ def test_a_repository_that_only_the_class_has_the_token_for_must_be_pinned(hub, 
     ("source", "origin"),
     [
         ("name = socket.gethostname()", "captured"),
+        ("size = len(socket.gethostname()); name = None", "captured"),
         ("print(socket.gethostname(), os.uname().machine)", "restored"),
     ],
 )
-def test_the_host_name_counts_only_if_the_class_keeps_it(source, origin, tmp_path):
+def test_the_host_name_counts_unless_the_class_only_prints_it(source, origin, tmp_path):
     script = Script(f"import socket; {source}")
     script.capture()
     with in_second_pod(tmp_path), script.start() as engine:
         assert engine.info.origin == origin
-        assert origin == "restored" or engine.call("get", "name") == socket.gethostname()
+        assert origin == "restored" or engine.call("get", "name") in (None, socket.gethostname())
 
 
 LOADERS = {

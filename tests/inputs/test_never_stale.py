@@ -327,6 +327,30 @@ def test_a_path_that_initialisation_kept_must_not_lead_to_the_old_release(monkey
     assert "kept the path" in reason and value == "two"
 
 
+def test_so_must_one_that_a_librarys_object_keeps(monkeypatch, tmp_path):
+    write("pages/index", "one")
+    script = captured(
+        "import jinja2; pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path.cwd()))"
+    )
+    monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
+    write("pages/index", "two")
+    assert script.miss("pages.get_template('pages/index').render()")[1] == "two"
+
+
+def test_a_settings_class_that_after_restore_builds_again_renews_its_credentials_only(monkeypatch):
+    monkeypatch.setenv("API_KEY", "one"), monkeypatch.setenv("MAX_TOKENS", "8")
+    script = captured(
+        "from pydantic_settings import BaseSettings\n"
+        "class Settings(BaseSettings): api_key: str; max_tokens: int\n"
+        "def after_restore(): globals()['key'] = Settings().api_key\n"
+        "size = Settings().max_tokens"
+    )
+    monkeypatch.setenv("API_KEY", "two")
+    assert script.restore("key, size") == ("two", 8)
+    monkeypatch.setenv("MAX_TOKENS", "16")
+    assert script.miss("size")[1] == 16
+
+
 def test_a_kept_copy_of_the_environment_has_the_new_pods_variables(monkeypatch):
     monkeypatch.setenv("REDIS_SERVICE_HOST", "10.96.0.1")
     script = captured("env = dict(os.environ)")

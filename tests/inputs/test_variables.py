@@ -79,6 +79,8 @@ NAMES_THE_POD = {
     "in a .env file": "import dotenv; dotenv.dotenv_values('.env')",
     "in a script": "subprocess.run(['sh', '.env'])",
     "in a command": "os.system('echo $POD_NAME')",
+    "in a template": "import string; string.Template('$POD_NAME').substitute(os.environ)",
+    "in an option": "import options",
     "in a file that a library expands": "import library",
 }
 
@@ -87,6 +89,9 @@ NAMES_THE_POD = {
 def test_a_variable_of_the_pod_counts_if_the_user_names_it(project, source):
     project.env |= POD
     project.write(".env", "NAME=${POD_NAME}")
+    option = "click.option('--pod', envvar='POD_NAME')(lambda pod: None)"
+    project.write("options.py", f"import click\ncommand = click.command('c')({option})\nimport run")
+    project.write("run.py", "import sys; sys.modules['options'].command([], standalone_mode=False)")
     project.library("import os; os.path.expandvars(open('.env').read())")
     project.record(f"import os, subprocess\n{source}")
     assert "POD_NAME changed" in project.change(POD_NAME="model-7d9f-other")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _STANDARD = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
 _PROJECT = os.path.abspath(f"{__file__}/../../../..")
 _OURS = tuple(f"{_PROJECT}/{package}/" for package in ("ray_ckpt", "sglang_ext", "vllm_ext"))
-_PASSES_ON = ("os", "posixpath", "collections.abc")
+_PASSES_ON = ("os", "posixpath", "collections", "collections.abc", "string")
 
 _own_packages: set[str] = set()
 _installed: dict[str, bool] = {}  # by file
@@ -46,6 +46,10 @@ def is_standard(path: str) -> bool:
     return path.startswith(_STANDARD) and "-packages/" not in path
 
 
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
 def is_own(frame: FrameType) -> bool:
     return is_own_file(frame.f_code.co_filename)
 
@@ -68,7 +72,7 @@ def on_users_behalf() -> bool:
 
 
 def _is_installed(path: str) -> bool:
-    if path.startswith(_OURS):
+    if is_ours(path):
         return True
     for folder in ("/site-packages/", "/dist-packages/", *_target_folders(path)):
         if folder in path:

@@ -8,13 +8,16 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ray_ckpt.inputs.inside import callers, environment, log
 
 _MOST_OBJECTS = 300_000  # beyond these lies data, such as a vocabulary
 _MOST_PATHS = 1000
+_DEEPEST = 4  # objects of libraries, as from a web application to the folder of its static files
+# Objects of these lead to the whole process, and not to anything that the user gave them.
+_NOT_ENTERED = ("builtins", "os", "sys", "ray", "asyncio", "threading", "_frozen_importlib")
 _SHORTEST_VALUE = 4  # a shorter one, such as "0", is found in many texts by chance
 
 instances: list[object] = []  # the engine's object, which no module refers to
@@ -23,13 +26,15 @@ environment_copies: list[dict[str, str]] = []
 
 
 def note_arguments(arguments: list[object]) -> None:
-    _arguments.update(_texts(arguments, set()))
+    _arguments.update(_texts(arguments, []))
 
 
-def log_values() -> None:
+def log_values() -> list[CodeType]:
+    """Returns the code of the user's functions, which it meets on the way."""
     modules = [it for it in list(sys.modules.values()) if _is_own_module(it)]
-    constants: set[str] = set()
-    texts = set(_texts([*instances, *map(vars, modules)], constants))
+    codes: list[CodeType] = []
+    texts = set(_texts([*instances, *map(vars, modules)], codes))
+    constants = {it for code in codes for it in code.co_consts if type(it) is str}
     instances.clear()
     variables: Any = os.environ
     # Going through os.environ itself would be recorded as a scan.
@@ -41,11 +46,12 @@ def log_values() -> None:
     words = "\n".join(text for text in texts - given if len(text) < 500)
     host_name = os.uname().nodename
     if host_name in texts - given or (len(host_name) >= _SHORTEST_VALUE and host_name in words):
-        log.write(log.KEPT_HOST_NAME, "")
+        log.write(log.USED_HOST_NAME, "")
     for name, value in env.items() if environment.was_scanned_for_user else ():
         is_telling = len(value) >= _SHORTEST_VALUE and not value.startswith("/")
         if name in texts or name in constants or (is_telling and value in words):
             log.write(log.KEPT_NAME, name)
+    return codes
 
 
 def update_copies(changes: dict[str, tuple[str | None, str | None]]) -> None:
@@ -69,10 +75,11 @@ def _log_paths(texts: set[str], given: set[str]) -> None:
         log.write(log.KEPT_PATH, path)
 
 
-def _texts(roots: Iterable[object], constants: set[str]) -> Iterator[str]:
-    """The strings in these objects, without entering any object of a library's class."""
-    queue, seen = list(roots), {id(sys.path)}
-    for value in queue:  # breadth first, so that a large container hides nothing near the top
+def _texts(roots: Iterable[object], codes: list[CodeType]) -> Iterator[str]:
+    """The strings in these objects. Adds the code of the user's functions to `codes`."""
+    queue = [(root, 0) for root in roots]  # each with how many of a library's objects led to it
+    seen = {id(sys.path)}
+    for value, depth in queue:  # breadth first, so that a large container hides nothing above it
         if id(value) in seen:
             continue
         seen.add(id(value))
@@ -80,11 +87,16 @@ def _texts(roots: Iterable[object], constants: set[str]) -> Iterator[str]:
             yield value
         elif issubclass(type(value), PurePath):
             yield str(value)
-        elif (room := _MOST_OBJECTS - len(queue)) > 0:
-            queue += _members(value, constants)[: room // 2 + 1]
+        elif (room := _MOST_OBJECTS - len(queue)) <= 0:
+            continue
+        elif (members := _members(value, codes)) is not None:
+            queue += [(member, depth) for member in members[: room // 2 + 1]]
+        elif depth < _DEEPEST and not str(type(value).__module__).startswith(_NOT_ENTERED):
+            queue.append((_attributes(value), depth + 1))
 
 
-def _members(value: Any, constants: set[str]) -> list[object]:
+def _members(value: Any, codes: list[CodeType]) -> list[object] | None:
+    """None for an object of a library's class."""
     kind = type(value)
     if kind is dict and _is_copy_of_environment(value):
         environment_copies.append(value)
@@ -99,22 +111,22 @@ def _members(value: Any, constants: set[str]) -> list[object]:
     if kind in (staticmethod, classmethod):
         return [value.__func__]
     if kind is FunctionType:
-        return _members_of_function(value, constants)
+        return _members_of_function(value, codes)
     if issubclass(kind, type):
         return [*vars(value).values(), *value.__bases__] if _is_own_class(value) else []
     if kind is SimpleNamespace or kind.__name__ == "Namespace" or _is_own_class(kind):
         slots = [it for it in vars(kind).values() if type(it).__name__ == "member_descriptor"]
         return [kind, _attributes(value), *(_slot(value, slot) for slot in slots)]
-    return []
+    return [] if issubclass(kind, ModuleType) else None
 
 
-def _members_of_function(function: FunctionType, constants: set[str]) -> list[object]:
-    codes = [function.__code__] if callers.is_own_file(function.__code__.co_filename) else []
-    for code in codes:
-        constants.update(it for it in code.co_consts if type(it) is str)
-        codes += [it for it in code.co_consts if type(it) is type(code)]
-    if not codes:
+def _members_of_function(function: FunctionType, codes: list[CodeType]) -> list[object]:
+    if not callers.is_own_file(function.__code__.co_filename):
         return [function.__dict__.get("__wrapped__")]
+    nested = [function.__code__]
+    for code in nested:
+        nested += [it for it in code.co_consts if type(it) is CodeType]
+    codes += nested
     cells = [_slot(cell, type(cell).cell_contents) for cell in function.__closure__ or ()]
     is_in_library = _is_library(function.__globals__.get("__file__"))
     return [function.__defaults__, *cells, None if is_in_library else function.__globals__]

@@ -16,7 +16,7 @@ HEADER = struct.Struct("<cBHHHQQQQIIQQ")
 STARTED, IMPORTED, SEARCHED, FOR_IMPORT, FOR_METADATA = b"P", b"I", b"F", b"i", b"m"
 VARIABLE, OWN_VARIABLE, SETTING, FACT, OWN_FACT = b"E", b"e", b"s", b"f", b"g"
 SCANNED, WORD, HUB_TOKEN = b"n", b"o", b"t"  # environment.py
-KEPT_PATH, KEPT_NAME, KEPT_HOST_NAME = b"k", b"l", b"p"  # kept.py
+KEPT_PATH, KEPT_NAME, USED_HOST_NAME = b"k", b"l", b"p"  # kept.py
 # The verdicts of necessity.py.
 NEEDED, OPTIONAL, USED_BY_LIBRARY, LISTED_BY_USER, CERTAIN = b"1", b"2", b"3", b"4", b"5"
 REQUEST_BEGAN, REQUEST_ENDED, REVISION, FETCHED = b"h", b"j", b"r", b"x"  # http_requests.py

@@ -6,6 +6,7 @@ checked for it first, or opened it where an error would be caught and not raised
 
 import dis
 import functools
+import inspect
 import os
 from collections.abc import Iterable
 from types import CodeType
@@ -14,16 +15,24 @@ from ray_ckpt.inputs.inside import callers, log
 
 Stack = list[tuple[CodeType, int]]  # from the innermost frame, each with its instruction's offset
 
-# These look at a path without letting their caller choose by whether it exists.
-_NO_CHECKS = {"realpath", "_joinrealpath", "resolve", "makedirs", "mkdir", "getsize", "touch"}
 _LOOKED, _OPENED, _LISTED = range(3)  # as in native/trace/trace.h
+# Functions of any library that answer "no" for an absent path, where others raise an error.
+_CHECKS = {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
+_LISTINGS = {"glob", "iglob", "rglob", "_iglob", "walk", "_walk", "ls", "find"}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST")
 _RAISES = ("RAISE_VARARGS", "RERAISE")
+_EXITS = ("exit", "_exit")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
+_suppressors = {"suppress"}  # the names of context managers that may swallow an error
 
-def log_verdicts(uses: Iterable[tuple[int, bytes, int, int, Stack]]) -> None:
+
+def log_verdicts(
+    uses: Iterable[tuple[int, bytes, int, int, Stack]], own_code: Iterable[CodeType]
+) -> None:
     """Each use has its kind, the path, the file's device and inode, and the stack."""
+    _suppressors.update(filter(None, map(_name_as_suppressor, own_code)))
+    _catches.cache_clear()
     for use, path, device, inode, stack in uses:
         if verdict := _verdict(use, stack):
             log.write(verdict, f"{device}:{inode}")
@@ -34,22 +43,43 @@ def log_verdicts(uses: Iterable[tuple[int, bytes, int, int, Stack]]) -> None:
 
 
 def _verdict(use: int, stack: Stack) -> bytes | None:
-    depth = next((at for at, (code, _) in enumerate(stack) if _is_caller(code)), None)
-    if depth is None:
-        return None
-    code, offset = stack[depth]
-    is_direct = callers.is_own_file(code.co_filename)
-    if is_direct and use != _OPENED:
-        helpers = [inner for inner, _ in stack[:depth]]
-        if any(helper.co_name in _NO_CHECKS for helper in helpers):
-            return None
-        if use == _LISTED or any("glob" in helper.co_name for helper in helpers):
+    """None if this use says nothing about whether the file is needed."""
+    own = [frame for frame in stack if callers.is_own_file(frame[0].co_filename)]
+    inner = stack[: stack.index(own[0])] if own else stack
+    inner = [frame for frame in inner if not callers.is_ours(frame[0].co_filename)]  # our hooks
+    if any("importlib._bootstrap" in code.co_filename for code, _ in inner[:1]):
+        return None  # the search for a module
+    is_direct = bool(own) and all(callers.is_standard(code.co_filename) for code, _ in inner)
+    if own and use != _OPENED:
+        called = inner[-1][0].co_name if inner else ""
+        if called in _LISTINGS or (is_direct and use == _LISTED):
             return log.LISTED_BY_USER
-        if not _raises_if_false(code, offset):
+        is_check = called in _CHECKS or (not inner and "access" in own[0][0].co_names)
+        if is_check and not _raises_if_false(*own[0]):
             return log.OPTIONAL
-    if any(_catches(*frame) for frame in stack if callers.is_own_file(frame[0].co_filename)):
+    # The standard library skips some absent files by itself, as ConfigParser.read does.
+    handlers = [*inner, *own] if is_direct and use == _OPENED else own
+    if any(_catches(*frame) for frame in handlers):
         return log.OPTIONAL
-    return log.NEEDED if is_direct else log.USED_BY_LIBRARY
+    if _is_detached(stack):
+        return None
+    if is_direct:
+        return log.NEEDED if use == _OPENED else None
+    return log.USED_BY_LIBRARY
+
+
+def _is_detached(stack: Stack) -> bool:
+    """Whether it runs in a thread or a task of its own, whose error need not end the start."""
+    is_in_thread = bool(stack) and stack[-1][0].co_filename.endswith("/threading.py")
+    if is_in_thread and not any(callers.is_ours(code.co_filename) for code, _ in stack):
+        return True
+    coroutines = [at for at, (it, _) in enumerate(stack) if it.co_flags & inspect.CO_COROUTINE]
+    if not coroutines or not callers.is_own_file(stack[coroutines[-1]][0].co_filename):
+        return False
+    # The error of asyncio.run(main()) does reach its caller.
+    name = stack[coroutines[-1]][0].co_name
+    outer = [it for it, _ in stack[coroutines[-1] + 1 :] if callers.is_own_file(it.co_filename)]
+    return not (outer and name in outer[0].co_names)
 
 
 def _is_certain(name: str, stack: Stack) -> bool:
@@ -60,9 +90,14 @@ def _is_certain(name: str, stack: Stack) -> bool:
     return is_spelt_out and not any(_can_return(code, 0, offset) for code, offset in own)
 
 
-def _is_caller(code: CodeType) -> bool:
-    """The standard library only passes a call on, unless it is looking for a module."""
-    return not callers.is_standard(code.co_filename) or "importlib._bootstrap" in code.co_filename
+def _name_as_suppressor(code: CodeType) -> str | None:
+    """The name of the context manager that this code belongs to, if it may swallow an error."""
+    if code.co_name in ("__exit__", "__aexit__"):
+        return code.co_qualname.split(".")[-2:][0]
+    if not code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        return None
+    yields = (it.offset for it in _instructions(code) if it.opname == "YIELD_VALUE")
+    return code.co_name if any(_catches(code, offset) for offset in yields) else None
 
 
 @functools.cache
@@ -84,7 +119,7 @@ def _catches(code: CodeType, offset: int) -> bool:
             break
         offset = entry.target
         if any(it.opname == "WITH_EXCEPT_START" for it in _from(code, offset)[:2]):
-            if "suppress" in code.co_names:
+            if not _suppressors.isdisjoint(code.co_names):
                 return True
         elif _can_return(code, offset):
             return True
@@ -113,6 +148,8 @@ def _can_return(code: CodeType, offset: int, avoiding: int | None = None) -> boo
     while starts:
         for instruction in _from(code, starts.pop()):
             if instruction.offset in seen or instruction.opname in _RAISES:
+                break
+            if instruction.opcode in dis.hasname and instruction.argval in _EXITS:
                 break
             seen.add(instruction.offset)
             if instruction.opname in _ENDS:

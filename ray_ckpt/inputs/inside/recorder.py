@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _METADATA_READERS = ("importlib.metadata", "importlib_metadata", "pkg_resources")
+_HOST_NAME_WORDS = {"gethostname", "getfqdn", "nodename", "node"}
+_PRINTERS = {"print", "debug", "info", "warning"}
 # Functions whose answers differ between launches, by the name that inputs.facts gives those.
 _FACTS = {
     "cores": [(os, "sched_getaffinity")],
@@ -54,8 +56,9 @@ def survey() -> None:
     if log.folder:
         from ray_ckpt.inputs.inside import kept, necessity
 
-        necessity.log_verdicts(vars(sys).pop("_ray_ckpt_stacks", []))
-        kept.log_values()
+        stacks = vars(sys).pop("_ray_ckpt_stacks", [])
+        own_code = kept.log_values()
+        necessity.log_verdicts(stacks, own_code)
 
 
 def start_afresh() -> None:
@@ -89,8 +92,22 @@ def _watch_fact(fact: str, module: Any, name: str) -> None:
     def note(*_: Any, **__: Any) -> None:
         if callers.on_users_behalf():
             log.write(log.OWN_FACT, fact)
+            if fact == "host name" and _uses_host_name():
+                log.write(log.USED_HOST_NAME, "")
 
     log.replace(module, name, log.Watched(getattr(module, name), note))
+
+
+def _uses_host_name() -> bool:
+    """Whether the user's line asks for the name, not for another field of uname, and not only to
+    print it."""
+    import dis
+
+    frame = next(filter(callers.is_own, callers.frames()))
+    instructions = dis.get_instructions(frame.f_code)
+    on_line = (it for it in instructions if it.positions and it.positions.lineno == frame.f_lineno)
+    names = {it.argval for it in on_line if it.opcode in dis.hasname}
+    return bool(names & _HOST_NAME_WORDS) and not names & _PRINTERS
 
 
 def _watch_imports() -> None:

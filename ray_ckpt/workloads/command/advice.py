@@ -3,7 +3,7 @@
 import logging
 import re
 
-_ABOUT_HOOKS = r"(?<=\. )[^.]*\b(before_snapshot|after_restore|canary)\(\)[^.]*\."
+_ABOUT_HOOKS = r"(?<=\. )[^.]*\b(before_snapshot|after_restore|canary)\(\)[^.[]*\."
 
 
 def install(*, as_flags: bool) -> None:
