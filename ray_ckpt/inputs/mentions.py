@@ -26,7 +26,7 @@ _INTERPOLATED = rb"%\((\w+)\)s"  # by configparser, which ignores the letter cas
 _STRING = rb"""["']([A-Z][A-Z0-9_]{2,})["']"""  # as in click's envvar="PORT"
 _LOOKUP = rb"""(environ(\[|\.\w+\()|getenv\()\s*["']\w+["']"""  # the recorder sees these run
 _PRINTED = rb"(?m)^[ \t]*(echo|printf) [^>|;&\n]*$"
-_HOST_NAME = rb"(\$\(|`)hostname\b|\bos\.hostname\("
+_HOST_NAME = rb"(\$\(|`)hostname\b|\bhostname\(\)"
 _IN_PROGRAM = rb"[A-Z][A-Z0-9_]{2,}"
 # Libraries inside a compiled program read these, so the program's text says nothing about its own.
 _OF_LIBRARIES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")

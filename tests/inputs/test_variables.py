@@ -1,5 +1,7 @@
 """Environment variables are inputs however they reached the program."""
 
+import shutil
+
 import msgspec
 import pytest
 
@@ -96,6 +98,15 @@ def test_a_variable_of_the_pod_counts_if_the_user_names_it(project, source):
     project.record(f"import os, subprocess\n{source}")
     assert "POD_NAME changed" in project.change(POD_NAME="model-7d9f-other")
     assert project.change(SLURM_JOB_ID="1002") is None
+
+
+@pytest.mark.parametrize(
+    ("program", "script"), [("sh", "name=$(hostname)"), ("node", "require('os').hostname()")]
+)
+def test_a_script_that_asks_for_the_host_name_makes_it_an_input(project, program, script):
+    project.write("script", script)
+    command = [shutil.which(program), "script"]
+    assert "host name" in project.record(f"import subprocess; subprocess.run({command})").facts
 
 
 def test_a_scan_for_services_sees_a_new_one(project):
