@@ -43,7 +43,7 @@ def is_weights(path: str, size: int) -> bool:
 
 def is_software(path: str, launch: Launch) -> bool:
     """Whether it belongs to an installed package, as opposed to the user's project or data."""
-    if is_system(path) or path.startswith("/usr/include/") or "/node_modules/" in path:
+    if is_system(path) or re.search(r"^/usr/include/|/node_modules/|/pyvenv\.cfg$", path):
         return True
     return path.startswith(_software_folders(launch.cwd, tuple(launch.sys_path)))
 
@@ -52,7 +52,8 @@ def is_software(path: str, launch: Launch) -> bool:
 def _software_folders(cwd: str, sys_path: tuple[str, ...]) -> tuple[str, ...]:
     """Python's own folders, and those that `pip install --target` has filled."""
     prefixes = {sys.prefix, sys.base_prefix}
-    folders = [f"{it}/{part}/" for it in prefixes for part in ("bin", "lib", "lib64", "include")]
+    parts = ("bin", "lib", "lib64", "include", "ssl")
+    folders = [f"{prefix}/{part}/" for prefix in prefixes for part in parts]
     for folder in sys_path:
         with suppress(OSError):
             if folder != cwd and any(name.endswith(".dist-info") for name in os.listdir(folder)):

@@ -80,6 +80,7 @@ def test_a_command_saves_its_state_whenever_it_is_stopped(folder, tmp_path):
         assert gateway.process.wait(60) == 0 and saves() == 4
 
 
+@pytest.mark.long
 def test_a_sleeper_keeps_changed_gpu_memory_and_wakes_to_save_it(simulated, folder, tmp_path):
     simulated.equip(capacity=GPU_RESERVE + (100 << 20))
     models = {name: on_gpu(name, 64, env={"SAVE_TO": str(tmp_path / name)}) for name in "ab"}

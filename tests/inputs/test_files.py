@@ -75,6 +75,14 @@ def test_a_path_made_absolute_follows_the_working_folder(project, name):
     assert "settings.json changed" in project.change(cwd=other)
 
 
+def test_an_environment_inside_the_old_working_folder_need_not_follow_it(project):
+    project.write(".venv/pyvenv.cfg")
+    project.library("import os; open(os.path.abspath('.venv/pyvenv.cfg')).read()")
+    project.record("import library")
+    (other := project.top / "other").mkdir()
+    assert project.change(cwd=other) is None
+
+
 def test_a_file_in_home_is_followed_to_another_home(project):
     (project.home / ".model").write_text("one")
     project.record("import os; open(os.path.expanduser('~/.model')).read()")

@@ -82,6 +82,7 @@ def test_a_revision_that_moves_is_a_miss_on_a_new_node_too(hub, download, tmp_pa
     assert f"org/model@main on the hub is {hub.commit[:12]} now" in reason and value == "two"
 
 
+@pytest.mark.long
 def test_a_class_that_does_not_ask_the_hub_does_not_follow_it(hub, monkeypatch):
     download = "from huggingface_hub import *\nhf_hub_download('org/model', 'weights'{})"
     Script(download.format("")).start(mode="off").close()
@@ -107,6 +108,7 @@ def test_another_request_to_the_hub_is_network_use_though_it_reuses_the_connecti
         assert engine.info.origin == "cold" and "/api/whoami-v2" in engine.info.reason
 
 
+@pytest.mark.long
 def test_a_repository_that_only_the_class_has_the_token_for_must_be_pinned(hub, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     source = f"""

@@ -138,6 +138,7 @@ class Translator(CheckpointMixin):
         return self.checkpoint_info.origin, self.language, is_own_tag
 
 
+@pytest.mark.long
 def test_what_a_start_read_of_its_replica_is_an_input_unless_it_is_read_again():
     for app, language, origin in [
         ("first", "french", "captured"),
