@@ -125,7 +125,7 @@ def main() -> None:
             log_to_driver=False,
             logging_level="WARNING",
             object_store_memory=200 << 20,
-            _temp_dir=folder,
+            _temp_dir=f"{folder}/ray",  # Ray lets everyone write there, so the store lies beside it
         )
         try:
             reports = scale_to_two(options.model)

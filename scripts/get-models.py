@@ -8,11 +8,12 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 WANTED = ["*.json", "*.txt", "model.safetensors"]
+UNWANTED = ["[!0-9]*/*"]  # all folders but those of sentence-transformers, such as 1_Pooling
 ATTEMPTS = 6
 
 
 def download(name: str) -> str:
-    folder = snapshot_download(name, allow_patterns=WANTED, ignore_patterns=["*/*"])
+    folder = snapshot_download(name, allow_patterns=WANTED, ignore_patterns=UNWANTED)
     # When the hub fails, the client returns what it has cached, even half a download.
     if not Path(folder, "model.safetensors").exists():
         raise FileNotFoundError(f"{folder} has no model.safetensors")

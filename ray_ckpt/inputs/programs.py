@@ -58,7 +58,9 @@ class Programs:
         if run.is_recorded_python or not run.path or self._is_tool(run.path):
             return False
         if self._is_shell(run.path):
-            ran_a_script = any(self._is_users(path) for path in run.read)
+            # A script that the engine has just written lies in its own temporary folder.
+            is_temporary = any(re.match(r"/dev/shm/\.?tmp/", path) for path in run.read)
+            ran_a_script = is_temporary or any(self._is_users(path) for path in run.read)
             return ran_a_script or any(re.search(_INDIRECT, it) for _, it in self._log.arguments)
         return not (run.was_replaced and os.path.basename(run.path) in _WRAPPERS)
 

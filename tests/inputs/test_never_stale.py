@@ -351,6 +351,15 @@ def test_a_settings_class_that_after_restore_builds_again_renews_its_credentials
     assert script.miss("size")[1] == 16
 
 
+def test_a_variable_counts_if_a_script_in_the_temporary_folder_used_it(monkeypatch):
+    script = captured(
+        "import tempfile; Path(path := tempfile.mktemp()).write_text('echo $FLAVOUR')\n"
+        "value = subprocess.check_output(['sh', path])"
+    )
+    monkeypatch.setenv("FLAVOUR", "mint")
+    assert script.miss("value")[1] == b"mint\n"
+
+
 def test_a_kept_copy_of_the_environment_has_the_new_pods_variables(monkeypatch):
     monkeypatch.setenv("REDIS_SERVICE_HOST", "10.96.0.1")
     script = captured("env = dict(os.environ)")
