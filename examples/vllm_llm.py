@@ -4,6 +4,7 @@ serve run examples.vllm_llm:app
 curl -N localhost:8000 -d '{"prompt": "The capital of France is"}'
 """
 
+import secrets
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
@@ -16,8 +17,7 @@ from ray_ckpt import CheckpointMixin, checkpointable
 
 
 @serve.deployment(ray_actor_options={"num_gpus": 1}, max_ongoing_requests=256)
-# vLLM's processes talk through ports, so each copy needs a network of its own. Change `version`
-# when the model changes on the hub, which is not detected.
+# vLLM's processes talk through ports, so each copy needs a network of its own.
 @checkpointable(network="private")
 class Completions(CheckpointMixin):
     async def __init__(self, model: str, **options: Any) -> None:
@@ -27,6 +27,8 @@ class Completions(CheckpointMixin):
 
         if hasattr(AsyncEngineArgs, "enable_extensible_kv_cache"):
             options["enable_extensible_kv_cache"] = False  # or the empty KV cache is stored too
+        # vLLM's default seed is a constant. One from entropy is renewed in each copy.
+        options.setdefault("seed", secrets.randbits(31))
         self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **options))
 
     async def canary(self) -> str:

@@ -1,10 +1,10 @@
 """Starts engines as in another Kubernetes pod than the one that took the snapshot."""
 
 import ctypes
+import os
 import socket
 from contextlib import closing, contextmanager
-
-import pytest
+from unittest import mock
 
 from tests.support.servers import MODEL, Launched
 
@@ -38,14 +38,12 @@ SECOND_POD = pod_variables("model-7d4b9-m5q7z", 1, ["FOO", "VLLM", "SGLANG"])
 def in_second_pod(folder):
     """With another host name, other Services and empty caches, for this thread and its children."""
     libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/uts") as first, pytest.MonkeyPatch.context() as patch:
+    with open("/proc/thread-self/ns/uts") as first, mock.patch.dict(os.environ, SECOND_POD):
         assert libc.unshare(_NEW_UTS_NAMESPACE) == 0
         try:
             socket.sethostname(SECOND_POD["HOSTNAME"])
-            for name, value in SECOND_POD.items():
-                patch.setenv(name, value)
             for name in ("HOME", "HF_HOME", "RAY_CKPT_CACHE_DIR"):
-                patch.setenv(name, str(folder / "second pod" / name))
+                os.environ[name] = str(folder / "second pod" / name)
             yield
         finally:
             assert libc.setns(first.fileno(), _NEW_UTS_NAMESPACE) == 0
