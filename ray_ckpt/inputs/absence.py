@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from ray_ckpt.inputs import credentials, digests, modules, places
 from ray_ckpt.inputs.digests import Stamp
 from ray_ckpt.inputs.exclusions import Exclusions
-from ray_ckpt.inputs.homes import homes
+from ray_ckpt.inputs.homes import CACHES, homes
 from ray_ckpt.inputs.moved_folders import NewPlaces
 from ray_ckpt.inputs.recorded import CHECKED, NEEDED, Kind, Table
 from ray_ckpt.snapshot.launch import Launch
@@ -62,7 +62,7 @@ class Absence:
         anchors = [*map(launch.outside, homes(launch).values()), *modules.search_path(launch)]
         self._general = {*anchors, *(up for it in anchors for up in places.ancestors(it))}
         known = homes(launch)
-        caches = (known[name] for name in ("cache", "hugging face", "hub", "torch"))
+        caches = (known[name] for name in CACHES)
         self._caches = tuple(f"{launch.outside(folder)}/" for folder in caches)
         self._unit = functools.cache(_missing_unit)
         self._forgiven = {

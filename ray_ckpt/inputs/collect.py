@@ -21,7 +21,7 @@ from ray_ckpt.inputs import (
 )
 from ray_ckpt.inputs.classify import Classifier
 from ray_ckpt.inputs.exclusions import Exclusions
-from ray_ckpt.inputs.homes import homes
+from ray_ckpt.inputs.homes import CACHES, homes
 from ray_ckpt.inputs.inside import log as python_log
 from ray_ckpt.inputs.inside import recorder
 from ray_ckpt.inputs.kubelet import stable
@@ -183,7 +183,7 @@ def _kept_paths(
     known = homes(launch)
     movable = [*known.values(), *map(launch.inside, modules.search_path(launch))]
     # A program copes with a cache that is elsewhere.
-    caches = tuple(f"{known[name]}/" for name in ("cache", "hugging face", "hub", "torch"))
+    caches = tuple(f"{known[name]}/" for name in CACHES)
     prefixes = tuple(f"{folder}/" for folder in movable)
     paths = {
         path

@@ -5,6 +5,8 @@ import os
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.snapshot.launch import Launch
 
+CACHES = ("cache", "hugging face", "hub", "torch")  # the names of the folders that are caches
+
 
 def homes(launch: Launch) -> dict[str, str]:
     """By name, as the sandbox sees them."""

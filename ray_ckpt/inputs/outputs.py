@@ -11,7 +11,7 @@ from contextlib import suppress
 from ray_ckpt.inputs import places
 from ray_ckpt.inputs.change import IGNORE_ADVICE
 from ray_ckpt.inputs.digests import Digests
-from ray_ckpt.inputs.homes import homes
+from ray_ckpt.inputs.homes import CACHES, homes
 from ray_ckpt.inputs.recorded import Inputs, Output
 from ray_ckpt.snapshot.launch import Launch
 
@@ -101,7 +101,7 @@ def _located(inputs: Inputs, launch: Launch, moved: Moved) -> Iterator[tuple[Out
         if name not in ("cwd", "temporary")
     }
     folders = project | others
-    caches = {inputs.homes[name] for name in ("cache", "hugging face", "hub", "torch")}
+    caches = {inputs.homes[name] for name in CACHES}
     for output in inputs.outputs:
         paths = [output.path]
         if output.path.startswith(b"./"):
