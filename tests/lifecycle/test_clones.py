@@ -284,3 +284,32 @@ def test_monotonic_time_runs_on_smoothly_whatever_the_uptime_of_the_host(pytestc
         assert fired
         assert longest < 600
         assert before < wall < time.time()
+
+
+def test_the_search_for_generators_leaves_asyncio_intact():
+    """Only Python 3.12.0 to 3.12.4 crash, so the call that crashes them is watched as well."""
+    script = Script("""
+        import asyncio, sys, torch, types
+        holder = types.ModuleType('holder')
+        holder.generator = torch.Generator()
+        holder.generator.seed()
+        asked = set()
+
+        def watch(event, arguments):
+            if event == 'gc.get_referents':
+                objects = arguments[0] if type(arguments[0]) is tuple else arguments
+                asked.update(map(type, objects))
+
+        async def await_many():
+            for _ in range(50):
+                await asyncio.gather(*(asyncio.sleep(0.001) for _ in range(50)))
+            return torch.rand(2, generator=holder.generator).tolist()
+
+        sys.addaudithook(watch)
+        asyncio.run(await_many())
+    """)
+    script.capture()
+    question = "dict in asked, types.ModuleType in asked, asyncio.run(await_many())"
+    first, second = script.restore(question), script.restore(question)
+    assert first[:2] == (True, False)
+    assert first[2] != second[2]

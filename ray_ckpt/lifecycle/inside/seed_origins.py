@@ -7,6 +7,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ray_ckpt.inputs.inside import entropy
@@ -158,9 +159,17 @@ def _torch_generators(objects: list[Any]) -> list[Any]:
     found = {id(it): it for it in (torch.default_generator, *torch.cuda.default_generators)}
     kinds = {torch.Generator, *torch.Generator.__subclasses__()}
     wanted = set(map(id, {dict, tuple, *kinds}))
-    holders = [*objects, list(entropy.torch_generators.values())]
+    # Never ask for a module's referents. Before Python 3.12.5, those of `_asyncio` include freed
+    # objects, which are then freed twice, and a later `await` crashes (CPython issue 122695).
+    holders = [_namespace(it) if issubclass(type(it), ModuleType) else it for it in objects]
+    holders.append(list(entropy.torch_generators.values()))
     while holders:
         members = [it for it in gc.get_referents(*holders) if id(type(it)) in wanted]
         found.update((id(it), it) for it in members if type(it) in kinds)
         holders = [it for it in members if type(it) not in kinds and not gc.is_tracked(it)]
     return list(found.values())
+
+
+def _namespace(module: ModuleType) -> object:
+    """Unlike `vars`, this does not make a lazily imported module load itself."""
+    return ModuleType.__getattribute__(module, "__dict__")
