@@ -1,15 +1,13 @@
 """What the engine's programs, other than Python, may have used without the recorder seeing it."""
 
-import mmap
 import os
 import re
-from contextlib import suppress
 
 from ray_ckpt.inputs import events, exemptions, modules, places
 from ray_ckpt.inputs.events import Log, Run
 from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.own_code import is_own_code
-from ray_ckpt.node.elf import is_static
+from ray_ckpt.node import elf
 from ray_ckpt.snapshot.launch import Launch
 
 _SHELLS = ("sh", "ash", "dash", "bash", "ksh", "zsh")
@@ -18,7 +16,7 @@ _TESTERS = ("ls", "find", "test", "[", "stat")
 _WRAPPERS = ("env", "nice", "nohup", "setsid", "stdbuf", "taskset", "numactl")
 # Ways for a shell's command to reach a variable without spelling its name after a "$".
 _INDIRECT = r"\$\{!|\$\(\(|(^|[\s;&|(`])(eval|compgen|declare|typeset|export -p|set\s*($|[|;>)`]))"
-_GO, _GO_DIALER = b"\xff Go buildinf:", b"net.(*Dialer)."
+_GO_DIALER = b"net.(*Dialer)."
 
 
 class Programs:
@@ -33,7 +31,8 @@ class Programs:
         self.opaque = [
             path
             for path in unknown
-            if (path not in hooked and is_static(launch.outside(path))) or self._holds(path, _GO)
+            if (path not in hooked and elf.is_static(launch.outside(path)))
+            or elf.is_go(launch.outside(path))
         ]
 
     def scanners(self) -> set[str]:
@@ -81,10 +80,4 @@ class Programs:
         return not (self._exclusions.is_cache(path) or places.is_software(path, self._launch))
 
     def _holds(self, path: str, text: bytes) -> bool:
-        with (
-            suppress(OSError, ValueError),
-            open(self._launch.outside(path), "rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
-        ):
-            return content[:4] == b"\x7fELF" and content.find(text) >= 0
-        return False
+        return elf.contains(self._launch.outside(path), text)

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 
 from ray_ckpt.native.bulk import Needle, needle_for
-from ray_ckpt.randomness import libraries
+from ray_ckpt.node import elf
 from ray_ckpt.randomness.draws import Site
 from ray_ckpt.randomness.dump import DumpedProcess, Found
 from ray_ckpt.randomness.generator import Generator, Write
@@ -26,7 +26,7 @@ def needles(process: DumpedProcess, sites: Sequence[Site]) -> dict[Needle, str]:
     paths |= {area.path for area in process.areas if "libabsl_random" in area.path}
     pointers = {}
     for path in paths:
-        offset = libraries.offset_of(path, _FIRST_ROUND_KEY)
+        offset = elf.offset_of(path, _FIRST_ROUND_KEY)
         for area in process.areas:
             if area.path == path and 0 <= offset - area.offset < area.end - area.start:
                 address = area.start + offset - area.offset

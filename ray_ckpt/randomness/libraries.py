@@ -1,8 +1,9 @@
 """What we know about the programs and libraries that ask for entropy."""
 
 import fnmatch
-import mmap
 import os
+
+from ray_ckpt.node.elf import contains
 
 _NVIDIA = (
     "libcuda* libcublas* libcudnn* libcufft* libcufile* libcupti* libcurand* libcusolver* "
@@ -70,30 +71,13 @@ def counts_forks(path: str) -> bool:
 
 def has_cuda_runtime(path: str) -> bool:
     """nvcc links a copy of libcudart into each library that it builds."""
-    return _contains(path, b"\0.nvFatBinSegment\0") or _contains(path, b"\0cudaErrorStubLibrary\0")
+    return contains(path, b"\0.nvFatBinSegment\0") or contains(path, b"\0cudaErrorStubLibrary\0")
 
 
 def is_rust(path: str) -> bool:
-    return _contains(path, b"/rustc/") or _contains(path, b"RUST_BACKTRACE")
-
-
-def is_go(path: str) -> bool:
-    return _contains(path, b"\xff Go buildinf:")
+    return contains(path, b"/rustc/") or contains(path, b"RUST_BACKTRACE")
 
 
 def _matches(path: str, patterns: list[str]) -> bool:
     name = name_of(path)
     return any(fnmatch.fnmatchcase(path if "/" in it else name, it) for it in patterns)
-
-
-def _contains(path: str, text: bytes) -> bool:
-    return offset_of(path, text) >= 0
-
-
-def offset_of(path: str, text: bytes) -> int:
-    """Where a file first has these bytes, or -1."""
-    try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return content.find(text)
-    except (OSError, ValueError):
-        return -1

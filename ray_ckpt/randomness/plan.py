@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.native import library_path
+from ray_ckpt.node import elf
 from ray_ckpt.randomness import abseil, chacha, draws, dump, forks, java, libraries, node, openssl
 from ray_ckpt.randomness.draws import Action, Site
 from ray_ckpt.randomness.dump import DumpedProcess
@@ -79,7 +80,7 @@ class _Survey:
     def __init__(self, process: DumpedProcess, threads: set[int], *, has_agent: bool) -> None:
         self._process = process
         self._draws = draws.read(process)
-        self._is_go = not has_agent and libraries.is_go(process.program)
+        self._is_go = not has_agent and elf.is_go(process.program)
         sites = self._draws.sites if self._draws else []
         self._sites = [
             site for site in sites if not (has_agent and libraries.is_renewed_by_agent(site.path))
