@@ -65,7 +65,7 @@ class Capture:
             tree.call_all(prometheus.close_files)
             self._recording.survey()
             tree.call_all(clone.shrink)
-            seeds.choose_generators(tree.peers())
+            seeds.choose_generators(tree)
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
             self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))

@@ -9,7 +9,7 @@ from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.lifecycle import driver_client
 from ray_ckpt.lifecycle.agent_client import Agent
 from ray_ckpt.lifecycle.inside import boot
-from ray_ckpt.rpc.peer import Args, Peer
+from ray_ckpt.rpc.peer import Args, Peer, T
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
 from ray_ckpt.sandbox.output import Listener
 from ray_ckpt.snapshot.launch import Launch
@@ -97,12 +97,16 @@ class Tree:
             return agent
         return driver_client.Program(self.sandbox, pid, self.environment())
 
-    def call_all(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        """Call a function in every process at once. A process that ends meanwhile is skipped."""
+    def call_all(self, function: Callable[[*Args], T], *args: *Args) -> list[T]:
+        """Call a function in every process at once, and return the results in any order.
+
+        A process that ends meanwhile is skipped.
+        """
+        results: list[T] = []
 
         def call(peer: Agent) -> None:
             try:
-                peer.call(function, *args)
+                results.append(peer.call(function, *args))
             except EngineDied:
                 if peer is self.main or peer.listens():
                     raise
@@ -111,6 +115,7 @@ class Tree:
         for peer in self.peers():
             threads.spawn(call, peer)
         threads.join()
+        return results
 
     @contextmanager
     def time_limit(
