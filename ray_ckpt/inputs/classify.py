@@ -42,6 +42,7 @@ class Classifier:
         log: Log,
         launch: Launch,
         copies: str,
+        exclusions: Exclusions,
         necessity: Necessity,
         overrides: Mapping[str, str | None],
     ) -> None:
@@ -51,7 +52,7 @@ class Classifier:
         """
         self._log, self._launch, self._copies = log, launch, copies
         self._necessity, self._overrides = necessity, overrides
-        self._exclusions, self._reasons = Exclusions(launch), Counter[str]()
+        self._exclusions, self._reasons = exclusions, Counter[str]()
         self.entries: set[Entry] = set()
         self.outputs: dict[str, Output] = {}  # by path
         self.excluded: dict[str, Excluded] = {}

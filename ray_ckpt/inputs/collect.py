@@ -97,7 +97,8 @@ def collect(
         programs = Programs(log, launch, exclusions)
         mentions = Mentions(log, launch, exclusions)
         necessity = Necessity(log, launch, programs)
-        paths = Classifier(log, launch, copies, necessity, _overrides(log, launch, mentions))
+        overrides = _overrides(log, launch, mentions)
+        paths = Classifier(log, launch, copies, exclusions, necessity, overrides)
         paths.run(loaded, set(mapped))
     used, unused = variables.record(_reads(log, programs, mentions, launch), launch)
     # Only a process itself can change its umask, and we run code in none but Python's.

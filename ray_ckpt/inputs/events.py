@@ -16,7 +16,6 @@ MADE, REMOVED, ENTERED, ASKED, LOOKED, MISSED = b"V", b"D", b"C", b"a", b"S", b"
 LISTED, LINK, RESOLVED, RAN, LOADED = b"L", b"K", b"Z", b"X", b"Y"
 PROGRAM, LIBRARY, ARGUMENT, CONNECTED, LISTENED = b"Q", b"O", b"G", b"N", b"A"
 FROM_FD, CREATED, EXCLUSIVE, DENIED, CREATES = 1, 2, 4, 8, 16
-VARIABLE = b"E"
 WITNESSED = b"w"  # a read that only the kernel reported, some time after it
 
 READS = (READ, UPDATED, RAN, LOADED, WITNESSED)
@@ -24,11 +23,8 @@ CHANGES = (UPDATED, APPENDED, WROTE, MOVED, LINKED, MADE, REMOVED)
 
 _DISTRIBUTIONS = ("*.dist-info", "*.egg-info", "*.egg-link", "*.egg")
 _OF_NETWORK = (CONNECTED, LISTENED, recorder.REQUEST_BEGAN, recorder.REQUEST_ENDED)
-_OF_TEXT = (
-    recorder.KEPT_PATH,
-    recorder.KEPT_NAME,
-    recorder.SCANNED,
-)  # their names may look like paths
+# The names in these events may look like paths.
+_OF_TEXT = (recorder.KEPT_PATH, recorder.KEPT_NAME, recorder.SCANNED)
 
 
 class Event(NamedTuple):

@@ -154,6 +154,11 @@ def reason_for(subject: Subject, name: str) -> str | None:
     return None
 
 
+def reason_for_variable(name: str) -> str | None:
+    """Why a variable is exempt, whether always or only in a scan."""
+    return reason_for("variable", name) or reason_for("scanned variable", name)
+
+
 def sought_by(module: str) -> list[str] | None:
     """The patterns of the variables that a module's scan looks for. None if they are not known."""
     for entry in names("scan"):

@@ -13,6 +13,7 @@ from ray_ckpt.inputs import events, exemptions, places
 from ray_ckpt.inputs.digests import REGULAR
 from ray_ckpt.inputs.events import Log
 from ray_ckpt.inputs.exclusions import Exclusions
+from ray_ckpt.inputs.inside import log as python_log
 from ray_ckpt.inputs.own_code import is_own_code
 from ray_ckpt.snapshot.launch import Launch
 
@@ -68,8 +69,9 @@ class Mentions:
             if was_scanned:
                 found.update(map(os.fsdecode, re.findall(_REFERRED_TO, text)))
                 found.update(os.fsdecode(it).upper() for it in re.findall(_INTERPOLATED, text))
-        read = self._log.names[events.VARIABLE]
-        return {name for name in found if _is_exempt(name) and (was_scanned or name in read)}
+        read = self._log.names[python_log.VARIABLE]
+        exempt = filter(exemptions.reason_for_variable, found)
+        return {name for name in exempt if was_scanned or name in read}
 
     def ask_for_host_name(self) -> bool:
         """Whether a script that is not Python does. The recorder sees it when Python asks."""
@@ -95,11 +97,6 @@ class Mentions:
                         text = re.sub(_PRINTED, b"", text)  # such a line only reaches the log
                     if b"\0" not in text or (is_program and with_programs):
                         yield path, text
-
-
-def _is_exempt(name: str) -> bool:
-    reason = exemptions.reason_for("variable", name)
-    return bool(reason or exemptions.reason_for("scanned variable", name))
 
 
 def _says_which_replica(name: str) -> bool:

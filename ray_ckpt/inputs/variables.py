@@ -94,8 +94,7 @@ def is_per_replica(name: str) -> bool:
     """Whether it is a credential, or of a kind that is exempt unless the user's code names it."""
     from ray_ckpt.inputs import credentials
 
-    reason = exemptions.reason_for("variable", name)
-    reason = reason or exemptions.reason_for("scanned variable", name)
+    reason = exemptions.reason_for_variable(name)
     return credentials.is_variable(name) or reason not in (None, exemptions.FOLDER)
 
 
