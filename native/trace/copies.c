@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 enum { LARGEST = 16 << 20 };
 
@@ -18,14 +19,16 @@ static char *put_hex(char *at, uint64_t value) {
 }
 
 struct job {
-    int folder, to;
-    const char *path;
+    int folder;
+    const char *path, *copy;
 };
 
 static int read_into_copy(void *argument) {
     const struct job *job = argument;
+    long to = RAW(SYS_open, job->copy, O_WRONLY | O_CREAT | O_EXCL, 0600);
+    if (to < 0) return 0;
     long from = RAW(SYS_openat, job->folder, job->path, O_RDONLY | O_NONBLOCK);
-    while (from >= 0 && RAW(SYS_sendfile, job->to, from, 0, LARGEST) > 0) continue;
+    while (from >= 0 && RAW(SYS_sendfile, to, from, 0, LARGEST) > 0) continue;
     return 0;
 }
 
@@ -37,20 +40,19 @@ static void copy(int folder, const char *path, const struct stat *info) {
     char name[600], *end = stpcpy(stpcpy(name, log_folder()), "/old");
     end = put_hex(end, info->st_ino);
     *put_hex(end, info->st_ctim.tv_sec * 1000000000ull + info->st_ctim.tv_nsec) = 0;
-    long to = RAW(SYS_open, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (to < 0) return;
+    if (!RAW(SYS_access, name, F_OK)) return;
     // Closing a descriptor drops the POSIX locks that its table holds on the file, such as
     // SQLite's. So a child with a table of its own reads it, while we wait. It gets no signal.
+    // The child opens the copy too. No snapshot holds the copies, so a dump must not find one open.
     char stack[2048] __attribute__((aligned(16)));
     uint64_t all = -1, mask;
     int saved = errno;
     RAW(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof mask);
-    struct job job = {folder, to, path};
+    struct job job = {folder, path, name};
     int child = clone(read_into_copy, stack + sizeof stack, CLONE_VM | CLONE_VFORK, &job);
     if (child > 0) RAW(SYS_wait4, child, 0, __WALL, 0);
     RAW(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
     errno = saved;
-    RAW(SYS_close, to);
 }
 
 void keep_copy(int folder, const char *path) {

@@ -62,6 +62,18 @@ def test_nothing_of_an_outdated_snapshot_runs(folder, tmp_path, store_in_ram):
             assert ("lookup.inputs" in engine.info.timings) == checked_beside_criu
 
 
+def test_a_thread_that_rewrites_a_file_through_the_dump_does_not_spoil_the_snapshot(
+    folder, tmp_path
+):
+    """The recorder copies the file before each write, so the dump often meets it doing that."""
+    (folder / "weights").write_text("one")
+    source = RESTLESS.replace("MARK", str(tmp_path / "mark")).replace("time.sleep(0.001)", "pass")
+    for attempt in range(3):
+        script = Script(source, version=str(attempt))
+        script.capture()
+        assert script.restore("value") == "one"
+
+
 def test_nothing_runs_if_pages_that_are_filled_during_the_check_are_damaged(
     folder, tmp_path, store_in_ram
 ):
