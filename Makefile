@@ -57,7 +57,7 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
 
 .tools/system.done:
-	scripts/get-system-packages.sh bindfs ca-certificates gcc git iproute2 libc6-dev libgnutls28-dev \
+	scripts/get-system-packages.sh bindfs ca-certificates g++ gcc git iproute2 libc6-dev libgnutls28-dev \
 		libssl-dev nodejs passt python3-venv sudo uuid-dev
 	mkdir -p .tools
 	touch $@

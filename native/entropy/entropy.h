@@ -15,10 +15,11 @@ enum action {
     SEEDED_LIBC,       // passed entropy to srand or the like
     MARKED_FOR_WIPE,   // `detail` is the address of memory that it marked with MADV_WIPEONFORK
     WATCHES_FORKS,     // `detail` is the address of its handler for the child of a fork
+    DREW_IN_CPP,       // called std::random_device
 };
 
 void note(enum action action, const void *caller, uint64_t detail);
-void note_draw(const void *caller, const void *data, size_t size);
+void note_draw(enum action action, const void *caller, const void *data, size_t size);
 int was_drawn(uint32_t word);
 
 // node.c. Returns whether this process is Node.js.

@@ -1,4 +1,4 @@
-// Hooks for the ways to get entropy and to notice a fork. Each passes its call on unchanged.
+// Hooks for the ways to get entropy and to notice a fork. A program behaves as it does without them.
 //
 // This library comes before native/trace in LD_PRELOAD, so that it sees the real callers.
 #include "entropy.h"
@@ -63,37 +63,49 @@ HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f
     __auto_type next = NEXT(syscall) ? NEXT(syscall) : kernel;
     if (number != SYS_getrandom) return next(number, a, b, c, d, e, f);
     long size = next(number, a, b, c, d, e, f);
-    if (size > 0) note_draw(CALLER, (void *)a, size);
+    if (size > 0) note_draw(DREW, CALLER, (void *)a, size);
     return size;
 }
 
 HOOK(long, getrandom, (void *data, size_t room, unsigned flags)) {
     long size = NEXT(getrandom) ? NEXT(getrandom)(data, room, flags)
                                 : KERNEL(SYS_getrandom, data, room, flags, 0);
-    if (size > 0) note_draw(CALLER, data, size);
+    if (size > 0) note_draw(DREW, CALLER, data, size);
     return size;
 }
 
 HOOK(int, getentropy, (void *data, size_t size)) {
     int result = NEXT(getentropy) ? NEXT(getentropy)(data, size)
                                   : -(KERNEL(SYS_getrandom, data, size, 0, 0) != (long)size);
-    if (!result && size) note_draw(CALLER, data, size);
+    if (!result && size) note_draw(DREW, CALLER, data, size);
     return result;
+}
+
+static void fill_from_kernel(void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        long more = KERNEL(SYS_getrandom, (char *)data + done, size - done, 0, 0);
+        if (more < 0 && errno != EINTR) __builtin_trap();
+        if (more > 0) done += more;
+    }
 }
 
 // glibc has this from version 2.36 on. Before that, a program may still find our hook by name.
 HOOK(void, arc4random_buf, (void *data, size_t size)) {
-    if (NEXT(arc4random_buf)) {
-        NEXT(arc4random_buf)(data, size);
-    } else {
-        for (size_t done = 0; done < size;) {
-            long more = KERNEL(SYS_getrandom, (char *)data + done, size - done, 0, 0);
-            if (more < 0 && errno != EINTR) __builtin_trap();
-            if (more > 0) done += more;
-        }
-    }
-    if (size) note_draw(CALLER, data, size);
+    (NEXT(arc4random_buf) ? NEXT(arc4random_buf) : fill_from_kernel)(data, size);
+    if (size) note_draw(DREW, CALLER, data, size);
 }
+
+// std::random_device usually asks the processor, which no other hook would see. These hooks ask the
+// kernel in its place, because dlsym cannot find a C++ library that a Python extension has loaded.
+#define RANDOM_DEVICE(name)                                     \
+    HOOK(unsigned, name, (void)) {                              \
+        unsigned number;                                        \
+        fill_from_kernel(&number, sizeof number);               \
+        note_draw(DREW_IN_CPP, CALLER, &number, sizeof number); \
+        return number;                                          \
+    }
+RANDOM_DEVICE(_ZNSt13random_device9_M_getvalEv)  // libstdc++
+RANDOM_DEVICE(_ZNSt3__113random_deviceclEv)      // libc++
 
 static void note_open(const void *caller, const char *path) {
     if (path && (!strcmp(path, "/dev/urandom") || !strcmp(path, "/dev/random")))

@@ -46,8 +46,8 @@ void note(enum action action, const void *caller, uint64_t detail) {
     }
 }
 
-void note_draw(const void *caller, const void *data, size_t size) {
-    struct site *site = site_for(DREW, caller, size > LARGEST_SAMPLE ? LARGEST_SAMPLE + 1 : size);
+void note_draw(enum action action, const void *caller, const void *data, size_t size) {
+    struct site *site = site_for(action, caller, size > LARGEST_SAMPLE ? LARGEST_SAMPLE + 1 : size);
     if (!site) return;
     uint32_t number = __atomic_fetch_add(&site->count, 1, __ATOMIC_RELAXED);
     if (size < sizeof(uint32_t) || size > LARGEST_SAMPLE) return;

@@ -37,7 +37,8 @@ COMPILE_SECONDS = 1500  # the first canary may be the model's first run
 class Capture:
     """One attempt on a warm tree. If `run` raises, `undo` makes the original serve again."""
 
-    def __init__(self, start: Start, original: Tree) -> None:
+    def __init__(self, start: Start, original: Tree, earlier_seeds: set[int] | None = None) -> None:
+        self._earlier_seeds = earlier_seeds
         assert start.key is not None
         self._start, self._key, self._original = start, start.key, original
         self._draft: Draft | None = None
@@ -49,7 +50,7 @@ class Capture:
         self._device_blobs: list[Blob] = []
         self._written: OpenBlobs | None = None
 
-    def run(self) -> Replica:
+    def run(self) -> Replica | seeds.NeedsSecondRun:
         start, tree, phases = self._start, self._original, self._start.phases
         self._recording.refuse_unpinned_servers()
         with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
@@ -65,7 +66,8 @@ class Capture:
             tree.call_all(prometheus.close_files)
             self._recording.survey()
             tree.call_all(clone.shrink)
-            seeds.choose_generators(tree)
+            if unexplained := seeds.choose_generators(tree, start.launch, self._earlier_seeds):
+                return unexplained
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
             self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))

@@ -12,6 +12,7 @@ from ray_ckpt.lifecycle import failed_capture
 from ray_ckpt.lifecycle.capture import Capture
 from ray_ckpt.lifecycle.cold_start import allocator_conflict, start_cold
 from ray_ckpt.lifecycle.replica import Replica
+from ray_ckpt.lifecycle.seeds import NeedsSecondRun
 from ray_ckpt.lifecycle.start import Start, log, translated
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.randomness import plan as randomness
@@ -25,17 +26,22 @@ class _StartCold(Exception):
         self.sandbox, self.allocator = sandbox, allocator
 
 
-def start_and_capture(start: Start) -> Replica:
+def start_and_capture(start: Start, earlier_seeds: set[int] | None = None) -> Replica:
     try:
         with ExitStack() as cleanup:
             original = cleanup.enter_context(closing(_prepare(start)))
             _spawn_recorded(start, original)
             _initialize(start, original)
-            with closing(Capture(start, original)) as capture:
-                if copy := _capture(start, capture):
+            with closing(Capture(start, original, earlier_seeds)) as capture:
+                outcome = _capture(start, capture)
+                if isinstance(outcome, NeedsSecondRun):
+                    original.close()
+                    log.warning("%s %s", start.workload.name, outcome.explanation)
+                    return start_and_capture(start, outcome.seeds)
+                if outcome:
                     with start.phases("retire"):
                         original.close()
-                    return copy.activate("captured")
+                    return outcome.activate("captured")
                 replica = _resume_original(start, capture, original)
             cleanup.pop_all()
             return replica
@@ -78,7 +84,7 @@ def _initialize(start: Start, tree: Tree) -> None:
         raise
 
 
-def _capture(start: Start, capture: Capture) -> Replica | None:
+def _capture(start: Start, capture: Capture) -> Replica | NeedsSecondRun | None:
     try:
         return capture.run()
     except Exception as error:

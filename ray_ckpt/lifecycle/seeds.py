@@ -1,22 +1,58 @@
-"""Has the Python processes of an engine agree on which of their seeds came from entropy.
+"""Decides which seeds of an engine's Python generators came from entropy.
 
-One process may draw a seed and send it to the others, as tensor-parallel ranks do. If only that one
-were reseeded, they would fall out of step.
+A seed is a constant if it is written out in the code or in the launch, and it is random if a
+process was seen to draw it. Any other seed was computed, and its value does not show from what. We
+then initialise the engine a second time: a seed that comes out the same is a constant.
+
+All processes get the same answer. One process may draw a seed and send it to the others, as
+tensor-parallel ranks do, and they would fall out of step if only that one were reseeded.
 """
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from ray_ckpt.lifecycle.inside import generators
 from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.snapshot.launch import Launch
+
+# These often arrive from a default argument or a configuration file, where we do not see them.
+_CUSTOMARY_SEEDS = {0, 1, 42, 123, 1234, 1337, 12345}
 
 
-def choose_generators(tree: Tree) -> None:
-    """Before a dump. Each process then knows which generators to reseed in a copy."""
+@dataclass(frozen=True)
+class NeedsSecondRun:
+    """The engine has a computed seed, so it must be initialised again before it is captured."""
+
+    seeds: set[int] = field(repr=False)  # of the first run, to be compared with the second's
+    explanation = (
+        "has a random generator whose seed may or may not differ between starts. "
+        "It is initialised once more before the capture, to compare the seeds."
+    )
+
+
+def choose_generators(
+    tree: Tree, launch: Launch, earlier_seeds: set[int] | None
+) -> NeedsSecondRun | None:
+    """Tell each process which generators to reseed in a copy, unless that cannot be known yet."""
     seeds = _union(tree.call_all(generators.list_seeds))
-    known: set[int] = set()
-    # One random generator may have produced the seed of another, so ask until nothing is new.
-    while not (found := _union(tree.call_all(generators.find_random, seeds, known))) <= known:
-        known |= found
-    tree.call_all(generators.choose)
+    literals = _union(tree.call_all(generators.list_literal_seeds))
+    others = seeds - literals - _CUSTOMARY_SEEDS - _numbers_in(launch)
+    random_seeds = _union(tree.call_all(generators.find_drawn, others))
+    if computed := others - random_seeds:
+        if earlier_seeds is None:
+            return NeedsSecondRun(seeds)
+        random_seeds |= computed - earlier_seeds
+    tree.call_all(generators.choose, random_seeds)
+    return None
 
 
-def _union(sets: list[set[int]]) -> set[int]:
+def _numbers_in(launch: Launch) -> set[int]:
+    """Return the seeds that the launch sets, as in `--seed 7`, `--seed=7` or `SEED=7`."""
+    words = [*launch.argv, *(f"{name}={value}" for name, value in launch.env.items())]
+    settings = re.findall(r"seed[= ]([0-9]{1,40})\b", " ".join(words), re.IGNORECASE)
+    return set(map(int, settings))
+
+
+def _union(sets: Iterable[set[int]]) -> set[int]:
     return set[int]().union(*sets)

@@ -27,6 +27,7 @@ class Action(enum.IntEnum):
     SEEDED_LIBC = 3
     MARKED_FOR_WIPE = 4
     WATCHES_FORKS = 5
+    DREW_IN_CPP = 6  # called std::random_device
 
 
 class Site(NamedTuple):
@@ -41,7 +42,7 @@ class Site(NamedTuple):
 
     @property
     def took_entropy(self) -> bool:
-        return self.action in (Action.DREW, Action.OPENED_DEVICE, Action.SEEDED_LIBC)
+        return self.action not in (Action.MARKED_FOR_WIPE, Action.WATCHES_FORKS)
 
 
 class Draws(NamedTuple):

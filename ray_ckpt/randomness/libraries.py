@@ -17,7 +17,8 @@ _ACCEPTED = {
         "libmpi* libopen-pal* libpmix*"
     ),
     "These compilers name their temporary files with it.": (
-        "libLLVM* libMLIR* libtvm* */triton/* */llvmlite/* */tilelang/* */cutlass/* */_mlir_libs/*"
+        "libLLVM* libMLIR* libtvm* */triton/* */llvmlite/* */tilelang/* */cutlass/* */_mlir_libs/* "
+        "*/deep_gemm/* */deep_ep/*"
     ),
     "They seed hash tables or the allocator with it.": (
         "libexpat* pyexpat _elementtree libxml2* */lxml/* libjson-c* libjansson* libmimalloc* "
@@ -30,6 +31,9 @@ _ACCEPTED = {
     ),
     "They use it for DNS queries, or to seed Abseil's generators, which are renewed.": (
         "libcares* libgrpc* libabsl* */grpc/* */ray/*"
+    ),
+    "llama.cpp seeds a new generator for each request and for each identifier.": (
+        "llama-server libllama* libmtmd*"
     ),
     "Their ThreadRng is renewed if it still exists, and they keep no other generator.": (
         "*/hf_xet/* */tokenizers/*"
@@ -72,6 +76,12 @@ def counts_forks(path: str) -> bool:
 def has_cuda_runtime(path: str) -> bool:
     """nvcc links a copy of libcudart into each library that it builds."""
     return contains(path, b"\0.nvFatBinSegment\0") or contains(path, b"\0cudaErrorStubLibrary\0")
+
+
+def has_unwatched_random_device(path: str) -> bool:
+    """Whether a copy of C++'s std::random_device is linked into it, where no hook can reach."""
+    message = b"random_device::random_device(const std::string&)"
+    return not is_accepted(path) and contains(path, message) and not has_cuda_runtime(path)
 
 
 def is_rust(path: str) -> bool:

@@ -93,6 +93,23 @@ function random() {
   return ((nextWord() >>> 5) * 2 ** 26 + (nextWord() >>> 6)) / 2 ** 53;
 }
 
+// Each context of the `vm` module has a Math of its own. The script that replaces its generator
+// keeps ours in a closure, so that the context gets no reference to anything outside it.
+const { Script, runInContext } = require("node:vm");
+const REPLACE_RANDOM = `(next) => {
+  if (String(globalThis.Math?.random).includes("[native code]")) Math.random = () => next();
+}`;
+const preparedContexts = new WeakSet();
+
+function inPreparedContext(run, script, parameters) {
+  const [context] = parameters;
+  if (Object(context) === context && !preparedContexts.has(context)) {
+    preparedContexts.add(context);
+    runInContext(REPLACE_RANDOM, context)(random);
+  }
+  return Reflect.apply(run, script, parameters);
+}
+
 hideOurOption();
 const webCrypto = Object.getPrototypeOf(crypto.webcrypto);
 wrap(crypto, "randomInt", withEmptiedCaches);
@@ -101,4 +118,7 @@ wrap(crypto, "randomUUIDv7", withEmptiedCaches);
 wrap(webCrypto, "randomUUID", withEmptiedCaches);
 wrap(crypto, "randomFillSync", withNotedPool);
 wrap(webCrypto, "getRandomValues", withNotedPool);
-if (!process.execArgv.some((option) => /^--random[-_]seed/.test(option))) Math.random = random;
+if (!process.execArgv.some((option) => /^--random[-_]seed/.test(option))) {
+  Math.random = random;
+  wrap(Script.prototype, "runInContext", inPreparedContext);
+}

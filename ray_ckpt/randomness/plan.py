@@ -6,7 +6,18 @@ from collections.abc import Collection, Iterator
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.native import library_path
 from ray_ckpt.node import elf
-from ray_ckpt.randomness import abseil, chacha, draws, dump, forks, java, libraries, node, openssl
+from ray_ckpt.randomness import (
+    abseil,
+    chacha,
+    draws,
+    dump,
+    forks,
+    java,
+    libraries,
+    node,
+    openssl,
+    twister,
+)
 from ray_ckpt.randomness.draws import Action, Site
 from ray_ckpt.randomness.dump import DumpedProcess
 from ray_ckpt.randomness.generator import Generator, Write
@@ -89,6 +100,8 @@ class _Survey:
         needles = {*openssl.NEEDLES, *(it for site in self._sites for it in site.samples)}
         round_keys = abseil.needles(process, self._sites)
         needles.update(round_keys)
+        twisters = twister.candidates(self._sites)
+        needles.update(twisters)
         if self._is_go:
             needles.update(chacha.GO_NEEDLES)
         if self._draws and self._draws.is_node:
@@ -105,6 +118,10 @@ class _Survey:
             *chacha.in_go(process, found, threads),
             *node.find(process, found),
         ]
+        self._twister_seeds = set()
+        for candidate, generator in twister.find(process, found, twisters):
+            self._twister_seeds.add(candidate.draw)
+            self._generators.append(generator)
 
     def writes(self) -> Iterator[Write]:
         for generator in self._generators:
@@ -121,6 +138,9 @@ class _Survey:
         is_like_node = libraries.name_of(program) == "bun" or (self._draws and self._draws.is_node)
         if is_like_node and not self._found[node.NEEDLE]:
             yield program, _NODE
+        for path in {area.path for area in self._process.areas}:
+            if libraries.has_unwatched_random_device(path):
+                yield path, _UNWATCHED
         for site in self._sites:
             if site.took_entropy and not self._is_explained(site):
                 yield site.path, _PYTHON if libraries.is_python(site.path) else _UNKNOWN
@@ -130,6 +150,10 @@ class _Survey:
             return True
         if libraries.name_of(site.path) == java.LIBRARY:
             return not java.has_seeded_generator(self._found)
+        if site.samples and site.has_all_samples and self._twister_seeds.issuperset(site.samples):
+            return True
+        if site.action == Action.DREW_IN_CPP:
+            return False
         is_renewed = any(generator.path == site.path for generator in self._generators)
         if site.action == Action.OPENED_DEVICE:
             # The CUDA runtime opens /dev/urandom, and is linked into many libraries and programs.

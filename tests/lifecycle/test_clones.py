@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.support.scripted import Script
 
 
@@ -70,6 +72,15 @@ FROM_ENTROPY = [
     "random.Random(uuid.uuid4().int % 10**9)",
     "random.Random(hash(uuid.uuid4()))",
     "random.Random(int(hashlib.sha256(str(uuid.uuid4()).encode()).hexdigest(), 16) % 2**32)",
+    "random.Random(zlib.crc32(os.urandom(16)))",
+    "random.Random(int.from_bytes(os.urandom(4)) * 3 + 1)",
+    "random.Random(''.join(random.choices('ghijklmnop', k=9)))",
+    "random.Random(secrets.randbelow(900_000))",
+    "random.Random(time.time_ns() % 999_983)",
+    "random.Random(int(time.time()))",
+    "default_rng(zlib.adler32(uuid.uuid4().bytes))",
+    "RandomState(zlib.crc32(os.urandom(16)))",
+    "torch.Generator().manual_seed(zlib.crc32(os.urandom(16)))",
     "random.Random(random.random())",
     "random.Random(random.getrandbits(63))",
     "random.Random(random.Random(os.urandom(8)).getrandbits(32))",
@@ -108,6 +119,8 @@ FROM_CONSTANTS = [
     "random.Random(int(os.environ.get('ABSENT_SEED', '20240101')))",
     "random.Random(random.Random(1).getrandbits(64))",
     "random.Random(hashlib.sha256(b'a name').digest())",
+    "random.Random(zlib.crc32(b'a name'))",
+    "torch.Generator().manual_seed(zlib.crc32(b'a name'))",
     "copy.deepcopy(random.Random(3))",
     "numpy.random",
     "default_rng(2**70 + 12345)",
@@ -121,7 +134,7 @@ FROM_CONSTANTS = [
     "seeded_by_torch().manual_seed(2**40 + 1)",
 ]
 GENERATORS = f"""
-    import copy, gc, hashlib, io, numpy, random, secrets, time, torch, uuid
+    import copy, gc, hashlib, io, numpy, random, secrets, time, torch, uuid, zlib
     from numpy.random import Generator, RandomState, default_rng
 
     def seeded_by_torch():
@@ -169,6 +182,78 @@ def test_a_generator_differs_in_each_copy_if_and_only_if_its_seed_came_from_entr
     assert [source for source in FROM_ENTROPY if first[source] == second[source]] == []
     for copy in (first, second):
         assert [source for source in FROM_CONSTANTS if copy[source] != cold[source]] == []
+
+
+@pytest.mark.parametrize(
+    ("seed", "runs"),
+    [
+        ("None", 1),
+        ("77", 1),
+        ("int('42')", 1),
+        ("int(os.environ['MODEL_SEED'])", 1),
+        ("secrets.randbits(63)", 1),
+        ("os.urandom(16)", 1),
+        ("int('77')", 2),
+        ("secrets.randbits(63) * 3", 2),
+    ],
+)
+def test_only_a_computed_seed_costs_a_second_initialisation(monkeypatch, capfd, seed, runs):
+    monkeypatch.setenv("MODEL_SEED", "78")
+    Script(f"""
+        import random, secrets
+        generator = random.Random({seed})
+        print('initialised', flush=True)
+    """).capture()
+    assert capfd.readouterr().out.count("initialised\n") == runs
+
+
+TWISTERS = """
+    #include <random>
+    template <class Engine> Engine seeded() { return Engine(std::random_device{}()); }
+    static auto unused = seeded<std::mt19937>(), used = seeded<std::mt19937>();
+    static auto &wide = *new auto(seeded<std::mt19937_64>());
+    static std::mt19937 constant(7);
+    extern "C" void use() { used.discard(5000), wide.discard(5000), constant.discard(5000); }
+    extern "C" long draw(int which) {
+        return which == 0 ? unused() : which == 1 ? used() : which == 2 ? wide() : constant();
+    }
+"""
+
+
+def cpp_script(source, *flags, **options):
+    command = ["c++", "-shared", "-fPIC", "-O1", "-o", "libtokens.so", "-xc++", "-", *flags]
+    subprocess.run(command, input=source, text=True, check=True)
+    loading = """
+        import ctypes
+        library = ctypes.CDLL(os.path.abspath('libtokens.so'))
+        library.draw.restype = ctypes.c_long
+        library.use()
+    """
+    return Script(loading, **options)
+
+
+def test_cpp_twisters_differ_in_each_copy_if_random_device_seeded_them():
+    script = cpp_script(TWISTERS)
+    draws = "[library.draw(which) for which in range(4)]"
+    first, second = script.capture(draws), script.restore(draws)
+    with script.start(mode="off") as engine:
+        cold = engine.call("get", draws)
+    assert set(first[:3]).isdisjoint(second[:3])
+    assert first[3] == second[3] == cold[3]
+    assert all(0 <= number < 2**32 for number in first[:2])
+
+
+@pytest.mark.parametrize("flags", [[], ["-static-libstdc++", "-Wl,--exclude-libs,ALL"]])
+def test_another_cpp_generator_that_random_device_seeded_serves_cold(flags):
+    source = """
+        #include <random>
+        static std::minstd_rand engine(std::random_device{}());
+        extern "C" void use() {}
+        extern "C" long draw() { return engine(); }
+    """
+    with cpp_script(source, *flags).start() as engine:
+        assert engine.info.origin == "cold"
+        assert "'random:libtokens'" in engine.info.reason
 
 
 def test_processes_that_were_sent_one_random_seed_stay_in_step():

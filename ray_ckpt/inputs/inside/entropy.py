@@ -1,89 +1,72 @@
-"""Notes the entropy that a Python process takes, and the seeds that its generators are given.
+"""Records the entropy that a Python process takes, and the seeds that its generators are given.
 
-At capture, lifecycle/inside/generators.py compares the two, to tell which generators a cold start
-would have seeded differently.
+At capture, lifecycle/seeds.py uses these records to tell which generators a cold start would have
+seeded differently.
 """
 
 from __future__ import annotations
 
 import _frozen_importlib_external as _external
 import gc
-import hashlib
 import os
 import random
 import time
 import weakref
 from collections import deque
 
-from ray_ckpt.inputs.inside import log
+from ray_ckpt.inputs.inside import callers, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_KEPT = 8192  # the most notes of one kind
-_LONGEST_DRAW = 256
+_KEPT = 8192  # the most records of one kind
+_LONGEST_DRAW = 64
 _NUMPY_SEED_SIZE = 16
-_TELLING = 4  # so many bytes of a draw are not found in other data by chance
-_MARK = int.from_bytes(b"entropy") << 256  # above the bits of each seed that we choose
+_MARK = int.from_bytes(b"entropy") << 256  # set in each seed that we choose, above its 256 bits
 
 started = time.time()
-_first_draws: list[bytes] = []
-_latest_draws: deque[bytes] = deque(maxlen=_KEPT)
-_draws_before_seeds: deque[bytes] = deque(maxlen=_KEPT)
-numpy_draws: list[int] = []  # what may have seeded a NumPy generator
-
-# The seeds that each library was given, including those of generators that no longer exist.
-python_seeds: deque[Any] = deque(maxlen=_KEPT)
-legacy_numpy_seeds: deque[Any] = deque(maxlen=_KEPT)
-torch_seeds: deque[Any] = deque(maxlen=_KEPT)
-global_numpy_seeds: list[Any] = []  # the SeedSequence with which the global generator began
+draws: deque[bytes] = deque(maxlen=_KEPT)  # the bytes that the process took from the system
+integers: deque[int] = deque(maxlen=_KEPT)  # what randrange returned from unseeded generators
+numpy_draws: list[int] = []  # the entropy that may have seeded a NumPy generator
 torch_draws: list[int] = []  # the seeds that PyTorch took from the system
-# Those that were seeded. The garbage collector cannot show one that only a local variable holds.
-torch_generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
+# The seeds that were written out in the code that passed them on, as in `Random(7)`.
+literal_seeds: set[int | float | str | bytes] = set()
+# The seeds that these libraries were given, including those of generators that no longer exist.
+legacy_numpy_seeds: deque[Any] = deque(maxlen=_KEPT)
+torch_seeds: deque[int] = deque(maxlen=_KEPT)
+global_numpy_seeds: list[Any] = []  # the SeedSequence with which the global generator began
+# The garbage collector cannot find a PyTorch generator that only a local variable refers to.
+torch_generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # Each random.Random by its id, with its seed. For a state from elsewhere, that is the state's hash.
 python_generators: dict[int, tuple[weakref.ref[random.Random], Any]] = {}
-# The seeds behind the results of randrange, and behind the hashes of states from getstate.
-integers: deque[tuple[int, Any]] = deque(maxlen=_KEPT)
-states: dict[int, Any] = {}
+_seeds_of_states: dict[int, Any] = {}  # by the hash of each state that getstate returned
 
 _urandom = os.urandom
 
 
 def watch() -> None:
     log.replace(os, "urandom", _Noted(os.urandom, _note_draw))
-    if hasattr(os, "getrandom"):
-        log.replace(os, "getrandom", _Noted(os.getrandom, _note_draw))
     log.replace(random, "_urandom", _Noted(_urandom, _note_system_random))
-    for name in ("md5", "sha1", "sha256", "sha512"):
-        log.replace(hashlib, name, log.Watched(getattr(hashlib, name), _hash_watcher(name)))
     _watch_random()
     _watch_extensions()
 
 
-def draws() -> list[bytes]:
-    """What the process took from the system. Those most likely to have become seeds come first."""
-    of_torch = [seed.to_bytes(8) for seed in torch_draws]
-    noted = [*list(_draws_before_seeds), *list(_latest_draws)[::-1], *_first_draws]
-    of_numpy = [seed.to_bytes(_NUMPY_SEED_SIZE) for seed in numpy_draws[-_KEPT:]]
-    return list(dict.fromkeys(of_torch + noted + of_numpy))
-
-
-def is_ours(seed: int) -> bool:
+def is_ours(seed: object) -> bool:
     """Whether we chose this seed, for a random.Random that was given none."""
-    return seed >> 256 << 256 == _MARK
+    return type(seed) is int and seed >> 256 << 256 == _MARK
 
 
 def forget() -> None:
-    """Drop the notes, which hold secrets that the program may have discarded."""
-    for drawn in (_first_draws, _latest_draws, _draws_before_seeds, numpy_draws, torch_draws):
+    """Drop the records, which contain secrets that the program may have discarded."""
+    for drawn in (draws, integers, numpy_draws, torch_draws):
         drawn.clear()
-    for given in (python_seeds, legacy_numpy_seeds, torch_seeds, python_generators):
+    for given in (literal_seeds, legacy_numpy_seeds, torch_seeds):
         given.clear()
-    integers.clear()
-    states.clear()
+    python_generators.clear()
+    _seeds_of_states.clear()
 
 
 class _Noted(log.Watched):
@@ -97,30 +80,20 @@ class _Noted(log.Watched):
 
 
 def _note_draw(data: bytes) -> None:
-    _latest_draws.append(data[:_LONGEST_DRAW])
-    if len(_first_draws) < _KEPT:
-        _first_draws.append(data[:_LONGEST_DRAW])
+    if len(data) <= _LONGEST_DRAW:
+        draws.append(data)
 
 
-def _hash_watcher(name: str) -> Callable[..., None]:
-    """The digest of entropy is entropy, as in `sha256(str(uuid4()).encode())`."""
-
-    def note(data: object = None, *_: object, **__: object) -> None:
-        if type(data) is not bytes or len(data) > _LONGEST_DRAW:
+def _note_if_literal(seed: Any) -> None:
+    if type(seed) not in (int, float, str, bytes) or is_ours(seed):
+        return
+    for frame in callers.frames():
+        path = frame.f_code.co_filename
+        if callers.is_standard(path) or callers.is_ours(path):
+            continue
+        if any(type(it) is type(seed) and it == seed for it in frame.f_code.co_consts):
+            literal_seeds.add(seed)
             return
-        count = min(len(_latest_draws), 16)
-        latest = [_latest_draws[-at] for at in range(1, count + 1)]
-        starts = [draw[:_TELLING] for draw in latest if len(draw) >= _TELLING]
-        if any(start in data or start.hex().encode() in data for start in starts):
-            _note_draw(hashlib.new(name, data).digest())
-
-    return note
-
-
-def _note_seed(seeds: deque[Any], seed: Any) -> None:
-    seeds.append(seed)
-    if _latest_draws:
-        _draws_before_seeds.append(_latest_draws[-1])
 
 
 def _note_system_random(data: bytes) -> None:
@@ -137,28 +110,29 @@ def _watch_random() -> None:
     randrange = random.Random.randrange
 
     def watched_seed(self: random.Random, a: Any = None, version: int = 2) -> None:
-        if a is None:  # we choose the seed, so that its numbers can be drawn again at capture
+        if a is None:  # we choose the seed, so that we can recognise it later
             a = _MARK | int.from_bytes(_urandom(32))
         seed(self, a, version)
-        _note_seed(python_seeds, a)
+        _note_if_literal(a)
         _set_seed(self, a)
 
     def watched_getstate(self: random.Random) -> Any:
         state = getstate(self)
-        states[abs(hash(state[1]))] = _seed_of(self)
-        if len(states) > 2 * _KEPT:
-            for oldest in list(states)[:_KEPT]:
-                states.pop(oldest, None)
+        _seeds_of_states[abs(hash(state[1]))] = _seed_of(self)
+        if len(_seeds_of_states) > 2 * _KEPT:
+            for oldest in list(_seeds_of_states)[:_KEPT]:
+                _seeds_of_states.pop(oldest, None)
         return state
 
     def watched_setstate(self: random.Random, state: Any) -> None:
         setstate(self, state)
         digest = abs(hash(state[1]))
-        _set_seed(self, states.get(digest, digest))
+        _set_seed(self, _seeds_of_states.get(digest, digest))
 
     def watched_randrange(self: random.Random, *args: Any, **kwargs: Any) -> int:
         result = randrange(self, *args, **kwargs)
-        integers.append((result, _seed_of(self)))
+        if is_ours(_seed_of(self)):
+            integers.append(result)
         return result
 
     shared = vars(random)["_inst"]  # the module's functions are its methods
@@ -186,7 +160,7 @@ def _watch_extensions() -> None:
     """NumPy and PyTorch are imported later, if at all."""
     load = _external.ExtensionFileLoader.exec_module
     watchers: dict[str, Callable[[Any], None]] = {
-        "_ssl": _watch_ssl,
+        "numpy.random.bit_generator": _watch_seed_sequences,
         "numpy.random._mt19937": _watch_legacy_numpy,
         "numpy.random.mtrand": _note_global_numpy,
         "torch._C": _watch_torch,
@@ -200,8 +174,10 @@ def _watch_extensions() -> None:
     log.replace(_external.ExtensionFileLoader, "exec_module", exec_module)
 
 
-def _watch_ssl(module: Any) -> None:
-    log.replace(module, "RAND_bytes", _Noted(module.RAND_bytes, _note_draw))
+def _watch_seed_sequences(module: Any) -> None:
+    """A new SeedSequence passes its seed to this private function."""
+    if convert := getattr(module, "_coerce_to_uint32_array", None):
+        log.replace(module, convert.__name__, log.Watched(convert, _note_if_literal))
 
 
 def _watch_legacy_numpy(module: Any) -> None:
@@ -210,7 +186,8 @@ def _watch_legacy_numpy(module: Any) -> None:
     from types import SimpleNamespace
 
     def index(seed: Any) -> int:
-        _note_seed(legacy_numpy_seeds, seed.copy() if hasattr(seed, "copy") else seed)
+        _note_if_literal(seed)
+        legacy_numpy_seeds.append(seed.copy() if hasattr(seed, "copy") else seed)
         return operator.index(seed)
 
     if hasattr(module, "operator"):
@@ -234,7 +211,8 @@ def _watch_torch(module: Any) -> None:
 
     def watched_manual_seed(self: Any, seed: Any) -> Any:
         result = manual_seed(self, seed)
-        _note_seed(torch_seeds, seed if type(seed) is int and seed >= 0 else self.initial_seed())
+        _note_if_literal(seed)
+        torch_seeds.append(seed if type(seed) is int and seed >= 0 else self.initial_seed())
         _note_torch_generator(self)
         return result
 

@@ -1,6 +1,6 @@
 """Gives each copy new seeds for the generators of Python, NumPy and PyTorch that took entropy.
 
-Before a dump, lifecycle/seeds.py calls `list_seeds`, `find_random` and `choose` in every process.
+Before a dump, lifecycle/seeds.py calls `list_seeds`, `find_drawn` and `choose` in every process.
 """
 
 import ctypes
@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ray_ckpt.inputs.inside import entropy
-from ray_ckpt.lifecycle.inside.derivations import numbers_in
-from ray_ckpt.lifecycle.inside.seed_origins import Origins
+from ray_ckpt.lifecycle.inside.seed_origins import Origins, number_of
+
+IsRandom = Callable[[Any], bool]  # tells whether a seed came from entropy
 
 
 class Generator(NamedTuple):
@@ -31,33 +32,41 @@ _not_imported: list[str] = []
 
 
 def list_seeds() -> set[int]:
-    """The numbers with which this process has seeded generators."""
+    """Return the seeds of this process's generators."""
     global _origins
     _origins = Origins()
-    return {number for seed in _origins.seeds for number in numbers_in(seed)}
+    return set(map(number_of, _origins.seeds))
 
 
-def find_random(seeds: set[int], known: set[int]) -> set[int]:
-    """Those of all processes' `seeds` that come from entropy, given that the `known` ones do."""
+def list_literal_seeds() -> set[int]:
+    return set(map(number_of, list(entropy.literal_seeds)))
+
+
+def find_drawn(seeds: set[int]) -> set[int]:
+    """Return those of all processes' seeds that this process is known to have drawn at random."""
     assert _origins
-    _origins.random_numbers |= known
-    _origins.explain(seeds)
-    return _origins.random_numbers & seeds
+    return _origins.drawn_among(seeds)
 
 
-def choose() -> None:
+def choose(random_seeds: set[int]) -> None:
     """Remember the generators to reseed, so that a restore need not search for them."""
     global _origins
     assert _origins
+
+    def is_random(seed: Any) -> bool:
+        return number_of(seed) in random_seeds
+
     _after_reseeding.clear()
-    _chosen[:] = [*_of_python(_origins), *_of_numpy(_origins), *_of_torch(_origins)]
+    _chosen.clear()
+    for find in (_of_python, _of_numpy, _of_torch):
+        _chosen.extend(find(_origins, is_random))
     _after_reseeding.extend(partial(_empty, reader) for reader in _origins.entropy_readers)
     _origins = None
     entropy.forget()
 
 
-def _of_python(origins: Origins) -> Iterator[Generator]:
-    chosen = [generator for generator, seed in origins.python if origins.is_random(seed)]
+def _of_python(origins: Origins, is_random: IsRandom) -> Iterator[Generator]:
+    chosen = [generator for generator, seed in origins.python if is_random(seed)]
     if not origins.python:  # nothing was recorded in this process
         chosen.append(vars(random)["_inst"])
     for generator in chosen:
@@ -68,16 +77,16 @@ def _seed_python(generator: random.Random, seed: int) -> None:
     generator.seed(seed)
 
 
-def _of_numpy(origins: Origins) -> Iterator[Generator]:
+def _of_numpy(origins: Origins, is_random: IsRandom) -> Iterator[Generator]:
     if not origins.numpy:
         return
-    chosen = origins.numpy.random_bit_generators(origins.is_random)
+    chosen = origins.numpy.random_bit_generators(is_random)
     for bits in chosen:
         # Unlike a new state, a new seed also reaches the generators that this one spawns.
         yield Generator(
             partial(getattr, bits, "state"), partial(setattr, bits, "state"), bits.__init__
         )
-    for sequence in origins.numpy.random_sequences(origins.is_random):
+    for sequence in origins.numpy.random_sequences(is_random):
         yield Generator(
             partial(getattr, sequence, "entropy"), lambda _: None, partial(_seed_sequence, sequence)
         )
@@ -96,7 +105,7 @@ def _drop_spare_normal(legacy: Any) -> None:
     legacy.set_state(legacy._bit_generator.state)
 
 
-def _of_torch(origins: Origins) -> Iterator[Generator]:
+def _of_torch(origins: Origins, is_random: IsRandom) -> Iterator[Generator]:
     if not (torch := sys.modules.get("torch")):
         return
     given = {*entropy.torch_seeds, torch.initial_seed()}
@@ -104,9 +113,9 @@ def _of_torch(origins: Origins) -> Iterator[Generator]:
     for generator in origins.torch:
         seed = generator.initial_seed()
         # PyTorch seeds a GPU's default generator from entropy when CUDA starts.
-        if origins.is_random(seed) or (id(generator) in on_gpus and seed not in given):
+        if is_random(seed) or (id(generator) in on_gpus and seed not in given):
             yield Generator(generator.get_state, generator.set_state, generator.manual_seed)
-    if origins.is_random(torch.initial_seed()) and not torch.cuda.is_initialized():
+    if is_random(torch.initial_seed()) and not torch.cuda.is_initialized():
         # This takes effect if CUDA starts later.
         _after_reseeding.append(lambda: torch.cuda.manual_seed_all(torch.initial_seed()))
 

@@ -6,7 +6,7 @@ such a seed leads to.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -38,24 +38,11 @@ class NumpyGenerators:
 
     def seeds(self) -> list[Any]:
         keys = [it.state["state"]["key"] for it in self._bits if type(it) is numpy.random.Philox]
-        return [*(it.entropy for it in self._sequences), *self._legacy_seeds, *keys]
+        sequences = [*self._sequences, *entropy.global_numpy_seeds]
+        return [*(it.entropy for it in sequences), *self._legacy_seeds, *keys]
 
     def random_sequences(self, is_random: IsRandom) -> list[Any]:
         return [it for it in self._sequences if is_random(it.entropy)]
-
-    def origins(self, is_random: IsRandom, most: int) -> Iterator[tuple[Any, Any]]:
-        """Some random generators as they began, and as they are now, or None if that is unknown."""
-        for sequence in entropy.global_numpy_seeds:
-            yield numpy.random.MT19937(sequence), numpy.random.mtrand._rand._bit_generator
-        own = filter(_is_numpys, self._bits)
-        seeded = [it for it in own if is_random(getattr(it._seed_seq, "entropy", None))]
-        for bits in seeded[:most]:
-            yield type(bits)(bits._seed_seq), bits
-        for seed in list(filter(is_random, self._legacy_seeds))[:most]:
-            if bits := _seeded_as_legacy(seed):
-                yield bits, None
-        for seed in self._draws[-most:]:
-            yield numpy.random.PCG64(seed), None
 
     def random_bit_generators(self, is_random: IsRandom) -> list[Any]:
         sequences = self.random_sequences(is_random)
@@ -70,13 +57,6 @@ class NumpyGenerators:
             else:
                 chosen += _by_stream(group, sequences, is_random)
         return chosen
-
-
-def outputs(bits: Any, count: int) -> list[int]:
-    """The next 32-bit outputs of a bit generator, which stays as it is."""
-    raw = copy.deepcopy(bits).random_raw(count)
-    words = raw if isinstance(bits, numpy.random.MT19937) else raw.view(numpy.uint32)
-    return list(words[:count].tolist())
 
 
 def _is_numpys(bits: Any) -> bool:

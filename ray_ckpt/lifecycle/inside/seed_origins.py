@@ -1,31 +1,37 @@
-"""Works out, before a dump, which generators of a Python process were seeded from entropy."""
+"""Finds the generators of a Python process, and what is known about the origin of their seeds."""
 
 import gc
+import hashlib
 import io
-import random
-import struct
 import sys
-from collections.abc import Iterator
-from functools import cached_property
+import time
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ray_ckpt.inputs.inside import entropy
-from ray_ckpt.lifecycle.inside.derivations import SMALLEST, RandomBits, numbers_in
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.inside.numpy_generators import NumpyGenerators
 
-_REPLAYED = 1 << 16  # outputs of a generator, in which we look for its present state
-_KEPT = 256  # of those that it has used, the first and the last so many
-_GUESSED = 8  # outputs that a generator is taken to have used, if its state is not among them
-_MOST_STREAMS = 64  # of each kind
 _LARGEST_SHARED_INT = 256  # CPython has one object for each int up to this
-_TORCH_STATE = struct.Struct("<QiiQ624Q")  # the seed, the outputs left, two more, and the words
+_SMALLEST_TELLING = 1 << 24  # a constant seed of this size does not equal a random draw by chance
+
+
+def number_of(seed: Any) -> int:
+    """Return the number that stands for a seed of any type, in every process and in every run."""
+    if hasattr(seed, "tolist"):
+        seed = seed.tolist()
+    if isinstance(seed, int):
+        return abs(int(seed))
+    if isinstance(seed, bytes | bytearray):
+        return int.from_bytes(seed)
+    if isinstance(seed, list | tuple):
+        seed = [number_of(item) for item in seed]
+    return int.from_bytes(hashlib.sha256(ascii(seed).encode()).digest())
 
 
 class Origins:
-    """`random_numbers` has the seeds that are known to come from entropy, and only grows."""
+    """The generators that exist in this process now."""
 
     def __init__(self) -> None:
         objects = _tracked_objects()
@@ -38,100 +44,27 @@ class Origins:
         self.entropy_readers = list(filter(_reads_entropy, objects))
         alive = [(ref(), seed) for ref, seed in entropy.python_generators.copy().values()]
         self.python = [(generator, seed) for generator, seed in alive if generator is not None]
-        self.random_numbers = {*entropy.torch_draws, *entropy.numpy_draws}
-        # Our own replays must not count as the program's seeds.
-        self._python_seeds = list(entropy.python_seeds)
-        self._torch_seeds = list(entropy.torch_seeds)
-        self._draws = entropy.draws()
 
-    @cached_property
-    def seeds(self) -> list[Any]:
-        return [
-            *self._python_seeds,
-            *(seed for _, seed in self.python),
-            *self._torch_seeds,
-            *(generator.initial_seed() for generator in self.torch),
-            *(self.numpy.seeds() if self.numpy else ()),
-        ]
+        # A PyTorch seed that was never given is that of a new generator, and needs no explaining.
+        torch_seeds = {it.initial_seed() for it in self.torch}.intersection(entropy.torch_seeds)
+        numpy_seeds = self.numpy.seeds() if self.numpy else []
+        self.seeds = [*(seed for _, seed in self.python), *torch_seeds, *numpy_seeds]
 
-    def is_random(self, seed: Any) -> bool:
-        return any(it in self.random_numbers or entropy.is_ours(it) for it in numbers_in(seed))
-
-    def explain(self, numbers: set[int]) -> None:
-        """Add those of `numbers` that this process has made from what is known to be random."""
-        # The very object that randrange returned is proof even for a short seed.
-        given = {id(seed) for seed in self.seeds}
-        results = [it for it in list(entropy.integers) if it[0] > _LARGEST_SHARED_INT]
-        made = [it for it in results if id(it[0]) in given] + list(entropy.states.items())
-        self.random_numbers.update(filter(entropy.is_ours, numbers))
-        self.random_numbers.update(number for number, seed in made if self.is_random(seed))
-        if doubtful := [it for it in numbers - self.random_numbers if it >= SMALLEST]:
-            bits = RandomBits(self._draws, list(filter(None, self._streams())), entropy.started)
-            self.random_numbers.update(filter(bits.explain, doubtful))
-
-    def _streams(self) -> Iterator[list[int]]:
-        """The outputs that each random generator has given, also one that is gone or reseeded."""
-        in_use = {id(seed): generator for generator, seed in self.python}
-        seeds = [seed for _, seed in self.python] + self._python_seeds[::-1]
-        distinct = list(filter(self.is_random, {id(seed): seed for seed in seeds}.values()))
-        for seed in distinct[:_MOST_STREAMS]:
-            generator = in_use.get(id(seed))
-            yield _used(_outputs(_seeded(seed), _REPLAYED), generator and _outputs(generator, 2))
-
-        on_cpu = {it.initial_seed(): it for it in self.torch if it.device.type == "cpu"}
-        for seed in list(filter(self.is_random, dict.fromkeys(self._torch_seeds)))[:_MOST_STREAMS]:
-            now = _outputs(_like_torch(on_cpu[seed]), 2) if seed in on_cpu else None
-            yield _used(_outputs(_seeded_like_torch(seed), _REPLAYED), now)
-
-        if self.numpy:
-            from ray_ckpt.lifecycle.inside.numpy_generators import outputs
-
-            for first, bits in self.numpy.origins(self.is_random, _MOST_STREAMS):
-                count = _REPLAYED if bits else _GUESSED
-                yield _used(outputs(first, count), bits and outputs(bits, 2))
-            for sequence in self.numpy.random_sequences(self.is_random)[:_MOST_STREAMS]:
-                yield sequence.generate_state(_GUESSED).tolist()
-
-
-def _used(outputs: list[int], upcoming: Any) -> list[int]:
-    """Those of a generator's `outputs` that come before its `upcoming` ones."""
-    if not upcoming:
-        return outputs[:_GUESSED]
-    count = outputs.index(upcoming[0]) if upcoming[0] in outputs else 8 * _GUESSED
-    if count <= 2 * _KEPT:
-        return outputs[:count]
-    return outputs[:_KEPT] + outputs[count - _KEPT : count]
-
-
-_Twister: Any = random.Random.__mro__[1]  # the type in C, whose methods are not watched
-
-
-def _outputs(generator: Any, count: int) -> list[int]:
-    twin = _Twister(0)
-    twin.setstate(_Twister.getstate(generator))
-    data = twin.getrandbits(32 * count).to_bytes(4 * count, "little")
-    return list(struct.unpack(f"<{count}I", data))
-
-
-def _seeded(seed: Any) -> Any:
-    return _Twister(seed) if type(seed) is int else random.Random(seed)
-
-
-def _seeded_like_torch(seed: int) -> Any:
-    words = [seed & 0xFFFFFFFF]
-    for index in range(1, 624):
-        words.append((1812433253 * (words[-1] ^ words[-1] >> 30) + index) & 0xFFFFFFFF)
-    twister = _Twister(0)
-    twister.setstate((*words, 624))
-    return twister
-
-
-def _like_torch(generator: Any) -> Any:
-    """A CPU generator of PyTorch is a Mersenne Twister too."""
-    _, left, _, _, *words = _TORCH_STATE.unpack_from(bytes(generator.get_state().tolist()))
-    twister = _Twister(0)
-    twister.setstate((*words, 625 - left))
-    return twister
+    def drawn_among(self, seeds: set[int]) -> set[int]:
+        """Return the seeds that this process took, unchanged, from entropy or from the clock."""
+        drawn = {*entropy.torch_draws, *entropy.numpy_draws}
+        drawn.update(range(int(entropy.started), int(time.time()) + 1))
+        for data in list(entropy.draws):
+            drawn.add(int.from_bytes(data, "little"))
+            drawn.update(int.from_bytes(data) >> bits for bits in range(8))  # as secrets.randbits
+        integers = list(entropy.integers)
+        drawn.update(integers)
+        certain = {seed for seed in seeds & drawn if seed >= _SMALLEST_TELLING}
+        certain.update(filter(entropy.is_ours, seeds))
+        # Even a small seed is certain if it is the very object that randrange returned.
+        given = set(map(id, self.seeds))
+        certain.update(it for it in integers if it > _LARGEST_SHARED_INT and id(it) in given)
+        return certain
 
 
 def _reads_entropy(candidate: Any) -> bool:
