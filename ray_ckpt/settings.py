@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.sizes import parse_size
 
 Mode = Literal["auto", "restore", "require", "off"]
@@ -29,6 +30,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     network: Network = "host"
     mode: Mode | None = None
     publishing: bool = False  # a build job, to which a copy in the node cache proves nothing
+    front_end: FrontEnd = FrontEnd.PYTHON  # decides how advice spells an option
 
     @classmethod
     def parse(

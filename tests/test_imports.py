@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # Each may import only those on earlier lines.
 LAYERS = [
-    "errors timing",
+    "errors front_end timing",
     "sizes threads native",
     "settings",
     "node rpc snapshot",
