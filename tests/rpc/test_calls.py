@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from ray_ckpt.errors import Damaged
+from ray_ckpt.errors import CheckpointError, Damaged
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
@@ -54,3 +54,36 @@ def test_an_error_keeps_its_kind_its_traceback_and_its_cause(ours, kind, text):
     assert (type(error), str(error)) == (kind, text)
     assert traceback.extract_tb(error.__traceback__)[-1].name == "fail"
     assert "missing" in str(error.__cause__)
+
+
+@pytest.mark.parametrize(
+    ("is_ours", "behaviour", "kind", "text"),
+    [
+        (True, calls.answer_next, Damaged, "a chunk"),
+        (
+            False,
+            calls.answer_next,
+            CheckpointError,
+            "the helper failed at the step 'fail': ZeroDivisionError: a chunk",
+        ),
+        (True, Channel.close, calls.ConnectionLost, "the helper ended during the step 'fail'"),
+        (
+            True,
+            Channel.receive,
+            calls.CallTimedOut,
+            "the helper did not finish the step 'fail' in 0.01 s",
+        ),
+    ],
+)
+def test_a_call_that_fails_names_the_process_and_the_step(is_ours, behaviour, kind, text):
+    ours, theirs = map(Channel, socket.socketpair())
+    with closing(ours), closing(theirs), pytest.raises(CheckpointError) as raised:
+        calls.call(
+            ours,
+            fail,
+            is_ours,
+            callee="the helper",
+            timeout=0.01,
+            meanwhile=lambda: behaviour(theirs),
+        )
+    assert (raised.type, str(raised.value)) == (kind, text)
