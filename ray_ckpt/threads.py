@@ -1,22 +1,28 @@
-"""Runs work on threads and keeps the first error.
+"""Runs work on daemon threads, and passes the first error to the caller.
 
-concurrent.futures would add its import to every restore, and waits for stuck threads at exit.
+concurrent.futures is not used, for two reasons. Importing it would slow down every restore. And it
+waits for its threads when Python exits, so one request to a stalled store would hang the exit.
 """
 
 from __future__ import annotations
 
 import os
 import threading
+import time
+from collections import deque
 
 from ray_ckpt.errors import StoreError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from typing import TypeVar, TypeVarTuple
+    from collections.abc import Callable, Iterable
+    from typing import Any, TypeVar, TypeVarTuple
 
     T = TypeVar("T")
+    R = TypeVar("R")
     Args = TypeVarTuple("Args")
+
+_POLL_SECONDS = 0.2
 
 
 class Group:
@@ -84,29 +90,145 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     return results.pop()
 
 
-def in_parallel(work: Callable[[T], object], items: Sequence[T], patience: float) -> None:
-    """Call `work` on every item, and raise the first error once all threads have stopped.
+class _Job:
+    """The state of one call to `WorkerPool.map`. The pool's lock guards it."""
 
-    If no item is finished for `patience` seconds, raise StoreError and abandon the stuck threads.
+    def __init__(self, work: Callable[[Any], Any], items: Iterable[Any], urgent: bool) -> None:
+        self.work = work
+        self.is_urgent = urgent
+        self.waiting = deque(enumerate(items))
+        self.results: list[Any] = [None] * len(self.waiting)
+        self.running = 0
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.ended.is_set():
+            self.error = self.error or error
+            self.waiting.clear()
+
+
+class WorkerPool:
+    """Up to `size` daemon threads, which start on demand. Several threads may call `map` at once.
+
+    `stall_limit` is a number of seconds and an error. If no work makes progress for that long, the
+    pool closes with that error and abandons its stuck threads. `map` raises an error from its
+    work once its other running items have ended, or at once with `fail_fast`. A thread that finds
+    no work ends after `idle_seconds`.
     """
-    group, pending, finished = Group("ray-ckpt-read"), iter(items), []
 
-    def run() -> None:
-        for item in pending:
-            if not group.error:
-                work(item)
-                finished.append(item)
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        stall_limit: tuple[float, Exception] | None = None,
+        *,
+        fail_fast: bool = False,
+        idle_seconds: float = 0,
+    ) -> None:
+        self._size = size
+        self._stall_limit = stall_limit
+        self._fail_fast = fail_fast
+        self._idle_seconds = idle_seconds
+        self._threads = Group(name)  # Its error is the reason why the pool was closed.
+        self._thread_count = 0
+        self._jobs: list[_Job] = []  # Urgent jobs come first, and otherwise the oldest.
+        self._changed = threading.Condition()
 
-    for _ in range(min(len(os.sched_getaffinity(0)), 16, len(items))):
-        group.spawn(run)
-    seen = 0
-    while not group.wait(patience):
-        if seen == len(finished):
-            stalled = StoreError(
-                f"Reading the snapshot made no progress for {patience:g} s. "
-                "Check the file system of the store and of the node cache."
-            )
-            group.fail(stalled)
-            raise stalled
-        seen = len(finished)
-    group.raise_error()
+    def map(
+        self,
+        work: Callable[[T], R],
+        items: Iterable[T],
+        *,
+        urgent: bool = False,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> list[R]:
+        """Call `work` on every item, and return the results in the order of the items.
+
+        After an error, none of the remaining items starts. `urgent` items start before those of
+        other callers. `while_waiting` runs on the calling thread several times a second; if it
+        raises, the pool closes.
+        """
+        job = _Job(work, items, urgent)
+        with self._changed:
+            self._threads.raise_error()
+            if not job.waiting:
+                return []
+            if not self._jobs:
+                self.note_progress()
+            self._jobs = sorted([*self._jobs, job], key=lambda it: not it.is_urgent)
+            new_threads = min(len(job.waiting), self._size - self._thread_count)
+            self._thread_count += new_threads
+            self._changed.notify_all()
+        try:
+            for _ in range(new_threads):
+                self._threads.spawn(self._work)
+            while not job.ended.wait(_POLL_SECONDS):
+                if (
+                    self._stall_limit
+                    and time.monotonic() - self._progress_at > self._stall_limit[0]
+                ):
+                    raise self._stall_limit[1]
+                while_waiting()
+        except BaseException as error:
+            self.close(error)
+            raise
+        finally:
+            with self._changed:
+                self._jobs.remove(job)
+        if job.error:
+            raise job.error
+        return job.results
+
+    def note_progress(self) -> None:
+        """Restart the stall timer. Each finished item does so; slow work also calls this itself."""
+        self._progress_at = time.monotonic()
+
+    def close(self, error: BaseException, wait_seconds: float = 0) -> None:
+        """Make running and later calls of `map` raise `error`, and wait for the threads to end."""
+        with self._changed:
+            self._threads.fail(error)
+            for job in self._jobs:
+                job.fail(error)
+                job.ended.set()
+            self._changed.notify_all()
+        self._threads.wait(wait_seconds)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._next_job() or self._threads.error, self._idle_seconds
+                )
+                if not (job := self._next_job()):
+                    self._thread_count -= 1
+                    return
+                index, item = job.waiting.popleft()
+                job.running += 1
+            try:
+                job.results[index] = job.work(item)
+            except BaseException as error:
+                with self._changed:
+                    job.fail(error)
+            with self._changed:
+                self.note_progress()
+                job.running -= 1
+                if (job.error and self._fail_fast) or not (job.running or job.waiting):
+                    job.ended.set()
+
+    def _next_job(self) -> _Job | None:
+        return next((job for job in self._jobs if job.waiting), None)
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T], patience: float) -> list[R]:
+    """Run work on a snapshot's local files, with one thread for each core. See `WorkerPool.map`.
+
+    If no item finishes for `patience` seconds, this raises StoreError and abandons the stuck
+    threads. An error from `work` is raised only when no thread is running `work` any more.
+    """
+    stalled = StoreError(
+        f"Reading the snapshot made no progress for {patience:g} s. "
+        "Check the file system of the store and of the node cache."
+    )
+    size = min(len(os.sched_getaffinity(0)), 16)
+    return WorkerPool("ray-ckpt-read", size, (patience, stalled)).map(work, items)

@@ -86,10 +86,7 @@ def retry(attempts: int, work: Callable[[], T], stop: threading.Event | None = N
 
 def map_requests(files: Files, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Small requests, as many at once as the store takes."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(files.streams) as pool:
-        return list(pool.map(work, items))
+    return threads.WorkerPool("ray-ckpt-request", files.streams).map(work, items)
 
 
 def stalled(place: object, seconds: float) -> StoreError:
@@ -97,6 +94,10 @@ def stalled(place: object, seconds: float) -> StoreError:
         f"The store {place} made no progress for {seconds:g} s. Check that it is up and "
         "reachable, or raise RAY_CKPT_STORE_TIMEOUT."
     )
+
+
+def closed_while_reading() -> StoreError:
+    return StoreError("The snapshot was closed while it was being read.")
 
 
 def within(seconds: float, place: object, work: Callable[[], T]) -> T:

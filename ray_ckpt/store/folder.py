@@ -13,11 +13,13 @@ import threading
 import time
 from contextlib import suppress
 
-from ray_ckpt.errors import Damaged, StoreError
+from ray_ckpt.errors import Damaged
 from ray_ckpt.node import private
 from ray_ckpt.snapshot import chunk_map
-from ray_ckpt.snapshot.chunk_map import ChunkFile, ChunkMap
+from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkFile, ChunkMap
+from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout
+from ray_ckpt.store.files import closed_while_reading
 
 # Each lock is one byte of the folder's lock file.
 IN_USE, WRITER, FIRST_BLOB = 0, 1, 2
@@ -107,7 +109,7 @@ class Folder:
     def open_blob(self, file: ChunkFile) -> int:
         with self._mutex:  # a transfer's thread may outlive `close`
             if self.fd < 0:
-                raise StoreError("The snapshot was closed while it was being read.")
+                raise closed_while_reading()
             folder = os.dup(self.fd)
         try:
             return open_chunk_file(file, self.path, folder)
@@ -121,6 +123,9 @@ class Folder:
                 return ChunkMap.decode(file.read(size))
         except FileNotFoundError:
             raise Damaged(f"The chunk map is missing from {self.path}.") from None
+
+    def read_chunks(self, manifest: Manifest) -> BlobChunks:
+        return BlobChunks(manifest, self.read_map() if manifest.chunks else ChunkMap())
 
     def write_map(self, chunks: ChunkMap) -> None:
         private.write_file(layout.CHUNK_MAP, chunks.encode(), self.fd)

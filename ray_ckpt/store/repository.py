@@ -12,7 +12,7 @@ from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout, side_files, trust
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.draft import Draft, Upload
-from ray_ckpt.store.files import Files, T, within
+from ray_ckpt.store.files import Files, T, map_requests, within
 from ray_ckpt.store.in_place import InPlaceStore
 from ray_ckpt.store.location import Location
 from ray_ckpt.store.snapshot import Snapshot
@@ -104,13 +104,11 @@ class Repository:
                     self.forget(key, cached.manifest.id)
 
     def manifests(self, name: str | None = None) -> Iterator[Manifest]:
-        from concurrent.futures import ThreadPoolExecutor
-
         catalog = self.catalog
-        keys, width = catalog.all_keys(), catalog.files.streams
-        for start in range(0, len(keys), width):
-            with ThreadPoolExecutor(width) as pool:
-                found = list(pool.map(catalog.records, keys[start : start + width]))
+        keys = catalog.all_keys()
+        at_once = catalog.files.streams
+        for start in range(0, len(keys), at_once):
+            found = map_requests(catalog.files, catalog.records, keys[start : start + at_once])
             manifests = (record.manifest for records in found for record in records)
             yield from (manifest for manifest in manifests if name in (None, manifest.name))
 

@@ -12,11 +12,11 @@ from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, StoreError
 from ray_ckpt.node import disk, private
 from ray_ckpt.snapshot.blobs import Extents
-from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkFile, ChunkMap
+from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkFile
 from ray_ckpt.snapshot.manifest import Blob, Manifest
 from ray_ckpt.store import layout
 from ray_ckpt.store.chunks.directory import LOOKUPS, NAME, Directory
-from ray_ckpt.store.files import within
+from ray_ckpt.store.files import closed_while_reading, within
 from ray_ckpt.store.folder import Folder, TempArea, open_chunk_file
 
 if TYPE_CHECKING:
@@ -111,14 +111,13 @@ class FolderSnapshot(Snapshot):
         for blob in blobs:
             with self._mutex, private.translated(self._folder.path):
                 if self._folder.fd < 0:
-                    raise StoreError("The snapshot was closed while it was being read.")
+                    raise closed_while_reading()
                 extents = self._open(blob) if self.tier == "ram" else self._open_in_time(blob)
             yield blob, extents
 
     def chunks(self) -> BlobChunks:
         if self._chunks is None:
-            stored = self._folder.read_map() if self.manifest.chunks else ChunkMap()
-            self._chunks = BlobChunks(self.manifest, stored)
+            self._chunks = self._folder.read_chunks(self.manifest)
         return self._chunks
 
     def _open_in_time(self, blob: Blob) -> Extents:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from ray_ckpt import threads
 from ray_ckpt.errors import StoreError
 from ray_ckpt.store.files import Files, T, retry, stalled
+from ray_ckpt.threads import WorkerPool
 
 _STREAMS = 8
 _ATTEMPTS = 6
@@ -20,41 +20,40 @@ class Transfers:
     """`tick` is called every ten seconds while work runs. An error in it stops the work."""
 
     def __init__(self, files: Files, stall: float, tick: Callable[[], None] = lambda: None) -> None:
-        self._files, self._stall, self._tick = files, stall * _TIMEOUT_FACTOR, tick
+        limit = stall * _TIMEOUT_FACTOR
+        stall_limit = limit, stalled(files.location, limit)
+        streams = min(_STREAMS, files.streams)
+        self._pool = WorkerPool("ray-ckpt-transfer", streams, stall_limit, fail_fast=True)
         self._stop = threading.Event()
-        self._last_progress = self._last_tick = time.monotonic()
+        self._stop_seconds = min(limit, 5)
+        self._tick = tick
+        self._last_tick = time.monotonic()
 
     def run(self, work: Callable[[T], None], items: Iterable[T]) -> None:
-        """`work` passes its data through `watched`. After an error nothing more can be run."""
-        items, workers = list(items), threads.Group("transfer")
-        pending, self._last_progress = iter(items), time.monotonic()
+        """Call `work` on every item, with retries. After an error, this object is unusable.
 
-        def take() -> None:
-            for item in pending:
-                self._note_progress()
-                retry(_ATTEMPTS, partial(work, item), self._stop)
+        `work` must pass its data through `watched`, or a slow transfer counts as a stall.
+        """
+
+        def with_retries(item: T) -> None:
+            retry(_ATTEMPTS, partial(work, item), self._stop)
 
         try:
-            for _ in range(min(_STREAMS, self._files.streams, len(items))):
-                workers.spawn(take)
-            while not workers.wait(0.2) and not workers.error:
-                if time.monotonic() - self._last_progress > self._stall:
-                    raise stalled(self._files.location, self._stall)
-                if time.monotonic() - self._last_tick > _TICK_SECONDS:
-                    self._tick()
-                    self._last_tick = time.monotonic()
-            workers.raise_error()
-        except BaseException:
+            self._pool.map(with_retries, items, while_waiting=self._tick_if_due)
+        except BaseException as error:
             self._stop.set()
-            workers.wait(min(self._stall, 5))
+            self._pool.close(error, self._stop_seconds)
             raise
 
     def watched(self, pieces: Iterable[T]) -> Iterator[T]:
+        """Yield the pieces, count each as progress, and raise if another transfer has failed."""
         for piece in pieces:
             yield piece
-            self._note_progress()
+            if self._stop.is_set():
+                raise StoreError("The transfer was stopped.")
+            self._pool.note_progress()
 
-    def _note_progress(self) -> None:
-        if self._stop.is_set():
-            raise StoreError("The transfer was stopped.")
-        self._last_progress = time.monotonic()
+    def _tick_if_due(self) -> None:
+        if time.monotonic() - self._last_tick > _TICK_SECONDS:
+            self._tick()
+            self._last_tick = time.monotonic()

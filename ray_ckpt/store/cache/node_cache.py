@@ -30,7 +30,7 @@ _LOCK_TIMEOUT = 2.0
 _MIN_IDLE_SECONDS = (3600, 0)
 
 
-class Entry(NamedTuple):
+class DownloadTarget(NamedTuple):
     tier: Tier
     folder: Folder
     chunks: BlobChunks  # with their places in this folder
@@ -74,7 +74,7 @@ class Cache:
 
     def open_for_download(
         self, record: Record, chunks: BlobChunks, cached: "CachedChunks"
-    ) -> Entry | None:
+    ) -> DownloadTarget | None:
         """Create or join the cache entry to download into. None if no tier has space."""
         tiers = self._writable_tiers()
         with _reservation_lock(tiers):
@@ -163,7 +163,7 @@ class Cache:
             with open(private.open_plain(layout.MANIFEST, folder.fd), "rb") as file:
                 data = read_manifest(lambda start, end: file.read(end - start))
             manifest = open_record(data, f"{key}/{snapshot_id}", self._secret).manifest
-            chunks = _read_chunks(folder, manifest)
+            chunks = folder.read_chunks(manifest)
             present = set(os.listdir(folder.path))
         except (CheckpointError, OSError) as error:
             folder.close()
@@ -178,17 +178,17 @@ class Cache:
         on_damage = partial(self.discard, key, snapshot_id)
         return FolderSnapshot(manifest, tier.name, folder, tier.temp, on_damage, chunks=chunks)
 
-    def _join(self, tier: Tier, manifest: Manifest) -> Entry | None:
+    def _join(self, tier: Tier, manifest: Manifest) -> DownloadTarget | None:
         path = self.path(tier, manifest.key, manifest.id)
         in_use = is_locked(path, IN_USE)
         folder, names = Folder(path, writable=True), {blob.name for blob in manifest.blobs}
         with suppress(CheckpointError, OSError):
-            chunks = _read_chunks(folder, manifest)
+            chunks = folder.read_chunks(manifest)
             links = (layout.blob_file(it.name) for it in chunks.files if it.name not in names)
             usable = private.is_trusted(os.fstat(folder.fd)) and all(map(folder.has, links))
             # Resuming a partial download reserves its missing bytes again.
             if usable and (in_use or tier.evict_to_fit(0)):
-                return Entry(tier, folder, chunks)
+                return DownloadTarget(tier, folder, chunks)
         folder.close()
         tier.temp.delete_when_unused(path)
         return None
@@ -200,7 +200,7 @@ class Cache:
         chunks: BlobChunks,
         cached: "CachedChunks",
         min_idle: float,
-    ) -> Entry | None:
+    ) -> DownloadTarget | None:
         """Links come first: they take no space, and keep their files from eviction."""
         from ray_ckpt.store.cache.sharing import plan_entry
 
@@ -215,7 +215,7 @@ class Cache:
                 private.write_file(layout.MANIFEST, record.data, folder.fd)
                 os.rename(folder.path, path)
                 folder.path = path
-                return Entry(tier, folder, chunks)
+                return DownloadTarget(tier, folder, chunks)
         folder.close()
         tier.temp.sweep()
         return self._join(tier, manifest)  # another process may have created it first
@@ -227,10 +227,6 @@ class Cache:
 
     def _writable_tiers(self) -> list[Tier]:
         return [tier for tier in self._safe_tiers() if tier.prepare()]
-
-
-def _read_chunks(folder: Folder, manifest: Manifest) -> BlobChunks:
-    return BlobChunks(manifest, folder.read_map() if manifest.chunks else ChunkMap())
 
 
 def _size(chunks: BlobChunks) -> int:

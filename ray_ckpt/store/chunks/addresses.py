@@ -11,6 +11,7 @@ authenticates it, and equal content gives equal ciphertext, which can be shared.
 import hashlib
 import hmac
 from collections.abc import Sequence
+from itertools import chain, islice
 
 from ray_ckpt.snapshot.blobs import Part
 from ray_ckpt.snapshot.manifest import BlobKind
@@ -32,16 +33,9 @@ class Addresses:
             self._cipher_key = derive(secret, b"chunk contents")
 
     def of(self, kind: BlobKind, parts: Sequence[Part]) -> list[bytes]:
-        digests: dict[Part, bytes] = {}
-
-        def hash_leaf(leaf: Part) -> None:
-            digests[leaf] = hashlib.sha256(read(leaf)).digest()
-
         leaves = list(map(_leaves, parts))
-        in_parallel(hash_leaf, [leaf for some in leaves for leaf in some], _STALL_SECONDS)
-        texts = (
-            b"".join([kind.encode(), b"\0", *map(digests.__getitem__, some)]) for some in leaves
-        )
+        digests = iter(in_parallel(_hash_leaf, chain.from_iterable(leaves), _STALL_SECONDS))
+        texts = (b"".join([kind.encode(), b"\0", *islice(digests, len(some))]) for some in leaves)
         return [hmac.digest(self._hash_key, text, "sha256") for text in texts]
 
     def encrypts(self, kind: BlobKind) -> bool:
@@ -61,6 +55,10 @@ class Addresses:
             write(fd, offset, self.crypt(address, offset - part[1], read(leaf)))
 
         in_parallel(decrypt, _leaves(part), _STALL_SECONDS)
+
+
+def _hash_leaf(leaf: Part) -> bytes:
+    return hashlib.sha256(read(leaf)).digest()
 
 
 def _leaves(part: Part) -> list[Part]:

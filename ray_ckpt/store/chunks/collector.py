@@ -19,7 +19,7 @@ from ray_ckpt.snapshot.chunk_map import Chunk, ChunkMap, in_one_file
 from ray_ckpt.store import layout
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.chunks.claims import Claims
-from ray_ckpt.store.chunks.directory import NAME, Entry, path_of, places
+from ray_ckpt.store.chunks.directory import NAME, ListedChunkFile, path_of, places
 from ray_ckpt.store.chunks.writer import checksums, in_groups
 from ray_ckpt.store.files import map_requests
 from ray_ckpt.store.transfers import Transfers
@@ -112,11 +112,11 @@ class _Collector:
         self._update_maps({entry.name for entry in entries.values() if entry.is_complete}, found)
         return max(freed, 0)
 
-    def _to_copy(self, entry: Entry, found: Container[bytes]) -> int:
+    def _to_copy(self, entry: ListedChunkFile, found: Container[bytes]) -> int:
         claimed = (chunk for chunk in entry.chunks() if chunk.address in self._claims.addresses)
         return sum(chunk.size for chunk in claimed if chunk.address not in found)
 
-    def _choose(self) -> list[tuple[Entry, int]]:
+    def _choose(self) -> list[tuple[ListedChunkFile, int]]:
         """The files to delete, each with the bytes that must first be copied out of it."""
         if not (entries := self._directory.entries()):
             return []
@@ -126,7 +126,7 @@ class _Collector:
             live[chunk.file.name] += chunk.size
         return [(it, live[it.name]) for it in entries if self._should_go(it, live[it.name])]
 
-    def _should_go(self, entry: Entry, live: int) -> bool:
+    def _should_go(self, entry: ListedChunkFile, live: int) -> bool:
         name = NAME.fullmatch(entry.name)
         assert name
         if self._writers is not None and name["writer"] not in self._writers:
@@ -154,9 +154,9 @@ class _Collector:
     def _is_old(self, modified: float | None) -> bool:
         return not self._unfinished_after or time.time() - (modified or 0) > self._unfinished_after
 
-    def _save_claimed(self, retired: list[Entry], found: dict[bytes, Chunk]) -> None:
+    def _save_claimed(self, retired: list[ListedChunkFile], found: dict[bytes, Chunk]) -> None:
         """Add to `found` a place outside the retired files for each of their claimed chunks."""
-        moving: dict[bytes, tuple[Entry, Chunk]] = {}
+        moving: dict[bytes, tuple[ListedChunkFile, Chunk]] = {}
         claimed = [
             (e, c) for e in retired for c in e.chunks() if c.address in self._claims.addresses
         ]
@@ -179,7 +179,7 @@ class _Collector:
                 found.update({chunk.address: chunk for chunk in placed})
                 self._written.append(size)
 
-        def compare(pair: tuple[Entry, Chunk]) -> None:
+        def compare(pair: tuple[ListedChunkFile, Chunk]) -> None:
             entry, chunk = pair
             if chunk.address not in found or (
                 entry.is_complete and not self._is_same(chunk, found)

@@ -26,7 +26,7 @@ def path_of(name: str, part: str = "blob") -> str:
     return f"{layout.CHUNK_FILES}/{name}.{part}"
 
 
-class Entry(msgspec.Struct):
+class ListedChunkFile(msgspec.Struct):
     """All that a listing shows under one chunk file's name."""
 
     name: str
@@ -56,7 +56,7 @@ class Entry(msgspec.Struct):
         return self.index.chunks() if self.index else iter(())
 
 
-def places(entries: Iterable[Entry], wanted: Container[bytes]) -> dict[bytes, Chunk]:
+def places(entries: Iterable[ListedChunkFile], wanted: Container[bytes]) -> dict[bytes, Chunk]:
     """Where to read each wanted address. Everyone prefers the same of several copies."""
     found: dict[bytes, Chunk] = {}
     for entry in sorted(entries, key=lambda it: (it.retired, not it.is_intact, it.name)):
@@ -72,17 +72,17 @@ class Directory:
         self.files = files
         self._indexes: dict[str, ChunkMap] = {}
 
-    def listing(self) -> dict[str, Entry]:
+    def listing(self) -> dict[str, ListedChunkFile]:
         """Without the indexes. Marks come first: gc deletes a mark only after its file."""
         retired = filter(NAME.fullmatch, self.files.names(layout.RETIRED_CHUNK_FILES))
-        entries = {name: Entry(name, {}, retired=True) for name in retired}
+        entries = {name: ListedChunkFile(name, {}, retired=True) for name in retired}
         for file, info in self.files.listing(layout.CHUNK_FILES).items():
             name, _, part = file.partition(".")
             if NAME.fullmatch(name):
-                entries.setdefault(name, Entry(name, {})).parts[part] = info
+                entries.setdefault(name, ListedChunkFile(name, {})).parts[part] = info
         return entries
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ListedChunkFile]:
         entries = list(self.listing().values())
         map_requests(
             self.files, self._read_index, [e for e in entries if e.name not in self._indexes]
@@ -127,14 +127,14 @@ class Directory:
     def retire(self, name: str) -> None:
         self.files.put(f"{layout.RETIRED_CHUNK_FILES}/{name}", b"")  # empty, for a full disk
 
-    def delete(self, entry: Entry) -> None:
+    def delete(self, entry: ListedChunkFile) -> None:
         if not entry.is_complete or not entry.is_intact:
             self.files.delete_unfinished(path_of(entry.name))
         for part in sorted({*entry.parts, "blob", "index", "intact"}):
             self.files.delete(path_of(entry.name, part))
         self.files.delete(f"{layout.RETIRED_CHUNK_FILES}/{entry.name}")
 
-    def _read_index(self, entry: Entry) -> None:
+    def _read_index(self, entry: ListedChunkFile) -> None:
         with suppress(FileNotFoundError, Damaged):
             index = ChunkMap.decode(self._read_whole(path_of(entry.name, "index")))
             if [file.name for file in index.files] == [entry.name] and list(index.chunks()):

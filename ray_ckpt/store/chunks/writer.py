@@ -11,7 +11,7 @@ from ray_ckpt.snapshot.manifest import BlobKind, Manifest
 from ray_ckpt.store import layout
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.chunks.addresses import Addresses
-from ray_ckpt.store.chunks.directory import Entry, path_of, places
+from ray_ckpt.store.chunks.directory import ListedChunkFile, path_of, places
 from ray_ckpt.store.chunks.parts import read_pieces
 from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.transfers import Transfers
@@ -83,7 +83,7 @@ class ChunkWriter:
             return True
         return False
 
-    def _must_compare(self, entry: Entry) -> bool:
+    def _must_compare(self, entry: ListedChunkFile) -> bool:
         """Reading a folder costs no more than writing it would. A remote store is not read."""
         return (
             entry.is_complete
@@ -91,7 +91,7 @@ class ChunkWriter:
             and any(chunk.address in self._ours for chunk in entry.chunks())
         )
 
-    def _repair(self, entry: Entry) -> None:
+    def _repair(self, entry: ListedChunkFile) -> None:
         """Under the same name, so that every snapshot that uses the file is repaired at once."""
         chunks, watched = list(entry.chunks()), self._transfers.watched
         ours = [chunk for chunk in chunks if chunk.address in self._ours]

@@ -16,9 +16,10 @@ from ray_ckpt.snapshot.blobs import SHARD_SIZE, Extents
 from ray_ckpt.snapshot.chunk_map import BlobChunks, Chunk, ChunkFile, in_one_file
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.store import layout
-from ray_ckpt.store.cache.node_cache import Cache, Entry
+from ray_ckpt.store.cache.node_cache import Cache, DownloadTarget
 from ray_ckpt.store.cache.sharing import CachedChunks
 from ray_ckpt.store.catalog import Catalog, Record
+from ray_ckpt.store.files import closed_while_reading
 from ray_ckpt.store.folder import FIRST_BLOB, Folder
 from ray_ckpt.store.remote.pipeline import Pipeline
 from ray_ckpt.store.remote.reader import StoreReader
@@ -39,7 +40,7 @@ class Download(Snapshot):
         self._mutex = threading.Lock()
         self._closed = threading.Event()
         self._pipeline: Pipeline | None = None
-        self._entry: Entry | None = None
+        self._entry: DownloadTarget | None = None
         self._cached_chunks: CachedChunks | None = None
         self._last_heartbeat = 0.0
         self._reused_cached_blobs = False
@@ -215,14 +216,15 @@ class Download(Snapshot):
         """gc waits for a retired snapshot's last use, so a slow download outlasts its grace."""
         seen = 0.0
         while not self._closed.wait(_USE_SECONDS):
-            if seen != (seen := self._last_heartbeat):
+            if seen != self._last_heartbeat:
+                seen = self._last_heartbeat
                 with suppress(StoreError):
                     if self._catalog.files.names(self._record.folder):
                         self._catalog.mark_used(self._record.folder)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
-            raise StoreError("The snapshot was closed while it was being read.")
+            raise closed_while_reading()
 
 
 def _unnamed_file(blob: Blob) -> int:

@@ -1,11 +1,11 @@
 """Fetches blobs ahead of their readers, within a budget of bytes."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 
 from ray_ckpt.snapshot.blobs import Extents
 from ray_ckpt.snapshot.manifest import Blob
+from ray_ckpt.threads import Group
 
 _AHEAD = 16  # the most blobs fetched ahead of one reader
 
@@ -15,8 +15,8 @@ class Pipeline:
 
     def __init__(self, fetch: Callable[[Blob], Extents], budget: int) -> None:
         self._fetch, self._budget = fetch, budget
-        self._changed = threading.Condition()
-        self._threads: set[threading.Thread] = set()
+        self._threads = Group("ray-ckpt-blob")
+        self._changed = self._threads.changed
 
     def run(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
         reader = _Reader(blobs)
@@ -40,8 +40,7 @@ class Pipeline:
                 self._drop(reader)
 
     def join(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._threads, seconds)
+        self._threads.wait(seconds)
 
     def _start(self, reader: "_Reader") -> None:
         # One blob per reader may exceed the budget, or a paused reader could starve the others.
@@ -49,9 +48,7 @@ class Pipeline:
             if reader.ahead and reader.waiting[0].size > self._budget:
                 return
             blob = reader.waiting.popleft()
-            thread = threading.Thread(target=self._get, args=(reader, blob), daemon=True)
-            thread.start()
-            self._threads.add(thread)
+            self._threads.spawn(self._get, reader, blob)
             self._budget -= blob.size
             reader.ahead += 1
 
@@ -65,7 +62,6 @@ class Pipeline:
             reader.ready.append((blob, outcome))
             if reader.closed:
                 self._drop(reader)
-            self._threads.discard(threading.current_thread())
             self._changed.notify_all()
 
     def _drop(self, reader: "_Reader") -> None:

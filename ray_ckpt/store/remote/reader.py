@@ -35,10 +35,8 @@ class StoreReader:
             if blob.shared:
                 self._copy_shared(blob, targets, fd)
             else:
-                path, seal = (
-                    f"{self._record.folder}/{layout.blob_file(blob.name)}",
-                    self._record.seal,
-                )
+                path = f"{self._record.folder}/{layout.blob_file(blob.name)}"
+                seal = self._record.seal
                 decode = partial(seal.recover, blob) if seal else None
                 self._copy(blob, [Range(path, 0, blob.size, 0)], fd, decode=decode)
         except FileNotFoundError:
