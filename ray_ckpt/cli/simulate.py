@@ -23,10 +23,12 @@ COLUMNS = {
 
 
 def _number(text: str, least: float = 0, most: float = 86_400) -> Any:
-    def check(value: float) -> float:
-        if not least <= value <= most:
-            raise typer.BadParameter(f"Give a number from {least:g} to {most:g}.")
-        return value
+    """An option with limits. Typer's own `min` and `max` would let NaN through."""
+
+    def check(option: typer.CallbackParam, value: float) -> Any:
+        from ray_ckpt.serve.autoscaling.config import check_number
+
+        return check_number(option.opts[0], value, float, least, most)
 
     return typer.Option(help=text, callback=check)
 
@@ -52,7 +54,7 @@ def simulate(
     cold_start_s: Annotated[float, _number("Seconds for a cold start.")] = 90,
     ray_start_s: Annotated[float, _number("Seconds that Ray adds to each start.")] = 2,
     base_s: Annotated[float, _number("Seconds that every request takes.")] = 0.05,
-    context_tokens_per_s: Annotated[float, _number("Prefill speed.", 0.01, 1e12)] = 20_000,
+    context_tokens_per_s: Annotated[float, _number("Prefill speed.", 0.01, 10**12)] = 20_000,
     generated_token_s: Annotated[float, _number("Seconds for each generated token.")] = 0.02,
     time_unit: Annotated[
         str | None, typer.Option(help="Of numeric times: s, ms, us, ns or days.")

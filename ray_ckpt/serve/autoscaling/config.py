@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
 
 from ray_ckpt.errors import ConfigError, Unsupported
 from ray_ckpt.serve.autoscaling.headroom import HeadroomPolicy
@@ -32,7 +34,7 @@ def restore_aware_config(
     `max_ongoing_requests`. `wait_cost` is the GPU-seconds that you would pay to spare one request
     one second of waiting. One replica starts at deployment, so that the snapshot gets made.
     """
-    _check_count("min_replicas", min_replicas, 0)
+    check_number("min_replicas", min_replicas, int, 0)
     replicas = (min_replicas, initial_replicas, max_replicas)
     return _config(RestoreAwarePolicy, {"wait_cost": wait_cost}, target_ongoing_requests, *replicas)
 
@@ -50,7 +52,7 @@ def headroom_config(
     `target_ongoing_requests` is what one replica runs at once: the deployment's
     `max_ongoing_requests`. `queue_risk` is the share of requests that may have to queue.
     """
-    _check_count("min_replicas", min_replicas, 1)
+    check_number("min_replicas", min_replicas, int, 1)
     replicas = (min_replicas, initial_replicas, max_replicas)
     return _config(HeadroomPolicy, {"queue_risk": queue_risk}, target_ongoing_requests, *replicas)
 
@@ -65,16 +67,10 @@ def _config(
 ) -> AutoscalingConfig:
     if problems := policy.problems(settings):
         raise ConfigError(" ".join(problems))
-    if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < _MOST:
-        raise ConfigError(
-            f"target_ongoing_requests is {target!r}. Give the number of requests that one replica "
-            "runs at once."
-        )
-    _check_count("max_replicas", high, max(low, 1))
+    check_number("target_ongoing_requests", target, float, 1e-6)
+    check_number("max_replicas", high, int, max(low, 1))
     initial = max(low, 1) if initial is None else initial
-    _check_count("initial_replicas", initial, low)
-    if initial > high:
-        raise ConfigError(f"initial_replicas is {initial}. Give at most max_replicas, {high}.")
+    check_number("initial_replicas", initial, int, low, high)
 
     try:
         from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
@@ -101,8 +97,12 @@ def _config(
         )
 
 
-def _check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    if value > _MOST:
-        raise ConfigError(f"{name} is too large. Give at most {_MOST}.")
+def check_number(name: str, value: Any, kind: type, least: float, most: float = _MOST) -> Any:
+    """Return the value, or raise ConfigError. `kind` is int, or float for any real number."""
+    plain = float(value) if isinstance(value, float) else value  # msgspec refuses NumPy's subclass.
+    try:
+        msgspec.convert(plain, Annotated[kind, msgspec.Meta(ge=least, le=most)])
+    except msgspec.ValidationError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise ConfigError(f"{name} is {value!r}. Give {wanted} from {least} to {most}.") from None
+    return value

@@ -62,7 +62,6 @@ class Pipeline:
             reader.ready.append((blob, outcome))
             if reader.closed:
                 self._drop(reader)
-            self._changed.notify_all()
 
     def _drop(self, reader: "_Reader") -> None:
         while reader.ready:

@@ -14,7 +14,7 @@ WITHOUT_RAY_CKPT = """
 import pickle, sys
 from types import SimpleNamespace as Fields
 
-sys.modules["ray_ckpt"] = None
+sys.modules["ray_ckpt"] = sys.modules["msgspec"] = None
 config = Fields(
     target_ongoing_requests=5, upscale_delay_s=0, look_back_period_s=1, metrics_interval_s=1
 )
