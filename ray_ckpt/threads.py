@@ -26,7 +26,10 @@ _POLL_SECONDS = 0.2
 
 
 class Group:
-    """Daemon threads. `wait_for` looks again when one ends, or when `changed` is notified."""
+    """A set of daemon threads, and the first error that any of them raised.
+
+    `wait_for` tests its condition again whenever a thread ends or `changed` is notified.
+    """
 
     def __init__(self, name: str, on_error: Callable[[BaseException], None] | None = None) -> None:
         self.changed = threading.Condition()
@@ -50,6 +53,7 @@ class Group:
         return thread
 
     def fail(self, error: BaseException) -> None:
+        """Record an error, unless there is one already, and wake everyone who waits."""
         with self.changed:
             self.error = self.error or error
             self.changed.notify_all()
@@ -57,13 +61,13 @@ class Group:
             self._on_error(error)
 
     def wait_for(self, condition: Callable[[], object]) -> None:
-        """Wait until `condition` holds, or raise the first error as soon as there is one."""
+        """Wait until `condition` is true, or raise the first error as soon as there is one."""
         with self.changed:
             self.changed.wait_for(lambda: self.error or condition())
         self.raise_error()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for all threads to end. False if some still run after `timeout` seconds."""
+        """Wait for all threads to end. Returns False if some still run after `timeout` seconds."""
         with self.changed:
             return self.changed.wait_for(lambda: not self._running, timeout)
 
@@ -78,7 +82,10 @@ class Group:
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
-    """Raise TimeoutError if `work` takes longer. It cannot be interrupted, so its thread stays."""
+    """Return the result of `work`, or raise TimeoutError if it takes longer than `seconds`.
+
+    A thread cannot be interrupted, so after a time-out the work goes on in the background.
+    """
     group, results = Group("ray-ckpt-request"), []
     group.spawn(lambda: results.append(work()))
     if not group.wait(seconds):
@@ -86,7 +93,8 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     try:
         group.raise_error()
     finally:
-        group.error = None  # its traceback refers to the group, and to open files
+        # Break the reference cycle through the error's traceback, which would keep files open.
+        group.error = None
     return results.pop()
 
 

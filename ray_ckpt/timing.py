@@ -1,4 +1,4 @@
-"""Where the time of a start went."""
+"""Measures how long each phase of a start takes."""
 
 import time
 from collections.abc import Iterator
@@ -6,7 +6,11 @@ from contextlib import contextmanager
 
 
 class Phases:
-    """Seconds by phase. A name with a dot is part of a phase, or ran beside the others."""
+    """The seconds spent in each phase. Time one with `with phases("name"):`.
+
+    A name with a dot is part of another phase, or ran at the same time as others, so it is left out
+    when the phases are added up.
+    """
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
@@ -24,14 +28,14 @@ class Phases:
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
 
     def report(self) -> dict[str, float]:
-        """The phases, the time that they leave unexplained ("other"), and the "total"."""
+        """Return the phases, the time outside any phase ("other"), and the "total"."""
         total, seconds = time.perf_counter() - self._began, dict(self._seconds)
         counted = sum(value for name, value in seconds.items() if "." not in name)
         return {**seconds, "other": max(total - counted, 0.0), "total": total}
 
 
 def describe_phases(report: dict[str, float]) -> list[str]:
-    """One word for each phase that is long enough to matter in a log."""
+    """Format each phase that is long enough to matter in a log, as in "lookup=0.12s"."""
     return [
         f"{phase.replace(' ', '_')}={seconds:.2f}s"
         for phase, seconds in report.items()

@@ -1,4 +1,4 @@
-"""ray-ckpt rm, gc, pin and unpin."""
+"""ray-ckpt rm, gc, pin and unpin: the commands that delete snapshots or protect them."""
 
 import re
 from functools import partial
@@ -115,7 +115,7 @@ def unpin(
 
 
 def _size(name: str, text: str) -> int:
-    """Requires a unit: `--max-size 500` would mean bytes and empty the store."""
+    """Parse a size, and require a unit: `--max-size 500` would mean bytes and empty the store."""
     if (size := parse_size(name, text)) and text.strip()[-1].isdigit():
         raise ConfigError(f"{name} is {text!r}, which has no unit. Give a size such as 500GB.")
     return size
@@ -130,6 +130,7 @@ def _duration(name: str, text: str) -> float:
 
 
 def _finish(repository: "Repository", report: "Report", dry_run: bool, as_json: bool) -> None:
+    """Drop the removed snapshots from this node's cache, and print the report."""
     removals = report.removals
     for removal in [] if dry_run else removals:
         repository.forget(removal.item.key, removal.item.id)

@@ -1,4 +1,4 @@
-"""ray-ckpt prefetch."""
+"""ray-ckpt prefetch: fills the node cache of this node, or of every node of a Ray cluster."""
 
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -74,7 +74,10 @@ def prefetch(
 
 
 def _request(reference: str, store: str | None, storage_options: str | None) -> "Request":
-    """The newest snapshot that matches. Each node authenticates it with its own sealing key."""
+    """Choose the newest snapshot that matches.
+
+    Each node authenticates it with its own sealing key.
+    """
     from ray_ckpt.store.inventory import select
     from ray_ckpt.store.prefetch import Request
 

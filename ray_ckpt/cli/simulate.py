@@ -117,7 +117,7 @@ def simulate(
 
 
 class _Progress:
-    """A line every few seconds, which suits a log as well as a terminal."""
+    """Prints a line of progress every few seconds, which suits a log as well as a terminal."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()

@@ -52,7 +52,7 @@ def _row(item: "Item", own: int, shared: int) -> tuple[str, ...]:
 def inspect(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
-    """Show what a snapshot was made from and what it holds."""
+    """Show what a snapshot was made from and what it contains."""
     from ray_ckpt.cli import recorded
     from ray_ckpt.store.inventory import select
 
@@ -122,6 +122,10 @@ def _state(item: "Item") -> str:
 
 
 def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
+    """Read what only the manifest says.
+
+    `hidden` gives the reason if its sealed part is unreadable.
+    """
     from ray_ckpt.cli import recorded
     from ray_ckpt.snapshot import manifest_file
     from ray_ckpt.store.catalog import open_record
@@ -135,7 +139,7 @@ def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
     hidden = None
     if item.sealed:
         try:
-            manifest = open_record(data, item.folder, catalog.secret).manifest
+            manifest = open_record(data, item.folder, catalog.sealing_key).manifest
         except (Damaged, Unsupported) as error:
             hidden = str(error)
     return {

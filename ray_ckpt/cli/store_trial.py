@@ -1,4 +1,4 @@
-"""Tries the configured store and node cache as a replica would, for `doctor`."""
+"""Tries the configured store and node cache as a replica would, for `ray-ckpt doctor`."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from ray_ckpt import Engine, settings
 from ray_ckpt.errors import CheckpointError, NoSnapshot, StoreError
 from ray_ckpt.node import private
 from ray_ckpt.settings import Options
-from ray_ckpt.store.chunks.collector import take_back
+from ray_ckpt.store.chunks.collector import delete_chunks_written_by
 from ray_ckpt.store.inventory import select
 from ray_ckpt.store.repository import Repository
 
@@ -24,19 +24,22 @@ class StoreTrial:
     def __init__(self, options: Options) -> None:
         self.options, self._writable = options, False
         self.repository = Repository(options.effective_store, options.storage_options)
-        self._log = BufferingHandler(1000)  # the results repeat its warnings, so they are not shown
+        # Collect ray-ckpt's warnings instead of showing them, since the results repeat them.
+        self._log = BufferingHandler(1000)
         logging.getLogger("ray_ckpt").addHandler(self._log)
 
     def is_empty(self) -> bool:
+        """Look up a snapshot as a replica would, and return whether the store has none at all."""
         for snapshot in self.repository.candidates(_NO_SUCH_KEY):
             snapshot.close()
         return not self.repository.catalog.all_keys()
 
     def require_sealing_key(self) -> None:
-        """Without it a node can neither restore from a sealed store nor write to it."""
+        """Raise StoreError if the store is sealed and this node has no sealing key."""
         self.repository.catalog.refuse_unsealed(_NO_SUCH_KEY)
 
     def write_problem(self) -> str | None:
+        """Say why no snapshot can be written to the store, or return None if one can."""
         try:
             self.repository.draft(_NO_SUCH_KEY, 1).abort()
         except CheckpointError as error:
@@ -47,7 +50,10 @@ class StoreTrial:
     def round_trip(
         self, probe: str, capture_env: Environment = None, restore_env: Environment = None
     ) -> str:
-        """A real capture and restore, since `criu check` passes on versions that do not work."""
+        """Capture and restore a class of cli/probe.py, and return a line that describes the result.
+
+        Only a real attempt will do, since `criu check` also passes on versions that do not work.
+        """
         with ExitStack() as cleanup:
             scratch = tempfile.TemporaryDirectory(
                 prefix="doctor-", dir=private.local_folder(settings.cache_dir())
@@ -56,10 +62,11 @@ class StoreTrial:
             store, options = self.options.effective_store, self.options.storage_options
             if not self._writable:
                 store, options = f"{folder}/store", {}
-                # The cache may be in a place where a store without a key is refused.
+                # Seal the temporary store, since an unsealed one may be refused in the cache's
+                # folder.
                 cleanup.enter_context(_environment({"RAY_CKPT_KEY": os.urandom(32).hex()}))
             repository = Repository(store, options)
-            # The folder's random name gives this run a key that no other has.
+            # The folder's random name gives this run a lookup key that no other has.
             target = f"ray_ckpt.cli.probe:{probe}"
             start = partial(Engine.start, target, [folder], store=store, storage_options=options)
             with _environment(capture_env), start(mode="auto") as first:
@@ -68,9 +75,10 @@ class StoreTrial:
                 cleanup.callback(_remove, repository, key)
                 token = first.call("canary")
             try:
-                for item in select(repository.catalog, key):  # so that it is read from the store
+                # Drop the cached copy, so that the restore reads from the store.
+                for item in select(repository.catalog, key):
                     repository.forget(key, item.id)
-            except NoSnapshot:  # the upload failed, which a replica only logs
+            except NoSnapshot:  # The upload failed, which a replica only logs.
                 said = [record.getMessage() for record in self._log.buffer]
                 raise StoreError(said[-1] if said else "the store lost the snapshot") from None
             with _environment(restore_env), start(mode="require") as second:
@@ -81,11 +89,11 @@ class StoreTrial:
 
 
 def _remove(repository: Repository, key: str) -> None:
-    with suppress(CheckpointError):  # `gc` removes what is left
+    with suppress(CheckpointError):  # If this fails, `ray-ckpt gc` removes what is left.
         for item in select(repository.catalog, key):
             repository.forget(key, item.id)
             repository.catalog.remove(item.folder)
-            take_back(repository.catalog, [item.id])
+            delete_chunks_written_by(repository.catalog, [item.id])
 
 
 @contextmanager

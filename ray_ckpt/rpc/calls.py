@@ -43,7 +43,8 @@ class Unimported:
         self.__module__, self.__name__ = module, name
 
     def __getattr__(self, name: str) -> Unimported:
-        if name.startswith("__"):  # such as __isabstractmethod__, which class creation asks for
+        # Python itself looks for such names, as for __isabstractmethod__ when it creates a class.
+        if name.startswith("__"):
             raise AttributeError(name)
         return Unimported(self.__module__, name)
 
@@ -96,13 +97,13 @@ def send_call(channel: Channel, function: Callable[..., Any], args: tuple[Any, .
 
 
 def receive_reply(channel: Channel, timeout: float | None) -> tuple[BaseException | None, Any]:
-    """The function's error and its result. Only the connection's own errors are raised."""
+    """Return the called function's error and its result. Only connection errors are raised."""
     (failure, result), fds = channel.receive(timeout)
     return (failures.decode(failure), None) if failure else (None, _with_fds(result, fds))
 
 
 def run_next(channel: Channel, receiver: object, timeout: float | None = None) -> None:
-    """Run the method that the next message names, and send no reply."""
+    """Receive one call, run that method of `receiver`, and send no reply."""
     (name, args), fds = channel.receive(timeout)
     try:
         getattr(receiver, name.partition(":")[2])(*_with_fds(args, fds))
@@ -111,7 +112,7 @@ def run_next(channel: Channel, receiver: object, timeout: float | None = None) -
 
 
 def answer_next(channel: Channel, receiver: object = None) -> None:
-    """Run the next call and reply. It names a method of `receiver`, or else a function."""
+    """Receive one call, run it and reply. It names a method of `receiver`, or else a function."""
     (name, args), fds = channel.receive()
     failure = result = None
     try:
@@ -129,13 +130,13 @@ def answer_next(channel: Channel, receiver: object = None) -> None:
 
 
 def find(name: str) -> Any:
-    """Import what `name_of` named."""
+    """Import and return the function that `name_of` named."""
     module, _, attribute = name.partition(":")
     return getattr(__import__(module, fromlist=[attribute]), attribute)
 
 
 def _without_fds(value: Any) -> tuple[Any, Sequence[int]]:
-    """An Ellipsis takes the place of the descriptors, which travel beside the message."""
+    """Replace the Fds in a value with an Ellipsis, since descriptors travel beside the message."""
     if isinstance(value, Fds):
         return ..., value
     for at, item in enumerate(value if type(value) is tuple else ()):
@@ -145,6 +146,7 @@ def _without_fds(value: Any) -> tuple[Any, Sequence[int]]:
 
 
 def _with_fds(value: Any, fds: list[int]) -> Any:
+    """Put received descriptors back where `_without_fds` left an Ellipsis."""
     if type(value) is tuple:
         return tuple(Fds(fds) if item is ... else item for item in value)
     return Fds(fds) if value is ... else value

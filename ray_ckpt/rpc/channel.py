@@ -1,7 +1,7 @@
-"""Messages and file descriptors between our own processes, over a Unix stream socket.
+"""Sends messages and file descriptors between our own processes, over a Unix stream socket.
 
-Helper processes start with this module alone, so it uses only the standard library.
-A message is anything that `marshal` can write.
+Helper processes import this module in a bare interpreter, so it uses only the standard library. A
+message is anything that `marshal` can write.
 """
 
 from __future__ import annotations
@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HEADER = struct.Struct("<QI")
-_FDS_AT_ONCE = 250  # the kernel takes at most 253
+_FDS_AT_ONCE = 250  # The kernel accepts at most 253 in one message.
 
 
 class Channel:
-    """One end of a connection. A closed peer raises EOFError or ConnectionError."""
+    """One end of a connection.
+
+    If the other end has closed, it raises EOFError or ConnectionError.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -36,7 +39,7 @@ class Channel:
             self.socket.sendmsg([b"f"], rights, socket.MSG_NOSIGNAL)
 
     def receive(self, timeout: float | None = None) -> tuple[Any, list[int]]:
-        """The next message, and descriptors that the caller must close."""
+        """Return the next message, and its descriptors, which the caller must close."""
         self.socket.settimeout(timeout)
         size, count = _HEADER.unpack(self._read(_HEADER.size))
         message = marshal.loads(self._read(size))

@@ -10,16 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Buffer = bytes | bytearray | memoryview
-_OUT_OF_BAND = 32 * 1024  # below this, a copy is cheaper than a buffer of its own
+# A smaller array is copied into the pickle, which is cheaper than sending it separately.
+_OUT_OF_BAND = 32 * 1024
 _FUNCTIONS = (type, types.FunctionType)
 
 
 class Packed(NamedTuple):
-    """A pickle. Large arrays stay where they are, and are only pointed to by `buffers`."""
+    """A pickled value.
+
+    `chunks` are the pickle, and `buffers` point to its large arrays, uncopied.
+    """
 
     chunks: Sequence[Buffer]
     buffers: Sequence[Buffer]
-    plain: bool  # it holds nothing but built-in types and NumPy's
+    plain: bool  # Whether the value contains only built-in and NumPy types.
 
     @property
     def size(self) -> int:
@@ -30,12 +34,15 @@ class Packed(NamedTuple):
         return pickle.loads(data, buffers=self.buffers)
 
     def parts(self) -> tuple[bytes, list[pickle.PickleBuffer]]:
-        """For nesting in another pickle."""
+        """Return the arguments for an Unopened, in a form that can be put inside another pickle."""
         return b"".join(self.chunks), [pickle.PickleBuffer(buffer) for buffer in self.buffers]
 
 
 class Unopened:
-    """Pickles as the value that it holds, so that a process can pass it on without loading it."""
+    """A pickled value that a process can pass on without loading it.
+
+    Pickling this object and loading the result gives the value itself.
+    """
 
     def __init__(self, data: bytes, buffers: Sequence[Any]) -> None:
         self._data, self._buffers = data, [pickle.PickleBuffer(buffer) for buffer in buffers]
@@ -48,10 +55,12 @@ class Unopened:
 
 
 class _ByValue(Exception):
-    pass
+    """The value cannot be pickled with the standard pickler, and needs cloudpickle."""
 
 
 class _Sink:
+    """Collects a pickler's output without copying it."""
+
     def __init__(self) -> None:
         self.chunks: list[Buffer] = []
         self.buffers: list[Buffer] = []
@@ -67,6 +76,8 @@ class _Sink:
 
 
 class _ByName(pickle.Pickler):
+    """Pickles anything but the classes and functions of `__main__`, which the other end lacks."""
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, _FUNCTIONS) and obj.__module__ == "__main__":
             raise _ByValue
@@ -74,16 +85,18 @@ class _ByName(pickle.Pickler):
 
 
 class _BuiltIn(pickle.Pickler):
+    """Pickles only built-in values. Ray's cloudpickle may have its own serializer for any other."""
+
     def reducer_override(self, obj: Any) -> Any:
-        raise _ByValue  # numbers, text and plain containers never come here
+        raise _ByValue  # pickle never calls this for numbers, text or plain containers.
 
 
 class Codec:
-    """Pickles with one cloudpickle: Ray has a copy of its own, which knows Ray's serializers.
+    """Pickles values with the cloudpickle in `module`. Ray has its own, with Ray's serializers.
 
-    cloudpickle knows a class from `__main__` by a random id. A restored engine has the ids of the
-    owner that captured it, so `except MyError` in a later owner would not match. `define` and
-    `adopt` give the engine's classes that owner's ids.
+    cloudpickle identifies a class from `__main__` by a random id. A restored engine has the ids of
+    the owner that captured it, so `except MyError` in a later owner would not match the engine's
+    errors. `define` and `adopt` give the engine's classes the ids of the current owner.
     """
 
     def __init__(self, module: str = "cloudpickle.cloudpickle") -> None:
@@ -99,7 +112,10 @@ class Codec:
     def define(
         self, value: Any, reducer: Callable[[Any], Any] | None = None
     ) -> tuple[Packed, dict[str, str]]:
-        """Pack `value`, and name the ids of the classes that it holds by value."""
+        """Pack `value` in the owner.
+
+        Also return the ids of the classes pickled with it, by name.
+        """
         packed, seen = self._pack(value, reducer)
         ids: dict[str, str] = {}
         for cls in seen:
@@ -112,7 +128,10 @@ class Codec:
         return packed, ids
 
     def adopt(self, ids: dict[str, str]) -> None:
-        """Call once the defined value is loaded, and again with the ids of each later owner."""
+        """Give the engine's classes the ids that `define` returned in the owner.
+
+        Call this once the defined value is loaded, and again with the ids of each later owner.
+        """
         for name, class_id in ids.items():
             module = importlib.import_module(self._module)
             cls = self._adopted.get(name) or module._DYNAMIC_CLASS_TRACKER_BY_ID.get(class_id)
@@ -122,9 +141,9 @@ class Codec:
                 module._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = class_id
 
     def pickle_error(self, error: BaseException) -> tuple[bytes, list[bytes]] | None:
-        """For `failures.encode`. None if the exception cannot be rebuilt from a pickle."""
+        """Pickle an exception for `failures.encode`, or return None if it cannot be rebuilt."""
         if isinstance(error, SystemExit | KeyboardInterrupt | GeneratorExit):
-            return None  # raised in the other process, these would end it
+            return None  # Raising one of these in the other process would end that process.
         for form in (error, _ErrorParts(error, vars(error)), _ErrorParts(error, {})):
             try:
                 packed = self.pack(form)
@@ -137,13 +156,14 @@ class Codec:
         return None
 
     def _pack(self, value: Any, reducer: Callable[[Any], Any] | None) -> tuple[Packed, list[Any]]:
+        """Return the pickle, and the classes and functions that cloudpickle met in the value."""
         if reducer is None:
             sink = _Sink()
             try:
                 self._first_try(sink, 5, buffer_callback=sink.keep_in_band).dump(value)
                 return Packed(sink.chunks, sink.buffers, self._first_try is _BuiltIn), []
             except Exception:
-                pass  # cloudpickle manages, or raises the error that the user should see
+                pass  # cloudpickle either succeeds, or raises the error that the user should see.
         if self._pickler is None:
             self._pickler = _watching(importlib.import_module(self._module).Pickler)
         sink = _Sink()
@@ -172,6 +192,8 @@ def _assemble(cls: type[BaseException], args: tuple[Any, ...], state: Any) -> Ba
 
 
 def _watching(base: Any) -> Any:
+    """Subclass a pickler to try `reducer` first, and to list classes and functions in `seen`."""
+
     class Pickler(base):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             if self.reducer and (reduced := self.reducer(obj)) is not NotImplemented:

@@ -1,4 +1,8 @@
-"""Frames over a non-blocking socket. Large buffers are written and read in place."""
+"""Sends and receives a Link's messages, as frames over a non-blocking socket.
+
+A frame is a header, the size of each large buffer, the pickle, and then the buffers. Large buffers
+are written and read in place, without a copy.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,19 @@ from collections.abc import Callable, Iterator
 
 from ray_ckpt.rpc.codec import Buffer, Packed
 
-_HEADER = struct.Struct("<B?QQI")  # kind, plain, call, size of the pickle, number of buffers
+# The kind of message, Packed.plain, the call's number, the pickle's size and the number of buffers.
+_HEADER = struct.Struct("<B?QQI")
 _SCRATCH = 64 * 1024
 _SOCKET_BUFFER = 4 * 1024 * 1024
-_PARTS_AT_ONCE = 512  # the kernel takes at most 1024
+_PARTS_AT_ONCE = 512  # The kernel accepts at most 1024 in one sendmsg.
 
 
 class Frames:
-    """Belongs to the running loop. Calls `on_end` once, if the other end goes away."""
+    """One end of the socket, which may be used only on the event loop that created it.
+
+    `on_frame` gets each frame's kind, call number and value. `on_end` is called once, if the other
+    end goes away.
+    """
 
     def __init__(
         self,
@@ -31,7 +40,8 @@ class Frames:
         self._unsent: deque[Buffer | asyncio.Future[None]] = deque()
         self._scratch = memoryview(bytearray(_SCRATCH))
         self._parser: Iterator[bytearray] = iter(())
-        self._wanted = memoryview(b"")  # empty between frames
+        # The rest of the buffer that is being filled. It is empty between frames.
+        self._wanted = memoryview(b"")
         self._open = True
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
@@ -53,14 +63,14 @@ class Frames:
         try:
             sent = self._socket.sendmsg(parts[:_PARTS_AT_ONCE], (), socket.MSG_NOSIGNAL)
         except OSError:
-            sent = 0  # the next try tells a full socket from a broken one
+            sent = 0  # `_writable` tries again, and tells a full socket from a broken one.
         if sent < len(head) + size:
             self._unsent.extend(parts)
             self._advance(sent)
             self._loop.add_writer(self._socket.fileno(), self._writable)
 
     async def flush(self) -> None:
-        """Wait until what was written so far has left, so that its buffers may change."""
+        """Wait until all that was written has been sent, so that its buffers may be changed."""
         if self._unsent:
             self._unsent.append(sent := self._loop.create_future())
             await sent
@@ -87,11 +97,12 @@ class Frames:
         except BlockingIOError:
             pass
         except OSError:
-            self._drop_unsent()  # the reader reports the end, after any last answers
+            self._drop_unsent()  # `_read` reports the end, after it has delivered any last answers.
         if not self._unsent:
             self._loop.remove_writer(self._socket.fileno())
 
     def _advance(self, sent: int) -> None:
+        """Remove `sent` bytes from the queue, and wake the `flush` calls that waited for them."""
         unsent = self._unsent
         while unsent:
             part = unsent[0]
@@ -124,7 +135,10 @@ class Frames:
                 at = self._continue_frame(at, count) if self._wanted else self._frame(at, count)
 
     def _frame(self, at: int, end: int) -> int:
-        """Most frames are small and arrive whole. Those need no parser."""
+        """Start a frame at offset `at` of the received bytes, and return the offset reached.
+
+        Most frames are small and arrive whole. Those are delivered without the parser.
+        """
         if (body := at + _HEADER.size) <= end:
             kind, plain, call, size, buffers = _HEADER.unpack_from(self._scratch, at)
             if not buffers and body + size <= end:
@@ -145,12 +159,13 @@ class Frames:
         self._wanted = self._wanted[count:]
         while not self._wanted:
             if (buffer := next(self._parser, None)) is None:
-                self._wanted = memoryview(b"")  # the last buffer is its reader's now
+                # Drop our view of the last buffer, which now belongs to the frame's receiver.
+                self._wanted = memoryview(b"")
                 return
             self._wanted = memoryview(buffer)
 
     def _parse(self) -> Iterator[bytearray]:
-        """Yields each buffer of one frame that the socket must fill."""
+        """Yield each buffer of one frame for the socket to fill, and then deliver the frame."""
         yield (head := bytearray(_HEADER.size))
         kind, plain, call, size, count = _HEADER.unpack(head)
         yield (sizes := bytearray(8 * count))

@@ -5,7 +5,7 @@ import sys
 
 
 def command(module: str) -> list[str]:
-    """The command that calls `module.main()`, with only the standard library and ray_ckpt."""
+    """Return a command that calls `module.main()`, with only the standard library and ray_ckpt."""
     return [sys.executable, "-I", "-S", "-B", os.path.abspath(__file__), module]
 
 

@@ -1,7 +1,8 @@
 """Calls in both directions over one socket, any number at once.
 
 A call opens with a request and ends with a result, an error or a cancellation. In between, each
-side may send the other a stream of items, which runs at most one window ahead of its reader.
+side may send the other a stream of items. A sender waits once it is a window of bytes ahead of its
+reader, until the reader sends a credit for the bytes that it has consumed.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ Method = Callable[[Any, "Call", *Args], Awaitable[T]]
 _OPEN, _NOTIFY, _ITEM, _CREDIT, _RESULT, _ERROR, _CANCEL = range(7)
 _NOTHING = Packed((), (), True)
 _WINDOW = 2 * 1024 * 1024
-_LEAST_COST = _WINDOW // 32  # so that at most 32 small items are ahead
+# An item counts as at least this many bytes, so that at most 32 small items are unread.
+_LEAST_COST = _WINDOW // 32
 
 
 class CallEnded(ConnectionError):
@@ -36,7 +38,10 @@ class CallEnded(ConnectionError):
 
 
 class Message(NamedTuple):
-    """Loaded by its reader, so that a value which fails to load harms no other call."""
+    """An item, a result or an error, still pickled.
+
+    Its reader loads it, so that a value which fails to load harms no other call.
+    """
 
     kind: int
     packed: Packed
@@ -134,7 +139,7 @@ class Call:
 
 
 class Link:
-    """One end. It belongs to the loop on which it is made, and is not thread-safe."""
+    """One end of the connection. Use it only on the event loop that created it."""
 
     def __init__(
         self,
@@ -145,7 +150,10 @@ class Link:
         owner: bool,
         on_end: Callable[[], None] | None = None,
     ) -> None:
-        """`on_end` is told when the other end goes away, and must then `close` the link."""
+        """The other end calls methods of `receiver`. `owner` must be true at exactly one end.
+
+        `on_end` is called when the other end goes away, and must then `close` the link.
+        """
         self.codec = codec
         self.loop = asyncio.get_running_loop()
         self.lost: str | None = None
@@ -176,11 +184,14 @@ class Link:
         return result
 
     def notify(self, request: Packed) -> None:
-        """A call whose result nobody waits for. Notifications and calls start in the order sent."""
+        """Make a call without waiting for a result.
+
+        Notifications and calls start in the order sent.
+        """
         self._frames.write(_NOTIFY, 0, request)
 
     async def idle(self) -> None:
-        """Wait for the other handlers, including those of cancelled calls that have not ended."""
+        """Wait for the receiver's other running methods, even those of cancelled calls."""
         while others := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(others)
 

@@ -1,4 +1,4 @@
-"""How the owner reaches into one Python process of the engine."""
+"""The interface through which the owner runs functions in one process of the engine."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar, TypeVarTuple
@@ -10,7 +10,7 @@ Args = TypeVarTuple("Args")
 class Peer(Protocol):
     @property
     def pid(self) -> int:
-        """As the process itself sees it. A restore keeps it."""
+        """The process id inside the sandbox. A restore keeps it."""
 
     def call(self, function: Callable[[*Args], T], *args: *Args, timeout: float | None = 60) -> T:
         """Run a module's function on a new thread of the process; see rpc.calls.

@@ -22,10 +22,13 @@ from ray_ckpt.store.folder import Folder, TempArea
 from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
 
 _SMALLEST_SHARED = 1 << 20
-_HASHED_AT_ONCE = 32  # files, so that the threads seldom wait for the last of them
+# So many files are hashed together, so that threads seldom idle while the last one finishes.
+_HASHED_AT_ONCE = 32
 
 
 class Upload:
+    """The publication of a draft, which may go on in the background."""
+
     def __init__(self, work: Callable[[], None], *, background: bool) -> None:
         self._thread = threads.Group("upload")
         self._thread.spawn(work)
@@ -33,6 +36,7 @@ class Upload:
             self._thread.wait()
 
     def wait(self) -> None:
+        """Wait for the publication to end. Raises StoreError if it failed."""
         try:
             self._thread.join()
         except StoreError:
@@ -42,7 +46,11 @@ class Upload:
 
 
 class Draft(ABC):
-    """A snapshot being written. If its writer dies, the next TempArea.sweep deletes it."""
+    """A snapshot that is being written: call `create` for each blob, `finish`, then `publish`.
+
+    `scratch` is a folder for CRIU's temporary files. If the writer dies, the next TempArea.sweep
+    deletes the draft.
+    """
 
     def __init__(
         self, key: str, tier: str, folder: Folder, temp: TempArea, catalog: Catalog
@@ -60,7 +68,7 @@ class Draft(ABC):
             raise
 
     def _scratch_parent(self) -> str:
-        """CRIU writes there as root, whom a file server may treat as a stranger."""
+        """Choose a local folder, since CRIU writes as root and a file server may refuse root."""
         if not disk.is_remote(self._folder.path):
             return self._folder.path
         temp = TempArea(private.local_folder(settings.cache_dir()))
@@ -75,6 +83,7 @@ class Draft(ABC):
             scratch[0].sweep()
 
     def create(self, name: str) -> int:
+        """Create the file of a new blob, and return a descriptor that the caller must close."""
         with private.translated(self._folder.path):
             return private.create(layout.blob_file(name), self._folder.fd)
 
@@ -108,14 +117,18 @@ class Draft(ABC):
         return self._open(manifest, folder)
 
     def revise(self, state: Raw, inputs_digest: str) -> None:
-        """Between `finish` and `publish`: store what the restored copy showed of its inputs."""
+        """Replace the recorded state and inputs, between `finish` and `publish`.
+
+        The trial restore can show that a copy reads some inputs again, so that they need no check.
+        """
         assert self._manifest is not None
         self._manifest = replace(self._manifest, state=state, inputs_digest=inputs_digest)
 
     def _hash(self, blobs: list[Blob]) -> list[Chunk]:
+        """Split the blobs into chunks, and compute the address of each."""
         from ray_ckpt.store.chunks.addresses import Addresses
 
-        keys, chunks = Addresses(self._catalog.secret), []
+        hasher, chunks = Addresses(self._catalog.sealing_key), []
         for kind, same_kind in groupby(blobs, lambda blob: blob.kind):
             while batch := list(islice(same_kind, _HASHED_AT_ONCE)):
                 with ExitStack() as files:
@@ -124,7 +137,7 @@ class Draft(ABC):
                         fd = self._folder.open_blob(ChunkFile(blob.name, blob.size))
                         files.callback(os.close, fd)
                         parts += Extents.whole(fd, blob.size).split(blob.stored_sizes())
-                    addresses = iter(keys.of(kind, parts))
+                    addresses = iter(hasher.of(kind, parts))
                 for blob in batch:
                     sizes = blob.stored_sizes()
                     chunks += in_one_file(blob.name, ((next(addresses), size) for size in sizes))
@@ -142,7 +155,7 @@ class Draft(ABC):
         return self._upload
 
     def abort(self) -> None:
-        """Does nothing after publish."""
+        """Delete the draft, unless it has been published."""
         if self._upload is None:
             self._manifest = None
             self._delete()
@@ -161,5 +174,8 @@ class Draft(ABC):
 
 
 def _is_worth_sharing(blob: Blob) -> bool:
-    """The pages and images of two captures have almost nothing in common."""
+    """Share only GPU memory and large files.
+
+    Two captures' pages and CRIU images have almost nothing in common.
+    """
     return blob.kind in ("device", "files") and blob.size >= _SMALLEST_SHARED

@@ -1,6 +1,7 @@
-"""The file operations that a store's backend provides. Paths are relative to its root.
+"""The file operations that each kind of store provides, and helpers for retries and time limits.
 
-A missing file raises FileNotFoundError, and anything else that goes wrong a StoreError.
+Paths are relative to the store's root. A missing file raises FileNotFoundError, and any other
+failure raises StoreError.
 """
 
 import threading
@@ -20,46 +21,55 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Blobs are moved, and sealed, in pieces of this size. It is part of the format.
+# Blobs are transferred and sealed in pieces of this size. It is part of the stored format.
 PIECE = 1 << 20
 
 
 class FileInfo(msgspec.Struct, frozen=True):
     size: int
-    modified: float | None  # not every store reports it
+    modified: float | None  # Not every store reports this time.
 
 
 class Files(Protocol):
     location: Location
-    streams: int  # concurrent requests needed to saturate the connection
-    span: int  # the largest range for one request, a multiple of PIECE
+    streams: int  # How many requests at once it takes to use the whole bandwidth.
+    span: int  # The most bytes to ask for in one request. It is a multiple of PIECE.
 
     def connect(self) -> None:
-        """Do the setup that the first request would otherwise wait for."""
+        """Do the setup that the first request would otherwise wait for. Most stores need none."""
+        return None
 
     def head_request(self, path: str) -> "HeadRequest | None":
-        """A request that finds this file with no client or credentials, if the store has such."""
+        """Return a request that checks for this file without the store's client or credentials.
+
+        Only S3 has such requests.
+        """
+        return None
 
     def names(self, folder: str) -> list[str]:
-        """The names in a folder, uncached. Empty if the folder does not exist."""
+        """List the names in a folder, never from a cache. A missing folder is empty."""
 
     def listing(self, folder: str) -> dict[str, FileInfo]:
-        """The files directly in a folder."""
+        """List the files that are directly in a folder, by name."""
 
     def read(self, path: str, start: int, end: int) -> bytes:
         """Read a small range, truncated at the end of the file."""
 
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
-        """Stream a range. Each piece is valid until the next. No retry and no timeout."""
+        """Stream a range, with no retry or time limit. The next piece may overwrite the last."""
 
     def put(self, path: str, data: bytes) -> None:
         """Write a small file."""
 
     def write(self, path: str, size: int, pieces: Iterable[bytes | memoryview]) -> None:
-        """Write or replace a large file. No retry and no timeout."""
+        """Write or replace a large file, with no retry or time limit."""
 
     def delete_unfinished(self, path: str) -> None:
-        """Delete what unfinished writes of this file left outside the listing."""
+        """Delete what interrupted writes of this file left that no listing shows.
+
+        Only S3's multipart uploads are handled.
+        """
+        return None
 
     def delete(self, path: str) -> None:
         """Delete a file, if it is there."""
@@ -73,11 +83,12 @@ class Transient(StoreError):
 
 
 def retry(attempts: int, work: Callable[[], T], stop: threading.Event | None = None) -> T:
+    """Call `work` until it raises no Transient error, with growing pauses that `stop` cuts off."""
     for attempt in range(attempts - 1):
         try:
             return work()
         except Transient:
-            # Jitter, so that replicas throttled together do not retry together.
+            # Vary the pause, so that replicas that were throttled together do not retry together.
             pause = 0.1 * 2**attempt * (1 + time.monotonic_ns() % 997 / 997)
             if (stop or threading.Event()).wait(pause):
                 raise
@@ -85,7 +96,7 @@ def retry(attempts: int, work: Callable[[], T], stop: threading.Event | None = N
 
 
 def map_requests(files: Files, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Small requests, as many at once as the store takes."""
+    """Run one small request for each item, as many at once as the store allows."""
     return threads.WorkerPool("ray-ckpt-request", files.streams).map(work, items)
 
 
@@ -101,6 +112,7 @@ def closed_while_reading() -> StoreError:
 
 
 def within(seconds: float, place: object, work: Callable[[], T]) -> T:
+    """Return the result of `work`, or raise StoreError if the store at `place` takes too long."""
     try:
         return threads.within(seconds, work)
     except TimeoutError:

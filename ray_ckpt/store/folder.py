@@ -1,7 +1,7 @@
-"""A snapshot's folder on a local file system, and the locks that say who is using it.
+"""A snapshot's folder on a mounted file system, and the locks that show who is using it.
 
-The kernel drops a lock when its holder dies, and containers that share a folder share its locks.
-Locks only save work and space, so on a file system without them, taking one always succeeds.
+The kernel drops a lock when its process dies, and containers that share a folder share its locks.
+The locks only save work and space, so on a file system without locks, taking one always succeeds.
 """
 
 import errno
@@ -21,14 +21,16 @@ from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout
 from ray_ckpt.store.files import closed_while_reading
 
-# Each lock is one byte of the folder's lock file.
+# Each lock is one byte of the folder's lock file. Everyone who has the folder open shares IN_USE.
+# The process that uploads it locks WRITER. The process that downloads blob number N locks
+# FIRST_BLOB + N.
 IN_USE, WRITER, FIRST_BLOB = 0, 1, 2
 _FLOCK = struct.Struct("hhqqi4x")
 TEMP_NAME = re.compile(r"[0-9a-f]{16}\.")
 
 
 def set_lock(fd: int, byte: int, kind: int) -> bool:
-    """Take or drop a lock without waiting. False if a conflicting lock is held."""
+    """Take or drop a lock without waiting. Returns False if someone holds a conflicting lock."""
     if fd < 0:
         return True
     try:
@@ -50,6 +52,10 @@ def is_locked(path: str, byte: int) -> bool:
 
 
 def open_chunk_file(file: ChunkFile, folder: str, dir_fd: int | None = None) -> int:
+    """Open a blob's or chunk file for reading.
+
+    Raises Damaged if it is missing or has another size.
+    """
     name = layout.blob_file(file.name)
     try:
         fd = private.open_plain(os.path.join(folder, name) if dir_fd is None else name, dir_fd)
@@ -62,7 +68,7 @@ def open_chunk_file(file: ChunkFile, folder: str, dir_fd: int | None = None) -> 
 
 
 class Folder:
-    """An open folder with its IN_USE lock held. It stays readable if the folder is renamed."""
+    """An open folder, which holds the IN_USE lock. It stays readable if it is renamed."""
 
     def __init__(self, path: str, *, writable: bool = False) -> None:
         self.path = path
@@ -72,7 +78,7 @@ class Folder:
             try:
                 flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY | os.O_NONBLOCK
                 if not self.has(layout.LOCK) and os.fstat(self.fd).st_uid == os.geteuid():
-                    flags |= os.O_CREAT  # a store copied from S3 has no lock files
+                    flags |= os.O_CREAT  # A store that was copied from S3 has no lock files.
                 self._lock = os.open(layout.LOCK, flags | os.O_NOFOLLOW, 0o600, dir_fd=self.fd)
             except OSError:
                 if writable:
@@ -90,7 +96,7 @@ class Folder:
             return False
 
     def try_lock(self, byte: int) -> bool:
-        """Try to take an exclusive lock, held until close."""
+        """Try to take an exclusive lock, which lasts until `close`."""
         return set_lock(self._lock, byte, fcntl.F_WRLCK)
 
     def clone(self) -> "Folder":
@@ -107,7 +113,7 @@ class Folder:
             os.unlink(name, dir_fd=self.fd)
 
     def open_blob(self, file: ChunkFile) -> int:
-        with self._mutex:  # a transfer's thread may outlive `close`
+        with self._mutex:  # A transfer's thread may still call this during or after `close`.
             if self.fd < 0:
                 raise closed_while_reading()
             folder = os.dup(self.fd)
@@ -132,7 +138,7 @@ class Folder:
 
     def close(self) -> None:
         if self._lock >= 0:
-            # Unlock explicitly: a forked child may still hold the descriptor.
+            # Closing alone would not unlock, if a forked child still has the descriptor open.
             with suppress(OSError):
                 everything = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
                 fcntl.fcntl(self._lock, fcntl.F_OFD_SETLK, everything)
@@ -156,12 +162,16 @@ class TempArea:
             os.mkdir(path, 0o700)
             try:
                 return Folder(path, writable=True)
-            except FileNotFoundError:  # another process's sweep deleted it before we locked it
+            except FileNotFoundError:
+                # Another process's sweep deleted the folder before we locked it.
                 if (attempts := attempts + 1) == 10:
                     raise
 
     def delete_when_unused(self, path: str) -> None:
-        """Unlist a folder atomically, by moving it here. It is deleted once it is unlocked."""
+        """Move a folder here, which hides it atomically.
+
+        It is deleted once nobody has it locked.
+        """
         with suppress(FileNotFoundError):
             os.rename(path, self._new_path())
         self.sweep()
@@ -174,6 +184,7 @@ class TempArea:
         return [path for path in paths if _may_delete(path) and not is_locked(path, IN_USE)]
 
     def sweep(self) -> None:
+        """Delete the temporary folders that no process is using."""
         for path in self._unused():
             import shutil
 
@@ -183,7 +194,8 @@ class TempArea:
                 try:
                     if not set_lock(lock, IN_USE, fcntl.F_WRLCK):
                         continue
-                    # Rename first: a writer on another host must not publish a partial folder.
+                    # Rename it first, so that a writer on another host cannot publish a
+                    # half-deleted folder.
                     os.rename(path, path := self._new_path())
                 finally:
                     os.close(lock)
@@ -195,7 +207,11 @@ class TempArea:
 
 
 def _may_delete(path: str) -> bool:
-    """Another host's locks may be invisible on a network mount, so its folders must be old."""
+    """Whether a temporary folder was made on this host since it booted, or is old.
+
+    On a network mount, another host's locks may be invisible, so only age shows that its folder is
+    abandoned.
+    """
     try:
         age = time.time() - os.lstat(path).st_mtime
     except OSError:

@@ -1,4 +1,8 @@
-"""Garbage collection: chooses snapshots and deletes them without breaking running restores."""
+"""Chooses the snapshots that gc removes, and removes them without breaking running restores.
+
+A snapshot that may be downloading is first retired: its manifest is deleted, and its blobs stay for
+a grace period.
+"""
 
 import time
 from collections import Counter
@@ -16,9 +20,10 @@ from ray_ckpt.store.local_files import LocalFiles
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
     older_than: float | None = None
-    keep: int | None = None  # versions of each model
+    keep: int | None = None  # How many versions of each model to keep.
     max_size: int | None = None
-    grace: float = 900  # how long a running restore may need a retired snapshot's blobs
+    # For how many seconds a running restore may need a retired snapshot's blobs.
+    grace: float = 900
     unfinished_after: float = layout.ABANDONED_SECONDS
 
 
@@ -31,20 +36,21 @@ class Removal(msgspec.Struct, frozen=True):
 class Report(msgspec.Struct):
     removals: list[Removal] = []
     freed: int = 0
-    in_use: int = 0  # removed snapshots whose files stay until their replicas end
-    problem: str | None = None  # why no shared chunk was deleted
+    in_use: int = 0  # How many removed snapshots keep their files until their replicas end.
+    problem: str | None = None  # Why no shared chunk could be deleted.
 
 
 ChunkSizes = Callable[[Item], dict[bytes, int]]
 
 
 def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: bool) -> list[Removal]:
-    """Pinned snapshots, and those of a later format, always stay."""
+    """Choose what to remove. Pinned snapshots, and those of a later format, always stay."""
     removals, kept = [], []
     counts: Counter[tuple[str, ...]] = Counter()
 
     def evict(item: Item, reason: str) -> None:
-        # In-place readers hold a lock that delays deletion. Downloads need the grace period.
+        # A replica that reads a snapshot in place holds a lock that delays the deletion. A download
+        # holds no lock in the store, so it needs the grace period.
         at_once = policy.grace == 0 or (in_place and not item.sealed)
         removals.append(Removal(item, "delete" if at_once else "retire", reason))
 
@@ -72,11 +78,16 @@ def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: boo
 
 
 def _model_of(item: Item) -> tuple[str, ...]:
-    """A snapshot with no model id may be the only one of its model, so it is counted alone."""
+    """Identify the model of which a snapshot is a version.
+
+    A snapshot with no model id may be the only one of its model, so it counts as a model of its
+    own.
+    """
     return item.application, item.name, item.model_id or item.folder
 
 
 def _count_fitting(items: list[Item], limit: int, chunks: ChunkSizes) -> int:
+    """Count how many of the first items fit in `limit` bytes. A shared chunk counts once."""
     total, counted = 0, set[bytes]()
     for count, item in enumerate(items):
         sizes = chunks(item)
@@ -90,7 +101,10 @@ def _count_fitting(items: list[Item], limit: int, chunks: ChunkSizes) -> int:
 def carry_out(
     catalog: Catalog, removals: list[Removal], policy: Policy, *, dry_run: bool
 ) -> Report:
-    """Skips snapshots that were pinned or finished since the plan. Then collects shared chunks."""
+    """Remove the snapshots, and then the shared chunks that nothing needs any more.
+
+    A snapshot that was pinned, or whose upload finished, after the plan was made is skipped.
+    """
     files, report, deleted = catalog.files, Report(), set()
     for removal in removals:
         folder = removal.item.folder
@@ -121,5 +135,5 @@ def _remove(catalog: Catalog, removal: Removal) -> None:
     if removal.action == "delete":
         catalog.remove(folder)
     else:
-        catalog.files.put(f"{folder}/{layout.RETIRED}", str(time.time()).encode())
+        catalog.write_time(folder, layout.RETIRED)
         catalog.files.delete(f"{folder}/{layout.MANIFEST}")

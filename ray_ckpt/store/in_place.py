@@ -1,4 +1,4 @@
-"""An unsealed store on a mounted file system: written and read where it is, with no copy."""
+"""An unsealed store on a mounted file system, which is read and written without the node cache."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _RAM_MARGIN = 2 << 30
 
 
 class _PrivateCatalog(Catalog):
-    """For a store that the user has not declared trusted."""
+    """Checks who can write each snapshot, in a store that the user has not declared trusted."""
 
     def other_writer(self, folder: str) -> str | None:
         try:
@@ -32,15 +32,19 @@ class _PrivateCatalog(Catalog):
 
 
 class InPlaceStore:
-    def __init__(self, location: Location, stall: float, *, is_trusted: bool) -> None:
-        self._root, self._stall, self._is_trusted = location.url, stall, is_trusted
+    def __init__(self, location: Location, stall_seconds: float, *, is_trusted: bool) -> None:
+        self._root, self._stall_seconds, self._is_trusted = location.url, stall_seconds, is_trusted
         self._files = LocalFiles(location)
         self.catalog = (Catalog if is_trusted else _PrivateCatalog)(self._files, None)
 
     def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
-        for record in within(self._stall, self._root, lambda: self.catalog.records(key, skipped)):
+        for record in within(
+            self._stall_seconds, self._root, lambda: self.catalog.records(key, skipped)
+        ):
             with private.translated(f"the store {self._root}"):
-                snapshot = within(self._stall, self._root, partial(self._open, record, skipped))
+                snapshot = within(
+                    self._stall_seconds, self._root, partial(self._open, record, skipped)
+                )
             if snapshot:
                 yield snapshot
 
@@ -60,17 +64,20 @@ class InPlaceStore:
         return FolderSnapshot(record.manifest, self._tier(), folder, temp, on_damage, shared=shared)
 
     def recheck(self, key: str, snapshot_id: str) -> bool:
+        """Whether the store still has this snapshot."""
         return self.catalog.is_listed(f"{key}/{snapshot_id}")
 
     def draft(self, key: str, size: int) -> Draft:
         with private.translated(f"the store {self._root}"):
-            within(self._stall, self._root, lambda: private.make_folder(self._root))
-            if not self._is_trusted:  # another user may have made the folder since the last check
-                trust.require_private(self._files.location, key, self._stall)
+            within(self._stall_seconds, self._root, lambda: private.make_folder(self._root))
+            # Check again, since another user may have made the folder after the last check.
+            if not self._is_trusted:
+                trust.require_private(self._files.location, key, self._stall_seconds)
             self.catalog.refuse_unsealed(key)
             self._files.temp.sweep()
             tier, free = self._tier(), disk.free_space(self._root)
-            if tier == "ram":  # the restore after capture reuses the RAM of the scratch folder
+            # The trial restore needs no extra RAM, since the scratch folder is deleted before it.
+            if tier == "ram":
                 headroom = memory.ram_headroom()
                 free = min(free, headroom - min(headroom // 2, _RAM_MARGIN))
             if size > free:
@@ -78,7 +85,7 @@ class InPlaceStore:
                     f"The snapshot needs {show_size(size)}, and the store {self._root} has "
                     f"{show_size(free)} free. Run `ray-ckpt gc`, or choose another store."
                 )
-            return _InPlaceDraft(key, tier, self._files, self.catalog, self._stall)
+            return _InPlaceDraft(key, tier, self._files, self.catalog, self._stall_seconds)
 
     def _tier(self) -> str:
         return "ram" if disk.is_ram(self._root) else "disk"
@@ -86,10 +93,10 @@ class InPlaceStore:
 
 class _InPlaceDraft(Draft):
     def __init__(
-        self, key: str, tier: str, files: LocalFiles, catalog: Catalog, stall: float
+        self, key: str, tier: str, files: LocalFiles, catalog: Catalog, stall_seconds: float
     ) -> None:
         super().__init__(key, tier, files.temp.create(), files.temp, catalog)
-        self._files, self._stall = files, stall
+        self._files, self._stall_seconds = files, stall_seconds
 
     def _open(self, manifest: Manifest, folder: Folder) -> Snapshot:
         shared = self._catalog.chunks
@@ -99,7 +106,7 @@ class _InPlaceDraft(Draft):
         return Upload(lambda: self._move_into_store(manifest), background=False)
 
     def _move_into_store(self, manifest: Manifest) -> None:
-        from ray_ckpt.store.chunks.collector import take_back
+        from ray_ckpt.store.chunks.collector import delete_chunks_written_by
 
         removed = [self.id]
         try:
@@ -111,13 +118,14 @@ class _InPlaceDraft(Draft):
                 removed = self._catalog.deduplicate(manifest)
         finally:
             self._delete()
-            take_back(self._catalog, removed)
+            delete_chunks_written_by(self._catalog, removed)
 
     def _share_chunks(self, manifest: Manifest) -> None:
+        """Move the draft's shared blobs into the store's chunk files."""
         from ray_ckpt.store.chunks.writer import ChunkWriter
         from ray_ckpt.store.transfers import Transfers
 
-        transfers = Transfers(self._files, self._stall)
+        transfers = Transfers(self._files, self._stall_seconds)
         writer = ChunkWriter(self._catalog, manifest, self._folder, self._chunks, transfers)
         writer.run(self._folder.write_map, link=True)
         for blob in manifest.blobs:
@@ -129,6 +137,7 @@ class _InPlaceDraft(Draft):
             private.make_folder(os.path.dirname(target))
             try:
                 return os.rename(self._folder.path, target)
-            except FileNotFoundError:  # the key's folder is removed whenever it is empty
+            except FileNotFoundError:
+                # The lookup key's folder is removed whenever it is empty, so make it again.
                 if not self._folder.is_at(self._folder.path):
                     raise

@@ -24,6 +24,8 @@ _MAPS_AT_ONCE = 32
 
 
 class Item(msgspec.Struct, kw_only=True):
+    """One snapshot, as `ray-ckpt ls` shows it."""
+
     key: str
     id: str
     name: str = ""
@@ -31,10 +33,10 @@ class Item(msgspec.Struct, kw_only=True):
     model_id: str = ""
     state: State = "ready"
     created: float
-    modified: float  # the latest write to its folder
+    modified: float  # The time of the latest write to its folder.
     last_used: float = 0
     size: int
-    in_chunks: int = 0  # the part of `size` that is stored by content
+    in_chunks: int = 0  # The part of `size` that is stored as chunks.
     sealed: bool = False
     pinned: bool = False
     problem: str | None = None
@@ -45,7 +47,10 @@ class Item(msgspec.Struct, kw_only=True):
 
 
 def list_items(catalog: Catalog, folders: list[str] | None = None) -> list[Item]:
-    """Newest first. It needs no sealing key."""
+    """Describe the snapshots in `folders`, or all of them, newest first.
+
+    No sealing key is needed.
+    """
     folders = catalog.all_folders() if folders is None else folders
     read = partial(_read_item, catalog, chunks=_ChunkCheck(catalog))
     items = filter(None, map_requests(catalog.files, read, folders))
@@ -53,7 +58,7 @@ def list_items(catalog: Catalog, folders: list[str] | None = None) -> list[Item]
 
 
 def select(catalog: Catalog, reference: str) -> list[Item]:
-    """The snapshots that KEY or KEY/ID names. Either part may be shortened while it is unique."""
+    """Return the snapshots that KEY or KEY/ID names. A unique prefix of either part will do."""
     key, slash, snapshot_id = reference.strip().rstrip("/").partition("/")
     if not key:
         raise ConfigError("Give a snapshot's key. `ray-ckpt ls` lists them.")
@@ -74,15 +79,16 @@ def select(catalog: Catalog, reference: str) -> list[Item]:
 
 
 def chunk_sizes(catalog: Catalog, item: Item) -> dict[bytes, int]:
-    """A snapshot's shared chunks, by address."""
+    """Return the sizes of a snapshot's chunks by address, or nothing if its map is unreadable."""
     with suppress(FileNotFoundError, Damaged, Unsupported):
         return catalog.chunks.read_map(item.folder).sizes()
     return {}
 
 
 def shared_sizes(catalog: Catalog, items: list[Item]) -> list[dict[str, int]]:
-    """For each snapshot, the bytes that are its `own`, and those `shared` with another of these."""
+    """For each snapshot, count the bytes that are its `own` and those `shared` with other items."""
     shared, stored = {item.folder: 0 for item in items}, {}
+    # For each chunk seen so far: the one snapshot that uses it, or None if several do.
     only_user: dict[bytes, str | None] = {}
     for at in range(0, len(items), _MAPS_AT_ONCE):
         some = items[at : at + _MAPS_AT_ONCE]
@@ -104,7 +110,7 @@ def is_read_in_place(catalog: Catalog, folder: str) -> bool:
 
 
 def remove_abandoned(catalog: Catalog, key: str) -> list[str]:
-    """Returns their ids."""
+    """Remove a lookup key's unfinished uploads whose writers have died, and return their ids."""
     removed = []
     for folder in catalog.folders(key):
         if layout.MANIFEST not in catalog.files.names(folder):
@@ -116,10 +122,15 @@ def remove_abandoned(catalog: Catalog, key: str) -> list[str]:
 
 
 def is_older(item: Item, seconds: float) -> bool:
+    """Whether nobody has written to the snapshot's folder for that long. Zero matches any."""
     return seconds == 0 or time.time() - item.modified > seconds
 
 
 def _read_item(catalog: Catalog, folder: str, chunks: "_ChunkCheck | None" = None) -> Item | None:
+    """Describe the snapshot in a folder and work out its state.
+
+    Returns None for an empty folder.
+    """
     if not (files := catalog.files.listing(folder)):
         return None
     key, _, snapshot_id = folder.partition("/")
@@ -163,13 +174,18 @@ def _last_use(catalog: Catalog, folder: str) -> float:
 
 
 class _ChunkCheck:
-    """Finds snapshots that lack shared chunks, with few listings however many do."""
+    """Finds the snapshots whose shared chunks are missing.
+
+    It remembers what it has found, so that many such snapshots do not cause many listings of the
+    store.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._files = catalog, catalog.chunks.listing()
         self._present, self._missing, self._mutex = set[bytes](), set[bytes](), threading.Lock()
 
     def check(self, folder: str) -> None:
+        """Raise Damaged if chunks are missing, or FileNotFoundError if the snapshot is gone."""
         try:
             chunks, files = self._catalog.chunks.read_map(folder), self._files
             if not all(
@@ -177,13 +193,14 @@ class _ChunkCheck:
             ):
                 self._require(set(chunks.sizes()))
         except (FileNotFoundError, Damaged) as error:
-            if not self._catalog.is_listed(folder):  # removed meanwhile
+            if not self._catalog.is_listed(folder):  # The snapshot was removed during this check.
                 raise FileNotFoundError from None
             if isinstance(error, Damaged):
                 raise
             raise Damaged("the chunk map is missing") from None
 
     def _require(self, wanted: set[bytes]) -> None:
+        """Raise Damaged unless some chunk file contains each of these addresses."""
         with self._mutex:
             for _ in range(LOOKUPS):
                 if not (wanted := wanted - self._present) or wanted <= self._missing:
@@ -198,11 +215,14 @@ class _ChunkCheck:
 def _check_complete(manifest: Manifest, folder: str, sizes: dict[str, int]) -> None:
     if f"{manifest.key}/{manifest.id}" != folder:
         raise Damaged(f"the manifest belongs to {manifest.key}/{manifest.id}")
-    if layout.MANIFEST not in sizes:  # published after the listing, which may lack blobs too
+    # The snapshot was published after the listing, which may therefore lack blobs too. Report it as
+    # unfinished.
+    if layout.MANIFEST not in sizes:
         raise FileNotFoundError
     for blob in (blob for blob in manifest.blobs if not blob.shared):
         size = sizes.get(layout.blob_file(blob.name))
         if size is None:
             raise Damaged(f"the blob {blob.name} is missing")
-        if size != blob.size and sizes[layout.MANIFEST]:  # a web server's index gives no sizes
+        # A web server's listing gives every size as 0, even the manifest's.
+        if size != blob.size and sizes[layout.MANIFEST]:
             raise Damaged(f"the blob {blob.name} has {size} bytes, not {blob.size}")

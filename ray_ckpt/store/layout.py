@@ -2,15 +2,15 @@
 
 KEY/ID/manifest      written last: without it there is no snapshot
 KEY/ID/NAME.blob     the process image and memory pages
-KEY/ID/chunks        the chunk map
+KEY/ID/chunks        the chunk map: which chunks make up the shared blobs, and where they are
 KEY/ID/pin, used, uploading, retired, lock     the snapshot's state
-_chunks/NAME.blob    up to 256 MiB of GPU chunks, or one held file
-_chunks/NAME.index   its own chunk map, written first
-_chunks/NAME.intact  absent once a reader has met damage: the next capture compares the file
+_chunks/NAME.blob    up to 256 MiB of GPU chunks, or one file that the engine had open or mapped
+_chunks/NAME.index   the chunks that NAME.blob contains, written before it
+_chunks/NAME.intact  deleted when a reader finds damage, so that the next capture checks the file
 _retired/NAME        gc is about to delete this chunk file
 _logs/  _notes/      logs of failed restores; small data that speeds up a start
 
-An ID is the UTC time and 12 random hex digits.
+KEY is a lookup key. An ID is the UTC time and 12 random hex digits.
 """
 
 import os
@@ -22,16 +22,17 @@ from ray_ckpt.snapshot.manifest_file import BLOB_NAME, KEY
 MANIFEST = "manifest"
 CHUNK_MAP = "chunks"
 PIN = "pin"
-USED = "used"  # the Unix time, rewritten while a replica uses the snapshot
-UPLOADING = "uploading"  # the uploader's heartbeat, rewritten periodically
-RETIRED = "retired"  # gc removed the manifest; the blobs stay for running restores
-LOCK = "lock"  # in a folder store, readers lock its first byte
-HEAD_REQUEST = "head-request"  # in the node cache: a presigned request for the store's manifest
+USED = "used"  # Contains the Unix time, and is rewritten while a replica uses the snapshot.
+UPLOADING = "uploading"  # The uploader rewrites this file regularly, to show that it is alive.
+RETIRED = "retired"  # gc has removed the manifest, and keeps the blobs for running restores.
+LOCK = "lock"  # The file that folder.py takes its locks on.
+# In the node cache: a presigned request that checks for the store's manifest.
+HEAD_REQUEST = "head-request"
 CHUNK_FILES = "_chunks"
 RETIRED_CHUNK_FILES = "_retired"
 LOGS = "_logs"
 NOTES = "_notes"
-TEMP = "_limbo"  # drafts, and snapshots deleted while in use
+TEMP = "_limbo"  # Contains drafts, and snapshots that were deleted while in use.
 
 # A writer with no heartbeat for this long is considered dead.
 ABANDONED_SECONDS = 3600.0

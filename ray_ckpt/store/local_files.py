@@ -1,4 +1,4 @@
-"""A store on a mounted file system."""
+"""The file operations of a store on a mounted file system."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -8,12 +8,12 @@ from ray_ckpt.errors import StoreError
 from ray_ckpt.native import bulk
 from ray_ckpt.node import private
 from ray_ckpt.store import layout
-from ray_ckpt.store.files import PIECE, FileInfo
+from ray_ckpt.store.files import PIECE, FileInfo, Files
 from ray_ckpt.store.folder import TempArea
 from ray_ckpt.store.location import Location
 
 
-class LocalFiles:
+class LocalFiles(Files):
     streams = 8
     span = 16 * PIECE
 
@@ -23,12 +23,6 @@ class LocalFiles:
 
     def path(self, relative: str) -> str:
         return os.path.join(self.location.url, relative)
-
-    def connect(self) -> None:
-        """A folder needs no setup."""
-
-    def head_request(self, path: str) -> None:
-        """A folder needs no client, so a listing is as quick."""
 
     def names(self, folder: str) -> list[str]:
         with suppress(FileNotFoundError), self._errors():
@@ -57,7 +51,8 @@ class LocalFiles:
                 yield buffer[: file.readinto(buffer[: min(PIECE, end - offset)])]
 
     def put(self, path: str, data: bytes) -> None:
-        if path.endswith((f"/{layout.CHUNK_MAP}", ".index")):  # old snapshots depend on these
+        # Existing snapshots depend on chunk maps and indexes, so sync those to the disk.
+        if path.endswith((f"/{layout.CHUNK_MAP}", ".index")):
             return self.write(path, len(data), [data])
         with self._errors():
             private.write_file(self._prepare(path), data)
@@ -70,15 +65,13 @@ class LocalFiles:
                     bulk.make_huge(file.fileno(), size)
                     file.writelines(pieces)
                     file.flush()
-                    os.fsync(file.fileno())  # gc deletes what it has copied
+                    # After a copy, gc deletes the source, so the copy must survive a power cut.
+                    os.fsync(file.fileno())
                 os.rename(temporary, self.path(path))
                 _sync_folder(os.path.dirname(temporary))
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(temporary)
-
-    def delete_unfinished(self, path: str) -> None:
-        """A listing shows the temporary files, so their callers delete them by name."""
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError), self._errors():
@@ -94,7 +87,7 @@ class LocalFiles:
         folder = os.path.dirname(self.path(path))
         try:
             private.make_folder(folder)
-        except FileNotFoundError:  # someone removed the key's folder while it was empty
+        except FileNotFoundError:  # Someone removed the lookup key's folder while it was empty.
             private.make_folder(folder)
         return self.path(path)
 
@@ -110,6 +103,6 @@ class LocalFiles:
 
 def _sync_folder(path: str) -> None:
     fd = os.open(path, os.O_RDONLY)
-    with suppress(OSError):  # some file systems cannot
+    with suppress(OSError):  # Some file systems cannot sync a folder.
         os.fsync(fd)
     os.close(fd)

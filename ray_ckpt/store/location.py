@@ -12,7 +12,7 @@ _EXAMPLES = "Use a folder such as /srv/snapshots, or a URL such as s3://bucket/s
 
 
 class Location(msgspec.Struct, frozen=True):
-    url: str  # an absolute path, if local
+    url: str  # For a local store, this is an absolute path.
     is_local: bool
 
     @classmethod

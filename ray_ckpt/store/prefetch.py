@@ -24,6 +24,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Result(msgspec.Struct, kw_only=True):
+    """What one node did with a Request: the cache tier that it filled, or else its error."""
+
     node: str = ""
     key: str
     id: str
@@ -33,6 +35,7 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 def fill_cache(request: Request) -> Result:
+    """Carry out a request on this node. A failure is reported in the result."""
     result = Result(node=os.uname().nodename, key=request.key, id=request.id)
     try:
         repository = Repository(request.store, request.storage_options)
@@ -43,7 +46,7 @@ def fill_cache(request: Request) -> Result:
 
 
 def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
-    """Download a snapshot into the node cache and check it. Returns the tier that holds it."""
+    """Download a snapshot into the node cache and check it. Returns the tier that it is in."""
     damage = None
     for snapshot in repository.candidates(key):
         with closing(snapshot):
@@ -72,7 +75,9 @@ def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
     for cached in repository.store.cache.snapshots(snapshot.manifest.key):
         with closing(cached):
             if cached.manifest.id == snapshot.manifest.id:
-                with suppress(StoreError):  # saves the request that the first start will send
+                # This saves the request with which the first start checks that the store still has
+                # the snapshot.
+                with suppress(StoreError):
                     repository.store.recheck(cached.manifest.key, cached.manifest.id)
                 return cached.tier
     raise NoRoom(

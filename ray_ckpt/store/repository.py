@@ -1,4 +1,4 @@
-"""The package's entry point: a store, with the node cache in front of it."""
+"""What the rest of ray-ckpt uses of this package: a store, with the node cache in front of it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -22,26 +22,30 @@ if TYPE_CHECKING:
 
 __all__ = ["Draft", "Repository", "Snapshot", "Upload"]
 
-_SHORTEST_SECRET = 16
+_SHORTEST_SEALING_KEY = 16
 _SIDE_FILE_TIMEOUT = 8.0
 
 
 class Repository:
-    """The constructor does no I/O. `skipped` collects the reasons why snapshots were not used."""
+    """Finds and creates snapshots in the store at `url`. The constructor does no I/O.
+
+    `skipped` collects the reasons why snapshots were not used.
+    """
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self.location = Location.parse(url)
         self.skipped: list[str] = []
         self._options = dict(storage_options or {})
         self._cache_dir = settings.cache_dir()
-        self._stall = settings.stall_seconds()
+        self._stall_seconds = settings.stall_seconds()
         self._is_trusted = settings.trusts_store()
-        secret = settings.sealing_key()
-        # A key that was read from a file often ends in a newline on some nodes only.
-        self._secret = None if secret is None else secret.strip()
-        if self._secret is not None and len(self._secret) < _SHORTEST_SECRET:
+        sealing_key = settings.sealing_key()
+        # A sealing key that was read from a file may end in a newline on some nodes and not on
+        # others.
+        self._sealing_key = None if sealing_key is None else sealing_key.strip()
+        if self._sealing_key is not None and len(self._sealing_key) < _SHORTEST_SEALING_KEY:
             raise ConfigError(
-                f"RAY_CKPT_KEY must have at least {_SHORTEST_SECRET} characters. "
+                f"RAY_CKPT_KEY must have at least {_SHORTEST_SEALING_KEY} characters. "
                 "Make one with `ray-ckpt keygen`."
             )
 
@@ -51,28 +55,31 @@ class Repository:
 
     @cached_property
     def store(self) -> "InPlaceStore | CachedStore":
-        if self.location.is_local and self._secret is None:
-            return InPlaceStore(self.location, self._stall, is_trusted=self._is_trusted)
+        if self.location.is_local and self._sealing_key is None:
+            return InPlaceStore(self.location, self._stall_seconds, is_trusted=self._is_trusted)
         from ray_ckpt.store.remote.store import CachedStore
 
-        return CachedStore(self.location, self._options, self._secret, self._cache_dir, self._stall)
+        return CachedStore(
+            self.location, self._options, self._sealing_key, self._cache_dir, self._stall_seconds
+        )
 
     def require_trusted(self, key: str | None = None) -> None:
         """Raise StoreError if replicas must neither read nor write this store.
 
-        The commands that list, verify and delete run nothing of a snapshot, and do not ask.
+        The commands that list, verify and delete do not call this, since they run no snapshot.
         """
-        if self._secret is not None or self._is_trusted:
+        if self._sealing_key is not None or self._is_trusted:
             return
         with suppress(StoreError):
-            _ = self.catalog  # a URL that names no kind of store raises ConfigError
-        trust.require_private(self.location, key, self._stall)
+            _ = self.catalog  # Report a URL of an unknown kind first, as a ConfigError.
+        trust.require_private(self.location, key, self._stall_seconds)
 
     def candidates(self, key: str, *, defer_removal_check: bool = False) -> Iterator[Snapshot]:
-        """The node cache's snapshots, then the store's, newest first. Close each one.
+        """Yield the node cache's snapshots, then the store's, newest first. Close each one.
 
-        The store is asked whether it still has each cached one. With `defer_removal_check` the
-        answer is not awaited, and the caller must call Snapshot.was_removed before it runs one.
+        The store is asked whether it still has each cached snapshot. With `defer_removal_check`,
+        this does not wait for the answer, and the caller must call Snapshot.was_removed before it
+        runs one.
         """
         self.require_trusted(layout.checked_key(key))
         private.check_cache(self._cache_dir)
@@ -83,18 +90,19 @@ class Repository:
                 snapshot.close()
 
     def public_digest(self, text: str) -> str:
-        """A short digest for the part of a manifest that can be read without the sealing key.
+        """Return a short digest of `text`, for the part of a manifest that is never encrypted.
 
-        It depends on that key, so that a reader cannot test guesses at a secret in the text.
+        The digest depends on the sealing key, so that a reader cannot use it to test guesses at a
+        secret in the text.
         """
         import hmac
 
-        secret = (self._secret or "").encode(errors="surrogateescape")
+        sealing_key = (self._sealing_key or "").encode(errors="surrogateescape")
         message = f"public digest {text}".encode()
-        return hmac.digest(secret, message, "sha256").hex()[:12]
+        return hmac.digest(sealing_key, message, "sha256").hex()[:12]
 
     def forget_unlisted(self, key: str) -> None:
-        """Drop this node's cached snapshots of a key that the store no longer has."""
+        """Drop this node's cached snapshots of a lookup key that the store no longer has."""
         self.require_trusted(key)
         if not isinstance(self.store, InPlaceStore):
             listed = {record.manifest.id for record in self.catalog.records(key)}
@@ -104,6 +112,7 @@ class Repository:
                     self.forget(key, cached.manifest.id)
 
     def manifests(self, name: str | None = None) -> Iterator[Manifest]:
+        """Yield the manifests of the store's usable snapshots, or of those with this name."""
         catalog = self.catalog
         keys = catalog.all_keys()
         at_once = catalog.files.streams
@@ -113,23 +122,31 @@ class Repository:
             yield from (manifest for manifest in manifests if name in (None, manifest.name))
 
     def mark_used(self, manifest: Manifest, timeout: float) -> None:
-        """Tell gc that a snapshot is in service, and uncache it if it is gone. Never raises."""
+        """Tell gc that a snapshot is in use, or drop it from the node cache if the store lost it.
+
+        This never raises.
+        """
 
         def mark() -> None:
             if self.store.recheck(manifest.key, manifest.id):
                 return self.catalog.mark_used(f"{manifest.key}/{manifest.id}")
-            for folder in self.catalog.equivalents(manifest):  # it was dropped as their duplicate
+            # The snapshot may have been deleted as a duplicate. Mark the equivalent one that was
+            # kept.
+            for folder in self.catalog.equivalents(manifest):
                 self.catalog.mark_used(folder)
 
         with suppress(CheckpointError, OSError):
-            within(min(self._stall, timeout), self.location, mark)
+            within(min(self._stall_seconds, timeout), self.location, mark)
 
     def forget(self, key: str, snapshot_id: str, *, damaged: bool = False) -> None:
-        """Drop this node's cached copies of a snapshot, under whichever sealing key."""
+        """Drop this node's cached copies of a snapshot, whichever sealing key they were made with.
+
+        If it is `damaged`, also drop the cached snapshots that share a file with it.
+        """
         from ray_ckpt.store.cache.node_cache import Cache
 
         with suppress(StoreError):
-            cache = Cache(self._cache_dir, self.location, self._secret)
+            cache = Cache(self._cache_dir, self.location, self._sealing_key)
             (cache.discard if damaged else cache.forget)(key, snapshot_id)
 
     def draft(self, key: str, expected_size: int) -> Draft:
@@ -152,15 +169,21 @@ class Repository:
         """Save a small named value in the store, sealed if snapshots are. Never raises."""
         with suppress(CheckpointError, OSError):
             self.require_trusted()
-            self._with_timeout(lambda files: side_files.keep_note(files, self._secret, name, data))
+            self._with_timeout(
+                lambda files: side_files.keep_note(files, self._sealing_key, name, data)
+            )
 
     def note(self, name: str) -> bytes | None:
         """The value saved by keep_note, or None if it is missing, unreachable or damaged."""
         with suppress(CheckpointError, OSError):
             self.require_trusted()
-            return self._with_timeout(lambda files: side_files.read_note(files, self._secret, name))
+            return self._with_timeout(
+                lambda files: side_files.read_note(files, self._sealing_key, name)
+            )
         return None
 
     def _with_timeout(self, work: Callable[[Files], T]) -> T:
         files = self.catalog.files
-        return within(min(self._stall, _SIDE_FILE_TIMEOUT), self.location, lambda: work(files))
+        return within(
+            min(self._stall_seconds, _SIDE_FILE_TIMEOUT), self.location, lambda: work(files)
+        )

@@ -1,10 +1,11 @@
 """Authentication and encryption under RAY_CKPT_KEY, with AES-256-GCM.
 
-The manifest's public part is its outline: enough to list and delete without the key. Its opaque
-part is a random 32-byte salt, then one message and its tag.
+A sealed manifest file has two parts. The public part has just enough to list and delete the
+snapshot without the sealing key. The opaque part is a random 32-byte salt, then one encrypted
+message and its tag.
 
-- The key is HKDF-SHA256 of RAY_CKPT_KEY, with that salt and the info "ray-ckpt 1". Since each seal
-  has its own, a nonce can be just a position.
+- The AES key is HKDF-SHA256 of RAY_CKPT_KEY, with that salt and the info "ray-ckpt 1". Each
+  snapshot thus has its own AES key, so a position in the snapshot is a safe nonce.
 - The message is the unsealed manifest file, then a 16-byte tag for each 1 MiB piece of each blob
   that is not shared. Its nonce is twelve 0xff bytes, and the public part is its associated data.
 - A piece's nonce is the blob's index (4 bytes) and the piece's (8), big-endian. A piece of GPU
@@ -28,31 +29,38 @@ from ray_ckpt.snapshot.manifest import Blob, Manifest
 from ray_ckpt.store.files import PIECE
 
 _SALT, _TAG = 32, 16
-_NONCE = struct.Struct(">IQ")  # the blob's index in the manifest, and the piece's in the blob
+# The blob's index in the manifest, and the piece's index in the blob.
+_NONCE = struct.Struct(">IQ")
 _MESSAGE_NONCE = b"\xff" * _NONCE.size
 
 
-def derive(secret: str, salt: bytes) -> bytes:
-    return HKDF(SHA256(), 32, salt, b"ray-ckpt 1").derive(os.fsencode(secret))
+def derive(sealing_key: str, salt: bytes) -> bytes:
+    """Derive a 32-byte key from the sealing key. Each salt gives an independent one."""
+    return HKDF(SHA256(), 32, salt, b"ray-ckpt 1").derive(os.fsencode(sealing_key))
 
 
-def wrap(secret: str, data: bytes, context: bytes, salt: bytes | None = None) -> bytes:
+def wrap(sealing_key: str, data: bytes, context: bytes, salt: bytes | None = None) -> bytes:
+    """Encrypt `data`. `context` is authenticated but not stored, and `unwrap` needs the same."""
     salt = salt or os.urandom(_SALT)
-    return salt + AESGCM(derive(secret, salt)).encrypt(_MESSAGE_NONCE, data, context)
+    return salt + AESGCM(derive(sealing_key, salt)).encrypt(_MESSAGE_NONCE, data, context)
 
 
-def unwrap(secret: str, data: bytes, context: bytes) -> bytes:
+def unwrap(sealing_key: str, data: bytes, context: bytes) -> bytes:
     try:
-        return AESGCM(derive(secret, data[:_SALT])).decrypt(_MESSAGE_NONCE, data[_SALT:], context)
+        return AESGCM(derive(sealing_key, data[:_SALT])).decrypt(
+            _MESSAGE_NONCE, data[_SALT:], context
+        )
     except InvalidTag:
         raise Unsupported("it was sealed with another RAY_CKPT_KEY, or altered since") from None
 
 
 class Seal:
-    def __init__(self, secret: str, manifest: Manifest, salt: bytes | None = None) -> None:
-        self._secret, self._manifest = secret, manifest
+    """One snapshot's AES key, and the authentication tags of its blobs' pieces."""
+
+    def __init__(self, sealing_key: str, manifest: Manifest, salt: bytes | None = None) -> None:
+        self._sealing_key, self._manifest = sealing_key, manifest
         self._salt = salt or os.urandom(_SALT)
-        self._key = derive(secret, self._salt)
+        self._key = derive(sealing_key, self._salt)
         self._positions: dict[str, tuple[int, int]] = {}
         size = 0
         for index, blob in enumerate(manifest.blobs):
@@ -61,22 +69,23 @@ class Seal:
         self._tags = bytearray(size)
 
     @classmethod
-    def open(cls, secret: str, data: bytes) -> tuple[Manifest, "Seal"]:
+    def open(cls, sealing_key: str, data: bytes) -> tuple[Manifest, "Seal"]:
+        """Decrypt and authenticate a sealed manifest file."""
         parts = manifest_file.split(data)
-        content = unwrap(secret, parts.opaque, parts.public)
+        content = unwrap(sealing_key, parts.opaque, parts.public)
         size = manifest_file.stated_size(content)
         manifest = manifest_file.decode(content[:size])
-        seal = cls(secret, manifest, parts.opaque[:_SALT])
+        seal = cls(sealing_key, manifest, parts.opaque[:_SALT])
         if len(content) - size != len(seal._tags):
             raise Damaged("the manifest has the wrong number of tags")
         seal._tags[:] = content[size:]
         return manifest, seal
 
     def close(self) -> bytes:
-        """Return the sealed manifest file. Call it once, after protect() of every piece."""
+        """Return the sealed manifest file. Call this once, after `protect` of every piece."""
         public = manifest_file.public_part(manifest_file.outline(self._manifest))
         content = manifest_file.encode(self._manifest) + self._tags
-        opaque = wrap(self._secret, content, public, self._salt)
+        opaque = wrap(self._sealing_key, content, public, self._salt)
         return manifest_file.join(manifest_file.Parts(True, public, opaque, self._manifest.format))
 
     def protect(self, blob: Blob, offset: int, piece: bytes) -> bytes:
@@ -110,6 +119,7 @@ class Seal:
         return plain
 
     def _locate(self, blob: Blob, offset: int) -> tuple[bytes, slice]:
+        """Return a piece's nonce, and the position of its tag."""
         index, first = self._positions[blob.name]
         start = first + offset // PIECE * _TAG
         return _NONCE.pack(index, offset // PIECE), slice(start, start + _TAG)

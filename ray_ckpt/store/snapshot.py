@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class Snapshot(ABC):
     manifest: Manifest
-    tier: str  # "ram", "disk" or "store"
+    tier: str  # Where it is read from: "ram", "disk" or "store".
     removal_check: "RemovalCheck | None" = None
 
     @abstractmethod
@@ -33,7 +33,8 @@ class Snapshot(ABC):
         """Implements BlobSource.fetch_extents."""
 
     @abstractmethod
-    def chunks(self) -> BlobChunks: ...
+    def chunks(self) -> BlobChunks:
+        """Return which chunks make up each blob."""
 
     @abstractmethod
     def prefetch(self) -> None:
@@ -45,14 +46,14 @@ class Snapshot(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Drop the snapshot's locks. Descriptors returned by fetch stay valid."""
+        """Drop the snapshot's locks. Descriptors that `fetch` returned stay valid."""
 
     def was_removed(self) -> bool:
-        """Whether it is a cached copy that the store no longer has. Waits for the answer."""
+        """Whether the store has lost this cached snapshot. This waits for the store's answer."""
         return self.removal_check is not None and self.removal_check.was_removed()
 
     def destination(self) -> str | None:
-        """The tier of this node that keeps the blobs, or None if each fetch downloads them."""
+        """Return the tier in which this node keeps the blobs, or None if it has no room."""
         return self.tier
 
     def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
@@ -67,7 +68,10 @@ class Snapshot(ABC):
     def check(
         self, blobs: Sequence[Blob], also: Callable[[Blob, Extents], None] | None = None
     ) -> None:
-        """Read these blobs, and raise Damaged unless they match their checksums."""
+        """Read these blobs, and raise Damaged unless they match their checksums.
+
+        `also` is a further check to run on each blob.
+        """
         from ray_ckpt.snapshot.checksums import checksums_of
 
         with closing(self.fetch_extents(blobs)) as fetched:
@@ -79,7 +83,10 @@ class Snapshot(ABC):
                         also(blob, extents)
 
     def confirms_damage(self) -> bool:
-        """Whether a second read fails its checksums too. If not, this node is at fault."""
+        """Read the snapshot again after a failed check, and return whether it fails again.
+
+        If it does not, the fault was this node's.
+        """
         try:
             self.check(self.manifest.blobs)
         except (Damaged, NoRoom, StoreError) as error:
@@ -88,7 +95,11 @@ class Snapshot(ABC):
 
 
 class FolderSnapshot(Snapshot):
-    """A cache entry or draft has every file in its folder. In a store, `shared` has the chunks."""
+    """A snapshot in a mounted folder.
+
+    A node cache entry or a draft has all of its files in that folder. For a snapshot in a store,
+    `shared` gives the store's chunk files.
+    """
 
     def __init__(
         self,
@@ -121,7 +132,10 @@ class FolderSnapshot(Snapshot):
         return self._chunks
 
     def _open_in_time(self, blob: Blob) -> Extents:
-        """For network mounts. After one timeout, later calls fail at once."""
+        """Open a blob with a time limit, since a network mount can hang.
+
+        After one time-out, later calls fail at once.
+        """
         if self._stall_error:
             raise StoreError(self._stall_error)
         try:
@@ -136,7 +150,8 @@ class FolderSnapshot(Snapshot):
         for _ in range(LOOKUPS):
             with suppress(Damaged):
                 return Extents.of(self.chunks().of(blob), self._open_file)
-            # Publishing a draft moves its chunks, and so does gc.
+            # A chunk file is gone. Publishing a draft moves chunks, and so does gc, so look them up
+            # again.
             moved = self._folder.read_map()
             moved = self._shared.locate(moved) if self._shared else moved
             self._chunks = BlobChunks(self.manifest, moved)
@@ -159,7 +174,8 @@ class FolderSnapshot(Snapshot):
         """Fill the page cache while CRIU runs. GPU blobs are skipped: they use direct I/O."""
         blobs = [blob for blob in self.manifest.blobs if blob.kind != "device"]
         with suppress(CheckpointError, OSError), closing(self.fetch(blobs)) as opened:
-            for blob, fd in opened:  # errors are reported when the restore reads the blob
+            # Errors are ignored here. The restore reports them when it reads the blob.
+            for blob, fd in opened:
                 try:
                     disk.read_ahead(fd, 0, blob.size)
                 finally:

@@ -1,4 +1,4 @@
-"""Runs large reads and writes of a store side by side, with retries and a limit on stalls."""
+"""Runs a store's large reads and writes in parallel, with retries and a limit on stalls."""
 
 import threading
 import time
@@ -12,15 +12,18 @@ from ray_ckpt.threads import WorkerPool
 _STREAMS = 8
 _ATTEMPTS = 6
 _TICK_SECONDS = 10.0
-# Progress shows only for each part of a multipart upload, and no replica waits.
+# These transfers get a longer time limit than a restore's. An upload shows progress only after each
+# whole part, and no replica is waiting for it.
 _TIMEOUT_FACTOR = 3
 
 
 class Transfers:
-    """`tick` is called every ten seconds while work runs. An error in it stops the work."""
+    """Runs transfers, and calls `tick` every ten seconds. An error from `tick` stops them."""
 
-    def __init__(self, files: Files, stall: float, tick: Callable[[], None] = lambda: None) -> None:
-        limit = stall * _TIMEOUT_FACTOR
+    def __init__(
+        self, files: Files, stall_seconds: float, tick: Callable[[], None] = lambda: None
+    ) -> None:
+        limit = stall_seconds * _TIMEOUT_FACTOR
         stall_limit = limit, stalled(files.location, limit)
         streams = min(_STREAMS, files.streams)
         self._pool = WorkerPool("ray-ckpt-transfer", streams, stall_limit, fail_fast=True)

@@ -1,7 +1,7 @@
 """Decides whether a store may be used without a sealing key.
 
-A snapshot holds the secrets of the replica that made it, and is restored with root privileges.
-So an unsealed store must be in this user's hands alone, unless the user says that it is trusted.
+A snapshot contains the secrets of the replica that made it, and is restored with root privileges.
+So only this user may control an unsealed store, unless the user declares it trusted.
 """
 
 import os
@@ -33,10 +33,12 @@ def require_private(location: Location, key: str | None, timeout: float) -> None
 
 
 def _problem_of_folder(root: str, key: str | None) -> str | None:
+    """Say why someone else could write the store at `root`, or return None if nobody could."""
     existing = os.path.realpath(root)
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
-    # There, owners and permissions are only what the server or the mount's options claim.
+    # On such a file system, owners and permissions are only what the server or the mount options
+    # claim.
     if disk.is_remote(existing):
         return f"it is on a network or FUSE file system ({disk.kind(existing)})"
     folders = [root, f"{root}/{layout.TEMP}"]

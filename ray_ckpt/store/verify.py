@@ -18,11 +18,11 @@ from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
 
 
 def find_problems(repository: Repository, folder: str) -> list[str]:
-    """List the problems of the store's copy. It bypasses the cache."""
+    """List what is wrong with a snapshot in the store. The node cache is not used."""
     catalog, root = repository.catalog, repository.location.url
     snapshot: Snapshot
     try:
-        record = open_record(catalog.read(folder), folder, catalog.secret)
+        record = open_record(catalog.read(folder), folder, catalog.sealing_key)
         if isinstance(repository.store, CachedStore):
             snapshot = Download(record, catalog, None, settings.stall_seconds())
         else:
@@ -38,15 +38,15 @@ def find_problems(repository: Repository, folder: str) -> list[str]:
     with closing(snapshot):
         for blob in record.manifest.blobs:
             try:
-                # A sealed download has checked the addresses.
+                # A download from a sealed store checks the addresses by itself.
                 snapshot.check(
-                    [blob], None if catalog.secret else partial(_check_addresses, snapshot)
+                    [blob], None if catalog.sealing_key else partial(_check_addresses, snapshot)
                 )
             except Damaged as error:
                 problems.append(str(error))
                 shared_damage |= blob.shared
     if shared_damage:
-        catalog.doubt_chunks(folder)
+        catalog.mark_chunks_suspect(folder)
     return list(dict.fromkeys(problems))
 
 

@@ -1,7 +1,7 @@
 """Ray Serve autoscaling policies that know how long a start takes.
 
-Serve pickles this package by value for its controller, which may not have ray-ckpt installed. So
-the policies, and all that they call, use only the standard library and each other.
+Serve pickles a policy's code for its controller, which may not have ray-ckpt or its dependencies
+installed. So the policies, and all that they call, use only the standard library and each other.
 """
 
 from ray_ckpt.serve.autoscaling.config import headroom_config, restore_aware_config

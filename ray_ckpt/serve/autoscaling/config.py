@@ -1,4 +1,7 @@
-"""A complete AutoscalingConfig for each policy, since Serve adds its own delays to any policy."""
+"""Builds a complete AutoscalingConfig for each policy.
+
+Naming the policy alone is not enough, since Serve adds its own long delays to any policy.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingConfig
 
 PACKAGE = "ray_ckpt.serve.autoscaling"
-_MOST = 2**31 - 1  # Serve keeps its counts in 32 bits
+_MOST = 2**31 - 1  # Serve keeps its counts in 32 bits.
 NEEDS_RAY = "Autoscaling needs Ray Serve 2.55 or later: pip install 'ray-ckpt[ray]'"
 
 
@@ -79,7 +82,7 @@ def _config(
     if "policy_kwargs" not in getattr(AutoscalingPolicy, "model_fields", ()):
         raise Unsupported(NEEDS_RAY)
     with warnings.catch_warnings():
-        # Deprecated, but the variables that are to replace it have no effect yet.
+        # Ray deprecates this setting, but the variables that are to replace it have no effect yet.
         warnings.filterwarnings("ignore", "The `metrics_interval_s`", DeprecationWarning)
         return AutoscalingConfig(
             min_replicas=low,
@@ -90,7 +93,8 @@ def _config(
             downscale_delay_s=0,
             metrics_interval_s=0.25,
             look_back_period_s=0.5,
-            # Named through the package, so that Serve pickles all of its modules by value.
+            # Name the policy through the package, so that Serve pickles the code of all its
+            # modules.
             policy=AutoscalingPolicy(  # type: ignore[no-untyped-call]
                 policy_function=f"{PACKAGE}:{policy.__name__}", policy_kwargs=settings
             ),

@@ -1,7 +1,7 @@
-"""Refuse a deployment whose YAML gives a policy bad settings.
+"""Refuses a deployment whose YAML gives a policy bad settings.
 
 Serve first hands those settings to our code in its controller, where nothing may raise. A replica
-can raise, which fails the deployment with the message.
+can raise, and that fails the deployment with our message.
 """
 
 import re
@@ -16,7 +16,7 @@ POLICIES = {policy.__name__: policy for policy in (HeadroomPolicy, RestoreAwareP
 
 
 def refuse_bad_policy() -> None:
-    """Call from a replica's constructor."""
+    """Raise ConfigError if this deployment's policy has bad settings. Call this in a replica."""
     from ray import serve
 
     from ray_ckpt.serve.internals import ray_worker
@@ -26,8 +26,8 @@ def refuse_bad_policy() -> None:
     policy = POLICIES.get(re.split("[.:]", path)[-1]) if path.startswith(PACKAGE) else None
     if policy is None or not (problems := policy.problems(getattr(chosen, "policy_kwargs", {}))):
         return
-    # Settings can change under a running application. Failing its later replicas would turn a
-    # typing error into an outage; the controller has logged it.
+    # Settings can be changed while an application runs. Failing its later replicas would turn a
+    # typing error into an outage, so then the controller's log entry has to do.
     application = serve.status().applications.get(serve.get_replica_context().app_name)
     if application is None or application.status not in ("RUNNING", "UNHEALTHY"):
         raise ConfigError(" ".join(problems))

@@ -12,7 +12,7 @@ from ray_ckpt.serve.autoscaling.policy import Policy, Setting
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-MIN_WINDOW_S = 10.0  # in a shorter window, noise looks like growth
+MIN_WINDOW_S = 10.0  # In a shorter window, noise looks like growth.
 
 
 class Trend:
@@ -45,7 +45,7 @@ class HeadroomPolicy(Policy):
 
     def __init__(self, /, **settings: object) -> None:
         super().__init__(**settings)
-        # Half the risk: a queue outlasts the peak that caused it.
+        # Use half the risk, because a queue lasts longer than the peak that caused it.
         self._deviations = NormalDist().inv_cdf(1 - self.settings["queue_risk"] / 2)
         self._trend = Trend()
 
@@ -56,8 +56,9 @@ class HeadroomPolicy(Policy):
         trend.add(ctx.total_num_requests, now, self._window_s())
 
         forecast = trend.level + max(trend.growth, 0) * lead_s
-        # Square-root staffing. Independent arrivals have a variance equal to their mean and bursts
-        # have more; the last term is for the long upper tail of small counts.
+        # This is square-root staffing: add a margin of some standard deviations to the forecast.
+        # Independent arrivals have a variance equal to their mean, and bursts have more. The last
+        # term allows for the long upper tail of small counts.
         spread = math.sqrt(max(forecast, trend.variance))
         slots = forecast + self._deviations * spread + self._deviations**2 / 6
         return max(math.ceil(slots / config.target_ongoing_requests), self.demand(ctx, now))

@@ -1,4 +1,4 @@
-"""What the policies share: checked settings, start times, and never raising in the controller."""
+"""The base class of the policies. It checks settings, and never raises in Serve's controller."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ from ray_ckpt.serve.autoscaling.start_times import StartTimes
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-LOGGER = "ray.serve"  # the one that reaches the controller's log
-MIN_START_WAIT_S = 120.0  # how long to wait for a starting replica that is no longer needed
+LOGGER = "ray.serve"  # Only this logger reaches the controller's log.
+MIN_START_WAIT_S = 120.0  # The least time to wait for a starting replica that is no longer needed.
 
 
 class Setting:
+    """A number that the user may set.
+
+    It is checked without msgspec, which Serve's controller may lack.
+    """
+
     def __init__(self, default: float, low: float, high: float, meaning: str) -> None:
         self.default, self.low, self.high, self.meaning = default, low, high, meaning
 
@@ -28,6 +33,13 @@ class Setting:
 
 
 class Policy:
+    """Serve calls this about ten times a second, to ask how many replicas there should be.
+
+    A subclass says how many replicas are `needed` now, and for how long to keep an idle one. Each
+    replica has a lease, which is the time until which it stays. The lease is extended while the
+    replica is needed.
+    """
+
     SETTINGS: ClassVar[Mapping[str, Setting]] = {}
 
     def __init__(self, /, **settings: object) -> None:
@@ -40,13 +52,14 @@ class Policy:
             self.settings[name] = value if setting.allows(value) else setting.default
         self.start_times = StartTimes()
         self._logged: set[str] = set()
-        self._leases: list[float] = []  # until when to keep the first, second, ... replica
+        self._leases: list[float] = []  # The leases of the first replica, the second, and so on.
         self._running: set[object] = set()
-        self._changed_at = -math.inf  # when the running replicas last changed
-        self._shortage_at = -math.inf  # when replicas were last too few
+        self._changed_at = -math.inf  # When the set of running replicas last changed.
+        self._shortage_at = -math.inf  # When there were last too few replicas.
 
     @classmethod
     def problems(cls, settings: Mapping[str, object]) -> list[str]:
+        """Return a message for each setting that is unknown or out of range."""
         found = []
         for name, value in settings.items():
             setting = cls.SETTINGS.get(name)
@@ -76,7 +89,8 @@ class Policy:
     def _tick(self, ctx: AutoscalingContext) -> int:
         now = time.time() if ctx.current_time is None else ctx.current_time
         if not math.isfinite(ctx.total_num_requests + ctx.total_queued_requests):
-            raise ValueError("Serve's request counts are not finite.")  # they would spoil averages
+            # Such a value would spoil the running averages for good.
+            raise ValueError("Serve's request counts are not finite.")
         config: Any = ctx.config
         if config.upscale_delay_s > 0 and self._not_yet_logged("delay"):
             logging.getLogger(LOGGER).warning(
@@ -96,8 +110,9 @@ class Policy:
         count, known = max(needed, ctx.target_num_replicas), len(leases)
         if needed > running or not running or count > known:
             self._shortage_at = now
-        # Idle time counts from when a replica is up. The wait for that is bounded: Serve removes
-        # starting replicas first, so an unschedulable one would block scale-down for ever.
+        # A new replica's idle time counts from when it is up, so its lease is extended while it
+        # starts. That wait is limited: Serve removes starting replicas first, so one that can never
+        # be scheduled would block scaling down for ever.
         waiting = now - self._shortage_at < max(2 * self.start_times.seconds, MIN_START_WAIT_S)
         new = range(min(known, still_running), count if waiting else running)
         leases[:] = leases[:count] + [now] * (count - known)
@@ -109,22 +124,28 @@ class Policy:
         return count
 
     def _observe(self, ctx: AutoscalingContext, now: float) -> None:
+        """Update the estimated start time, and note which replicas are running."""
         before = self.start_times.seconds
         self.start_times.update(ctx, now)
-        # Leases scale with the start time, so the first restore shortens those of a cold start.
+        # Leases are proportional to the start time. So the first quick restore shortens the leases
+        # that were given after a slow cold start.
         scale = self.start_times.seconds / before
         if scale < 0.5:
-            self._leases.clear()  # _renew recomputes them
+            self._leases.clear()  # `_renew` computes them again.
         elif scale != 1:
             self._leases = [now + max(lease - now, 0) * scale for lease in self._leases]
         if self._running != set(ctx.running_replicas):
             self._running, self._changed_at = set(ctx.running_replicas), now
 
     def needed(self, ctx: AutoscalingContext, now: float) -> int:
+        """Return how many replicas the traffic needs now."""
         raise NotImplementedError
 
     def idle_s(self, ctx: AutoscalingContext, now: float, below: int) -> float:
-        """How long to keep replica number `below` (counted from 0) if it became idle now."""
+        """Return how many seconds to keep a replica that becomes idle now.
+
+        `below` is the number of replicas that would remain without it.
+        """
         raise NotImplementedError
 
     def demand(self, ctx: AutoscalingContext, now: float) -> int:
@@ -139,7 +160,10 @@ class Policy:
         return round(float(ctx.total_num_requests / config.target_ongoing_requests), 6)
 
     def is_queueing(self, ctx: AutoscalingContext, now: float) -> bool:
-        """Whether requests are queued, by metrics newer than the last change of replicas."""
+        """Whether requests are queued.
+
+        Metrics from before the replicas last changed do not count.
+        """
         return now - self._changed_at > self.lag(ctx) and ctx.total_queued_requests >= 1
 
     def lag(self, ctx: AutoscalingContext) -> float:

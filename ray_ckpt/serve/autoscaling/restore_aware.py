@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 MAX_IDLE_S = 3600.0
-MAX_WINDOW_S = 10.0  # for the rate of arrivals
+MAX_WINDOW_S = 10.0  # The longest period over which the rate of arrivals is averaged.
 
 
 class RestoreAwarePolicy(Policy):
@@ -54,7 +54,11 @@ class RestoreAwarePolicy(Policy):
         return min(start_s + self.settings["wait_cost"] * waiting, MAX_IDLE_S)
 
     def _cheapest_count(self, ctx: AutoscalingContext, now: float) -> int:
-        """Replicas for the arrival rate, and for the backlog that remains once they are up."""
+        """Return the number of replicas with the lowest total cost of GPU time and waiting.
+
+        That is enough for the rate of arrivals, plus some for the backlog that remains once they
+        are up.
+        """
         speed = self._throughput(ctx, now)
         if speed is None:
             return ctx.capacity_adjusted_max_replicas
@@ -71,15 +75,17 @@ class RestoreAwarePolicy(Policy):
         request_s = self._traffic.request_s
         if request_s is None:
             return None
-        if self.is_queueing(ctx, now):  # requests may have become longer than they used to be
+        if self.is_queueing(ctx, now):  # Requests may have become longer than they used to be.
             request_s = max(request_s, self._traffic.recent_request_s)
         return self._slots(ctx, now) / max(request_s, 1e-3)
 
     def _slots(self, ctx: AutoscalingContext, now: float) -> float:
+        """Return how many requests one replica runs at once."""
         config: Any = ctx.config
         slots: float = config.target_ongoing_requests
         if ctx.current_num_replicas and self.is_queueing(ctx, now):
-            # Replicas are full, so this is their real capacity: max_ongoing_requests may be lower.
-            held = (ctx.total_num_requests - ctx.total_queued_requests) / ctx.current_num_replicas
-            return min(slots, max(held, 1))
+            # Requests are queueing, so the replicas are full and this is their real capacity. It is
+            # below the target if max_ongoing_requests is.
+            each = (ctx.total_num_requests - ctx.total_queued_requests) / ctx.current_num_replicas
+            return min(slots, max(each, 1))
         return slots

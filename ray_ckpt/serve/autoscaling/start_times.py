@@ -11,8 +11,9 @@ from ray_ckpt.serve.starts import CAPTURED, START_SECONDS
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-RAY_START_S = 2.0  # worker start and imports, which a replica's reported time leaves out
-UNKNOWN_START_S = 60.0  # assume a cold start until there is evidence
+# The time for Ray to start a worker and import, which a replica's reported time leaves out.
+RAY_START_S = 2.0
+UNKNOWN_START_S = 60.0  # Assume a cold start until one start has been timed.
 HISTORY = 4
 
 
@@ -26,7 +27,8 @@ def reported(ctx: AutoscalingContext, name: str) -> dict[object, float]:
 class _Start:
     def __init__(self, replica: object, observed: float | None) -> None:
         self.replica = replica
-        self.observed = observed  # from our decision to running; None if we did not ask for it
+        # The seconds from our decision until the replica ran, or None if we did not ask for it.
+        self.observed = observed
         self.reported: float | None = None
         self.captured = False
 
@@ -44,7 +46,7 @@ class StartTimes:
         self.seconds = UNKNOWN_START_S
         self._starts: deque[_Start] = deque(maxlen=HISTORY)
         self._running: set[object] = set()
-        self._asked: list[float] = []  # when each replica that is still starting was asked for
+        self._asked: list[float] = []  # When each replica that is still starting was asked for.
         self._updated = math.inf
 
     def update(self, ctx: AutoscalingContext, now: float) -> None:
@@ -69,7 +71,10 @@ class StartTimes:
             self._estimate()
 
     def _estimate(self) -> None:
-        """The larger of the last start and the recent mean: it rises at once and falls slowly."""
+        """Take the larger of the last start time and the recent mean.
+
+        The estimate thus rises at once and falls slowly.
+        """
         known = [(start.seconds, start.captured) for start in self._starts if start.seconds]
         if known:
             # A capture is slow once, and says nothing about the starts that follow it.

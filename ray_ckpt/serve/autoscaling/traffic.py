@@ -1,4 +1,4 @@
-"""How fast requests arrive and how long they run, from the counts that replicas report."""
+"""Estimates how fast requests arrive and how long they run, from the replicas' request counts."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from ray_ckpt.serve.starts import REQUESTS
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
-MIN_SAMPLES = 8  # finished requests needed to estimate their duration
-MAX_SAMPLES = 256  # beyond this, the weight of past requests is halved
-MAX_TICK_S = 1.0  # a longer gap between ticks means that there were no replicas
+MIN_SAMPLES = 8  # So many requests must finish before their duration is estimated.
+MAX_SAMPLES = 256  # Beyond this many requests, the weight of past ones is halved.
+MAX_TICK_S = 1.0  # A longer gap between two calls of the policy means that there were no replicas.
 
 
 class Traffic:
-    """Durations follow Little's law: the time spent in requests, over the number that ended."""
+    """By Little's law, the mean duration is the time spent in requests over the number ended."""
 
     def __init__(self) -> None:
-        self.admitted = 0.0  # by all replicas, since the last tick
-        self.rate = 0.0  # arrivals a second
-        self.request_s: float | None = None  # the mean of the last few hundred
-        self.recent_request_s = 0.0  # the same within the window
+        self.admitted = 0.0  # The requests that all replicas have begun since the last update.
+        self.rate = 0.0  # Arrivals a second.
+        self.request_s: float | None = None  # The mean duration of the last few hundred requests.
+        self.recent_request_s = 0.0  # The mean duration of the requests within the window.
         self._counts: dict[object, float] = {}
         self._begun = self._busy_s = 0.0
         self._dropped = self._dropped_s = 0.0

@@ -15,6 +15,8 @@ from ray_ckpt.store.cache.tier import Tier, Usage, configured_tiers, written
 
 
 class Cached(msgspec.Struct, kw_only=True):
+    """One snapshot in the node cache, as `ray-ckpt cache ls` shows it."""
+
     key: str
     id: str
     name: str = ""
@@ -25,7 +27,7 @@ class Cached(msgspec.Struct, kw_only=True):
 
 
 def list_entries() -> tuple[list[Cached], int]:
-    """The entries, and the space that they take."""
+    """Return the cached snapshots, the last used first, and the bytes that they take in all."""
     found = [(tier, tier.usage()) for tier in _tiers()]
     entries = [_describe(tier, usage) for tier, usages in found for usage in usages]
     entries.sort(key=lambda entry: entry.last_used, reverse=True)
@@ -33,7 +35,7 @@ def list_entries() -> tuple[list[Cached], int]:
 
 
 def clear(reference: str) -> tuple[list[Cached], int]:
-    """Delete the entries that KEY or KEY/ID begins, and return them and the space freed."""
+    """Delete the entries that match a prefix of KEY or KEY/ID. Returns them and the bytes freed."""
     key, _, snapshot_id = reference.strip().partition("/")
     removed, freed = [], 0
     for tier in _tiers():

@@ -1,4 +1,8 @@
-"""The node cache: copies of snapshots in RAM or on disk, shared by the node's processes."""
+"""The node cache: copies of snapshots in RAM or on disk, shared by the node's processes.
+
+The cache has up to two tiers, one in RAM and one on disk. An entry is one snapshot's folder in a
+tier.
+"""
 
 import fcntl
 import hashlib
@@ -26,26 +30,33 @@ if TYPE_CHECKING:
     from ray_ckpt.store.cache.sharing import CachedChunks
 
 _LOCK_TIMEOUT = 2.0
-# The first pass over the tiers evicts nothing used in the last hour; the second may.
+# Space is sought in two passes over the tiers. The first evicts nothing that was used in the last
+# hour; the second may.
 _MIN_IDLE_SECONDS = (3600, 0)
 
 
 class DownloadTarget(NamedTuple):
+    """The open cache entry that a snapshot is being downloaded into."""
+
     tier: Tier
     folder: Folder
-    chunks: BlobChunks  # with their places in this folder
+    chunks: BlobChunks  # Says which file of this folder each chunk belongs in.
 
 
 class Cache:
-    """One store's view of the cache. Entries are named STORE.SEAL.KEY.ID."""
+    """The part of the node cache that belongs to one store and one sealing key.
 
-    def __init__(self, folder: str, store: Location, secret: str | None) -> None:
-        self._secret, self._folder = secret, folder
+    An entry is named STORE.SEAL.KEY.ID. STORE is a digest of the store's URL, and SEAL is derived
+    from the sealing key.
+    """
+
+    def __init__(self, folder: str, store: Location, sealing_key: str | None) -> None:
+        self._sealing_key, self._folder = sealing_key, folder
         self._store, seal = hashlib.sha256(os.fsencode(store.url)).hexdigest()[:16], "plain"
-        if secret is not None:
+        if sealing_key is not None:
             from ray_ckpt.store.sealing import derive
 
-            seal = derive(secret, f"cache {self._store}".encode()).hex()[:16]
+            seal = derive(sealing_key, f"cache {self._store}".encode()).hex()[:16]
         self._namespace = f"{self._store}.{seal}"
         self._tiers = configured_tiers(folder)
 
@@ -53,13 +64,14 @@ class Cache:
         return os.path.join(tier.entries, f"{self._namespace}.{key}.{snapshot_id}")
 
     def snapshots(self, key: str) -> Iterator[FolderSnapshot]:
-        """The key's fully cached snapshots, newest first."""
+        """Yield a lookup key's fully cached snapshots, newest first."""
         found = [(name, tier) for tier in self._safe_tiers() for name in self._ids(tier, key)]
         for snapshot_id, tier in sorted(found, key=lambda pair: pair[0], reverse=True):
             if snapshot := self._open(tier, key, snapshot_id):
                 yield snapshot
 
     def find_chunks(self, wanted: ChunkMap, besides: Folder | None = None) -> "CachedChunks":
+        """Find the wanted chunks in this store's cache entries, other than `besides`."""
         from ray_ckpt.store.cache.sharing import CachedChunks
 
         paths = (
@@ -69,8 +81,9 @@ class Cache:
             if name.startswith(f"{self._namespace}.")
         )
         others = [path for path in paths if not (besides and besides.is_at(path))]
-        others.sort(key=lambda path: path.rpartition(".")[2], reverse=True)  # newest first
-        return CachedChunks(others, wanted, self._secret)
+        # Ids start with the time, so this puts the newest first.
+        others.sort(key=lambda path: path.rpartition(".")[2], reverse=True)
+        return CachedChunks(others, wanted, self._sealing_key)
 
     def open_for_download(
         self, record: Record, chunks: BlobChunks, cached: "CachedChunks"
@@ -89,13 +102,13 @@ class Cache:
         return None
 
     def share(self, folder: Folder, manifest: Manifest, chunks: BlobChunks) -> None:
-        """Replace a new entry's files with links to equal ones."""
+        """Save space in a newly captured entry, by linking to chunks that other entries have."""
         if manifest.chunks:
             shared = self.find_chunks(chunks.map, folder).share(folder, manifest, chunks)
             set_reserved(folder, _size(shared))
 
     def reserve(self, size: int) -> tuple[Tier, Folder]:
-        """Create a draft's folder. It may exceed the size limit until its upload ends."""
+        """Create a draft's folder. It may exceed the cache's size limit until its upload ends."""
         tiers = self._writable_tiers()
         if not tiers:
             raise StoreError(
@@ -110,13 +123,14 @@ class Cache:
                 return tiers[-1], tiers[-1].create(size)
         raise NoRoom(
             f"The snapshot needs {show_size(size)}, and the cache {self._folder} cannot "
-            "hold that. Free some space, or set RAY_CKPT_CACHE_DIR to a larger disk."
+            "make room for it. Free some space, or set RAY_CKPT_CACHE_DIR to a larger disk."
         )
 
     def has(self, key: str, snapshot_id: str) -> bool:
         return any(os.path.isdir(self.path(tier, key, snapshot_id)) for tier in self._tiers)
 
     def forget(self, key: str, snapshot_id: str) -> None:
+        """Delete a snapshot's entries, whichever sealing key they were made with."""
         for tier in self._safe_tiers():
             for name in tier.names():
                 if name.startswith(f"{self._store}.") and name.endswith(f".{key}.{snapshot_id}"):
@@ -124,14 +138,14 @@ class Cache:
                         tier.temp.delete_when_unused(os.path.join(tier.entries, name))
 
     def discard(self, key: str, snapshot_id: str) -> None:
-        """Forget a damaged snapshot, and those that share a file with it."""
+        """Delete a damaged snapshot's entries, and the entries that share a file with them."""
         for tier in self._safe_tiers():
             with suppress(OSError):
                 tier.delete_sharers(self.path(tier, key, snapshot_id))
         self.forget(key, snapshot_id)
 
     def is_uploading(self, key: str, snapshot_id: str) -> bool:
-        """Whether this node captured the snapshot, and the store is still to get it."""
+        """Whether this node captured the snapshot and has not finished uploading it."""
         paths = (self.path(tier, key, snapshot_id) for tier in self._tiers)
         return any(os.path.exists(os.path.join(path, layout.UPLOADING)) for path in paths)
 
@@ -153,6 +167,7 @@ class Cache:
         return [name.removeprefix(prefix) for name in tier.names() if name.startswith(prefix)]
 
     def _open(self, tier: Tier, key: str, snapshot_id: str) -> FolderSnapshot | None:
+        """Open an entry, or return None if it is incomplete. An invalid entry is deleted."""
         try:
             folder = Folder(self.path(tier, key, snapshot_id))
         except OSError:
@@ -162,7 +177,7 @@ class Cache:
                 raise Damaged
             with open(private.open_plain(layout.MANIFEST, folder.fd), "rb") as file:
                 data = read_manifest(lambda start, end: file.read(end - start))
-            manifest = open_record(data, f"{key}/{snapshot_id}", self._secret).manifest
+            manifest = open_record(data, f"{key}/{snapshot_id}", self._sealing_key).manifest
             chunks = folder.read_chunks(manifest)
             present = set(os.listdir(folder.path))
         except (CheckpointError, OSError) as error:
@@ -179,6 +194,7 @@ class Cache:
         return FolderSnapshot(manifest, tier.name, folder, tier.temp, on_damage, chunks=chunks)
 
     def _join(self, tier: Tier, manifest: Manifest) -> DownloadTarget | None:
+        """Open an entry that another download created. If it is unusable, delete it."""
         path = self.path(tier, manifest.key, manifest.id)
         in_use = is_locked(path, IN_USE)
         folder, names = Folder(path, writable=True), {blob.name for blob in manifest.blobs}
@@ -186,7 +202,8 @@ class Cache:
             chunks = folder.read_chunks(manifest)
             links = (layout.blob_file(it.name) for it in chunks.files if it.name not in names)
             usable = private.is_trusted(os.fstat(folder.fd)) and all(map(folder.has, links))
-            # Resuming a partial download reserves its missing bytes again.
+            # If nobody is using the entry, its missing bytes are not reserved, so make room for
+            # them again.
             if usable and (in_use or tier.evict_to_fit(0)):
                 return DownloadTarget(tier, folder, chunks)
         folder.close()
@@ -201,7 +218,11 @@ class Cache:
         cached: "CachedChunks",
         min_idle: float,
     ) -> DownloadTarget | None:
-        """Links come first: they take no space, and keep their files from eviction."""
+        """Create an entry to download into, or return None if the tier has no room.
+
+        Chunks that other entries have are linked before anything is evicted. The links take no
+        space, and keep those files if their entries are then evicted.
+        """
         from ray_ckpt.store.cache.sharing import plan_entry
 
         manifest, folder = record.manifest, tier.create(0)
@@ -218,10 +239,10 @@ class Cache:
                 return DownloadTarget(tier, folder, chunks)
         folder.close()
         tier.temp.sweep()
-        return self._join(tier, manifest)  # another process may have created it first
+        return self._join(tier, manifest)  # Another process may have created it first.
 
     def _safe_tiers(self) -> list[Tier]:
-        # Another user may own the /dev/shm folder: skip that tier and still use the disk.
+        # Another user may own the folder in /dev/shm. Then skip that tier, and still use the disk.
         private.check_cache(self._folder)
         return [tier for tier in self._tiers if tier.is_safe()]
 
@@ -235,7 +256,7 @@ def _size(chunks: BlobChunks) -> int:
 
 @contextmanager
 def _reservation_lock(tiers: list[Tier]) -> Iterator[None]:
-    """Serialise space reservations between processes. On timeout, go on without the lock."""
+    """Let one process at a time reserve space. After a time-out, go on without the lock."""
     lock = -1
     with suppress(OSError, IndexError):
         lock = os.open(os.path.join(tiers[-1].root, layout.LOCK), os.O_RDWR | os.O_CREAT, 0o600)

@@ -20,12 +20,17 @@ from ray_ckpt.store.folder import Folder, open_chunk_file
 
 
 class CachedChunks:
-    """Where the entries at `paths` hold a new snapshot's chunks. Give the likeliest first."""
+    """Knows where the cache entries at `paths` have the `wanted` chunks of a new snapshot.
 
-    def __init__(self, paths: Iterable[str], wanted: ChunkMap, secret: str | None) -> None:
-        self._secret, self._wanted = secret, wanted.sizes()
-        self._files: dict[tuple[int, int], tuple[str, list[Chunk]]] = {}  # by device and inode
-        self._lacking: dict[int, set[bytes]] = {}  # by device, since links stay within one
+    Give the entries that are most likely to have them first.
+    """
+
+    def __init__(self, paths: Iterable[str], wanted: ChunkMap, sealing_key: str | None) -> None:
+        self._sealing_key, self._wanted = sealing_key, wanted.sizes()
+        # For each file, by device and inode: an entry that has it, and the wanted chunks in it.
+        self._files: dict[tuple[int, int], tuple[str, list[Chunk]]] = {}
+        # The addresses not found yet, for each device, since a hard link cannot cross devices.
+        self._lacking: dict[int, set[bytes]] = {}
         for path in paths if self._wanted else ():
             with suppress(OSError, CheckpointError), closing(Folder(path)) as folder:
                 if private.is_trusted(os.fstat(folder.fd)):
@@ -35,6 +40,7 @@ class CachedChunks:
         }
 
     def _add(self, folder: Folder) -> None:
+        """Record the files of one entry that contain wanted chunks."""
         theirs, by_file = folder.read_map(), dict[ChunkFile, dict[bytes, Chunk]]()
         lacking = self._lacking.setdefault(os.fstat(folder.fd).st_dev, set(self._wanted))
         if lacking.isdisjoint(theirs.sizes()):
@@ -43,7 +49,7 @@ class CachedChunks:
             if chunk.address in self._wanted:
                 by_file.setdefault(chunk.file, {})[chunk.address] = chunk
         for file, chunks in by_file.items():
-            with suppress(FileNotFoundError):  # not downloaded yet
+            with suppress(FileNotFoundError):  # The file may not be downloaded yet.
                 status = os.stat(layout.blob_file(file.name), dir_fd=folder.fd)
                 inode = status.st_dev, status.st_ino
                 known = self._files.get(inode, ("", []))[1]
@@ -54,7 +60,10 @@ class CachedChunks:
     def link(
         self, folder: Folder, check: Callable[[list[Chunk]], bool] = bool
     ) -> dict[bytes, Chunk]:
-        """Link the files of which at least half is wanted, and that pass `check`."""
+        """Hard-link other entries' files into `folder`, and return the chunks gained, by address.
+
+        A file is linked only if at least half of its bytes are wanted, and its chunks pass `check`.
+        """
         linked: dict[bytes, Chunk] = {}
         largest_first = sorted(self._files.values(), key=lambda it: -len(it[1]))
         for number, (path, chunks) in enumerate(largest_first):
@@ -63,7 +72,7 @@ class CachedChunks:
                 continue
             file = ChunkFile(f"link-{number}", theirs.size)
             name, new = layout.blob_file(file.name), [it._replace(file=file) for it in new]
-            with suppress(OSError):  # it was evicted, or is in another tier
+            with suppress(OSError):  # The file may have been evicted, or be in another tier.
                 os.link(
                     os.path.join(path, layout.blob_file(theirs.name)), name, dst_dir_fd=folder.fd
                 )
@@ -76,7 +85,10 @@ class CachedChunks:
     def copy(
         self, kind: BlobKind, chunks: Iterable[Chunk], fd: int, on_progress: Callable[[], None]
     ) -> set[Chunk]:
-        """Copy to their offsets those that any tier has intact, and return them."""
+        """Copy the chunks that any entry has to their offsets in `fd`.
+
+        Returns those that were copied and match their addresses.
+        """
         copied = []
         for chunk in chunks:
             with suppress(KeyError, CheckpointError):
@@ -85,16 +97,16 @@ class CachedChunks:
                     write(fd, chunk.offset + at, piece)
                     on_progress()
                 copied.append(chunk)
-        return set(_intact(Addresses(self._secret), kind, copied, fd))
+        return set(_intact(Addresses(self._sealing_key), kind, copied, fd))
 
     def share(self, folder: Folder, manifest: Manifest, own: BlobChunks) -> BlobChunks:
-        """Make a captured snapshot's entry keep only the chunks that the others lack."""
+        """Rewrite a newly captured entry to store only the chunks that the others lack."""
         kinds = {it.address: blob.kind for blob in manifest.blobs for it in own.of(blob)}
-        keys = Addresses(self._secret)
+        hasher = Addresses(self._sealing_key)
 
         def check(chunks: list[Chunk]) -> bool:
             with open(folder.open_blob(chunks[0].file), "rb") as file:
-                return _intact(keys, kinds[chunks[0].address], chunks, file.fileno()) == chunks
+                return _intact(hasher, kinds[chunks[0].address], chunks, file.fileno()) == chunks
 
         linked, placed = self.link(folder, check), list[Chunk]()
         for blob in (blob for blob in manifest.blobs if blob.shared):
@@ -111,18 +123,23 @@ class CachedChunks:
 
 
 def plan_entry(manifest: Manifest, chunks: BlobChunks, linked: dict[bytes, Chunk]) -> BlobChunks:
-    """What is not linked goes into a file with its blob's name."""
+    """Decide which file of a new entry each chunk is in.
+
+    A chunk that is not linked goes into a file with its blob's name.
+    """
     blobs = (blob for blob in manifest.blobs if blob.shared)
     placed = (chunk for blob in blobs for chunk in _place(blob.name, chunks.of(blob), linked))
     return BlobChunks(manifest, ChunkMap.of(placed))
 
 
 def _place(name: str, chunks: list[Chunk], linked: dict[bytes, Chunk]) -> list[Chunk]:
+    """Give each chunk its linked place, or else a place in a new file called `name`."""
     rest = iter(in_one_file(name, (it[:2] for it in chunks if it.address not in linked)))
     return [linked.get(chunk.address) or next(rest) for chunk in chunks]
 
 
 def _write_rest(folder: Folder, sources: list[Chunk], targets: list[Chunk]) -> None:
+    """Copy the chunks that could not be linked into their new file."""
     if not targets:
         return
     with open(private.create(layout.blob_file(targets[0].file.name), folder.fd), "r+b") as file:
@@ -131,6 +148,7 @@ def _write_rest(folder: Folder, sources: list[Chunk], targets: list[Chunk]) -> N
             file.writelines(piece for _, piece in read_pieces(folder.open_blob, chunk))
 
 
-def _intact(keys: Addresses, kind: BlobKind, chunks: list[Chunk], fd: int) -> list[Chunk]:
-    found = keys.of(kind, [(fd, chunk.offset, chunk.size) for chunk in chunks])
+def _intact(hasher: Addresses, kind: BlobKind, chunks: list[Chunk], fd: int) -> list[Chunk]:
+    """Return the chunks whose bytes in `fd` match their addresses."""
+    found = hasher.of(kind, [(fd, chunk.offset, chunk.size) for chunk in chunks])
     return [chunk for chunk, address in zip(chunks, found, strict=True) if chunk.address == address]

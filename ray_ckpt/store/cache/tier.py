@@ -15,27 +15,30 @@ from ray_ckpt.snapshot.manifest_file import ID, KEY
 from ray_ckpt.store import layout
 from ray_ckpt.store.folder import IN_USE, WRITER, Folder, TempArea, is_locked
 
-_RESERVED = "reserved"  # holds the size that an entry will reach
+_RESERVED = "reserved"  # A file with the size that the entry will reach.
 _NOT_COUNTED = (layout.MANIFEST, layout.CHUNK_MAP, layout.HEAD_REQUEST, _RESERVED)
 _DISK_MARGIN = 1 << 30
-# The folder may hold other files, even a store. Only names of this form are evicted.
+# The folder may contain other files, even a store. Only names of this form are evicted.
 _ENTRY = re.compile(rf"[0-9a-f]{{16}}\.(plain|[0-9a-f]{{16}})\.{KEY.pattern}\.{ID.pattern}")
 
 
 class Usage(msgspec.Struct):
+    """The space that one cache entry takes."""
+
     path: str
     reserved: int
-    files: dict[int, int]  # the bytes written, by inode, since entries share files
+    files: dict[int, int]  # The bytes written to each file, by inode, since entries share files.
     last_used: float
     in_use: bool
 
 
 def written(entries: Iterable[Usage]) -> int:
+    """Count the bytes that these entries take together, with each shared file counted once."""
     return sum({inode: size for entry in entries for inode, size in entry.files.items()}.values())
 
 
 def configured_tiers(folder: str) -> list["Tier"]:
-    """In the order in which they are tried."""
+    """Return the cache's tiers in the order in which they are tried: RAM, then disk."""
     tiers = [Tier(folder, settings.cache_size())]
     ram_folder, ram_size = settings.ram_cache_dir(), settings.ram_cache_size()
     if ram_folder is not None and ram_folder != folder and ram_size != 0:
@@ -46,6 +49,7 @@ def configured_tiers(folder: str) -> list["Tier"]:
 def is_orphan(path: str) -> bool:
     """Whether the process that captured this entry died before it finished the upload."""
     marker = os.path.join(path, layout.UPLOADING)
+    # Look for the marker twice, since an upload may finish and drop its lock in between.
     return os.path.exists(marker) and not is_locked(path, WRITER) and os.path.exists(marker)
 
 
@@ -64,9 +68,10 @@ class Tier:
         return "ram" if disk.is_ram(self.root) else "disk"
 
     def is_safe(self) -> bool:
+        """Whether no other user can write the tier's folders."""
         private.learn_owner(self.root)
         for path in (self.root, self.entries, self.temp.path):
-            # Check a symlink's owner too, who could retarget it at any time.
+            # Check the owner of a symlink too, since they could point it elsewhere at any time.
             with suppress(OSError):
                 if not private.is_ours(os.lstat(path)):
                     return False
@@ -109,7 +114,8 @@ class Tier:
     def evict_to_fit(self, size: int, *, ignore_limit: bool = False, min_idle: float = 0) -> bool:
         """Evict unused entries, least recently used first, until `size` more bytes fit.
 
-        Entries used in the last `min_idle` seconds stay. Evicts nothing if that cannot be enough.
+        Returns whether they fit. Entries that were used in the last `min_idle` seconds stay. If
+        evicting all the others would not be enough, nothing is evicted.
         """
         for name in self.names():
             if is_orphan(path := os.path.join(self.entries, name)):
@@ -121,7 +127,8 @@ class Tier:
         idle = sorted((entry for entry in entries if entry not in busy), key=lambda e: e.last_used)
         if not self._fits(size, busy, written(entries) - written(busy), ignore_limit):
             return False
-        # Measure after each eviction: evicted RAM may have been charged to another cgroup.
+        # Measure again after each eviction. The freed RAM may have been charged to another cgroup,
+        # and then it does not help this process.
         while not self._fits(size, busy + idle, 0, ignore_limit):
             if not idle:
                 return False
@@ -130,6 +137,7 @@ class Tier:
         return True
 
     def _fits(self, size: int, entries: list[Usage], freed: int, ignore_limit: bool) -> bool:
+        """Whether `size` more bytes would fit beside `entries`, once `freed` bytes are gone."""
         taken = written(entries)
         wanted = size + sum(max(e.reserved - written([e]), 0) for e in entries if e.in_use)
         capacity = disk.capacity(self.root)

@@ -1,1 +1,1 @@
-"""Chunks that a store's snapshots share: their addresses, files, writing and collection."""
+"""The chunks that a store's snapshots share: how they are named, found, written and deleted."""

@@ -1,11 +1,13 @@
-"""A chunk's address: a hash of its stored bytes, keyed in a sealed store.
+"""Computes the addresses of chunks, which are hashes of their bytes, and encrypts chunks.
 
-It is HMAC-SHA256 of the blob's kind, a zero byte, and the SHA-256 of each 2 MiB. The key is empty,
-or derived as in sealing.py with the salt "chunk addresses".
+The address is HMAC-SHA256 of the blob's kind, a zero byte, and the SHA-256 of each 2 MiB of the
+chunk. The HMAC key is empty in an unsealed store. In a sealed one it is derived as in sealing.py,
+with the salt "chunk addresses".
 
-In a sealed store a held file is encrypted with AES-256-CTR from counter 0. Its key is HMAC-SHA256
-of its address, under the key from the salt "chunk contents". So, as in SIV mode, the address
-authenticates it, and equal content gives equal ciphertext, which can be shared.
+In a sealed store, a chunk that is not GPU memory is encrypted with AES-256-CTR from counter 0. Its
+AES key is HMAC-SHA256 of its address, under the key derived with the salt "chunk contents". So, as
+in SIV mode, the address authenticates the chunk, and equal content gives equal ciphertext, which
+snapshots can share.
 """
 
 import hashlib
@@ -18,21 +20,22 @@ from ray_ckpt.snapshot.manifest import BlobKind
 from ray_ckpt.store.chunks.parts import read, write
 from ray_ckpt.threads import in_parallel
 
-_LEAF = 2 << 20  # hashed on its own, so that many threads share a large file
+_LEAF = 2 << 20  # Each 2 MiB is hashed separately, so that many threads can work on one file.
 _STALL_SECONDS = 60
 
 
 class Addresses:
-    def __init__(self, secret: str | None) -> None:
-        self.is_keyed = secret is not None
+    def __init__(self, sealing_key: str | None) -> None:
+        self.is_keyed = sealing_key is not None
         self._hash_key = self._cipher_key = b""
-        if secret is not None:
+        if sealing_key is not None:
             from ray_ckpt.store.sealing import derive
 
-            self._hash_key = derive(secret, b"chunk addresses")
-            self._cipher_key = derive(secret, b"chunk contents")
+            self._hash_key = derive(sealing_key, b"chunk addresses")
+            self._cipher_key = derive(sealing_key, b"chunk contents")
 
     def of(self, kind: BlobKind, parts: Sequence[Part]) -> list[bytes]:
+        """Read each part of a local file as one chunk, and return the chunks' addresses."""
         leaves = list(map(_leaves, parts))
         digests = iter(in_parallel(_hash_leaf, chain.from_iterable(leaves), _STALL_SECONDS))
         texts = (b"".join([kind.encode(), b"\0", *islice(digests, len(some))]) for some in leaves)
@@ -42,7 +45,7 @@ class Addresses:
         return self.is_keyed and kind != "device"
 
     def crypt(self, address: bytes, offset: int, data: bytes) -> bytes:
-        """Encrypt or decrypt the bytes at `offset` in a chunk, a multiple of 16."""
+        """Encrypt or decrypt the bytes at `offset` in a chunk. The offset is a multiple of 16."""
         from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
         key = hmac.digest(self._cipher_key, address, "sha256")

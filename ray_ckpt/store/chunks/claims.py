@@ -1,7 +1,7 @@
-"""Finds the addresses that gc must keep: those in the chunk map of any snapshot's folder.
+"""Finds the chunks that gc must keep. A snapshot claims every address in its chunk map.
 
-That includes unfinished uploads, retired snapshots, and in a folder store the drafts and what was
-deleted while in use.
+Unfinished uploads and retired snapshots claim their chunks too. In a folder store, so do drafts,
+and snapshots that were deleted while in use.
 """
 
 import os
@@ -17,15 +17,18 @@ from ray_ckpt.store.folder import IN_USE, TEMP_NAME, is_locked
 
 
 class Claims:
+    """The claims of all of a store's snapshots, except those in the folders `without`."""
+
     def __init__(self, catalog: Catalog, without: Container[str] = ()) -> None:
         self.addresses: set[bytes] = set()
-        self.files: dict[str, list[ChunkFile]] = {}  # those that each folder's map names
-        self.in_use: set[str] = set()  # the names of the files of replicas that read in place
+        self.files: dict[str, list[ChunkFile]] = {}  # The chunk files that each folder's map names.
+        self.in_use: set[str] = set()  # The chunk files that running replicas read in place.
         self._catalog, self._without = catalog, without
 
     def update(self) -> None:
         """Add every claim that was made before this call. Raises if one cannot be read."""
-        # A folder moves out of the temporary area once, and back once. So one pass finds it.
+        # A folder can move while we list: out of the temporary area when it is published, and back
+        # when it is deleted. Reading in this order finds it at least once.
         self._read(self._temporary())
         self._read(self._catalog.all_folders())
         self._read(self._temporary())
@@ -50,4 +53,4 @@ class Claims:
                 self.addresses.update(chunks.sizes())
                 self.files[folder] = chunks.files
         except (Damaged, Unsupported) as error:
-            raise type(error)(f"{folder} may need any of them, and {error}") from None
+            raise type(error)(f"snapshot {folder} may need any of them, and {error}") from None

@@ -1,8 +1,9 @@
-"""Deletes the chunk files that no snapshot needs, and rewrites those that are mostly dead.
+"""Deletes the chunk files that no snapshot needs, and rewrites those that are mostly unneeded.
 
-A writer claims its addresses, and then uses only files that are not retired. gc retires a file,
-and then reads the claims. So one of the two sees the other, however they are timed. A retired file
-is deleted only once each claimed chunk in it is also in a file that is not retired.
+Writers and gc take no locks. A writer first claims its addresses, by writing its chunk map, and
+then uses only chunk files that are not marked as retired. gc first marks a file as retired, and
+then reads the claims. So at least one of the two sees what the other did, whatever the timing. A
+retired file is deleted only once each claimed chunk in it is also in a file that is not retired.
 """
 
 import itertools
@@ -27,17 +28,22 @@ from ray_ckpt.store.transfers import Transfers
 
 class Outcome(msgspec.Struct):
     freed: int = 0
-    problem: str | None = None  # why no chunk was deleted
+    problem: str | None = None  # Why no chunk could be deleted.
 
 
 def collect(
     catalog: Catalog, unfinished_after: float, writers: Container[str] | None = None
 ) -> Outcome:
-    """With `writers`, only the files that these snapshots' captures wrote are deleted."""
+    """Delete the unneeded chunk files.
+
+    An unfinished file is deleted after `unfinished_after` seconds without a write. If `writers`
+    gives snapshot ids, only the files that the captures of those snapshots wrote are deleted.
+    """
     try:
         first = _Collector(catalog, Claims(catalog), unfinished_after, writers)
         freed = first.run()
-        if first.replaced & first.unindexed:  # no map names these any more
+        # Some files were kept only because a chunk map named them, and no map does now.
+        if first.replaced & first.unindexed:
             freed += _Collector(catalog, Claims(catalog), unfinished_after, writers).run()
         return Outcome(freed)
     except (Damaged, Unsupported) as error:
@@ -45,16 +51,16 @@ def collect(
 
 
 def estimate(catalog: Catalog, unfinished_after: float, without: Container[str]) -> Outcome:
-    """What `collect` would free once the snapshots in these folders are deleted."""
+    """Work out what `collect` would free if the snapshots in the folders `without` were deleted."""
     try:
         return Outcome(_Collector(catalog, Claims(catalog, without), unfinished_after).estimate())
     except (Damaged, Unsupported) as error:
         return Outcome(problem=str(error))
 
 
-def take_back(catalog: Catalog, snapshot_ids: Collection[str]) -> None:
-    """Delete what the captures of these removed snapshots wrote, unless others use it by now."""
-    with suppress(CheckpointError):  # gc will
+def delete_chunks_written_by(catalog: Catalog, snapshot_ids: Collection[str]) -> None:
+    """Delete the chunk files that these removed snapshots added, unless others use them by now."""
+    with suppress(CheckpointError):  # If this fails, the next gc deletes them.
         if snapshot_ids and any(
             name.startswith(tuple(snapshot_ids)) for name in catalog.chunks.listing()
         ):
@@ -62,6 +68,8 @@ def take_back(catalog: Catalog, snapshot_ids: Collection[str]) -> None:
 
 
 class _Collector:
+    """One pass over a store's chunk files."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -76,14 +84,20 @@ class _Collector:
         self._id, self._leftovers = layout.new_id(), 0
         self._numbers = itertools.count()
         self._written: list[int] = []
-        self._kept: set[str] = set()  # files that were chosen, and must stay after all
-        self.unindexed: set[str] = set()  # files that stay because a map names them
-        self.replaced: set[str] = set()  # files that an updated map no longer names
+        # Files that were chosen for deletion, but must stay after all.
+        self._kept: set[str] = set()
+        # Files that have no index, and stay because a chunk map names them.
+        self.unindexed: set[str] = set()
+        self.replaced: set[str] = set()  # Files that an updated chunk map no longer names.
 
     def estimate(self) -> int:
         return sum(entry.size - live for entry, live in self._choose())
 
     def run(self) -> int:
+        """Retire files, copy their claimed chunks elsewhere, and delete them.
+
+        Returns the bytes freed.
+        """
         chosen = [entry for entry, _ in self._choose()]
         if self._writers is None:
             self._delete_leftovers()
@@ -96,7 +110,9 @@ class _Collector:
         self._intact = {entry.name for entry in staying if entry.is_intact}
         found = places(staying, self._claims.addresses)
         freed = self._leftovers
-        # What needs the least copying goes first, and makes room for the rest on a full disk.
+        # Start with the files that need the least copying. On a full disk, deleting them makes room
+        # for the later copies, so a batch copies no more than has been freed, or else just one
+        # file.
         waiting = sorted(((self._to_copy(it, found), it) for it in retired), key=lambda p: -p[0])
         while waiting:
             size, batch = waiting[-1][0], [waiting.pop()[1]]
@@ -113,38 +129,42 @@ class _Collector:
         return max(freed, 0)
 
     def _to_copy(self, entry: ListedChunkFile, found: Container[bytes]) -> int:
+        """Count the claimed bytes in a file that are not yet `found` in another file."""
         claimed = (chunk for chunk in entry.chunks() if chunk.address in self._claims.addresses)
         return sum(chunk.size for chunk in claimed if chunk.address not in found)
 
     def _choose(self) -> list[tuple[ListedChunkFile, int]]:
-        """The files to delete, each with the bytes that must first be copied out of it."""
+        """Return the files to delete, each with the bytes that must first be copied out of it."""
         if not (entries := self._directory.entries()):
             return []
         self._claims.update()
         live = dict.fromkeys((entry.name for entry in entries), 0)
         for chunk in places(entries, self._claims.addresses).values():
             live[chunk.file.name] += chunk.size
-        return [(it, live[it.name]) for it in entries if self._should_go(it, live[it.name])]
+        return [(it, live[it.name]) for it in entries if self._should_delete(it, live[it.name])]
 
-    def _should_go(self, entry: ListedChunkFile, live: int) -> bool:
+    def _should_delete(self, entry: ListedChunkFile, live: int) -> bool:
+        """Whether to delete a file, of which `live` bytes are still needed."""
         name = NAME.fullmatch(entry.name)
         assert name
         if self._writers is not None and name["writer"] not in self._writers:
             return False
-        # A process maps a held file. On NFS any open file is lost when another host deletes it.
+        # Keep a file that a running replica may have mapped. On NFS keep any that a replica reads,
+        # since an open file is lost when another host deletes it.
         if entry.name in self._claims.in_use and (
             name["kind"] == "files" or disk.is_remote(self._files.location.url)
         ):
             return False
         if entry.is_complete:
             return entry.retired or 2 * live < entry.size
-        if entry.index is None and "blob" in entry.parts:  # only the maps know what it holds
+        # Without an index, only the snapshots' chunk maps say what the file contains.
+        if entry.index is None and "blob" in entry.parts:
             named = (file.name for files in self._claims.files.values() for file in files)
             return entry.name not in named
         return entry.retired or all(map(self._is_old, (i.modified for i in entry.parts.values())))
 
     def _delete_leftovers(self) -> None:
-        """The temporary files of writers that died, in a folder store."""
+        """Delete the temporary files that dead writers left in a folder store."""
         for folder in (layout.CHUNK_FILES, layout.RETIRED_CHUNK_FILES):
             for name, info in self._files.listing(folder).items():
                 if NAME.match(name) and name.endswith(".part") and self._is_old(info.modified):
@@ -155,7 +175,11 @@ class _Collector:
         return not self._unfinished_after or time.time() - (modified or 0) > self._unfinished_after
 
     def _save_claimed(self, retired: list[ListedChunkFile], found: dict[bytes, Chunk]) -> None:
-        """Add to `found` a place outside the retired files for each of their claimed chunks."""
+        """Make sure that each claimed chunk of the retired files is also in a file that stays.
+
+        `found` gives such places by address, and new copies are added to it. If a chunk cannot be
+        copied, or its copies differ, its retired file is kept.
+        """
         moving: dict[bytes, tuple[ListedChunkFile, Chunk]] = {}
         claimed = [
             (e, c) for e in retired for c in e.chunks() if c.address in self._claims.addresses
@@ -164,15 +188,15 @@ class _Collector:
             if entry.is_complete and chunk.address not in found:
                 moving.setdefault(chunk.address, (entry, chunk))
         device = [chunk for entry, chunk in moving.values() if "-device-" in entry.name]
-        held = [[chunk] for entry, chunk in moving.values() if "-files-" in entry.name]
+        whole_files = [[chunk] for entry, chunk in moving.values() if "-files-" in entry.name]
 
         def copy(job: tuple[int, list[Chunk]]) -> None:
             number, chunks = job
             kind = "device" if "-device-" in chunks[0].file.name else "files"
             placed = in_one_file(f"{self._id}-{kind}-{number}", (chunk[:2] for chunk in chunks))
             name, size = placed[0].file
-            with suppress(FileNotFoundError):  # another gc has moved them
-                self._directory.begin(placed)
+            with suppress(FileNotFoundError):  # Another gc may have moved these chunks already.
+                self._directory.write_index(placed)
                 self._files.write(path_of(name), size, self._pieces(chunks))
                 if all(moving[chunk.address][0].is_intact for chunk in chunks):
                     self._directory.mark_intact(name)
@@ -186,25 +210,36 @@ class _Collector:
             ):
                 self._kept.add(entry.name)
 
-        self._transfers.run(copy, zip(self._numbers, [*in_groups(device), *held], strict=False))
+        self._transfers.run(
+            copy, zip(self._numbers, [*in_groups(device), *whole_files], strict=False)
+        )
         self._transfers.run(compare, claimed)
 
     def _is_same(self, chunk: Chunk, found: dict[bytes, Chunk]) -> bool:
-        """Without the sealing key nobody can tell which of two differing copies is right."""
+        """Whether a chunk has the same bytes as the copy of it that stays.
+
+        If the two differ, both are marked as suspect and kept. gc may not have the sealing key,
+        without which it cannot tell which is right.
+        """
         other = found[chunk.address]
         if self._writers is not None and other.file.name in self._intact:
-            return True  # a capture that lost a race need not read its upload back
+            # A capture that removes its own duplicate upload need not download it to compare.
+            return True
         with suppress(FileNotFoundError):
             if checksums(self._pieces([chunk])) == checksums(self._pieces([other])):
                 return True
-            self._directory.doubt([chunk.file.name, other.file.name])
+            self._directory.mark_suspect([chunk.file.name, other.file.name])
         return False
 
     def _pieces(self, chunks: Iterable[Chunk]) -> Iterator[memoryview]:
         return self._transfers.watched(p for it in chunks for p in self._directory.pieces(it))
 
     def _update_maps(self, present: set[str], found: dict[bytes, Chunk]) -> None:
-        """Spare restores the search for moved chunks. A map that this misses still works."""
+        """Write the new places of moved chunks into the snapshots' chunk maps.
+
+        This only saves time. A restore that has an outdated map searches the indexes for its
+        chunks.
+        """
 
         def update(folder: str) -> None:
             with suppress(FileNotFoundError):

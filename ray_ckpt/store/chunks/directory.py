@@ -1,7 +1,7 @@
-"""A store's chunk files: which there are, what each holds, and where an address is found.
+"""Lists a store's chunk files and what each contains, and finds the file that has an address.
 
-A chunk file never changes, except to repair it, and its name is never used again.
-collector.py gives the rules by which writers and gc share them without locks.
+A chunk file never changes, except to repair it, and its name is never used again. collector.py
+gives the rules by which writers and gc share these files without locks.
 """
 
 import re
@@ -17,9 +17,12 @@ from ray_ckpt.snapshot.manifest_file import ID
 from ray_ckpt.store import layout
 from ray_ckpt.store.files import FileInfo, Files, map_requests
 
-# The id of the snapshot or gc run that wrote it, what it holds, and a number.
+# A chunk file's name is the id of the snapshot or gc run that wrote it, its kind of blob, and a
+# number.
 NAME = re.compile(rf"(?P<writer>{ID.pattern})-(?P<kind>device|files)-[0-9]+")
-LOOKUPS = 5  # before a chunk counts as missing: a listing can miss one that gc moves meanwhile
+# How often to look for a chunk before it counts as missing. One listing can miss a chunk that gc is
+# moving.
+LOOKUPS = 5
 
 
 def path_of(name: str, part: str = "blob") -> str:
@@ -27,10 +30,10 @@ def path_of(name: str, part: str = "blob") -> str:
 
 
 class ListedChunkFile(msgspec.Struct):
-    """All that a listing shows under one chunk file's name."""
+    """What a listing of the store shows of one chunk file, its index and its marks."""
 
     name: str
-    parts: dict[str, FileInfo]  # by suffix
+    parts: dict[str, FileInfo]  # By suffix: "blob", "index", "intact", or that of a temporary file.
     index: ChunkMap | None = None
     retired: bool = False
 
@@ -43,12 +46,13 @@ class ListedChunkFile(msgspec.Struct):
         return self.index is not None and self.has_size(self.index.files[0].size)
 
     def has_size(self, size: int) -> bool:
-        unsized = "index" in self.parts and not self.parts["index"].size  # a web server's listing
+        # A web server's listing gives every size as 0, even the index's.
+        unsized = "index" in self.parts and not self.parts["index"].size
         return "blob" in self.parts and (unsized or self.parts["blob"].size == size)
 
     @property
     def is_intact(self) -> bool:
-        """Whether nobody has changed it, or met damage, since it was written or last compared."""
+        """Whether the file is unchanged and unsuspected since it was written or last checked."""
         blob, mark = self.parts.get("blob"), self.parts.get("intact")
         return bool(blob and mark and (blob.modified or 0) <= (mark.modified or 0))
 
@@ -57,7 +61,7 @@ class ListedChunkFile(msgspec.Struct):
 
 
 def places(entries: Iterable[ListedChunkFile], wanted: Container[bytes]) -> dict[bytes, Chunk]:
-    """Where to read each wanted address. Everyone prefers the same of several copies."""
+    """Choose where to read each wanted address. Of several copies, all callers choose the same."""
     found: dict[bytes, Chunk] = {}
     for entry in sorted(entries, key=lambda it: (it.retired, not it.is_intact, it.name)):
         if entry.is_complete:
@@ -68,12 +72,18 @@ def places(entries: Iterable[ListedChunkFile], wanted: Container[bytes]) -> dict
 
 
 class Directory:
+    """The chunk files of one store."""
+
     def __init__(self, files: Files) -> None:
         self.files = files
         self._indexes: dict[str, ChunkMap] = {}
 
     def listing(self) -> dict[str, ListedChunkFile]:
-        """Without the indexes. Marks come first: gc deletes a mark only after its file."""
+        """List the chunk files by name, without reading their indexes.
+
+        The retirement marks are listed first. gc deletes a mark only after its file, so in this
+        order a file that is being deleted never looks as if it were not retired.
+        """
         retired = filter(NAME.fullmatch, self.files.names(layout.RETIRED_CHUNK_FILES))
         entries = {name: ListedChunkFile(name, {}, retired=True) for name in retired}
         for file, info in self.files.listing(layout.CHUNK_FILES).items():
@@ -83,6 +93,7 @@ class Directory:
         return entries
 
     def entries(self) -> list[ListedChunkFile]:
+        """List the chunk files, each with its index if that can be read."""
         entries = list(self.listing().values())
         map_requests(
             self.files, self._read_index, [e for e in entries if e.name not in self._indexes]
@@ -92,7 +103,7 @@ class Directory:
         return entries
 
     def locate(self, chunks: ChunkMap) -> ChunkMap:
-        """The map with today's places. A chunk that is nowhere keeps its old one."""
+        """Return the map with each chunk's current place. A missing chunk keeps its old place."""
         found = places(self.entries(), chunks.sizes())
         return ChunkMap.of(found.get(chunk.address, chunk) for chunk in chunks.chunks())
 
@@ -102,8 +113,12 @@ class Directory:
     def write_map(self, folder: str, chunks: ChunkMap) -> None:
         self.files.put(f"{folder}/{layout.CHUNK_MAP}", chunks.encode())
 
-    def begin(self, chunks: list[Chunk]) -> None:
-        """Write a new file's index. It goes first, so gc knows who needs an unfinished file."""
+    def write_index(self, chunks: list[Chunk]) -> None:
+        """Write a new chunk file's index.
+
+        Call this before writing the file, so that gc can tell which snapshots need an unfinished
+        file.
+        """
         name, index = chunks[0].file.name, ChunkMap.of(chunks)
         self.files.put(path_of(name, "index"), index.encode())
         self._indexes[name] = index
@@ -119,13 +134,15 @@ class Directory:
     def mark_intact(self, name: str) -> None:
         self.files.put(path_of(name, "intact"), b"intact\n")
 
-    def doubt(self, names: Iterable[str]) -> None:
-        """Have the next capture compare these files with its own chunks, and repair them."""
-        with suppress(StoreError):  # the credentials may only read
+    def mark_suspect(self, names: Iterable[str]) -> None:
+        """Make the next capture compare these files with its own chunks, and repair them."""
+        with suppress(StoreError):  # The credentials may be read-only.
             map_requests(self.files, self.files.delete, [path_of(name, "intact") for name in names])
 
     def retire(self, name: str) -> None:
-        self.files.put(f"{layout.RETIRED_CHUNK_FILES}/{name}", b"")  # empty, for a full disk
+        """Mark a file as about to be deleted, so that no new snapshot uses it."""
+        # The mark is empty, so that it can be written on a full disk.
+        self.files.put(f"{layout.RETIRED_CHUNK_FILES}/{name}", b"")
 
     def delete(self, entry: ListedChunkFile) -> None:
         if not entry.is_complete or not entry.is_intact:

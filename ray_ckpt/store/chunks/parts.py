@@ -1,4 +1,4 @@
-"""Complete reads and writes of parts of local files."""
+"""Reads and writes ranges of local files, and never returns after only a part of the range."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -24,7 +24,11 @@ def write(fd: int, offset: int, data: bytes | memoryview) -> None:
 
 
 def read_pieces(open_file: Callable[[ChunkFile], int], chunk: Chunk) -> Iterator[tuple[int, bytes]]:
-    """Reopens the file for each piece, so a stuck request cannot pin a deleted draft's space."""
+    """Yield a chunk's pieces, each with its offset in the chunk.
+
+    The file is reopened for each piece. Otherwise a stuck upload would keep it open, and deleting
+    the draft would free no space.
+    """
     for at in range(0, chunk.size, PIECE):
         fd = open_file(chunk.file)
         try:

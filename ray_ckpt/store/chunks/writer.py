@@ -1,4 +1,4 @@
-"""Gives a store the chunks of a new snapshot that it lacks, and repairs those that it has."""
+"""Writes those chunks of a new snapshot that the store lacks, and repairs those that it has."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -16,8 +16,9 @@ from ray_ckpt.store.chunks.parts import read_pieces
 from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.transfers import Transfers
 
-# A draft's file with less than this share already stored is linked as it is, not copied.
-_WASTE = 1 / 16
+# If the store already has less than this share of a draft's file, the whole file is hard-linked
+# into the store. That stores a few chunks twice, but copies nothing.
+_MOST_DUPLICATED = 1 / 16
 
 
 class ChunkWriter:
@@ -31,23 +32,30 @@ class ChunkWriter:
     ) -> None:
         self._directory, self._files, self._transfers = catalog.chunks, catalog.files, transfers
         self._id, self._source, self._map = manifest.id, source, chunks.map
-        self._keys = Addresses(catalog.secret)
+        self._hasher = Addresses(catalog.sealing_key)
         self._blobs = [(blob.kind, chunks.of(blob)) for blob in manifest.blobs if blob.shared]
-        self._ours = {one.address: (kind, one) for kind, some in self._blobs for one in some}
-        self._linked: dict[str, str] = {}  # the draft's file for each new one that is a link to it
+        self._own_chunks = {one.address: (kind, one) for kind, some in self._blobs for one in some}
+        # For each new chunk file that is to be a hard link: the draft's file that it links to.
+        self._linked: dict[str, str] = {}
 
     def run(self, write_map: Callable[[ChunkMap], None], *, link: bool = False) -> None:
-        """With `link`, the source is on the store's file system and need not be copied."""
-        write_map(self._map)  # from now on gc keeps these addresses, so look only afterwards
+        """Store the chunks. `write_map` must save the snapshot's chunk map where gc finds it.
+
+        With `link`, the draft is on the store's file system, so its files can be linked instead of
+        copied.
+        """
+        # Claim the addresses before looking for them in the store, so that gc keeps what we find.
+        write_map(self._map)
         entries = self._directory.entries()
         self._transfers.run(self._repair, filter(self._must_compare, entries))
-        found = places((entry for entry in entries if not entry.retired), self._ours)
+        found = places((entry for entry in entries if not entry.retired), self._own_chunks)
         new_files = self._plan(found, link)
         self._transfers.run(self._write, new_files)
         found = {one.address: one for some in new_files for one in some} | found
         write_map(ChunkMap.of(found[chunk.address] for chunk in self._map.chunks()))
 
     def _plan(self, stored: Iterable[bytes], link: bool) -> list[list[Chunk]]:
+        """Group the chunks that are not `stored` yet into new chunk files."""
         seen, new_files, rest = set(stored), list[list[Chunk]](), list[Chunk]()
 
         def add(kind: BlobKind, chunks: list[Chunk]) -> str:
@@ -58,7 +66,7 @@ class ChunkWriter:
         for kind, chunks in self._blobs:
             new = list({it.address: it for it in chunks if it.address not in seen}.values())
             seen.update(chunk.address for chunk in new)
-            if link and sum(it.size for it in new) > (1 - _WASTE) * chunks[0].file.size:
+            if link and sum(it.size for it in new) > (1 - _MOST_DUPLICATED) * chunks[0].file.size:
                 self._linked[add(kind, chunks)] = chunks[0].file.name
             elif new and kind != "device":
                 add(kind, new)
@@ -70,32 +78,40 @@ class ChunkWriter:
 
     def _write(self, chunks: list[Chunk]) -> None:
         name, size = chunks[0].file
-        self._directory.begin(chunks)
+        self._directory.write_index(chunks)
         if not self._link(name):
             pieces = (piece for chunk in chunks for piece in self._pieces(chunk.address))
             self._files.write(path_of(name), size, self._transfers.watched(pieces))
         self._directory.mark_intact(name)
 
     def _link(self, name: str) -> bool:
-        with suppress(KeyError, OSError):  # some file systems have no hard links
+        with suppress(KeyError, OSError):  # Some file systems have no hard links.
             target = os.path.join(self._files.location.url, path_of(name))
             os.link(layout.blob_file(self._linked[name]), target, src_dir_fd=self._source.fd)
             return True
         return False
 
     def _must_compare(self, entry: ListedChunkFile) -> bool:
-        """Reading a folder costs no more than writing it would. A remote store is not read."""
+        """Whether to compare a stored file that has some of our chunks with our own bytes.
+
+        In a folder store we always do, since reading costs no more than writing would. In a remote
+        store we download a file only if it is not marked as intact.
+        """
         return (
             entry.is_complete
             and (self._files.location.is_local or not entry.is_intact)
-            and any(chunk.address in self._ours for chunk in entry.chunks())
+            and any(chunk.address in self._own_chunks for chunk in entry.chunks())
         )
 
     def _repair(self, entry: ListedChunkFile) -> None:
-        """Under the same name, so that every snapshot that uses the file is repaired at once."""
+        """Rewrite a stored file if its chunks differ from ours.
+
+        It keeps its name, so that every snapshot that uses it is repaired at once.
+        """
         chunks, watched = list(entry.chunks()), self._transfers.watched
-        ours = [chunk for chunk in chunks if chunk.address in self._ours]
-        with suppress(FileNotFoundError):  # gc has moved our chunks, and did not look into them
+        ours = [chunk for chunk in chunks if chunk.address in self._own_chunks]
+        # gc may have deleted the file. It then moved our chunks without checking their content.
+        with suppress(FileNotFoundError):
             differs = any(
                 checksums(watched(self._directory.pieces(chunk)))
                 != checksums(self._pieces(chunk.address))
@@ -112,9 +128,10 @@ class ChunkWriter:
                 self._directory.mark_intact(entry.name)
 
     def _pieces(self, address: bytes) -> Iterator[bytes]:
-        kind, chunk = self._ours[address]
+        """Yield one of our chunks as it is to be stored, which may be encrypted."""
+        kind, chunk = self._own_chunks[address]
         for at, piece in read_pieces(self._source.open_blob, chunk):
-            yield self._keys.crypt(address, at, piece) if self._keys.encrypts(kind) else piece
+            yield self._hasher.crypt(address, at, piece) if self._hasher.encrypts(kind) else piece
 
 
 def checksums(pieces: Iterable[bytes | memoryview]) -> list[int]:
@@ -122,7 +139,7 @@ def checksums(pieces: Iterable[bytes | memoryview]) -> list[int]:
 
 
 def in_groups(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-    """As many as make one chunk file."""
+    """Split chunks into groups that each fit in one chunk file."""
     group, size = list[Chunk](), 0
     for chunk in chunks:
         if group and size + chunk.size > SHARD_SIZE:

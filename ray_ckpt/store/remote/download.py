@@ -31,12 +31,21 @@ _USE_SECONDS = 60
 
 
 class Download(Snapshot):
+    """A snapshot in the store, whose blobs are downloaded as they are asked for."""
+
     tier = "store"
 
-    def __init__(self, record: Record, catalog: Catalog, cache: Cache | None, stall: float) -> None:
+    def __init__(
+        self, record: Record, catalog: Catalog, cache: Cache | None, stall_seconds: float
+    ) -> None:
         self.manifest = record.manifest
-        self._record, self._catalog, self._cache, self._stall = record, catalog, cache, stall
-        self._reader = StoreReader(record, catalog, stall)
+        self._record, self._catalog, self._cache, self._stall_seconds = (
+            record,
+            catalog,
+            cache,
+            stall_seconds,
+        )
+        self._reader = StoreReader(record, catalog, stall_seconds)
         self._mutex = threading.Lock()
         self._closed = threading.Event()
         self._pipeline: Pipeline | None = None
@@ -63,9 +72,10 @@ class Download(Snapshot):
 
     def confirms_damage(self) -> bool:
         if self._reused_cached_blobs:
-            return True  # discard() will delete only the cached copy
+            # The damage may be in the node cache, and `discard` will delete only the cached copy.
+            return True
         self._reader.ranges.close()
-        with closing(Download(self._record, self._catalog, None, self._stall)) as uncached:
+        with closing(Download(self._record, self._catalog, None, self._stall_seconds)) as uncached:
             confirmed = Snapshot.confirms_damage(uncached)
         if not confirmed and self._cache is not None:
             with suppress(CheckpointError):
@@ -93,7 +103,7 @@ class Download(Snapshot):
 
     @contextmanager
     def _reading_store(self) -> Iterator[None]:
-        """Missing files are damage only in a snapshot that the store still lists."""
+        """Report a missing file as damage only if the store still lists the snapshot."""
         try:
             yield
         except Damaged:
@@ -105,6 +115,7 @@ class Download(Snapshot):
             raise
 
     def _start(self) -> Pipeline:
+        """Reserve space in the node cache and set up the download, on the first call."""
         with self._mutex:
             self._check_open()
             if self._pipeline is None:
@@ -125,7 +136,7 @@ class Download(Snapshot):
             self._reused_cached_blobs = any(map(self._entry.folder.has, names))
 
     def _fill_cache(self) -> None:
-        # Errors are reported when the restore fetches the blob again.
+        # Errors are ignored here. The restore reports them when it fetches the blob again.
         with suppress(CheckpointError, OSError):
             if self.destination() is not None:
                 blobs = sorted(self.manifest.blobs, key=lambda blob: blob.kind == "device")
@@ -148,7 +159,11 @@ class Download(Snapshot):
         return Extents.whole(fd, blob.size)
 
     def _open(self, blob: Blob, chunks: list[Chunk], file: ChunkFile, folder: Folder) -> int:
-        """The file with the blob's name holds what no other entry had. The others are links."""
+        """Open one file of a cache entry.
+
+        The file with the blob's name has the chunks that no other entry had, and must be
+        downloaded. Any other file is a hard link that was made with the entry.
+        """
         if file.name == blob.name:
             return self._fetch_through_cache(blob, chunks, file, folder)
         try:
@@ -159,13 +174,14 @@ class Download(Snapshot):
     def _fetch_through_cache(
         self, blob: Blob, chunks: list[Chunk], file: ChunkFile, folder: Folder
     ) -> int:
+        """Open a blob's file in the cache. If it is missing, one process downloads it for all."""
         name, byte = layout.blob_file(blob.name), FIRST_BLOB + self.manifest.blobs.index(blob)
         heartbeat, seen_at = 0, time.monotonic()
         while not folder.has(name) and not folder.try_lock(byte):
             # Another process is downloading the blob. Take over if its heartbeat stops.
             if (latest := os.fstat(folder.fd).st_mtime_ns) != heartbeat:
                 heartbeat, seen_at = latest, time.monotonic()
-            elif time.monotonic() - seen_at > self._stall / 2:
+            elif time.monotonic() - seen_at > self._stall_seconds / 2:
                 break
             self._closed.wait(_POLL_SECONDS)
             self._check_open()
@@ -180,7 +196,8 @@ class Download(Snapshot):
         part = f"{name}.{os.urandom(6).hex()}.part"
 
         def commit() -> None:
-            with suppress(FileNotFoundError):  # another process took over and deleted our file
+            # Another process may have taken over, and deleted our file.
+            with suppress(FileNotFoundError):
                 os.rename(part, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
 
         try:
@@ -213,7 +230,11 @@ class Download(Snapshot):
                     os.utime(self._entry.folder.fd)
 
     def _mark_used(self) -> None:
-        """gc waits for a retired snapshot's last use, so a slow download outlasts its grace."""
+        """Tell the store once a minute that the download is still going.
+
+        gc counts a retired snapshot's grace period from the last write to its folder, so this keeps
+        the blobs for a slow download.
+        """
         seen = 0.0
         while not self._closed.wait(_USE_SECONDS):
             if seen != self._last_heartbeat:
@@ -228,7 +249,7 @@ class Download(Snapshot):
 
 
 def _unnamed_file(blob: Blob) -> int:
-    """An anonymous file for a blob: in RAM, or on disk if RAM is short."""
+    """Create an anonymous file for a blob: in RAM, or on disk if RAM is short."""
     headroom = memory.ram_headroom()
     if blob.size > min(SHARD_SIZE, headroom // 8):
         for folder in (settings.cache_dir(), os.environ.get("TMPDIR") or "/tmp"):

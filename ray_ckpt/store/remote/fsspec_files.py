@@ -1,4 +1,4 @@
-"""A store behind fsspec. Every error of a file system is translated here."""
+"""The file operations of a store behind fsspec, whose errors are all translated to ours here."""
 
 import random
 import threading
@@ -12,9 +12,8 @@ from typing import Any
 import fsspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
-from ray_ckpt.store.files import PIECE, FileInfo, T, Transient, retry, within
+from ray_ckpt.store.files import PIECE, FileInfo, Files, T, Transient, retry, within
 from ray_ckpt.store.location import Location, hide_secrets
-from ray_ckpt.store.remote.head_request import HeadRequest
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _PERMISSIONS = {
@@ -23,18 +22,21 @@ _PERMISSIONS = {
 }
 _THROTTLED = {429, 503}
 _TIME_FIELDS = ("LastModified", "mtime", "updated", "last_modified", "created")
-# S3 wants parts of at least 5 MiB, and at most 10,000 of them.
+# The smallest part of an upload, and the most parts. S3 needs parts of at least 5 MiB, and at most
+# 10,000 of them.
 _PART, _PARTS = 8 * PIECE, 9000
-_BUFFER = 8 * PIECE  # fsspec holds a whole response in memory
+_BUFFER = 8 * PIECE  # The largest request, since fsspec keeps a whole response in memory.
 
 
-class RemoteFiles:
+class RemoteFiles(Files):
     span = _BUFFER
 
-    def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
-        self.location, self._stall = location, stall
-        # A cached listing would hide what other nodes publish, and a cached instance would keep
-        # the credentials that it began with.
+    def __init__(
+        self, location: Location, options: Mapping[str, Any], stall_seconds: float
+    ) -> None:
+        self.location, self._stall_seconds = location, stall_seconds
+        # A cached listing would hide what other nodes publish, and a cached file system object
+        # would keep using its first credentials.
         options = {**options, "use_listings_cache": False, "skip_instance_cache": True}
         self._service = _EXTRAS.get(location.url.partition("://")[0])
         try:
@@ -58,12 +60,6 @@ class RemoteFiles:
     def path(self, relative: str) -> str:
         return f"{self._root}/{relative}" if relative else self._root
 
-    def connect(self) -> None:
-        """Most file systems connect when they are made."""
-
-    def head_request(self, path: str) -> HeadRequest | None:
-        return None
-
     def names(self, folder: str) -> list[str]:
         return list(self._list(folder))
 
@@ -84,8 +80,9 @@ class RemoteFiles:
                 with self.errors():
                     get = partial(self._range, path, start, start + size)
                     data = memoryview(self.outwait_throttling(get))
-                # Only a complete response counts as progress, so shrink requests on a slow link.
-                in_time = int(size * self._stall / 4 / max(time.monotonic() - began, 1e-6))
+                # Progress shows only when a response is complete. So on a slow link, ask for no
+                # more than arrives in a quarter of the time limit.
+                in_time = int(size * self._stall_seconds / 4 / max(time.monotonic() - began, 1e-6))
                 self._request_size = min(max(in_time // PIECE * PIECE, PIECE), _BUFFER)
                 for offset in range(0, size, PIECE):
                     yield data[offset : offset + PIECE]
@@ -110,9 +107,6 @@ class RemoteFiles:
                     file.discard()
                 raise
 
-    def delete_unfinished(self, path: str) -> None:
-        """fsspec has no general way to list them."""
-
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self.request(lambda: self.fs.rm_file(self.path(path)))
@@ -127,7 +121,7 @@ class RemoteFiles:
                         self.fs.rmdir(self.path(empty))
 
     def request(self, work: Callable[[], T]) -> T:
-        """One small request, with retries and a time limit."""
+        """Make one small request, with retries and a time limit."""
 
         def attempt() -> T:
             with self.errors():
@@ -135,16 +129,16 @@ class RemoteFiles:
 
         stop = threading.Event()
         try:
-            return within(self._stall, self.location, lambda: retry(3, attempt, stop))
+            return within(self._stall_seconds, self.location, lambda: retry(3, attempt, stop))
         finally:
             stop.set()
 
     def outwait_throttling(self, work: Callable[[], T]) -> T:
-        """Repeat a request that the store says is one too many, for most of the time limit.
+        """Repeat a request while the store answers "too many requests", for most of the time limit.
 
-        A fleet that scales up reads one prefix all at once, and S3 takes seconds to adapt.
+        When many replicas start together they all read one prefix, and S3 takes seconds to adapt.
         """
-        deadline, pause = time.monotonic() + 0.75 * self._stall, 0.1
+        deadline, pause = time.monotonic() + 0.75 * self._stall_seconds, 0.1
         while True:
             try:
                 return work()
@@ -189,7 +183,7 @@ class RemoteFiles:
         path = self.path(folder)
         try:
             entries = self.request(lambda: self.fs.ls(f"{path}/", detail=True))
-        except FileNotFoundError:  # object stores have no empty folders
+        except FileNotFoundError:  # Object stores have no empty folders.
             return {}
         named = ((entry["name"].rstrip("/"), entry) for entry in entries)
         return {name.rpartition("/")[2]: entry for name, entry in named if name != path}
@@ -198,7 +192,7 @@ class RemoteFiles:
         try:
             data: bytes = self.fs.cat_file(self.path(path), start=start, end=end)
         except Exception as error:
-            if 416 in _statuses(error):  # the file ends before the range begins
+            if 416 in _statuses(error):  # The file ends before the range begins.
                 return b""
             raise
         if len(data) > end - start:
@@ -206,6 +200,7 @@ class RemoteFiles:
         return data
 
     def _prepare(self, path: str) -> str:
+        """Make a file's parent folders where they are needed, and return its full path."""
         # Object stores need no folders, and their makedirs would create a mistyped bucket.
         if not self.fs.async_impl:
             self.fs.makedirs(self.path(path.rpartition("/")[0]), exist_ok=True)
@@ -213,9 +208,9 @@ class RemoteFiles:
 
 
 def _statuses(error: BaseException) -> set[int]:
-    """The HTTP status, wherever aiohttp, gcsfs or botocore put it."""
+    """Find an error's HTTP status, wherever aiohttp, gcsfs or botocore put it."""
     if isinstance(error, OSError) and str(error).startswith("Forbidden: "):
-        return {403}  # gcsfs keeps only the word
+        return {403}  # gcsfs drops the status, and keeps only the word.
     response = getattr(error.__cause__, "response", None)
     details = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
     own = getattr(error, "status", None) or getattr(error, "code", None)

@@ -7,11 +7,15 @@ from ray_ckpt.snapshot.blobs import Extents
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.threads import Group
 
-_AHEAD = 16  # the most blobs fetched ahead of one reader
+_AHEAD = 16  # The most blobs that are fetched ahead of one reader.
 
 
 class Pipeline:
-    """The budget covers the blobs in flight or not yet consumed, across all readers."""
+    """Calls `fetch` for blobs on threads.
+
+    `budget` limits the total size of the blobs that are being fetched or are waiting for their
+    reader, over all readers.
+    """
 
     def __init__(self, fetch: Callable[[Blob], Extents], budget: int) -> None:
         self._fetch, self._budget = fetch, budget
@@ -19,6 +23,7 @@ class Pipeline:
         self._changed = self._threads.changed
 
     def run(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
+        """Yield the blobs in the order in which they arrive. Each call is one reader."""
         reader = _Reader(blobs)
         try:
             for _ in blobs:
@@ -43,7 +48,9 @@ class Pipeline:
         self._threads.wait(seconds)
 
     def _start(self, reader: "_Reader") -> None:
-        # One blob per reader may exceed the budget, or a paused reader could starve the others.
+        """Start fetching as many of a reader's blobs as the budget allows."""
+        # A reader may always fetch one blob, even over budget. Otherwise a reader that has stopped
+        # reading could block all the others.
         while reader.waiting and reader.ahead < _AHEAD:
             if reader.ahead and reader.waiting[0].size > self._budget:
                 return
@@ -64,6 +71,7 @@ class Pipeline:
                 self._drop(reader)
 
     def _drop(self, reader: "_Reader") -> None:
+        """Close the blobs that arrived for a reader that has ended."""
         while reader.ready:
             blob, outcome = reader.ready.popleft()
             self._return_budget(blob)

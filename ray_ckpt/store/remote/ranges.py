@@ -28,10 +28,10 @@ class Range(NamedTuple):
 class Ranges:
     """The connections that all blobs of one snapshot share. Several threads may call `copy`."""
 
-    def __init__(self, files: Files, stall: float) -> None:
+    def __init__(self, files: Files, stall_seconds: float) -> None:
         self.on_progress: Callable[[], None] = lambda: None
         self._files = files
-        limit = stall, stalled(files.location, stall)
+        limit = stall_seconds, stalled(files.location, stall_seconds)
         self._pool = WorkerPool(
             "ray-ckpt-download", files.streams, limit, fail_fast=True, idle_seconds=_IDLE_SECONDS
         )

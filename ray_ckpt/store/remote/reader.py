@@ -14,12 +14,15 @@ from ray_ckpt.store.chunks.addresses import Addresses
 from ray_ckpt.store.chunks.directory import LOOKUPS, path_of
 from ray_ckpt.store.remote.ranges import Decode, Range, Ranges
 
-Targets = Mapping[int, int]  # a chunk's index in its blob, and its offset in the local file
+Targets = Mapping[int, int]  # For a chunk's index in its blob: its offset in the local file.
 
 
 class StoreReader:
-    def __init__(self, record: Record, catalog: Catalog, stall: float) -> None:
-        self.ranges, self.keys = Ranges(catalog.files, stall), Addresses(catalog.secret)
+    def __init__(self, record: Record, catalog: Catalog, stall_seconds: float) -> None:
+        self.ranges, self.hasher = (
+            Ranges(catalog.files, stall_seconds),
+            Addresses(catalog.sealing_key),
+        )
         self._record, self._directory = record, catalog.chunks
         self._chunks: BlobChunks | None = None
         self._mutex = threading.Lock()
@@ -31,6 +34,10 @@ class StoreReader:
             return self._chunks
 
     def copy(self, blob: Blob, targets: Targets, fd: int) -> None:
+        """Download a blob into `fd`.
+
+        Of a shared blob, only the chunks in `targets` are downloaded.
+        """
         try:
             if blob.shared:
                 self._copy_shared(blob, targets, fd)
@@ -61,7 +68,9 @@ class StoreReader:
             tried = self.chunks()
             with suppress(FileNotFoundError, EOFError):
                 return self._copy_chunks(blob, tried.of(blob), targets, fd)
-            with self._mutex:  # gc has moved them, or a capture has stored them again
+            # A chunk file is gone. gc may have moved the chunks, or a capture may have stored them
+            # again, so look them up.
+            with self._mutex:
                 if self._chunks is tried:
                     moved = self._directory.locate(tried.map)
                     self._chunks = BlobChunks(self._record.manifest, moved)
@@ -70,19 +79,19 @@ class StoreReader:
     def _copy_chunks(self, blob: Blob, chunks: list[Chunk], targets: Targets, fd: int) -> None:
         wanted = [(chunks[index], target) for index, target in targets.items()]
         self._copy(blob, _joined(wanted), fd)
-        if not self.keys.is_keyed:
+        if not self.hasher.is_keyed:
             return
         addresses = [chunk.address for chunk, _ in wanted]
         parts = [(fd, target, chunk.size) for chunk, target in wanted]
-        if self.keys.encrypts(blob.kind):
+        if self.hasher.encrypts(blob.kind):
             for address, part in zip(addresses, parts, strict=True):
-                self.keys.decrypt_in_place(address, part)
-        if self.keys.of(blob.kind, parts) != addresses:
+                self.hasher.decrypt_in_place(address, part)
+        if self.hasher.of(blob.kind, parts) != addresses:
             raise Damaged(f"The blob {blob.name} was altered after it was sealed.")
 
 
 def _joined(wanted: list[tuple[Chunk, int]]) -> list[Range]:
-    """Chunks that are neighbours at both ends make one range."""
+    """Merge chunks that are adjacent both in the store and in the local file into single ranges."""
     ranges: list[Range] = []
     for chunk, target in wanted:
         new = Range(path_of(chunk.file.name), chunk.offset, chunk.size, target)

@@ -8,9 +8,10 @@ from ray_ckpt.threads import Group
 
 
 class RemovalCheck:
-    """Calls `is_stored` on a thread. That function limits its own time, and raises StoreError.
+    """Calls `is_stored` on a thread. That function must limit its own time, by raising StoreError.
 
-    The checks of one lookup share `unreachable`, so that it waits for a silent store only once.
+    The checks of one lookup share `unreachable`, so that the lookup waits for a silent store only
+    once.
     """
 
     def __init__(self, is_stored: Callable[[], bool], unreachable: threading.Event) -> None:
@@ -20,7 +21,10 @@ class RemovalCheck:
             self._thread.spawn(self._ask, is_stored, unreachable)
 
     def was_removed(self) -> bool:
-        """Wait for the answer. A store that cannot be asked has removed nothing."""
+        """Wait for the answer.
+
+        If the store cannot be reached, the snapshot counts as not removed.
+        """
         self._thread.join()
         return self._removed
 

@@ -1,4 +1,4 @@
-"""What S3 needs beyond fsspec: tighter retries, a faster download, and unfinished uploads."""
+"""What S3 needs beyond fsspec: fewer retries, faster downloads, and cleanup of broken uploads."""
 
 import base64
 import hashlib
@@ -16,36 +16,40 @@ from ray_ckpt.store.remote.fsspec_files import RemoteFiles
 from ray_ckpt.store.remote.head_request import HeadRequest
 from ray_ckpt.store.remote.s3_presigned import PresignedReader
 
-_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # how its name, or its access point's, must end
+# The name of an S3 Express directory bucket, or of its access point, ends in one of these.
+_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")
 
 
 class S3Files(RemoteFiles):
     span = 64 * PIECE
 
-    def __init__(self, location: Location, options: Mapping[str, Any], stall: float) -> None:
+    def __init__(
+        self, location: Location, options: Mapping[str, Any], stall_seconds: float
+    ) -> None:
         bucket = location.url.partition("://")[2].partition("/")[0]
         self._is_directory_bucket = bucket.endswith(_DIRECTORY_BUCKET)
         # By default, botocore's retries multiply with s3fs's, and a dead store takes minutes.
         config = {
-            "connect_timeout": min(stall / 4, 3),
-            "read_timeout": stall / 2,
+            "connect_timeout": min(stall_seconds / 4, 3),
+            "read_timeout": stall_seconds / 2,
             "retries": {"total_max_attempts": 1},
             "max_pool_connections": 32,
             **(options.get("config_kwargs") or {}),
         }
-        if not self._is_directory_bucket:  # which has a signature of its own
+        if not self._is_directory_bucket:  # A directory bucket uses another kind of signature.
             config.setdefault("signature_version", "s3v4")
-        # EKS and ECS set this variable, and botocore reads only the other.
+        # EKS and ECS set AWS_REGION, but botocore reads only AWS_DEFAULT_REGION.
         if os.environ.get("AWS_REGION") and not os.environ.get("AWS_DEFAULT_REGION"):
             config.setdefault("region_name", os.environ["AWS_REGION"])
-        super().__init__(location, {**options, "config_kwargs": config}, stall)
+        super().__init__(location, {**options, "config_kwargs": config}, stall_seconds)
         self.fs.retries = 1
-        # s3fs sends each part of an upload through this, so a throttled one is sent again alone.
+        # s3fs sends each part of an upload through call_s3. Wrap it, so that throttling repeats one
+        # part and not the whole upload.
         call = self.fs.call_s3
         self.fs.call_s3 = lambda *a, **k: self.outwait_throttling(partial(call, *a, **k))
         # One connection to AWS carries about 90 MB/s.
         self.streams = min(max(4 * len(os.sched_getaffinity(0)), 8), 48)
-        self._reader = PresignedReader(self.fs, location, stall / 2)
+        self._reader = PresignedReader(self.fs, location, stall_seconds / 2)
 
     def connect(self) -> None:
         self.request(self.fs.connect)
@@ -60,7 +64,7 @@ class S3Files(RemoteFiles):
 
     def put(self, path: str, data: bytes) -> None:
         # Without a digest, some servers keep an empty object from a request that was cut off.
-        if self._is_directory_bucket:  # it refuses MD5
+        if self._is_directory_bucket:  # A directory bucket refuses MD5.
             header, digest = "ChecksumCRC32", zlib.crc32(data).to_bytes(4)
         else:
             header, digest = "ContentMD5", hashlib.md5(data, usedforsecurity=False).digest()
@@ -77,13 +81,17 @@ class S3Files(RemoteFiles):
         super().delete_folder(folder)
 
     def _abort_uploads(self, listed: str, prefix: str) -> None:
-        """Unfinished multipart uploads are billed, and do not appear in object listings."""
+        """List the unfinished multipart uploads under `listed`, and abort those under `prefix`.
+
+        They are billed, and do not appear in listings of objects.
+        """
         bucket, root, _ = self.fs.split_path(self.path(""))
         above = f"{root}/" if root else ""
         request = partial(self.fs.call_s3, "list_multipart_uploads", Bucket=bucket)
-        with suppress(StoreError, FileNotFoundError):  # needs a separate permission
+        with suppress(StoreError, FileNotFoundError):  # This needs a permission that we may lack.
             for upload in self.request(lambda: request(Prefix=above + listed)).get("Uploads", []):
-                if upload["Key"].startswith(above + prefix):  # some servers match loosely
+                # Some servers also list uploads outside the prefix.
+                if upload["Key"].startswith(above + prefix):
                     self._abort(bucket, upload)
 
     def _abort(self, bucket: str, upload: Mapping[str, str]) -> None:

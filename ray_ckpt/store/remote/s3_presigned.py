@@ -1,6 +1,6 @@
-"""Reads ranges of S3 objects from presigned URLs, by plain threads into one small buffer each.
+"""Downloads ranges of S3 objects through presigned URLs, with one connection for each thread.
 
-s3fs moves every byte through one event loop and copies it twice.
+This is faster than s3fs, which moves every byte through one event loop and copies it twice.
 """
 
 import http.client
@@ -21,7 +21,7 @@ from ray_ckpt.store.remote.head_request import HeadRequest
 log = logging.getLogger("ray_ckpt")
 
 _URL_SECONDS = 900
-_HEAD_SECONDS = 7 * 86400  # the longest that S3 allows
+_HEAD_SECONDS = 7 * 86400  # This is the longest validity that S3 allows.
 
 
 class _Unavailable(ConnectionError):
@@ -31,6 +31,8 @@ class _Unavailable(ConnectionError):
 
 
 class _Stream:
+    """One thread's connection, and the buffer that it reads into."""
+
     def __init__(self, host: str, connection: http.client.HTTPConnection) -> None:
         self.host, self.connection = host, connection
         self.buffer = memoryview(bytearray(PIECE))
@@ -62,7 +64,10 @@ class PresignedReader:
         self._local = threading.local()
 
     def get(self, path: str, start: int, end: int) -> Iterator[memoryview] | None:
-        """The range's pieces, or None if s3fs must read it, or report what is wrong with it."""
+        """Return the range's pieces, or None if the caller must use s3fs instead.
+
+        None is also the result for a missing or short file, so that s3fs reports the error.
+        """
         with self._mutex:
             signer, url = self._signer, self._sign(path)
         if url is None:
@@ -76,7 +81,9 @@ class PresignedReader:
             stream.connection.close()
             if not isinstance(error, ssl.SSLCertVerificationError):
                 raise
-            self._give_up("its certificate is not one that the system or AWS_CA_BUNDLE trusts")
+            self._fall_back_to_s3fs(
+                "its certificate is not one that the system or AWS_CA_BUNDLE trusts"
+            )
             return None
         if response.status == 206 and response.length == end - start:
             return stream.pieces(response, end - start)
@@ -88,11 +95,14 @@ class PresignedReader:
             return None
         if self._use_region_of_bucket(path, url) is not signer:
             return self.get(path, start, end)
-        self._give_up(f"it answers {response.status} {response.reason} to presigned URLs")
+        self._fall_back_to_s3fs(f"it answers {response.status} {response.reason} to presigned URLs")
         return None
 
     def head_request(self, path: str) -> HeadRequest | None:
-        """A presigned request that has just found the file, or None if s3fs must be used."""
+        """Presign a HEAD request for the file and try it.
+
+        Returns None if it does not find the file.
+        """
         signer = self._signer
         url = signer.url(path, expires=_HEAD_SECONDS, client_method="head_object")
         if self._obstacle(urlsplit(url)):
@@ -105,7 +115,11 @@ class PresignedReader:
         return None
 
     def _use_region_of_bucket(self, path: str, refused: SplitResult) -> Any:
-        """botocore follows a redirect to the bucket's region, but still presigns for its own."""
+        """After a refusal, ask once for the bucket's region. Returns the client to sign with.
+
+        botocore follows a redirect to the bucket's region, but still presigns for its configured
+        region.
+        """
         with self._mutex:
             if not self._asked_for_region:
                 region = _region_of(self._fs, path)
@@ -115,7 +129,7 @@ class PresignedReader:
                     self._urls.clear()
             return self._signer
 
-    def _give_up(self, why: str) -> None:
+    def _fall_back_to_s3fs(self, why: str) -> None:
         with self._mutex:
             if self._usable:
                 self._usable = False
@@ -123,18 +137,22 @@ class PresignedReader:
 
     def _sign(self, path: str) -> SplitResult | None:
         signed, url = self._urls.get(path, (0.0, None))
-        # Temporary credentials may expire long before the URL does.
+        # Sign again every minute, since temporary credentials may expire long before the URL does.
         if self._usable and (url is None or time.monotonic() - signed > 60):
             url = urlsplit(self._signer.url(path, expires=_URL_SECONDS))
             self._urls[path] = time.monotonic(), url
             if obstacle := self._obstacle(url):
-                self._give_up(obstacle)
+                self._fall_back_to_s3fs(obstacle)
         return url if self._usable else None
 
     def _obstacle(self, url: SplitResult) -> str | None:
-        """Why a request for this URL cannot be sent without s3fs."""
+        """Say why only s3fs can send a request for this URL, or return None if we can."""
         fs = self._fs
-        options = {*fs.client_kwargs, *fs.config_kwargs, "requester_pays" * fs.requester_pays}
+        options = {
+            *fs.client_kwargs,
+            *fs.config_kwargs,
+            *(["requester_pays"] if fs.requester_pays else []),
+        }
         if found := sorted(options & {"requester_pays", "verify", "proxies", "client_cert"}):
             return f"storage_options has {found[0]}, which only s3fs applies"
         proxy = urllib.request.getproxies().get(url.scheme)
@@ -160,7 +178,7 @@ class PresignedReader:
 def _region_of(fs: Any, path: str) -> str | None:
     try:
         response = fs.call_s3("head_bucket", Bucket=fs.split_path(path)[0])
-    except OSError as error:  # S3 names the region in a refusal too
+    except OSError as error:  # S3 names the region even when it refuses the request.
         response = getattr(error.__cause__, "response", None) or {}
     headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     region: str | None = headers.get("x-amz-bucket-region")
@@ -168,10 +186,10 @@ def _region_of(fs: Any, path: str) -> str | None:
 
 
 def _in_region(fs: Any, region: str, host: str) -> Any:
-    """A second client, with the first one's session and so its credentials."""
+    """Make a client for another region, with the same session and so the same credentials."""
     config = dict(fs.config_kwargs)
     if host.endswith(".s3.amazonaws.com"):
-        # Or botocore presigns for the global endpoint, which does not serve the newer regions.
+        # Otherwise botocore presigns for the global endpoint, which does not serve newer regions.
         config["s3"] = {**config.get("s3", {}), "addressing_style": "virtual"}
     changes = {
         "client_kwargs": {**fs.client_kwargs, "region_name": region},

@@ -23,16 +23,17 @@ from ray_ckpt.store.remote.head_request import HeadRequest
 from ray_ckpt.store.remote.removal import RemovalCheck
 from ray_ckpt.store.snapshot import Snapshot
 
-# How long a start from the cache waits for the store. Loading the store's client has a limit of
-# its own, or a busy node would take a healthy store for unreachable.
+# How long a start from the node cache waits for the store's answer, and for its client to load. The
+# limits are separate, or a busy node that loads the client slowly would take a healthy store for
+# unreachable.
 _ANSWER_SECONDS = 3.0
 _CLIENT_SECONDS = 10.0
-# These can point one s3:// URL at another server.
+# These environment variables can point the same s3:// URL at another server.
 _SERVER_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_CONFIG_FILE", "FSSPEC_")
 
 
 class _SavedRequest(msgspec.Struct):
-    settings: str  # a digest of those with which it was signed
+    settings: str  # A digest of the settings with which the request was signed.
     request: HeadRequest
 
 
@@ -41,12 +42,17 @@ class CachedStore:
         self,
         location: Location,
         options: Mapping[str, Any],
-        secret: str | None,
+        sealing_key: str | None,
         cache_dir: str,
-        stall: float,
+        stall_seconds: float,
     ) -> None:
-        self._location, self._options, self._secret, self._stall = location, options, secret, stall
-        self.cache = Cache(cache_dir, location, secret)
+        self._location, self._options, self._sealing_key, self._stall_seconds = (
+            location,
+            options,
+            sealing_key,
+            stall_seconds,
+        )
+        self.cache = Cache(cache_dir, location, sealing_key)
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -56,12 +62,12 @@ class CachedStore:
         elif self._location.url.startswith(("s3://", "s3a://")):
             from ray_ckpt.store.remote.s3_files import S3Files
 
-            files = S3Files(self._location, self._options, self._stall)
+            files = S3Files(self._location, self._options, self._stall_seconds)
         else:
             from ray_ckpt.store.remote.fsspec_files import RemoteFiles
 
-            files = RemoteFiles(self._location, self._options, self._stall)
-        return Catalog(files, self._secret)
+            files = RemoteFiles(self._location, self._options, self._stall_seconds)
+        return Catalog(files, self._sealing_key)
 
     def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
         offered = []
@@ -76,18 +82,21 @@ class CachedStore:
 
         catalog = self.catalog
         if self._location.is_local:
-            records = within(self._stall, self._location, lambda: catalog.records(key, skipped))
+            records = within(
+                self._stall_seconds, self._location, lambda: catalog.records(key, skipped)
+            )
         else:
             records = catalog.records(key, skipped)
         for record in records:
             # A cached copy that was discarded as damaged is downloaded again.
             if record.manifest.id not in offered or not self.cache.has(key, record.manifest.id):
-                yield Download(record, catalog, self.cache, self._stall)
+                yield Download(record, catalog, self.cache, self._stall_seconds)
 
     def recheck(self, key: str, snapshot_id: str) -> bool:
-        """Whether the store still has a snapshot. If not, the cache drops it.
+        """Return whether the store still has a snapshot. If not, drop it from the node cache.
 
-        If it has, a request is saved with which the next start can ask the same quickly.
+        If it does, save a presigned request, with which the next start can ask the same question
+        quickly.
         """
         if not self._is_listed(key, snapshot_id):
             self.cache.forget(key, snapshot_id)
@@ -100,11 +109,12 @@ class CachedStore:
         return True
 
     def _is_stored(self, key: str, snapshot_id: str) -> bool:
-        """Raises StoreError if the store does not answer in time.
+        """Whether the store still has a cached snapshot. Raises StoreError if it is too slow.
 
-        The saved request can only say yes. For any other answer the store's client is asked.
+        Only a success of the saved request is conclusive, since its signature may have expired.
+        After any other answer, the store's client is asked.
         """
-        limit = min(self._stall, _ANSWER_SECONDS)
+        limit = min(self._stall_seconds, _ANSWER_SECONDS)
         head = self._saved_request(key, snapshot_id)
         if head and within(limit, self._location, partial(head.finds_file, limit)):
             return True
@@ -140,7 +150,7 @@ class CachedStore:
         self.catalog.refuse_unsealed(key)
         self._check_writable(f"{key}/{layout.new_id()}")
         with private.translated("the node cache"):
-            return CachedDraft(key, size, self.catalog, self.cache, self._stall)
+            return CachedDraft(key, size, self.catalog, self.cache, self._stall_seconds)
 
     def _check_writable(self, folder: str) -> None:
         """Fail before the capture starts if the store is not writable."""

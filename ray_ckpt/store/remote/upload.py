@@ -1,7 +1,6 @@
 """Uploads a draft from the node cache to the store: blobs first, the manifest last."""
 
 import os
-import time
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from ray_ckpt.store import layout
 from ray_ckpt.store.cache.node_cache import Cache
 from ray_ckpt.store.cache.tier import set_reserved
 from ray_ckpt.store.catalog import Catalog
-from ray_ckpt.store.chunks.collector import take_back
+from ray_ckpt.store.chunks.collector import delete_chunks_written_by
 from ray_ckpt.store.chunks.parts import read_pieces
 from ray_ckpt.store.chunks.writer import ChunkWriter
 from ray_ckpt.store.draft import Draft, Upload
@@ -31,14 +30,17 @@ class _Duplicate(Exception):
 
 
 class CachedDraft(Draft):
-    def __init__(self, key: str, size: int, catalog: Catalog, cache: Cache, stall: float) -> None:
-        self._cache, self._stall = cache, stall
+    def __init__(
+        self, key: str, size: int, catalog: Catalog, cache: Cache, stall_seconds: float
+    ) -> None:
+        self._cache, self._stall_seconds = cache, stall_seconds
         self._cache_tier, folder = cache.reserve(size)
         super().__init__(key, self._cache_tier.name, folder, self._cache_tier.temp, catalog)
-        self._place = f"{key}/{self.id}"
+        self._store_folder = f"{key}/{self.id}"
 
     def _publish(self, manifest: Manifest) -> Upload:
-        # Cache it now, so that local replicas can restore during the upload. See is_orphan.
+        # Make the draft a cache entry now, so that this node's replicas can restore it during the
+        # upload. If we die first, cache.tier.is_orphan finds the marker without the lock.
         with suppress(OSError):
             self._folder.try_lock(WRITER)
             set_reserved(self._folder, manifest.size)
@@ -55,13 +57,17 @@ class CachedDraft(Draft):
             with suppress(_Duplicate):
                 self._refuse_duplicate(manifest)
                 self._send(manifest)
-                self._keep(manifest)
+                self._keep_in_cache(manifest)
         finally:
             self._delete()
         with suppress(StoreError):
-            take_back(self._catalog, remove_abandoned(self._catalog, self.key))
+            delete_chunks_written_by(self._catalog, remove_abandoned(self._catalog, self.key))
 
-    def _keep(self, manifest: Manifest) -> None:
+    def _keep_in_cache(self, manifest: Manifest) -> None:
+        """Keep the uploaded snapshot in the node cache, if it fits within the size limit.
+
+        If it does not fit, the folder stays open, and the caller's `_delete` then removes it.
+        """
         with suppress(OSError, CheckpointError):
             self._cache.share(self._folder, manifest, self._chunks)
         with suppress(OSError):
@@ -70,6 +76,10 @@ class CachedDraft(Draft):
                 self._folder.close()
 
     def _send(self, manifest: Manifest) -> None:
+        """Upload the blobs and then the manifest.
+
+        Raises _Duplicate if an equivalent snapshot wins.
+        """
         catalog, files, seal = self._catalog, self._catalog.files, self._seal(manifest)
         try:
             self._send_blobs(manifest, seal)
@@ -77,25 +87,29 @@ class CachedDraft(Draft):
             self._require_own_blobs(manifest)
         except BaseException:
             with suppress(StoreError):
-                files.delete_folder(self._place)
-                take_back(catalog, [self.id])
+                files.delete_folder(self._store_folder)
+                delete_chunks_written_by(catalog, [self.id])
             raise
         # Keep the blobs from here on: a manifest write that times out may still succeed.
-        files.put(f"{self._place}/{layout.MANIFEST}", _manifest_file(manifest, seal))
+        files.put(f"{self._store_folder}/{layout.MANIFEST}", _manifest_file(manifest, seal))
         with suppress(StoreError):
-            files.delete(f"{self._place}/{layout.UPLOADING}")
+            files.delete(f"{self._store_folder}/{layout.UPLOADING}")
         with suppress(StoreError):
-            take_back(catalog, duplicates := catalog.deduplicate(manifest))
+            delete_chunks_written_by(catalog, duplicates := catalog.deduplicate(manifest))
             if self.id in duplicates:
                 raise _Duplicate
 
     def _send_blobs(self, manifest: Manifest, seal: "Seal | None") -> None:
-        """Its own go first. If gc takes the upload for dead, their absence then shows that."""
+        """Upload the unshared blobs first, and then the shared chunks.
+
+        If gc deletes this upload as abandoned, the unshared blobs are then missing, and we do not
+        publish.
+        """
         catalog = self._catalog
 
         def tick() -> None:
             with suppress(StoreError):
-                self._heartbeat()
+                catalog.write_time(self._store_folder, layout.UPLOADING)
                 self._refuse_duplicate(manifest)
 
         def write(blob: Blob) -> None:
@@ -103,26 +117,24 @@ class CachedDraft(Draft):
             pieces = (
                 piece if seal is None else seal.protect(blob, at, piece) for at, piece in read
             )
-            path = f"{self._place}/{layout.blob_file(blob.name)}"
+            path = f"{self._store_folder}/{layout.blob_file(blob.name)}"
             catalog.files.write(path, blob.size, transfers.watched(pieces))
 
-        self._heartbeat()
-        transfers = Transfers(catalog.files, self._stall, tick)
+        catalog.write_time(self._store_folder, layout.UPLOADING)
+        transfers = Transfers(catalog.files, self._stall_seconds, tick)
         own = (blob for blob in manifest.blobs if not blob.shared)
         transfers.run(write, sorted(own, key=lambda blob: -blob.size))
         if manifest.chunks:
             writer = ChunkWriter(catalog, manifest, self._folder, self._chunks, transfers)
-            writer.run(partial(catalog.chunks.write_map, self._place))
-
-    def _heartbeat(self) -> None:
-        self._catalog.files.put(f"{self._place}/{layout.UPLOADING}", str(time.time()).encode())
+            writer.run(partial(catalog.chunks.write_map, self._store_folder))
 
     def _refuse_duplicate(self, manifest: Manifest) -> None:
         if self._catalog.equivalents(manifest):
             raise _Duplicate
 
     def _require_own_blobs(self, manifest: Manifest) -> None:
-        stored = self._catalog.files.listing(self._place)
+        """Raise StoreError unless the store still has each unshared blob."""
+        stored = self._catalog.files.listing(self._store_folder)
         for blob in manifest.blobs:
             info = stored.get(layout.blob_file(blob.name))
             if not blob.shared and (info is None or info.size != blob.size):
@@ -131,11 +143,11 @@ class CachedDraft(Draft):
                 )
 
     def _seal(self, manifest: Manifest) -> "Seal | None":
-        if self._catalog.secret is None:
+        if self._catalog.sealing_key is None:
             return None
         from ray_ckpt.store.sealing import Seal
 
-        return Seal(self._catalog.secret, manifest)
+        return Seal(self._catalog.sealing_key, manifest)
 
 
 def _manifest_file(manifest: Manifest, seal: "Seal | None") -> bytes:

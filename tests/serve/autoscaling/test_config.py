@@ -5,6 +5,7 @@ import sys
 import warnings
 
 import pytest
+import ray.serve  # noqa: F401  # Importing it warns, which must not count against a config.
 
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.serve import autoscaling

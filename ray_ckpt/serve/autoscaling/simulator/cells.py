@@ -38,7 +38,7 @@ class Column(NamedTuple):
 
     def convert(self, parse: Callable[[str], T | None], advice: str) -> list[T]:
         """Parse every text. The first one for which `parse` returns None is refused."""
-        values = []
+        values: list[T] = []
         for text in self.texts:
             if (value := parse(text)) is None:
                 raise self.error(len(values), advice)

@@ -50,9 +50,10 @@ def compare(
     coarse: bool = False,
     progress: Progress = no_progress,
 ) -> dict[tuple[str, str], Outcome]:
-    """Each policy with cold starts and with restores, by (policy, start)."""
+    """Simulate each policy with cold starts and with restores. Results are by (policy, start)."""
     ours = {"restore-aware": restore_aware(scenario), "headroom": headroom(scenario)}
-    configs = {"ray-default": ray_default(scenario), **ours}  # ours first, for their clearer errors
+    # Our configs were built first, because their errors about bad settings are clearer than Ray's.
+    configs = {"ray-default": ray_default(scenario), **ours}
     starts = {"cold": cold(scenario), "restore": scenario.replicas}
     outcomes: dict[tuple[str, str], Outcome] = {}
 

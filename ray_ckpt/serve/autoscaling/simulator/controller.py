@@ -1,4 +1,7 @@
-"""Serve's own decision code on a simulated clock. The simulator's private Ray APIs are all here."""
+"""Runs Serve's own decision code on a simulated clock.
+
+All of the simulator's uses of Ray's private APIs are in this file.
+"""
 
 import inspect
 import math
@@ -16,7 +19,7 @@ TICK_S = 0.1
 
 
 class Controller:
-    """Calls a policy inside Serve's wrapper: its delays, and its rule for zero replicas."""
+    """Calls a policy inside Serve's wrapper, which adds delays and a rule for zero replicas."""
 
     def __init__(self, config: AutoscalingConfig) -> None:
         policy: Any = config.policy.get_policy()
@@ -27,7 +30,8 @@ class Controller:
         self._now = 0.0
         initial = config.initial_replicas
         self.target: int = config.min_replicas if initial is None else initial
-        # The context's fields differ between releases.
+        # The fields of AutoscalingContext differ between Ray's releases, so start with None for
+        # each.
         self._fields: dict[str, Any] = {
             **dict.fromkeys(inspect.signature(AutoscalingContext).parameters),
             "deployment_id": DeploymentID("simulated"),
@@ -40,14 +44,14 @@ class Controller:
 
     @contextmanager
     def clock(self) -> Iterator[None]:
-        """Serve's delays read the wall clock, not the context's time."""
+        """Replace the wall clock, which Serve's delays read instead of the context's time."""
         with mock.patch.object(autoscaling_policy, "time", SimpleNamespace(time=lambda: self._now)):
             yield
 
     def decide(
         self, now: float, stats: dict[int, dict[str, float]], total: float, queued: float
     ) -> int:
-        """`stats` holds each running replica's custom metrics."""
+        """Return the new target number of replicas. `stats` has each running replica's metrics."""
 
         def raw_metrics() -> dict[str, dict[int, list[TimeStampedValue]]]:
             metrics: dict[str, dict[int, list[TimeStampedValue]]] = {}

@@ -14,8 +14,8 @@ from ray_ckpt.serve.autoscaling.simulator.metrics import QUEUE, HandleMetrics
 from ray_ckpt.serve.autoscaling.simulator.model import Outcome, Replicas, Request
 from ray_ckpt.serve.starts import REQUESTS, START_SECONDS
 
-SKIP_AFTER_S = 600.0  # after this long idle, the clock skips ahead towards the next request
-COARSE_STEP = 0.05  # of the time that nothing has happened
+SKIP_AFTER_S = 600.0  # After this long idle, the clock skips ahead towards the next request.
+COARSE_STEP = 0.05  # A coarse step is this share of the time since anything last happened.
 
 
 def simulate(
@@ -49,8 +49,10 @@ class _Deployment:
         self.waits: list[float] = []
         self.paid = [(0.0, 0)]
         self.starting: list[int] = []
-        self.running: dict[int, dict[str, float]] = {}  # with the metrics that each has sent
-        self.ongoing: dict[int, int] = {}  # at running and draining replicas
+        # The running replicas, each with the metrics that it has sent.
+        self.running: dict[int, dict[str, float]] = {}
+        # The number of requests at each running or draining replica.
+        self.ongoing: dict[int, int] = {}
         self.served: dict[int, int] = {}
 
     def run(self, until: float, progress: Callable[[float], None]) -> Outcome:
@@ -80,12 +82,15 @@ class _Deployment:
         heapq.heappush(self.events, (time, next(self.order), action))
 
     def every(self, period: float, action: Callable[[], None]) -> None:
+        """Run an action once in each period, but skip periods while the deployment is idle."""
+
         def repeat() -> None:
             action()
             periods = 1
             more = self.arrived < len(self.requests)
             gap = self.requests[self.arrived].arrival - self.now if more else math.inf
-            if self.coarse:  # the last few steps before a request refill Serve's averages
+            # Take the last few steps before a request one by one, to refill Serve's averages.
+            if self.coarse:
                 step = min((self.now - self.active_at) * COARSE_STEP, gap - 8 * period)
                 periods = max(math.floor(step / period), 1)
             elif more and self.now - self.busy_at > SKIP_AFTER_S:
@@ -100,7 +105,7 @@ class _Deployment:
         self.arrived += 1
         if self.arrived < len(self.requests):
             self.at(self.requests[self.arrived].arrival, self.arrive)
-        if not self.running:  # Serve reports at once when there is no replica
+        if not self.running:  # Serve reports the queue at once when there is no replica.
             self.sample()
             self.push()
         self.route()
@@ -176,6 +181,7 @@ class _Deployment:
             self.bill(-1)
 
     def bill(self, change: int) -> None:
+        """Add the GPU time used since the last change, and change the number of paid replicas."""
         since, count = self.paid[-1]
         self.gpu_seconds += count * (self.now - since)
         self.paid.append((self.now, count + change))

@@ -44,8 +44,8 @@ class Mean:
             self._last = value
 
     def at(self, now: float) -> float:
-        held = max(now - self._last_time, 1e-3)
-        return (self._area + self._last * held) / (self._last_time + held - self._start)
+        extended = max(now - self._last_time, 1e-3)
+        return (self._area + self._last * extended) / (self._last_time + extended - self._start)
 
 
 class HandleMetrics:
@@ -78,7 +78,7 @@ class HandleMetrics:
         self._total = None
 
     def total(self, running: Collection[Hashable]) -> Mean:
-        """Queued requests, and those at running replicas: draining ones do not count."""
+        """Count the requests that are queued or at running replicas, but not at draining ones."""
         if self._total is None:
             report = self._report.items()
             self._total = Mean([series for key, series in report if key == QUEUE or key in running])

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
-Progress = Callable[[str, float], None]  # what is being done, and the share of it that is
+# Takes the name of the current step, and the share of it that is done.
+Progress = Callable[[str, float], None]
 
 
 def no_progress(step: str, share: float) -> None:
@@ -14,11 +15,13 @@ def no_progress(step: str, share: float) -> None:
 
 
 class Request(NamedTuple):
-    arrival: float  # seconds from the beginning
-    duration: float  # seconds that it runs for, once it has a slot
+    arrival: float  # Seconds from the beginning of the trace.
+    duration: float  # Seconds that it runs for, once a replica has taken it.
 
 
 class Service(msgspec.Struct, frozen=True, kw_only=True):
+    """How long a replica takes for a request."""
+
     base_s: float = 0.05
     context_tokens_per_s: float = 20_000
     generated_token_s: float = 0.02
@@ -29,16 +32,18 @@ class Service(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Replicas(msgspec.Struct, frozen=True, kw_only=True):
-    slots: int = 8  # max_ongoing_requests
-    start_s: float = 2.0  # the constructor: a restore or a cold start
+    """How many requests a replica runs at once, and how long it takes to start and to stop."""
+
+    slots: int = 8  # Serve's max_ongoing_requests.
+    start_s: float = 2.0  # The time in the constructor, for a restore or a cold start.
     ray_start_s: float = 2.0
-    drain_poll_s: float = 2.0  # graceful_shutdown_wait_loop_s
+    drain_poll_s: float = 2.0  # Serve's graceful_shutdown_wait_loop_s.
 
 
 class Scenario(msgspec.Struct, frozen=True, kw_only=True):
-    """What a comparison of policies holds fixed."""
+    """The settings that all runs of one comparison have in common."""
 
-    replicas: Replicas = Replicas()  # with restores
+    replicas: Replicas = Replicas()  # Its `start_s` is the time of a restore.
     cold_start_s: float = 90.0
     min_replicas: int = 0
     initial_replicas: int | None = None
@@ -49,14 +54,18 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
-    gpu_seconds: float  # from each decision to start a replica until it has drained
-    starts: int  # not counting the initial replicas
-    waits: list[float]  # of each request, in order of arrival
-    paid: list[tuple[float, int]]  # the number of replicas paid for, at each change
+    gpu_seconds: float  # Counted from each decision to start a replica until it has drained.
+    starts: int  # The initial replicas are not counted.
+    waits: list[float]  # How long each request waited, in order of arrival.
+    # The time of each change, and the number of replicas paid for from then on.
+    paid: list[tuple[float, int]]
     min_replicas: int
 
     def summary(self, share: float = 1, rest_s: float = 0) -> dict[str, float]:
-        """With totals for a whole trace, of which `share` was replayed, and `rest_s` was idle."""
+        """Return the main figures, with the totals scaled up to a whole trace.
+
+        `share` and `rest_s` are those of the replayed sampling.Sample.
+        """
         waits = sorted(self.waits)
         return {
             "gpu_seconds": round(self.gpu_seconds / share + self.min_replicas * rest_s, 1),

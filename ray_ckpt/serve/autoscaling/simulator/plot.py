@@ -1,4 +1,4 @@
-"""A picture of a comparison: the traffic, then each policy's replicas and waits."""
+"""Draws a chart of a comparison: the traffic, then each policy's replicas and waits."""
 
 import os
 from collections import Counter
@@ -13,7 +13,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_plot(path: str | os.PathLike[str]) -> None:
-    """Fail now rather than after the simulation."""
+    """Raise now if the chart cannot be drawn, rather than after a long simulation."""
     if os.path.splitext(path)[1].lower() not in FORMATS:
         raise ConfigError(f"--plot is {path}. Give a name that ends in {', '.join(FORMATS)}.")
     if not os.path.isdir(os.path.dirname(path) or "."):

@@ -1,4 +1,7 @@
-"""Chooses the part of a long trace to replay. Policies decide ten times a simulated second."""
+"""Chooses the part of a long trace to replay.
+
+Replaying all of it would be slow, since a policy decides ten times in each simulated second.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -6,22 +9,29 @@ from typing import NamedTuple
 
 from ray_ckpt.serve.autoscaling.simulator.model import Request
 
-WHOLE_S = 6 * 3600  # so much traffic is replayed as it is
+WHOLE_S = 6 * 3600  # A trace with up to this much traffic is replayed whole.
 PIECES, PIECE_S = 12, 600
-# The most that one pause between requests costs, in simulated seconds, on each clock.
+# The simulator skips through long pauses between requests. One pause takes about as much work as
+# this many simulated seconds at most, with the normal clock and with the coarse one.
 _FINE_PAUSE_S, _COARSE_PAUSE_S = 1800, 60
 
 
 class Sample(NamedTuple):
+    """The requests to replay.
+
+    `share` is the part of the trace's time that they cover. `until` and `coarse` are passed to
+    deployment.simulate.
+    """
+
     requests: Sequence[Request]
     share: float = 1
     until: float = 0
     coarse: bool = False
-    rest_s: float = 0  # left out of long pauses, and so of `share`
+    rest_s: float = 0  # The seconds that were cut out of long pauses. `share` does not count them.
 
 
 def choose(requests: Sequence[Request]) -> Sample:
-    """Cuts the trace into pieces, ranks them by load, and joins evenly spaced ones."""
+    """Cut a long trace into pieces, rank them by load, and join pieces of evenly spaced ranks."""
     pauses = [after.arrival - before.arrival for before, after in itertools.pairwise(requests)]
     pauses = [min(pause, _FINE_PAUSE_S) for pause in pauses]
     if sum(pauses) <= WHOLE_S:
@@ -44,7 +54,8 @@ def choose(requests: Sequence[Request]) -> Sample:
     chosen = [pieces[int((rank + 0.5) * len(pieces) / PIECES)] for rank in range(PIECES)]
     joined: list[Request] = []
     now = 0.0
-    for piece in chosen[::2] + chosen[1::2][::-1]:  # up and down again, with no sudden jumps
+    # Order the pieces so that the load rises and then falls, with no sudden jumps.
+    for piece in chosen[::2] + chosen[1::2][::-1]:
         shift = now - times[piece.start]
         joined += [Request(times[at] + shift, requests[at].duration) for at in piece]
         now += seconds(piece)
