@@ -34,7 +34,9 @@ class Group:
     def __init__(self, name: str, on_error: Callable[[BaseException], None] | None = None) -> None:
         self.changed = threading.Condition()
         self.error: BaseException | None = None
-        self._name, self._on_error, self._running = name, on_error, 0
+        self._name = name
+        self._on_error = on_error
+        self._running = 0
 
     def spawn(self, work: Callable[[*Args], object], *args: *Args) -> threading.Thread:
         def run() -> None:
@@ -86,7 +88,8 @@ def within(seconds: float, work: Callable[[], T]) -> T:
 
     A thread cannot be interrupted, so after a time-out the work goes on in the background.
     """
-    group, results = Group("ray-ckpt-request"), []
+    group = Group("ray-ckpt-request")
+    results = []
     group.spawn(lambda: results.append(work()))
     if not group.wait(seconds):
         raise TimeoutError

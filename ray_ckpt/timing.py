@@ -29,7 +29,8 @@ class Phases:
 
     def report(self) -> dict[str, float]:
         """Return the phases, the time outside any phase ("other"), and the "total"."""
-        total, seconds = time.perf_counter() - self._began, dict(self._seconds)
+        total = time.perf_counter() - self._began
+        seconds = dict(self._seconds)
         counted = sum(value for name, value in seconds.items() if "." not in name)
         return {**seconds, "other": max(total - counted, 0.0), "total": total}
 

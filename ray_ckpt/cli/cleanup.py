@@ -78,7 +78,8 @@ def gc(
     )
     with common.opened(store, storage_options) as repository:
         catalog = repository.catalog
-        items, sizes = list_items(catalog), partial(chunk_sizes, catalog)
+        items = list_items(catalog)
+        sizes = partial(chunk_sizes, catalog)
         removals = garbage.plan(items, policy, sizes, in_place=repository.location.is_local)
         report = garbage.carry_out(catalog, removals, policy, dry_run=dry_run)
         _finish(repository, report, dry_run, as_json)

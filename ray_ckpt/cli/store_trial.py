@@ -22,7 +22,8 @@ Environment = dict[str, str] | None
 
 class StoreTrial:
     def __init__(self, options: Options) -> None:
-        self.options, self._writable = options, False
+        self.options = options
+        self._writable = False
         self.repository = Repository(options.effective_store, options.storage_options)
         # Collect ray-ckpt's warnings instead of showing them, since the results repeat them.
         self._log = BufferingHandler(1000)

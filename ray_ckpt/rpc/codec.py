@@ -45,7 +45,8 @@ class Unopened:
     """
 
     def __init__(self, data: bytes, buffers: Sequence[Any]) -> None:
-        self._data, self._buffers = data, [pickle.PickleBuffer(buffer) for buffer in buffers]
+        self._data = data
+        self._buffers = [pickle.PickleBuffer(buffer) for buffer in buffers]
 
     def load(self) -> Any:
         return pickle.loads(self._data, buffers=[buffer.raw() for buffer in self._buffers])
@@ -168,7 +169,8 @@ class Codec:
             self._pickler = _watching(importlib.import_module(self._module).Pickler)
         sink = _Sink()
         pickler = self._pickler(sink, protocol=5, buffer_callback=sink.keep_in_band)
-        pickler.seen, pickler.reducer = (seen := list[Any]()), reducer
+        pickler.seen = seen = list[Any]()
+        pickler.reducer = reducer
         pickler.dump(value)
         plain = all(str(o.__module__).partition(".")[0] in ("builtins", "numpy") for o in seen)
         return Packed(sink.chunks, sink.buffers, plain), seen

@@ -35,7 +35,9 @@ class Frames:
         on_frame: Callable[[int, int, Packed], None],
         on_end: Callable[[], None],
     ) -> None:
-        self._socket, self._on_frame, self._on_end = sock, on_frame, on_end
+        self._socket = sock
+        self._on_frame = on_frame
+        self._on_end = on_end
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[Buffer | asyncio.Future[None]] = deque()
         self._scratch = memoryview(bytearray(_SCRATCH))

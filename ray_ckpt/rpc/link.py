@@ -64,7 +64,8 @@ class Call:
     """One side of a call. As a context manager, it cancels the call if that is still running."""
 
     def __init__(self, link: Link, number: int) -> None:
-        self._link, self._number = link, number
+        self._link = link
+        self._number = number
         self._inbox: deque[Message] = deque()
         self._waiters: list[asyncio.Future[None]] = []
         self._ahead = self._unreported = 0
@@ -209,7 +210,8 @@ class Link:
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             if kind == _OPEN:
-                call._task, self._calls[number] = task, call
+                call._task = task
+                self._calls[number] = call
         elif known := self._calls.get(number):
             known._arrive(kind, packed)
 

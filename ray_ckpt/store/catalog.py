@@ -68,7 +68,8 @@ class Catalog:
     """The snapshots in one store."""
 
     def __init__(self, files: Files, sealing_key: str | None) -> None:
-        self.files, self.sealing_key = files, sealing_key
+        self.files = files
+        self.sealing_key = sealing_key
         self.chunks = Directory(files)
 
     def all_keys(self) -> list[str]:

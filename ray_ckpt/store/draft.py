@@ -55,8 +55,12 @@ class Draft(ABC):
     def __init__(
         self, key: str, tier: str, folder: Folder, temp: TempArea, catalog: Catalog
     ) -> None:
-        self.key, self.id, self._catalog = key, layout.new_id(), catalog
-        self._tier, self._folder, self._temp = tier, folder, temp
+        self.key = key
+        self.id = layout.new_id()
+        self._catalog = catalog
+        self._tier = tier
+        self._folder = folder
+        self._temp = temp
         self._manifest: Manifest | None = None
         self._upload: Upload | None = None
         self._scratch: tuple[TempArea, Folder] | None = None
@@ -113,7 +117,8 @@ class Draft(ABC):
             if manifest.chunks:
                 self._folder.write_map(chunk_map)
             folder = Folder(self._folder.path)
-        self._manifest, self._chunks = manifest, BlobChunks(manifest, chunk_map)
+        self._manifest = manifest
+        self._chunks = BlobChunks(manifest, chunk_map)
         return self._open(manifest, folder)
 
     def revise(self, state: Raw, inputs_digest: str) -> None:
@@ -128,7 +133,8 @@ class Draft(ABC):
         """Split the blobs into chunks, and compute the address of each."""
         from ray_ckpt.store.chunks.addresses import Addresses
 
-        hasher, chunks = Addresses(self._catalog.sealing_key), []
+        hasher = Addresses(self._catalog.sealing_key)
+        chunks = []
         for kind, same_kind in groupby(blobs, lambda blob: blob.kind):
             while batch := list(islice(same_kind, _HASHED_AT_ONCE)):
                 with ExitStack() as files:

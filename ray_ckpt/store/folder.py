@@ -73,7 +73,8 @@ class Folder:
     def __init__(self, path: str, *, writable: bool = False) -> None:
         self.path = path
         self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        self._lock, self._mutex = -1, threading.RLock()
+        self._lock = -1
+        self._mutex = threading.RLock()
         try:
             try:
                 flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY | os.O_NONBLOCK

@@ -45,7 +45,8 @@ ChunkSizes = Callable[[Item], dict[bytes, int]]
 
 def plan(items: list[Item], policy: Policy, chunks: ChunkSizes, *, in_place: bool) -> list[Removal]:
     """Choose what to remove. Pinned snapshots, and those of a later format, always stay."""
-    removals, kept = [], []
+    removals = []
+    kept = []
     counts: Counter[tuple[str, ...]] = Counter()
 
     def evict(item: Item, reason: str) -> None:
@@ -88,7 +89,8 @@ def _model_of(item: Item) -> tuple[str, ...]:
 
 def _count_fitting(items: list[Item], limit: int, chunks: ChunkSizes) -> int:
     """Count how many of the first items fit in `limit` bytes. A shared chunk counts once."""
-    total, counted = 0, set[bytes]()
+    total = 0
+    counted = set[bytes]()
     for count, item in enumerate(items):
         sizes = chunks(item)
         total += item.size - item.in_chunks + sum(map(sizes.__getitem__, sizes.keys() - counted))
@@ -105,7 +107,9 @@ def carry_out(
 
     A snapshot that was pinned, or whose upload finished, after the plan was made is skipped.
     """
-    files, report, deleted = catalog.files, Report(), set()
+    files = catalog.files
+    report = Report()
+    deleted = set()
     for removal in removals:
         folder = removal.item.folder
         listing = files.listing(folder)
@@ -126,7 +130,8 @@ def carry_out(
         if isinstance(files, LocalFiles):
             files.temp.sweep()
         outcome = collector.collect(catalog, policy.unfinished_after)
-    report.freed, report.problem = report.freed + outcome.freed, outcome.problem
+    report.freed = report.freed + outcome.freed
+    report.problem = outcome.problem
     return report
 
 

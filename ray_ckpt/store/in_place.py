@@ -33,7 +33,9 @@ class _PrivateCatalog(Catalog):
 
 class InPlaceStore:
     def __init__(self, location: Location, stall_seconds: float, *, is_trusted: bool) -> None:
-        self._root, self._stall_seconds, self._is_trusted = location.url, stall_seconds, is_trusted
+        self._root = location.url
+        self._stall_seconds = stall_seconds
+        self._is_trusted = is_trusted
         self._files = LocalFiles(location)
         self.catalog = (Catalog if is_trusted else _PrivateCatalog)(self._files, None)
 
@@ -60,7 +62,8 @@ class InPlaceStore:
             )
             return None
         on_damage = partial(self.catalog.discard_damaged, record.folder)
-        temp, shared = self._files.temp, self.catalog.chunks
+        temp = self._files.temp
+        shared = self.catalog.chunks
         return FolderSnapshot(record.manifest, self._tier(), folder, temp, on_damage, shared=shared)
 
     def recheck(self, key: str, snapshot_id: str) -> bool:
@@ -75,7 +78,8 @@ class InPlaceStore:
                 trust.require_private(self._files.location, key, self._stall_seconds)
             self.catalog.refuse_unsealed(key)
             self._files.temp.sweep()
-            tier, free = self._tier(), disk.free_space(self._root)
+            tier = self._tier()
+            free = disk.free_space(self._root)
             # The trial restore needs no extra RAM, since the scratch folder is deleted before it.
             if tier == "ram":
                 headroom = memory.ram_headroom()
@@ -96,7 +100,8 @@ class _InPlaceDraft(Draft):
         self, key: str, tier: str, files: LocalFiles, catalog: Catalog, stall_seconds: float
     ) -> None:
         super().__init__(key, tier, files.temp.create(), files.temp, catalog)
-        self._files, self._stall_seconds = files, stall_seconds
+        self._files = files
+        self._stall_seconds = stall_seconds
 
     def _open(self, manifest: Manifest, folder: Folder) -> Snapshot:
         shared = self._catalog.chunks

@@ -87,7 +87,8 @@ def chunk_sizes(catalog: Catalog, item: Item) -> dict[bytes, int]:
 
 def shared_sizes(catalog: Catalog, items: list[Item]) -> list[dict[str, int]]:
     """For each snapshot, count the bytes that are its `own` and those `shared` with other items."""
-    shared, stored = {item.folder: 0 for item in items}, {}
+    shared = {item.folder: 0 for item in items}
+    stored = {}
     # For each chunk seen so far: the one snapshot that uses it, or None if several do.
     only_user: dict[bytes, str | None] = {}
     for at in range(0, len(items), _MAPS_AT_ONCE):
@@ -149,9 +150,12 @@ def _read_item(catalog: Catalog, folder: str, chunks: "_ChunkCheck | None" = Non
     try:
         data = catalog.read(folder)
         manifest = manifest_file.decode(data)
-        item.name, item.created, item.size = manifest.name, manifest.created, manifest.size
+        item.name = manifest.name
+        item.created = manifest.created
+        item.size = manifest.size
         item.in_chunks = sum(blob.size for blob in manifest.blobs if blob.shared)
-        item.application, item.sealed = manifest.application, manifest_file.is_sealed(data)
+        item.application = manifest.application
+        item.sealed = manifest_file.is_sealed(data)
         item.model_id = manifest.model_id
         _check_complete(manifest, folder, {name: info.size for name, info in files.items()})
         if item.in_chunks and chunks:
@@ -181,13 +185,17 @@ class _ChunkCheck:
     """
 
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._files = catalog, catalog.chunks.listing()
-        self._present, self._missing, self._mutex = set[bytes](), set[bytes](), threading.Lock()
+        self._catalog = catalog
+        self._files = catalog.chunks.listing()
+        self._present = set[bytes]()
+        self._missing = set[bytes]()
+        self._mutex = threading.Lock()
 
     def check(self, folder: str) -> None:
         """Raise Damaged if chunks are missing, or FileNotFoundError if the snapshot is gone."""
         try:
-            chunks, files = self._catalog.chunks.read_map(folder), self._files
+            chunks = self._catalog.chunks.read_map(folder)
+            files = self._files
             if not all(
                 it.name in files and files[it.name].has_size(it.size) for it in chunks.files
             ):

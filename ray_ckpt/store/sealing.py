@@ -28,7 +28,8 @@ from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Blob, Manifest
 from ray_ckpt.store.files import PIECE
 
-_SALT, _TAG = 32, 16
+_SALT = 32
+_TAG = 16
 # The blob's index in the manifest, and the piece's index in the blob.
 _NONCE = struct.Struct(">IQ")
 _MESSAGE_NONCE = b"\xff" * _NONCE.size
@@ -58,7 +59,8 @@ class Seal:
     """One snapshot's AES key, and the authentication tags of its blobs' pieces."""
 
     def __init__(self, sealing_key: str, manifest: Manifest, salt: bytes | None = None) -> None:
-        self._sealing_key, self._manifest = sealing_key, manifest
+        self._sealing_key = sealing_key
+        self._manifest = manifest
         self._salt = salt or os.urandom(_SALT)
         self._key = derive(sealing_key, self._salt)
         self._positions: dict[str, tuple[int, int]] = {}

@@ -112,9 +112,13 @@ class FolderSnapshot(Snapshot):
         shared: Directory | None = None,
         chunks: BlobChunks | None = None,
     ) -> None:
-        self.manifest, self.tier = manifest, tier
-        self._folder, self._temp, self._on_damage = folder, temp, on_damage
-        self._shared, self._chunks = shared, chunks
+        self.manifest = manifest
+        self.tier = tier
+        self._folder = folder
+        self._temp = temp
+        self._on_damage = on_damage
+        self._shared = shared
+        self._chunks = chunks
         self._mutex = threading.Lock()
         self._stall_error: str | None = None
 

@@ -19,7 +19,8 @@ from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
 
 def find_problems(repository: Repository, folder: str) -> list[str]:
     """List what is wrong with a snapshot in the store. The node cache is not used."""
-    catalog, root = repository.catalog, repository.location.url
+    catalog = repository.catalog
+    root = repository.location.url
     snapshot: Snapshot
     try:
         record = open_record(catalog.read(folder), folder, catalog.sealing_key)
@@ -34,7 +35,8 @@ def find_problems(repository: Repository, folder: str) -> list[str]:
         return ["the manifest is missing"]
     except Damaged as error:
         return [str(error)]
-    problems, shared_damage = [], False
+    problems = []
+    shared_damage = False
     with closing(snapshot):
         for blob in record.manifest.blobs:
             try:

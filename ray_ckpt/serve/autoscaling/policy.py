@@ -24,7 +24,10 @@ class Setting:
     """
 
     def __init__(self, default: float, low: float, high: float, meaning: str) -> None:
-        self.default, self.low, self.high, self.meaning = default, low, high, meaning
+        self.default = default
+        self.low = low
+        self.high = high
+        self.meaning = meaning
 
     def allows(self, value: object) -> bool:
         if isinstance(value, bool) or not isinstance(value, int | float):
@@ -106,8 +109,10 @@ class Policy:
 
     def _renew(self, ctx: AutoscalingContext, now: float, needed: int, still_running: int) -> int:
         """Extend the leases of needed or new replicas, and return how many replicas to keep."""
-        running, leases = ctx.current_num_replicas, self._leases
-        count, known = max(needed, ctx.target_num_replicas), len(leases)
+        running = ctx.current_num_replicas
+        leases = self._leases
+        count = max(needed, ctx.target_num_replicas)
+        known = len(leases)
         if needed > running or not running or count > known:
             self._shortage_at = now
         # A new replica's idle time counts from when it is up, so its lease is extended while it
@@ -135,7 +140,8 @@ class Policy:
         elif scale != 1:
             self._leases = [now + max(lease - now, 0) * scale for lease in self._leases]
         if self._running != set(ctx.running_replicas):
-            self._running, self._changed_at = set(ctx.running_replicas), now
+            self._running = set(ctx.running_replicas)
+            self._changed_at = now
 
     def needed(self, ctx: AutoscalingContext, now: float) -> int:
         """Return how many replicas the traffic needs now."""

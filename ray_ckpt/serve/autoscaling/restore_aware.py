@@ -62,7 +62,8 @@ class RestoreAwarePolicy(Policy):
         speed = self._throughput(ctx, now)
         if speed is None:
             return ctx.capacity_adjusted_max_replicas
-        rate, start_s = self._traffic.rate, self.start_times.seconds
+        rate = self._traffic.rate
+        start_s = self.start_times.seconds
         growth = rate - ctx.current_num_replicas * speed
         backlog = max(ctx.total_queued_requests + growth * start_s, 0)
         # Each of n more replicas costs a start and an equal idle time, and together they leave

@@ -63,7 +63,8 @@ class StartTimes:
         self._updated = now
 
         if any(s.reported is None and s.replica in self._running for s in self._starts) or new:
-            seconds, captured = reported(ctx, START_SECONDS), reported(ctx, CAPTURED)
+            seconds = reported(ctx, START_SECONDS)
+            captured = reported(ctx, CAPTURED)
             for start in self._starts:
                 if start.replica in seconds:
                     start.reported = seconds[start.replica]

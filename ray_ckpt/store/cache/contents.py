@@ -37,9 +37,11 @@ def list_entries() -> tuple[list[Cached], int]:
 def clear(reference: str) -> tuple[list[Cached], int]:
     """Delete the entries that match a prefix of KEY or KEY/ID. Returns them and the bytes freed."""
     key, _, snapshot_id = reference.strip().partition("/")
-    removed, freed = [], 0
+    removed = []
+    freed = 0
     for tier in _tiers():
-        usages, staying = tier.usage(), []
+        usages = tier.usage()
+        staying = []
         for usage in usages:
             entry = _describe(tier, usage)
             if chosen := entry.key.startswith(key) and entry.id.startswith(snapshot_id):

@@ -51,8 +51,10 @@ class Cache:
     """
 
     def __init__(self, folder: str, store: Location, sealing_key: str | None) -> None:
-        self._sealing_key, self._folder = sealing_key, folder
-        self._store, seal = hashlib.sha256(os.fsencode(store.url)).hexdigest()[:16], "plain"
+        self._sealing_key = sealing_key
+        self._folder = folder
+        self._store = hashlib.sha256(os.fsencode(store.url)).hexdigest()[:16]
+        seal = "plain"
         if sealing_key is not None:
             from ray_ckpt.store.sealing import derive
 
@@ -197,7 +199,8 @@ class Cache:
         """Open an entry that another download created. If it is unusable, delete it."""
         path = self.path(tier, manifest.key, manifest.id)
         in_use = is_locked(path, IN_USE)
-        folder, names = Folder(path, writable=True), {blob.name for blob in manifest.blobs}
+        folder = Folder(path, writable=True)
+        names = {blob.name for blob in manifest.blobs}
         with suppress(CheckpointError, OSError):
             chunks = folder.read_chunks(manifest)
             links = (layout.blob_file(it.name) for it in chunks.files if it.name not in names)
@@ -225,7 +228,8 @@ class Cache:
         """
         from ray_ckpt.store.cache.sharing import plan_entry
 
-        manifest, folder = record.manifest, tier.create(0)
+        manifest = record.manifest
+        folder = tier.create(0)
         path = self.path(tier, manifest.key, manifest.id)
         with suppress(OSError):
             chunks = plan_entry(manifest, chunks, cached.link(folder))

@@ -26,7 +26,8 @@ class CachedChunks:
     """
 
     def __init__(self, paths: Iterable[str], wanted: ChunkMap, sealing_key: str | None) -> None:
-        self._sealing_key, self._wanted = sealing_key, wanted.sizes()
+        self._sealing_key = sealing_key
+        self._wanted = wanted.sizes()
         # For each file, by device and inode: an entry that has it, and the wanted chunks in it.
         self._files: dict[tuple[int, int], tuple[str, list[Chunk]]] = {}
         # The addresses not found yet, for each device, since a hard link cannot cross devices.
@@ -41,7 +42,8 @@ class CachedChunks:
 
     def _add(self, folder: Folder) -> None:
         """Record the files of one entry that contain wanted chunks."""
-        theirs, by_file = folder.read_map(), dict[ChunkFile, dict[bytes, Chunk]]()
+        theirs = folder.read_map()
+        by_file = dict[ChunkFile, dict[bytes, Chunk]]()
         lacking = self._lacking.setdefault(os.fstat(folder.fd).st_dev, set(self._wanted))
         if lacking.isdisjoint(theirs.sizes()):
             return
@@ -67,11 +69,13 @@ class CachedChunks:
         linked: dict[bytes, Chunk] = {}
         largest_first = sorted(self._files.values(), key=lambda it: -len(it[1]))
         for number, (path, chunks) in enumerate(largest_first):
-            new, theirs = [it for it in chunks if it.address not in linked], chunks[0].file
+            new = [it for it in chunks if it.address not in linked]
+            theirs = chunks[0].file
             if 2 * sum(chunk.size for chunk in new) < theirs.size:
                 continue
             file = ChunkFile(f"link-{number}", theirs.size)
-            name, new = layout.blob_file(file.name), [it._replace(file=file) for it in new]
+            name = layout.blob_file(file.name)
+            new = [it._replace(file=file) for it in new]
             with suppress(OSError):  # The file may have been evicted, or be in another tier.
                 os.link(
                     os.path.join(path, layout.blob_file(theirs.name)), name, dst_dir_fd=folder.fd
@@ -108,7 +112,8 @@ class CachedChunks:
             with open(folder.open_blob(chunks[0].file), "rb") as file:
                 return _intact(hasher, kinds[chunks[0].address], chunks, file.fileno()) == chunks
 
-        linked, placed = self.link(folder, check), list[Chunk]()
+        linked = self.link(folder, check)
+        placed = list[Chunk]()
         for blob in (blob for blob in manifest.blobs if blob.shared):
             chunks = own.of(blob)
             if any(chunk.address in linked for chunk in chunks):

@@ -59,7 +59,8 @@ def set_reserved(folder: Folder, size: int) -> None:
 
 class Tier:
     def __init__(self, root: str, limit: int | None) -> None:
-        self.root, self._limit = root, limit
+        self.root = root
+        self._limit = limit
         self.entries = os.path.join(root, "snapshots")
         self.temp = TempArea(root)
 
@@ -163,7 +164,8 @@ def _measure(path: str) -> Usage | None:
         last_used = os.stat(path).st_mtime
     except OSError:
         return None
-    reserved, files = 0, {}
+    reserved = 0
+    files = {}
     with suppress(OSError, ValueError), open(os.path.join(path, _RESERVED), "rb") as file:
         reserved = int(file.read(20))
     for folder, _, names in os.walk(path):

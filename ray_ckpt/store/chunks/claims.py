@@ -23,7 +23,8 @@ class Claims:
         self.addresses: set[bytes] = set()
         self.files: dict[str, list[ChunkFile]] = {}  # The chunk files that each folder's map names.
         self.in_use: set[str] = set()  # The chunk files that running replicas read in place.
-        self._catalog, self._without = catalog, without
+        self._catalog = catalog
+        self._without = without
 
     def update(self) -> None:
         """Add every claim that was made before this call. Raises if one cannot be read."""

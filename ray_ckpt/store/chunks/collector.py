@@ -78,10 +78,14 @@ class _Collector:
         writers: Container[str] | None = None,
     ) -> None:
         self._catalog = catalog
-        self._directory, self._files, self._claims = catalog.chunks, catalog.files, claims
-        self._unfinished_after, self._writers = unfinished_after, writers
+        self._directory = catalog.chunks
+        self._files = catalog.files
+        self._claims = claims
+        self._unfinished_after = unfinished_after
+        self._writers = writers
         self._transfers = Transfers(catalog.files, settings.stall_seconds())
-        self._id, self._leftovers = layout.new_id(), 0
+        self._id = layout.new_id()
+        self._leftovers = 0
         self._numbers = itertools.count()
         self._written: list[int] = []
         # Files that were chosen for deletion, but must stay after all.
@@ -115,7 +119,8 @@ class _Collector:
         # file.
         waiting = sorted(((self._to_copy(it, found), it) for it in retired), key=lambda p: -p[0])
         while waiting:
-            size, batch = waiting[-1][0], [waiting.pop()[1]]
+            size = waiting[-1][0]
+            batch = [waiting.pop()[1]]
             while waiting and size + waiting[-1][0] <= freed:
                 size += waiting[-1][0]
                 batch.append(waiting.pop()[1])
@@ -169,7 +174,7 @@ class _Collector:
             for name, info in self._files.listing(folder).items():
                 if NAME.match(name) and name.endswith(".part") and self._is_old(info.modified):
                     self._files.delete(f"{folder}/{name}")
-                    self._leftovers += info.size * (".blob." in name)
+                    self._leftovers += info.size if ".blob." in name else 0
 
     def _is_old(self, modified: float | None) -> bool:
         return not self._unfinished_after or time.time() - (modified or 0) > self._unfinished_after

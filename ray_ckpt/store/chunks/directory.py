@@ -119,7 +119,8 @@ class Directory:
         Call this before writing the file, so that gc can tell which snapshots need an unfinished
         file.
         """
-        name, index = chunks[0].file.name, ChunkMap.of(chunks)
+        name = chunks[0].file.name
+        index = ChunkMap.of(chunks)
         self.files.put(path_of(name, "index"), index.encode())
         self._indexes[name] = index
 

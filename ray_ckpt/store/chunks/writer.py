@@ -30,8 +30,12 @@ class ChunkWriter:
         chunks: BlobChunks,
         transfers: Transfers,
     ) -> None:
-        self._directory, self._files, self._transfers = catalog.chunks, catalog.files, transfers
-        self._id, self._source, self._map = manifest.id, source, chunks.map
+        self._directory = catalog.chunks
+        self._files = catalog.files
+        self._transfers = transfers
+        self._id = manifest.id
+        self._source = source
+        self._map = chunks.map
         self._hasher = Addresses(catalog.sealing_key)
         self._blobs = [(blob.kind, chunks.of(blob)) for blob in manifest.blobs if blob.shared]
         self._own_chunks = {one.address: (kind, one) for kind, some in self._blobs for one in some}
@@ -56,7 +60,9 @@ class ChunkWriter:
 
     def _plan(self, stored: Iterable[bytes], link: bool) -> list[list[Chunk]]:
         """Group the chunks that are not `stored` yet into new chunk files."""
-        seen, new_files, rest = set(stored), list[list[Chunk]](), list[Chunk]()
+        seen = set(stored)
+        new_files = list[list[Chunk]]()
+        rest = list[Chunk]()
 
         def add(kind: BlobKind, chunks: list[Chunk]) -> str:
             name = f"{self._id}-{kind}-{len(new_files)}"
@@ -108,7 +114,8 @@ class ChunkWriter:
 
         It keeps its name, so that every snapshot that uses it is repaired at once.
         """
-        chunks, watched = list(entry.chunks()), self._transfers.watched
+        chunks = list(entry.chunks())
+        watched = self._transfers.watched
         ours = [chunk for chunk in chunks if chunk.address in self._own_chunks]
         # gc may have deleted the file. It then moved our chunks without checking their content.
         with suppress(FileNotFoundError):

@@ -39,12 +39,10 @@ class Download(Snapshot):
         self, record: Record, catalog: Catalog, cache: Cache | None, stall_seconds: float
     ) -> None:
         self.manifest = record.manifest
-        self._record, self._catalog, self._cache, self._stall_seconds = (
-            record,
-            catalog,
-            cache,
-            stall_seconds,
-        )
+        self._record = record
+        self._catalog = catalog
+        self._cache = cache
+        self._stall_seconds = stall_seconds
         self._reader = StoreReader(record, catalog, stall_seconds)
         self._mutex = threading.Lock()
         self._closed = threading.Event()
@@ -175,7 +173,8 @@ class Download(Snapshot):
         self, blob: Blob, chunks: list[Chunk], file: ChunkFile, folder: Folder
     ) -> int:
         """Open a blob's file in the cache. If it is missing, one process downloads it for all."""
-        name, byte = layout.blob_file(blob.name), FIRST_BLOB + self.manifest.blobs.index(blob)
+        name = layout.blob_file(blob.name)
+        byte = FIRST_BLOB + self.manifest.blobs.index(blob)
         heartbeat, seen_at = 0, time.monotonic()
         while not folder.has(name) and not folder.try_lock(byte):
             # Another process is downloading the blob. Take over if its heartbeat stops.

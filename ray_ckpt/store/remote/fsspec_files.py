@@ -24,7 +24,8 @@ _THROTTLED = {429, 503}
 _TIME_FIELDS = ("LastModified", "mtime", "updated", "last_modified", "created")
 # The smallest part of an upload, and the most parts. S3 needs parts of at least 5 MiB, and at most
 # 10,000 of them.
-_PART, _PARTS = 8 * PIECE, 9000
+_PART = 8 * PIECE
+_PARTS = 9000
 _BUFFER = 8 * PIECE  # The largest request, since fsspec keeps a whole response in memory.
 
 
@@ -34,7 +35,8 @@ class RemoteFiles(Files):
     def __init__(
         self, location: Location, options: Mapping[str, Any], stall_seconds: float
     ) -> None:
-        self.location, self._stall_seconds = location, stall_seconds
+        self.location = location
+        self._stall_seconds = stall_seconds
         # A cached listing would hide what other nodes publish, and a cached file system object
         # would keep using its first credentials.
         options = {**options, "use_listings_cache": False, "skip_instance_cache": True}
@@ -76,7 +78,8 @@ class RemoteFiles(Files):
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
         while start < end:
             with self._buffers:
-                size, began = min(self._request_size, end - start), time.monotonic()
+                size = min(self._request_size, end - start)
+                began = time.monotonic()
                 with self.errors():
                     get = partial(self._range, path, start, start + size)
                     data = memoryview(self.outwait_throttling(get))
@@ -138,7 +141,8 @@ class RemoteFiles(Files):
 
         When many replicas start together they all read one prefix, and S3 takes seconds to adapt.
         """
-        deadline, pause = time.monotonic() + 0.75 * self._stall_seconds, 0.1
+        deadline = time.monotonic() + 0.75 * self._stall_seconds
+        pause = 0.1
         while True:
             try:
                 return work()

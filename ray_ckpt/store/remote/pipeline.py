@@ -18,7 +18,8 @@ class Pipeline:
     """
 
     def __init__(self, fetch: Callable[[Blob], Extents], budget: int) -> None:
-        self._fetch, self._budget = fetch, budget
+        self._fetch = fetch
+        self._budget = budget
         self._threads = Group("ray-ckpt-blob")
         self._changed = self._threads.changed
 

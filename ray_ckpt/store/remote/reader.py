@@ -19,11 +19,10 @@ Targets = Mapping[int, int]  # For a chunk's index in its blob: its offset in th
 
 class StoreReader:
     def __init__(self, record: Record, catalog: Catalog, stall_seconds: float) -> None:
-        self.ranges, self.hasher = (
-            Ranges(catalog.files, stall_seconds),
-            Addresses(catalog.sealing_key),
-        )
-        self._record, self._directory = record, catalog.chunks
+        self.ranges = Ranges(catalog.files, stall_seconds)
+        self.hasher = Addresses(catalog.sealing_key)
+        self._record = record
+        self._directory = catalog.chunks
         self._chunks: BlobChunks | None = None
         self._mutex = threading.Lock()
 

@@ -34,7 +34,8 @@ class _Stream:
     """One thread's connection, and the buffer that it reads into."""
 
     def __init__(self, host: str, connection: http.client.HTTPConnection) -> None:
-        self.host, self.connection = host, connection
+        self.host = host
+        self.connection = connection
         self.buffer = memoryview(bytearray(PIECE))
 
     def pieces(self, response: http.client.HTTPResponse, size: int) -> Iterator[memoryview]:
@@ -56,8 +57,10 @@ class _Stream:
 class PresignedReader:
     def __init__(self, fs: Any, location: Location, timeout: float) -> None:
         self._fs = self._signer = fs
-        self._location, self._timeout = location, timeout
-        self._usable, self._asked_for_region = True, False
+        self._location = location
+        self._timeout = timeout
+        self._usable = True
+        self._asked_for_region = False
         self._mutex = threading.RLock()
         self._urls: dict[str, tuple[float, SplitResult]] = {}
         self._tls: ssl.SSLContext | None = None
@@ -69,7 +72,8 @@ class PresignedReader:
         None is also the result for a missing or short file, so that s3fs reports the error.
         """
         with self._mutex:
-            signer, url = self._signer, self._sign(path)
+            signer = self._signer
+            url = self._sign(path)
         if url is None:
             return None
         stream = self._stream(url)

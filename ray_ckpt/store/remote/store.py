@@ -46,12 +46,10 @@ class CachedStore:
         cache_dir: str,
         stall_seconds: float,
     ) -> None:
-        self._location, self._options, self._sealing_key, self._stall_seconds = (
-            location,
-            options,
-            sealing_key,
-            stall_seconds,
-        )
+        self._location = location
+        self._options = options
+        self._sealing_key = sealing_key
+        self._stall_seconds = stall_seconds
         self.cache = Cache(cache_dir, location, sealing_key)
 
     @cached_property

@@ -33,7 +33,8 @@ class CachedDraft(Draft):
     def __init__(
         self, key: str, size: int, catalog: Catalog, cache: Cache, stall_seconds: float
     ) -> None:
-        self._cache, self._stall_seconds = cache, stall_seconds
+        self._cache = cache
+        self._stall_seconds = stall_seconds
         self._cache_tier, folder = cache.reserve(size)
         super().__init__(key, self._cache_tier.name, folder, self._cache_tier.temp, catalog)
         self._store_folder = f"{key}/{self.id}"
@@ -80,7 +81,9 @@ class CachedDraft(Draft):
 
         Raises _Duplicate if an equivalent snapshot wins.
         """
-        catalog, files, seal = self._catalog, self._catalog.files, self._seal(manifest)
+        catalog = self._catalog
+        files = self._catalog.files
+        seal = self._seal(manifest)
         try:
             self._send_blobs(manifest, seal)
             self._refuse_duplicate(manifest)

@@ -68,7 +68,8 @@ def compare(
 
 
 def _bounds(scenario: Scenario, least: int = 0) -> dict[str, Any]:
-    low, initial = max(scenario.min_replicas, least), scenario.initial_replicas
+    low = max(scenario.min_replicas, least)
+    initial = scenario.initial_replicas
     return {
         "min_replicas": low,
         "initial_replicas": max(low, 1) if initial is None else initial or least,

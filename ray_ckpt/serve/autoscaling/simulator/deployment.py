@@ -38,12 +38,16 @@ class _Deployment:
     def __init__(
         self, requests: Sequence[Request], config: AutoscalingConfig, model: Replicas, coarse: bool
     ) -> None:
-        self.requests, self.config, self.model, self.coarse = requests, config, model, coarse
+        self.requests = requests
+        self.config = config
+        self.model = model
+        self.coarse = coarse
         self.controller = Controller(config)
         self.metrics = HandleMetrics(config.look_back_period_s, config.metrics_interval_s)
         self.now = self.busy_at = self.active_at = self.gpu_seconds = 0.0
         self.events: list[tuple[float, int, Callable[[], None]]] = []
-        self.order, self.ids = itertools.count(), itertools.count()
+        self.order = itertools.count()
+        self.ids = itertools.count()
         self.arrived = self.finished = self.starts = 0
         self.queue: deque[Request] = deque()
         self.waits: list[float] = []

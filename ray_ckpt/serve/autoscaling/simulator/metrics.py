@@ -28,7 +28,8 @@ class Mean:
                     if value != previous:
                         changes[time] = changes.get(time, 0.0) + value - previous
                         previous = value
-            merged, total = [], 0.0
+            merged = []
+            total = 0.0
             for time in sorted(changes):
                 total += changes[time]
                 merged.append((time, total))

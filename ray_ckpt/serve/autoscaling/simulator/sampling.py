@@ -36,7 +36,8 @@ def choose(requests: Sequence[Request]) -> Sample:
     pauses = [min(pause, _FINE_PAUSE_S) for pause in pauses]
     if sum(pauses) <= WHOLE_S:
         return Sample(requests)
-    cuts, cost = [0], 0.0
+    cuts = [0]
+    cost = 0.0
     for at, pause in enumerate(pauses, 1):
         if (cost := cost + min(pause, _COARSE_PAUSE_S)) >= PIECE_S:
             cuts.append(at)

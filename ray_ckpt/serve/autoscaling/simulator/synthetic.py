@@ -20,7 +20,8 @@ SHAPES: dict[str, Shape] = {
 def generate(shape: str, seconds: float, seed: int = 0, mean_s: float = 0.7) -> list[Request]:
     rate, peak = SHAPES[shape]
     rng = random.Random(seed)
-    requests, now = [], 0.0
+    requests = []
+    now = 0.0
     while (now := now + rng.expovariate(peak)) < seconds:
         if rng.random() * peak < rate(now, seconds):
             requests.append(Request(now, rng.expovariate(1 / mean_s)))
