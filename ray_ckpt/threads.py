@@ -175,10 +175,8 @@ class WorkerPool:
             for _ in range(new_threads):
                 self._threads.spawn(self._work)
             while not job.ended.wait(_POLL_SECONDS):
-                if (
-                    self._stall_limit
-                    and time.monotonic() - self._progress_at > self._stall_limit[0]
-                ):
+                stalled_seconds = time.monotonic() - self._progress_at
+                if self._stall_limit and stalled_seconds > self._stall_limit[0]:
                     raise self._stall_limit[1]
                 while_waiting()
         except BaseException as error:
@@ -206,26 +204,32 @@ class WorkerPool:
         self._threads.wait(wait_seconds)
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: self._next_job() or self._threads.error, self._idle_seconds
-                )
-                if not (job := self._next_job()):
-                    self._thread_count -= 1
-                    return
-                index, item = job.waiting.popleft()
-                job.running += 1
-            try:
-                job.results[index] = job.work(item)
-            except BaseException as error:
-                with self._changed:
-                    job.fail(error)
-            with self._changed:
+        # The lock is kept from the end of one item to the start of the next, which halves the
+        # contention for it while many threads fill a restored process's pages.
+        with self._changed:
+            while job := self._next_job() or self._wait_for_job():
+                self._run_item(job)
                 self.note_progress()
-                job.running -= 1
                 if (job.error and self._fail_fast) or not (job.running or job.waiting):
                     job.ended.set()
+            self._thread_count -= 1
+
+    def _run_item(self, job: _Job) -> None:
+        """Run the job's next item. The caller holds the lock, which is released during the work."""
+        index, item = job.waiting.popleft()
+        job.running += 1
+        self._changed.release()
+        try:
+            job.results[index] = job.work(item)
+        except BaseException as error:
+            with self._changed:
+                job.fail(error)
+        self._changed.acquire()
+        job.running -= 1
+
+    def _wait_for_job(self) -> _Job | None:
+        self._changed.wait_for(lambda: self._next_job() or self._threads.error, self._idle_seconds)
+        return self._next_job()
 
     def _next_job(self) -> _Job | None:
         return next((job for job in self._jobs if job.waiting), None)
