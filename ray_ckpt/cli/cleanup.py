@@ -1,4 +1,4 @@
-"""ray-ckpt rm, gc, pin and unpin."""
+"""ray-ckpt rm, gc, pin and unpin: the commands that delete snapshots or protect them."""
 
 import re
 from functools import partial
@@ -78,7 +78,8 @@ def gc(
     )
     with common.opened(store, storage_options) as repository:
         catalog = repository.catalog
-        items, sizes = list_items(catalog), partial(chunk_sizes, catalog)
+        items = list_items(catalog)
+        sizes = partial(chunk_sizes, catalog)
         removals = garbage.plan(items, policy, sizes, in_place=repository.location.is_local)
         report = garbage.carry_out(catalog, removals, policy, dry_run=dry_run)
         _finish(repository, report, dry_run, as_json)
@@ -115,7 +116,7 @@ def unpin(
 
 
 def _size(name: str, text: str) -> int:
-    """Requires a unit: `--max-size 500` would mean bytes and empty the store."""
+    """Parse a size, and require a unit: `--max-size 500` would mean bytes and empty the store."""
     if (size := parse_size(name, text)) and text.strip()[-1].isdigit():
         raise ConfigError(f"{name} is {text!r}, which has no unit. Give a size such as 500GB.")
     return size
@@ -130,6 +131,7 @@ def _duration(name: str, text: str) -> float:
 
 
 def _finish(repository: "Repository", report: "Report", dry_run: bool, as_json: bool) -> None:
+    """Drop the removed snapshots from this node's cache, and print the report."""
     removals = report.removals
     for removal in [] if dry_run else removals:
         repository.forget(removal.item.key, removal.item.id)

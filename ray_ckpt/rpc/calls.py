@@ -5,6 +5,7 @@ Arguments and results are plain data. One argument, or a result or one item of i
 
 from __future__ import annotations
 
+from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.rpc import failures
 from ray_ckpt.rpc.channel import Channel, close_all
 
@@ -12,6 +13,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
+
+    from ray_ckpt.rpc.peer import Args, T
+
+
+class ConnectionLost(EngineDied):
+    """The other process ended, or closed the connection, before it replied to a call."""
+
+
+class CallTimedOut(EngineDied):
+    """The other process did not reply in time. It still may, so do not use the channel again."""
 
 
 class Fds(list[int]):
@@ -32,7 +43,8 @@ class Unimported:
         self.__module__, self.__name__ = module, name
 
     def __getattr__(self, name: str) -> Unimported:
-        if name.startswith("__"):  # such as __isabstractmethod__, which class creation asks for
+        # Python itself looks for such names, as for __isabstractmethod__ when it creates a class.
+        if name.startswith("__"):
             raise AttributeError(name)
         return Unimported(self.__module__, name)
 
@@ -41,19 +53,57 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}:{function.__name__}"
 
 
+def call(
+    channel: Channel,
+    function: Callable[[*Args], T] | Callable[[Any, *Args], T],
+    *args: *Args,
+    callee: str,
+    timeout: float | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
+    with_traceback: bool = False,
+) -> T:
+    """Run a function or a method in the process at the other end, and return its result.
+
+    `callee` names that process in error messages. `meanwhile` runs here after the call has been
+    sent, and `timeout` counts from its end. If there is no reply, this raises ConnectionLost or
+    CallTimedOut. A CheckpointError from the function is raised with its own type. Any other error
+    becomes a CheckpointError, whose message includes the traceback if `with_traceback` is set.
+    """
+    step = f"the step '{function.__name__}'"
+    result: T
+    try:
+        send_call(channel, function, args)
+        meanwhile()
+        error, result = receive_reply(channel, timeout)
+    except (EOFError, OSError) as problem:
+        if isinstance(problem, TimeoutError) and timeout is not None:
+            raise CallTimedOut(f"{callee} did not finish {step} in {timeout:g} s") from None
+        raise ConnectionLost(f"{callee} ended during {step}") from None
+    if error is None:
+        return result
+    if isinstance(error, CheckpointError):
+        raise error
+    detail = str(error)
+    if with_traceback:
+        import traceback
+
+        detail = "\n" + "".join(traceback.format_exception(error))
+    raise CheckpointError(f"{callee} failed at {step}: {detail}")
+
+
 def send_call(channel: Channel, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     plain, fds = _without_fds(args)
     channel.send((name_of(function), plain), fds)
 
 
 def receive_reply(channel: Channel, timeout: float | None) -> tuple[BaseException | None, Any]:
-    """The function's error and its result. Only the connection's own errors are raised."""
+    """Return the called function's error and its result. Only connection errors are raised."""
     (failure, result), fds = channel.receive(timeout)
     return (failures.decode(failure), None) if failure else (None, _with_fds(result, fds))
 
 
 def run_next(channel: Channel, receiver: object, timeout: float | None = None) -> None:
-    """Run the method that the next message names, and send no reply."""
+    """Receive one call, run that method of `receiver`, and send no reply."""
     (name, args), fds = channel.receive(timeout)
     try:
         getattr(receiver, name.partition(":")[2])(*_with_fds(args, fds))
@@ -62,7 +112,7 @@ def run_next(channel: Channel, receiver: object, timeout: float | None = None) -
 
 
 def answer_next(channel: Channel, receiver: object = None) -> None:
-    """Run the next call and reply. It names a method of `receiver`, or else a function."""
+    """Receive one call, run it and reply. It names a method of `receiver`, or else a function."""
     (name, args), fds = channel.receive()
     failure = result = None
     try:
@@ -80,13 +130,13 @@ def answer_next(channel: Channel, receiver: object = None) -> None:
 
 
 def find(name: str) -> Any:
-    """Import what `name_of` named."""
+    """Import and return the function that `name_of` named."""
     module, _, attribute = name.partition(":")
     return getattr(__import__(module, fromlist=[attribute]), attribute)
 
 
 def _without_fds(value: Any) -> tuple[Any, Sequence[int]]:
-    """An Ellipsis takes the place of the descriptors, which travel beside the message."""
+    """Replace the Fds in a value with an Ellipsis, since descriptors travel beside the message."""
     if isinstance(value, Fds):
         return ..., value
     for at, item in enumerate(value if type(value) is tuple else ()):
@@ -96,6 +146,7 @@ def _without_fds(value: Any) -> tuple[Any, Sequence[int]]:
 
 
 def _with_fds(value: Any, fds: list[int]) -> Any:
+    """Put received descriptors back where `_without_fds` left an Ellipsis."""
     if type(value) is tuple:
         return tuple(Fds(fds) if item is ... else item for item in value)
     return Fds(fds) if value is ... else value

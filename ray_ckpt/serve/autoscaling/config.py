@@ -1,9 +1,14 @@
-"""A complete AutoscalingConfig for each policy, since Serve adds its own delays to any policy."""
+"""Builds a complete AutoscalingConfig for each policy.
+
+Naming the policy alone is not enough, since Serve adds its own long delays to any policy.
+"""
 
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
 
 from ray_ckpt.errors import ConfigError, Unsupported
 from ray_ckpt.serve.autoscaling.headroom import HeadroomPolicy
@@ -14,7 +19,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingConfig
 
 PACKAGE = "ray_ckpt.serve.autoscaling"
-_MOST = 2**31 - 1  # Serve keeps its counts in 32 bits
+_MOST = 2**31 - 1  # Serve keeps its counts in 32 bits.
 NEEDS_RAY = "Autoscaling needs Ray Serve 2.55 or later: pip install 'ray-ckpt[ray]'"
 
 
@@ -32,7 +37,7 @@ def restore_aware_config(
     `max_ongoing_requests`. `wait_cost` is the GPU-seconds that you would pay to spare one request
     one second of waiting. One replica starts at deployment, so that the snapshot gets made.
     """
-    _check_count("min_replicas", min_replicas, 0)
+    check_number("min_replicas", min_replicas, int, 0)
     replicas = (min_replicas, initial_replicas, max_replicas)
     return _config(RestoreAwarePolicy, {"wait_cost": wait_cost}, target_ongoing_requests, *replicas)
 
@@ -50,7 +55,7 @@ def headroom_config(
     `target_ongoing_requests` is what one replica runs at once: the deployment's
     `max_ongoing_requests`. `queue_risk` is the share of requests that may have to queue.
     """
-    _check_count("min_replicas", min_replicas, 1)
+    check_number("min_replicas", min_replicas, int, 1)
     replicas = (min_replicas, initial_replicas, max_replicas)
     return _config(HeadroomPolicy, {"queue_risk": queue_risk}, target_ongoing_requests, *replicas)
 
@@ -65,16 +70,10 @@ def _config(
 ) -> AutoscalingConfig:
     if problems := policy.problems(settings):
         raise ConfigError(" ".join(problems))
-    if isinstance(target, bool) or not isinstance(target, int | float) or not 0 < target < _MOST:
-        raise ConfigError(
-            f"target_ongoing_requests is {target!r}. Give the number of requests that one replica "
-            "runs at once."
-        )
-    _check_count("max_replicas", high, max(low, 1))
+    check_number("target_ongoing_requests", target, float, 1e-6)
+    check_number("max_replicas", high, int, max(low, 1))
     initial = max(low, 1) if initial is None else initial
-    _check_count("initial_replicas", initial, low)
-    if initial > high:
-        raise ConfigError(f"initial_replicas is {initial}. Give at most max_replicas, {high}.")
+    check_number("initial_replicas", initial, int, low, high)
 
     try:
         from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
@@ -83,7 +82,7 @@ def _config(
     if "policy_kwargs" not in getattr(AutoscalingPolicy, "model_fields", ()):
         raise Unsupported(NEEDS_RAY)
     with warnings.catch_warnings():
-        # Deprecated, but the variables that are to replace it have no effect yet.
+        # Ray deprecates this setting, but the variables that are to replace it have no effect yet.
         warnings.filterwarnings("ignore", "The `metrics_interval_s`", DeprecationWarning)
         return AutoscalingConfig(
             min_replicas=low,
@@ -94,15 +93,20 @@ def _config(
             downscale_delay_s=0,
             metrics_interval_s=0.25,
             look_back_period_s=0.5,
-            # Named through the package, so that Serve pickles all of its modules by value.
+            # Name the policy through the package, so that Serve pickles the code of all its
+            # modules.
             policy=AutoscalingPolicy(  # type: ignore[no-untyped-call]
                 policy_function=f"{PACKAGE}:{policy.__name__}", policy_kwargs=settings
             ),
         )
 
 
-def _check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    if value > _MOST:
-        raise ConfigError(f"{name} is too large. Give at most {_MOST}.")
+def check_number(name: str, value: Any, kind: type, least: float, most: float = _MOST) -> Any:
+    """Return the value, or raise ConfigError. `kind` is int, or float for any real number."""
+    plain = float(value) if isinstance(value, float) else value  # msgspec refuses NumPy's subclass.
+    try:
+        msgspec.convert(plain, Annotated[kind, msgspec.Meta(ge=least, le=most)])
+    except msgspec.ValidationError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise ConfigError(f"{name} is {value!r}. Give {wanted} from {least} to {most}.") from None
+    return value

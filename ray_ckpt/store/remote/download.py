@@ -16,9 +16,10 @@ from ray_ckpt.snapshot.blobs import SHARD_SIZE, Extents
 from ray_ckpt.snapshot.chunk_map import BlobChunks, Chunk, ChunkFile, in_one_file
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.store import layout
-from ray_ckpt.store.cache.node_cache import Cache, Entry
+from ray_ckpt.store.cache.node_cache import Cache, DownloadTarget
 from ray_ckpt.store.cache.sharing import CachedChunks
 from ray_ckpt.store.catalog import Catalog, Record
+from ray_ckpt.store.files import closed_while_reading
 from ray_ckpt.store.folder import FIRST_BLOB, Folder
 from ray_ckpt.store.remote.pipeline import Pipeline
 from ray_ckpt.store.remote.reader import StoreReader
@@ -30,16 +31,23 @@ _USE_SECONDS = 60
 
 
 class Download(Snapshot):
+    """A snapshot in the store, whose blobs are downloaded as they are asked for."""
+
     tier = "store"
 
-    def __init__(self, record: Record, catalog: Catalog, cache: Cache | None, stall: float) -> None:
+    def __init__(
+        self, record: Record, catalog: Catalog, cache: Cache | None, stall_seconds: float
+    ) -> None:
         self.manifest = record.manifest
-        self._record, self._catalog, self._cache, self._stall = record, catalog, cache, stall
-        self._reader = StoreReader(record, catalog, stall)
+        self._record = record
+        self._catalog = catalog
+        self._cache = cache
+        self._stall_seconds = stall_seconds
+        self._reader = StoreReader(record, catalog, stall_seconds)
         self._mutex = threading.Lock()
         self._closed = threading.Event()
         self._pipeline: Pipeline | None = None
-        self._entry: Entry | None = None
+        self._entry: DownloadTarget | None = None
         self._cached_chunks: CachedChunks | None = None
         self._last_heartbeat = 0.0
         self._reused_cached_blobs = False
@@ -62,9 +70,10 @@ class Download(Snapshot):
 
     def confirms_damage(self) -> bool:
         if self._reused_cached_blobs:
-            return True  # discard() will delete only the cached copy
+            # The damage may be in the node cache, and `discard` will delete only the cached copy.
+            return True
         self._reader.ranges.close()
-        with closing(Download(self._record, self._catalog, None, self._stall)) as uncached:
+        with closing(Download(self._record, self._catalog, None, self._stall_seconds)) as uncached:
             confirmed = Snapshot.confirms_damage(uncached)
         if not confirmed and self._cache is not None:
             with suppress(CheckpointError):
@@ -92,7 +101,7 @@ class Download(Snapshot):
 
     @contextmanager
     def _reading_store(self) -> Iterator[None]:
-        """Missing files are damage only in a snapshot that the store still lists."""
+        """Report a missing file as damage only if the store still lists the snapshot."""
         try:
             yield
         except Damaged:
@@ -104,6 +113,7 @@ class Download(Snapshot):
             raise
 
     def _start(self) -> Pipeline:
+        """Reserve space in the node cache and set up the download, on the first call."""
         with self._mutex:
             self._check_open()
             if self._pipeline is None:
@@ -124,7 +134,7 @@ class Download(Snapshot):
             self._reused_cached_blobs = any(map(self._entry.folder.has, names))
 
     def _fill_cache(self) -> None:
-        # Errors are reported when the restore fetches the blob again.
+        # Errors are ignored here. The restore reports them when it fetches the blob again.
         with suppress(CheckpointError, OSError):
             if self.destination() is not None:
                 blobs = sorted(self.manifest.blobs, key=lambda blob: blob.kind == "device")
@@ -147,7 +157,11 @@ class Download(Snapshot):
         return Extents.whole(fd, blob.size)
 
     def _open(self, blob: Blob, chunks: list[Chunk], file: ChunkFile, folder: Folder) -> int:
-        """The file with the blob's name holds what no other entry had. The others are links."""
+        """Open one file of a cache entry.
+
+        The file with the blob's name has the chunks that no other entry had, and must be
+        downloaded. Any other file is a hard link that was made with the entry.
+        """
         if file.name == blob.name:
             return self._fetch_through_cache(blob, chunks, file, folder)
         try:
@@ -158,13 +172,15 @@ class Download(Snapshot):
     def _fetch_through_cache(
         self, blob: Blob, chunks: list[Chunk], file: ChunkFile, folder: Folder
     ) -> int:
-        name, byte = layout.blob_file(blob.name), FIRST_BLOB + self.manifest.blobs.index(blob)
+        """Open a blob's file in the cache. If it is missing, one process downloads it for all."""
+        name = layout.blob_file(blob.name)
+        byte = FIRST_BLOB + self.manifest.blobs.index(blob)
         heartbeat, seen_at = 0, time.monotonic()
         while not folder.has(name) and not folder.try_lock(byte):
             # Another process is downloading the blob. Take over if its heartbeat stops.
             if (latest := os.fstat(folder.fd).st_mtime_ns) != heartbeat:
                 heartbeat, seen_at = latest, time.monotonic()
-            elif time.monotonic() - seen_at > self._stall / 2:
+            elif time.monotonic() - seen_at > self._stall_seconds / 2:
                 break
             self._closed.wait(_POLL_SECONDS)
             self._check_open()
@@ -179,7 +195,8 @@ class Download(Snapshot):
         part = f"{name}.{os.urandom(6).hex()}.part"
 
         def commit() -> None:
-            with suppress(FileNotFoundError):  # another process took over and deleted our file
+            # Another process may have taken over, and deleted our file.
+            with suppress(FileNotFoundError):
                 os.rename(part, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
 
         try:
@@ -212,21 +229,26 @@ class Download(Snapshot):
                     os.utime(self._entry.folder.fd)
 
     def _mark_used(self) -> None:
-        """gc waits for a retired snapshot's last use, so a slow download outlasts its grace."""
+        """Tell the store once a minute that the download is still going.
+
+        gc counts a retired snapshot's grace period from the last write to its folder, so this keeps
+        the blobs for a slow download.
+        """
         seen = 0.0
         while not self._closed.wait(_USE_SECONDS):
-            if seen != (seen := self._last_heartbeat):
+            if seen != self._last_heartbeat:
+                seen = self._last_heartbeat
                 with suppress(StoreError):
                     if self._catalog.files.names(self._record.folder):
                         self._catalog.mark_used(self._record.folder)
 
     def _check_open(self) -> None:
         if self._closed.is_set():
-            raise StoreError("The snapshot was closed while it was being read.")
+            raise closed_while_reading()
 
 
 def _unnamed_file(blob: Blob) -> int:
-    """An anonymous file for a blob: in RAM, or on disk if RAM is short."""
+    """Create an anonymous file for a blob: in RAM, or on disk if RAM is short."""
     headroom = memory.ram_headroom()
     if blob.size > min(SHARD_SIZE, headroom // 8):
         for folder in (settings.cache_dir(), os.environ.get("TMPDIR") or "/tmp"):

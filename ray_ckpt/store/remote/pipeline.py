@@ -1,24 +1,30 @@
 """Fetches blobs ahead of their readers, within a budget of bytes."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 
 from ray_ckpt.snapshot.blobs import Extents
 from ray_ckpt.snapshot.manifest import Blob
+from ray_ckpt.threads import Group
 
-_AHEAD = 16  # the most blobs fetched ahead of one reader
+_AHEAD = 16  # The most blobs that are fetched ahead of one reader.
 
 
 class Pipeline:
-    """The budget covers the blobs in flight or not yet consumed, across all readers."""
+    """Calls `fetch` for blobs on threads.
+
+    `budget` limits the total size of the blobs that are being fetched or are waiting for their
+    reader, over all readers.
+    """
 
     def __init__(self, fetch: Callable[[Blob], Extents], budget: int) -> None:
-        self._fetch, self._budget = fetch, budget
-        self._changed = threading.Condition()
-        self._threads: set[threading.Thread] = set()
+        self._fetch = fetch
+        self._budget = budget
+        self._threads = Group("ray-ckpt-blob")
+        self._changed = self._threads.changed
 
     def run(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
+        """Yield the blobs in the order in which they arrive. Each call is one reader."""
         reader = _Reader(blobs)
         try:
             for _ in blobs:
@@ -40,18 +46,17 @@ class Pipeline:
                 self._drop(reader)
 
     def join(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._threads, seconds)
+        self._threads.wait(seconds)
 
     def _start(self, reader: "_Reader") -> None:
-        # One blob per reader may exceed the budget, or a paused reader could starve the others.
+        """Start fetching as many of a reader's blobs as the budget allows."""
+        # A reader may always fetch one blob, even over budget. Otherwise a reader that has stopped
+        # reading could block all the others.
         while reader.waiting and reader.ahead < _AHEAD:
             if reader.ahead and reader.waiting[0].size > self._budget:
                 return
             blob = reader.waiting.popleft()
-            thread = threading.Thread(target=self._get, args=(reader, blob), daemon=True)
-            thread.start()
-            self._threads.add(thread)
+            self._threads.spawn(self._get, reader, blob)
             self._budget -= blob.size
             reader.ahead += 1
 
@@ -65,10 +70,9 @@ class Pipeline:
             reader.ready.append((blob, outcome))
             if reader.closed:
                 self._drop(reader)
-            self._threads.discard(threading.current_thread())
-            self._changed.notify_all()
 
     def _drop(self, reader: "_Reader") -> None:
+        """Close the blobs that arrived for a reader that has ended."""
         while reader.ready:
             blob, outcome = reader.ready.popleft()
             self._return_budget(blob)

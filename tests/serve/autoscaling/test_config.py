@@ -5,6 +5,7 @@ import sys
 import warnings
 
 import pytest
+import ray.serve  # noqa: F401  # Importing it warns, which must not count against a config.
 
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.serve import autoscaling
@@ -14,7 +15,7 @@ WITHOUT_RAY_CKPT = """
 import pickle, sys
 from types import SimpleNamespace as Fields
 
-sys.modules["ray_ckpt"] = None
+sys.modules["ray_ckpt"] = sys.modules["msgspec"] = None
 config = Fields(
     target_ongoing_requests=5, upscale_delay_s=0, look_back_period_s=1, metrics_interval_s=1
 )
