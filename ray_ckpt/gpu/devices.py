@@ -1,25 +1,26 @@
-"""This host's GPUs, as an engine started under some environment sees them."""
+"""This node's GPUs, as an engine with a given environment sees them.
+
+A snapshot may be restored onto other GPUs than it was captured on. The driver is then given "pairs"
+of an old and a new GPU UUID.
+"""
 
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from ray_ckpt.errors import NoRoom, RestoreFailed, Unsupported
+from ray_ckpt.errors import DriverRefusedRestore, NoRoom, NotCapturable, RestoreFailed, Unsupported
 from ray_ckpt.gpu.nvml import Gpu, Nvml
 from ray_ckpt.native import library_path
 from ray_ckpt.node import notes
 
-_PAIRS_SINCE = 580
+_FIRST_DRIVER_WITH_PAIRS = 580
 _SETTLE_SECONDS = 1.0  # a process that has just ended takes a moment to give its memory back
-_DAY = 86400
-
-
-class PairsRejected(RestoreFailed):
-    """The driver refused the GPU pairs. Another attempt goes without them."""
 
 
 class Devices:
+    """The GPUs that CUDA_VISIBLE_DEVICES makes visible, and the models of the hidden ones."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._nvml = Nvml(env)
         self.version = self._nvml.driver_version()
@@ -35,28 +36,29 @@ class Devices:
         return [self._nvml.free(uuid) for uuid in self.uuids]
 
     def require(self, needs: Mapping[int, int], purpose: str) -> None:
-        """Raise NoRoom unless each visible GPU, by index, has so many bytes free."""
+        """Raise NoRoom unless the bytes in `needs`, by the index of a visible GPU, are free."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         for index, need in needs.items():
             uuid = self.visible[index].uuid
             while (free := self._nvml.free(uuid)) < need:
                 if time.monotonic() > deadline:
                     raise NoRoom(
-                        f"{uuid} has {free >> 20} MiB free, and {purpose} needs {need >> 20} MiB. "
-                        "Free some GPU memory and try again."
+                        f"{uuid} has {free >> 20} MiB free, and {purpose} needs {need >> 20} MiB.",
+                        fix="Free some GPU memory and try again.",
                     )
                 time.sleep(0.02)
 
     def pairs(self, visible: Sequence[str], hidden: Mapping[str, str]) -> list[tuple[str, str]]:
-        """Old and new UUIDs that move a checkpoint to our visible GPUs; none if nothing moves.
+        """Return the pairs that move a snapshot with these GPUs to ours, or [] to give none.
 
-        The driver wants a whole permutation, with the GPUs that the engine could not see.
+        The driver wants a pair for every GPU of the node, including the hidden ones.
         """
         if (len(visible), len(hidden)) != (len(self.visible), len(self.hidden)):
             raise RestoreFailed(
                 f"The snapshot was made with {len(visible)} of {len(visible) + len(hidden)} GPUs "
                 f"visible, and here {len(self.visible)} of {len(self.visible) + len(self.hidden)} "
-                "are. Restore it on a node like the one that made it."
+                "are.",
+                fix="Restore it on a node like the one that made it.",
             )
         gone = sorted((uuid for uuid in hidden if uuid not in self.hidden), key=hidden.__getitem__)
         come = sorted((u for u in self.hidden if u not in hidden), key=self.hidden.__getitem__)
@@ -65,33 +67,39 @@ class Devices:
             *zip(gone, come, strict=True),
             *((uuid, uuid) for uuid in hidden if uuid in self.hidden),
         ]
-        # An older driver takes no pairs and goes by position. The engine checks which GPU it is on.
-        takes_pairs = int(self.version.partition(".")[0]) >= _PAIRS_SINCE
+        # An older driver takes no pairs, and matches GPUs by position. The restored engine then
+        # checks that it is on the right GPU.
+        takes_pairs = int(self.version.partition(".")[0]) >= _FIRST_DRIVER_WITH_PAIRS
         moves = takes_pairs and any(old != new for old, new in pairs)
-        return pairs if moves and not notes.recall(self._no_pairs_topic) else []
+        return pairs if moves and not self.avoids_pairs() else []
 
     @contextmanager
     def restoring(self, pairs: Sequence[tuple[str, str]]) -> Iterator[None]:
-        """Some drivers reject correct pairs. Without any, they place GPUs by position.
+        """Wrap the driver's restore, to learn whether later restores should go without pairs.
 
-        That cannot reach another replica's GPU if none is hidden, so it is then worth a try.
+        Some drivers reject correct pairs. Given none, they match GPUs by position. If no GPU is
+        hidden, that cannot reach another replica's GPU, so a note makes the next restore try it.
+        If a restore fails without pairs too, they were not at fault and the note is dropped.
         """
         try:
             yield
         except RestoreFailed as error:
             if not pairs:
-                notes.remember(self._no_pairs_topic, "", 0)
-            elif not self.hidden and "cuCheckpointProcessRestore failed" in str(error):
-                notes.remember(self._no_pairs_topic, str(error), _DAY)
-                raise PairsRejected(str(error)) from None
+                notes.forget(self._no_pairs_topic)
+            elif not self.hidden and isinstance(error, DriverRefusedRestore):
+                notes.remember(self._no_pairs_topic, error.problem, notes.DAY)
             raise
+
+    def avoids_pairs(self) -> bool:
+        """Whether this node's driver has recently rejected pairs."""
+        return bool(notes.recall(self._no_pairs_topic))
 
     @property
     def _no_pairs_topic(self) -> str:
         return f"no pairs {self.version} {self.uuids}"
 
     def facts(self) -> dict[str, str]:
-        """What must be equal for a snapshot to be restored."""
+        """Return the parts of the lookup key that describe the GPUs."""
         return {
             "NVIDIA driver": self.version,
             "GPU model": ", ".join(dict.fromkeys(gpu.model for gpu in self.visible)),
@@ -100,7 +108,7 @@ class Devices:
 
 
 def find(env: Mapping[str, str]) -> Devices | None:
-    """None without a visible GPU."""
+    """Return the GPUs, or None if none is visible."""
     if env.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     try:
@@ -115,30 +123,35 @@ def facts(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def preload(env: Mapping[str, str]) -> list[str]:
-    """The libraries for the engine's LD_PRELOAD."""
+    """Return the GPU libraries for the engine's LD_PRELOAD, of which the allocator is the first."""
     if not (gpus := find(env)):
         return []
-    return list(map(library_path, ["alloc", "staging"] + ["peers"] * (len(gpus.visible) > 1)))
+    names = ["alloc", "staging", "peers"] if len(gpus.visible) > 1 else ["alloc", "staging"]
+    return [library_path(name) for name in names]
 
 
-def allocator_conflict(run_dir: str, failure: Exception | None = None) -> str | None:
-    """Why the engine with this $RAY_CKPT_RUN_DIR must be started again without `preload`."""
+def allocator_conflict(run_dir: str, failure: Exception | None = None) -> NotCapturable | None:
+    """Return why an engine must be started again without the `preload` libraries, if it must.
+
+    The allocator library leaves marker files in `run_dir`, the engine's $RAY_CKPT_RUN_DIR.
+    `failure` is the error with which the engine's initialisation ended, if any.
+    """
     if os.path.exists(os.path.join(run_dir, "cuda-ipc")):
-        return (
-            "It shares GPU memory between processes (CUDA IPC), which a snapshot cannot keep. "
-            "Pass the data through host memory instead."
+        return NotCapturable(
+            "It shares GPU memory between processes (CUDA IPC), which a snapshot cannot keep.",
+            fix="Pass the data through host memory instead.",
         )
     if failure and os.path.exists(os.path.join(run_dir, "cuda-allocated")):
         said = f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
-        return (
-            f"It failed under ray-ckpt's GPU allocator ({said}), and was started again without. "
-            "If that recurs, report it."
+        return NotCapturable(
+            f"It failed under ray-ckpt's GPU allocator ({said}), and was started again without it.",
+            fix="If that recurs, report it.",
         )
     return None
 
 
 def _choose(gpus: Sequence[Gpu], selection: str | None) -> list[Gpu]:
-    """CUDA's reading of CUDA_VISIBLE_DEVICES: the list ends at the first entry that is wrong."""
+    """Read CUDA_VISIBLE_DEVICES as CUDA does: the list ends at its first invalid entry."""
     if selection is None:
         return list(gpus)
     chosen: list[Gpu] = []

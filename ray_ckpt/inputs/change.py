@@ -1,15 +1,23 @@
-"""What a check has found to differ from a snapshot's inputs."""
+"""A difference between a snapshot's inputs and this launch, and the advice that goes with it."""
 
 from typing import NamedTuple
 
-IGNORE_ADVICE = "If it is meant to differ, name it in ignore= or --snapshot-ignore"
-RENEW_ADVICE = (
-    "If it is meant to differ, read it again in after_restore(), or name it in ignore= or "
-    "--snapshot-ignore"
-)
+from ray_ckpt.front_end import Advice, FrontEnd
 
 
 class Change(NamedTuple):
-    text: str
-    # Whether each replica may have a value of its own, as of a credential or a pod's name.
+    text: str  # what differs
+    fix: str | Advice = ""
+    # Whether each replica may have its own value of this input, like a credential or a pod's name.
     per_replica: bool = False
+
+
+def advise_ignoring(front_end: FrontEnd) -> str:
+    return f"If it is meant to differ, name it in the {front_end.spell('ignore')} option."
+
+
+def advise_rereading(front_end: FrontEnd, name: str = "it") -> str:
+    """Advice for an input that stops counting once after_restore() reads it again."""
+    reread = "read it again in after_restore(), or " if front_end.has_hooks else ""
+    option = front_end.spell("ignore")
+    return f"If it is meant to differ, {reread}name {name} in the {option} option."

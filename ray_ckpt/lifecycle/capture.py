@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from ray_ckpt.criu import image
 from ray_ckpt.errors import NoRoom, NotCapturable
+from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import capture as gpu
 from ray_ckpt.gpu.restore import Loader
-from ray_ckpt.inputs.recorded import Inputs
 from ray_ckpt.lifecycle import lookup, outputs, seeds
 from ray_ckpt.lifecycle.inside import clone, generators, prometheus
 from ray_ckpt.lifecycle.model_id import model_id
@@ -35,24 +35,31 @@ COMPILE_SECONDS = 1500  # the first canary may be the model's first run
 
 
 class Capture:
-    """One attempt on a warm tree. If `run` raises, `undo` makes the original serve again."""
+    """One capture of a warm engine. If `run` raises, `undo` lets the original serve instead."""
 
-    def __init__(self, start: Start, original: Tree) -> None:
+    def __init__(self, start: Start, original: Tree, replaces: tuple[str, ...]) -> None:
         assert start.key is not None
-        self._start, self._key, self._original = start, start.key, original
+        self._start = start
+        self._key = start.key
+        self._original = original
+        self._replaces = replaces  # the ids of the snapshots to which this one is a successor
         self._draft: Draft | None = None
         self._quiesced = False
         self._canary = ""
         self._canary_seconds = 0.0
-        self._recording = Recording(start, original)
+        self.recording = Recording(start, original)
         self._device: Device | None = None
         self._device_blobs: list[Blob] = []
         self._written: OpenBlobs | None = None
 
     def run(self) -> Replica:
-        start, tree, phases = self._start, self._original, self._start.phases
-        self._recording.refuse_unpinned_servers()
-        with phases("first canary"), tree.time_limit("canary()", NotCapturable, COMPILE_SECONDS):
+        """Make the snapshot, and return the copy that was restored from it."""
+        start = self._start
+        tree = self._original
+        phases = start.phases
+        self.recording.refuse_unpinned_servers()
+        step = start.if_hooks("canary()", otherwise="the canary")
+        with phases("first canary"), tree.time_limit(step, NotCapturable, COMPILE_SECONDS):
             tree.call_all(generators.save)
             try:
                 self._canary, self._canary_seconds = self._repeatable_canary()
@@ -60,10 +67,11 @@ class Capture:
                 tree.call_all(generators.restore)
         with phases("quiesce"):
             self._quiesced = True
-            with tree.time_limit("before_snapshot()", NotCapturable):
+            step = start.if_hooks("before_snapshot()", otherwise="pausing the server")
+            with tree.time_limit(step, NotCapturable):
                 start.workload.quiesce(tree)
             tree.call_all(prometheus.close_files)
-            self._recording.survey()
+            self.recording.survey()
             tree.call_all(clone.shrink)
             seeds.choose_generators(tree)
             peers_on_gpu = tree.gpu_peers()
@@ -77,7 +85,7 @@ class Capture:
         # The recording goes on through the dump, since a background thread may read until then.
         process_image, blobs, resources = self._dump(draft)
         with phases("inputs"):
-            inputs = self._recording.finish(resources)
+            inputs = self.recording.finish(resources)
             contents, output_blobs = outputs.pack(inputs, start.launch, draft)
         state = State(
             process_image, self._device, inputs, contents, self._canary, self._canary_seconds
@@ -87,17 +95,14 @@ class Capture:
 
         return self._restore_copy(draft, manifest, resources)
 
-    def inputs_so_far(self) -> Inputs | None:
-        """After a failure: what the engine had read, unless it has died or that cannot be told."""
-        return self._recording.inputs_so_far()
-
     def _repeatable_canary(self) -> tuple[str, float]:
+        """Run the canary twice. Return its result, and the seconds that one run takes."""
         began = time.monotonic()
         first = self._start.workload.canary(self._original)
         if self._start.workload.canary(self._original) != first:
             raise NotCapturable(
-                "canary() gave two different results, so it cannot check a restore. "
-                "Make it deterministic: greedy decoding, or a fixed seed."
+                "the canary gave two different results, so it cannot check a restore.",
+                fix="Make it deterministic, with greedy decoding or a fixed seed.",
             )
         return first, (time.monotonic() - began) / 2
 
@@ -107,47 +112,58 @@ class Capture:
         return self._start.repository.draft(self._key, 2 * resources.size + device_bytes)
 
     def _dump(self, draft: Draft) -> tuple[image.Image, list[Blob], Resources]:
-        start, tree = self._start, self._original
+        start = self._start
+        tree = self._original
         resources = inspect(tree.sandbox, start.launch)
         for sock in resources.outbound:
             tree.sandbox.call(Supervisor.disconnect, sock.pid, sock.fd)
         if peers := sorted({sock.peer for sock in resources.outbound}):
+            advice = start.if_hooks(
+                "A client that does not reconnect by itself belongs in after_restore().",
+                otherwise="The server must reconnect by itself.",
+            )
             log.warning(
-                "%s: closed the connections to %s for the snapshot. A client that does not "
-                "reconnect by itself belongs in after_restore().",
+                "%s: closed the connections to %s for the snapshot. %s",
                 start.workload.name,
                 ", ".join(peers),
+                advice,
             )
         scratch = str(draft.scratch)
         python = [peer.pid for peer in tree.peers()]
         plan = partial(randomness.renewals, resources, start.launch, python)
-        self._recording.note_dump(resources)
+        self.recording.note_dump(resources)
         process_image, blobs = image.dump(
             tree.sandbox, start.launch, tree.main.pid, resources, draft, scratch, start.phases, plan
         )
-        # CRIU would find these by path, and nothing would check their content.
+        # A file that was opened since the first inspection is not in the snapshot. A restore would
+        # open it by its path, and nothing would check its content.
         after = inspect(tree.sandbox, start.launch)
         late = [file.path for name, (_, file) in after.held.items() if name not in resources.held]
         if late := late + sorted(after.installed - resources.installed):
             raise NotCapturable(
-                f"it opened {late[0]} during the capture. "
-                "Stop background work in before_snapshot()."
+                f"it opened {late[0]} during the capture.",
+                fix=if_hooks(
+                    "Stop background work in before_snapshot().",
+                    otherwise="Turn off the server's background work, or finish it in the warm-up.",
+                ),
             )
         return process_image, blobs, resources
 
-    def _manifest(self, draft: Draft, state: State, blobs: list[Blob], held: Resources) -> Manifest:
+    def _manifest(
+        self, draft: Draft, state: State, blobs: list[Blob], resources: Resources
+    ) -> Manifest:
         return Manifest(
             key=self._key,
             id=draft.id,
             name=self._start.workload.name,
-            replaces=tuple(sorted(self._start.failed)),
+            replaces=self._replaces,
             application=self._start.workload.application,
             model_id=model_id(self._start, state.inputs),
             created=time.time(),
             identity=self._start.identity,
             inputs_digest=state.inputs.digest,
             facts={
-                "processes": len(held.table.processes),
+                "processes": len(resources.table.processes),
                 "cold_start_ms": self._start.cold_start_ms(),
                 **(state.device.facts() if state.device else {}),
             },
@@ -167,9 +183,11 @@ class Capture:
             loader = (
                 always.enter_context(closing(Loader(start.launch.env))) if self._device else None
             )
-            candidate = lookup.Candidate(start, snapshot, State.of(snapshot.manifest), checked=True)
-            restore(start, copy, candidate, loader, "captured", self._recording.of_after_restore)
-            inputs = self._recording.inputs
+            candidate = lookup.Candidate(
+                start, snapshot, State.of(snapshot.manifest), is_checked=True
+            )
+            restore(start, copy, candidate, loader, "captured", self.recording.of_after_restore)
+            inputs = self.recording.inputs
             state = replace(candidate.state, inputs=inputs)
             draft.revise(state.encode(), inputs.digest)
             lookup.remember_check(manifest, passed=True)
@@ -179,17 +197,18 @@ class Capture:
         return replica
 
     def undo(self) -> None:
-        """Raises if the original must not serve, because it failed a step or its canary."""
-        start, tree = self._start, self._original
+        """Undo the steps that `run` took. Raises if the original then must not serve."""
+        start = self._start
+        tree = self._original
         if self._device and self._written:
             with closing(Loader(start.launch.env)) as loader:
                 loader.load(self._device, self._device_blobs, self._written, Phases())
                 loader.attach((tree.gpu_peer(it.pid) for it in self._device.processes), Phases())
-        self._recording.abandon()
+        self.recording.abandon()
         if self._quiesced:
             tree.call_all(prometheus.open_files)
-            hooks = "after_restore() and canary()"
-            with tree.time_limit(hooks, NotCapturable, 10 * self._canary_seconds):
+            step = start.if_hooks("after_restore() and canary()", otherwise="the canary")
+            with tree.time_limit(step, NotCapturable, 10 * self._canary_seconds):
                 start.workload.resume(tree, start.info("cold"))
                 tree.call_all(generators.save)
                 if start.workload.canary(tree) != self._canary:
@@ -197,7 +216,7 @@ class Capture:
                 tree.call_all(generators.restore)
 
     def close(self) -> None:
-        """Drop what this attempt still holds. A published snapshot stays."""
+        """Close this capture's files, and delete the snapshot unless it was published."""
         if self._written:
             self._written.close()
         if self._draft:
@@ -208,6 +227,6 @@ def _require_ram(resources: Resources) -> None:
     if (free := ram_headroom()) < resources.size:
         raise NoRoom(
             f"checking a snapshot takes a second copy of the process, {show_size(resources.size)}, "
-            f"and {show_size(free)} of RAM is free. Raise the memory limit, or capture with "
-            "`ray-ckpt build` on a larger node."
+            f"and {show_size(free)} of RAM is free.",
+            fix="Raise the memory limit, or capture with `ray-ckpt build` on a larger node.",
         )

@@ -1,9 +1,10 @@
-"""Starts a replica with no snapshot and no capture."""
+"""One attempt to start a replica cold: without a snapshot, and without capturing one."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
-from ray_ckpt.errors import Unsupported
+from ray_ckpt.errors import NotCapturable, Unsupported
 from ray_ckpt.gpu import devices
+from ray_ckpt.lifecycle.outcomes import NeedsColdStart
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import RETRY_SECONDS, Start
 from ray_ckpt.lifecycle.tree import Tree
@@ -11,47 +12,60 @@ from ray_ckpt.native import library_path
 from ray_ckpt.node import notes
 
 
-def start_cold(start: Start, *, sandbox: bool = True, allocator: bool = True) -> Replica:
-    libraries = _allocator_libraries(start) if allocator else []
+def try_cold_start(start: Start, needed: NeedsColdStart) -> Replica | NeedsColdStart:
+    """Return the replica, unless our GPU allocator library was in the engine's way.
+
+    Any other error in the workload's initialisation or warm-up is raised.
+    """
+    start.reason = needed.reason
+    libraries = _allocator_libraries(start) if needed.with_allocator else []
     with ExitStack() as on_failure:
-        tree = _new_tree(start, sandbox)
-        on_failure.callback(tree.close)
+        tree = on_failure.enter_context(closing(_new_tree(start, needed.with_sandbox)))
         start.open_network(tree)
         if not tree.private_network:
             start.workload.use_host_network()
-        # With no log to write to, the recorder only shows the host's temporary files.
-        tree.spawn([library_path("trace")] * tree.isolated + libraries, {})
+        if tree.isolated:
+            # This library records nothing here, since it has no log. It is loaded because it
+            # also lets the engine see the host's temporary files.
+            libraries.insert(0, library_path("trace"))
+        tree.spawn(libraries, {})
         try:
             start.initialize(tree)
         except Exception as error:
-            if not allocator:
-                _forget_conflict(start)
-            if not allocator_conflict(start, tree, error):
+            if not needed.with_allocator:
+                _forget_allocator_conflict(start)
+            if not note_allocator_conflict(start, tree, error):
                 raise
         else:
-            if not allocator_conflict(start, tree):
+            if not note_allocator_conflict(start, tree):
                 on_failure.pop_all()
                 return Replica(start, tree).activate("cold")
-    return start_cold(start, sandbox=sandbox, allocator=False)
+    return needed._replace(with_allocator=False)
 
 
-def allocator_conflict(start: Start, tree: Tree, failure: Exception | None = None) -> str | None:
-    """Why the engine cannot run with the allocator library. Later cold starts leave it out."""
-    if (why := devices.allocator_conflict(tree.sandbox.folder, failure)) and start.key:
-        notes.remember(_conflict_topic(start), why, RETRY_SECONDS)
-    return why
+def note_allocator_conflict(
+    start: Start, tree: Tree, failure: Exception | None = None
+) -> NotCapturable | None:
+    """Return why the engine cannot run with the allocator library, if that is so.
+
+    A note then makes the next cold starts on this node leave the library out.
+    """
+    conflict = devices.allocator_conflict(tree.sandbox.folder, failure)
+    if conflict and start.key:
+        notes.remember(_conflict_topic(start), conflict.problem, RETRY_SECONDS)
+    return conflict
 
 
-def _forget_conflict(start: Start) -> None:
-    """It fails without the library too, so the fault is its own and the next start may capture."""
+def _forget_allocator_conflict(start: Start) -> None:
+    """The engine fails without the library too, so the library was not at fault."""
     from ray_ckpt.lifecycle import failed_capture
 
-    notes.remember(_conflict_topic(start), "", 0)
+    notes.forget(_conflict_topic(start))
     failed_capture.forget(start)
 
 
 def _allocator_libraries(start: Start) -> list[str]:
-    """Without them, `suspend` leaves all GPU memory to the driver's slow copy."""
+    """A cold engine needs these only to sleep fast. The driver alone copies GPU memory slowly."""
     if start.workload.can_suspend and not (start.key and notes.recall(_conflict_topic(start))):
         with suppress(Unsupported):
             return devices.preload(start.launch.env)
@@ -62,9 +76,9 @@ def _conflict_topic(start: Start) -> str:
     return f"allocator {start.key}"
 
 
-def _new_tree(start: Start, sandbox: bool) -> Tree:
+def _new_tree(start: Start, with_sandbox: bool) -> Tree:
     # Without a snapshot, a sandbox is needed only for a private network.
-    if sandbox and start.options.network == "private" and start.mode != "off":
+    if with_sandbox and start.options.network == "private" and start.mode != "off":
         with suppress(Unsupported):
             return start.ready_tree()
     return start.new_tree(isolated=False)

@@ -1,4 +1,4 @@
-"""Starts a replica with its inputs recorded, and captures it. On any failure it serves cold."""
+"""One attempt to capture: starts an engine with its inputs recorded, and makes its snapshot."""
 
 import os
 from contextlib import ExitStack, closing
@@ -10,7 +10,8 @@ from ray_ckpt.inputs import collect
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.lifecycle import failed_capture
 from ray_ckpt.lifecycle.capture import Capture
-from ray_ckpt.lifecycle.cold_start import allocator_conflict, start_cold
+from ray_ckpt.lifecycle.cold_start import note_allocator_conflict
+from ray_ckpt.lifecycle.outcomes import NeedsColdStart
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import Start, log, translated
 from ray_ckpt.lifecycle.tree import Tree
@@ -18,88 +19,65 @@ from ray_ckpt.randomness import plan as randomness
 from ray_ckpt.sandbox.client import Supervisor
 
 
-class _StartCold(Exception):
-    """The engine must be started again, leaving out what is False here."""
+def try_capture(
+    start: Start, reason: CheckpointError, replaces: tuple[str, ...]
+) -> Replica | NeedsColdStart:
+    """Return the restored copy if the capture works, and otherwise the original if it can serve.
 
-    def __init__(self, *, sandbox: bool = True, allocator: bool = True) -> None:
-        self.sandbox, self.allocator = sandbox, allocator
-
-
-def start_and_capture(start: Start) -> Replica:
-    try:
-        with ExitStack() as cleanup:
-            original = cleanup.enter_context(closing(_prepare(start)))
+    `reason` says why nothing was restored. `replaces` has the ids of the snapshots that failed on
+    this node. An error in the workload's own initialisation or warm-up is raised.
+    """
+    start.reason = reason
+    with ExitStack() as cleanup:
+        try:
+            failed_capture.refuse_to_repeat(start)
+            criu.checked_version(criu.find())
+            original = cleanup.enter_context(closing(start.ready_tree()))
+        except CheckpointError as error:
+            return NeedsColdStart(error)
+        try:
             _spawn_recorded(start, original)
-            _initialize(start, original)
-            with closing(Capture(start, original)) as capture:
-                if copy := _capture(start, capture):
-                    with start.phases("retire"):
-                        original.close()
-                    return copy.activate("captured")
-                replica = _resume_original(start, capture, original)
-            cleanup.pop_all()
-            return replica
-    except _StartCold as again:
-        sandbox, allocator = again.sandbox, again.allocator
-    return start_cold(start, sandbox=sandbox, allocator=allocator)
+        except (CheckpointError, OSError) as error:
+            return NeedsColdStart(translated(error, Unsupported), with_sandbox=False)
 
-
-def _prepare(start: Start) -> Tree:
-    try:
-        failed_capture.refuse_to_repeat(start)
-        criu.checked_version(criu.find())
-        return start.ready_tree()
-    except CheckpointError as error:
-        start.reason = error
-        raise _StartCold from None
+        with closing(Capture(start, original, replaces)) as capture:
+            try:
+                start.initialize(original)
+            except Exception as error:
+                if conflict := note_allocator_conflict(start, original, error):
+                    return NeedsColdStart(_give_up(start, capture, conflict), with_allocator=False)
+                raise
+            try:
+                copy = capture.run()
+            except Exception as error:
+                start.reason = _give_up(start, capture, translated(error, NotCapturable))
+            else:
+                with start.phases("retire"):
+                    original.close()
+                return copy.activate("captured")
+            try:
+                capture.undo()
+                replica = Replica(start, original).activate("cold")
+            except Exception as error:
+                why = start.describe(error)
+                log.warning("%s did not survive the attempt: %s", start.workload.name, why)
+                return NeedsColdStart(start.reason)
+        cleanup.pop_all()
+        return replica
 
 
 def _spawn_recorded(start: Start, tree: Tree) -> None:
-    try:
-        start.open_network(tree)
-        os.mkdir(tree.recording_folder)
-        libraries = randomness.preload(tree.sandbox.folder) + collect.preload()
-        libraries += devices.preload(start.launch.env)
-        tree.sandbox.call(Supervisor.watch_opens)
-        tree.spawn(libraries, collect.environment(f"{tree.sandbox.run_dir}/inputs"))
-    except (CheckpointError, OSError) as error:
-        start.reason = translated(error, Unsupported)
-        raise _StartCold(sandbox=False) from None
+    start.open_network(tree)
+    os.mkdir(tree.recording_folder)
+    libraries = randomness.preload(tree.sandbox.folder) + collect.preload()
+    libraries += devices.preload(start.launch.env)
+    tree.sandbox.call(Supervisor.watch_opens)
+    tree.spawn(libraries, collect.environment(f"{tree.sandbox.run_dir}/inputs"))
 
 
-def _initialize(start: Start, tree: Tree) -> None:
-    """An error reaches the user, unless the allocator library may have caused it."""
-    try:
-        start.initialize(tree)
-    except Exception as error:
-        if conflict := allocator_conflict(start, tree, error):
-            _give_up(start, NotCapturable(conflict), Capture(start, tree))
-            raise _StartCold(allocator=False) from None
-        raise
-
-
-def _capture(start: Start, capture: Capture) -> Replica | None:
-    try:
-        return capture.run()
-    except Exception as error:
-        failure = translated(error, NotCapturable)
-        temporary = isinstance(failure, NoRoom | StoreError | InputsChanged)
-        _give_up(start, failure, None if temporary else capture)
-        return None
-
-
-def _resume_original(start: Start, capture: Capture, original: Tree) -> Replica:
-    try:
-        capture.undo()
-        return Replica(start, original).activate("cold")
-    except Exception as error:
-        log.warning("%s did not survive the attempt: %s", start.workload.name, error)
-        raise _StartCold from None
-
-
-def _give_up(start: Start, failure: CheckpointError, attempt: Capture | None) -> None:
-    """Remember the failure, with the inputs of `attempt`, if there is one."""
-    why = f"cannot snapshot {start.workload.name}: {failure}"
-    start.reason = type(failure)(why)
-    if attempt:
-        failed_capture.remember(start, why, attempt.inputs_so_far())
+def _give_up(start: Start, capture: Capture, failure: CheckpointError) -> CheckpointError:
+    """Return the reason to report. Unless the failure may be temporary, leave a note of it."""
+    reason = failure.restated(f"cannot snapshot {start.workload.name}: {failure.problem}")
+    if not isinstance(failure, NoRoom | StoreError | InputsChanged):
+        failed_capture.remember(start, reason, capture.recording.inputs_so_far())
+    return reason

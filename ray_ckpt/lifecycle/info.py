@@ -13,14 +13,14 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     origin: Origin
     key: str | None = None
     reason: str | None = None  # why it was not restored
-    cause: str | None = None  # the same in one fixed word
+    cause: str | None = None  # the kind of that reason, as one fixed word
     tier: str | None = None  # where the snapshot was read: "ram", "disk" or "store"
     size: int = 0  # of the snapshot, in bytes
     cold_seconds: float | None = None  # what initialisation and warm-up took at its capture
     timings: dict[str, float] = {}  # seconds by phase, and the "total"
 
     def describe(self, name: str) -> str:
-        """The start in one line, for a log."""
+        """Describe the start in one line, for a log."""
         verb = {"captured": "started and was captured", "cold": "started cold"}
         seconds = self.timings.get("total", 0)
         line = f"{name} {verb.get(self.origin, 'was restored')} in {seconds:.2f} s"

@@ -1,14 +1,25 @@
-"""Finds a snapshot that may be used, or says why there is none."""
+"""Finds a snapshot that may be restored, or says why there is none."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from ray_ckpt import settings
-from ray_ckpt.errors import Damaged, NoSnapshot, NotCapturable, RestoreFailed, StoreError
+import msgspec
+
+from ray_ckpt import errors, settings
+from ray_ckpt.errors import (
+    CheckpointError,
+    Damaged,
+    Misread,
+    NoSnapshot,
+    NotCapturable,
+    RestoreFailed,
+    StoreError,
+)
 from ray_ckpt.inputs.change import Change
 from ray_ckpt.inputs.key import identity
+from ray_ckpt.lifecycle.outcomes import NotRestored
 from ray_ckpt.lifecycle.start import Start
 from ray_ckpt.lifecycle.state import State
 from ray_ckpt.node import notes
@@ -16,151 +27,181 @@ from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store.files import within
 from ray_ckpt.store.repository import Snapshot
 
-_NEAREST_AMONG = 50
-_DAY = 86400
-_MONTH = 30 * _DAY
-_MOST_PER_REPLICA = 3  # snapshots in a day, if every pod has a credential or a name of its own
-_SMALL = 256 << 20
-# In the note of a failure that is this node's own fault. Such a node must capture no successor.
-MISREAD = "If it recurs, check this node's RAM, disk and GPU."
+_MOST_MANIFESTS_COMPARED = 50  # to find the snapshot whose lookup key is nearest to ours
+# If every pod has its own credential or name, every pod misses and would capture a snapshot that
+# no other can use. Captures stop after this many in a day.
+_MOST_PER_REPLICA_SNAPSHOTS = 3
+_MOST_BYTES_UNPACKED_UNCHECKED = 256 << 20
 
 
-def failure_topic(start: Start, manifest: Manifest) -> str:
-    """With the GPUs, since a failure on one says nothing about the node's others."""
-    return f"restore {manifest.key} {manifest.id} {start.gpus}"
+class Candidate(msgspec.Struct):
+    """A snapshot to restore. None of its code may run until both `require` methods have passed."""
+
+    start: Start
+    snapshot: Snapshot
+    state: State
+    is_checked: bool  # whether its inputs have been found unchanged
+    avoided: tuple[Manifest, ...] = ()  # see NotRestored
+
+    def require_unchanged_inputs(self) -> None:
+        """Check the inputs now, if the lookup deferred that."""
+        if not self.is_checked:
+            # An error counts as a change. The next attempt checks first, and reports the error.
+            with self.start.phases("lookup.inputs"), suppress(Exception):
+                self.is_checked = not _check(self.start, self.snapshot.manifest, self.state)
+        if not self.is_checked:
+            raise NoSnapshot("an input of the snapshot has changed")
+
+    def require_stored(self) -> None:
+        """Wait until the store has confirmed that it still has this snapshot, if it is cached."""
+        if self.snapshot.was_removed():
+            raise NoSnapshot("the snapshot was removed from the store")
+
+    def is_outdated(self) -> bool:
+        with suppress(NoSnapshot):
+            self.require_unchanged_inputs()
+            self.require_stored()
+            return False
+        return True
 
 
-class Outdated(Exception):
-    """A deferred check has failed: the inputs have changed, or the snapshot was removed."""
+def find(start: Start, key: str) -> Candidate:
+    """Return the snapshot that a start would restore, or raise the reason why there is none."""
+    found = search(start, key, tried={})
+    if isinstance(found, NotRestored):
+        found.reason.front_end = start.options.front_end
+        raise found.reason
+    return found
 
 
-def require_stored(snapshot: Snapshot) -> None:
-    """Wait until the store has said whether it still has a cached snapshot."""
-    if snapshot.was_removed():
-        raise Outdated
-
-
-class Candidate:
-    """A snapshot to restore. Unless it is `checked`, nothing of it may run before `confirm`."""
-
-    def __init__(self, start: Start, snapshot: Snapshot, state: State, checked: bool) -> None:
-        self._start, self.snapshot, self.state, self.checked = start, snapshot, state, checked
-
-    def confirm(self) -> None:
-        if self.checked:
-            return
-        # Treat any error as outdated: the retry checks inputs first and reports it.
-        with self._start.phases("lookup.inputs"), suppress(Exception):
-            self.checked = not _check(self._start, self.snapshot.manifest, self.state)
-        if not self.checked:
-            raise Outdated
-
-
-def find(
+def search(
     start: Start,
     key: str,
-    on_candidate: Callable[[State], None] = lambda state: None,
-    defer_check: bool = False,
-) -> Candidate:
-    """The first candidate whose inputs hold. `on_candidate` is called before each check.
+    tried: Mapping[str, CheckpointError],
+    before_check: Callable[[State], None] = lambda state: None,
+    defer_checks: bool = False,
+) -> Candidate | NotRestored:
+    """Return the first snapshot whose inputs are unchanged and that has not failed on this node.
 
-    If `defer_check`, a likely candidate is returned unchecked, to be checked while CRIU runs.
+    `tried` has the errors of the snapshots that have failed in this start, by id. With
+    `defer_checks`, a likely snapshot is returned unchecked, to be checked while CRIU runs.
     """
-    reasons, failed_here = [], None
-    of_other_replicas: list[str] = []  # why today's snapshots differ, if only by such values
+    changes: list[Change] = []
+    per_replica: list[Change] = []  # those of the last day's snapshots that are `per_replica`
+    avoided: list[Manifest] = []
+    last_failure = None
     if start.options.publishing:
         start.repository.forget_unlisted(key)
-    for snapshot in start.repository.candidates(key, defer_removal_check=defer_check):
+    for snapshot in start.repository.candidates(key, defer_removal_check=defer_checks):
+        manifest = snapshot.manifest
         try:
-            state = State.of(snapshot.manifest)
-            on_candidate(state)
-            failure = _earlier_failure(start, snapshot.manifest)
-            if defer_check and not failure and _can_defer_check(start, snapshot, state):
-                return Candidate(start, snapshot, state, checked=False)
-            if change := _check(start, snapshot.manifest, state):
-                reasons.append(change.text)
-                if change.per_replica and time.time() - snapshot.manifest.created < _DAY:
-                    of_other_replicas.append(change.text)
-            elif failure and snapshot.was_removed():
-                pass
-            elif failure:
-                failed_here = failure
-                if MISREAD not in failure:
-                    start.failed[snapshot.manifest.id] = snapshot.manifest
-            else:
-                return Candidate(start, snapshot, state, checked=True)
+            state = State.of(manifest)
+            before_check(state)
+            failure = tried.get(manifest.id) or _recent_failure(start, manifest)
+            is_deferred = defer_checks and not failure and _can_defer_check(start, snapshot, state)
+            if not is_deferred and (change := _check(start, manifest, state)):
+                changes.append(change)
+                if change.per_replica and time.time() - manifest.created < notes.DAY:
+                    per_replica.append(change)
+            elif not failure:
+                return Candidate(start, snapshot, state, not is_deferred, tuple(avoided))
+            elif not snapshot.was_removed():
+                last_failure = failure
+                if not isinstance(failure, Misread):  # a faulty node must capture no successor
+                    avoided.append(manifest)
         except Damaged as error:
-            reasons.append(f"a snapshot is damaged: {error}")
+            changes.append(Change(f"a snapshot is damaged: {error.problem}", error.fix_for))
             snapshot.discard()
         except BaseException:
             snapshot.close()
             raise
         snapshot.close()
-    if failed_here:
-        raise RestoreFailed(f"a restore failed on this node a short while ago: {failed_here}")
-    may_capture = start.mode == "auto" and not start.options.publishing
-    if may_capture and len(of_other_replicas) >= _MOST_PER_REPLICA:
-        raise NotCapturable(
-            f"{len(of_other_replicas)} snapshots of the last 24 hours differ from this replica "
-            f"only in what may be each replica's own, so no more are captured: "
-            f"{of_other_replicas[0]}"
-        )
-    reasons += start.repository.skipped
-    raise NoSnapshot(reasons[0] if reasons else _nearest(start))
+    if last_failure:
+        problem = f"a restore failed on this node a short while ago: {last_failure.problem}"
+        return NotRestored(RestoreFailed(problem, fix=last_failure.fix_for), tuple(avoided))
+    return NotRestored(_explain_miss(start, changes, per_replica))
 
 
-def _earlier_failure(start: Start, manifest: Manifest) -> str | None:
-    if manifest.id in start.attempted:
-        return "it failed in this start"
-    return None if start.mode == "require" else notes.recall(failure_topic(start, manifest))
+def avoid(start: Start, manifest: Manifest, failure: CheckpointError, seconds: float) -> None:
+    """Leave a note that makes this node's lookups pass over a snapshot for some time."""
+    notes.remember(_failure_topic(start, manifest), failure.to_plain(), seconds)
 
 
-def remember_check(manifest: Manifest, passed: bool) -> None:
-    if passed != _passed_before(manifest):
-        notes.remember(_passed_topic(manifest), "held", _MONTH if passed else 0)
+def _recent_failure(start: Start, manifest: Manifest) -> CheckpointError | None:
+    if start.mode == "require":  # the alternative is no replica at all, so try every snapshot
+        return None
+    plain = notes.recall(_failure_topic(start, manifest))
+    return errors.from_plain(plain) if plain else None
+
+
+def _failure_topic(start: Start, manifest: Manifest) -> str:
+    """The topic names the GPUs, because a failure on one says nothing about the node's others."""
+    return f"restore {manifest.key} {manifest.id} {start.gpus}"
 
 
 def _check(start: Start, manifest: Manifest, state: State) -> Change | None:
-    from ray_ckpt.inputs.check import check  # often while CRIU runs, when time is free
+    # A deferred check pays for this import while it waits for CRIU anyway.
+    from ray_ckpt.inputs.check import check
 
     change = check(state.inputs, start.launch)
-    remember_check(manifest, not change)
+    remember_check(manifest, passed=not change)
     return change
 
 
-def _can_defer_check(start: Start, snapshot: Snapshot, state: State) -> bool:
-    """Whether a wasted restore is unlikely, and would cost little and change nothing.
-
-    After an earlier check the digests are known, so the processes do not wait long either.
-    """
-    unpacked = sum(b.size for b in snapshot.manifest.blobs if b.kind in ("image", "files"))
-    harmless = snapshot.tier == "ram" and unpacked <= _SMALL and not state.image.changes_host
-    if harmless and state.inputs.outputs:
-        from ray_ckpt.lifecycle.outputs import any_absent
-
-        harmless = not any_absent(state.inputs, start.launch)
-    return harmless and _passed_before(snapshot.manifest)
-
-
-def _passed_before(manifest: Manifest) -> bool:
-    return bool(notes.recall(_passed_topic(manifest)))
+def remember_check(manifest: Manifest, passed: bool) -> None:
+    """Note whether a snapshot's inputs were unchanged. If so, its next check may be deferred."""
+    if not passed:
+        notes.forget(_passed_topic(manifest))
+    elif not notes.recall(_passed_topic(manifest)):
+        notes.remember(_passed_topic(manifest), "unchanged", notes.MONTH)
 
 
 def _passed_topic(manifest: Manifest) -> str:
-    return f"held {manifest.key} {manifest.id}"
+    return f"inputs {manifest.key} {manifest.id}"
+
+
+def _can_defer_check(start: Start, snapshot: Snapshot, state: State) -> bool:
+    """Whether the check is likely to pass, and a wasted restore would be cheap and leave no trace.
+
+    The check is likely to pass if the last one on this node did. That one also left the files'
+    digests in a cache, so the restored processes will not wait long for this one.
+    """
+    unpacked = sum(it.size for it in snapshot.manifest.blobs if it.kind in ("image", "files"))
+    is_cheap = snapshot.tier == "ram" and unpacked <= _MOST_BYTES_UNPACKED_UNCHECKED
+    if not is_cheap or state.image.changes_host:
+        return False
+    if state.inputs.outputs:
+        from ray_ckpt.lifecycle.outputs import any_absent
+
+        if any_absent(state.inputs, start.launch):  # the restore would put these files back
+            return False
+    return bool(notes.recall(_passed_topic(snapshot.manifest)))
+
+
+def _explain_miss(
+    start: Start, changes: list[Change], per_replica: list[Change]
+) -> CheckpointError:
+    is_replica_that_captures = start.mode == "auto" and not start.options.publishing
+    if is_replica_that_captures and len(per_replica) >= _MOST_PER_REPLICA_SNAPSHOTS:
+        return NotCapturable(
+            f"{len(per_replica)} snapshots of the last 24 hours differ from this replica only in "
+            f"what may be each replica's own, so no more are captured: {per_replica[0].text}",
+            fix=per_replica[0].fix,
+        )
+    if changes:
+        return NoSnapshot(changes[0].text, fix=changes[0].fix)
+    return NoSnapshot(next(iter(start.repository.skipped.values()), None) or _nearest(start))
 
 
 def _nearest(start: Start) -> str:
-    others = islice(start.repository.manifests(start.workload.name), _NEAREST_AMONG)
-    try:
-        found = within(settings.stall_seconds(), start.repository.location, lambda: list(others))
-        changes = [identity.differences(start.identity, other.identity) for other in found]
+    """Say how the lookup key differs from the most similar one among the workload's snapshots."""
+    store = start.repository.location
+    others = islice(start.repository.manifests(start.workload.name), _MOST_MANIFESTS_COMPARED)
+    with suppress(StoreError):
+        found = within(settings.stall_seconds(), store, lambda: list(others))
         if not found and not start.repository.catalog.all_keys():
-            return (
-                f"there is no snapshot yet: the store {start.repository.location} is new or empty"
-            )
-    except StoreError:
-        changes = []
-    if nearest := min(filter(None, changes), key=len, default=None):
-        return f"the nearest snapshot differs: {'; '.join(nearest)}"
+            return f"there is no snapshot yet: the store {store} is new or empty"
+        differences = [identity.differences(start.identity, other.identity) for other in found]
+        if nearest := min(filter(None, differences), key=len, default=None):
+            return f"the nearest snapshot differs: {'; '.join(nearest)}"
     return "there is no snapshot yet"

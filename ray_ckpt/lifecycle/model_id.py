@@ -1,8 +1,9 @@
 """Says which snapshots are versions of one model, so that `gc --keep` can count them together.
 
-Whatever could choose a model makes it another one: an argument, a flag, a variable, the kind of
-node. Only the parts that are listed here make a new version. A part that is missing from the list
-costs disk space, while one that is wrongly on it could cost a model its only snapshot.
+Two snapshots are versions of one model only if they differ in nothing but the parts of the lookup
+key that are listed here. Any other difference, such as an argument, a flag, a variable or the kind
+of node, could select another model. If a part is missing from the list, gc keeps too much. If a
+part is wrongly on it, gc could delete a model's only snapshot.
 """
 
 import os
@@ -32,6 +33,7 @@ _VERSION_PARTS = {
 
 
 def model_id(start: Start, inputs: Inputs) -> str:
+    """Return a digest that is the same for all versions of one model."""
     parts = {}
     for name, value in start.identity.items():
         if name.startswith("depends_on "):  # its name has the location, and its value the content
@@ -46,14 +48,16 @@ def model_id(start: Start, inputs: Inputs) -> str:
 
 
 def _origin_of_class(start: Start) -> dict[str, str]:
-    """What tells apart two classes that have the same module name and class name."""
-    name, launch = start.identity["class"], start.launch
+    """Return what tells apart two classes that have the same module name and class name."""
+    name = start.identity["class"]
+    launch = start.launch
     parts = {}
-    # Ray unpacks each version of a working_dir into a folder with another name.
+    # The folder does not count if it is Ray's working_dir, whose name differs for each version.
     if launch.inside(launch.cwd) == launch.cwd:
         parts["working folder"] = launch.cwd
     if name.startswith("__main__.") and not start.workload.application:
         parts["script"] = ascii([os.path.abspath(sys.argv[0]), *sys.argv[1:]])
-    if "<locals>" in name:  # a function made the class, and its source covers that one's arguments
+    # If a function made the class, the digest of its source covers that function's arguments.
+    if "<locals>" in name:
         parts["class source"] = start.identity.get("class source", "")
     return parts

@@ -1,4 +1,4 @@
-"""Carries the files that initialisation left on disk in the snapshot, and puts them back."""
+"""Stores the files that initialisation wrote in the snapshot, and puts back absent ones."""
 
 import os
 from contextlib import closing
@@ -18,7 +18,7 @@ from ray_ckpt.snapshot.manifest import Blob
 
 
 def pack(inputs: Inputs, launch: Launch, sink: BlobSink) -> tuple[dict[int, Entry], list[Blob]]:
-    """The contents, by their index in `inputs.outputs`."""
+    """Write the files to `sink`. Return where each lies, by its index in `inputs.outputs`."""
     places = enumerate(zip(inputs.outputs, outputs.paths_now(inputs, launch, {}), strict=True))
     files = [(at, it, path) for at, (it, path) in places if it.size and it.can_put_back]
     if not files:

@@ -1,4 +1,4 @@
-"""The steps of a capture that concern its inputs, from the running engine to the restored copy."""
+"""The steps of a capture that record the engine's inputs."""
 
 import os
 import time
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ray_ckpt.errors import NotCapturable
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.inputs import collect, network, witness
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.inputs.events import PrivateShm
@@ -20,10 +21,11 @@ _SOURCES_SHOWN = 3
 
 
 class Recording:
-    """Of an engine that was started with the recording library."""
+    """The recording of one engine, which must have been started with the recording library."""
 
     def __init__(self, start: Start, original: Tree) -> None:
-        self._start, self._original = start, original
+        self._start = start
+        self._original = original
         self._inputs: Inputs | None = None
         self._dump_began: int | None = None
         self._dumped_pids: set[int] = set()
@@ -34,16 +36,17 @@ class Recording:
         return self._inputs
 
     def refuse_unpinned_servers(self) -> None:
-        """Spare the engine a capture that `finish` would refuse."""
+        """Fail before the dump if it is already clear that `finish` would refuse the inputs."""
         if not self._is_pinned():
             folder = self._original.recording_folder
             self._refuse_unseen(collect.servers_so_far(folder, self._start.launch))
 
     def survey(self) -> None:
-        """Have each process log what only its stacks and objects can tell."""
+        """Have each Python process log what it learns from its own stacks and objects."""
         self._original.call_all(recorder.survey)
 
     def note_dump(self, resources: Resources) -> None:
+        """Call just before the dump, so that the files that CRIU opens do not count as inputs."""
         self._dump_began = time.time_ns()
         self._dumped_pids = {process.pid for process in resources.table.processes}
 
@@ -60,7 +63,7 @@ class Recording:
         return self.inputs
 
     def inputs_so_far(self) -> Inputs | None:
-        """After a failure: what the engine had read, unless it has died or that cannot be told."""
+        """After a failed capture, return what the engine had read, or None if that is unknown."""
         if not self._inputs:
             with suppress(Exception):
                 self._collect(Resources(Table([], [], [])))
@@ -73,15 +76,17 @@ class Recording:
 
     @contextmanager
     def of_after_restore(self, copy: Tree) -> Iterator[None]:
-        """Record what the copy reads meanwhile, and drop the inputs that it renews."""
+        """Record a copy's after_restore(). Credentials that it reads again stop being inputs."""
         os.mkdir(copy.recording_folder)
         copy.call_all(recorder.start_afresh)
         yield
-        launch, private = self._start.launch, self._private_shm(copy)
+        launch = self._start.launch
+        private = self._private_shm(copy)
         self._inputs = collect.without_renewed(self.inputs, copy.recording_folder, launch, private)
         copy.call_all(recorder.stop)
 
     def _collect(self, resources: Resources) -> list[str]:
+        """Turn the log into inputs. Return the servers from which the engine took data."""
         tree = self._original
         peers = tree.peers()
         opened = tree.sandbox.call(Supervisor.opened_files)
@@ -105,6 +110,7 @@ class Recording:
         return PrivateShm(device, tree.sandbox.shared, temporary, self._start.launch.temporary)
 
     def _sent_packets(self) -> int | None:
+        """Return how many packets have left the private network, or None if that is unknown."""
         tree = self._original
         if not tree.private_network:
             return None
@@ -116,6 +122,7 @@ class Recording:
         return None
 
     def _is_pinned(self) -> bool:
+        """Whether the user has undertaken to say when data from a server changes."""
         return self._start.options.version is not None or bool(self._start.options.depends_on)
 
     def _refuse_unseen(self, servers: list[str]) -> None:
@@ -124,6 +131,13 @@ class Recording:
             listed = ", ".join(sources[:_SOURCES_SHOWN]) + (f" and {more} more" if more > 0 else "")
             raise NotCapturable(
                 f"it took data from {listed} while it initialised, and a snapshot cannot tell when "
-                "that changes. Add version= or --snapshot-version, and change it with the data. Or "
-                "name the data's URL in depends_on=."
+                "that changes.",
+                fix=_advise_pinning,
             )
+
+
+def _advise_pinning(front_end: FrontEnd) -> str:
+    return (
+        f"Add the {front_end.spell('version')} option and change it with the data, or name the "
+        f"data's URL in the {front_end.spell('depends_on')} option."
+    )

@@ -1,20 +1,32 @@
-"""Brings a snapshot back: the process tree and device memory at once, then the checks."""
+"""Restores a snapshot: its processes and its GPU memory in parallel, then its hook and canary."""
 
 import marshal
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import TYPE_CHECKING
 
 from ray_ckpt.criu import command as criu
 from ray_ckpt.criu import image
 from ray_ckpt.criu.packing import Unpacker
 from ray_ckpt.criu.page_fill import PageFill
-from ray_ckpt.errors import ConfigError, Damaged, NoRoom, RestoreFailed, StoreError, Unsupported
-from ray_ckpt.gpu.devices import PairsRejected
+from ray_ckpt.errors import (
+    CheckpointError,
+    ConfigError,
+    Damaged,
+    DriverRefusedRestore,
+    Misread,
+    NoRoom,
+    RestoreFailed,
+    StoreError,
+    Unsupported,
+)
+from ray_ckpt.front_end import if_hooks
+from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle import lookup
 from ray_ckpt.lifecycle.info import Origin
+from ray_ckpt.lifecycle.outcomes import NotRestored, RestoreAgain, SnapshotFailed
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import RETRY_SECONDS, Start, log, translated
 from ray_ckpt.lifecycle.state import State
@@ -23,7 +35,6 @@ from ray_ckpt.node import notes
 from ray_ckpt.rpc.calls import Unimported
 from ray_ckpt.rpc.peer import Peer
 from ray_ckpt.snapshot.device import Device
-from ray_ckpt.store.repository import Snapshot
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
@@ -33,62 +44,71 @@ else:
     generators = Unimported("ray_ckpt.lifecycle.inside.generators")
     relocation = Unimported("ray_ckpt.lifecycle.inside.relocation")
 
-_MONTH = 30 * 86400
 
+def try_restore(
+    start: Start, tried: Mapping[str, CheckpointError], defer_checks: bool = True
+) -> Replica | RestoreAgain | SnapshotFailed | NotRestored:
+    """Look up one snapshot and restore it. Only a ConfigError is raised.
 
-def start_restored(start: Start) -> Replica:
-    """Look a snapshot up and restore it. Raises the reason if that cannot be done."""
-    with suppress(lookup.Outdated, PairsRejected):
-        return _find_and_restore(start, defer_check=True)
-    return _find_and_restore(start, defer_check=False)
-
-
-def _find_and_restore(start: Start, defer_check: bool) -> Replica:
+    See `lookup.search` for `tried` and `defer_checks`.
+    """
     loader: Loader | None = None
 
     def start_loader(state: State) -> None:
         nonlocal loader
-        if state.device and not loader:  # its CUDA context takes longer than our checks
+        # Start it early, since its CUDA context takes longer to make than the inputs to check.
+        if state.device and not loader:
             loader = always.enter_context(closing(Loader(start.launch.env)))
 
-    with ExitStack() as always, ExitStack() as on_failure:
-        with start.phases("lookup"):
-            criu.find()
-            tree = on_failure.enter_context(closing(start.new_tree()))
-            candidate = lookup.find(start, start.identify(), start_loader, defer_check)
-        snapshot = on_failure.enter_context(closing(candidate.snapshot))
-        try:
-            restore(start, tree, candidate, loader, "restored")
-            replica = Replica(start, tree, snapshot).activate("restored")
-        except (lookup.Outdated, PairsRejected):
-            raise
-        except Exception as error:
-            candidate.confirm()  # an outdated snapshot is a miss, whatever else went wrong
-            lookup.require_stored(snapshot)
-            _discard_or_avoid(start, snapshot, error)
-            raise
-        on_failure.pop_all()
-        return replica
+    try:
+        with ExitStack() as always, ExitStack() as on_failure:
+            with start.phases("lookup"):
+                criu.find()
+                tree = on_failure.enter_context(closing(start.new_tree()))
+                found = lookup.search(start, start.identify(), tried, start_loader, defer_checks)
+            if isinstance(found, NotRestored):
+                return found
+            on_failure.callback(found.snapshot.close)
+            try:
+                restore(start, tree, found, loader, "restored")
+                replica = Replica(start, tree, found.snapshot).activate("restored")
+            except Exception as error:
+                return _handle_failure(start, found, translated(error, RestoreFailed))
+            on_failure.pop_all()
+            return replica
+    except ConfigError:
+        raise
+    except Exception as error:
+        return NotRestored(translated(error, RestoreFailed))
 
 
-def _discard_or_avoid(start: Start, snapshot: Snapshot, error: Exception) -> None:
-    """After a failed restore: discard the snapshot, or have this node avoid it for a while."""
-    if isinstance(error, ConfigError | NoRoom | StoreError | Unsupported):
-        return  # these are quick to detect again, and may be temporary
-    topic = lookup.failure_topic(start, snapshot.manifest)
+def _handle_failure(
+    start: Start, candidate: lookup.Candidate, error: CheckpointError
+) -> RestoreAgain | SnapshotFailed | NotRestored:
+    """Work out who is at fault. Discard a damaged snapshot, and avoid a failing one for a while."""
+    snapshot = candidate.snapshot
+    if candidate.is_outdated():  # then it is a miss, whatever else went wrong
+        return RestoreAgain(error)
+    if isinstance(error, DriverRefusedRestore) and Devices(start.launch.env).avoids_pairs():
+        return RestoreAgain(error)
+    if isinstance(error, ConfigError):
+        raise error
+    if isinstance(error, NoRoom | StoreError | Unsupported):
+        return NotRestored(error)  # it needs no note: it may be temporary, and is quickly detected
     if not isinstance(error, Damaged):
-        notes.remember(topic, str(translated(error, RestoreFailed)), RETRY_SECONDS)
-        manifest = snapshot.manifest
-        start.attempted[manifest.id] = start.failed[manifest.id] = manifest
-    elif snapshot.confirms_damage():
+        lookup.avoid(start, snapshot.manifest, error, RETRY_SECONDS)
+        return SnapshotFailed(error, snapshot.manifest, candidate.avoided)
+    if snapshot.confirms_damage():
         snapshot.discard()
-    else:
-        why = (
-            f"{str(error).rstrip('.')}. A second reading did not confirm that, so the "
-            f"snapshot stays. {lookup.MISREAD}"
-        )
-        notes.remember(topic, why, RETRY_SECONDS)
-        raise RestoreFailed(why) from error
+        return NotRestored(error)
+    misread = Misread(
+        f"{error.problem.rstrip('.')}. A second reading did not confirm that, so the snapshot "
+        "stays.",
+        fix="If it recurs, check this node's RAM, disk and GPU.",
+    )
+    misread.__cause__ = error
+    lookup.avoid(start, snapshot.manifest, misread, RETRY_SECONDS)
+    return NotRestored(misread, candidate.avoided)
 
 
 def restore(
@@ -99,36 +119,41 @@ def restore(
     origin: Origin,
     record_hooks: Callable[[Tree], AbstractContextManager[None]] | None = None,
 ) -> None:
-    """Fill the empty `tree`, and return once it has passed its canary.
+    """Restore the snapshot into the empty `tree`, and return once the copy has passed its canary.
 
     A capture passes `record_hooks`, to learn what its copy reads in `after_restore`.
     """
-    snapshot, state = candidate.snapshot, candidate.state
-    phases, manifest = start.phases, snapshot.manifest
+    snapshot = candidate.snapshot
+    state = candidate.state
+    phases = start.phases
+    blobs = snapshot.manifest.blobs
 
     def load() -> None:
-        candidate.confirm()  # first, or an outdated snapshot would take GPU memory from others
+        # Check first, or an outdated snapshot would take GPU memory from other replicas.
+        candidate.require_unchanged_inputs()
         if loader and state.device:
-            device_blobs = [blob for blob in manifest.blobs if blob.kind == "device"]
+            device_blobs = [blob for blob in blobs if blob.kind == "device"]
             loader.load(state.device, device_blobs, snapshot, phases)
 
     snapshot.prefetch()
-    # The driver takes longest for processes with GPU memory, so it begins with them.
+    # The driver takes longest for processes with GPU memory, so they get their pages first.
     first = [it.pid for it in state.device.processes if it.regions] if state.device else []
     local = snapshot.tier != "store"
-    pages = PageFill(tree.sandbox, state.image, manifest.blobs, snapshot, local=local, first=first)
-    if candidate.checked:
+    pages = PageFill(tree.sandbox, state.image, blobs, snapshot, local=local, first=first)
+    if candidate.is_checked:
         load()
-        _restore_processes(start, tree, snapshot, state, meanwhile=lambda: None)
+        _restore_processes(start, tree, candidate, meanwhile=lambda: None)
     else:
-        with phases("sandbox"):  # the check may outlast CRIU, and the fill need not wait for it
+        # The check of the inputs may outlast CRIU, and the page fill need not wait for it.
+        with phases("sandbox"):
             pages.queue()
-        _restore_processes(start, tree, snapshot, state, meanwhile=load)
-    with phases("store"):  # it was asked during the lookup, and nothing has run yet
-        lookup.require_stored(snapshot)
+        _restore_processes(start, tree, candidate, meanwhile=load)
+    with phases("store"):  # the store was asked during the lookup, and the copy has not run yet
+        candidate.require_stored()
     _fill_and_attach(tree, candidate, pages, loader, phases)
 
-    with tree.time_limit("after_restore() and canary()", RestoreFailed, 10 * state.canary_seconds):
+    step = start.if_hooks("after_restore() and canary()", otherwise="the canary")
+    with tree.time_limit(step, RestoreFailed, 10 * state.canary_seconds):
         with phases("hooks"):
             _adopt_launch(start, tree, state, stop_recording=record_hooks is None)
             start.open_network(tree)
@@ -138,8 +163,11 @@ def restore(
             tree.call_all(generators.save)
             if start.workload.canary(tree) != state.canary:
                 raise RestoreFailed(
-                    "the canary's result differs from the one at capture. If it depends on the "
-                    "time, the host or chance, change canary()."
+                    "the canary's result differs from the one at capture.",
+                    fix=if_hooks(
+                        "If it depends on the time, the host or chance, change canary().",
+                        otherwise="The canary must not depend on the time, the host or chance.",
+                    ),
                 )
             tree.call_all(generators.restore)
 
@@ -149,7 +177,8 @@ def _fill_and_attach(
 ) -> None:
     """Give the stopped processes their pages, let them run, and give them their GPU state."""
     state = candidate.state
-    # The driver waits for the pages. From RAM, their fill and the transfer compete for cores.
+    # The driver cannot begin before the pages are filled. If the snapshot is in RAM, that fill and
+    # the loader's transfer to the GPU compete for cores, so the loader pauses meanwhile.
     paused = loader.paused if loader and candidate.snapshot.tier == "ram" else nullcontext
 
     def running_peers(device: Device) -> Iterator[Peer]:
@@ -169,33 +198,43 @@ def _fill_and_attach(
 
 
 def _adopt_launch(start: Start, tree: Tree, state: State, stop_recording: bool) -> None:
+    """Give the copy this launch's folders, environment and umask, and fresh random seeds."""
     from ray_ckpt.inputs.check import changed_exclusions, moves
 
     if moved := moves(state.inputs, start.launch):
         tree.call_all(relocation.relocate, moved)
     with open(f"{tree.sandbox.folder}/environment", "rb") as file:
-        then, now = marshal.load(file), tree.environment()
+        then = marshal.load(file)
+    now = tree.environment()
     changes = {k: (then.get(k), now.get(k)) for k in {*then, *now} if then.get(k) != now.get(k)}
     umasks = state.image.settings["umask"], tree.sandbox.settings["umask"]
     tree.call_all(clone.adopt, changes, umasks, os.urandom(32), stop_recording)
     if names := changed_exclusions(state.inputs, start.launch):
-        log.warning(
-            "%s was restored although what it read at capture has changed: %s. "
+        advice = start.if_hooks(
             "If it keeps such a value, read it again in after_restore().",
+            otherwise="If it keeps such a value, it still uses the old one.",
+        )
+        log.warning(
+            "%s was restored although what it read at capture has changed: %s. %s",
             start.workload.name,
             ", ".join(names),
+            advice,
         )
 
 
 def _restore_processes(
-    start: Start, tree: Tree, snapshot: Snapshot, state: State, meanwhile: Callable[[], None]
+    start: Start, tree: Tree, candidate: lookup.Candidate, meanwhile: Callable[[], None]
 ) -> None:
+    """Have CRIU restore the processes, still stopped. `meanwhile` is called while CRIU runs."""
+    snapshot = candidate.snapshot
+    state = candidate.state
     with start.phases("sandbox"):
         tree.sandbox.wait_until_ready()
     program = criu.find()
+    # CRIU probes the kernel on each run unless it is given its earlier findings. A note keeps them.
     with open("/proc/sys/kernel/random/boot_id") as boot:
         topic = f"kernel {boot.read().strip()} {program} {tree.private_network}"
-    known = bytes.fromhex(notes.recall(topic) or "")
+    known = notes.recall(topic) or b""
 
     # The dump may have caught a thread with the log of inputs open, so CRIU must find one.
     os.makedirs(tree.recording_folder)
@@ -206,7 +245,7 @@ def _restore_processes(
             from ray_ckpt.lifecycle.outputs import any_absent, put_back
 
             if any_absent(state.inputs, start.launch):  # a removed snapshot must leave no files
-                lookup.require_stored(snapshot)
+                candidate.require_stored()
             put_back(state, start.launch, tree.sandbox.settings["umask"], unpacker)
 
     try:
@@ -224,8 +263,8 @@ def _restore_processes(
     except image.CriuFailed as error:
         criu.checked_version(program)
         kept = start.repository.keep_log(snapshot.manifest.key, error.log)
-        raise RestoreFailed(f"{error}." + (f" Its log is in {kept}." if kept else "")) from None
+        raise RestoreFailed(f"{error}.", fix=f"Its log is in {kept}." if kept else "") from None
     os.unlink(f"{tree.recording_folder}/log")
-    os.rmdir(tree.recording_folder)  # which ends the recording in every process of the copy
+    os.rmdir(tree.recording_folder)  # without this folder, no process of the copy records inputs
     if current != known:
-        notes.remember(topic, current.hex(), _MONTH)
+        notes.remember(topic, current, notes.MONTH)

@@ -1,4 +1,4 @@
-"""What one start of a replica carries from step to step."""
+"""The facts that all the attempts of one start share, and the steps that they have in common."""
 
 import logging
 
@@ -12,37 +12,41 @@ from ray_ckpt.lifecycle.info import CheckpointInfo, Origin
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.settings import Options
-from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store.repository import Repository, Snapshot
 from ray_ckpt.timing import Phases
 
 log = logging.getLogger("ray_ckpt")
 
-# How long a failure is remembered: enough for a burst of starts, and a repair is soon noticed.
+# How long a node keeps the note of a failure. That is long enough to spare a burst of starts the
+# same failure, and short enough that a repair is soon noticed.
 RETRY_SECONDS = 600
 
 
 class Start:
+    """One start of one replica, which may take several attempts."""
+
     def __init__(self, workload: Workload, options: Options) -> None:
         self.phases = Phases()
-        self.workload, self.options, self.mode = workload, options, options.effective_mode
+        self.workload = workload
+        self.options = options
+        self.mode = options.effective_mode
         self.repository = Repository(options.effective_store, options.storage_options)
         store = self.repository.location
         ours = settings.cache_dir(), settings.ram_cache_dir(), store.url if store.is_local else None
         self.launch = msgspec.structs.replace(
             workload.launch(), ignore=options.ignore, own_folders=tuple(filter(None, ours))
         )
-        self.identity: dict[str, str] = {}
-        self.dependencies: dict[str, str] = {}
-        self.key: str | None = None
-        self.gpus: list[str] = []  # their UUIDs
-        self.reason: CheckpointError | None = None  # why it is not being restored
-        # By id: the snapshots that failed to restore here lately, and those that did in this start.
-        self.failed: dict[str, Manifest] = {}
-        self.attempted: dict[str, Manifest] = {}
-        self._warned = False
+        # `identify` sets the next four.
+        self.key: str | None = None  # the lookup key
+        self.identity: dict[str, str] = {}  # the named parts from which the key is made
+        self.dependencies: dict[str, str] = {}  # those of the parts that come from `depends_on`
+        self.gpus: list[str] = []  # the UUIDs of the visible GPUs
+        # Why the replica was not restored. It is only reported, by `info`; no decision reads it.
+        self.reason: CheckpointError | None = None
+        self._has_warned_of_network = False
 
     def identify(self) -> str:
+        """Compute and return the lookup key."""
         options = self.options
         parts = {**self.workload.identity(), **identity.host_facts(), "network": options.network}
         if gpus := devices.find(self.launch.env):
@@ -54,11 +58,12 @@ class Start:
             parts["ignore"] = ", ".join(map(repr, options.ignore))
         self.dependencies = self.fingerprint()
         parts |= self.dependencies
-        self.identity, self.key = parts, identity.key_of(parts)
+        self.identity = parts
+        self.key = identity.key_of(parts)
         return self.key
 
     def fingerprint(self) -> dict[str, str]:
-        """What `depends_on` names, as it is now."""
+        """Return a digest of the present content of each path or URL in `depends_on`."""
         options = self.options
         if not options.depends_on:
             return {}
@@ -75,7 +80,7 @@ class Start:
         )
 
     def ready_tree(self) -> Tree:
-        """An isolated tree whose sandbox is set up. Raises Unsupported if there can be none."""
+        """Return an empty tree in a sandbox. Raises Unsupported if this node cannot make one."""
         tree = self.new_tree()
         try:
             tree.sandbox.wait_until_ready()
@@ -95,10 +100,21 @@ class Start:
         return round(1000 * (seconds["init"] + seconds["warmup"]))
 
     def open_network(self, tree: Tree) -> None:
-        if (problem := tree.sandbox.network_problem()) and not self._warned:
-            self._warned = True
+        """Wait until a private network can reach the outside, and warn once if it cannot."""
+        if (problem := tree.sandbox.network_problem()) and not self._has_warned_of_network:
+            self._has_warned_of_network = True
             name = self.workload.name
             log.warning("%s has a private network that cannot reach the outside: %s", name, problem)
+
+    def describe(self, error: Exception) -> str:
+        """Return an error's message, with its advice worded for the front end in use."""
+        if isinstance(error, CheckpointError):
+            error.front_end = self.options.front_end
+        return str(error)
+
+    def if_hooks(self, text: str, otherwise: str) -> str:
+        """Choose between words that name a hook, and words for a front end that has none."""
+        return text if self.options.front_end.has_hooks else otherwise
 
     def info(self, origin: Origin, snapshot: Snapshot | None = None) -> CheckpointInfo:
         reason = None if origin == "restored" else self.reason
@@ -106,7 +122,7 @@ class Start:
         return CheckpointInfo(
             origin=origin,
             key=self.key,
-            reason=str(reason) if reason else None,
+            reason=self.describe(reason) if reason else None,
             cause=reason.cause if reason else None,
             timings=self.phases.report(),
             tier=snapshot.tier if snapshot else None,
@@ -116,7 +132,7 @@ class Start:
 
 
 def translated(error: Exception, kind: type[CheckpointError]) -> CheckpointError:
-    """Any failure of a capture or a restore, as one of our errors."""
+    """Return `error` if it is one of ours. Otherwise wrap it in an error of this `kind`."""
     if isinstance(error, CheckpointError):
         return error
     ours = kind(f"{type(error).__name__}: {error}")

@@ -1,51 +1,108 @@
-"""Starts a replica: from a snapshot if one may be used, else cold, capturing where it can."""
+"""Decides how a replica starts: by a restore, by a capture, or cold."""
 
 from contextlib import closing
 
 from ray_ckpt.criu import command as criu
-from ray_ckpt.errors import CheckpointError, ConfigError, Damaged, NoSnapshot, RestoreFailed
-from ray_ckpt.lifecycle import lookup, successors
-from ray_ckpt.lifecycle.cold_start import start_cold
+from ray_ckpt.errors import CheckpointError, ConfigError, Damaged, NoSnapshot
+from ray_ckpt.lifecycle import lookup
+from ray_ckpt.lifecycle.cold_start import try_cold_start
+from ray_ckpt.lifecycle.outcomes import NeedsColdStart, NotRestored, RestoreAgain, SnapshotFailed
 from ray_ckpt.lifecycle.replica import Replica
-from ray_ckpt.lifecycle.start import Start, translated
+from ray_ckpt.lifecycle.restore import try_restore
+from ray_ckpt.lifecycle.start import Start
+from ray_ckpt.lifecycle.successors import FailedSnapshots
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.settings import Options
 
+_MOST_SNAPSHOTS_TRIED = 3
+_MODE_IS_OFF = 'the mode is "off"'
+
+_Outcome = Replica | RestoreAgain | SnapshotFailed | NotRestored | NeedsColdStart
+
 
 def start(workload: Workload, options: Options) -> Replica:
-    run = Start(workload, options)
-    if run.mode == "off":
-        run.reason = NoSnapshot('the mode is "off"')
-        return start_cold(run)
-    try:
-        return successors.restore_any(run)
-    except ConfigError:
-        raise
-    except Exception as error:
-        run.reason = translated(error, RestoreFailed)
-    if run.mode == "require":
-        message = f'Cannot restore {workload.name}, and the mode is "require": {run.reason}'
-        raise type(run.reason)(message) from run.reason.__cause__
-    is_missing = isinstance(run.reason, NoSnapshot | Damaged)
-    if run.mode == "auto" and run.key and (is_missing or successors.is_due(run)):
-        from ray_ckpt.lifecycle.first_start import start_and_capture
+    """Return a replica that serves.
 
-        return start_and_capture(run)
-    return start_cold(run)
+    Raises only for a wrong setting, for an error in the workload's own start, or if the mode is
+    "require" and no snapshot restores.
+    """
+    try:
+        return _try_until_serving(Start(workload, options))
+    except CheckpointError as error:
+        error.front_end = options.front_end
+        raise
+
+
+def _try_until_serving(run: Start) -> Replica:
+    """Make attempts until one gives a replica. Each case says what follows one kind of outcome."""
+    failed = FailedSnapshots()
+    may_repeat = True  # one RestoreAgain is followed for each snapshot that is tried
+    outcome: _Outcome
+    if run.mode == "off":
+        outcome = NeedsColdStart(NoSnapshot(_MODE_IS_OFF))
+    else:
+        outcome = try_restore(run, failed.tried)
+
+    while True:
+        match outcome:
+            case Replica():
+                if outcome.info.origin == "restored":
+                    failed.keep_avoiding(run)
+                return outcome
+
+            case RestoreAgain() if may_repeat:
+                may_repeat = False
+                outcome = try_restore(run, failed.tried, defer_checks=False)
+
+            case RestoreAgain(reason):
+                outcome = NotRestored(reason)
+
+            case SnapshotFailed(reason):
+                failed.add(outcome)
+                may_repeat = True
+                if len(failed.tried) < _MOST_SNAPSHOTS_TRIED:
+                    outcome = try_restore(run, failed.tried)
+                else:
+                    outcome = NotRestored(reason)
+
+            case NotRestored():
+                failed.add(outcome)
+                reason = failed.most_telling(outcome.reason)
+                is_missing = isinstance(reason, NoSnapshot | Damaged)
+                may_capture = run.mode == "auto" and run.key is not None
+                if run.mode == "require":
+                    lead = f'Cannot restore {run.workload.name}, and the mode is "require"'
+                    raise reason.restated(f"{lead}: {reason.problem}")
+                elif not (may_capture and (is_missing or failed.need_successor(reason))):
+                    outcome = NeedsColdStart(reason)
+                elif not is_missing and (delay := failed.why_successor_waits(run)):
+                    outcome = NeedsColdStart(reason.restated(f"{reason.problem} ({delay})"))
+                else:
+                    # A restore does not need the code for captures, which is slow to import.
+                    from ray_ckpt.lifecycle.first_start import try_capture
+
+                    outcome = try_capture(run, reason, replaces=failed.ids())
+
+            case NeedsColdStart():
+                outcome = try_cold_start(run, outcome)
 
 
 def explain(workload: Workload, options: Options) -> tuple[bool, str]:
-    """Whether this node would restore the workload, and why."""
+    """Return whether this node would restore the workload, and a sentence that says why."""
     run = Start(workload, options)
     if run.mode == "off":
-        return False, 'the mode is "off"'
+        return False, _MODE_IS_OFF
     try:
         snapshot = lookup.find(run, run.identify()).snapshot
         with closing(snapshot), closing(run.new_tree()) as tree:
             criu.checked_version(criu.find())
             tree.sandbox.wait_until_ready()
-            return True, f"the snapshot {run.key} holds (tier: {snapshot.tier})"
-    except ConfigError:
-        raise
+            return (
+                True,
+                f"the inputs of the snapshot {run.key} are unchanged (tier: {snapshot.tier})",
+            )
     except CheckpointError as error:
+        error.front_end = options.front_end
+        if isinstance(error, ConfigError):
+            raise
         return False, str(error)

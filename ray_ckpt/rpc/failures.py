@@ -1,6 +1,6 @@
-"""The one encoding of an exception that crosses between processes, with traceback and causes.
+"""Encodes an exception as plain data, with its traceback and causes, to send it to another process.
 
-It is plain data. Helper processes import this module, so the rest is imported on first use.
+Helper processes import this module as they start, so it imports slow modules only on first use.
 """
 
 from __future__ import annotations
@@ -17,38 +17,39 @@ if TYPE_CHECKING:
 
     Frame = tuple[str, int, str, str]  # file, line number, function, source line
     Pickled = tuple[bytes, list[bytes]]
-    # For the exception and each cause: its class in ray_ckpt.errors or "", its text, its pickle,
-    # its frames, and whether the next one is its explicit cause.
-    Failure = list[tuple[str, str, Pickled | None, list[Frame], bool]]
+    # One item for the exception and one for each exception that led to it. An item has: our error
+    # as plain data, or the text of any other; its pickle; its frames; and whether the next item is
+    # its explicit cause.
+    Failure = list[tuple[errors.PlainError | str, Pickled | None, list[Frame], bool]]
 
-_OURS = os.path.dirname(errors.__file__) + os.sep
-_CHAIN_AT_MOST = 8
+_PACKAGE = os.path.dirname(errors.__file__) + os.sep
+_LONGEST_CHAIN = 8
 
 
 def encode(
     error: BaseException, pickle: Callable[[BaseException], Pickled | None] = lambda _: None
 ) -> Failure:
-    """Without a pickle, our errors keep their type, and any other arrives as a RuntimeError."""
+    """Without a pickle, an exception that is not one of ours is decoded as a RuntimeError."""
     import traceback
 
     chain: Failure = []
     link: BaseException | None = error
-    while link is not None and len(chain) < _CHAIN_AT_MOST:
-        ours = [kind.__name__ for kind in type(link).__mro__ if kind.__module__ == errors.__name__]
-        text = str(link) if ours else "".join(traceback.format_exception_only(link)).strip()
+    while link is not None and len(chain) < _LONGEST_CHAIN:
+        text = "".join(traceback.format_exception_only(link)).strip()
+        plain = link.to_plain() if isinstance(link, errors.CheckpointError) else text
         stack = traceback.extract_tb(link.__traceback__)
-        first = next((at for at, it in enumerate(stack) if not it.filename.startswith(_OURS)), 0)
+        # Leave out our own frames above the user's code.
+        first = next((at for at, it in enumerate(stack) if not it.filename.startswith(_PACKAGE)), 0)
         frames = [(it.filename, it.lineno or 1, it.name, it.line or "") for it in stack[first:]]
-        kind = ours[0] if ours else ""
-        chain.append((kind, text, pickle(link), frames, link.__cause__ is not None))
+        chain.append((plain, pickle(link), frames, link.__cause__ is not None))
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     return chain
 
 
 def decode(failure: Failure) -> BaseException:
     earlier: Any = None
-    for kind, text, pickled, frames, caused in reversed(failure):
-        error: BaseException = getattr(errors, kind, RuntimeError)(text)
+    for plain, pickled, frames, caused in reversed(failure):
+        error = RuntimeError(plain) if isinstance(plain, str) else errors.from_plain(plain)
         if pickled:
             import pickle
 
@@ -62,7 +63,7 @@ def decode(failure: Failure) -> BaseException:
 
 
 def _traceback(frames: list[Frame]) -> types.TracebackType | None:
-    """Real frames, since Ray and loggers show those and may drop notes and causes."""
+    """Build a real traceback, because Ray and loggers show that but may drop notes and causes."""
     import linecache
 
     built = None
@@ -78,4 +79,5 @@ def _traceback(frames: list[Frame]) -> types.TracebackType | None:
 
 
 def _blank() -> Iterator[None]:
+    """A generator has a frame before it runs, so copies of this one supply the frames."""
     yield

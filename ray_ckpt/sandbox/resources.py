@@ -1,4 +1,4 @@
-"""Decides, before a dump, what becomes of each thing that the engine holds."""
+"""Decides, before a dump, what becomes of each file and socket that the engine has open."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from ray_ckpt.errors import NotCapturable
+from ray_ckpt.front_end import FrontEnd, if_hooks
 from ray_ckpt.gpu.inside.device_files import is_device
 from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.places import is_installed
@@ -19,12 +20,17 @@ from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 _PLAIN_DEVICES = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
 _NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/dev/zero", "/SYSV", "/[aio]")
 _LOCK = re.compile(r"(^|[._-])lo?ck(file)?($|[._-])", re.IGNORECASE)
-_REOPEN = "Close it in before_snapshot() and reopen it in after_restore()."
-_PRIVATE = 'Pass network="private", or close it in before_snapshot().'
+_REOPEN = if_hooks(
+    "Close it in before_snapshot() and reopen it in after_restore().",
+    otherwise="Configure the server so that it does not keep this open.",
+)
 
-# shared: read from the snapshot in place. own: each clone gets a copy.
-# log: reopened on the host for appending. cwd: a folder at or under the restoring launch's own.
-# database: an idle SQLite connection's file, reopened on the host.
+# What a restored copy gets in place of a file that the original had open:
+#   shared    The content from the snapshot, which all copies read in place.
+#   own       A duplicate of that content, for this copy alone.
+#   log       The file on the node, opened again for appending.
+#   cwd       The corresponding folder at or under the new launch's working folder.
+#   database  The file on the node, opened again for an idle SQLite connection.
 Treatment = Literal["shared", "own", "log", "cwd", "database"]
 
 
@@ -62,20 +68,25 @@ class Socket(msgspec.Struct):
 
 
 class Table(msgspec.Struct):
+    """The engine's processes and what they have open, as the supervisor reads them in /proc."""
+
     processes: list[Process]
     files: list[File]
     sockets: list[Socket]
 
-    def holder(self, pid: int) -> str:
+    def describe(self, pid: int) -> str:
+        """Name a process for a message."""
         name = next(process.name for process in self.processes if process.pid == pid)
         return f"process {pid} ({name})"
 
 
 class Resources(msgspec.Struct):
+    """The table, sorted by what a capture must do with each item."""
+
     table: Table
-    installed: set[str] = set()  # CRIU finds these by path
-    held: dict[str, tuple[Treatment, File]] = {}  # by CRIU's name for the file
-    outbound: list[Socket] = []
+    installed: set[str] = set()  # files that every node has, which CRIU opens by their paths
+    held: dict[str, tuple[Treatment, File]] = {}  # the other open files, by CRIU's name for each
+    outbound: list[Socket] = []  # TCP connections that leave the engine, which are closed
     unbound: set[int] = set()  # the inodes of UDP clients, for which each copy gets a new port
 
     @property
@@ -86,16 +97,23 @@ class Resources(msgspec.Struct):
 
 
 def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ()) -> Resources:
-    """Raise NotCapturable for what cannot be kept. `gpu_allowed` may still hold GPU devices."""
+    """Sort what the engine has open. Raise NotCapturable for anything that cannot be kept.
+
+    The processes in `gpu_allowed` may still have a GPU's device files open.
+    """
     table = msgspec.convert(sandbox.call(Supervisor.read_processes, list[int]()), Table)
     resources = Resources(table)
     for process in table.processes:
         if process.orphan:
             raise NotCapturable(
-                f"{table.holder(process.pid)} has left the engine's process tree. "
-                "Start it as an ordinary child, or end it in before_snapshot()."
+                f"{table.describe(process.pid)} has left the engine's process tree.",
+                fix=if_hooks(
+                    "Start it as an ordinary child, or end it in before_snapshot().",
+                    otherwise="Start it as an ordinary child, not as a daemon.",
+                ),
             )
-    databases, exclusions = _databases(sandbox), Exclusions(launch)
+    databases = _databases(sandbox)
+    exclusions = Exclusions(launch)
     programs = _programs_at_own_path(table)
     for file in table.files:
         if file.criu_id in programs and not file.deleted:
@@ -111,9 +129,9 @@ def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ())
 
 
 def _programs_at_own_path(table: Table) -> set[str]:
-    """CRIU's names for the programs that the processes run, wherever those are on the node.
+    """Return CRIU's names for the processes' executables, which a restore finds by their paths.
 
-    A copy from the snapshot would not do: programs read /proc/self/exe to run themselves again,
+    They cannot come from the snapshot: programs read /proc/self/exe to run themselves again,
     and to find the files beside them.
     """
     paths = {
@@ -127,7 +145,7 @@ def _programs_at_own_path(table: Table) -> set[str]:
 
 
 def _databases(sandbox: Sandbox) -> set[tuple[int, str]]:
-    """What lifecycle/inside/sqlite.py has listed, with the PID of each."""
+    """Return the PID and path of each open database that lifecycle/inside/sqlite.py has listed."""
     return {
         (int(listing.name.partition("-")[2]), os.fsdecode(path))
         for listing in Path(sandbox.folder).glob("databases-*")
@@ -136,7 +154,8 @@ def _databases(sandbox: Sandbox) -> set[tuple[int, str]]:
 
 
 def _is_in_working_folder(file: File, launch: Launch) -> bool:
-    cwd, real = os.path.realpath(launch.cwd), os.path.realpath(launch.outside(file.path))
+    cwd = os.path.realpath(launch.cwd)
+    real = os.path.realpath(launch.outside(file.path))
     return file.path != "/" and not file.private and f"{real}/".startswith(f"{cwd}/")
 
 
@@ -145,10 +164,10 @@ def _classify_file(
 ) -> None:
     if file.private or file.path in _PLAIN_DEVICES or file.path.startswith(_NOT_FILES):
         return
-    holds = f"{resources.table.holder(file.pid)} holds"
+    holds = f"{resources.table.describe(file.pid)} holds"
     if not stat.S_ISREG(file.mode):
         what = "the pipe" if stat.S_ISFIFO(file.mode) else "the device"
-        raise NotCapturable(f"{holds} {what} {file.path} ({file.how}). {_REOPEN}")
+        raise NotCapturable(f"{holds} {what} {file.path} ({file.how}).", fix=_REOPEN)
 
     access = file.flags & os.O_ACCMODE
     treatment: Treatment
@@ -161,7 +180,8 @@ def _classify_file(
         if file.locked:
             raise NotCapturable(
                 f"{holds} the SQLite database {file.path} in a transaction, with rows unread, or "
-                f"in WAL mode. {_REOPEN}"
+                f"in WAL mode.",
+                fix=_REOPEN,
             )
         treatment = "database"
     elif file.deleted or (access == os.O_RDWR and _is_lock(file, exclusions)):
@@ -169,46 +189,50 @@ def _classify_file(
     elif access == os.O_WRONLY and file.flags & os.O_APPEND:
         treatment = "log"
     else:
-        # Clones would overwrite each other in the real file, and lose their writes in a copy.
-        raise NotCapturable(f"{holds} {file.path} open for writing ({file.how}). {_REOPEN}")
+        # In the real file, copies would overwrite each other's data. In duplicates of the file,
+        # what they write would be lost.
+        raise NotCapturable(f"{holds} {file.path} open for writing ({file.how}).", fix=_REOPEN)
 
     earlier = resources.held.get(file.criu_id, (treatment, file))[0]
     if earlier != treatment and {"log", "database"} & {earlier, treatment}:
-        raise NotCapturable(f"{holds} {file.path} open both to write and to read. {_REOPEN}")
+        raise NotCapturable(f"{holds} {file.path} open both to write and to read.", fix=_REOPEN)
     resources.held[file.criu_id] = ("own" if earlier == "own" else treatment), file
 
 
 def _is_lock(file: File, exclusions: Exclusions) -> bool:
-    """Any other empty file may be output, which would be lost in a copy."""
+    """Whether it is an empty lock file. Other empty files may be output, which must not be lost."""
     if file.size or file.flags & os.O_APPEND or file.path.endswith(".log"):
         return False
     return bool(_LOCK.search(os.path.basename(file.path))) or exclusions.is_cache(file.path)
 
 
 def _is_udp_client(sock: Socket, table: Table) -> bool:
+    """Whether the socket has a port only because it has sent, so that any other port will do."""
     port = ":" + sock.local.rpartition(":")[2]
     is_sent_to = any(it.kind == "udp" and it.peer.endswith(port) for it in table.sockets)
-    # Only a process with the library that marks them tells its own ports from the kernel's.
+    # Our trace library marks the sockets that a program binds itself. In a process without that
+    # library, `autobound` means nothing.
     marks = any(it.pid == sock.pid and "libray_ckpt_trace" in it.path for it in table.files)
     return sock.autobound and marks and not is_sent_to
 
 
 def _classify_socket(sock: Socket, resources: Resources, private_network: bool) -> None:
-    holder = resources.table.holder(sock.pid)
+    process = resources.table.describe(sock.pid)
     shares = None
     if sock.kind == "unix":
         if sock.outside:
             peer = f" to {sock.peer}" if sock.peer else ""
             raise NotCapturable(
-                f"{holder} holds a Unix connection{peer} that leaves the engine "
-                f"(fd {sock.fd}). {_REOPEN}"
+                f"{process} holds a Unix connection{peer} that leaves the engine (fd {sock.fd}).",
+                fix=_REOPEN,
             )
         if sock.local.startswith("@"):
             shares = f"has bound the abstract socket {sock.local}"
         elif sock.local and not sock.local.startswith("/dev/shm/"):
             raise NotCapturable(
-                f"{holder} has bound the socket {sock.local}, which clones would take from each "
-                "other. Put it under tempfile.gettempdir(), which is private to each replica."
+                f"{process} has bound the socket {sock.local}, which copies would take from each "
+                "other.",
+                fix="Put it under $TMPDIR (tempfile.gettempdir()), which no other replica sees.",
             )
     elif sock.kind == "tcp" and sock.peer:
         ends = {(other.local, other.peer) for other in resources.table.sockets}
@@ -221,4 +245,11 @@ def _classify_socket(sock: Socket, resources: Resources, private_network: bool) 
     elif sock.listens or (sock.kind == "udp" and sock.local):
         shares = f"has bound the {sock.kind.upper()} address {sock.local}"
     if shares and not private_network:
-        raise NotCapturable(f"{holder} {shares}, which clones cannot share. {_PRIVATE}")
+        raise NotCapturable(
+            f"{process} {shares}, which copies cannot share.", fix=_advise_private_network
+        )
+
+
+def _advise_private_network(front_end: FrontEnd) -> str:
+    alternative = ", or close it in before_snapshot()" if front_end.has_hooks else ""
+    return f"Pass {front_end.spell('network', 'private')}{alternative}."

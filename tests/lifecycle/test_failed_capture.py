@@ -46,6 +46,7 @@ def test_so_does_a_variable(module, monkeypatch):
 
 
 def test_the_message_says_how_to_clear_it(module):
-    shutil.rmtree(re.search(r"remove (.*)\.\)", start().reason)[1])
+    advice = r"reopen it in after_restore\(\)\. To try again now, remove (.*/notes)\.$"
+    shutil.rmtree(re.search(advice, start().reason)[1])
     reason = start().reason
     assert "open for writing" in reason and "a short while ago" not in reason

@@ -59,13 +59,23 @@ def test_without_cgroups_the_host_counts(host):
 
 def test_a_node_remembers_for_a_while(monkeypatch, tmp_path):
     notes.remember("a/../topic", "because \udcff", 60)
-    assert notes.recall("a/../topic").startswith("because")
+    assert notes.recall("a/../topic") == "because \udcff"
     assert notes.recall("another") is None
     later = time.time() + 61
     monkeypatch.setattr(time, "time", lambda: later)
     assert notes.recall("a/../topic") is None
     notes.remember("another", "reason", 60)
-    assert len(list((tmp_path / "cache/memory").iterdir())) == 1
+    assert len(list((tmp_path / "cache/notes").iterdir())) == 1
+    notes.forget("another")
+    assert notes.recall("another") is None
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff", b"N", b"\x83\xa6reason"])
+def test_an_unreadable_note_is_no_note(content, tmp_path):
+    notes.remember("topic", "reason", 60)
+    (path,) = (tmp_path / "cache/notes").iterdir()
+    path.write_bytes(content)
+    assert notes.recall("topic") is None
 
 
 def test_a_node_that_cannot_remember_goes_on(monkeypatch):

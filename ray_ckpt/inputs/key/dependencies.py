@@ -1,4 +1,4 @@
-"""The state of what the user named in `depends_on`. It becomes part of the lookup key."""
+"""Digests of the paths and URLs that the user named in `depends_on`, for the lookup key."""
 
 import hashlib
 import os
@@ -11,18 +11,18 @@ from ray_ckpt.errors import ConfigError, StoreError
 from ray_ckpt.inputs.digests import Digests
 from ray_ckpt.inputs.kubelet import is_internal
 
-# Fields of fsspec's listings that change with the content, the most telling first.
+# Fields of fsspec's listings that change with the content, the most reliable first.
 _REVISIONS = ("blob_id", "etag", "md5hash", "crc32c", "content-md5", "digest", "sha", "generation")
 _TIMES = ("lastmodified", "last-modified", "last_modified", "updated", "mtime", "created")
-_PATIENCE = 30.0  # seconds
+_TIMEOUT_SECONDS = 30.0
 
 
 def fingerprint(
     depends_on: Iterable[str], storage_options: Mapping[str, Any], store: str | None = None
 ) -> dict[str, str]:
-    """A digest for each path or URL. `storage_options` are for URLs of the same kind as `store`.
+    """Return a digest for each path or URL. URLs with the store's scheme get `storage_options`.
 
-    Raises StoreError if a state cannot be learnt, since no snapshot may be used then.
+    Raises StoreError if one cannot be read, since no snapshot may be used then.
     """
     parts: dict[str, str] = {}
     local_store = [store] if store and _scheme(store) == "file" else []
@@ -50,7 +50,7 @@ def _scheme(location: str) -> str:
 
 
 def _shown(location: str) -> str:
-    """Without a password or a signed query."""
+    """Return the location for messages and manifests, without a password or a signed query."""
     if _scheme(location) == "file":
         return os.fsencode(location).decode(errors="replace")
     if _scheme(location) == "hf":
@@ -60,7 +60,7 @@ def _shown(location: str) -> str:
 
 def _local(top: str, ours: tuple[str, ...]) -> object:
     if not os.path.exists(top):
-        raise StoreError(f"depends_on names {top}, which does not exist. Correct the path.")
+        raise StoreError(f"depends_on names {top}, which does not exist.", fix="Correct the path.")
     try:
         paths = (
             _files_under(top, tuple(it for it in ours if it != os.path.realpath(top)))
@@ -98,15 +98,16 @@ def _remote(url: str, options: Mapping[str, Any]) -> object:
     except (ImportError, ValueError) as error:
         raise ConfigError(f"depends_on names {_shown(url)}: {error}") from error
     try:
-        # File systems have no common time limit, and a silent server must not hold up the start.
-        return threads.within(_PATIENCE, lambda: _revisions(url, options))
+        # fsspec has no common timeout option, and a silent server must not block the start.
+        return threads.within(_TIMEOUT_SECONDS, lambda: _revisions(url, options))
     except StoreError:
         raise
     except Exception as error:
-        # Only the type: the message may quote a signed URL.
+        # Show only the error's type, because its message may quote a signed URL.
         raise StoreError(
             f"Cannot learn the state of {_shown(url)}, which depends_on names "
-            f"({type(error).__name__}). Check the URL and the credentials for it."
+            f"({type(error).__name__}).",
+            fix="Check the URL and the credentials for it.",
         ) from None
 
 
@@ -123,8 +124,10 @@ def _revisions(url: str, options: Mapping[str, Any]) -> list[tuple[str, object, 
         revision = next((fields[key] for key in (*_REVISIONS, *_TIMES) if key in fields), None)
         if revision is None:
             raise StoreError(
-                f"{_shown(url)}, which depends_on names, has no ETag, revision or date. "
-                "Remove it, and change `version` when its content changes."
+                f"{_shown(url)}, which depends_on names, has no ETag, revision or date.",
+                fix=lambda front_end: (
+                    f"Remove it, and use the {front_end.spell('version')} option instead."
+                ),
             )
         found.append((name.removeprefix(path), info.get("size"), str(revision)))
     return found

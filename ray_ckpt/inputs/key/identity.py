@@ -24,9 +24,10 @@ def describe(cls: type, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
 
 
 def describe_class(cls: type) -> dict[str, str]:
-    """Digests of the class's code, and of each global that travels with it in a pickle.
+    """Return digests of the class's code, and of each global that is pickled with it.
 
-    Call this when the class is pickled: a decorator runs before later globals exist.
+    Call this when the class is pickled, not in its decorator: globals that are defined further
+    down its module do not exist yet when a decorator runs.
     """
     encoder = Encoder()
     name = f"{cls.__module__}.{cls.__qualname__}"
@@ -44,7 +45,7 @@ def describe_class(cls: type) -> dict[str, str]:
 def describe_arguments(
     cls: type | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, str]:
-    """A digest of each argument. Given the class, it is named for its parameter."""
+    """Return a digest of each argument. If `cls` is given, each is named for its parameter."""
     named = {str(at): value for at, value in enumerate(args)} | dict(kwargs)
     defaults: dict[str, Any] = {}
     if cls is not None:
@@ -65,7 +66,8 @@ def _bind(
 
     signature = inspect.signature(types.MethodType(cls.__init__, cls), follow_wrapped=False)
     named = dict(signature.bind(*args, **kwargs).arguments)
-    # An imported class takes its defaults from its file, which may be newer than ours.
+    # The engine reads an imported class's defaults from its file, which is an input and may have
+    # changed since this process imported it.
     if Encoder().is_imported(cls) or Encoder().is_imported(cls.__init__):
         return named, {}
     return named, {
@@ -82,6 +84,7 @@ def encode(value: object) -> str:
 
 
 def host_facts() -> dict[str, str]:
+    """Return the parts of the lookup key that describe this node and its software."""
     return {
         "ray-ckpt version": ray_ckpt.__version__,
         "ray-ckpt code": code_digest(PACKAGE),
@@ -97,10 +100,11 @@ def key_of(parts: Mapping[str, str]) -> str:
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """A phrase for each part in which this replica differs from a snapshot."""
+    """Return a phrase for each part in which this replica differs from a snapshot."""
     found = []
     for name in {**ours, **theirs}:
-        here, there = ours.get(name), theirs.get(name)
+        here = ours.get(name)
+        there = theirs.get(name)
         if here == there:
             continue
         if here is None or there is None:
@@ -126,12 +130,14 @@ def _encode(value: object, *, sentinels: bool) -> str:
 
 @contextmanager
 def _naming(subject: str) -> Iterator[None]:
+    """Turn any failure to encode into a NotCapturable that names the `subject`."""
     try:
         yield
     except Exception as error:
-        # Only the type of a foreign error: its message may quote a secret.
+        # Of any other error, show only the type, because its message may quote a secret.
         why = str(error) if isinstance(error, NoEncoding) else type(error).__name__
         raise NotCapturable(
-            f"{subject} has no canonical encoding ({why}). Use plain data, make the object "
-            "in __init__, or give its class a __ray_ckpt_identity__() that returns plain data."
+            f"{subject} has no canonical encoding ({why}).",
+            fix="Use plain data, make the object in __init__, or give its class a "
+            "__ray_ckpt_identity__() that returns plain data.",
         ) from error
