@@ -10,10 +10,14 @@ from pathlib import Path
 
 import pytest
 
+import ray_ckpt
+from ray_ckpt.inputs.own_code import is_covered_by_key
+
 ROOT = Path(__file__).parent.parent
 # Each may import only those on earlier lines.
 LAYERS = [
-    "errors front_end timing",
+    "front_end",
+    "errors timing",
     "sizes threads native",
     "settings",
     "node rpc snapshot",
@@ -35,15 +39,16 @@ FILES = {
     for path in (ROOT / package).rglob("*.py")
 }
 del FILES["ray_ckpt"]  # it only re-exports the public names, on first use
+PUBLIC = {f"ray_ckpt.{name}": f"ray_ckpt.{home}" for name, home in ray_ckpt._HOMES.items()}
 
 
-def imports_of(module):
-    """Wherever they stand: in functions and under TYPE_CHECKING too."""
+def imports_of(module, statements=ast.walk):
+    """Wherever they stand: by default in functions and under TYPE_CHECKING too."""
     found = set()
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    for node in statements(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
             names = {f"{node.module}.{alias.name}" for alias in node.names}
-            found |= {name if name in FILES else node.module for name in names}
+            found |= {name if name in FILES else PUBLIC.get(name, node.module) for name in names}
         elif isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
     return found & FILES.keys()
@@ -68,6 +73,38 @@ def test_imports_point_one_way():
 
 def test_there_is_no_import_circle():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(GRAPH)
+
+
+def is_covered(module):
+    return is_covered_by_key(str(FILES[module]), str(ROOT / module.partition(".")[0]))
+
+
+def test_code_that_the_lookup_key_covers_imports_no_other_code():
+    packages_above = {module: {module.rpartition(".")[0]} & FILES.keys() for module in FILES}
+    escapes = [
+        f"{module} imports {other}"
+        for module in filter(is_covered, FILES)
+        for other in GRAPH[module] | packages_above[module]
+        if not is_covered(other)
+    ]
+    assert escapes == []
+
+
+def test_the_lookup_key_covers_the_lifecycle_the_workloads_and_all_that_runs_in_an_engine():
+    needed = r"\.(lifecycle|workloads?|inside|supervisor|loader)(\.|$)"
+    assert [
+        module for module in FILES if re.search(needed, module) and not is_covered(module)
+    ] == []
+
+
+def test_the_decorator_brings_no_unrelated_code_into_an_engine():
+    """An engine imports it along with the user's module, which makes all of these files inputs."""
+    loaded = ["ray_ckpt.serve.decorator"]
+    for module in loaded:
+        loaded += imports_of(module, lambda tree: tree.body) - {*loaded}
+    assert "ray_ckpt.serve.blueprint" in loaded
+    unrelated = r"ray_ckpt\.(cli|gateway|pool|bench|serve\.autoscaling)\b"
+    assert [module for module in loaded if re.match(unrelated, module)] == []
 
 
 def test_no_module_is_reached_by_a_string_that_these_tests_cannot_see():

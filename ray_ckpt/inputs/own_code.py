@@ -1,4 +1,10 @@
-"""The files of ray-ckpt itself. A snapshot holds that code, so all of it is part of the key."""
+"""Says which of ray-ckpt's own files the lookup key covers, and computes their digest.
+
+The key covers the code that makes or reads a snapshot, and the code that runs inside the engine.
+It leaves out the code that only calls those, such as the command line and the gateway, so an edit
+there retires no snapshot. If the engine does import a file that is left out, that file is recorded
+as an input like any other. tests/test_imports.py checks that covered code imports no other code.
+"""
 
 import functools
 import os
@@ -7,22 +13,38 @@ import xxhash
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
+_CODE_SUFFIXES = (".py", ".so", ".ptx", ".cjs")
+_LEFT_OUT = {"bench", "cli", "gateway", "pool", "serve"}
+# The exceptions in serve/: the workload of a deployment, and what its engine runs.
+_COVERED_IN_SERVE = {
+    *("__init__", "inside", "internals", "workload"),
+    *("asgi", "blueprint", "grpc_calls", "services", "surface"),
+}
+
 
 def is_own_code(path: str) -> bool:
-    """Such a file need not be recorded as an input."""
     return f"{path}/".startswith(f"{PACKAGE}/")
+
+
+def is_covered_by_key(path: str, package: str = PACKAGE) -> bool:
+    """Whether the package's digest covers this file or folder, which is then no input."""
+    if not f"{path}/".startswith(f"{package}/"):
+        return False
+    top, _, rest = path.removeprefix(f"{package}/").removesuffix(".py").partition("/")
+    return top not in _LEFT_OUT or (top == "serve" and rest.partition("/")[0] in _COVERED_IN_SERVE)
 
 
 @functools.cache
 def code_digest(package: str) -> str:
-    """A digest of every module, library and kernel under one of our package folders."""
-    digest, folders = xxhash.xxh3_128(), [package]
+    """Return a digest of the covered modules, libraries and kernels in one of our packages."""
+    digest = xxhash.xxh3_128()
+    folders = [package]
     for folder in folders:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.name.endswith((".py", ".so", ".ptx")):
+            if entry.name != "__pycache__" and entry.is_dir():
+                folders.append(entry.path)
+            elif entry.name.endswith(_CODE_SUFFIXES) and is_covered_by_key(entry.path, package):
                 with open(entry.path, "rb", buffering=0) as file:
                     content = xxhash.xxh3_128_digest(file.readall())
                 digest.update(os.fsencode(entry.path.removeprefix(package)) + content)
-            elif entry.name != "__pycache__" and entry.is_dir():
-                folders.append(entry.path)
     return digest.hexdigest()

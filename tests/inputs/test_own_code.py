@@ -1,4 +1,4 @@
-"""A snapshot holds the code that made it, so any change to ray-ckpt must change the key."""
+"""The lookup key covers the code that makes, reads or runs in a snapshot, and no other."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_ckpt.inputs.own_code import PACKAGE, code_digest
+from ray_ckpt.inputs.own_code import PACKAGE, code_digest, is_covered_by_key
 
 
 @pytest.fixture
@@ -15,31 +15,51 @@ def package(tmp_path):
     return shutil.copytree(PACKAGE, tmp_path / "ray_ckpt")
 
 
-def test_an_edit_to_any_file_changes_the_digest(package):
-    files = [path for path in package.rglob("*") if path.suffix in (".py", ".so", ".ptx")]
-    assert package / "sandbox/supervisor/main.py" in files
+def edit(path):
+    path.write_bytes(path.read_bytes() + b"\n")
+
+
+def test_an_edit_to_any_covered_file_changes_the_digest(package):
+    files = [
+        path
+        for path in package.rglob("*")
+        if path.suffix in (".py", ".so", ".ptx", ".cjs")
+        and is_covered_by_key(str(path), str(package))
+    ]
+    assert {package / "sandbox/supervisor/main.py", package / "serve/inside/runner.py"} < {*files}
     digests = {code_digest.__wrapped__(str(package))}
     assert digests == {code_digest(PACKAGE)}  # wherever it is installed
     for path in files:
-        path.write_bytes(path.read_bytes() + b"\n")
+        edit(path)
         digests.add(code_digest.__wrapped__(str(package)))
     assert len(digests) == len(files) + 1
 
 
-def test_an_edit_to_the_supervisor_is_a_miss_that_names_it(package):
+def test_an_edit_is_a_miss_only_if_the_file_is_covered_or_the_engine_imported_it(package, tmp_path):
+    (tmp_path / "model.py").write_text("import ray_ckpt.cli\nclass Model: pass")
     script = """
-import ray_ckpt
-with ray_ckpt.Engine.start("collections:Counter") as engine:
-    print(ray_ckpt.__file__, engine.info.origin, engine.info.reason, sep="\\n")
+import sys, ray_ckpt
+print(ray_ckpt.__file__)
+try:
+    with ray_ckpt.Engine.start("model:Model", mode=sys.argv[1]) as engine:
+        print(engine.info.origin)
+except ray_ckpt.CheckpointError as error:
+    print(error)
 """
 
-    def start():
-        command = [sys.executable, "-c", script]
-        file, *result = subprocess.check_output(command, cwd=package.parent, text=True).splitlines()
+    def start(mode):
+        command = [sys.executable, "-c", script, mode]
+        file, result = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
         assert Path(file).parent == package
         return result
 
-    assert [start()[0], start()[0]] == ["captured", "restored"]
-    with open(package / "sandbox/supervisor/namespaces.py", "a") as file:
-        file.write("# edited\n")
-    assert start() == ["captured", "the nearest snapshot differs: ray-ckpt code changed"]
+    assert start("auto") == "captured"
+    imported = package / "cli/__init__.py"
+    for folder in ("cli", "gateway", "pool", "bench", "serve/autoscaling"):
+        for path in {*(package / folder).rglob("*.py")} - {imported}:
+            edit(path)
+    assert start("require") == "restored"
+    edit(imported)
+    assert start("require").endswith(f"the file {imported} changed")
+    edit(package / "sandbox/supervisor/namespaces.py")
+    assert start("require").endswith("the nearest snapshot differs: ray-ckpt code changed")
