@@ -1,7 +1,8 @@
 """Digests of Python objects that do not depend on the process, its hash seed or line numbers.
 
-The engine receives its class and arguments through cloudpickle, so this follows what a pickle
-carries. What the engine imports instead counts by name only: those files are recorded inputs.
+The engine receives its class and arguments through cloudpickle, so a digest covers what a pickle
+contains. A class or function that the engine imports counts by its name only, because its file is
+recorded as an input.
 """
 
 import collections
@@ -16,25 +17,31 @@ from typing import Any
 
 from ray_ckpt.inputs.key import definitions, special_types
 
-_HEAP_TYPE = 1 << 9
+_HEAP_TYPE = 1 << 9  # the flag in type.__flags__ that built-in types lack
 
 
 class NoEncoding(Exception):
-    """The message names a type, never a value."""
+    """A value has no digest. The message names its type, never the value, which may be secret."""
 
 
 class Encoder:
+    """Computes digests. It remembers the objects that it has seen, so it can follow cycles."""
+
     def __init__(self, *, sentinels: bool = True) -> None:
         self.sentinels = sentinels  # whether a bare object() is acceptable
         # The globals that encoded functions use, for the caller to encode in this order.
         self.globals: list[tuple[str, Any]] = []
-        self._seen: dict[object, tuple[bytes, object]] = {}  # holds objects, so ids stay unique
+        # The digest of each object by its id. The object is kept too, so its id is not used again.
+        self._seen: dict[object, tuple[bytes, object]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self._open: list[int] = []  # containers being encoded, to find cycles
         self._importable: dict[str, bool] = {}
 
     def source(self, cls: type) -> bytes:
-        """The class and its bases. Of those that the engine imports, only the code counts."""
+        """Return a digest of a class and its bases.
+
+        For each of the user's classes that the engine imports, it adds the code of its methods.
+        """
         parts = [self.encode(cls)]
         for base in cls.__mro__:
             if self.is_imported(base) and not definitions.is_library(base.__module__):
@@ -76,7 +83,7 @@ class Encoder:
             return self._tagged("cycle", [self._open[::-1].index(id(value))])
         self._open.append(id(value))
         try:
-            # A dict keeps its order, which its reader can see: think of a table of labels.
+            # A dict's order counts, because a program can depend on it, as in a table of labels.
             flat = isinstance(value, tuple | list)
             items = value if flat else [part for item in value.items() for part in item]
             return self._tagged(type(value).__name__, items)
@@ -84,9 +91,12 @@ class Encoder:
             self._open.pop()
 
     def _unordered(self, items: Iterable[Any]) -> list[bytes]:
+        """Encode the items of a set in an order that is the same in every process."""
+
         def alone(item: Any) -> bytes:
             trial = Encoder(sentinels=self.sentinels)
-            trial._seen, trial._open = dict(self._seen), list(self._open)
+            trial._seen = dict(self._seen)
+            trial._open = list(self._open)
             trial._importable = self._importable
             return trial.encode(item)
 
@@ -108,13 +118,15 @@ class Encoder:
             return self._seen[id(value)][0]
         name = value.__name__ if defined else kind.__name__
         self._counts[name] += 1
+        # While the object is being encoded, a reference back to it gets this digest.
         self._seen[id(value)] = self._tagged("again", [name, self._counts[name]]), value
         if defined:
-            sentinels, self.sentinels = self.sentinels, True
+            sentinels = self.sentinels
+            self.sentinels = True
             digest = self._definition(value)
             self.sentinels = sentinels
             return digest
-        # Equal objects encode alike whether or not they are one and the same.
+        # Later references get the full digest, so one shared object equals two equal objects.
         digest = self._instance(value)
         self._seen[id(value)] = digest, value
         return digest
@@ -125,7 +137,7 @@ class Encoder:
         used = definitions.globals_used(value)
         slots = []
         for name, found in used:
-            # Two functions may know different objects by one name.
+            # Functions in two modules may have different globals of the same name.
             slot = (name, id(found))
             if slot not in self._seen:
                 self._counts[f"global {name}"] += 1
@@ -150,10 +162,8 @@ class Encoder:
         except Exception as error:
             raise NoEncoding(f"it holds a {kind.__module__}.{kind.__qualname__}") from error
         if isinstance(recipe, str):
-            module, wrapped = (
-                getattr(value, "__module__", None),
-                getattr(value, "__wrapped__", None),
-            )
+            module = getattr(value, "__module__", None)
+            wrapped = getattr(value, "__wrapped__", None)
             imported = isinstance(module, str) and self._is_importable(module)
             return self._tagged("named", [kind, module, recipe, None if imported else wrapped])
         make, args, state, items, pairs = (*recipe, None, None, None)[:5]
@@ -171,5 +181,5 @@ class Encoder:
 
 
 def _join(tag: str, parts: list[bytes]) -> bytes:
-    """`parts` is one piece of any length, or digests, which all have one length."""
+    """Hash a tag and its parts. They need no separator: each is a digest, or there is only one."""
     return hashlib.sha256(b"".join([tag.encode(), b"\0", *parts])).digest()[:16]

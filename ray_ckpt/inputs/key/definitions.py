@@ -1,4 +1,7 @@
-"""What functions and classes consist of. Bytecode stands for source, which a pickle lacks."""
+"""Takes functions and classes apart for their digests.
+
+A digest covers bytecode instead of source text, because a pickle contains no source.
+"""
 
 import enum
 import opcode
@@ -12,8 +15,10 @@ from ray_ckpt.inputs.own_code import PACKAGE
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _FRAMEWORKS = sys.stdlib_module_names | {"fastapi", "pydantic", "ray", "ray_ckpt", "torch"}
-_LOAD_GLOBAL, _LOAD_NAME = opcode.opmap["LOAD_GLOBAL"], opcode.opmap["LOAD_NAME"]
-# Made from the rest of a class, on demand or with addresses and line numbers in them.
+_LOAD_GLOBAL = opcode.opmap["LOAD_GLOBAL"]
+_LOAD_NAME = opcode.opmap["LOAD_NAME"]
+# Class attributes that are left out. Python derives them from the others, and they either appear
+# only on first use or contain addresses and line numbers.
 _DERIVED = frozenset(
     {
         *("__dict__", "__weakref__", "__module__", "__slotnames__", "__firstlineno__"),
@@ -44,6 +49,7 @@ def is_importable(module: str) -> bool:
 
 
 def code_parts(code: types.CodeType) -> list[Any]:
+    """Return what a code object does, without its file name and line numbers."""
     constants = list(code.co_consts)
     if "__firstlineno__" in code.co_names:  # a class body, since Python 3.13
         import dis
@@ -71,9 +77,10 @@ def function_parts(function: types.FunctionType) -> list[Any]:
 
 
 def globals_used(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """The globals that a function reads, unless it is a wrapper that a framework made.
+    """Return the globals that a function reads, unless it is a wrapper that a framework made.
 
-    Other installed code is not exempt: it may be the user's, and never imported by the engine.
+    The globals of other installed code count: it may be the user's own, and if the engine never
+    imports it, no input covers it.
     """
     module, file = (str(function.__globals__.get(name)) for name in ("__name__", "__file__"))
     if module.partition(".")[0] in _FRAMEWORKS and _is_library_file(file):
@@ -89,7 +96,7 @@ def class_parts(cls: type) -> list[Any]:
         if name not in _DERIVED and not isinstance(value, types.MemberDescriptorType)
     }
     if "__dataclass_fields__" in members and (cls.__doc__ or "").startswith(f"{cls.__name__}("):
-        del members["__doc__"]  # generated, with the repr of each default
+        del members["__doc__"]  # dataclasses generated it, and it may contain addresses
     if isinstance(cls, enum.EnumType):
         members = {name: value for name, value in members.items() if not _is_sunder(name)}
         members["members"] = [(name, item.value) for name, item in cls.__members__.items()]  # type: ignore[var-annotated]
@@ -114,7 +121,7 @@ def code_of_methods(cls: type) -> list[tuple[str, types.CodeType]]:
 
 
 def _model_members(model: Any, members: dict[str, Any]) -> dict[str, Any]:
-    """A pydantic model without its compiled schema, which holds addresses."""
+    """Return a pydantic model's members without its compiled schema, which contains addresses."""
     decorators = model.__pydantic_decorators__
     return {
         **{name: value for name, value in members.items() if not name.startswith("__pydantic_")},
@@ -129,8 +136,9 @@ def _model_members(model: Any, members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
-    # The dis module takes twenty times as long, on the restore path.
-    high, steps = 0, code.co_code
+    # This reads the bytecode itself: it runs in every restore, and `dis` is twenty times slower.
+    steps = code.co_code
+    high = 0  # the upper bits of the next argument, from EXTENDED_ARG
     for operation, low in zip(steps[::2], steps[1::2], strict=True):
         if operation == _LOAD_GLOBAL:
             yield code.co_names[(high | low) >> 1]
@@ -149,4 +157,5 @@ def _is_library_file(path: str) -> bool:
 
 
 def _is_sunder(name: str) -> bool:
+    """Whether it is one of the _names_ under which `enum` keeps its own data."""
     return name[0] == name[-1] == "_" and not name.startswith("__") and name != "_missing_"

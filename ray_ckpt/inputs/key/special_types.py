@@ -1,4 +1,4 @@
-"""What stands for an object that has no pickle, or one that differs from run to run.
+"""Stand-ins for objects that cannot be pickled, or whose pickles differ from run to run.
 
 Types are matched by name, so that none of these libraries is imported here.
 """
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# Starlette and FastAPI work these out from the rest, some on the first request.
+# Attributes that are left out: Starlette and FastAPI derive them, some only on the first request.
 _WEB_DERIVED = frozenset(
     {
         *("middleware_stack", "openapi_schema", "unique_id", "dependant", "body_field"),
@@ -27,7 +27,7 @@ def is_remote(value: object) -> bool:
 
 
 def parts_of(value: Any) -> list[Any] | None:
-    """Encodable values that say all about `value`, or None to go by its pickle."""
+    """Return the values to encode in place of `value`, or None if its pickle will do."""
     for module, name in _SINGLETONS:
         if value is getattr(sys.modules.get(module), name, None):
             return [module, name.strip("_")]
@@ -71,7 +71,8 @@ def _nothing(_: Any) -> list[Any]:
     return []
 
 
-# Each process has its own. The generators come with `from random import choice`.
+# Each process has its own of these, so only their names count. A global random generator gets into
+# a pickle through its bound methods, as after `from random import choice`.
 _SINGLETONS = [
     (os.__name__, "environ"),
     ("random", "_inst"),
