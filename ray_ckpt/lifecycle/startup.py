@@ -97,10 +97,7 @@ def explain(workload: Workload, options: Options) -> tuple[bool, str]:
         with closing(snapshot), closing(run.new_tree()) as tree:
             criu.checked_version(criu.find())
             tree.sandbox.wait_until_ready()
-            return (
-                True,
-                f"the inputs of the snapshot {run.key} are unchanged (tier: {snapshot.tier})",
-            )
+        return True, f"the inputs of the snapshot {run.key} are unchanged (tier: {snapshot.tier})"
     except CheckpointError as error:
         error.front_end = options.front_end
         if isinstance(error, ConfigError):

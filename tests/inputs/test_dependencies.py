@@ -118,7 +118,7 @@ def test_a_url_that_says_nothing_of_its_content_is_refused(server):
 
 
 def test_a_silent_server_does_not_hold_up_the_start(server, monkeypatch):
-    monkeypatch.setattr(dependencies, "_PATIENCE", 0.2)
+    monkeypatch.setattr(dependencies, "_TIMEOUT_SECONDS", 0.2)
     server.may_answer.clear()
     with pytest.raises(StoreError, match="TimeoutError"):
         fingerprint([server.url], {})
