@@ -7,6 +7,7 @@ import typer
 
 from ray_ckpt.cli.store_options import StorageOptions, Store, parse_options
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.settings import Mode, Options
 
 _MODES = (*get_args(Mode), "create")
@@ -61,7 +62,7 @@ def launch(
     launcher.main(
         Spec.parse(command, port, ready, warmup, timeout),
         None if listen is None else parse_address(listen),
-        msgspec.structs.replace(options, publishing=mode == "create"),
+        msgspec.structs.replace(options, publishing=mode == "create", front_end=FrontEnd.COMMAND),
     )
 
 

@@ -84,7 +84,7 @@ def _resume_program(pid: int) -> None:
     with gpu_lock(_for_all_gpus()):
         began, topic = time.monotonic(), f"suspended {program.identity}"
         if resumed := program.resume(json.loads(notes.recall(topic) or "{}")):
-            notes.remember(topic, "", 0)
+            notes.forget(topic)
     _report_resume(program.name, resumed, began)
 
 

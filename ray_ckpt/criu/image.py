@@ -10,6 +10,7 @@ import msgspec
 from ray_ckpt.criu import command as criu
 from ray_ckpt.criu.packing import Entry, Packer, Unpacker
 from ray_ckpt.errors import CheckpointError, Damaged, RestoreFailed
+from ray_ckpt.front_end import if_hooks
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.inputs.places import is_library
 from ray_ckpt.node.process_settings import Limits, ProcessSettings
@@ -194,8 +195,11 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_
             return os.open(launch.outside(held.path), os.O_RDWR)
         except OSError as error:
             raise RestoreFailed(
-                f"cannot reopen the database {error.filename}: {error.strerror}. Put it on every "
-                "node, or open it in after_restore()."
+                f"cannot reopen the database {error.filename}: {error.strerror}.",
+                fix=if_hooks(
+                    "Put it on every node, or open it in after_restore().",
+                    otherwise="Put it on every node.",
+                ),
             ) from None
     if held.content is None:
         path = launch.outside(held.path)
@@ -204,8 +208,11 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_
             return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
         except OSError as error:
             raise RestoreFailed(
-                f"cannot reopen the log {path}: {error.strerror}. Make it writable, or open it "
-                "in after_restore()."
+                f"cannot reopen the log {path}: {error.strerror}.",
+                fix=if_hooks(
+                    "Make it writable, or open it in after_restore().",
+                    otherwise="Make it writable.",
+                ),
             ) from None
     if in_place and held.treatment == "shared" and held.content.has_own_blob:
         fd = unpacker.fds[held.content.target]

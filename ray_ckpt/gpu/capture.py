@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
+from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import staging
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.inside import inherited, steps
@@ -211,7 +212,8 @@ class _Save:
                         touched.pop()
                         raise NotCapturable(
                             f"Process {peer.pid} allocated or freed GPU memory during capture, or "
-                            "began long work. Stop its GPU threads in before_snapshot()."
+                            "began long work.",
+                            fix=if_hooks("Stop its GPU threads in before_snapshot()."),
                         )
             with self._phases("gpu.checkpoint"):
                 # All are locked first, since one may wait for another's GPU work.

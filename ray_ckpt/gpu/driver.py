@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ray_ckpt.errors import CheckpointError, NoRoom, Unsupported
+from ray_ckpt.errors import CheckpointError, DriverRefusedRestore, NoRoom, Unsupported
 from ray_ckpt.gpu import structures
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
@@ -25,6 +25,7 @@ class DriverError(Exception):
         text = C.c_char_p()
         _library().cuGetErrorName(code, C.byref(text))
         super().__init__(f"{name} failed with {(text.value or b'an error').decode()} ({code})")
+        self.name = name
         self.code = code
 
 
@@ -33,7 +34,9 @@ def reported_as(kind: type[CheckpointError], doing: str, advice: str = "") -> It
     try:
         yield
     except DriverError as error:
-        raise kind(f"{doing}: {error}. {advice}".strip()) from None
+        if error.name == "cuCheckpointProcessRestore":
+            kind = DriverRefusedRestore
+        raise kind(f"{doing}: {error}.", fix=advice) from None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ray_ckpt import threads
 from ray_ckpt.inputs import digests, facts, modules, moved_folders, outputs, revisions, variables
-from ray_ckpt.inputs.change import RENEW_ADVICE, Change
+from ray_ckpt.inputs.change import Change, advise_rereading
 from ray_ckpt.inputs.digests import Digests, Stamp
 from ray_ckpt.inputs.homes import homes as find_homes
 from ray_ckpt.inputs.kubelet import stable
@@ -71,7 +71,7 @@ def _changes(inputs: Inputs, launch: Launch) -> Generator[Change, None, None]:
             stamps = digests.stamps_of(where.paths)
         yield from _Comparison(inputs, launch, table, where, moved).changes(stamps, cache)
         if change := outputs.changed(inputs, launch, moved, cache):
-            yield Change(change)
+            yield change
     for path in inputs.kept_paths:
         if (now_at := where.new_places.of(path)) != path:
             yield Change(
@@ -279,7 +279,7 @@ def _change(path: bytes, text: str) -> Change:
     from ray_ckpt.inputs import credentials
 
     if credentials.is_file(os.fsdecode(path)):
-        return Change(f"{text}. {RENEW_ADVICE}", per_replica=True)
+        return Change(text, advise_rereading, per_replica=True)
     return Change(text)
 
 

@@ -18,7 +18,7 @@ from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.inputs.links import links_on_the_way
 from ray_ckpt.inputs.listings import Listings
 from ray_ckpt.inputs.necessity import Necessity
-from ray_ckpt.inputs.own_code import is_own_code
+from ray_ckpt.inputs.own_code import is_covered_by_key
 from ray_ckpt.inputs.recorded import (
     CHECKED,
     DENIED,
@@ -92,7 +92,7 @@ class Classifier:
     def _exclude(self, path: str, history: History) -> bool:
         normal = os.path.normpath(path)
         name, exists = os.path.basename(normal), any(event.type for event in history.events)
-        if is_own_code(normal) or (
+        if is_covered_by_key(normal) or (
             name.startswith("__init__.") and name.endswith(".so") and not exists
         ):
             return True

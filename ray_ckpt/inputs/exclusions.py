@@ -28,7 +28,7 @@ _MODEL_FILE = (
 )
 # What we keep in a store or a node cache. A user may keep other files beside it.
 _OURS = (
-    r"$|([0-9a-f]{32}|_limbo|_logs|_notes|snapshots|memory|verdicts|(gpu\.)?lock"
+    r"$|([0-9a-f]{32}|_limbo|_logs|_notes|snapshots|notes|verdicts|(gpu\.)?lock"
     r"|\w+-flags-\w+\.json)/"
 )
 _LOG = r"\.(log(\.\d+)?|lock|incomplete)$|/nohup\.out$"

@@ -8,7 +8,7 @@ from ray_ckpt.inputs.check import is_watched
 from ray_ckpt.inputs.errors import changed
 from ray_ckpt.inputs.events import Event, Log
 from ray_ckpt.inputs.exclusions import Exclusions
-from ray_ckpt.inputs.own_code import is_own_code
+from ray_ckpt.inputs.own_code import is_covered_by_key
 from ray_ckpt.inputs.recorded import UNKNOWN, Entry, Kind
 from ray_ckpt.snapshot.launch import Launch
 
@@ -91,7 +91,7 @@ class Listings:
             if (
                 not patterns
                 or self._excluded.is_cache(os.path.normpath(folder))
-                or is_own_code(folder)
+                or is_covered_by_key(folder)
             ):
                 continue
             watched = set(map(os.fsencode, patterns))

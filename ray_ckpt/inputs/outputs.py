@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from ray_ckpt.inputs import places
-from ray_ckpt.inputs.change import IGNORE_ADVICE
+from ray_ckpt.inputs.change import Change, advise_ignoring
 from ray_ckpt.inputs.digests import Digests
 from ray_ckpt.inputs.homes import CACHES, homes
 from ray_ckpt.inputs.recorded import Inputs, Output
@@ -18,13 +18,15 @@ from ray_ckpt.snapshot.launch import Launch
 Moved = Mapping[bytes, bytes]  # the old and the new place of top-level modules
 
 
-def changed(inputs: Inputs, launch: Launch, moved: Moved, cache: Digests) -> str | None:
+def changed(inputs: Inputs, launch: Launch, moved: Moved, cache: Digests) -> Change | None:
     for output, paths in _located(inputs, launch, moved):
         if not paths:
             made = os.fsdecode(output.path)
-            return _text(f"initialisation made {made} by that path, and the project has moved")
+            return Change(
+                _text(f"initialisation made {made} by that path, and the project has moved")
+            )
         if why := _difference(output, paths[0], cache):
-            return _text(f"{paths[0]}, which initialisation wrote, {why}")
+            return Change(_text(f"{paths[0]}, which initialisation wrote, {why}"), advise_ignoring)
     return None
 
 
@@ -83,7 +85,7 @@ def _difference(output: Output, path: str, cache: Digests) -> str | None:
         return None
     same = stat.S_ISREG(info.st_mode) and info.st_size == output.size
     if not same or (output.size and cache.of([os.fsencode(path)]) != [output.detail]):
-        return f"changed. {IGNORE_ADVICE}"
+        return "changed"
     return None if output.may_exist else "exists now, and did not at the start of the capture"
 
 

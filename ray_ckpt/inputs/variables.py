@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ray_ckpt.inputs import exemptions
-from ray_ckpt.inputs.change import IGNORE_ADVICE, RENEW_ADVICE, Change
+from ray_ckpt.inputs.change import Change, advise_ignoring, advise_rereading
 from ray_ckpt.inputs.recorded import IGNORED, NOTHING, Excluded, Variables
 from ray_ckpt.snapshot.launch import Launch
 
@@ -120,10 +120,10 @@ def _change(name: str, how: str, variables: Variables) -> Change:
     text = f"the environment variable {name} {how}"
     if name in variables.only_scanned:
         why = f"It counts because {variables.scanner} went through the whole environment"
-        return Change(f"{text}. {why}. {IGNORE_ADVICE}", per_replica=True)
+        return Change(f"{text}. {why}", advise_ignoring, per_replica=True)
     if is_per_replica(name):
-        return Change(f"{text}. {RENEW_ADVICE}", per_replica=True)
-    return Change(f"{text}. {IGNORE_ADVICE}" if how == "changed" else text)
+        return Change(text, advise_rereading, per_replica=True)
+    return Change(text, advise_ignoring if how == "changed" else "")
 
 
 def _why_exempt(name: str, launch: Launch, *, by_name: bool, by_user: bool) -> str | None:

@@ -68,8 +68,10 @@ def renewals(
         causes = "; ".join(f"{name} {doubt}" for name, doubt in sorted(doubts.items()))
         entries = " and ".join(f"'{_ALLOW}{name}'" for name in sorted(doubts))
         raise NotCapturable(
-            f"{causes}. Copies could then repeat each other's keys, tokens or identifiers. "
-            f"If that does no harm, name {entries} in ignore= or --snapshot-ignore."
+            f"{causes}. Copies could then repeat each other's keys, tokens or identifiers.",
+            fix=lambda front_end: (
+                f"If that does no harm, name {entries} in the {front_end.spell('ignore')} option."
+            ),
         )
     return list(writes.values())
 

@@ -12,7 +12,6 @@ from ray_ckpt.errors import ConfigError
 from ray_ckpt.serve import starts
 from ray_ckpt.serve.server_proxy import Proxy
 from ray_ckpt.settings import Options
-from ray_ckpt.workloads.command import advice
 from ray_ckpt.workloads.command.spec import Spec
 
 __all__ = ["Command", "build"]
@@ -40,7 +39,6 @@ class _App:
 
 class _Replica(Proxy):
     async def __init__(self, command: Sequence[str], **settings: Any) -> None:  # type: ignore[misc]
-        advice.install(as_flags=False)
         await self._begin(lambda: self._start_command(*_parse({"command": command, **settings})))
 
 

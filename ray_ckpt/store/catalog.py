@@ -81,7 +81,7 @@ class Catalog:
         path = f"{folder}/{layout.MANIFEST}"
         return read_manifest(lambda start, end: self.files.read(path, start, end))
 
-    def records(self, key: str, skipped: list[str] | None = None) -> list[Record]:
+    def records(self, key: str, skipped: dict[str, str] | None = None) -> list[Record]:
         """The usable snapshots of a key, newest first."""
         found = []
         for folder in self.folders(key):
@@ -94,7 +94,7 @@ class Catalog:
                 continue  # still being uploaded, or being deleted
             except (Damaged, Unsupported) as error:
                 if skipped is not None:
-                    skipped.append(f"Snapshot {folder} is not used: {error}.")
+                    skipped[folder] = f"Snapshot {folder} is not used: {error}."
         return sorted(found, key=lambda record: record.manifest.created, reverse=True)
 
     def equivalents(self, manifest: Manifest) -> list[str]:

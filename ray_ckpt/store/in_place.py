@@ -37,21 +37,21 @@ class InPlaceStore:
         self._files = LocalFiles(location)
         self.catalog = (Catalog if is_trusted else _PrivateCatalog)(self._files, None)
 
-    def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
+    def candidates(self, key: str, skipped: dict[str, str]) -> Iterator[Snapshot]:
         for record in within(self._stall, self._root, lambda: self.catalog.records(key, skipped)):
             with private.translated(f"the store {self._root}"):
                 snapshot = within(self._stall, self._root, partial(self._open, record, skipped))
             if snapshot:
                 yield snapshot
 
-    def _open(self, record: Record, skipped: list[str]) -> Snapshot | None:
+    def _open(self, record: Record, skipped: dict[str, str]) -> Snapshot | None:
         try:
             folder = Folder(self._files.path(record.folder))
         except FileNotFoundError:
             return None
         if problem := self.catalog.other_writer(record.folder):
             folder.close()
-            skipped.append(
+            skipped[record.folder] = (
                 f"Snapshot {record.folder} is not used, because {problem}. {trust.WAYS_OUT}"
             )
             return None

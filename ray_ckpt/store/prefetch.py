@@ -61,8 +61,8 @@ def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
                 repository.forget(key, snapshot_id, damaged=True)
                 continue
             return _cached_tier(repository, snapshot)
-    if refusals := [reason for reason in repository.skipped if snapshot_id in reason]:
-        damage = damage or Damaged(refusals[0])
+    if refusal := repository.skipped.get(f"{key}/{snapshot_id}"):
+        damage = damage or Damaged(refusal)
     raise damage or NoSnapshot(f"Snapshot {key}/{snapshot_id} is gone.")
 
 

@@ -31,7 +31,7 @@ class Repository:
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         self.location = Location.parse(url)
-        self.skipped: list[str] = []
+        self.skipped: dict[str, str] = {}  # by the snapshot's folder, KEY/ID
         self._options = dict(storage_options or {})
         self._cache_dir = settings.cache_dir()
         self._stall = settings.stall_seconds()

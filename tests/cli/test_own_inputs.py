@@ -47,7 +47,7 @@ def test_inspect_lists_inputs_and_exclusions_by_name_only(captured):
 
 def test_explain_takes_an_engine_class(captured):
     done = cli("explain", "model:Model", *SAME)
-    assert done.returncode == 0 and "holds" in done.stdout
+    assert done.returncode == 0 and "are unchanged" in done.stdout
     Path("c").write_text("two")
     done = cli("explain", "model:Model", *SAME)
     assert done.returncode == 3 and "/c changed" in done.stdout

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 import ray_ckpt
+from ray_ckpt.errors import NoSnapshot
 from ray_ckpt.inputs import collect
 from ray_ckpt.inputs.check import check
 from ray_ckpt.inputs.recorded import Inputs
@@ -109,7 +110,7 @@ class Project:
 
     def change(self, **launch):
         change = check(self.inputs, self.launch(**launch))
-        return change and change.text
+        return change and str(NoSnapshot(change.text, fix=change.fix))
 
 
 @pytest.fixture

@@ -238,7 +238,7 @@ def test_a_ram_folder_that_is_not_ours_is_passed_over(node, monkeypatch, tmp_pat
 def test_eviction_touches_only_the_caches_own_entries(node, monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_CKPT_STORE", str(tmp_path / "a/snapshots"))
     monkeypatch.setenv("RAY_CKPT_CACHE_SIZE", "4MiB")
-    others = [tmp_path / "a/snapshots/backup/rows", tmp_path / "a/memory/notes"]
+    others = [tmp_path / "a/snapshots/backup/rows", tmp_path / "a/notes/mine"]
     for path in others:
         path.parent.mkdir(0o700, parents=True)
         path.write_text("mine")

@@ -124,7 +124,9 @@ def test_an_unreadable_manifest_is_skipped_with_its_reason(store, node):
     store.write(f"{KEY}/notes.txt", b"someone's own file")
     repository = node("b")
     assert ids(repository) == [good.id]
-    for reason, part in zip(repository.skipped, ["header", "format 7", "belongs to"], strict=True):
+    for reason, part in zip(
+        repository.skipped.values(), ["header", "format 7", "belongs to"], strict=True
+    ):
         assert part in reason
 
 
@@ -198,14 +200,14 @@ def test_a_read_only_folder_restores_and_refuses_drafts(small_mount):
     with closing(next(repository.candidates(KEY))) as snapshot:
         snapshot.discard()
     assert ids(repository) == []
-    assert "this node found it damaged" in repository.skipped[0]
+    assert "this node found it damaged" in next(iter(repository.skipped.values()))
 
 
 def test_a_snapshot_that_anyone_could_have_written_is_not_used(store, node):
     (store.path / KEY / publish(node("a"), contents()).id).chmod(0o777)
     repository = node("a")
     assert ids(repository) == []
-    assert "any user can write" in repository.skipped[0]
+    assert "any user can write" in next(iter(repository.skipped.values()))
 
 
 def test_a_file_in_the_stores_place_is_an_error(store, node):

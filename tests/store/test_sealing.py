@@ -68,7 +68,7 @@ def test_a_snapshot_cannot_be_moved_to_another_key(store, node):
     shutil.copytree(store.path / "other", store.path / KEY)
     repository = node("b")
     assert ids(repository) == []
-    assert "belongs to other/" in repository.skipped[0]
+    assert "belongs to other/" in next(iter(repository.skipped.values()))
 
 
 @stores("local", "s3")
@@ -87,7 +87,7 @@ def test_only_the_same_key_will_do_even_on_one_node(
     monkeypatch.setenv("RAY_CKPT_KEY", reader)
     repository = node("a")
     assert ids(repository) == []
-    assert reason in repository.skipped[0]
+    assert reason in next(iter(repository.skipped.values()))
 
     ours = publish(repository, contents())
     assert ids(node("b")) == [ours.id]
@@ -102,7 +102,7 @@ def test_a_node_without_the_key_writes_nothing_into_a_sealed_store(store, node, 
     monkeypatch.delenv("RAY_CKPT_KEY")
     before, repository = store.files(), node("b")
     assert ids(repository) == []
-    assert "set RAY_CKPT_KEY" in repository.skipped[0]
+    assert "set RAY_CKPT_KEY" in next(iter(repository.skipped.values()))
     with pytest.raises(StoreError, match="is sealed, and this node has no RAY_CKPT_KEY"):
         repository.draft(key, 1)
     assert store.files() == before

@@ -118,7 +118,7 @@ def test_a_snapshot_that_another_user_could_have_written_gives_way_to_a_new_one(
     give_away(folder / name)
     repository = node("a")
     assert ids(repository) == []
-    assert f"belongs to the user {STRANGER}" in repository.skipped[0]
+    assert f"belongs to the user {STRANGER}" in next(iter(repository.skipped.values()))
     new = publish(repository, contents())
     assert ids(node("a")) == [new.id]
 

@@ -11,7 +11,6 @@ from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.rpc import calls
 from ray_ckpt.settings import Options
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.command import advice
 from ray_ckpt.workloads.command.public import PublicPort
 from ray_ckpt.workloads.command.relay import Relay
 from ray_ckpt.workloads.command.spec import Spec
@@ -31,7 +30,6 @@ class Servers:
         self.options = spec.options
         self.command: Command | None = None  # of SGLang or vLLM
         if spec.kind == "command":
-            advice.install(as_flags=False)
             return
         self._backend: Backend = calls.find(_BACKENDS[spec.kind])()
         self._backend.require_installed()

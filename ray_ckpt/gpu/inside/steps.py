@@ -13,6 +13,7 @@ from contextlib import closing, nullcontext
 from typing import ClassVar, TypedDict
 
 from ray_ckpt.errors import NotCapturable, RestoreFailed
+from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import driver, layout, stack
 from ray_ckpt.gpu.inside import allocator, device_files, inherited, mapping, unused
 from ray_ckpt.gpu.inside import checkpoint as own
@@ -28,7 +29,7 @@ from ray_ckpt.threads import Group
 
 _ARRIVAL_SECONDS = 0.003  # for a busy thread to reach its next CUDA call, and wait there
 _IDLE_SECONDS = 20  # to lock a process that has had no time to start GPU work
-_STOP_WORK = "Stop the threads that use the GPU in before_snapshot()."
+_STOP_WORK = if_hooks("Stop the threads that use the GPU in before_snapshot().")
 _SPAWN = (
     "If it was forked, start it with 'spawn' instead (in vLLM, set "
     "VLLM_WORKER_MULTIPROC_METHOD=spawn)."
@@ -128,7 +129,7 @@ def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dic
                 written = write_files(context, list(shards.items()), gpus, kernel) if shards else []
             sizes.update(zip(shards, written, strict=True))
             if _scan(region["ordinal"], region["allocations"])["sums"] != region["sums"]:
-                raise NotCapturable(f"{_me()} wrote to GPU memory during capture. {_STOP_WORK}")
+                raise NotCapturable(f"{_me()} wrote to GPU memory during capture.", fix=_STOP_WORK)
 
     def compile_for_loader(ordinal: int) -> None:
         with driver.reported_as(NotCapturable, "Cannot compile a kernel"), driver.Context(ordinal):
@@ -164,7 +165,8 @@ def lock(seconds: float) -> None:
         if not own.lock(seconds):
             raise NotCapturable(
                 f"The GPU work of {_me()} did not end within {seconds:g} s (a kernel that keeps "
-                f"running, or NCCL). {_STOP_WORK}"
+                f"running, or NCCL).",
+                fix=_STOP_WORK,
             )
 
 
@@ -177,8 +179,8 @@ def checkpoint() -> int:
     _State.closed_inherited |= inherited.close()
     if device_files.devices():
         raise NotCapturable(
-            f"{_me()} still holds {_devices()} after the driver's checkpoint. "
-            "Close it in before_snapshot() and reopen it in after_restore()."
+            f"{_me()} still holds {_devices()} after the driver's checkpoint.",
+            fix=if_hooks("Close it in before_snapshot() and reopen it in after_restore()."),
         )
     return max(memory.resident(os.getpid()) - before, 0)
 
@@ -247,8 +249,11 @@ def _misplaced(found: str, expected: str) -> RestoreFailed:
 def _refuse_unsupported(table: allocator.Table) -> None:
     if table.managed:
         raise NotCapturable(
-            f"{_me()} uses managed memory (cudaMallocManaged), which the driver cannot "
-            "checkpoint. Use plain device memory, or free it in before_snapshot()."
+            f"{_me()} uses managed memory (cudaMallocManaged), which the driver cannot checkpoint.",
+            fix=if_hooks(
+                "Use plain device memory, or free it in before_snapshot().",
+                otherwise="Use plain device memory.",
+            ),
         )
     if table.shared:
         raise NotCapturable(

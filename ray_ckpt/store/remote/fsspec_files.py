@@ -170,8 +170,11 @@ class RemoteFiles:
         if isinstance(error, PermissionError) or "Credential" in kind or statuses & {401, 403}:
             needs = f", which need {_PERMISSIONS[self._service]}" if self._service else ""
             return StoreError(
-                f"The store {self.location} refused access ({problem}). Check the credentials"
-                f'{needs}; for a read-only store use mode="restore".'
+                f"The store {self.location} refused access ({problem}).",
+                fix=lambda front_end: (
+                    f"Check the credentials{needs}; for a read-only store use "
+                    f"{front_end.spell('mode', 'restore')}."
+                ),
             )
         if statuses & _THROTTLED:
             return StoreError(
@@ -179,7 +182,10 @@ class RemoteFiles:
                 "or raise RAY_CKPT_STORE_TIMEOUT to wait longer."
             )
         if isinstance(error, NotImplementedError) or statuses & {405, 501}:
-            return StoreError(f'The store {self.location} is read-only. Use mode="restore".')
+            return StoreError(
+                f"The store {self.location} is read-only.",
+                fix=lambda front_end: f"Use {front_end.spell('mode', 'restore')}.",
+            )
         return Transient(
             f"Cannot use the store {self.location} ({problem}). Check that it is up, and its "
             "URL and storage_options."

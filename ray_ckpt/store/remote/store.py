@@ -63,7 +63,7 @@ class CachedStore:
             files = RemoteFiles(self._location, self._options, self._stall)
         return Catalog(files, self._secret)
 
-    def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
+    def candidates(self, key: str, skipped: dict[str, str]) -> Iterator[Snapshot]:
         offered = []
         unreachable = threading.Event()
         for snapshot in self.cache.snapshots(key):

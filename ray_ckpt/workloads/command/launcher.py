@@ -3,7 +3,6 @@
 from typing import NoReturn
 
 from ray_ckpt.settings import Options
-from ray_ckpt.workloads.command import advice
 from ray_ckpt.workloads.command.public import PublicPort
 from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.workload import CommandServer, StartFailed
@@ -27,5 +26,4 @@ def main(spec: Spec, address: tuple[str, int] | None, options: Options) -> NoRet
             server.public.relay.drain(_DRAIN_SECONDS)
         return status
 
-    advice.install(as_flags=True)
     launcher.exit_after("ray-ckpt", run)

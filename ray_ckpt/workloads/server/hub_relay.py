@@ -151,7 +151,9 @@ class Transfer:
 
     def _failed(self, error: Exception) -> CheckpointError:
         self._note(type(error).__name__)
-        return CheckpointError(f"{type(error).__name__}: {error}")
+        failure = CheckpointError(f"{type(error).__name__}: {error}")
+        failure.cause = type(error).__name__  # the engine raises httpx's exception of this name
+        return failure
 
     def _note(self, failure: str | None) -> None:
         if self._subject and failure:

@@ -57,7 +57,7 @@ def test_a_program_with_a_generator_of_its_own_serves_cold(port, flag):
         assert launch.origin == "cold"
         assert len(launch.line()) == 3
         assert "tokens took entropy" in launch.log
-        assert "name 'random:tokens' in --ignore." in launch.log
+        assert "name 'random:tokens' in the --ignore option." in launch.log
 
 
 def test_such_a_program_is_restored_once_it_is_allowed_by_name(port):

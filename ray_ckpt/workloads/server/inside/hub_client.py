@@ -81,7 +81,7 @@ def _call(channel: Channel, method: Callable[[Transfer, *Args], T], *args: *Args
     except EOFError as closed:
         raise ConnectionError(str(closed)) from None
     if error:
-        raise OSError(str(error))
+        raise OSError(str(error)) from error
     return result
 
 
@@ -92,10 +92,9 @@ def _replace_http_client(utils: Any) -> None:
 
     def translated(error: OSError) -> Any:
         """The exception that a direct request would have raised, which decides about retries."""
-        name, _, message = str(error).partition(": ")
-        kind = getattr(httpx, name, None)
+        kind = getattr(httpx, getattr(error.__cause__, "cause", ""), None)
         if isinstance(kind, type) and issubclass(kind, httpx.TransportError):
-            return kind(message)
+            return kind(str(error))
         return httpx.ConnectError(str(error))
 
     class Body(httpx.SyncByteStream):  # type: ignore[misc, name-defined]
