@@ -10,25 +10,14 @@ tensor-parallel ranks do, and they would fall out of step if only that one were 
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from ray_ckpt.lifecycle.inside import generators
+from ray_ckpt.lifecycle.outcomes import NeedsSecondRun
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.snapshot.launch import Launch
 
 # These often arrive from a default argument or a configuration file, where we do not see them.
 _CUSTOMARY_SEEDS = {0, 1, 42, 123, 1234, 1337, 12345}
-
-
-@dataclass(frozen=True)
-class NeedsSecondRun:
-    """The engine has a computed seed, so it must be initialised again before it is captured."""
-
-    seeds: set[int] = field(repr=False)  # of the first run, to be compared with the second's
-    explanation = (
-        "has a random generator whose seed may or may not differ between starts. "
-        "It is initialised once more before the capture, to compare the seeds."
-    )
 
 
 def choose_generators(

@@ -91,7 +91,7 @@ class Catalog:
         path = f"{folder}/{layout.MANIFEST}"
         return read_manifest(lambda start, end: self.files.read(path, start, end))
 
-    def records(self, key: str, skipped: list[str] | None = None) -> list[Record]:
+    def records(self, key: str, skipped: dict[str, str] | None = None) -> list[Record]:
         """Return a lookup key's usable snapshots, newest first.
 
         The reason why each other snapshot is unusable is added to `skipped`.
@@ -107,7 +107,7 @@ class Catalog:
                 continue  # The snapshot is still being uploaded, or is being deleted.
             except (Damaged, Unsupported) as error:
                 if skipped is not None:
-                    skipped.append(f"Snapshot {folder} is not used: {error}.")
+                    skipped[folder] = f"Snapshot {folder} is not used: {error}."
         return sorted(found, key=lambda record: record.manifest.created, reverse=True)
 
     def equivalents(self, manifest: Manifest) -> list[str]:

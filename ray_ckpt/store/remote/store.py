@@ -67,7 +67,7 @@ class CachedStore:
             files = RemoteFiles(self._location, self._options, self._stall_seconds)
         return Catalog(files, self._sealing_key)
 
-    def candidates(self, key: str, skipped: list[str]) -> Iterator[Snapshot]:
+    def candidates(self, key: str, skipped: dict[str, str]) -> Iterator[Snapshot]:
         offered = []
         unreachable = threading.Event()
         for snapshot in self.cache.snapshots(key):
