@@ -1,13 +1,25 @@
-"""The options that every entry point shares, and the environment variables behind them."""
+"""The options that every front end shares, and ray-ckpt's environment variables.
 
-import math
+Where an option is given in several places, the first of these wins:
+
+1. a flag of `ray-ckpt build`, `explain` or `prefetch`;
+2. a flag of the launch, such as `--snapshot-store` among a model's flags;
+3. a keyword argument, or a model's key in a file;
+4. a key at the top of a models file;
+5. the environment of the replica's node.
+
+A list, such as `ignore`, is the exception: it collects the items from all of these places.
+"""
+
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
+from ray_ckpt import fields
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.fields import Field, Nonblank, Setting, Text
 from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.sizes import parse_size
 
@@ -15,63 +27,99 @@ Mode = Literal["auto", "restore", "require", "off"]
 Network = Literal["host", "private"]
 Location = str | os.PathLike[str]
 
-_YES = ("1", "true", "yes", "on")
-_NO = ("0", "false", "no", "off")
-
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """What the user chose. None leaves the choice to the environment of the replica's node."""
+    """What the user chose. None leaves the choice to the environment of the replica's node.
 
-    store: str | None = None
-    storage_options: dict[str, Any] = {}
-    version: str | None = None
-    depends_on: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-    network: Network = "host"
-    mode: Mode | None = None
-    publishing: bool = False  # a build job, to which a copy in the node cache proves nothing
+    A field with a `Setting` becomes a keyword argument, a flag and a key in every front end.
+    """
+
+    store: Annotated[
+        Nonblank | None,
+        Setting("a path or a URL", "URL", "Where snapshots are kept. Default: RAY_CKPT_STORE."),
+    ] = None
+    storage_options: Annotated[
+        dict[str, Any],
+        Setting('a dict or JSON object, such as {"anon": true}', "JSON", "The store's settings."),
+    ] = {}
+    version: Annotated[
+        Text | None, Setting("a string such as 'v2'", "TEXT", "Change it to get a new snapshot.")
+    ] = None
+    depends_on: Annotated[
+        tuple[Nonblank, ...],
+        Setting("paths and URLs", "LOCATION", "A path or URL whose change needs a new snapshot."),
+    ] = ()
+    ignore: Annotated[
+        tuple[Nonblank, ...],
+        Setting(
+            "variable names and path patterns, such as ['DB_PASSWORD', 'certs/*.pem']",
+            "PATTERN",
+            "A variable or a path whose change needs no new snapshot.",
+        ),
+    ] = ()
+    network: Annotated[
+        Network,
+        Setting("host or private", "WORD", "host or private. A server's is always private."),
+    ] = "host"
+    mode: Annotated[
+        Mode | None,
+        Setting("one of: auto, restore, require, off", "MODE", "Default: RAY_CKPT_MODE, or auto."),
+    ] = None
+
+    publishing: bool = False  # a build job, which needs the snapshot in the store, not in a cache
     front_end: FrontEnd = FrontEnd.PYTHON  # decides how advice spells an option
 
     @classmethod
-    def parse(
-        cls,
-        *,
-        store: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        version: str | int | None = None,
-        depends_on: Location | Iterable[Location] = (),
-        ignore: Location | Iterable[Location] = (),
-        network: Network = "host",
-        mode: Mode | None = None,
-    ) -> "Options":
-        """Check the options as a user gave them."""
-        if not isinstance(storage_options, Mapping | None):
-            raise ConfigError("storage_options must be a dict of the file system's settings.")
-        if not isinstance(version, str | int | None):
-            raise ConfigError(f"version must be a string such as 'v2', not {version!r}.")
-        _choose("network", network, get_args(Network))
-        if mode is not None:
-            _choose("mode", mode, get_args(Mode))
-        return cls(
-            store=None if store is None else _location("store", store),
-            storage_options=dict(storage_options or {}),
-            version=None if version is None else str(version),
-            depends_on=tuple(_location("depends_on", item) for item in _each(depends_on)),
-            ignore=tuple(sorted(set(map(_ignored, _each(ignore))))),
-            network=network,
-            mode=mode,
-        )
+    def parse(cls, **given: Any) -> "Options":
+        """Check the keyword arguments of a Python front end."""
+        return cls().updated(check_keywords(OPTIONS, given))
+
+    def updated(self, checked: Mapping[str, Any]) -> "Options":
+        """Apply options of a higher precedence. They replace ours, except that lists add up."""
+        changes = {
+            name: getattr(self, name) + value if isinstance(value, tuple) else value
+            for name, value in checked.items()
+        }
+        # The lookup key contains `ignore`, and should not depend on its order or spacing.
+        changes["ignore"] = tuple(sorted(set(map(str.strip, changes.get("ignore", self.ignore)))))
+        return msgspec.structs.replace(self, **changes)
 
     @property
     def effective_mode(self) -> Mode:
-        mode: Any = self.mode or os.environ.get("RAY_CKPT_MODE") or "auto"
-        _choose("RAY_CKPT_MODE", mode, get_args(Mode))
-        return mode  # type: ignore[no-any-return]
+        mode: Mode = self.mode or _variable("RAY_CKPT_MODE", OPTIONS["mode"], "auto")
+        return mode
 
     @property
     def effective_store(self) -> str:
         default = os.path.join(data_dir(), "snapshots")
         return self.store or os.environ.get("RAY_CKPT_STORE") or default
+
+
+class OptionKeywords(TypedDict, total=False):
+    """`Options` as keyword arguments, for type checkers only. A test keeps the two in step."""
+
+    store: Location | None
+    storage_options: Mapping[str, Any] | None
+    version: str | int | None
+    depends_on: Location | Iterable[Location]
+    ignore: Location | Iterable[Location]
+    network: Network
+    mode: Mode | None
+
+
+OPTIONS = fields.of(Options)
+
+_SWITCH_WORDS = {**fields.TRUTH, "1": True, "0": False}
+_STORE_TIMEOUT = Field(
+    Annotated[float, msgspec.Meta(gt=0, le=86400), Setting("seconds, from 1 to 86400")]
+)
+
+
+def check_keywords(known: Mapping[str, Field], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check keyword arguments that include options. A version may be given as a whole number."""
+    if isinstance(given.get("version"), int):
+        given = {**given, "version": str(given["version"])}
+    return fields.check(known, given)
 
 
 def data_dir() -> str:
@@ -81,7 +129,7 @@ def data_dir() -> str:
 
 
 def cache_dir() -> str:
-    """The node cache's folder, which also holds the node's notes."""
+    """The node cache's folder, which also contains the node's notes."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     chosen = os.environ.get("RAY_CKPT_CACHE_DIR") or os.path.join(home, "ray-ckpt")
     return os.path.abspath(os.path.expanduser(chosen))
@@ -103,20 +151,21 @@ def ram_cache_dir() -> str | None:
 
 
 def stall_seconds() -> float:
-    """The timeout for a store that makes no progress."""
-    return _seconds("RAY_CKPT_STORE_TIMEOUT", 20, 86400)
+    """How long a store may make no progress before we give up on it."""
+    return float(_variable("RAY_CKPT_STORE_TIMEOUT", _STORE_TIMEOUT, 20))
 
 
 def prefetches() -> bool:
     """Whether a Serve replica has the cluster's other nodes download its snapshot."""
-    return os.environ.get("RAY_CKPT_PREFETCH", "").strip().lower() not in _NO
+    return _SWITCH_WORDS.get(os.environ.get("RAY_CKPT_PREFETCH", "").strip().lower(), True)
 
 
 def trusts_store() -> bool:
     """Whether a remote or shared store may be used without a sealing key."""
     word = os.environ.get("RAY_CKPT_TRUST_STORE", "").strip().lower() or "0"
-    _choose("RAY_CKPT_TRUST_STORE", word, (*_YES, *_NO))
-    return word in _YES
+    if word not in _SWITCH_WORDS:
+        raise ConfigError(f"RAY_CKPT_TRUST_STORE is {word!r}. Use 1 to trust the store, or 0.")
+    return _SWITCH_WORDS[word]
 
 
 def sealing_key() -> str | None:
@@ -127,43 +176,11 @@ def criu_override() -> str | None:
     return os.environ.get("RAY_CKPT_CRIU") or None
 
 
-def _seconds(name: str, default: float, most: int) -> float:
-    text = os.environ.get(name) or default
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= most:
-        raise ConfigError(f"{name} is {text!r}. Give seconds, from 1 to {most}.")
-    return seconds
+def _variable(name: str, field: Field, default: object) -> Any:
+    text = os.environ.get(name)
+    return field.read(name, text) if text else default
 
 
 def _size(name: str) -> int | None:
     text = os.environ.get(name)
     return parse_size(name, text) if text else None
-
-
-def _choose(name: str, value: object, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
-        raise ConfigError(f"{name} is {value!r}. Use one of: {', '.join(allowed)}.")
-
-
-def _each(value: object) -> Iterable[object]:
-    return value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
-
-
-def _ignored(value: object) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise ConfigError(
-            f"ignore takes variable names and path patterns, such as ['DB_PASSWORD', "
-            f"'certs/*.pem'], not {value!r}."
-        )
-    return text.strip()
-
-
-def _location(name: str, value: object) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text.strip():
-        raise ConfigError(f"{name} must be a path or a URL, not {value!r}.")
-    return text

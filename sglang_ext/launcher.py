@@ -5,17 +5,17 @@ from typing import NoReturn
 
 from ray_ckpt.workloads.server import launcher
 from ray_ckpt.workloads.server.backend import Backend, Server
-from ray_ckpt.workloads.server.command import Command, usage
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.spec import ServerSpec
 from sglang_ext import plan
 from sglang_ext.flags import as_launch_server
 from sglang_ext.workload import SGLangServer
 
 
 class SGLangBackend(Backend):
-    name, program = "SGLang", "sglang-fast-launch"
-    help = usage(name, program)
-    example_flags = "['--model-path=Qwen/Qwen3-8B', '--tp-size=1']"
+    kind = "sglang"
+    name = "SGLang"
+    program = "sglang-fast-launch"
 
     def require_installed(self) -> None:
         plan.SGLANG.locate()
@@ -27,8 +27,8 @@ class SGLangBackend(Backend):
     def check_flags(self, flags: list[str]) -> int:
         return plan.SGLANG.check_flags(as_launch_server(flags))
 
-    def prepare(self, command: Command, progress: Progress, roots: dict[str, str]) -> Server:
-        return SGLangServer(plan.make(command, progress.step, roots), progress)
+    def prepare(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> Server:
+        return SGLangServer(plan.make(spec, progress.step, roots), progress)
 
 
 def main() -> NoReturn:

@@ -3,20 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ray_ckpt.serve.server_deployment import deployment, flags_in
-from ray_ckpt.serve.server_proxy import ServerProxy
-from sglang_ext.launcher import SGLangBackend
+from ray_ckpt.serve.server_deployment import application, deployment
 
 __all__ = ["SGLang", "build"]
 
-
-class _Replica(ServerProxy):
-    backend = SGLangBackend()
-
-
-SGLang = deployment(_Replica)
+SGLang = deployment("sglang", "SGLang", ray_actor_options={"num_gpus": 1})
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """The application of a Serve YAML. `flags` lists the arguments of sglang-fast-launch."""
-    return SGLang.bind(flags_in(args, _Replica))
+    """The application of a Serve YAML. `args` has the launcher's `flags`, and any options."""
+    return application(SGLang, "sglang", args)

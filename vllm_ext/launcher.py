@@ -5,16 +5,16 @@ from typing import NoReturn
 
 from ray_ckpt.workloads.server import launcher
 from ray_ckpt.workloads.server.backend import Backend, Server
-from ray_ckpt.workloads.server.command import Command, usage
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.spec import ServerSpec
 from vllm_ext import plan
 from vllm_ext.workload import VLLMServer
 
 
 class VLLMBackend(Backend):
-    name, program = "vLLM", "vllm-fast-launch"
-    help = usage(name, program)
-    example_flags = "['Qwen/Qwen3-8B', '--max-model-len=8192']"
+    kind = "vllm"
+    name = "vLLM"
+    program = "vllm-fast-launch"
 
     def require_installed(self) -> None:
         plan.VLLM.locate()
@@ -28,8 +28,8 @@ class VLLMBackend(Backend):
     def check_flags(self, flags: list[str]) -> int:
         return plan.VLLM.check_flags(flags)
 
-    def prepare(self, command: Command, progress: Progress, roots: dict[str, str]) -> Server:
-        return VLLMServer(plan.make(command, progress.step, roots), progress)
+    def prepare(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> Server:
+        return VLLMServer(plan.make(spec, progress.step, roots), progress)
 
 
 def main() -> NoReturn:

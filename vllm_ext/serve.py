@@ -3,20 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ray_ckpt.serve.server_deployment import deployment, flags_in
-from ray_ckpt.serve.server_proxy import ServerProxy
-from vllm_ext.launcher import VLLMBackend
+from ray_ckpt.serve.server_deployment import application, deployment
 
 __all__ = ["VLLM", "build"]
 
-
-class _Replica(ServerProxy):
-    backend = VLLMBackend()
-
-
-VLLM = deployment(_Replica)
+VLLM = deployment("vllm", "vLLM", ray_actor_options={"num_gpus": 1})
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """The application of a Serve YAML. `flags` lists the arguments of vllm-fast-launch."""
-    return VLLM.bind(flags_in(args, _Replica))
+    """The application of a Serve YAML. `args` has the launcher's `flags`, and any options."""
+    return application(VLLM, "vllm", args)

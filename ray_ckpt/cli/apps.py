@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ray_ckpt.cli import store_options as common
-from ray_ckpt.cli.store_options import AsJson, StorageOptions
+from ray_ckpt.cli.setting_flags import read_flags, with_flags
+from ray_ckpt.cli.store_options import AsJson
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.settings import Network, Options
+from ray_ckpt.settings import OPTIONS, Options
 
 if TYPE_CHECKING:
     from ray_ckpt.cli.models_file import ModelsFile
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 App = Annotated[
     str,
-    typer.Argument(help="An import path such as main:app, a Serve config, or a file of models."),
+    typer.Argument(help="An import path such as main:app, a Serve config, or a models file."),
 ]
 Arguments = Annotated[
     list[str] | None, typer.Argument(help="KEY=VALUE for an application builder.")
@@ -28,8 +29,6 @@ AppDir = Annotated[str, typer.Option(help="Where to look for the module, as in `
 WorkingDir = Annotated[str | None, typer.Option(help="As in `serve run`.")]
 RuntimeEnv = Annotated[str | None, typer.Option(help="A YAML file, as in `serve run`.")]
 RuntimeEnvJson = Annotated[str | None, typer.Option(help="As in `serve run`.")]
-OtherStore = Annotated[str | None, typer.Option(help="Use this store, not the application's own.")]
-_AS_IN_START = "As given to `Engine.start`."
 
 
 def build(
@@ -39,12 +38,14 @@ def build(
     working_dir: WorkingDir = None,
     runtime_env: RuntimeEnv = None,
     runtime_env_json: RuntimeEnvJson = None,
-    store: OtherStore = None,
-    storage_options: StorageOptions = None,
     as_json: AsJson = False,
+    **flags: Any,
 ) -> None:
-    """Capture an application's snapshots, and exit once they are in the store."""
-    changes = store_changes(store, storage_options)
+    """Capture an application's snapshots, and exit once they are in the store.
+
+    An option such as --store overrides the application's own.
+    """
+    changes = read_flags(flags, OPTIONS)
     if models := models_file(app, changes, arguments, working_dir, runtime_env, runtime_env_json):
         results = models.build()
     else:
@@ -82,38 +83,30 @@ def explain(
     working_dir: WorkingDir = None,
     runtime_env: RuntimeEnv = None,
     runtime_env_json: RuntimeEnvJson = None,
-    store: OtherStore = None,
-    storage_options: StorageOptions = None,
     as_json: AsJson = False,
     args: Annotated[str, typer.Option(help="An Engine's args, as a JSON list.")] = "[]",
     kwargs: Annotated[str, typer.Option(help="An Engine's kwargs, as a JSON object.")] = "{}",
-    version: Annotated[str | None, typer.Option(help=_AS_IN_START)] = None,
-    depends_on: Annotated[list[str] | None, typer.Option(help=_AS_IN_START)] = None,
-    ignore: Annotated[list[str] | None, typer.Option(help=_AS_IN_START)] = None,
-    network: Annotated[Network, typer.Option(help=_AS_IN_START)] = "host",
+    **flags: Any,
 ) -> None:
-    """Say whether this node would restore each deployment, or an Engine, and if not, why."""
+    """Say whether this node would restore each deployment, or an Engine, and if not, why.
+
+    An option such as --store overrides the application's own. Give an Engine's options in full.
+    """
     from ray_ckpt.cli import engine_class
     from ray_ckpt.lifecycle import startup
 
-    changes = store_changes(store, storage_options)
+    changes = read_flags(flags, OPTIONS)
     for_serve = arguments or working_dir or runtime_env or runtime_env_json
-    for_engine = (args, kwargs, network) != ("[]", "{}", "host") or version or depends_on or ignore
+    for_engine = (args, kwargs) != ("[]", "{}")
     if models := models_file(app, changes, for_serve, for_engine):
         results = models.explain()
     elif not for_serve and (cls := engine_class.find(app, app_dir)):
-        options = Options.parse(
-            version=version,
-            depends_on=depends_on or (),
-            ignore=ignore or (),
-            network=network,
-            **changes,
-        )
+        options = Options().updated(changes)
         results = [("-", cls.__name__, engine_class.explain(app, cls, args, kwargs, options))]
     elif for_engine:
         raise ConfigError(
-            "--args, --kwargs, --version, --depends-on, --ignore and --network describe an Engine, "
-            f"and {app} is no class that can be imported from {app_dir}. A deployment has its own."
+            f"--args and --kwargs describe an Engine, and {app} is no class that can be imported "
+            f"from {app_dir}. A deployment has its own arguments."
         )
     else:
         with loaded(app, arguments, app_dir, working_dir, runtime_env, runtime_env_json) as targets:
@@ -133,14 +126,12 @@ def explain(
 
 
 def store_changes(store: str | None, storage_options: str | None) -> dict[str, Any]:
-    """The fields of a deployment's options that the command line replaces."""
-    options = common.parse_options(store, storage_options)
-    given = {"store": store, "storage_options": storage_options}
-    return {name: getattr(options, name) for name, value in given.items() if value is not None}
+    """Return the options that these two flags override in an application."""
+    return read_flags({"store": store, "storage_options": storage_options}, OPTIONS)
 
 
 def models_file(app: str, changes: dict[str, Any], *others: object) -> "ModelsFile | None":
-    """None if APP is not for `ray-ckpt serve`. `others` are the options that do not apply to it."""
+    """Return None unless APP is a models file. `others` are flags that such a file refuses."""
     if not os.path.isfile(app):
         return None
     from ray_ckpt.cli.models_file import ModelsFile
@@ -149,7 +140,7 @@ def models_file(app: str, changes: dict[str, Any], *others: object) -> "ModelsFi
     if not is_models_file(app):
         return None
     if any(others):
-        raise ConfigError(f"{app} gives its own arguments, environment and options.")
+        raise ConfigError(f"{app} gives its own arguments and environment.")
     return ModelsFile(app, changes)
 
 
@@ -162,7 +153,7 @@ def loaded(
     runtime_env: str | None = None,
     runtime_env_json: str | None = None,
 ) -> Iterator[list["Target"]]:
-    """The applications that APP names, with a Ray cluster to run them on."""
+    """Yield the applications that APP names, while a Ray cluster of our own is running."""
     try:
         from ray_ckpt.serve.commands import apps, targets
     except ModuleNotFoundError as error:
@@ -177,5 +168,6 @@ def loaded(
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(build)
-    app.command()(explain)
+    # A build always captures, so it has no --mode.
+    app.command()(with_flags(build, {name: it for name, it in OPTIONS.items() if name != "mode"}))
+    app.command()(with_flags(explain, OPTIONS))

@@ -8,7 +8,7 @@ from ray_ckpt.errors import ConfigError
 
 
 def serve(
-    file: Annotated[str, typer.Argument(help="A YAML file of models.")],
+    file: Annotated[str, typer.Argument(help="A models file, in YAML.")],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to listen on.")] = 8000,
     allow_unauthenticated: Annotated[

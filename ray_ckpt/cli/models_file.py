@@ -1,4 +1,4 @@
-"""build, explain and prefetch for a gateway's file of models. They need no Ray."""
+"""build, explain and prefetch for a gateway's models file. They need no Ray."""
 
 import os
 from collections.abc import Callable
@@ -9,25 +9,25 @@ import msgspec
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway import config
 from ray_ckpt.gateway.launcher_client import Launcher, Owner, ServerRecipe
-from ray_ckpt.gateway.spec import ServerSpec
 from ray_ckpt.pool.meter import Meter
 from ray_ckpt.store.prefetch import Request
+from ray_ckpt.workloads.server.spec import ServerSpec
 
 T = TypeVar("T")
 
 
 class ModelsFile:
-    def __init__(self, path: str, store_changes: dict[str, Any]) -> None:
-        self._name, self._meter = os.path.basename(path), Meter()
+    def __init__(self, path: str, changes: dict[str, Any]) -> None:
+        """`changes` are the options from the command line, which override those in the file."""
+        self._name = os.path.basename(path)
+        self._meter = Meter()
         self._specs = [
-            msgspec.structs.replace(
-                spec, options=msgspec.structs.replace(spec.options, **store_changes)
-            )
+            msgspec.structs.replace(spec, options=spec.options.updated(changes))
             for spec in config.read(path).servers.values()
         ]
 
     def build(self) -> list[tuple[str, str, dict[str, Any] | str]]:
-        """One model after the other, each alone on the GPU."""
+        """Capture the models one after the other, so that each has the GPU to itself."""
         return [(self._name, it.name, self._try(it, Owner.build, str)) for it in self._specs]
 
     def explain(self) -> list[tuple[str, str, tuple[bool, str]]]:

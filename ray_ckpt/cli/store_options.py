@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from ray_ckpt.errors import ConfigError, NoSnapshot
-from ray_ckpt.settings import Options
+from ray_ckpt.cli.setting_flags import read_flags
+from ray_ckpt.errors import NoSnapshot
+from ray_ckpt.settings import OPTIONS, Options
 
 if TYPE_CHECKING:
     from ray_ckpt.store.repository import Repository
 
-# main() gives 1 for a store that fails, and 2 for a wrong command line.
-NOT_FOUND, DAMAGED, PINNED = 3, 4, 5
+# Exit statuses. main() uses 1 for any other failure, and 2 for a wrong command line.
+NOT_FOUND = 3
+DAMAGED = 4
+PINNED = 5
 
 Key = Annotated[str, typer.Argument(help="KEY or KEY/ID, as `ls` shows them. A prefix will do.")]
 Store = Annotated[str | None, typer.Option(help="A folder or URL. Default: RAY_CKPT_STORE.")]
@@ -28,13 +31,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 
 
 def parse_options(store: str | None, storage_options: str | None) -> Options:
-    try:
-        parsed = json.loads("{}" if storage_options is None else storage_options)
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):  # not echoed, since it may hold a secret
-        raise ConfigError("""--storage-options must be a JSON object, such as '{"anon": true}'.""")
-    return Options.parse(store=store, storage_options=parsed)
+    flags = {"store": store, "storage_options": storage_options}
+    return Options().updated(read_flags(flags, OPTIONS))
 
 
 @contextmanager
@@ -62,7 +60,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain columns that are never cut short, so that keys can be copied and lines searched."""
+    """Print plain columns that are never cut short, so that a lookup key can be copied."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -1,21 +1,21 @@
-"""A YAML file's values, each of which knows its line and key.
+"""Reads a YAML file into values that know their line and key, so that an error can name both.
 
-A value is read by what its key needs, not by YAML's guess: `no` and `1.10` stay text.
+A value is read as the type that its key needs, not as the type that YAML would guess. So a name
+such as `no` or `1.10` stays text.
 """
 
-import difflib
-import math
 import shlex
-from collections.abc import Callable, Collection
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import yaml
 
+from ray_ckpt import fields
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.fields import Field
 
-T = TypeVar("T")
 _LARGEST = 1 << 20
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def load(path: str) -> "Value":
@@ -25,13 +25,13 @@ def load(path: str) -> "Value":
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > _LARGEST:
-        raise ConfigError(f"{path} is larger than 1 MiB, so it is no file of models.")
+        raise ConfigError(f"{path} is larger than 1 MiB, so it cannot be a models file.")
     try:
         node = yaml.compose(data, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:  # its own message quotes the file, secrets and all
+    except yaml.MarkedYAMLError as error:  # its own message quotes the file, which may have secrets
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         what = ", ".join(filter(None, [error.context, error.problem]))
-        hint = " Quote a value that holds JSON or a colon." * ("mapping values" in what)
+        hint = " Quote a value that contains JSON or a colon." if "mapping values" in what else ""
         raise ConfigError(f"{path}, line {line}: this is not valid YAML ({what}).{hint}") from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"{path} is not YAML text. Save it as UTF-8.") from None
@@ -41,115 +41,86 @@ def load(path: str) -> "Value":
 
 
 class Value:
-    """No message repeats a value, since it may be a secret."""
+    """One node of the file. No message repeats its text, since that may be a secret."""
 
     def __init__(self, path: str, key: str, line: int, node: Any) -> None:
-        self._path, self._key, self._line, self._node = path, key, line, node
-
-    @property
-    def is_blank(self) -> bool:
-        return bool(self._node.tag.endswith(":null"))
-
-    @property
-    def is_mapping(self) -> bool:
-        return isinstance(self._node, yaml.MappingNode)
+        self._path = path
+        self._key = key  # with those of its parents, as in "models.chat.port"
+        self._line = line
+        self._node = node
+        self.is_blank = node.tag.endswith(":null")
+        self.is_mapping = isinstance(node, yaml.MappingNode)
 
     def refuse(self, problem: str) -> NoReturn:
         key = f", {self._key}" if self._key else ""
         raise ConfigError(f"{self._path}, line {self._line}{key}: {problem}")
 
-    def checked(self, parse: Callable[[], T]) -> T:
-        """Gives another parser's error this place."""
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Add this value's line and key to the errors that are raised in the block."""
         try:
-            return parse()
+            yield
         except ConfigError as error:
             self.refuse(str(error))
+        except (yaml.YAMLError, ValueError, RecursionError):
+            self.refuse("this is not valid YAML.")
 
     def items(self) -> dict[str, "Value"]:
         if not self.is_mapping:
             self.refuse("this must be a mapping of `key: value`, with a space after each colon.")
+        # Only a key that `<<` brings in may repeat another. An alias visits the same node again.
         if not getattr(self._node, "is_merged", False):
-            self._refuse_repeats()
-            self._construct(lambda loader: loader.flatten_mapping(self._node))
-            self._node.is_merged = True  # what `<<` brought in may now repeat a key
-        return {self._name(key): self._child(key, node) for key, node in self._node.value}
+            lines: dict[str, int] = {}
+            for name, item in self._children():
+                if name in lines:
+                    item.refuse(f"this is on line {lines[name]} already.")
+                lines[name] = item._line
+            with self.blamed():
+                yaml.SafeLoader("").flatten_mapping(self._node)
+            self._node.is_merged = True
+        return dict(self._children())
 
     def settings(self, known: Collection[str]) -> dict[str, "Value"]:
-        """The items that are not blank."""
+        """Return the items that are not blank, and refuse a key that is not known."""
         items = self.items()
-        for name, value in items.items():
-            if name not in known:
-                near = difflib.get_close_matches(name.lower(), known, 1)
-                hint = f"Did you mean {near[0]}?" if near else f"Use: {', '.join(known)}."
-                value.refuse(f"there is no such key. {hint}")
-        return {name: value for name, value in items.items() if not value.is_blank}
+        for name, item in items.items():
+            with item.blamed():
+                fields.check_name(name, known, "key")
+        return {name: item for name, item in items.items() if not item.is_blank}
 
-    def text(self) -> str:
+    def read(self, name: str, field: Field) -> Any:
+        """Return the value in the field's type."""
+        # A nested list or mapping is left as a list of nodes, which no field accepts.
+        given = self._node.value
+        if self.is_mapping:
+            given = {key: item._node.value for key, item in self.items().items()}
+        elif isinstance(self._node, yaml.SequenceNode):
+            given = [node.value for node in self._node.value]
+        with self.blamed():
+            if self.is_mapping and field.has_any_values:
+                given = yaml.SafeLoader("").construct_document(self._node)
+            return field.read(name, given)
+
+    def words(self) -> Any:
+        """Return a list as it is. Split a string with a shell's quoting, and expand nothing."""
         if not isinstance(self._node, yaml.ScalarNode):
-            self.refuse("this must be one value. Put JSON in quotes.")
-        if "\0" in self._node.value:
-            self.refuse("take out the NUL character.")
-        return str(self._node.value)
-
-    def texts(self) -> list[str]:
-        """A list, or one value."""
-        nodes = self._node.value if isinstance(self._node, yaml.SequenceNode) else [self._node]
-        return [Value(self._path, self._key, it.start_mark.line + 1, it).text() for it in nodes]
-
-    def words(self) -> list[str]:
-        """A list, or a text that is split with a shell's quoting and nothing else of a shell."""
-        if isinstance(self._node, yaml.SequenceNode):
-            return self.texts()
-        text = self.text().replace("\\\n", "")
+            return [node.value for node in self._node.value] if not self.is_mapping else None
         try:
-            words = shlex.split(text)
+            words = shlex.split(self._node.value.replace("\\\n", ""))
         except ValueError as error:
             self.refuse(f"cannot split this into words ({error}). Write it as a list.")
         if any(word.startswith(" -") for word in words):
             self.refuse("YAML has joined these lines already. Take out the \\ at their ends.")
         return words
 
-    def truth(self) -> bool:
-        if (text := self.text().lower()) not in _TRUTH:
-            self.refuse("this must be true or false.")
-        return _TRUTH[text]
-
-    def count(self, least: int) -> int:
-        text = self.text()
-        if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= least):
-            self.refuse(f"this must be a whole number, {least} or more.")
-        return int(text)
-
-    def seconds(self) -> float:
-        text = self.text().lower()
-        try:
-            seconds = math.inf if text in ("never", ".inf") else float(text)
-        except ValueError:
-            seconds = math.nan
-        if not seconds >= 0:
-            self.refuse("this must be a number of seconds, such as 300 or 0.5, or never.")
-        return seconds
-
-    def plain(self) -> Any:
-        """As YAML reads it."""
-        return self._construct(lambda loader: loader.construct_document(self._node))
-
-    def _construct(self, step: Callable[[Any], T]) -> T:
-        try:
-            return step(yaml.SafeLoader(""))
-        except (yaml.YAMLError, ValueError, RecursionError):
-            self.refuse("this is not valid YAML.")
-
-    def _refuse_repeats(self) -> None:
-        lines: dict[str, int] = {}
+    def _children(self) -> Iterator[tuple[str, "Value"]]:
         for key, node in self._node.value:
-            if (name := self._name(key)) in lines:
-                self._child(key, node).refuse(f"this is on line {lines[name]} already.")
-            lines[name] = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                self.refuse("a key must be one value. Put JSON in quotes.")
+            path = f"{self._key}.{key.value}" if self._key else key.value
+            yield key.value, Value(self._path, path, key.start_mark.line + 1, node)
 
-    def _name(self, key: Any) -> str:
-        return Value(self._path, self._key, key.start_mark.line + 1, key).text()
 
-    def _child(self, key: Any, node: Any) -> "Value":
-        name = f"{self._key}.{self._name(key)}" if self._key else self._name(key)
-        return Value(self._path, name, key.start_mark.line + 1, node)
+def read(given: Mapping[str, Value], known: Mapping[str, Field]) -> dict[str, Any]:
+    """Return the checked values of those keys in `given` that are fields in `known`."""
+    return {name: value.read(name, known[name]) for name, value in given.items() if name in known}

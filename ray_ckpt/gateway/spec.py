@@ -1,35 +1,17 @@
-"""How one model's server is started, and how requests reach it."""
+"""How requests reach one model's server."""
 
-from typing import Literal
+from typing import Annotated
 
 import msgspec
 
-from ray_ckpt.settings import Options
-
-Kind = Literal["sglang", "vllm", "command"]
-
-
-class ServerSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """A change to any of this restarts the model."""
-
-    name: str
-    kind: Kind
-    words: list[str]  # flags, or a command
-    options: Options
-    env: dict[str, str] = {}
-    python: str | None = None
-    gpus: int = 1
-    timeout: float | None = None
-    # Of a command.
-    port: int = 0
-    ready: str | None = None
-    warmup: str | None = None
-    stop_timeout: float = 30  # seconds between SIGTERM and SIGKILL
+from ray_ckpt.fields import Setting, Text
 
 
 class Routing(msgspec.Struct, frozen=True, kw_only=True):
-    """A change to this leaves the model running."""
+    """When a reload changes only this, the model keeps running."""
 
     adapters: tuple[str, ...] = ()
-    served_name: str | None = None  # the server's name for it, if the server has several models
-    client_routes: tuple[str, ...] = ()  # more routes that change nothing
+    # The server's own name for the model, if the server has several.
+    served_name: Annotated[Text | None, Setting("one name")] = None
+    # More routes that clients may call, because they do not change the server.
+    client_routes: Annotated[tuple[Text, ...], Setting("a route, or a list of routes")] = ()

@@ -1,4 +1,8 @@
-"""`@checkpointable`: gives Serve a stand-in for the user's class."""
+"""`@checkpointable`: gives Serve a stand-in for the user's class.
+
+The user's class runs in the engine. The stand-in carries it there as bytes, so that the Serve
+replica, which is the engine's owner, does not have to import the user's module.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +11,12 @@ import copyreg
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, overload
-
-import msgspec
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, Unpack, overload
 
 from ray_ckpt.errors import ConfigError, NotCapturable
 from ray_ckpt.serve.blueprint import Blueprint
-from ray_ckpt.settings import Location, Mode, Network, Options
+from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.inside import main as engine_main
 
 C = TypeVar("C", bound=type)
@@ -32,41 +34,13 @@ def checkpointable(cls: C, /) -> C: ...
 
 
 @overload
-def checkpointable(
-    *,
-    store: Location | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    version: str | int | None = None,
-    depends_on: Location | Iterable[Location] = (),
-    ignore: Location | Iterable[Location] = (),
-    network: Network = "host",
-    mode: Mode | None = None,
-) -> Callable[[C], C]: ...
+def checkpointable(**options: Unpack[OptionKeywords]) -> Callable[[C], C]: ...
 
 
-def checkpointable(
-    cls: Any = None,
-    /,
-    *,
-    store: Location | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    version: str | int | None = None,
-    depends_on: Location | Iterable[Location] = (),
-    ignore: Location | Iterable[Location] = (),
-    network: Network = "host",
-    mode: Mode | None = None,
-) -> Any:
+def checkpointable(cls: Any = None, /, **options: Unpack[OptionKeywords]) -> Any:
     """Start this deployment's replicas from a snapshot. Goes right under `@serve.deployment`."""
-    options = Options.parse(
-        store=store,
-        storage_options=storage_options,
-        version=version,
-        depends_on=depends_on,
-        ignore=ignore,
-        network=network,
-        mode=mode,
-    )
-    return functools.partial(_decorate, options) if cls is None else _decorate(options, cls)
+    parsed = Options.parse(**options)
+    return functools.partial(_decorate, parsed) if cls is None else _decorate(parsed, cls)
 
 
 def _decorate(options: Options, cls: Any) -> Any:
@@ -95,10 +69,15 @@ def _decorate(options: Options, cls: Any) -> Any:
 
 
 class _Live:
-    """Frozen anew each time that Serve pickles it, when later globals of its module exist too."""
+    """The user's class in the process that defined it.
+
+    It becomes a Blueprint only when Serve pickles it. By then, the globals that its module defines
+    below the class exist too.
+    """
 
     def __init__(self, cls: type, options: Options) -> None:
-        self._cls, self.options = cls, options
+        self._cls = cls
+        self.options = options
         self.original = dict(vars(cls))
 
     def load(self) -> Any:
@@ -132,7 +111,7 @@ class _Live:
         return _on_unpickle, (self.freeze(),)
 
     def __ray_ckpt_identity__(self) -> type:
-        return self._cls  # a method may name its own class, which is the stand-in
+        return self._cls  # a method that names its own class finds the stand-in
 
 
 class StandInType(abc.ABCMeta):
@@ -171,7 +150,8 @@ class StandInType(abc.ABCMeta):
             setattr(wrapped, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        # This is how test tools undo a patch of what they take for an inherited attribute.
+        # A test tool takes a wrapped attribute for an inherited one, so it undoes a patch by
+        # deleting the attribute. Put the original back in that case.
         if name in vars(cls) or (wrapped := _live_class(cls)) is None:
             super().__delattr__(name)
         elif name in (original := vars(cls)["_blueprint"].original):
@@ -194,10 +174,10 @@ def blueprint_of(cls: Any) -> Blueprint:
 
 
 def with_options(cls: Any, changes: Mapping[str, Any]) -> Any:
-    """Anything but a stand-in comes back as it is."""
+    """Return a stand-in with these options overridden. Any other class is returned unchanged."""
     if not isinstance(cls, StandInType):
         return cls
-    return _decorate(msgspec.structs.replace(vars(cls)["_blueprint"].options, **changes), cls)
+    return _decorate(vars(cls)["_blueprint"].options.updated(changes), cls)
 
 
 def _live_class(cls: type) -> type | None:
@@ -206,7 +186,7 @@ def _live_class(cls: type) -> type | None:
 
 
 def _reduce_to_wrapped(obj: Any) -> Any:
-    """Pickle what undecorated code would: no stand-ins, and an importable class by its name."""
+    """Pickle a stand-in as the class that it wraps, and by name if the engine can import it."""
     if not isinstance(obj, type):
         return NotImplemented
     wrapped = StandInType.unwrap(obj)
@@ -216,7 +196,7 @@ def _reduce_to_wrapped(obj: Any) -> Any:
 
 
 def _is_imported(cls: type) -> bool:
-    """Whether the engine can import the class, whose name its stand-in has taken."""
+    """Whether the engine can import the class. Here, its name in its module is the stand-in's."""
     from ray_ckpt.serve.internals import ray_classes
 
     named: Any = sys.modules.get(cls.__module__)
@@ -232,10 +212,10 @@ def _import_wrapped(module: str, name: str) -> Any:
 
 
 def _on_unpickle(blueprint: Blueprint) -> Blueprint:
-    """Runs before Serve sets a replica up.
+    """Before Serve sets a replica up, ask it to run our code on the replica's main event loop.
 
-    Serve gives user code a thread of its own, in case it blocks. A shell never does, and the way
-    to that thread and back would cost as much as the way to the engine.
+    Serve gives user code a thread of its own, in case it blocks. Our replica only forwards calls
+    to the engine and never blocks, and the hop to that thread would double the cost of a call.
     """
     from ray_ckpt.serve.internals import ray_worker
 
@@ -255,7 +235,7 @@ def _same(value: Any) -> Any:
 
 
 def _reduce_importable(cls: StandInType) -> tuple[Any, ...]:
-    """By name, a replica would import the user's module, and with it torch."""
+    """Pickle a stand-in by value. By name, a replica would import the user's module, and torch."""
     body = {name: value for name, value in vars(cls).items() if not name.startswith("_abc_")}
     for name in ("__dict__", "__weakref__", "__abstractmethods__"):
         body.pop(name, None)

@@ -1,69 +1,57 @@
-"""The Serve replica of a server such as SGLang. It forwards HTTP requests to the server's port."""
+"""The Serve replica of SGLang, vLLM or a command. It runs the server and forwards to its port."""
 
 import asyncio
 import logging
-import math
-from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from ray import serve
-from starlette.requests import Request
-from starlette.responses import Response
 
-from ray_ckpt.errors import CheckpointError, ConfigError
-from ray_ckpt.lifecycle import startup
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.serve import starts, telemetry
 from ray_ckpt.serve.forwarding import Forwarder
 from ray_ckpt.serve.internals import ray_worker
 from ray_ckpt.serve.replica import end_actor, is_autoscaled, start_and_report
-from ray_ckpt.settings import Options
-from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.workload import CommandServer
 from ray_ckpt.workloads.server import listen
-from ray_ckpt.workloads.server.backend import Backend, try_with_snapshots
-from ray_ckpt.workloads.server.command import Command
+from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.proxied import ProxiedStarter
+from ray_ckpt.workloads.server.spec import Kind, ServerSpec
 
 log = logging.getLogger("ray_ckpt")
 
 
-class _Logged(Progress):
-    def say(self, text: str) -> None:
-        log.info("%s", text)
+class ServerProxy:
+    """A subclass sets `kind`."""
 
-
-class Proxy:
-    """The life of a replica whose server runs beside it."""
-
+    kind: Kind
     forwarder: Forwarder
     _replica: Replica | None = None
-    # Set by the start: the server's name, and how to make the forwarder on the replica's loop.
-    _name: str
-    _connect: Callable[[], Forwarder]
 
-    async def _begin(self, start: Callable[[], Replica]) -> None:
+    async def __init__(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[misc]
+        """Takes the arguments of `parse_arguments`, except for the kind."""
         telemetry.log_to_serve()
         if is_autoscaled():
             self.record_autoscaling_stats = self._autoscaling_stats
-        replica = await start_and_report(start)
-        self.forwarder, self._replica = self._connect(), replica
-        asyncio.get_running_loop().add_reader(replica.tree.exit_fd, self._exited, replica)
 
-    def _start_command(self, spec: Spec, options: Options, name: str | None = None) -> Replica:
-        server = CommandServer(spec, _Logged(), roots=ray_worker.roots(), ignore=options.ignore)
-        self._name = server.name = name or server.name
-        server.application = serve.get_replica_context().app_name
-        replica = startup.start(server, options)
-        upstream = server.upstream
-        self._connect = lambda: Forwarder(upstream.host, upstream.port, upstream.new_socket)
-        return replica
+        def start() -> Replica:
+            spec = parse_arguments(self.kind, *args, **kwargs)
+            self._starter = _ServeStarter(spec, _Logged(), ray_worker.roots())
+            return self._starter.start()
+
+        replica = await start_and_report(start)
+        self.forwarder = self._starter.new_forwarder()
+        self._replica = replica
+        asyncio.get_running_loop().add_reader(replica.tree.exit_fd, self._exited, replica)
 
     async def _autoscaling_stats(self) -> dict[str, float]:
         return starts.autoscaling_stats()
 
     async def __del__(self) -> None:
-        """Serve has drained the requests."""
+        """Serve calls this once the replica's requests have finished."""
         replica, self._replica = self._replica, None
         if replica:
             asyncio.get_running_loop().remove_reader(replica.tree.exit_fd)
@@ -71,59 +59,42 @@ class Proxy:
             await asyncio.to_thread(replica.close)
 
     def _exited(self, replica: Replica) -> None:
-        end_actor(f"{self._name} exited with status {replica.tree.wait(5)}.")
+        end_actor(f"{self._starter.server.name} exited with status {replica.tree.wait(5)}.")
 
 
-class ServerProxy(Proxy):
-    """Subclass it with a `backend`, and make that a deployment."""
+def parse_arguments(
+    kind: Kind, words: object = None, /, *, front_end: FrontEnd = FrontEnd.PYTHON, **settings: Any
+) -> ServerSpec:
+    """Check the arguments of `bind`. The first may also be named `command` or `flags`."""
+    words = settings.pop("command" if kind == "command" else "flags", words)
+    if settings.get("mode") is False:  # Serve's YAML parser reads a bare `off` as False
+        settings["mode"] = "off"
+    return ServerSpec.parse(kind, words, front_end, settings)
 
-    backend: Backend
 
-    async def __init__(self, flags: Sequence[str]) -> None:  # type: ignore[misc]
-        await self._begin(lambda: self._start(parse_flags(self.backend, flags)))
+class _Logged(Progress):
+    def say(self, text: str) -> None:
+        log.info("%s", text)
 
-    async def __call__(self, request: Request) -> Response:
-        starts.report_request()
-        return await self.forwarder.http(request)
 
-    def _start(self, command: Command) -> Replica:
-        if replica := try_with_snapshots(command, lambda: self._restore(command), self._declined):
-            return replica
-        port = listen.free_port()
-        flags = [*command.flags, "--host", listen.LOOPBACK, "--port", str(port)]
-        argv = self.backend.plain_command(flags)
-        spec = Spec(argv=argv, port=port, ready="/health", timeout=math.inf)
-        options = msgspec.structs.replace(command.options, mode="off", network="host")
-        return self._start_command(spec, options, self.backend.name)
-
-    def _restore(self, command: Command) -> Replica:
-        server = self.backend.prepare(command, _Logged(), ray_worker.roots())
+class _ServeStarter(ProxiedStarter):
+    def connect(self, server: Server) -> None:
         server.application = serve.get_replica_context().app_name
-        if server.tls:
-            raise ConfigError(
-                "Under Ray Serve, TLS is the proxy's: take it out of the --config file."
-            )
-        server.host, server.sockets = listen.LOOPBACK, listen.bind(listen.LOOPBACK, 0)
-        with server.sockets[0] as sock:
-            port = sock.getsockname()[1]
-            self._name, self._connect = self.backend.name, lambda: Forwarder(listen.LOOPBACK, port)
-            return startup.start(server, command.options)
+        if not isinstance(server, CommandServer):
+            server.sockets = listen.bind(listen.LOOPBACK, 0)
+            self._port: int = server.sockets[0].getsockname()[1]
 
-    def _declined(self, error: CheckpointError) -> None:
-        log.warning("%s starts cold. %s", self.backend.name, error)
-        telemetry.record_failure(error.cause)
+    def start_plain(self, backend: Backend, failure: CheckpointError | None) -> Replica:
+        """It runs in the host's network, as it would without ray-ckpt."""
+        if failure:
+            log.warning("%s starts cold. %s", backend.name, failure)
+            telemetry.record_failure(failure.cause)
+        options = msgspec.structs.replace(self.spec.options, mode="off", network="host")
+        return self.run(self.plain_workload(backend, 'the mode is "off"'), options)
 
-
-def parse_flags(backend: Backend, flags: object) -> Command:
-    listed = flags if isinstance(flags, list | tuple) else ()
-    if not listed or not all(type(word) in (str, int, float) for word in listed):
-        raise ConfigError(
-            "flags must be a list with one argument in each item, such as "
-            f"{backend.example_flags}. In YAML, quote JSON, true and false."
-        )
-    command = Command.parse([str(word) for word in listed])
-    if command.create:
-        raise ConfigError(f"--snapshot-mode create never serves. Run it with {backend.program}.")
-    if any(word.startswith("--ssl-") for word in command.flags):
-        raise ConfigError("Under Ray Serve, TLS is the proxy's: leave out the --ssl-* flags.")
-    return command
+    def new_forwarder(self) -> Forwarder:
+        """Call this on the replica's event loop, once the server has started."""
+        if isinstance(self.server, CommandServer):
+            upstream = self.server.upstream
+            return Forwarder(upstream.host, upstream.port, upstream.new_socket)
+        return Forwarder(listen.LOOPBACK, self._port)

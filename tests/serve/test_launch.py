@@ -38,7 +38,7 @@ def test_a_command_is_captured_and_its_copies_serve(cluster, tmp_path):
     ("args", "said"),
     [
         ({"port": 80}, "must be a list"),
-        ({"command": ["serve"]}, "The port is None"),
+        ({"command": ["serve"]}, "A command needs `port:`"),
         ({"command": ["serve"], "port": 80, "listen": "x:1"}, "no setting listen"),
         ({"command": ["serve"], "port": 80, "mode": "create"}, "mode is 'create'"),
     ],

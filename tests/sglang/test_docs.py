@@ -5,7 +5,10 @@ import shlex
 
 import yaml
 
-from ray_ckpt.workloads.server import command, warmup
+from ray_ckpt.front_end import FrontEnd
+from ray_ckpt.workloads.server import warmup
+from ray_ckpt.workloads.server.launcher import usage
+from ray_ckpt.workloads.server.spec import ServerSpec
 from sglang_ext import launcher, refusals
 from tests.support.servers import PROJECT
 
@@ -19,14 +22,16 @@ def blocks(language):
 def test_commands():
     lines = [shlex.split(block.replace("\\\n", "")) for block in blocks("sh")]
     assert {words[0] for words in lines} == {"sglang-fast-launch"}
-    serving, building = (command.Command.parse(words[1:]) for words in lines)
-    assert building.create and serving.flags[:2] == building.flags
+    serving, building = (
+        ServerSpec.parse("sglang", words[1:], FrontEnd.LAUNCHER) for words in lines
+    )
+    assert building.options.publishing and serving.words[:2] == building.words
     assert warmup.read(PROJECT / building.warmup)
 
 
 def test_warmup_file(tmp_path):
     (path := tmp_path / "warm.jsonl").write_text(*blocks("json"))
-    paths = [request[1] for request in warmup.read(path)]
+    paths = [request.url for request in warmup.read(path)]
     assert paths == ["/v1/chat/completions", "/v1/completions", "/v1/tokenize"]
 
 
@@ -43,5 +48,8 @@ def test_serve_config():
 def test_every_flag_of_ours_and_every_refusal_is_listed():
     fields = " ".join([*refusals._FIELDS.values(), *refusals._BETWEEN_RANKS.values()]).split()
     names = [f"--{field.replace('_', '-')}" for field in fields]
-    names += [*refusals._VARIABLES, *re.findall(r"--snapshot-[a-z-]+", launcher.SGLangBackend.help)]
+    names += [
+        *refusals._VARIABLES,
+        *re.findall(r"--snapshot-[a-z-]+", usage(launcher.SGLangBackend())),
+    ]
     assert [name for name in names if f"`{name}" not in MANUAL] == []

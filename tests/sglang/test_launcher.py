@@ -10,8 +10,9 @@ import sys
 import pytest
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.workloads.server import listen
-from ray_ckpt.workloads.server.command import Command
+from ray_ckpt.workloads.server.spec import ServerSpec
 from sglang_ext import plugin
 from tests.sglang import servers
 from tests.sglang.servers import UNHOOKABLE
@@ -129,27 +130,26 @@ def test_under_sglangs_own_launcher_the_plugin_does_nothing(installed):
     assert imported.split() == ["sglang_ext", "sglang_ext.plugin"]
 
 
+def parse(words):
+    return ServerSpec.parse("sglang", words, FrontEnd.LAUNCHER)
+
+
 def test_our_flags_may_stand_anywhere():
-    command = Command.parse(["m", "--snapshot-store", "s3://b/p", "--tp=2", "--snapshot-multi-gpu"])
-    assert command.flags == ["m", "--tp=2"]
-    assert (command.options.store, command.options.mode) == ("s3://b/p", "auto")
-    assert command.multi_gpu and not command.create
+    spec = parse(["m", "--snapshot-store", "s3://b/p", "--tp=2", "--snapshot-multi-gpu"])
+    assert spec.words == ["m", "--tp=2"]
+    assert (spec.options.store, spec.options.effective_mode) == ("s3://b/p", "auto")
+    assert spec.multi_gpu and not spec.options.publishing
 
 
 def test_several_things_can_be_ignored():
-    command = Command.parse(["--snapshot-ignore", "DB_PASSWORD", "m", "--snapshot-ignore=*.pem"])
-    assert (command.flags, command.options.ignore) == (["m"], ("*.pem", "DB_PASSWORD"))
-
-
-def test_a_version_can_be_given():
-    command = Command.parse(["m", "--snapshot-version", "v2"])
-    assert (command.flags, command.options.version) == (["m"], "v2")
+    spec = parse(["--snapshot-ignore", "DB_PASSWORD", "m", "--snapshot-ignore=*.pem"])
+    assert (spec.words, spec.options.ignore) == (["m"], ("*.pem", "DB_PASSWORD"))
 
 
 def test_the_mode_comes_from_the_environment_unless_given(monkeypatch):
     monkeypatch.setenv("RAY_CKPT_MODE", "require")
-    assert Command.parse([]).options.mode == "require"
-    assert Command.parse(["--snapshot-mode=off"]).options.mode == "off"
+    assert parse([]).options.effective_mode == "require"
+    assert parse(["--snapshot-mode=off"]).options.effective_mode == "off"
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_the_mode_comes_from_the_environment_unless_given(monkeypatch):
 )
 def test_a_slip_in_our_flags_is_named(argv):
     with pytest.raises(ConfigError, match=argv[0].partition("=")[0]):
-        Command.parse(argv)
+        parse(argv)
 
 
 def test_a_bound_port_refuses_connections_until_the_server_listens():

@@ -40,7 +40,7 @@ def test_the_deployment_scales_from_the_launchers_snapshot(capture, cold, tmp_pa
         ({}, "must be a list"),
         ({"flags": "--model-path m"}, "must be a list"),
         ({"flags": ["--enable-metrics", True]}, "quote JSON, true and false"),
-        ({"flags": ["m"], "store": "s3://b"}, "only `flags`, not store"),
+        ({"flags": ["m"], "stor": "s3://b"}, "no setting stor. Did you mean store"),
         ({"flags": ["m", "--snapshot-mode=create"]}, "never serves"),
         ({"flags": ["m", "--ssl-keyfile=k"]}, "TLS is the proxy's"),
     ],

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.workloads.server import warmup
+from ray_ckpt.workloads.server import plan
 from sglang_ext.inside import traffic
 from sglang_ext.plan import WARMUP_PATHS
 from tests.sglang.servers import WARMUP
@@ -14,7 +14,7 @@ VALUES = [json.loads(line) for line in TEXT.splitlines()]
 
 def read(tmp_path, data):
     (path := tmp_path / "warm.jsonl").write_bytes(data)
-    return warmup.read(str(path), WARMUP_PATHS)
+    return plan.read_warmup(str(path), WARMUP_PATHS)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def read(tmp_path, data):
     ],
 )
 def test_requests_find_their_endpoints_however_the_file_was_saved(tmp_path, data):
-    assert [request[1:] for request in read(tmp_path, data)] == [
+    assert [(request.url, request.body) for request in read(tmp_path, data)] == [
         ("/v1/chat/completions", VALUES[0]),
         ("/v1/completions", VALUES[1]),
         ("/v1/tokenize", VALUES[2]["body"]),
@@ -39,9 +39,10 @@ def test_requests_find_their_endpoints_however_the_file_was_saved(tmp_path, data
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        (b"\n", "holds no request"),
+        (b"\n", "contains no request"),
         (b'{"text": "a"}\n\n{"text": "b",}', "line 3: not JSON"),
         (b'{\n"text": "a"}\n"hello"', "line 3: a request is a JSON object"),
+        (b'{"text": "a"}\n{"text": \n', "line 2: not JSON"),
         (b'{"question": "a"}', "line 1: cannot tell which endpoint"),
         (b'{"url": "http://elsewhere/v1", "body": {}}', "must be a path"),
         ('{"text": "Café"}'.encode("cp1252"), "Save it as UTF-8"),
@@ -50,6 +51,20 @@ def test_requests_find_their_endpoints_however_the_file_was_saved(tmp_path, data
 def test_a_bad_file_is_refused_with_its_line(tmp_path, data, said):
     with pytest.raises(ConfigError, match=said):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize("line", [{"text": "a"}, {"url": "/generate", "body": {"text": "a"}}])
+def test_both_forms_keep_the_canary_and_the_headers_but_no_api_key(tmp_path, line):
+    more = {"canary": "text", "headers": {"X-Tenant": "a", "authorization": "Bearer secret"}}
+    (request,) = read(tmp_path, json.dumps(line | more).encode())
+    assert (request.url, request.body) == ("/generate", {"text": "a"})
+    assert (request.canary, request.headers) == ("text", {"X-Tenant": "a"})
+
+
+def test_an_unknown_field_is_skipped_with_a_warning(tmp_path, caplog):
+    (request,) = read(tmp_path, b'{"custom_id": 7, "note": "x", "url": "/a", "body": {}}')
+    assert (request.url, request.body) == ("/a", {})
+    assert "line 1: skipping the unknown field 'note'" in caplog.text
 
 
 @pytest.mark.parametrize("on_cpu", [False, True])

@@ -1,5 +1,6 @@
 """A cold start takes most of a minute, so all tests share one capture and one normal launch."""
 
+import json
 import os
 import shutil
 from contextlib import closing
@@ -12,6 +13,11 @@ from tests.support.pods import FIRST_POD
 from tests.support.server_fixtures import launch, restore  # noqa: F401
 from tests.support.servers import MODEL, PROJECT, Capture, Launched, node
 from tests.vllm.servers import BIN, INFO, ON_CPU
+
+WARMUP = [
+    {"url": "/tokenize", "body": {"prompt": "a"}, "headers": {"Authorization": "Bearer other"}},
+    {"url": "/v1/models?any=query", "canary": "data.0.id"},
+]
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +52,7 @@ def new_node(grammar_file, tmp_path_factory):
 def capture(program, new_node, tiny_model):
     """The first launch, of a gated model that the node does not have yet."""
     folder = new_node()
-    (warmup := folder / "warm.jsonl").write_text('{"url": "/tokenize", "body": {"prompt": "a"}}')
+    (warmup := folder / "warm.jsonl").write_text("\n".join(map(json.dumps, WARMUP)))
     with closing(Hub(MODEL, tiny_model)) as hub:
         hub.in_xet.add("model.safetensors")
         keys = [os.urandom(16).hex(), os.urandom(16).hex()]

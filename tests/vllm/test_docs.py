@@ -5,7 +5,8 @@ import shlex
 
 import yaml
 
-from ray_ckpt.workloads.server.command import Command
+from ray_ckpt.front_end import FrontEnd
+from ray_ckpt.workloads.server.spec import ServerSpec
 from tests.support.servers import PROJECT
 from vllm_ext import refusals
 
@@ -14,7 +15,8 @@ MANUAL = (PROJECT / "docs/vllm.md").read_text()
 
 def test_commands():
     lines = re.findall(r"^vllm-fast-launch (.*)", MANUAL, re.MULTILINE)
-    assert [Command.parse(shlex.split(line)).create for line in lines] == [False, True]
+    specs = [ServerSpec.parse("vllm", shlex.split(line), FrontEnd.LAUNCHER) for line in lines]
+    assert [spec.options.publishing for spec in specs] == [False, True]
 
 
 def test_serve_config():

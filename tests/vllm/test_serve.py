@@ -54,5 +54,5 @@ def test_the_manuals_class_around_llm(program, tiny_model, tmp_path):
 def test_wrong_arguments_fail_when_the_application_is_built():
     from vllm_ext.serve import build
 
-    with pytest.raises(ConfigError, match=r"vllm_ext\.serve:build takes only `flags`, not store"):
-        build({"flags": ["m"], "store": "s3://b"})
+    with pytest.raises(ConfigError, match="There is no setting port"):
+        build({"flags": ["m"], "port": 80})

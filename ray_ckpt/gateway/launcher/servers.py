@@ -1,98 +1,65 @@
-"""Makes the workload that a file of models describes."""
+"""Starts one model's server on the socket that the gateway has bound for it."""
 
-import math
 import socket
 
 import msgspec
 
-from ray_ckpt.errors import ConfigError, NotCapturable
-from ray_ckpt.gateway.spec import ServerSpec
+from ray_ckpt.errors import CheckpointError
+from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.tree import Tree
-from ray_ckpt.rpc import calls
-from ray_ckpt.settings import Options
-from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.command import advice
 from ray_ckpt.workloads.command.public import PublicPort
 from ray_ckpt.workloads.command.relay import Relay
-from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.upstream import Upstream
 from ray_ckpt.workloads.command.workload import CommandServer
-from ray_ckpt.workloads.server import listen, plain_network
+from ray_ckpt.workloads.server import plain_network
 from ray_ckpt.workloads.server.backend import Backend, Server
-from ray_ckpt.workloads.server.command import Command
-from ray_ckpt.workloads.server.progress import Progress
-
-_BACKENDS = {"sglang": "sglang_ext.launcher:SGLangBackend", "vllm": "vllm_ext.launcher:VLLMBackend"}
+from ray_ckpt.workloads.server.proxied import ProxiedStarter
 
 
-class Servers:
-    def __init__(self, spec: ServerSpec, roots: dict[str, str], progress: Progress) -> None:
-        self._spec, self._roots, self._progress = spec, roots, progress
-        self.options = spec.options
-        self.command: Command | None = None  # of SGLang or vLLM
-        if spec.kind == "command":
-            advice.install(as_flags=False)
-            return
-        self._backend: Backend = calls.find(_BACKENDS[spec.kind])()
-        self._backend.require_installed()
-        command = Command.parse(spec.words)
-        flags, ours = command.options, spec.options
-        self.options = msgspec.structs.replace(
-            ours,
-            store=flags.store or ours.store,
-            mode=ours.mode or flags.mode,
-            version=flags.version or ours.version,
-            ignore=tuple(sorted({*flags.ignore, *ours.ignore})),
-        )
-        self.command = msgspec.structs.replace(command, options=self.options)
+class GatewayStarter(ProxiedStarter):
+    _listener: socket.socket | None = None  # a build has none
 
-    def snapshotted(self, listener: socket.socket | None = None) -> Server:
-        """Raises WrongFlags or Declined if only `plain` can run it."""
-        if not self.command:
-            it = self._spec
-            spec = Spec.parse(it.words, it.port, it.ready, it.warmup, it.timeout)
-            command = self._command(CommandServer, spec, listener)
-            command.application = it.name  # for `ray-ckpt ls`, where its name may be only "python"
-            return command
-        server = self._backend.prepare(self.command, self._progress, self._roots)
-        if server.tls:
-            raise ConfigError("Behind the gateway, take TLS out of the --config file.")
-        server.host, server.sockets = listen.LOOPBACK, [listener] if listener else []
+    def serve(self, listener: socket.socket, is_guarded: bool) -> Replica:
+        """Start the server on `listener`. `is_guarded` says that the gateway has an API key."""
+        self._listener = listener
+        self._is_guarded = is_guarded
+        return self.start()
+
+    def build(self) -> Replica:
+        """Capture a snapshot, even if the model's own mode never captures."""
+        options = msgspec.structs.replace(self.spec.options, mode="auto", publishing=True)
+        return self.run(self.workload(), options)
+
+    def workload(self) -> Server:
+        server = super().workload()
+        if not self.backend:
+            # `ray-ckpt ls` shows this, since the command's own name may be only "python".
+            server.application = self.spec.name
         return server
 
-    def plain(self, listener: socket.socket, why: str) -> Server:
-        """SGLang's or vLLM's own launcher, still in a private network."""
-        assert self.command is not None
+    def connect(self, server: Server) -> None:
+        if not isinstance(server, CommandServer):
+            server.sockets = [self._listener] if self._listener else []
+        elif self._listener:
+            server.public = _GatewaySocket(self._listener)
 
-        class Plain(CommandServer):
-            def identity(self) -> dict[str, str]:
-                raise NotCapturable(why)
+    def start_plain(self, backend: Backend, failure: CheckpointError | None) -> Replica:
+        """A private network keeps the port from those who have no API key.
 
-            def launch(self) -> Launch:
-                return plain_network.with_host_ports(super().launch())
-
-        port = listen.free_port()
-        flags = [*self.command.flags, "--host", listen.LOOPBACK, "--port", str(port)]
-        argv = self._backend.plain_command(flags)
-        spec = Spec(argv=argv, port=port, ready="/health", timeout=math.inf)
-        server = self._command(Plain, spec, listener)
-        server.name = self._backend.name
-        return server
-
-    def for_build(self) -> Options:
-        return msgspec.structs.replace(self.options, mode="auto", publishing=True)
-
-    def _command(
-        self, kind: type[CommandServer], spec: Spec, listener: socket.socket | None
-    ) -> CommandServer:
-        server = kind(spec, self._progress, roots=self._roots, ignore=self.options.ignore)
-        server.public = _GatewaySocket(listener) if listener else None
-        return server
+        Without API keys, the host's network is better than one that cannot download the model.
+        """
+        options = self.spec.options
+        if not (self._is_guarded or plain_network.private_reaches_outside()):
+            options = msgspec.structs.replace(options, network="host")
+        return self.run(self.plain_workload(backend, str(failure or 'the mode is "off"')), options)
 
 
 class _GatewaySocket(PublicPort):
+    """Relays from the gateway's socket to the command, in place of a public port."""
+
     def __init__(self, listener: socket.socket) -> None:
-        self._listener, self.relay = listener, None
+        self._listener = listener
+        self.relay = None
 
     def leave_to_command(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""A command's part of the lookup key. It holds digests only: any of it may be a secret."""
+"""A command's part of the lookup key. It has only digests, since any value may be a secret."""
 
 import fnmatch
 import hashlib
@@ -7,23 +7,22 @@ import re
 
 from ray_ckpt.inputs import exemptions
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.command import requests
-from ray_ckpt.workloads.command.spec import Spec
+from ray_ckpt.workloads.server import warmup
+from ray_ckpt.workloads.server.spec import ServerSpec
 
-# No hook gives a command the new value of a variable, so its key holds all but these.
+# A restored command cannot be given the new value of a variable. So the lookup key contains every
+# variable, except for these groups.
 _NOT_COUNTED = (exemptions.TERMINAL, exemptions.REPLICA, exemptions.OURS)
 
 
-def describe(
-    spec: Spec, launch: Launch, warmup: list[requests.Request], ignore: tuple[str, ...]
-) -> dict[str, str]:
-    program, *arguments = map(launch.inside, spec.argv)
+def describe(spec: ServerSpec, launch: Launch, requests: list[warmup.Request]) -> dict[str, str]:
+    program, *arguments = map(launch.inside, spec.words)
     parts = {"program": _digest(program), "working folder": _digest(launch.inside(launch.cwd))}
-    parts["program's target"] = _digest(launch.inside(os.path.realpath(spec.argv[0])))
+    parts["program's target"] = _digest(launch.inside(os.path.realpath(spec.words[0])))
     parts |= {f"argument {at}": _digest(word) for at, word in enumerate(arguments, 1)}
     parts |= {"port": str(spec.port), "ready path": _digest(spec.ready or "")}
-    parts["warm-up file"] = _digest(requests.describe(warmup))
-    for name in counted_variables(launch.env, ignore):
+    parts["warm-up file"] = _digest(warmup.describe(requests))
+    for name in counted_variables(launch.env, spec.options.ignore):
         value = ":".join(map(launch.inside, launch.env[name].split(":")))
         parts[f"the environment variable {ascii(name)[1:-1]}"] = _digest(f"{name}={value}")
     return parts
@@ -42,7 +41,7 @@ def counted_variables(env: dict[str, str], ignore: tuple[str, ...]) -> list[str]
 
 
 def _service_links(env: dict[str, str]) -> set[str]:
-    """What Kubernetes adds for each Service in the namespace. A user's own DB_PORT is not one."""
+    """Return the variables that Kubernetes adds for each Service, but not a user's own DB_PORT."""
     found = set()
     for name in env:
         link = re.fullmatch(r"(\w+?)_(SERVICE_(HOST|PORT(_\w+)?)|PORT(_\d+_[A-Z]+(_\w+)?)?)", name)

@@ -2,15 +2,18 @@
 
 import re
 
-_BYTES, _LINES = 4096, 20
+# How much is kept of each stream.
+_BYTES = 4096
+_LINES = 20
 _SECRET = re.compile(r"(?i)(?:key|token|secret|pass\w*)[= ]+['\"]?([^\s'\"]{4,})|://\S+?:(\S+)@")
 
 
 class LastOutput:
-    """Of stdout, then of stderr: two pipes keep no order, so one could push out the other's."""
+    """Keeps stdout and stderr apart, so that much output on one cannot push out the other."""
 
     def __init__(self, argv: list[str]) -> None:
-        self._argv, self._ends = argv, {1: b"", 2: b""}
+        self._argv = argv
+        self._ends = {1: b"", 2: b""}
 
     def add(self, stream: int, data: bytes) -> None:
         self._ends[stream] = (self._ends[stream] + data[-_BYTES:])[-_BYTES:]
@@ -21,7 +24,7 @@ class LastOutput:
 
     def _lines(self, data: bytes) -> list[str]:
         text = data.decode(errors="replace")
-        # A parser that refuses its arguments repeats them.
+        # Hide the secrets among the arguments, which a program may print when it refuses them.
         for found in _SECRET.finditer(" ".join(self._argv)):
             text = text.replace(found[1] or found[2], "***")
         return [line for line in text.splitlines() if line.strip()][-_LINES:]

@@ -2,30 +2,37 @@
 
 from typing import NoReturn
 
-from ray_ckpt.settings import Options
-from ray_ckpt.workloads.command import advice
 from ray_ckpt.workloads.command.public import PublicPort
-from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.workload import CommandServer, StartFailed
-from ray_ckpt.workloads.server import launcher
+from ray_ckpt.workloads.server.backend import Server
+from ray_ckpt.workloads.server.launcher import ForegroundStarter, exit_after
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.spec import ServerSpec
 
 _DRAIN_SECONDS = 30
 
 
-def main(spec: Spec, address: tuple[str, int] | None, options: Options) -> NoReturn:
-    def run(shown: Progress) -> int:
-        server = CommandServer(spec, shown, ignore=options.ignore)
-        if not options.publishing:
-            server.public = PublicPort(address, spec.port)
+class _CommandStarter(ForegroundStarter):
+    address: tuple[str, int] | None  # from --listen
+    public: PublicPort | None = None  # a build job has none
+
+    def bind(self, server: Server) -> None:
+        assert isinstance(server, CommandServer)
+        if not self.spec.options.publishing:
+            self.public = server.public = PublicPort(self.address, self.spec.port)
+
+
+def main(spec: ServerSpec, address: tuple[str, int] | None) -> NoReturn:
+    def run(progress: Progress) -> int:
+        starter = _CommandStarter(spec, progress, roots={})
+        starter.address = address
         try:
-            status = launcher.serve(server, options, shown)
+            status = starter.run_to_end()
         except StartFailed as error:
-            shown.say(f"error: {error}")
+            progress.say(f"error: {error}")
             return error.status
-        if server.public and server.public.relay:
-            server.public.relay.drain(_DRAIN_SECONDS)
+        if starter.public and starter.public.relay:
+            starter.public.relay.drain(_DRAIN_SECONDS)  # its last answers may still be on the way
         return status
 
-    advice.install(as_flags=True)
-    launcher.exit_after("ray-ckpt", run)
+    exit_after("ray-ckpt", run)

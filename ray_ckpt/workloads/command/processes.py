@@ -9,7 +9,10 @@ from typing import NamedTuple
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.kernel import read
 
-_LISTENING, _TIME_WAIT = "0A", "06"
+# Socket states in /proc/net/tcp.
+_LISTENING = "0A"
+_TIME_WAIT = "06"
+
 _SHELLS = {"sh", "ash", "dash", "bash", "ksh", "zsh", "busybox"}
 
 
@@ -28,32 +31,33 @@ class Activity(NamedTuple):
 
 
 class Processes:
-    """Those of a tree at this moment, by their PIDs on the host."""
+    """The processes of a tree at this moment, by their PIDs on the host."""
 
     def __init__(self, tree: Tree) -> None:
-        self._all = tree.host_pids()  # parents first. It has the supervisor and daemons too
+        self._all = tree.host_pids()  # parents first, with the supervisor and daemons
         self._private = tree.private_network
         depth = len(_pids(os.getpid()))
         found = (pid for pid in self._all if _pids(pid)[depth:] == [tree.main.pid])
         self._main = next(found, None) if tree.isolated else tree.main.pid
 
     def tcp_sockets(self) -> list[TcpSocket]:
-        """Those of the command's network, whoever holds them."""
+        """Return all TCP sockets in the command's network, whichever process has them open."""
         tables = (read(f"/proc/{self._main}/net/{name}") for name in ("tcp", "tcp6"))
         rows = (line.split() for table in tables for line in table.splitlines()[1:])
         return [_socket(row) for row in rows if row[3] != _TIME_WAIT]
 
     def listeners(self) -> list[TcpSocket]:
-        """Without a private network, the port may be another program's."""
+        """Return the command's listening sockets, and not other programs' in the same network."""
         found = [sock for sock in self.tcp_sockets() if sock.listens]
         if self._private or any(map(_hides_descriptors, self._all)):
             return found
-        held = {inode for pid in self._all for inode in _socket_inodes(pid)}
-        return [sock for sock in found if sock.inode in held]
+        own = {inode for pid in self._all for inode in _socket_inodes(pid)}
+        return [sock for sock in found if sock.inode in own]
 
     def activity(self) -> Activity:
-        """Totals, which include the children that have ended."""
-        ticks, moved, waits = 0, 0, False
+        """Return the totals so far, which include the children that have ended."""
+        ticks = moved = 0
+        waits = False
         for pid in self._all:
             if fields := read(f"/proc/{pid}/stat").rpartition(")")[2].split():
                 ticks += sum(map(int, fields[11:15]))
@@ -62,7 +66,7 @@ class Processes:
         return Activity(ticks / os.sysconf("SC_CLK_TCK"), moved, waits)
 
     def path_to_listener(self, port: int) -> list[int]:
-        """From the main process down to the first that listens on `port`. Empty if none does."""
+        """Return the PIDs from the main process down to one that listens on `port`, if any does."""
         wanted = {sock.inode for sock in self.listeners() if sock.port == port}
         path = [pid for pid in self._all if wanted & _socket_inodes(pid)][:1]
         while path and path[0] != self._main:
@@ -92,14 +96,15 @@ def _socket(row: list[str]) -> TcpSocket:
     words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
     family = socket.AF_INET if len(words) == 1 else socket.AF_INET6
     address = socket.inet_ntop(family, struct.pack(f"{len(words)}I", *words))
-    peer_port, listens = int(row[2].split(":")[1], 16), row[3] == _LISTENING
+    peer_port = int(row[2].split(":")[1], 16)
+    listens = row[3] == _LISTENING
     return TcpSocket(
         address.removeprefix("::ffff:"), int(port, 16), peer_port, listens, int(row[9])
     )
 
 
 def _hides_descriptors(pid: int) -> bool:
-    """As a program with file capabilities does."""
+    """Whether we may not read its descriptors, as with a program that has file capabilities."""
     is_running = not status(pid).get("State", "Z").startswith("Z")
     return is_running and not os.access(f"/proc/{pid}/fd", os.R_OK) and bool(status(pid))
 

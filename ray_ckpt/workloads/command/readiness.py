@@ -10,24 +10,30 @@ from contextlib import closing
 from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.kernel import read
-from ray_ckpt.workloads.command import requests
+from ray_ckpt.workloads.command import http_client
 from ray_ckpt.workloads.command.processes import Activity, Processes
-from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.upstream import Upstream
+from ray_ckpt.workloads.server.spec import ServerSpec
 
-# For how long it may be idle: if it seems to serve in another way than we were told, and if not.
-IDLE_IF_MISTAKEN, IDLE = 10.0, 60.0
-_LONGEST = 3600.0
-_BUSY_CPU, _BUSY_BYTES = 0.05, 64 << 10  # in a second
+# The seconds for which a command that is not ready may be idle. The shorter limit applies if it
+# seems to serve already, on another port or path than the user gave.
+IDLE = 60.0
+IDLE_IF_MISTAKEN = 10.0
+_LONGEST = 3600.0  # the limit for a command that stays busy
+
+# A command is busy if it uses more than this in one second.
+_BUSY_CPU_SECONDS = 0.05
+_BUSY_BYTES = 64 << 10
 
 
 class NotReady(CheckpointError):
     cause = "engine_died"
 
 
-def wait(tree: Tree, spec: Spec) -> Upstream:
-    """Raises EngineDied if the command ends, and NotReady with what it does instead."""
-    began, idle = time.monotonic(), _IdleClock()
+def wait(tree: Tree, spec: ServerSpec) -> Upstream:
+    """Raises EngineDied if the command ends, and NotReady if it runs but does not serve."""
+    began = time.monotonic()
+    idle = _IdleClock()
     while True:
         running = Processes(tree)
         listening = running.listeners()
@@ -53,13 +59,13 @@ def wait(tree: Tree, spec: Spec) -> Upstream:
 
 
 def probe(upstream: Upstream, path: str | None, timeout: float) -> tuple[str, bool] | None:
-    """None if it is ready. Otherwise its state, and whether that looks like a wrong option."""
+    """Return None if the command is ready, or else its state and whether an option seems wrong."""
     try:
         if not path:
             with closing(upstream.connect(timeout)):
                 return None
-        status, _ = requests.send(upstream, requests.Request(path), timeout)
-    except requests.NotHttp:
+        status, _ = http_client.send(upstream, timeout, "GET", path, {}, None)
+    except http_client.NotHttp:
         return f"port {upstream.port} does not speak plain HTTP. Leave out the ready path.", True
     except OSError as error:
         return f"port {upstream.port} does not answer ({error.strerror or error}).", False
@@ -86,10 +92,12 @@ class _IdleClock:
     def seconds(self, running: Processes) -> float:
         now = time.monotonic()
         if (elapsed := now - self._sampled_at) >= 1:
-            last, self._last, self._sampled_at = self._last, running.activity(), now
+            last = self._last
+            self._last = running.activity()
+            self._sampled_at = now
             if (
                 self._last.waits_for_disk
-                or abs(self._last.cpu_seconds - last.cpu_seconds) > _BUSY_CPU * elapsed
+                or abs(self._last.cpu_seconds - last.cpu_seconds) > _BUSY_CPU_SECONDS * elapsed
                 or abs(self._last.bytes_moved - last.bytes_moved) > _BUSY_BYTES * elapsed
             ):
                 self._busy_at = now

@@ -9,13 +9,13 @@ from contextlib import suppress
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.workloads.command import processes
 
-_SCRIPT_SECONDS = 2  # for what a script does after its server
+_SCRIPT_SECONDS = 2  # how long a wrapper script may go on after its server has ended
 
 
 def forward(tree: Tree, port: int, number: int) -> None:
-    """A wrapper that does not handle the signal would die of it, and take the server along.
+    """Signal the first process, on the way from the main one to the server, that handles it.
 
-    So it goes to the first process on the way down to the server that handles it.
+    A wrapper script that does not handle the signal would die at once, and the server with it.
     """
     chain = processes.Processes(tree).path_to_listener(port)
     target = next((pid for pid in chain if pid == chain[-1] or _handles(pid, number)), None)
@@ -29,7 +29,8 @@ def forward(tree: Tree, port: int, number: int) -> None:
 
 def _handles(pid: int, number: int) -> bool:
     if number == signal.SIGINT and processes.is_shell(pid):
-        return False  # a shell catches it only to wait for its child, which a terminal signals too
+        # A shell catches SIGINT only to wait for its child, which it expects a terminal to signal.
+        return False
     status = processes.status(pid)
     # An init such as tini blocks signals, and waits for them.
     mask = int(status.get("SigCgt", "0"), 16) | int(status.get("SigBlk", "0"), 16)
@@ -37,7 +38,7 @@ def _handles(pid: int, number: int) -> bool:
 
 
 def _end_wrapper(tree: Tree, server: int, number: int) -> None:
-    """A script may go on to start its server again."""
+    """End a wrapper script after its server, since the script might start the server again."""
     ended = select.poll()
     ended.register(server, select.POLLIN)
     ended.poll()

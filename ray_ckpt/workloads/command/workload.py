@@ -1,5 +1,6 @@
 """Any server command, as the lifecycle sees it."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -9,22 +10,26 @@ from contextlib import contextmanager
 
 import msgspec
 
-from ray_ckpt.errors import CheckpointError, EngineDied, NotCapturable
+from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.elf import is_static
 from ray_ckpt.node.programs import find_program
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.command import identity, readiness, requests, signals
+from ray_ckpt.workloads.command import http_client, identity, readiness, signals
+from ray_ckpt.workloads.command.executable import find_executable
 from ray_ckpt.workloads.command.last_output import LastOutput
 from ray_ckpt.workloads.command.processes import Processes
 from ray_ckpt.workloads.command.public import PublicPort
-from ray_ckpt.workloads.command.spec import Spec, find_executable
 from ray_ckpt.workloads.command.upstream import Upstream
+from ray_ckpt.workloads.server import warmup
 from ray_ckpt.workloads.server.backend import Server
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.spec import ServerSpec
 
 log = logging.getLogger("ray_ckpt")
+
+_REQUEST_SECONDS = 1500  # the first request may compile the model
 
 
 class StartFailed(CheckpointError):
@@ -35,30 +40,25 @@ class StartFailed(CheckpointError):
 class CommandServer(Server):
     upstream: Upstream  # of the latest tree
 
-    def __init__(
-        self,
-        spec: Spec,
-        progress: Progress,
-        *,
-        roots: dict[str, str] | None = None,
-        ignore: tuple[str, ...] = (),
-    ) -> None:
-        self._progress, self._ignore = progress, ignore
-        argv = [find_executable(spec.argv[0]), *spec.argv[1:]]
-        self._spec = msgspec.structs.replace(spec, argv=argv)
-        self.name = os.path.basename(argv[0])  # the arguments may hold secrets
+    def __init__(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> None:
+        self._progress = progress
+        argv = [find_executable(spec.words[0]), *spec.words[1:]]
+        self._spec = msgspec.structs.replace(spec, words=argv)
+        self.name = os.path.basename(argv[0])  # the arguments may contain secrets
         if is_static(argv[0]) and "=" not in argv[0] and (env := find_program("env")):
-            argv = [env, *argv]  # the record of inputs begins in a preloaded library
-        # Its interpreter is not ours. Without a sys.path, modules are checked folder by folder.
+            # Inputs are recorded by a preloaded library, which a static program would not load.
+            argv = [env, *argv]
+        # The command may use another Python, whose sys.path we do not know. With an empty one, its
+        # modules are checked folder by folder.
         self._launch = Launch(
             argv=argv,
             env=dict(os.environ),
             cwd=os.getcwd(),
             sys_path=[],
-            roots=roots or {},
+            roots=roots,
             is_command=True,
         )
-        self._requests = [] if spec.warmup is None else requests.read(spec.warmup)
+        self._requests = [] if spec.warmup is None else warmup.read(spec.warmup)
         self._output = LastOutput(argv)
         self.public: PublicPort | None = None
 
@@ -66,7 +66,7 @@ class CommandServer(Server):
         return self._launch
 
     def identity(self) -> dict[str, str]:
-        return identity.describe(self._spec, self._launch, self._requests, self._ignore)
+        return identity.describe(self._spec, self._launch, self._requests)
 
     def use_host_network(self) -> None:
         if self.public:
@@ -82,34 +82,26 @@ class CommandServer(Server):
             self._progress.step("Warming up")
         with self._explained(tree, "its warm-up was over"):
             for request in self._requests:
-                requests.run(self.upstream, request)
+                request.run(self._send)
 
     def canary(self, tree: Tree) -> str:
         if problem := readiness.probe(self.upstream, self._spec.ready, 60):
             raise CheckpointError(f"it is no longer ready: {problem[0]}")
-        answers = []
-        for request in (it for it in self._requests if it.canary):
-            try:
-                answers.append(answer := requests.run(self.upstream, request))
-            except CheckpointError as error:
-                raise CheckpointError(f"it {error}") from None
-            if self._first_answers.setdefault(id(request), answer) != answer:
-                raise NotCapturable(
-                    f"the request in {request.custom_id} got two different answers. Make it "
-                    'deterministic, or name a field with no id or time, as in "canary": "choices".'
-                )
-        return hashlib.sha256(repr(answers).encode()).hexdigest()
+        answers = warmup.run_canaries(self._requests, self._send, self._first_answers)
+        return hashlib.sha256(answers).hexdigest()
 
     def quiesce(self, tree: Tree) -> None:
-        """Wait until it has accepted and closed our connections: CRIU cannot dump a backlog."""
+        """Wait until the command has closed our connections. CRIU cannot dump unaccepted ones."""
         self._progress.step("Taking a snapshot")
-        running, port, ours = Processes(tree), self._spec.port, self.upstream.client_ports
+        running = Processes(tree)
+        port = self._spec.port
+        ours = self.upstream.client_ports
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline and any(
             sock.port == port and sock.peer_port in ours for sock in running.tcp_sockets()
         ):
             time.sleep(0.01)
-        # It may have bound more addresses since the first one.
+        # The command may have bound more addresses since it became ready.
         more = {sock.host for sock in running.listeners() if sock.port == port}
         Upstream(tree, sorted({*self.upstream.hosts, *more}), port).save()
 
@@ -147,10 +139,12 @@ class CommandServer(Server):
         if hasattr(self, "upstream"):
             self.upstream.close()
         self.upstream = upstream
-        self._first_answers: dict[int, object] = {}
+        self._send = functools.partial(http_client.send, upstream, _REQUEST_SECONDS)
+        self._first_answers: list[object] = []  # of the canaries
 
     @contextmanager
     def _explained(self, tree: Tree, moment: str) -> Iterator[None]:
+        """Turn an error into a StartFailed that has the command's exit status and last output."""
         try:
             yield
         except CheckpointError as error:

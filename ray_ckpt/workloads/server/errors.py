@@ -10,7 +10,7 @@ class Declined(CheckpointError):
 
 
 class WrongFlags(ConfigError):
-    """The server's parser would not accept the flags, and can best say why."""
+    """The server's parser would not accept the flags, so we let it print its own error."""
 
 
 class ServerExited(CheckpointError):
@@ -20,7 +20,8 @@ class ServerExited(CheckpointError):
 
     def __init__(self, name: str, status: int) -> None:
         super().__init__(name, status)
-        self.name, self.status = name, status
+        self.name = name
+        self.status = status
 
     def __str__(self) -> str:
         return f"{self.name} exited with status {self.status} before it was ready: see its log."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied, RestoreFai
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
-from ray_ckpt.workloads.server import hub
+from ray_ckpt.workloads.server import hub, warmup
 from ray_ckpt.workloads.server.backend import Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
@@ -34,17 +35,22 @@ else:
 
 # This file in the run folder marks a snapshot that was taken while the hub could not be reached.
 _WITHOUT_HUB = "without-hub"
+_CANARY_SECONDS = 150
 
 
 class HookedServer(Server):
     kind: str  # the server's name
-    versions: str  # those that are known to work
+    versions: str  # the server's versions that are known to work
     frontend: Frontend
 
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self.name = f"{self.kind} {plan.model}"
-        self.host, self.port, self.tls = plan.fields["host"], plan.fields["port"], plan.tls
-        self._plan, self._progress = plan, progress
+        self.host = plan.fields["host"]
+        self.port = plan.fields["port"]
+        self.tls = plan.tls
+        self._plan = plan
+        self._progress = progress
+        self._first_answers: list[object] = []  # of the user's canaries, in the latest tree
         self._hub = HubRelay(plan.withheld["HF_TOKEN"], progress)
 
     @abstractmethod
@@ -73,11 +79,22 @@ class HookedServer(Server):
 
     def warmup(self, tree: Tree) -> None:
         self._progress.step("Warming up")
-        self._until_done(tree, self.frontend.warm_up, self._plan.warmup)
+        self._first_answers = []
+        try:
+            for request in self._plan.warmup:
+                request.run(lambda *parts: self._until_done(tree, self.frontend.send, *parts))
+        except warmup.BadAnswer as error:
+            raise ConfigError(f"{self.kind} {error}") from None
+        self._until_done(tree, self.frontend.warm_up)  # last, since it empties the prefix cache
 
     def canary(self, tree: Tree) -> str:
-        result = tree.main.call(self.frontend.canary, timeout=150)
-        return xxhash.xxh3_128_hexdigest(result.encode())
+        call = functools.partial(tree.main.call, timeout=_CANARY_SECONDS)
+        send = functools.partial(call, self.frontend.send)
+        # Once it serves, its weights may be updated, and its first answers are then outdated.
+        first_answers = [] if self.serving else self._first_answers
+        own = warmup.run_canaries(self._plan.warmup, send, first_answers)
+        built_in = call(self.frontend.canary)  # last, since it empties the prefix cache
+        return xxhash.xxh3_128_hexdigest(own + built_in.encode())
 
     def quiesce(self, tree: Tree) -> None:
         self._check_downloads(tree)
@@ -92,6 +109,7 @@ class HookedServer(Server):
                 "the snapshot was taken without access to the hub, so it may lack files that this "
                 "launch would download. Take it again with the hub, or set HF_HUB_OFFLINE=1."
             )
+        self._first_answers = []
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
         self.unhold(tree)
 
@@ -106,7 +124,8 @@ class HookedServer(Server):
         if not self.sockets:
             return
         plan = self._plan
-        host, bound = self.host or "0.0.0.0", self.sockets[0].getsockname()
+        host = self.host or "0.0.0.0"
+        bound = self.sockets[0].getsockname()
         port = bound[1] if isinstance(bound, tuple) else self.port  # a Unix socket has none
         address = f"[{host}]" if ":" in host else host
         launch: Activation = {
@@ -124,17 +143,20 @@ class HookedServer(Server):
             self.serving = None
             raise
         for sock in self.sockets:
-            sock.close()  # or the port would take connections after the server has closed it
+            sock.close()  # or our copy would keep the port open after the server has closed its own
 
     def output(self, stream: int, data: bytes) -> bool:
         return self._progress.write_above(stream, data)
 
     def _reaches_hub(self) -> bool:
-        """False if the hub's cache stands in for a repository that the flags name."""
+        """False if a repository in the flags was resolved from the hub's cache on this node."""
         return all(repo.reachable for repo in self._plan.repos)
 
     def _check_downloads(self, tree: Tree) -> None:
-        """Servers go on without a file that they cannot get, and a snapshot would spread that."""
+        """Refuse a capture after a failed download.
+
+        A server may start without a file that it cannot get, and every copy would lack it too.
+        """
         plan = self._plan
         hub.check_loaded(plan.repos, plan.launch.env, plan.download_dir)
         if not self._reaches_hub():
@@ -148,7 +170,7 @@ class HookedServer(Server):
             )
 
     def _until_done(self, tree: Tree, function: Callable[[*Args], T], *args: *Args) -> T:
-        """Call the frontend for as long as it takes. If the server ends meanwhile, say how."""
+        """Call the HTTP server with no time limit. Raise ServerExited if it ends meanwhile."""
         try:
             return tree.main.call(function, *args, timeout=None)
         except ConfigError:

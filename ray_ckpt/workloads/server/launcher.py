@@ -1,4 +1,4 @@
-"""The main function of a server's launcher: signals, exit statuses, and the plain fallback."""
+"""Runs a server in the foreground, as the launchers do: signals, exit statuses and --help."""
 
 import logging
 import os
@@ -9,51 +9,137 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ray_ckpt.errors import CheckpointError, ConfigError
-from ray_ckpt.lifecycle import startup
-from ray_ckpt.lifecycle.replica import Replica
-from ray_ckpt.settings import Options
-from ray_ckpt.workloads.server import control, listen, progress, signal_wakeup
-from ray_ckpt.workloads.server.backend import Backend, Server, try_with_snapshots
-from ray_ckpt.workloads.server.command import Command
+from ray_ckpt.front_end import FrontEnd
+from ray_ckpt.workloads.server import control, listen, signal_wakeup
+from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import ServerExited, WrongFlags
-from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.progress import Progress, for_stderr
 from ray_ckpt.workloads.server.sleep import Sleep
+from ray_ckpt.workloads.server.spec import ServerSpec, settings_for
+from ray_ckpt.workloads.server.starter import Starter
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_FAILED, _USAGE, _CANNOT_BIND = 1, 2, 3  # the last two as argparse and uvicorn have them
+
+# Exit statuses.
+_FAILED = 1
+_USAGE = 2  # as in argparse
+_CANNOT_BIND = 3  # as in uvicorn
 
 
 class _Stopped(BaseException):
-    """A signal came while there was nothing to drain."""
+    """A signal arrived while the server had no requests to finish. Its argument is the number."""
 
 
 class _Log(logging.Handler):
-    def __init__(self, shown: Progress) -> None:
+    def __init__(self, progress: Progress) -> None:
         super().__init__()
-        self._shown = shown
+        self._progress = progress
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._shown.say(record.getMessage())
+        self._progress.say(record.getMessage())
 
 
-def log_to(shown: Progress) -> None:
+def log_to(progress: Progress) -> None:
     logger = logging.getLogger("ray_ckpt")
-    logger.addHandler(_Log(shown))
+    logger.addHandler(_Log(progress))
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
 
+class ForegroundStarter(Starter):
+    """Passes this process's signals on to the server, and answers `ray-ckpt suspend`."""
+
+    def run_to_end(self) -> int:
+        """Start the server and return its exit status. A build job only publishes the snapshot."""
+        _on_signals()
+        replica = self.start()
+        try:
+            self._sleep.replica = replica
+            if not self.spec.options.publishing:
+                status = replica.tree.wait(None)
+                assert status is not None
+                self.server.serving = None  # so that another signal abandons a running upload
+                return status
+            if replica.info.origin == "cold":
+                raise CheckpointError(f"No snapshot was made. {replica.info.reason}")
+            self.progress.step("Publishing the snapshot")
+            replica.wait_published()
+            self.progress.say(f"Snapshot {replica.info.key} is in the store.")
+            return 0
+        finally:
+            self.progress.wait("Finishing the snapshot's upload")
+            replica.close()
+
+    def connect(self, server: Server) -> None:
+        self.bind(server)
+        self._sleep = Sleep(server)
+        _on_signals(server, self._sleep)
+        if not self.spec.options.publishing:
+            control.listen(self._sleep)
+        self.progress.wait("Restoring a snapshot")
+
+    def bind(self, server: Server) -> None:
+        """Reserve the public address, so that a port in use fails before the slow part."""
+        if server.tls:
+            from ray_ckpt.workloads.server import tls
+
+            tls.context(**server.tls)  # a wrong password should fail before the slow part too
+        is_build = self.spec.options.publishing
+        server.sockets = [] if is_build else listen.bind(server.host, server.port)
+
+    def start_plain(self, backend: Backend, failure: CheckpointError | None) -> NoReturn:
+        """Replace this process with the server's own launcher."""
+        if isinstance(failure, WrongFlags):
+            self.progress.say(
+                f"Leaving these flags to {backend.name}, without a snapshot: {failure}."
+            )
+        elif failure:
+            self.progress.say(f"Starting cold. {failure}")
+        self.progress.done()
+        sys.stdout.flush()
+        argv = backend.plain_command(self.spec.words)
+        os.execv(argv[0], argv)
+
+
 def main(backend: Backend) -> NoReturn:
-    exit_after(backend.program, lambda shown: _run(backend, Command.parse(sys.argv[1:]), shown))
+    """The main function of sglang-fast-launch and vllm-fast-launch."""
+
+    def run(progress: Progress) -> int:
+        spec = ServerSpec.parse(backend.kind, sys.argv[1:], FrontEnd.LAUNCHER)
+        starter = ForegroundStarter(spec, progress, roots={})
+        if {"-h", "--help"} & {word.partition("=")[0] for word in spec.words}:
+            print(usage(backend))
+            starter.start_plain(backend, None)  # the server prints its own help below ours
+        try:
+            return starter.run_to_end()
+        except WrongFlags:
+            if status := backend.check_flags(spec.words):
+                return status
+            raise
+
+    exit_after(backend.program, run)
+
+
+def usage(backend: Backend) -> str:
+    import textwrap
+
+    lines = [
+        f"usage: {backend.program} [--snapshot-... ] <{backend.name}'s own flags>\n",
+        f"Starts {backend.name} from a snapshot. The first launch starts normally and takes one.\n",
+    ]
+    for name, field in settings_for(backend.kind, FrontEnd.LAUNCHER).items():
+        flag = f"  {FrontEnd.LAUNCHER.spell(name)} {field.setting.placeholder}".ljust(35)
+        lines += textwrap.wrap(field.help, 100, initial_indent=flag, subsequent_indent=" " * 35)
+    return "\n".join(lines) + "\n"
 
 
 def exit_after(program: str, run: Callable[[Progress], int]) -> NoReturn:
-    """End with the status that `run` returns, negative for a signal, or with its error."""
-    shown = progress.for_stderr(program)
-    log_to(shown)
+    """Exit with the status that `run` returns, or with its error. A negative one is a signal."""
+    progress = for_stderr(program)
+    log_to(progress)
     try:
         try:
-            status = run(shown)
+            status = run(progress)
         finally:  # from here on, nothing would catch _Stopped
             for number in _handled_signals():
                 signal.signal(number, signal.SIG_DFL)
@@ -62,88 +148,21 @@ def exit_after(program: str, run: Callable[[Progress], int]) -> NoReturn:
     except ServerExited as error:
         status = error.status
     except CheckpointError as error:
-        shown.say(f"error: {error}")
+        progress.say(f"error: {error}")
         status = _USAGE if isinstance(error, ConfigError) else _FAILED
         status = _CANNOT_BIND if isinstance(error, listen.CannotBind) else status
-    shown.done()
-    if status < 0:  # end as the server did, so that a shell or a supervisor sees the same
+    progress.done()
+    if status < 0:  # die of the same signal as the server, so that our parent sees the same end
         sys.stdout.flush()
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    sys.exit(status if status >= 0 else 128 - status)  # PID 1 cannot signal itself
-
-
-def _run(backend: Backend, command: Command, shown: Progress) -> int:
-    def declined(error: CheckpointError) -> None:
-        if isinstance(error, WrongFlags):
-            shown.say(f"Leaving these flags to {backend.name}, without a snapshot: {error}.")
-        else:
-            shown.say(f"Starting cold. {error}")
-
-    backend.require_installed()
-    if {"-h", "--help"} & {word.partition("=")[0] for word in command.flags}:
-        print(backend.help)
-    else:
-        try:
-            started = try_with_snapshots(command, lambda: _begin(backend, command, shown), declined)
-        except WrongFlags:
-            if not (status := backend.check_flags(command.flags)):
-                raise
-            return status
-        if started:
-            return _finish(*started, command.options, shown)
-    shown.done()
-    sys.stdout.flush()
-    argv = backend.plain_command(command.flags)
-    os.execv(argv[0], argv)
-
-
-def _begin(backend: Backend, command: Command, shown: Progress) -> tuple[Server, Replica]:
-    _on_signals()
-    server = backend.prepare(command, shown, roots={})
-    if server.tls:
-        from ray_ckpt.workloads.server import tls
-
-        tls.context(**server.tls)  # a wrong password should not cost a cold start
-    server.sockets = [] if command.create else listen.bind(server.host, server.port)
-    return server, _start(server, command.options, shown)
-
-
-def serve(server: Server, options: Options, shown: Progress) -> int:
-    """Start the server and wait for its exit status, or only publish its snapshot."""
-    return _finish(server, _start(server, options, shown), options, shown)
-
-
-def _start(server: Server, options: Options, shown: Progress) -> Replica:
-    sleep = Sleep(server)
-    _on_signals(server, sleep)
-    if not options.publishing:
-        control.listen(sleep)
-    shown.wait("Restoring a snapshot")
-    sleep.replica = startup.start(server, options)
-    return sleep.replica
-
-
-def _finish(server: Server, replica: Replica, options: Options, shown: Progress) -> int:
-    try:
-        if not options.publishing:
-            status = replica.tree.wait(None)
-            assert status is not None
-            server.serving = None  # one more signal gives up an upload that is still running
-            return status
-        if replica.info.origin == "cold":
-            raise CheckpointError(f"No snapshot was made. {replica.info.reason}")
-        shown.step("Publishing the snapshot")
-        replica.wait_published()
-        shown.say(f"Snapshot {replica.info.key} is in the store.")
-        return 0
-    finally:
-        shown.wait("Finishing the snapshot's upload")
-        replica.close()
+    sys.exit(status if status >= 0 else 128 - status)  # PID 1 survives its own signal
 
 
 def _on_signals(server: Server | None = None, sleep: Sleep | None = None) -> None:
+    """Pass signals on to a server that has requests to finish, and otherwise raise _Stopped."""
+
     def handle(number: int, frame: object) -> None:
         if server is None or sleep is None or server.serving is None:
             raise _Stopped(number)
@@ -160,12 +179,12 @@ def _on_signals(server: Server | None = None, sleep: Sleep | None = None) -> Non
 
 
 def _handled_signals() -> list[signal.Signals]:
-    """Not those that the launcher was told to ignore, as by nohup."""
+    """Leave out the signals that the launcher was told to ignore, as by nohup."""
     return [number for number in _SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 def _repeat_lost_signal(lost: "sys.UnraisableHookArgs") -> None:
-    """Python drops what a handler raises inside a finalizer or a weak reference's callback."""
+    """Send a signal again if its handler ran inside a finalizer, where Python drops exceptions."""
     if isinstance(lost.exc_value, _Stopped):
         threading.Timer(0.05, os.kill, (os.getpid(), lost.exc_value.args[0])).start()
     else:

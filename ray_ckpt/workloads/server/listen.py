@@ -13,13 +13,14 @@ class CannotBind(ConfigError):
     """The address is taken, or is not this host's."""
 
 
-def bind(host: str, port: int) -> list[socket.socket]:
-    """One socket for each address of `host`, as asyncio makes them."""
+def bind(host: str, port: int, fix: str = "Change --host or --port.") -> list[socket.socket]:
+    """Bind one socket for each address of `host`, as asyncio does. An error ends with `fix`."""
     sockets: list[socket.socket] = []
     try:
         if not 0 <= port <= 0xFFFF:  # getaddrinfo would wrap it around
             raise OSError("a port is a number from 0 to 65535")
-        name = host.encode() if host.isascii() else host  # a str makes it import the IDNA tables
+        # Given a str, getaddrinfo imports the IDNA tables, which would slow a restore.
+        name = host.encode() if host.isascii() else host
         found = socket.getaddrinfo(name or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
         absent = None
         for family, kind, protocol, _, address in dict.fromkeys(found):
@@ -35,14 +36,13 @@ def bind(host: str, port: int) -> list[socket.socket]:
         for sock in sockets:
             sock.close()
         why = getattr(error, "strerror", None) or error
-        raise CannotBind(
-            f"Cannot listen on {host}:{port}: {why}. Change --host or --port."
-        ) from None
+        address_text = f"{host}:{port}" if host else f"port {port}"
+        raise CannotBind(f"Cannot listen on {address_text}: {why}. {fix}") from None
     return sockets
 
 
 def adopt(fd: int) -> socket.socket:
-    """A copy of one of `bind`'s sockets, whose closed connections will not block a later bind."""
+    """Duplicate a socket from `bind`, and let a later launch reuse its port after we exit."""
     sock = socket.socket(fileno=os.dup(fd))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return sock
@@ -58,13 +58,15 @@ def _bound(family: int, kind: int, protocol: int, address: tuple[object, ...]) -
     try:
         if family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        # Try without SO_REUSEADDR first. With it, a second launch could bind the same port for as
+        # long as we do not listen.
         try:
-            sock.bind(address)  # with SO_REUSEADDR, a second launch could bind until we listen
+            sock.bind(address)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sock.bind(address)  # it may be only an earlier server's closed connections
+            sock.bind(address)  # only an earlier server's closed connections may be using it
     except OSError:
         sock.close()
         raise

@@ -1,4 +1,4 @@
-"""Lets a plain server download from a private network what it would from the host's."""
+"""Keeps downloads working for a plain server that runs in a private network."""
 
 from contextlib import closing
 

@@ -1,8 +1,8 @@
-"""Sorts a command line into what a snapshot holds and what belongs to one launch."""
+"""Sorts a command line into what is part of a snapshot and what may differ between launches."""
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,10 +12,11 @@ from ray_ckpt.inputs.key.identity import key_of
 from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Unimported, name_of
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.server import hub
+from ray_ckpt.workloads.server import hub, warmup
 from ray_ckpt.workloads.server.backend import fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
 from ray_ckpt.workloads.server.grammar import Installation
+from ray_ckpt.workloads.server.warmup import Request
 
 if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside import hub_client
@@ -24,6 +25,7 @@ else:
 
 # The driver cannot checkpoint memory that processes share.
 NO_SHARING = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SHM_DISABLE": "1"}
+_API_KEY_HEADERS = ("authorization", "x-api-key")
 _TLS_FILES = ("certfile", "keyfile", "ca_certs")
 _PATH_ENDINGS = (
     *("path", "paths", "file", "dir", "folder", "template", "config", "map", "location"),
@@ -32,7 +34,7 @@ _PATH_ENDINGS = (
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    # The snapshot's.
+    # What is part of the snapshot.
     model: str
     identity: dict[str, str]
     launch: Launch
@@ -40,22 +42,24 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     ranks: int
     repos: list[hub.Repo]
     download_dir: str | None
-    warmup: list[tuple[str, str, dict[str, Any]]]
-    # This launch's: the engine sees none of it until it serves.
+    warmup: list[Request]
+    # What belongs to this launch only. The engine gets it after the capture, just before it serves.
     fields: dict[str, Any]
     tls: dict[str, str]
     withheld: dict[str, str | None]
     shown_flags: list[str] = []
 
 
-def read_warmup(
-    path: str | None, more_paths: dict[str, str] | None = None
-) -> list[tuple[str, str, dict[str, Any]]]:
-    if not path:
-        return []
-    from ray_ckpt.workloads.server import warmup
+def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> list[Request]:
+    """Read the user's requests, without the API keys that their headers may have.
 
-    return warmup.read(path, more_paths)
+    An API key must not reach the snapshot, and the warm-up is sent with a temporary one anyway.
+    """
+    requests = warmup.read(path, more_paths, skip_unknown=True) if path else []
+    for request in requests:
+        for name in [name for name in request.headers if name.lower() in _API_KEY_HEADERS]:
+            del request.headers[name]
+    return requests
 
 
 def identity(
@@ -63,9 +67,9 @@ def identity(
     values: Mapping[str, Any],
     repos: list[hub.Repo],
     launch: Launch,
-    requests: Sequence[tuple[str, str, dict[str, Any]]],
+    requests: list[Request],
 ) -> dict[str, str]:
-    """`values` has the fields that a snapshot must match."""
+    """Return the server's parts of the lookup key. `values` has the flags that must match."""
     parts = {server.name: server.version(), "launcher code": server.launcher_code()}
     parts |= {f"revision of {repo.name} ({at})": repo.commit for at, repo in enumerate(repos, 1)}
     for field, value in values.items():
@@ -73,17 +77,16 @@ def identity(
         if field.endswith(_PATH_ENDINGS) and _is_relative_path(value):
             text += f" in {launch.cwd}"
         text = launch.inside(text)
-        if any(mark in text for mark in "{@?"):  # JSON and URLs may hold credentials
+        if any(mark in text for mark in "{@?"):  # JSON and URLs may contain credentials
             text = key_of({field: text})
         parts[f"--{field.replace('_', '-')}"] = text
     if requests:
-        sent = msgspec.json.encode([request[1:] for request in requests], order="sorted")
-        parts["--snapshot-warmup"] = xxhash.xxh3_128_hexdigest(sent)
+        parts["--snapshot-warmup"] = xxhash.xxh3_128_hexdigest(warmup.describe(requests))
     return parts
 
 
 def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
-    """The arguments of tls.context, from the server's --ssl-* fields."""
+    """Return the arguments of tls.context, from the server's --ssl-* fields."""
     given = {name.removeprefix("ssl_"): str(values[name]) for name in fields if values.get(name)}
     if given and not given.keys() >= {"certfile", "keyfile"}:
         raise WrongFlags("TLS needs both --ssl-certfile and --ssl-keyfile")
@@ -95,7 +98,7 @@ def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
 
 
 def withhold(env: dict[str, str], key: str) -> dict[str, str | None]:
-    """Take `key` and the hub's credentials out of `env`. Returns what puts it back as it was."""
+    """Take the variable `key` and the hub's credentials out of `env`, and return their values."""
     before = {name: env.pop(name, None) for name in (*TOKEN_VARIABLES, key)}
     before["HF_TOKEN_PATH"] = env.get("HF_TOKEN_PATH")
     env["HF_TOKEN_PATH"] = os.devnull
@@ -103,10 +106,10 @@ def withhold(env: dict[str, str], key: str) -> dict[str, str | None]:
 
 
 def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str | None) -> Launch:
-    """Runs our module `boot`. `collector` is the address to which the server sends traces."""
+    """Describe a process that runs our module `boot`. The server sends traces to `collector`."""
     # All of the server is on one node, in a network of its own.
     env = {**env, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or its idle workers are stored too
+    env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or the snapshot has idle compilers
     env["HF_HUB_DISABLE_TELEMETRY"] = "1"  # a background request could outlast the start
     env["RAY_CKPT_PROCESS_HOOK"] = name_of(hub_client.install)
     return Launch(
@@ -120,7 +123,7 @@ def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str
 
 
 def with_hub(launch: Launch, repos: list[hub.Repo], withheld: dict[str, str | None]) -> Launch:
-    """Lets the check of a snapshot's inputs follow the repositories that the flags do not name."""
+    """Add what the check of the inputs needs to ask the hub about repositories not in the flags."""
     return msgspec.structs.replace(
         launch,
         revisions_in_key=tuple((repo.name, repo.revision) for repo in repos),
@@ -131,7 +134,7 @@ def with_hub(launch: Launch, repos: list[hub.Repo], withheld: dict[str, str | No
 
 
 def loopback_ports(addresses: Iterable[str]) -> list[int]:
-    """A private network reaches a port of the host's loopback only if it is named."""
+    """Return the ports of the loopback addresses. A private network reaches only listed ones."""
     ports = set()
     for address in addresses:
         authority = address.rpartition("://")[2].partition("/")[0].rpartition("@")[2]

@@ -11,7 +11,7 @@ _SPINNER = "|/-\\"
 
 
 class Progress:
-    """Plain lines. The server's output passes between them unchanged."""
+    """Prints plain lines. The server's output passes between them unchanged."""
 
     def __init__(self, program: str = "") -> None:
         self._program = program
@@ -24,18 +24,18 @@ class Progress:
         self.say(f"{text}...")
 
     def wait(self, text: str) -> None:
-        """A step that is usually too short to mention."""
+        """Begin a step that is usually short, so that only a terminal shows it."""
 
     def done(self) -> None:
         pass
 
     def write_above(self, stream: int, data: bytes) -> bool:
-        """Whether the server's output has been written here."""
+        """Write the server's output above the live line. Return False to leave it to the caller."""
         return False
 
 
 class LiveProgress(Progress):
-    """A last line with the step and its seconds, kept below the server's log and its own bars."""
+    """Keeps a line with the current step and its seconds below all of the server's output."""
 
     def __init__(self, program: str) -> None:
         super().__init__(program)
@@ -72,7 +72,8 @@ class LiveProgress(Progress):
     def _show(self, text: str | None) -> None:
         with self._changed:
             self._erase()
-            self._text, self._began = text, time.monotonic()
+            self._text = text
+            self._began = time.monotonic()
             self._changed.notify()
 
     def _animate(self) -> None:

@@ -9,20 +9,27 @@ from pathlib import Path
 
 import pytest
 
+from ray_ckpt.cli.launch import parse_address
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.lifecycle import startup
-from ray_ckpt.settings import Options
-from ray_ckpt.workloads.command import readiness, requests
-from ray_ckpt.workloads.command.spec import Spec, find_executable, parse_address
+from ray_ckpt.workloads.command import readiness
+from ray_ckpt.workloads.command.executable import find_executable
 from ray_ckpt.workloads.command.workload import CommandServer, StartFailed
+from ray_ckpt.workloads.server import warmup
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.spec import ServerSpec
 from tests.support.waiting import eventually
 from tests.workloads.command.launches import Launch, finish
 
 
-def start(command, port, mode="auto", **spec):
-    server = CommandServer(Spec.parse(command, port, **spec), Progress())
-    return startup.start(server, Options(network="private", mode=mode))
+def spec_of(command, **settings):
+    return ServerSpec.parse("command", command, FrontEnd.PYTHON, settings)
+
+
+def start(command, port, mode="auto", **settings):
+    spec = spec_of(command, port=port, mode=mode, **settings)
+    return startup.start(CommandServer(spec, Progress(), {}), spec.options)
 
 
 def failure(*args, **kwargs):
@@ -131,12 +138,12 @@ def test_the_port_is_reserved_during_a_start_and_a_signal_ends_that(port):
         ({"port": 0}, "from 1 to 65535"),
         ({"port": "80"}, "from 1 to 65535"),
         ({"ready": "http://localhost/health"}, "like /health"),
-        ({"timeout": float("nan")}, "Give seconds"),
+        ({"timeout": float("nan")}, "timeout is nan. It takes seconds"),
     ],
 )
 def test_wrong_settings(given, said):
     with pytest.raises(ConfigError, match=said):
-        Spec.parse(**{"command": ["serve"], "port": 80, **given})
+        spec_of(**{"command": ["serve"], "port": 80, **given})
 
 
 def test_addresses():
@@ -158,9 +165,9 @@ def test_a_file_of_requests_reads_alike_however_it_is_saved():
         json.dumps(values, indent=2).encode(),
     ):
         Path("requests").write_bytes(data)
-        first, second = found = requests.read("requests")
+        first, second = found = warmup.read("requests")
         assert (first.body, first.canary, second.method) == ({"text": "é"}, "b", "PUT")
-        digests.add(requests.describe(found))
+        digests.add(warmup.describe(found))
     assert len(digests) == 1
 
 
@@ -168,7 +175,8 @@ def test_a_file_of_requests_reads_alike_however_it_is_saved():
     ("line", "said"),
     [
         ('{"url": "/a", "canery": true}', "unknown field `canery`"),
-        ('{"prompt": "Hello"}', 'A request has a "url"'),
+        ('{"body": "Hello"}', 'A request has a "url"'),
+        ('{"question": "Hello"}', "cannot tell which endpoint"),
         ('{"url": "http://host/a"}', "must be a path"),
         ('{"url": "/a", "headers": {"A": "b\\nC: d"}}', "one line of ASCII"),
         ("GET /a", "not JSON"),
@@ -177,4 +185,4 @@ def test_a_file_of_requests_reads_alike_however_it_is_saved():
 def test_a_wrong_request_is_named_by_its_line(line, said):
     Path("requests").write_text(f'{{"url": "/"}}\n\n{line}\n')
     with pytest.raises(ConfigError, match=f"line 3: .*{said}"):
-        requests.read("requests")
+        warmup.read("requests")

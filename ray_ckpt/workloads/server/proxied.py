@@ -1,0 +1,50 @@
+"""Starts a server whose clients come through a proxy of ours: the gateway, or a Serve replica."""
+
+import math
+
+import msgspec
+
+from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.workloads.command.workload import CommandServer
+from ray_ckpt.workloads.server import listen, plain_network
+from ray_ckpt.workloads.server.backend import Backend, Server
+from ray_ckpt.workloads.server.spec import NO_TLS
+from ray_ckpt.workloads.server.starter import Starter
+
+
+class ProxiedStarter(Starter):
+    """The proxy must stay alive, so the plain server runs as its child, like any command."""
+
+    def workload(self) -> Server:
+        server = super().workload()
+        if self.backend:
+            if server.tls:
+                raise ConfigError(f"{NO_TLS} Take it out of the --config file.")
+            server.host = listen.LOOPBACK
+        return server
+
+    def plain_workload(self, backend: Backend, why: str) -> Server:
+        """Return the plain server on a loopback port. `why` says why it has no snapshot."""
+        port = listen.free_port()
+        flags = [*self.spec.words, "--host", listen.LOOPBACK, "--port", str(port)]
+        spec = msgspec.structs.replace(
+            self.spec,
+            kind="command",
+            words=backend.plain_command(flags),
+            port=port,
+            ready="/health",
+            timeout=math.inf,
+            warmup=None,
+        )
+
+        class PlainServer(CommandServer):
+            def identity(self) -> dict[str, str]:
+                raise NotCapturable(why)
+
+            def launch(self) -> Launch:
+                return plain_network.with_host_ports(super().launch())
+
+        server = PlainServer(spec, self.progress, self.roots)
+        server.name = backend.name
+        return server
