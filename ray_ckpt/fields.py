@@ -88,18 +88,18 @@ def of(struct: type) -> dict[str, Field]:
 def check(fields: Mapping[str, Field], given: Mapping[str, Any]) -> dict[str, Any]:
     """Check keyword arguments. One whose value is None counts as not given, and is left out."""
     for name in given:
-        check_name(str(name), fields)
+        check_name(name, fields, f"There is no setting {name}.")
     return {name: fields[name].check(name, it) for name, it in given.items() if it is not None}
 
 
-def check_name(name: str, known: Collection[str], noun: str = "setting") -> None:
+def check_name(name: str, known: Collection[str], problem: str) -> None:
     """Refuse a name that is not known, and suggest the one that was probably meant."""
     if name not in known:
         import difflib
 
         similar = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
         advice = f"Did you mean {similar[0]}?" if similar else f"Use: {', '.join(known)}."
-        raise ConfigError(f"There is no {noun} {name}. {advice}")
+        raise ConfigError(f"{problem} {advice}")
 
 
 def _parts_of(annotation: Any) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """sglang-fast-launch: SGLang's launcher, restoring a snapshot when there is one."""
 
-import sys
 from typing import NoReturn
 
 from ray_ckpt.workloads.server import launcher
@@ -16,13 +15,10 @@ class SGLangBackend(Backend):
     kind = "sglang"
     name = "SGLang"
     program = "sglang-fast-launch"
+    main_module = "sglang.cli.main"
 
     def require_installed(self) -> None:
         plan.SGLANG.locate()
-
-    def plain_command(self, flags: list[str]) -> list[str]:
-        code = "import sys; from sglang.cli.main import main; sys.argv[0] = 'sglang'; main()"
-        return [sys.executable, "-P", "-c", code, "serve", *flags]
 
     def check_flags(self, flags: list[str]) -> int:
         return plan.SGLANG.check_flags(as_launch_server(flags))

@@ -1,6 +1,5 @@
 """vllm-fast-launch: `vllm serve`, restoring a snapshot when there is one."""
 
-import sys
 from typing import NoReturn
 
 from ray_ckpt.workloads.server import launcher
@@ -15,15 +14,10 @@ class VLLMBackend(Backend):
     kind = "vllm"
     name = "vLLM"
     program = "vllm-fast-launch"
+    main_module = "vllm.entrypoints.cli.main"
 
     def require_installed(self) -> None:
         plan.VLLM.locate()
-
-    def plain_command(self, flags: list[str]) -> list[str]:
-        code = (
-            "import sys; from vllm.entrypoints.cli.main import main; sys.argv[0] = 'vllm'; main()"
-        )
-        return [sys.executable, "-P", "-c", code, "serve", *flags]
 
     def check_flags(self, flags: list[str]) -> int:
         return plan.VLLM.check_flags(flags)

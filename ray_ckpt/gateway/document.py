@@ -85,7 +85,7 @@ class Value:
         items = self.items()
         for name, item in items.items():
             with item.blamed():
-                fields.check_name(name, known, "key")
+                fields.check_name(name, known, "there is no such key.")
         return {name: item for name, item in items.items() if not item.is_blank}
 
     def read(self, name: str, field: Field) -> Any:

@@ -85,7 +85,7 @@ class _ServeStarter(ProxiedStarter):
             self._port: int = server.sockets[0].getsockname()[1]
 
     def start_plain(self, backend: Backend, failure: CheckpointError | None) -> Replica:
-        """It runs in the host's network, as it would without ray-ckpt."""
+        """Run the plain server in the host's network, as it would run without ray-ckpt."""
         if failure:
             log.warning("%s starts cold. %s", backend.name, failure)
             telemetry.record_failure(failure.cause)

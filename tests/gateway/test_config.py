@@ -62,7 +62,7 @@ def test_lines_may_be_continued_as_in_a_shell(read):
         ("models: {}", "line 1: this file needs `models`"),
         ("models:\n\ta: b", "line 2: this is not valid YAML"),
         ("""models:\n  a:\n    vllm: m --x '{"a": 1}'""", "Quote a value that contains JSON"),
-        ("Models: {}", "line 1, Models: There is no key Models. Did you mean models?"),
+        ("Models: {}", "line 1, Models: there is no such key. Did you mean models?"),
         ("models:\n  a: {vllm: m}\n  a: {vllm: n}", "line 3, models.a: this is on line 2 already"),
         ("models:\n  a: {vllm: m, sglang: m}", "line 2, models.a: a model needs exactly one"),
         ("models:\n  a b: {vllm: m}", "line 2, models.a b: a name must have no spaces"),

@@ -11,9 +11,8 @@ from ray_ckpt.workloads.command.public import PublicPort
 from ray_ckpt.workloads.command.relay import Relay
 from ray_ckpt.workloads.command.upstream import Upstream
 from ray_ckpt.workloads.command.workload import CommandServer
-from ray_ckpt.workloads.server import plain_network
 from ray_ckpt.workloads.server.backend import Backend, Server
-from ray_ckpt.workloads.server.proxied import ProxiedStarter
+from ray_ckpt.workloads.server.proxied import ProxiedStarter, private_reaches_outside
 
 
 class GatewayStarter(ProxiedStarter):
@@ -44,12 +43,13 @@ class GatewayStarter(ProxiedStarter):
             server.public = _GatewaySocket(self._listener)
 
     def start_plain(self, backend: Backend, failure: CheckpointError | None) -> Replica:
-        """A private network keeps the port from those who have no API key.
+        """Run the plain server in a private network, so that only the gateway can reach its port.
 
-        Without API keys, the host's network is better than one that cannot download the model.
+        If that network cannot reach the outside, the server could not download its model. It then
+        gets the host's network instead, unless the gateway has an API key to enforce.
         """
         options = self.spec.options
-        if not (self._is_guarded or plain_network.private_reaches_outside()):
+        if not (self._is_guarded or private_reaches_outside()):
             options = msgspec.structs.replace(options, network="host")
         return self.run(self.plain_workload(backend, str(failure or 'the mode is "off"')), options)
 

@@ -51,13 +51,17 @@ class Backend(ABC):
     kind: Kind
     name: str  # the server's name in messages
     program: str  # the name of our launcher for it
+    main_module: str  # the module that has the main function of the server's own command
 
     @abstractmethod
     def require_installed(self) -> None: ...
 
-    @abstractmethod
     def plain_command(self, flags: list[str]) -> list[str]:
         """Return the command that runs the server's own launcher, from the same installation."""
+        code = (
+            f"import sys; from {self.main_module} import main; sys.argv[0] = {self.kind!r}; main()"
+        )
+        return [sys.executable, "-P", "-c", code, "serve", *flags]
 
     @abstractmethod
     def check_flags(self, flags: list[str]) -> int:

@@ -1,16 +1,21 @@
 """Starts a server whose clients come through a proxy of ours: the gateway, or a Serve replica."""
 
 import math
+from contextlib import closing
 
 import msgspec
 
-from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.errors import ConfigError, NotCapturable, Unsupported
+from ray_ckpt.sandbox.client import Sandbox
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.command.workload import CommandServer
-from ray_ckpt.workloads.server import listen, plain_network
+from ray_ckpt.workloads.server import listen
 from ray_ckpt.workloads.server.backend import Backend, Server
+from ray_ckpt.workloads.server.plan import loopback_ports
 from ray_ckpt.workloads.server.spec import NO_TLS
 from ray_ckpt.workloads.server.starter import Starter
+
+_ADDRESS_VARIABLES = ("hf_endpoint", "http_proxy", "https_proxy", "all_proxy")
 
 
 class ProxiedStarter(Starter):
@@ -43,8 +48,23 @@ class ProxiedStarter(Starter):
                 raise NotCapturable(why)
 
             def launch(self) -> Launch:
-                return plain_network.with_host_ports(super().launch())
+                return with_host_ports(super().launch())
 
         server = PlainServer(spec, self.progress, self.roots)
         server.name = backend.name
         return server
+
+
+def with_host_ports(launch: Launch) -> Launch:
+    """Let a private network reach a hub mirror or an HTTP proxy on the host's loopback."""
+    addresses = [value for name, value in launch.env.items() if name.lower() in _ADDRESS_VARIABLES]
+    return msgspec.structs.replace(launch, host_ports=loopback_ports(addresses))
+
+
+def private_reaches_outside() -> bool:
+    """Try a private network, since pasta can be installed and still fail on this node."""
+    try:
+        with closing(Sandbox(isolated=True, private_network=True)) as sandbox:
+            return sandbox.network_problem() is None
+    except Unsupported:
+        return False

@@ -159,7 +159,7 @@ def _split_flags(
         if not flag.startswith(("--snapshot-", "--snapshot_")):
             theirs.append(word)
             continue
-        fields.check_name(flag, names, "flag")
+        fields.check_name(flag, names, f"There is no flag {flag}.")
         name = names[flag]
         field = known[name]
         if field.kind is bool:

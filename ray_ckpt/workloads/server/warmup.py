@@ -25,7 +25,7 @@ Send = Callable[[str, str, dict[str, str], bytes | None], tuple[int, bytes]]
 
 
 class BadAnswer(CheckpointError):
-    """The server did not answer a request as expected. The text continues the server's name."""
+    """The server did not answer as expected. The caller puts its name before the message."""
 
 
 class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -91,8 +91,14 @@ def run_canaries(requests: list[Request], send: Send, first_answers: list[object
 
 
 def describe(requests: list[Request]) -> bytes:
-    """Return what the requests send and compare, which does not depend on the file's layout."""
-    return repr([msgspec.structs.replace(it, custom_id="") for it in requests]).encode()
+    """Return what the requests send and compare, however the file is laid out.
+
+    The order of an object's keys counts only in a canary, since the answer could depend on it.
+    """
+    return "".join(
+        json.dumps([it.url, it.method, it.headers, it.body, it.canary], sort_keys=not it.canary)
+        for it in requests
+    ).encode()
 
 
 def read(
@@ -130,7 +136,7 @@ def _json_values(path: str) -> Iterator[tuple[int, Any]]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    data = text.replace("\n\ufeff", "\n").encode()  # files that were joined keep their marks
+    data = text.replace("\n\ufeff", "\n").encode()  # joined files have byte-order marks inside
     line = 1
     position = 0
     try:
@@ -143,6 +149,7 @@ def _json_values(path: str) -> Iterator[tuple[int, Any]]:
             position = begin + len(raw)
     except (msgspec.DecodeError, RecursionError) as error:
         problem, _, offset = str(error).removesuffix(")").partition(" (byte ")
+        problem = problem.removeprefix("JSON is malformed: ")
         line = 1 + data.rstrip().count(b"\n", 0, int(offset or len(data)))
         raise ConfigError(
             f"{path}, line {line}: not JSON ({problem}). Write one JSON object on each line."

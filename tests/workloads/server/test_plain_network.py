@@ -4,7 +4,7 @@ import shutil
 from contextlib import closing
 
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.server import plain_network
+from ray_ckpt.workloads.server import proxied
 from tests.sglang.servers import UNHOOKABLE
 from tests.support.gateway import Gateway
 from tests.support.hub import Hub
@@ -40,4 +40,4 @@ def test_proxies_and_mirrors_on_loopback_are_forwarded():
         "OTHER": "http://127.0.0.1:9",
     }
     launch = Launch(argv=[], env=env, cwd="/", sys_path=[])
-    assert plain_network.with_host_ports(launch).host_ports == [3128, 8081]
+    assert proxied.with_host_ports(launch).host_ports == [3128, 8081]
