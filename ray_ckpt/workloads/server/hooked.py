@@ -16,7 +16,7 @@ from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied, RestoreFai
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
-from ray_ckpt.workloads.server import hub, warmup
+from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
@@ -78,21 +78,27 @@ class HookedServer(Server):
             )
 
     def warmup(self, tree: Tree) -> None:
+        from ray_ckpt.workloads.server.warmup import BadAnswer
+
         self._progress.step("Warming up")
         self._first_answers = []
         try:
             for request in self._plan.warmup:
                 request.run(lambda *parts: self._until_done(tree, self.frontend.send, *parts))
-        except warmup.BadAnswer as error:
+        except BadAnswer as error:
             raise ConfigError(f"{self.kind} {error}") from None
         self._until_done(tree, self.frontend.warm_up)  # last, since it empties the prefix cache
 
     def canary(self, tree: Tree) -> str:
         call = functools.partial(tree.main.call, timeout=_CANARY_SECONDS)
-        send = functools.partial(call, self.frontend.send)
-        # Once it serves, its weights may be updated, and its first answers are then outdated.
-        first_answers = [] if self.serving else self._first_answers
-        own = warmup.run_canaries(self._plan.warmup, send, first_answers)
+        own = b""
+        if self._plan.warmup:
+            from ray_ckpt.workloads.server.warmup import run_canaries
+
+            # Once it serves, its weights may be updated, and its first answers are then outdated.
+            first_answers = [] if self.serving else self._first_answers
+            send = functools.partial(call, self.frontend.send)
+            own = run_canaries(self._plan.warmup, send, first_answers)
         built_in = call(self.frontend.canary)  # last, since it empties the prefix cache
         return xxhash.xxh3_128_hexdigest(own + built_in.encode())
 

@@ -12,14 +12,14 @@ from ray_ckpt.inputs.key.identity import key_of
 from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Unimported, name_of
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.server import hub, warmup
+from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
 from ray_ckpt.workloads.server.grammar import Installation
-from ray_ckpt.workloads.server.warmup import Request
 
 if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside import hub_client
+    from ray_ckpt.workloads.server.warmup import Request
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
 
@@ -42,7 +42,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     ranks: int
     repos: list[hub.Repo]
     download_dir: str | None
-    warmup: list[Request]
+    warmup: list["Request"]
     # What belongs to this launch only. The engine gets it after the capture, just before it serves.
     fields: dict[str, Any]
     tls: dict[str, str]
@@ -50,12 +50,16 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     shown_flags: list[str] = []
 
 
-def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> list[Request]:
+def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> list["Request"]:
     """Read the user's requests, without the API keys that their headers may have.
 
     An API key must not reach the snapshot, and the warm-up is sent with a temporary one anyway.
     """
-    requests = warmup.read(path, more_paths, skip_unknown=True) if path else []
+    if not path:
+        return []
+    from ray_ckpt.workloads.server import warmup  # it imports json, which slows a restore
+
+    requests = warmup.read(path, more_paths, skip_unknown=True)
     for request in requests:
         for name in [name for name in request.headers if name.lower() in _API_KEY_HEADERS]:
             del request.headers[name]
@@ -67,7 +71,7 @@ def identity(
     values: Mapping[str, Any],
     repos: list[hub.Repo],
     launch: Launch,
-    requests: list[Request],
+    requests: list["Request"],
 ) -> dict[str, str]:
     """Return the server's parts of the lookup key. `values` has the flags that must match."""
     parts = {server.name: server.version(), "launcher code": server.launcher_code()}
@@ -81,6 +85,8 @@ def identity(
             text = key_of({field: text})
         parts[f"--{field.replace('_', '-')}"] = text
     if requests:
+        from ray_ckpt.workloads.server import warmup
+
         parts["--snapshot-warmup"] = xxhash.xxh3_128_hexdigest(warmup.describe(requests))
     return parts
 
