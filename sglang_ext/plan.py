@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ray_ckpt.workloads.server import hub, plan
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.grammar import Installation
 from ray_ckpt.workloads.server.plan import Plan
+from ray_ckpt.workloads.server.spec import ServerSpec
 from sglang_ext import flags as flag_parser
 from sglang_ext import plugin, refusals
 
@@ -27,13 +27,13 @@ _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 _NO_SHARING = ("--disable-custom-all-reduce", "--enforce-disable-flashinfer-allreduce-fusion")
 
 
-def make(command: Command, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
+def make(spec: ServerSpec, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to SGLang's own launcher."""
-    requests = plan.read_warmup(command.warmup, WARMUP_PATHS)
-    flag_parser.as_launch_server(command.flags)  # declines at once what no grammar would help with
-    known, env = SGLANG.grammar(command.options, announce), dict(os.environ)
-    flags = flag_parser.parse(command.flags, known)
-    refusals.check(flags, env, command.multi_gpu)
+    requests = plan.read_warmup(spec.warmup, WARMUP_PATHS)
+    flag_parser.as_launch_server(spec.words)  # declines at once what no grammar would help with
+    known, env = SGLANG.grammar(spec.options, announce), dict(os.environ)
+    flags = flag_parser.parse(spec.words, known)
+    refusals.check(flags, env, spec.multi_gpu)
     values, words = flags.values, flags.words(without=_PER_LAUNCH)
     tls, repos = plan.tls(values, _TLS), hub.resolve(models(values), env)
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 # Each may import only those on earlier lines.
 LAYERS = [
     "errors front_end timing",
-    "sizes threads native",
+    "fields sizes threads native",
     "settings",
     "node rpc snapshot",
     "inputs store gpu",

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ray_ckpt.workloads.server import hub, plan
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.grammar import Installation
 from ray_ckpt.workloads.server.plan import Plan
+from ray_ckpt.workloads.server.spec import ServerSpec
 from vllm_ext import flags as flag_parser
 from vllm_ext import refusals
 
@@ -29,12 +29,12 @@ _NO_EXTENSIBLE_CACHE = "--no-enable-extensible-kv-cache"
 _NO_SHARING = {**plan.NO_SHARING, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 
 
-def make(command: Command, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
+def make(spec: ServerSpec, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to `vllm serve`."""
-    requests = plan.read_warmup(command.warmup)
-    known, env = VLLM.grammar(command.options, announce), dict(os.environ)
-    flags = flag_parser.parse(command.flags, known)
-    refusals.check(flags, env, command.multi_gpu)
+    requests = plan.read_warmup(spec.warmup)
+    known, env = VLLM.grammar(spec.options, announce), dict(os.environ)
+    flags = flag_parser.parse(spec.words, known)
+    refusals.check(flags, env, spec.multi_gpu)
     settings = {**known.defaults, **flags.values}
     if isinstance(token := settings.get("hf_token"), str):
         env["HF_TOKEN"] = token

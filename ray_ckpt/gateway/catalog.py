@@ -13,7 +13,7 @@ import msgspec
 from ray_ckpt.gateway.config import Config
 from ray_ckpt.gateway.request import AdapterCall, LoadedAdapters, Target
 from ray_ckpt.gateway.responses import ApiError
-from ray_ckpt.gateway.spec import ServerSpec
+from ray_ckpt.workloads.server.spec import ServerSpec
 
 AdaptersByModel = dict[str, list[str]]
 

@@ -22,13 +22,13 @@ import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
-from ray_ckpt.gateway.spec import ServerSpec
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel, close_all
 from ray_ckpt.rpc.peer import Args, T
+from ray_ckpt.workloads.server.spec import ServerSpec
 
 if TYPE_CHECKING:
     from ray_ckpt.gateway.launcher.main import Owner as Owner

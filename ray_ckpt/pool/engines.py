@@ -2,18 +2,17 @@
 
 import atexit
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
-from ray_ckpt.errors import ConfigError
+from ray_ckpt import fields
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
 from ray_ckpt.pool.policy import Limits
 from ray_ckpt.pool.scheduler import Lease, Scheduler
-from ray_ckpt.settings import Options
+from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.engine import Engine, checked_target
 
 _DEFAULT = Limits()
@@ -30,12 +29,13 @@ class Pool:
         time_slice: float = _DEFAULT.time_slice,
         max_queue: int = _DEFAULT.max_queue,
     ) -> None:
-        limits = Limits(
-            max_awake=None if max_awake is None else _number("max_awake", max_awake, 1, int),
-            idle_seconds=_number("idle_seconds", idle_seconds, 0, int, float),
-            time_slice=_number("time_slice", time_slice, 0, int, float),
-            max_queue=_number("max_queue", max_queue, 1, int),
+        given = Limits(
+            max_awake=max_awake,
+            idle_seconds=idle_seconds,
+            time_slice=time_slice,
+            max_queue=max_queue,
         )
+        limits = Limits(**fields.check(fields.of(Limits), msgspec.structs.asdict(given)))
         self._scheduler: Scheduler[_Member] = Scheduler(limits)
         atexit.register(self.close)
 
@@ -49,7 +49,7 @@ class Pool:
         *,
         gpus: int = 1,
         pin: bool = False,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> None:
         """Add a model, or replace one. `options` are those of `Engine.start`.
 
@@ -57,7 +57,9 @@ class Pool:
         """
         target = checked_target(target, args, kwargs)
         start = functools.partial(Engine._start, target, args, kwargs, Options.parse(**options))
-        self._scheduler.put(name, _Recipe(start, _number("gpus", gpus, 0, int)), pin)
+        self._scheduler.put(
+            name, _Recipe(start, fields.Field(fields.Count).check("gpus", gpus)), pin
+        )
 
     def remove(self, name: str) -> None:
         """End a model once those who use it have finished."""
@@ -148,10 +150,3 @@ class _Use:
 
     async def __aexit__(self, *_: object) -> None:
         self._lease.__exit__()
-
-
-def _number(name: str, value: Any, least: int, *kinds: type) -> Any:
-    if type(value) not in kinds or math.isnan(value) or value < least:
-        kind = "a number" if float in kinds else "a whole number"
-        raise ConfigError(f"{name} is {value!r}. Give {kind}, {least} or more.")
-    return value

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ray_ckpt.fields import PositiveCount, Seconds
 from ray_ckpt.gpu.staging import CONTEXT_SIZE
 from ray_ckpt.sizes import show_size
 
@@ -23,10 +24,10 @@ _PAUSE_SECONDS = 0.1  # a client that sends one request after another does not l
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    max_awake: int | None = None
-    idle_seconds: float = 300
-    time_slice: float = 5
-    max_queue: int = 256
+    max_awake: PositiveCount | None = None
+    idle_seconds: Seconds = 300
+    time_slice: Seconds = 5
+    max_queue: PositiveCount = 256
 
 
 class Node(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, OwnRequest
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer
 from sglang_ext.inside import private, traffic
 
 _http = HttpServer(
@@ -38,9 +38,13 @@ def start(flags: list[str]) -> str | None:
         return f"its settings cannot be replaced ({error})"
 
 
-def warm_up(own: list[OwnRequest]) -> None:
+def send(method: str, path: str, headers: dict[str, str], body: bytes | None) -> tuple[int, bytes]:
+    return _http.send(method, path, headers, body)
+
+
+def warm_up() -> None:
     name, generates, on_cpu = private.model_facts()
-    _http.warm_up(traffic.warmup(name, generates, on_cpu), own, traffic.canaries(generates, on_cpu))
+    _http.warm_up(traffic.warmup(name, generates, on_cpu), traffic.canaries(generates, on_cpu))
     _order({"do": "flush"})
 
 

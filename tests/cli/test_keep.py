@@ -9,14 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from ray_ckpt import Engine
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.lifecycle.model_id import model_id
 from ray_ckpt.lifecycle.start import Start
 from ray_ckpt.settings import Options
-from ray_ckpt.workloads.command.spec import Spec
 from ray_ckpt.workloads.command.workload import CommandServer
 from ray_ckpt.workloads.python.workload import ClassWorkload
 from ray_ckpt.workloads.server import plan
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.spec import ServerSpec
 from tests.store.conftest import ROOT
 from tests.support.ports import free_port
 from tests.support.snapshots import SECRET, contents, publish
@@ -82,7 +83,8 @@ def id_of(workload, **options):
 
 
 def command(*words):
-    return CommandServer(Spec.parse([sys.executable, *words], 8000), Progress())
+    spec = ServerSpec.parse("command", [sys.executable, *words], FrontEnd.PYTHON, {"port": 8000})
+    return CommandServer(spec, Progress(), {})
 
 
 def python_class(cls, *args):

@@ -8,9 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.workloads.server import grammar
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
+from ray_ckpt.workloads.server.spec import ServerSpec
 from sglang_ext import plan, refusals
 from tests.sglang.servers import BIN
 
@@ -22,7 +23,9 @@ def make(grammar_file, monkeypatch):
     known = msgspec.json.decode(grammar_file.read_bytes(), type=grammar.Grammar)
     monkeypatch.setattr(grammar.Installation, "grammar", lambda *_: known)
     monkeypatch.setattr(grammar.Installation, "version", lambda _: "1.0.1")
-    return lambda *argv: plan.make(Command.parse(["--model-path=/m", *argv]), print, roots={})
+    return lambda *argv: plan.make(
+        ServerSpec.parse("sglang", ["--model-path=/m", *argv], FrontEnd.LAUNCHER), print, roots={}
+    )
 
 
 @pytest.mark.long

@@ -8,9 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from ray_ckpt.workloads.server.command import Command
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.grammar import Grammar, Installation
+from ray_ckpt.workloads.server.spec import ServerSpec
 from tests.vllm.servers import BIN
 from vllm_ext import flags, plan, refusals
 
@@ -26,7 +27,9 @@ def known(grammar_file):
 def make(known, monkeypatch):
     monkeypatch.setattr(Installation, "grammar", lambda *_: known)
     monkeypatch.setattr(Installation, "version", lambda _: "0.35.0")
-    return lambda line, model="/m": plan.make(Command.parse([model, *line.split()]), print, {})
+    return lambda line, model="/m": plan.make(
+        ServerSpec.parse("vllm", [model, *line.split()], FrontEnd.LAUNCHER), print, {}
+    )
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from typing import Any
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, OwnRequest
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer
 from vllm_ext.inside import private, traffic, worker
 
 _http = HttpServer(
@@ -49,9 +49,13 @@ def count_workers() -> int:
     return sum(_http.run(_State.api.in_workers(worker.answer)))
 
 
-def warm_up(own: list[OwnRequest]) -> None:
+def send(method: str, path: str, headers: dict[str, str], body: bytes | None) -> tuple[int, bytes]:
+    return _http.send(method, path, headers, body)
+
+
+def warm_up() -> None:
     name, generates, on_cpu = _State.api.model_facts()
-    _http.warm_up(traffic.warmup(name, generates, on_cpu), own, traffic.canaries(name, generates))
+    _http.warm_up(traffic.warmup(name, generates, on_cpu), traffic.canaries(name, generates))
     _reset_prefix_cache()
 
 

@@ -13,8 +13,7 @@ from typing import Any
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, Unsupported
-from ray_ckpt.gateway.launcher.servers import Servers
-from ray_ckpt.gateway.spec import ServerSpec
+from ray_ckpt.gateway.launcher.servers import GatewayStarter
 from ray_ckpt.lifecycle import lookup, startup
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import Start
@@ -22,10 +21,10 @@ from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.workloads.command.workload import CommandServer
-from ray_ckpt.workloads.server import launcher, plain_network
-from ray_ckpt.workloads.server.backend import Server, try_with_snapshots
+from ray_ckpt.workloads.server import launcher
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.sleep import Sleep
+from ray_ckpt.workloads.server.spec import ServerSpec
 
 log = logging.getLogger("ray_ckpt")
 
@@ -45,23 +44,14 @@ class Owner:
         progress = Progress(spec["name"])
         launcher.log_to(progress)
         self._spec = msgspec.convert(spec, ServerSpec)
-        self._servers = Servers(self._spec, roots, progress)
+        self._starter = GatewayStarter(self._spec, progress, roots)
 
     def start(self, is_guarded: bool, fds: Fds) -> dict[str, Any]:
         """`fds` are the socket to serve on, and a pipe that is told how the server ended."""
-        listener, servers = socket.socket(fileno=os.dup(fds[0])), self._servers
-        if servers.command:
-            declined: list[CheckpointError] = []
-            replica = try_with_snapshots(
-                servers.command, lambda: self._start(servers.snapshotted(listener)), declined.append
-            )
-            why = str(declined[0]) if declined else 'the mode is "off"'
-            if not replica:
-                if not (is_guarded or plain_network.private_reaches_outside()):
-                    servers.options = msgspec.structs.replace(servers.options, network="host")
-                replica = self._start(servers.plain(listener, why))
-        else:
-            replica = self._start(servers.snapshotted(listener))
+        replica = self._starter.serve(socket.socket(fileno=os.dup(fds[0])), is_guarded)
+        self._server = self._starter.server
+        self._sleep = Sleep(self._server)
+        self.replica = self._sleep.replica = replica
         self._has_started = True
         has_port = isinstance(self._server, CommandServer)
         if is_guarded and has_port and not replica.tree.private_network:
@@ -89,25 +79,19 @@ class Owner:
                 self.replica.tree.close()
 
     def build(self) -> dict[str, Any]:
-        self.replica = startup.start(self._servers.snapshotted(), self._servers.for_build())
+        self.replica = self._starter.build()
         self.replica.wait_published()
         return msgspec.structs.asdict(self.replica.info)
 
     def explain(self) -> tuple[bool, str]:
-        return startup.explain(self._servers.snapshotted(), self._servers.options)
+        return startup.explain(self._starter.workload(), self._spec.options)
 
     def locate(self) -> dict[str, str]:
         """The snapshot that a start would restore."""
-        start = Start(self._servers.snapshotted(), self._servers.options)
+        start = Start(self._starter.workload(), self._spec.options)
         with closing(lookup.find(start, start.identify()).snapshot) as found:
             store = start.repository.location.url
             return {"store": store, "key": found.manifest.key, "id": found.manifest.id}
-
-    def _start(self, server: Server) -> Replica:
-        self._server = server
-        self._sleep = Sleep(server)
-        self.replica = self._sleep.replica = startup.start(server, self._servers.options)
-        return self.replica
 
     def _terminate(self, replica: Replica) -> None:
         """Send SIGTERM, and wait until the command has ended or its time is up."""

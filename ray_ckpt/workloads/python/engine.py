@@ -8,12 +8,12 @@ import concurrent.futures
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
 from ray_ckpt.lifecycle import startup
-from ray_ckpt.settings import Location, Mode, Network, Options
+from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.timing import Phases
 from ray_ckpt.workloads.gpu_lock import gpu_lock
 from ray_ckpt.workloads.python.loop_thread import LoopThread
@@ -51,29 +51,14 @@ class Engine:
         /,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
-        *,
-        store: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        version: str | int | None = None,
-        depends_on: Location | Iterable[Location] = (),
-        ignore: Location | Iterable[Location] = (),
-        network: Network = "host",
-        mode: Mode | None = None,
+        **options: Unpack[OptionKeywords],
     ) -> Engine:
         """Restore `target(*args, **kwargs)` from a snapshot, or else make it and capture one.
 
         `target` is a class, or "module:Class", which spares this process the module's imports.
         """
-        options = Options.parse(
-            store=store,
-            storage_options=storage_options,
-            version=version,
-            depends_on=depends_on,
-            ignore=ignore,
-            network=network,
-            mode=mode,
-        )
-        return cls._start(checked_target(target, args, kwargs), args, kwargs, options, {})
+        parsed = Options.parse(**options)
+        return cls._start(checked_target(target, args, kwargs), args, kwargs, parsed, {})
 
     @classmethod
     def _start(

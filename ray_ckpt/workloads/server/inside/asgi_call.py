@@ -2,25 +2,27 @@
 
 import asyncio
 from typing import Any
+from urllib.parse import unquote
 
 from ray_ckpt.workloads.server.listen import LOOPBACK
 
 
-async def post(
-    app: Any, state: dict[str, Any], path: str, headers: dict[str, str], body: bytes
+async def request(
+    app: Any, state: dict[str, Any], method: str, url: str, headers: dict[str, str], body: bytes
 ) -> tuple[int, bytes]:
     """Returns the status and the body. `state` is what the application's lifespan set up."""
     headers = {**headers, "Host": LOOPBACK, "Content-Length": str(len(body))}
+    path, _, query = url.partition("?")
     scope = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
         "http_version": "1.1",
         "scheme": "http",
-        "method": "POST",
+        "method": method,
         "root_path": "",
-        "path": path,
+        "path": unquote(path),
         "raw_path": path.encode(),
-        "query_string": b"",
+        "query_string": query.encode(),
         "headers": [(name.lower().encode(), value.encode()) for name, value in headers.items()],
         "client": (LOOPBACK, 0),
         "server": (LOOPBACK, 0),

@@ -22,7 +22,6 @@ from ray_ckpt.workloads.server.inside.traffic import Request
 from ray_ckpt.workloads.server.listen import LOOPBACK, adopt, free_port
 
 T = TypeVar("T")
-OwnRequest = tuple[str, str, dict[str, Any]]  # where the user wrote it, its path and its body
 
 _WARMUP_TIMEOUT, _CANARY_TIMEOUT = 1800, 120
 
@@ -44,7 +43,13 @@ class Frontend(Protocol):
     def start(self, flags: list[str]) -> str | None:
         """Returns when the server is up, or with the reason why this version cannot be hooked."""
 
-    def warm_up(self, own: list[OwnRequest]) -> None: ...
+    def send(
+        self, method: str, path: str, headers: dict[str, str], body: bytes | None
+    ) -> tuple[int, bytes]:
+        """Send one of the user's requests, and return the status and the body of the answer."""
+
+    def warm_up(self) -> None:
+        """Send the built-in requests, and leave the prefix cache empty."""
 
     def canary(self) -> str:
         """Leaves the prefix cache empty, so that the next one computes everything again too."""
@@ -97,29 +102,35 @@ class HttpServer:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def status(self, path: str, key: str) -> int:
-        return self._send("GET", path, None, key, _CANARY_TIMEOUT)[0]
+        return self._send("GET", path, _authorization(key), None, _CANARY_TIMEOUT)[0]
 
-    def warm_up(
-        self, built_in: Iterable[Request], own: list[OwnRequest], canaries: Iterable[Request]
-    ) -> None:
+    def send(
+        self,
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        body: bytes | None,
+        timeout: float = _WARMUP_TIMEOUT,
+    ) -> tuple[int, bytes]:
+        headers = headers | _authorization(self.key)
+        if not hasattr(self, "gate"):
+            return self._send(method, path, headers, body, timeout)
+        # An activated server has no private port, and its gate may be closed.
+        state = self.uvicorn.lifespan.state
+        request = asgi_call.request(self.gate.app, state, method, path, headers, body or b"")
+        return self.run(asyncio.wait_for(request, _CANARY_TIMEOUT))
+
+    def warm_up(self, built_in: Iterable[Request], canaries: Iterable[Request]) -> None:
         """The first of `canaries` that the server accepts becomes the canary."""
         for request in built_in:
             self._post(request)  # a model without a chat template, say, turns some of these down
-        for where, path, body in own:
-            status, answer = self._post((path, body))
-            if status != 200:
-                text = answer[:500].decode(errors="replace")
-                raise ConfigError(f"{where}: {self._name} answered {status} to POST {path}: {text}")
         for self._canary in canaries:
             if self._post(self._canary)[0] == 200:
                 break
 
     def canary(self) -> bytes:
         assert self._canary is not None
-        if hasattr(self, "gate"):
-            status, answer = self.run(self._post_behind_gate(self._canary))
-        else:
-            status, answer = self._post(self._canary, _CANARY_TIMEOUT)
+        status, answer = self._post(self._canary, _CANARY_TIMEOUT)
         if status != 200:
             raise CheckpointError(f"{self._name} answered {status} to the canary: {answer[:500]!r}")
         return answer
@@ -171,28 +182,20 @@ class HttpServer:
 
     def _post(self, request: Request, timeout: float = _WARMUP_TIMEOUT) -> tuple[int, bytes]:
         path, body = request
-        return self._send("POST", path, json.dumps(body), self.key, timeout)
-
-    async def _post_behind_gate(self, request: Request) -> tuple[int, bytes]:
-        """An activated server has no private port, and its gate may be closed."""
-        path, body = request
-        state, headers = self.uvicorn.lifespan.state, _headers(self.key)
-        async with asyncio.timeout(_CANARY_TIMEOUT):
-            return await asgi_call.post(
-                self.gate.app, state, path, headers, json.dumps(body).encode()
-            )
+        headers = {"Content-Type": "application/json"}
+        return self.send("POST", path, headers, json.dumps(body).encode(), timeout)
 
     def _send(
-        self, method: str, path: str, body: str | None, key: str, timeout: float
+        self, method: str, path: str, headers: dict[str, str], body: bytes | None, timeout: float
     ) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection(LOOPBACK, self._port, timeout=timeout)
         try:
-            connection.request(method, path, body and body.encode(), _headers(key))
+            connection.request(method, path, body, headers)
             response = connection.getresponse()
             return response.status, response.read()
         finally:
             connection.close()
 
 
-def _headers(key: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+def _authorization(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"}
