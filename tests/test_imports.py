@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "front_end",
     "errors timing",
-    "sizes threads native",
+    "fields sizes threads native",
     "settings",
     "node rpc snapshot",
     "inputs store gpu",
