@@ -1,4 +1,4 @@
-"""Who may use the gateway, and who may administer it. Only the digests of the keys are kept."""
+"""Decides who may use the gateway and who may administer it. It keeps only digests of API keys."""
 
 import hashlib
 import hmac
@@ -15,19 +15,20 @@ from ray_ckpt.errors import ConfigError
 CLIENT_VARIABLE = "RAY_CKPT_API_KEY"
 ADMIN_VARIABLE = "RAY_CKPT_ADMIN_KEY"
 
-# A "local" caller is a program on this machine, where the gateway is on loopback and has no keys.
+# A "stranger" lacks the API key that the gateway requires. A "client" may run inference.
+# A "local" caller is a program on this machine, when the gateway is on loopback with no API keys.
 # It may use every route, as it could on the plain server, but is not shown the servers' output.
 Role = Literal["stranger", "client", "local", "admin"]
 Headers = Mapping[bytes, bytes]
 
-# A browser or a proxy on this machine sends one of these when it calls for someone else.
+# A browser or a proxy on this machine sends one of these headers when it acts for someone else.
 _RELAYED = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
 
 
 class Access(msgspec.Struct, frozen=True):
     client_digest: bytes | None = None
     admin_digest: bytes | None = None
-    allows_unauthenticated: bool = False  # on an address other than loopback
+    allows_unauthenticated: bool = False  # whether a public address may do without an API key
 
     def __post_init__(self) -> None:
         if self.admin_digest and self.admin_digest == self.client_digest:
@@ -37,7 +38,7 @@ class Access(msgspec.Struct, frozen=True):
             )
 
     def with_keys_from_environment(self) -> "Access":
-        """Fills in the keys that are not set yet."""
+        """Returns a copy in which API keys that are not set yet are read from the environment."""
         return Access(
             self.client_digest or _digest(read_key(CLIENT_VARIABLE)),
             self.admin_digest or _digest(read_key(ADMIN_VARIABLE)),
@@ -49,7 +50,10 @@ class Access(msgspec.Struct, frozen=True):
         return bool(self.client_digest or self.admin_digest)
 
     def check_addresses(self, hosts: Iterable[str], option: str) -> None:
-        """`option` is how the user would say that the gateway is meant to be open."""
+        """Refuses to serve a public address without an API key, unless the user has asked for that.
+
+        `option` is the flag or argument with which the user can ask. The error names it.
+        """
         if self.client_digest or self.allows_unauthenticated:
             return
         for host in hosts:
@@ -79,16 +83,17 @@ def _digest(key: str) -> bytes | None:
 
 
 def _offers(expected: bytes, headers: Headers) -> bool:
-    """OpenAI's clients send a bearer token, and Anthropic's send x-api-key."""
+    """Whether the request has the API key, as OpenAI's bearer token or Anthropic's x-api-key."""
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
     offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
     return any(hmac.compare_digest(hashlib.sha256(it.strip()).digest(), expected) for it in offered)
 
 
 def _is_relayed(headers: Headers) -> bool:
+    """Whether a browser or a proxy may have sent the request for someone on another machine."""
     if any(name in headers for name in _RELAYED):
         return True
-    # A web page's GET, such as that of an image, has no Origin.
+    # When a web page loads an image or a script, the browser sends no Origin, but it sends this.
     if headers.get(b"sec-fetch-site", b"none") != b"none":
         return True
     try:

@@ -1,34 +1,31 @@
-"""The gateway's routes, as an ASGI application. No framework is in the way of a request."""
+"""The gateway's routes, as a plain ASGI application. A web framework would slow each request."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
-from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import unquote
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway import metrics, responses, routes
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE, Access, Role
-from ray_ckpt.gateway.body import Body, Receive
 from ray_ckpt.gateway.catalog import AdaptersByModel, Catalog, unknown_model
 from ray_ckpt.gateway.config import Config
+from ray_ckpt.gateway.proxy.body import Body
+from ray_ckpt.gateway.proxy.client_side import ClientSide
+from ray_ckpt.gateway.proxy.request import Receive, Scope, Send
 from ray_ckpt.gateway.request import AdapterCall, Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.pool.status import Status
-from ray_ckpt.workloads.server.forwarding import NOT_FORWARDED, path_of
-
-Scope = Mapping[str, Any]
-Send = Callable[[Message], Awaitable[None]]
 
 _RESTART = "/admin/restart/"
-# With these, a client could have some frameworks run another route than the one that we checked.
-_OVERRIDES = {"x-http-method-override", "x-http-method", "x-method-override"}
-_OVERRIDES |= {"x-original-url", "x-rewrite-url"}
+# Some web frameworks let these headers replace the method or the path. A client could use them to
+# reach another route than the one that the gateway has checked.
+_OVERRIDE_HEADERS = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
+_OVERRIDE_HEADERS |= {b"x-original-url", b"x-rewrite-url"}
+_API_KEY_HEADERS = {b"authorization", b"x-api-key"}
 
 
 class Backend(Protocol):
-    """The servers: this node's, or those of a Ray Serve deployment."""
+    """What runs the models: this node's pool, or the pools of a Ray Serve deployment."""
 
     @property
     def config(self) -> Config: ...
@@ -42,7 +39,8 @@ class Backend(Protocol):
 
     async def restart(self, name: str) -> None: ...
 
-    def forward(self, target: Target, request: Request) -> AsyncGenerator[Message, None]: ...
+    async def forward(self, target: Target, request: Request, send: Send) -> None:
+        """Wakes the model, and passes its response to `send`. A failure is an ApiError."""
 
 
 class App:
@@ -51,27 +49,28 @@ class App:
         self._access = access
         self._catalog = Catalog(lambda: backend.config, backend.adapters)
         self._created = int(time.time())
-        dropped = {*NOT_FORWARDED, *_OVERRIDES, "content-length"}
-        dropped |= {"authorization", "x-api-key"} if access.has_key else set()
-        self._dropped = {name.encode() for name in dropped}
+        # A gateway without API keys passes these headers on, since the server may have its own key.
+        self._dropped_headers = _OVERRIDE_HEADERS | (_API_KEY_HEADERS if access.has_key else set())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close"})
-        path, headers = path_of(scope), dict(scope["headers"])
-        role = self._access.role_of(headers)
-        try:
-            if role == "stranger" and path != "/health":
-                message = f"Send the gateway's {CLIENT_VARIABLE} as a bearer token."
-                raise ApiError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
-            own = await self._own_route(scope["method"], path, role)
-            if own is None:
-                return await self._pass_on(scope, path, headers, role, receive, send)
-        except ApiError as error:
-            own = error.messages()
-        await _send_all(own, send)
+        role = self._access.role_of(dict(scope["headers"]))
+        request = Request.from_scope(scope, without=self._dropped_headers)
+        request.is_from_admin = role == "admin"
+        client = ClientSide(request, receive, send, self._backend.config.max_request_size)
+        await client.serve(lambda: self._respond(request, client, role))
+
+    async def _respond(self, request: Request, client: ClientSide, role: Role) -> None:
+        if role == "stranger" and request.path != "/health":
+            message = f"Send the gateway's {CLIENT_VARIABLE} as a bearer token."
+            raise ApiError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
+        if own_response := await self._own_route(request.method, request.path, role):
+            for part in own_response:
+                await client.send(part)
+        else:
+            await self._forward(request, client, role)
 
     async def _own_route(self, method: str, path: str, role: Role) -> list[Message] | None:
+        """The gateway's own response, or None if the request is for a model's server."""
         lists_models = f"{path}/".startswith("/v1/models/")
         if path.startswith(("/v1/", "/models/")) and not lists_models:
             return None
@@ -99,7 +98,7 @@ class App:
     async def _status(self, role: Role) -> list[Status]:
         rows = await self._backend.status()
         for row in rows:
-            if row.problem and role != "admin":  # it may quote the server's output
+            if row.problem and role != "admin":  # the problem may quote the server's output
                 row.problem = f"See the gateway's log, or ask with its {ADMIN_VARIABLE}."
         return rows
 
@@ -124,67 +123,34 @@ class App:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "ray-ckpt"}
         return {**card, "parent": parent} if parent else card
 
-    async def _pass_on(
-        self,
-        scope: Scope,
-        path: str,
-        headers: dict[bytes, bytes],
-        role: Role,
-        receive: Receive,
-        send: Send,
-    ) -> None:
-        body = Body(receive, self._backend.config.max_request_size)
-        length = int(headers[b"content-length"]) if b"content-length" in headers else None
-        body.check_size(length or 0)
-        request = Request(
-            method=scope["method"],
-            path=path,
-            query=scope["query_string"].decode("latin-1"),
-            headers=[
-                (name.decode("latin-1"), value.decode(errors="replace"))
-                for name, value in scope["headers"]
-                if name not in self._dropped
-            ],
-            length=length,
-            is_from_admin=role == "admin",
-        )
-        has_begun = False
-        try:
-            # A timeout that the reader sets off cancels the work, and costs no second task.
-            async with asyncio.timeout(None) as work:
-                reader = asyncio.create_task(_expire_after(body, work))
-                try:
-                    target = await self._route(request, body, headers.get(b"content-type", b""))
-                    await self._check_effect(request, target, body, role)
-                    async with aclosing(self._backend.forward(target, request)) as messages:
-                        async for message in messages:
-                            if request.adapter_call and not has_begun:
-                                call = request.adapter_call
-                                self._catalog.record(target.model, call, message["status"])
-                            has_begun = True
-                            await send(message)
-                finally:
-                    reader.cancel()
-        except TimeoutError:
-            if not work.expired():
-                raise
-            if body.error and not has_begun:
-                raise body.error from None
+    async def _forward(self, request: Request, client: ClientSide, role: Role) -> None:
+        target = await self._find_target(request, client)
+        await self._check_effect(request, target, client.body, role)
 
-    async def _route(self, request: Request, body: Body, content_type: bytes) -> Target:
+        async def record_and_send(message: Message) -> None:
+            if request.adapter_call and "status" in message:
+                self._catalog.record(target.model, request.adapter_call, message["status"])
+            await client.send(message)
+
+        send = record_and_send if request.adapter_call else client.send
+        await self._backend.forward(target, request, send)
+
+    async def _find_target(self, request: Request, client: ClientSide) -> Target:
+        """Finds the model that the request names, and removes /models/NAME from its path."""
         if request.path.startswith("/v1/"):
-            return await self._catalog.find(await request.find_model(body, content_type))
-        parts, names = request.path.split("/")[2:], self._backend.config.names
-        # A name may have slashes of its own.
+            return await self._catalog.find(await request.find_model(client.body))
+        parts = request.path.split("/")[2:]
+        names = self._backend.config.names
+        # A name may contain slashes, so take the longest run of path segments that is a name.
         counts = range(min(len(parts), 8), 0, -1)
         count = next((n for n in counts if unquote("/".join(parts[:n])) in names), 1)
         target = self._catalog.find_server(unquote("/".join(parts[:count])))
-        request.path, request.head = "/" + "/".join(parts[count:]), await body.read_some()
-        request.rest = None if body.is_read else body
+        request.path = "/" + "/".join(parts[count:])
+        await client.start_body()
         return target
 
     async def _check_effect(self, request: Request, target: Target, body: Body, role: Role) -> None:
-        """Refuses what the caller may not do, before any model is woken for it."""
+        """Refuses a request that the caller may not send, before any model is woken for it."""
         effect = routes.effect_of(request.method, request.path, target.routing.client_routes)
         request.effect = effect
         if effect != "inference":
@@ -205,13 +171,3 @@ def _require_admin(role: Role, why: str) -> None:
     if role not in ("admin", "local"):
         message = f"{why} The administrator sends the gateway's {ADMIN_VARIABLE} as a bearer token."
         raise ApiError(403, "admin_key_required", message)
-
-
-async def _expire_after(body: Body, work: asyncio.Timeout) -> None:
-    await body.receive_all()
-    work.reschedule(0)
-
-
-async def _send_all(messages: Iterable[Message], send: Send) -> None:
-    for message in messages:
-        await send(message)

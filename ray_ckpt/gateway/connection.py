@@ -1,66 +1,82 @@
-"""The gateway's client for one running server. It sends a request to the model that it names."""
+"""The gateway's connection to one running server.
+
+It makes sure that the model or LoRA adapter that a request names is the one that answers. To do so
+it renames the model to what the server calls it, and loads adapters that a restored server lacks.
+"""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
 
 import aiohttp
-from yarl import URL
+from msgspec.structs import replace
 
 from ray_ckpt.gateway.catalog import adapter_in_path
 from ray_ckpt.gateway.launcher_client import Launcher
 from ray_ckpt.gateway.listing import Listing
-from ray_ckpt.gateway.request import AdapterCall, Headers, LoadedAdapters, Request, Target
+from ray_ckpt.gateway.proxy.request import Headers, Send
+from ray_ckpt.gateway.proxy.server_side import Response, ServerSide
+from ray_ckpt.gateway.request import AdapterCall, LoadedAdapters, Request, Target
 from ray_ckpt.gateway.responses import ApiError
-from ray_ckpt.workloads.server import forwarding
 
 log = logging.getLogger("ray_ckpt")
-
-_ORIGIN = "http://localhost"
 
 
 class Connection:
     def __init__(self, server: Launcher, is_only_copy: bool) -> None:
-        """A server can be changed only if no other copy of it answers, now or later."""
-        keepalive = forwarding.KEEPALIVE_SECONDS
-        connector = aiohttp.UnixConnector(server.address, limit=0, keepalive_timeout=keepalive)
-        self.session = forwarding.session(connector)
+        """`is_only_copy` is false if other replicas may serve this model, now or later.
+
+        Requests that change the server are then refused, since those replicas would not change.
+        """
+        self._http = ServerSide(server.address)
         self.server = server
-        self.users = 0
-        self.has_been_asked = False  # for its listing, since its start or its last change
+        self.users = 0  # the requests that are using this connection
+        # Whether the server was asked for /v1/models since it started or was last changed.
+        self.has_been_asked = False
         self._is_only_copy = is_only_copy
         self._admin_key: Headers = []
         if server.admin_key:
             self._admin_key.append(("authorization", f"Bearer {server.admin_key}"))
-        self._listing: Listing | None = None  # None when it must be asked for again
+        self._listing: Listing | None = None  # None if the server must be asked again
         self._listing_lock = asyncio.Lock()
-        self._listed_adapters: list[str] = []  # in the latest listing
-        self._all_adapters: set[str] = set()  # in any listing so far
-        self._adapters_from_start: set[str] | None = None
-        self._wanted = LoadedAdapters(0, {})
-        # The loads that this server has. None stands for a call whose outcome is unknown.
+        self._listed_adapters: list[str] = []  # the adapters in the latest listing
+        self._all_adapters: set[str] = set()  # the adapters in any listing so far
+        self._adapters_from_start: set[str] | None = None  # the adapters in the first listing
+        self._wanted = LoadedAdapters(0, {})  # the adapters that the administrator has loaded
+        # The call that loaded each adapter into this server, or None if its outcome is unknown.
         self._applied: dict[str, AdapterCall | None] = {}
-        self._last_call: AdapterCall | None = None  # it shows how to unload from this server
-        self._replayed_version = 0
+        self._last_call: AdapterCall | None = None  # its path and API key are reused to unload
+        self._replayed_version = 0  # the latest version of `_wanted` that was sent to the server
         self._adapter_lock = asyncio.Lock()
 
-    async def __aenter__(self) -> "Connection":
+    def __enter__(self) -> "Connection":
         self.users += 1
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self.users -= 1
 
     @property
     def own_adapters(self) -> list[str]:
-        """Those that the server lists, less those that the gateway loads into it."""
+        """The adapters that the server lists, except those that the gateway has loaded into it."""
         return [name for name in self._listed_adapters if name not in self._applied]
 
     def inherit_adapters(self, earlier: "Connection") -> None:
-        """Until this server is asked, it has those of its earlier start with the same flags."""
+        """Until this server is asked, assume it has the adapters of its previous, equal start."""
         self._listed_adapters = sorted(earlier._adapters_from_start or earlier.own_adapters)
 
-    async def send(self, request: Request, target: Target) -> aiohttp.ClientResponse:
+    async def close(self) -> None:
+        await self._http.session.close()
+
+    async def forward(self, request: Request, target: Target, send: Send) -> None:
+        try:
+            response = await self._prepare_and_send(request, target)
+            await response.pass_to(send)
+        finally:
+            if request.effect not in ("inference", "maintenance"):  # its models may have changed
+                self._listing = None
+                self.has_been_asked = False
+
+    async def _prepare_and_send(self, request: Request, target: Target) -> Response:
         key = request.key
         if target.loaded.version > self._wanted.version:
             self._wanted = target.loaded
@@ -73,10 +89,11 @@ class Connection:
         if request.adapter_call:
             return await self._send_adapter_call(request, request.adapter_call, key)
         if request.effect == "change":
-            return await self._send_change(request, key)
+            return await self._send_change(request)
         return await self._send(request)
 
     async def listing(self, key: Headers, refresh: bool = False) -> Listing:
+        """The server's /v1/models, which is cached. `key` has the server's own API key, if any."""
         if self._listing and not refresh:
             return self._listing
         async with self._listing_lock:
@@ -84,7 +101,8 @@ class Connection:
                 return self._listing
             self._listing = None
             self.has_been_asked = True
-            async with self.session.get(f"{_ORIGIN}/v1/models", headers=key) as answer:
+            url = f"{self._http.origin}/v1/models"
+            async with self._http.session.get(url, headers=key) as answer:
                 listing = Listing(await answer.read(), self.server.spec.kind)
             if answer.status not in (401, 403, 429) and answer.status < 500:
                 self._listing = listing
@@ -94,12 +112,12 @@ class Connection:
                     self._adapters_from_start = set(listing.adapters)
             return listing
 
-    def forget_listing(self) -> None:
-        self._listing = None
-        self.has_been_asked = False
-
     async def _adapter_meant(self, target: Target, key: Headers) -> str | None:
-        """An alias may be the name of an adapter that the server's own flags load."""
+        """The adapter that the request asks for, or None if it asks for the base model.
+
+        Even a name that the gateway takes for an alias may be an adapter that the server's own
+        flags load.
+        """
         listing = await self.listing(key)
         if target.adapter:
             return target.adapter
@@ -112,11 +130,19 @@ class Connection:
         return served_name if is_served_as_adapter else None
 
     async def _name_the_model(self, request: Request, target: Target, key: Headers) -> None:
+        """Sets the request's `model` to the server's own name for the model or the adapter."""
         adapter = await self._adapter_meant(target, key)
-        # A server ignores the query of a request that has a body, and takes its default model.
-        is_ignored = request.model_in == "query" and (request.head or request.rest)
+        # A server ignores `model` in the query of a WebSocket, or of a request that has a body. It
+        # would answer with its default model.
+        has_content = request.head or request.rest or request.is_websocket
+        is_ignored = request.model_in == "query" and has_content
         if is_ignored and (adapter or (await self.listing(key)).has_several_models):
             message = "Give `model` in the body of this request, and not in its query."
+            if request.is_websocket:
+                message = (
+                    "A WebSocket's query cannot choose an adapter, or one of a server's several "
+                    "models. Connect to /models/NAME/..., and name it as that server expects."
+                )
             raise ApiError(400, "model_required", message)
         if adapter and not self._is_as_wanted(adapter):
             async with self._adapter_lock:
@@ -137,8 +163,8 @@ class Connection:
         if name != request.model:
             request.rename_model(name)
 
-    async def _send_change(self, request: Request, key: Headers) -> aiohttp.ClientResponse:
-        """The change counts from the moment it is sent, since the caller may not wait for it."""
+    async def _send_change(self, request: Request) -> Response:
+        """Marks the server as changed first, since it may act even after the client has left."""
         if not self._is_only_copy:
             message = (
                 "This request may change the server, and under Ray Serve other or later replicas "
@@ -149,10 +175,10 @@ class Connection:
         self.server.changes += 1
         try:
             answer = await self._send(request)
-        except aiohttp.ClientConnectorError:  # it never reached the server
+        except aiohttp.ClientConnectorError:  # the request never reached the server
             self.server.changes -= 1
             raise
-        if 400 <= answer.status < 500 or answer.status in (307, 308):  # it did not act on it
+        if 400 <= answer.status < 500 or answer.status in (307, 308):  # the server did not act
             self.server.changes -= 1
         elif self.server.changes == 1:
             log.info(
@@ -166,11 +192,12 @@ class Connection:
 
     async def _send_adapter_call(
         self, request: Request, call: AdapterCall, key: Headers
-    ) -> aiohttp.ClientResponse:
+    ) -> Response:
         async with self._adapter_lock:
             await self.listing(key)
             if call.name in (self._adapters_from_start or ()):
-                return await self._send_change(request, key)  # a restore would undo this call
+                # This adapter is in the snapshot, so a restore would undo the call.
+                return await self._send_change(request)
             before = dict(self._applied)
             self._applied[call.name] = None
             self._last_call = call
@@ -183,7 +210,7 @@ class Connection:
             return answer
 
     async def _replay_adapters(self, key: Headers) -> None:
-        """Load and unload adapters until the server has those that the administrator left."""
+        """Loads and unloads adapters until the server has those that the administrator loaded."""
         async with self._adapter_lock:
             version = self._wanted.version
             if self._replayed_version < version:
@@ -192,6 +219,7 @@ class Connection:
                 self._replayed_version = version
 
     async def _replay(self, name: str, key: Headers) -> None:
+        """Loads, replaces or unloads one adapter, so that the server agrees with `_wanted`."""
         if self._is_as_wanted(name):
             return
         wanted = self._wanted.calls.get(name)
@@ -224,31 +252,16 @@ class Connection:
 
     async def _call(self, call: AdapterCall) -> bool:
         headers = [*call.key, *self._admin_key, ("content-type", "application/json")]
-        async with self.session.post(_ORIGIN + call.path, data=call.body, headers=headers) as reply:
+        url = self._http.origin + call.path
+        async with self._http.session.post(url, data=call.body, headers=headers) as reply:
             said = await reply.text(errors="replace")
         if not reply.ok:
             model = self.server.spec.name
             log.error("%s refused %s for %s: %.1000s", model, call.path, call.name, said)
         return reply.ok
 
-    async def _send(self, request: Request) -> aiohttp.ClientResponse:
-        headers = request.headers
+    async def _send(self, request: Request) -> Response:
         if request.effect != "inference":
-            headers = [*headers, *self._admin_key]
-        query = f"?{request.query}" if request.query else ""
-        if request.rest and request.length is not None:
-            headers = [*headers, ("content-length", str(request.length))]
-        return await self.session.request(
-            request.method,
-            URL(f"{_ORIGIN}{request.path}{query}", encoded=True),
-            headers=headers,
-            data=_upload(request) if request.rest else request.head or None,
-            allow_redirects=False,
-        )
-
-
-async def _upload(request: Request) -> AsyncIterator[bytes]:
-    assert request.rest is not None
-    yield request.head
-    async for data in request.rest:
-        yield data
+            # The request is copied, since it may be sent again to a server that has another key.
+            request = replace(request, headers=[*request.headers, *self._admin_key])
+        return await self._http.send(request)

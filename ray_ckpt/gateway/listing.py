@@ -20,8 +20,8 @@ _SGLANG_ADAPTER_ROUTES = {
 
 class _Card(msgspec.Struct):
     id: str
-    parent: Any = None  # of an adapter
-    root: Any = None  # vLLM's names for one model have the same
+    parent: Any = None  # an adapter's base model
+    root: Any = None  # in vLLM, all the names of one model have the same root
     owned_by: Any = None
 
 
@@ -47,17 +47,17 @@ class Listing:
     @property
     def has_several_models(self) -> bool:
         if any(map(_is_from_ollama, self._bases)):
-            return True  # its only model would be whichever has been pulled so far
+            return True  # even if Ollama lists one model, that is only the one pulled so far
         return len({str(card.root or card.id) for card in self._bases}) > 1
 
     def adapter_in(self, target: Target) -> str | None:
-        """The adapter that a name of the form BASE:ADAPTER means, on a server that reads it so."""
+        """The adapter in a name of the form BASE:ADAPTER, if the server is SGLang."""
         if not self._is_sglang or target.asked in self._names:
             return None
         for card in self._bases:
             if target.asked.startswith(f"{card.id}:"):
                 return target.asked[len(card.id) + 1 :]
-        if target.asked == target.model:  # such as qwen3:8b
+        if target.asked == target.model:  # the colon is part of the model's name, as in qwen3:8b
             return None
         return target.asked.removeprefix(target.model).partition(":")[2] or None
 
@@ -66,8 +66,8 @@ class Listing:
             if path.rstrip("/") not in _SGLANG_ADAPTER_ROUTES:
                 message = f"SGLang does not apply adapters on {path}. Use /v1/chat/completions."
                 raise ApiError(400, "model_not_supported", message)
-            # It takes a bare adapter name for the base model. It refuses an adapter that it does
-            # not have, and loads again one that it has evicted from its list.
+            # SGLang would answer a bare adapter name with the base model. The list is not checked:
+            # SGLang refuses an unknown adapter itself, and reloads one that it has evicted.
             return f"{self._bases[0].id}:{adapter}"
         if adapter in self.adapters:
             return adapter
@@ -79,7 +79,10 @@ class Listing:
         raise ApiError(404, "model_not_found", message)
 
     def name_of_model(self, target: Target) -> str:
-        """vLLM refuses any name but its own, and giving it ours would need another snapshot."""
+        """The server's own name for the base model that was asked for.
+
+        vLLM refuses any other name, and starting it with the gateway's would need another snapshot.
+        """
         served_name = target.routing.served_name
         if not self._names:
             return served_name or target.asked

@@ -1,18 +1,16 @@
-"""A request on its way to a server, and the place where it names its model."""
+"""A request to the gateway: finding the model that it names, and changing that name."""
 
-from collections.abc import AsyncIterable
 from typing import Literal
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from ray_ckpt.gateway.body import Body
+from ray_ckpt.gateway.proxy.body import Body
+from ray_ckpt.gateway.proxy.request import Headers, HttpRequest
 from ray_ckpt.gateway.responses import ApiError
 from ray_ckpt.gateway.routes import Effect
 from ray_ckpt.gateway.spec import Routing
-
-Headers = list[tuple[str, str]]
 
 
 class _Named(msgspec.Struct):
@@ -34,7 +32,7 @@ class AdapterCall(msgspec.Struct, frozen=True):
     name: str
     path: str
     body: bytes
-    key: Headers  # the server's own, which callers send if the gateway has no keys
+    key: Headers  # the server's own API key, which callers send if the gateway has none
 
     @classmethod
     def of(cls, request: "Request") -> "AdapterCall":
@@ -55,7 +53,7 @@ class AdapterCall(msgspec.Struct, frozen=True):
         return AdapterCall(name, self.path.replace("/load_", "/unload_"), body, self.key)
 
     def has_taken_effect(self, status: int) -> bool:
-        """A server refuses to unload an adapter that it does not have, which is as good."""
+        """A refusal to unload an adapter that the server lacks counts too: the adapter is gone."""
         return 200 <= status < 300 or (not self.is_load and status in (400, 404))
 
 
@@ -73,55 +71,59 @@ class LoadedAdapters(msgspec.Struct, frozen=True):
 
 
 class Target(msgspec.Struct, frozen=True):
-    """What the name in a request stands for."""
+    """The model, and perhaps the adapter, that the name in a request stands for."""
 
-    asked: str
-    model: str  # its key in the file
+    asked: str  # the name in the request
+    model: str  # the model's name in the models file
     adapter: str | None
     routing: Routing
     loaded: LoadedAdapters
 
 
-class Request(msgspec.Struct, kw_only=True):
-    method: str
-    path: str  # as the client spelt it
-    query: str
-    headers: Headers
-    length: int | None  # of the body, if the client gave it
-    head: bytes = b""  # what has been read of the body
-    rest: AsyncIterable[bytes] | None = None
+class Request(HttpRequest, kw_only=True):
+    """An HTTP request or a WebSocket, with what the gateway has found out about it."""
+
     model: str | None = None
     model_in: Literal["json", "form", "multipart", "query"] | None = None
-    model_at: int = 0  # in a multipart body
+    model_at: int = 0  # where the name starts in a multipart body
     is_from_admin: bool = False
     effect: Effect = "inference"
     adapter_call: AdapterCall | None = None
 
     @property
     def key(self) -> Headers:
+        """The header with the server's own API key. A gateway that has API keys has removed it."""
         return [header for header in self.headers if header[0] == "authorization"]
 
-    async def find_model(self, body: Body, content_type: bytes) -> str:
-        """A multipart form is read only as far as that field, so that its file can be streamed."""
+    async def find_model(self, body: Body) -> str:
+        """Reads the body as far as needed, and returns the `model` that it or the query names.
+
+        A multipart form is read only up to that field, so that a file after it can be streamed.
+        """
+        content_type = dict(self.headers).get("content-type", "").encode()
         if content_type[:19].lower() == b"multipart/form-data":
             await self._find_in_parts(body, parse_options_header(content_type)[1].get(b"boundary"))
         else:
             self.head = await body.read()
-            # curl -d calls JSON a form.
+            # `curl -d` gives JSON the content type of a form.
             if b"urlencoded" in content_type.lower() and self.head.lstrip()[:1] != b"{":
-                self.model, self.model_in = dict(_pairs(self.head)).get("model"), "form"
+                self.model = dict(_pairs(self.head)).get("model")
+                self.model_in = "form"
             elif self.head:
-                self.model, self.model_in = _model_of_json(self.head), "json"
+                self.model = _model_of_json(self.head)
+                self.model_in = "json"
         self.rest = None if body.is_read else body
         if not self.model:
-            self.model, self.model_in = dict(_pairs(self.query.encode())).get("model"), "query"
+            self.model = dict(_pairs(self.query.encode())).get("model")
+            self.model_in = "query"
         if not self.model:
             message = "The request has no `model`. Give one, or put /models/NAME before its path."
             raise ApiError(400, "model_required", message)
         return self.model
 
     def rename_model(self, name: str) -> None:
-        head, old = self.head, (self.model or "").encode()
+        head = self.head
+        old = (self.model or "").encode()
         if self.model_in == "json":
             head = msgspec.json.encode({**_FIELDS.decode(head), "model": name})
         elif self.model_in == "form":
@@ -133,7 +135,8 @@ class Request(msgspec.Struct, kw_only=True):
         else:
             raise ApiError(400, "invalid_form", "The form's `model` must be plain text.")
         self.length = self.length and self.length + len(head) - len(self.head)
-        self.head, self.model = head, name
+        self.head = head
+        self.model = name
 
     async def _find_in_parts(self, body: Body, boundary: bytes | None) -> None:
         chunks = []
@@ -146,18 +149,24 @@ class Request(msgspec.Struct, kw_only=True):
             raise ApiError(400, "invalid_form", "The body is not a multipart form.") from None
         self.head = b"".join(chunks)
         if form.model:
+            # The name ends just before the boundary that follows the model's part.
             end = -1
             for _ in range(form.parts + 1):
                 end = self.head.find(b"--" + (boundary or b""), end + 1)
-            self.model, self.model_in = form.model.decode(errors="replace"), "multipart"
+            self.model = form.model.decode(errors="replace")
+            self.model_in = "multipart"
             self.model_at = end - len(b"\r\n") - len(form.model)
 
 
 class _Form:
+    """Finds the field `model` in a multipart form, as the form is written to `parser`."""
+
     def __init__(self, boundary: bytes) -> None:
         self.model: bytes | None = None
-        self.parts = 0  # up to and including the model's
-        self._header, self._value, self._is_model = bytearray(), bytearray(), False
+        self.parts = 0  # the number of parts up to and including the model's
+        self._header = bytearray()
+        self._value = bytearray()
+        self._is_model = False
         self.parser = MultipartParser(
             boundary,
             {

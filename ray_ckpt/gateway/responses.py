@@ -9,19 +9,24 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.pool.errors import ChangesLost, QueueFull, Unavailable, UnknownModel
 
 Message = dict[str, Any]
-Headers = list[tuple[bytes, bytes]]
+RawHeaders = list[tuple[bytes, bytes]]
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str, headers: Headers | None = None):
+    """An error for the client. Its message is sent as it is."""
+
+    def __init__(self, status: int, code: str, message: str, headers: RawHeaders | None = None):
         super().__init__(status, code, message, headers)
-        self.status, self.code, self.message, self.headers = status, code, message, headers or []
+        self.status = status
+        self.code = code
+        self.message = message
+        self.headers = headers or []
 
     @classmethod
     def of(cls, error: CheckpointError, model: str, is_for_admin: bool) -> "ApiError":
-        """Why a model failed may quote its server's output, so clients are not told."""
+        """Only the administrator is told why a model failed, since that may quote its output."""
         if isinstance(error, UnknownModel):
             return cls(404, "model_not_found", str(error))
         if isinstance(error, ChangesLost):
@@ -48,7 +53,7 @@ class ApiError(Exception):
         return whole(self.body(), status=self.status, headers=self.headers)
 
 
-def start(status: int, headers: Headers) -> Message:
+def start(status: int, headers: RawHeaders) -> Message:
     return {"type": "http.response.start", "status": status, "headers": headers}
 
 
@@ -57,7 +62,10 @@ def chunk(data: bytes, more: bool) -> Message:
 
 
 def whole(
-    body: bytes, kind: str = "application/json", status: int = 200, headers: Headers | None = None
+    body: bytes,
+    kind: str = "application/json",
+    status: int = 200,
+    headers: RawHeaders | None = None,
 ) -> list[Message]:
     own = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
     return [start(status, own + (headers or [])), chunk(body, more=False)]

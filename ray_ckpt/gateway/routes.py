@@ -1,4 +1,4 @@
-"""What a request to one of a server's routes does, and so who may send it.
+"""Classifies a request to a server by its effect, which decides who may send it.
 
 Clients may call only the routes that are listed. Any other route may change the server.
 """
@@ -11,7 +11,8 @@ from urllib.parse import unquote
 # "maintenance" needs an administrator, and leaves the server's answers as they were.
 Effect = Literal["inference", "maintenance", "load_adapter", "unload_adapter", "change"]
 
-# Those of OpenAI, Anthropic, Cohere, vLLM, SGLang, llama-server, Ollama, TGI, TEI and KServe.
+# The inference routes of OpenAI, Anthropic, Cohere, vLLM, SGLang, llama-server, Ollama, TGI, TEI
+# and KServe.
 _INFERENCE_POSTS = """
     /v1/chat/completions /v1/chat/completions/batch /v1/completions /v1/embeddings
     /v1/responses /v1/responses/input_tokens /v1/responses/compact /v1/responses/*/cancel
@@ -44,6 +45,7 @@ _INFERENCE = (
     *(f"GET {path}" for path in _INFERENCE_GETS.split()),
     *(f"PUT {path}" for path in ("/generate", "/encode", "/classify", "/v1/rerank")),
     "DELETE /v1/responses/*",
+    "WEBSOCKET /v1/realtime",
 )
 _OTHER_POSTS: dict[str, Effect] = {
     **dict.fromkeys(_MAINTENANCE_POSTS.split(), "maintenance"),
@@ -63,20 +65,24 @@ _WILDCARDS = {"**": ".*", "*": "[^/]+"}
 
 
 def effect_of(method: str, path: str, client_routes: tuple[str, ...]) -> Effect:
-    """`path` is as the client spelt it. `client_routes` are the model's own, from the file."""
+    """`path` is not decoded. `client_routes` are the model's patterns from the models file."""
     method = "GET" if method == "HEAD" else method
     if _matches(_INFERENCE, method, path):
         return "inference"
     if method == "POST" and path in _OTHER_POSTS:
         return _OTHER_POSTS[path]
-    # A wide pattern in the file does not open the routes that are known to change weights.
+    # No pattern in `client_routes`, however wide, opens a route that is known to change weights.
     if _matches(client_routes, method, path) and not _CHANGES_WEIGHTS.search(unquote(path)):
         return "inference"
     return "maintenance" if method in ("GET", "OPTIONS") else "change"
 
 
 def is_pattern(text: str) -> bool:
-    """Such as `/speak`, `POST /voices/*` for one more segment, or `GET /files/**` for any."""
+    """Whether `text` may be in `client_routes`, as `/speak` and `POST /voices/*` may.
+
+    `*` matches one segment of the path, and `**` any number. The method WEBSOCKET matches only
+    WebSockets. A pattern without a method matches every method, and WebSockets too.
+    """
     return bool(_PATTERN.fullmatch(text))
 
 

@@ -12,8 +12,8 @@ from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway import config
 from ray_ckpt.gateway.access import Access
 from ray_ckpt.gateway.app import App
-from ray_ckpt.gateway.body import STALL_SECONDS
 from ray_ckpt.gateway.models import Models
+from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.node import limits
 from ray_ckpt.workloads.server import launcher, listen
 from ray_ckpt.workloads.server.progress import Progress
@@ -27,7 +27,8 @@ _KEEPALIVE_SECONDS = 75
 
 def main(path: str, host: str, port: int, allow_unauthenticated: bool) -> None:
     launcher.log_to(Progress("ray-ckpt"))
-    first, sockets = config.read(path), listen.bind(host, port)
+    first = config.read(path)
+    sockets = listen.bind(host, port)
     access = Access(allows_unauthenticated=allow_unauthenticated).with_keys_from_environment()
     access.check_addresses([sock.getsockname()[0] for sock in sockets], "--allow-unauthenticated")
     limits.allow_files(1 << 20)
@@ -43,7 +44,7 @@ async def _serve(
         App(models, access),
         interface="asgi3",
         http="httptools",
-        ws="none",
+        ws="websockets-sansio",
         lifespan="off",
         log_level="warning",
         access_log=False,
@@ -52,7 +53,8 @@ async def _serve(
         timeout_keep_alive=_KEEPALIVE_SECONDS,
     )
     server = uvicorn.Server(settings)
-    for number in _STOP_SIGNALS:  # uvicorn raises the signal again when it has drained
+    # uvicorn raises the signal again after draining, which must not kill us before we clean up.
+    for number in _STOP_SIGNALS:
         signal.signal(number, server.handle_exit)
     for sock in sockets:
         _listen(sock)
@@ -60,13 +62,14 @@ async def _serve(
     try:
         await server.serve(sockets)
     finally:
-        for number in _STOP_SIGNALS:  # one more gives up the uploads that are still running
+        # From here on, another signal ends the gateway without waiting for snapshots to upload.
+        for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         await models.close()
 
 
 def _listen(sock: socket.socket) -> None:
-    """Accepted sockets inherit these options."""
+    """Listens with options that make the kernel drop a client that is gone or does not read."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, STALL_SECONDS)

@@ -1,4 +1,8 @@
-"""An HTTP request or a WebSocket, carried by one call: each side streams ASGI messages."""
+"""Carries an HTTP request or a WebSocket between a @checkpointable replica and its engine.
+
+The engine runs the user's ASGI application and has no HTTP server, so this is not an HTTP proxy.
+Each request is one remote call, in which both sides stream ASGI messages.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,13 @@ Routes = list[tuple[str, list[str] | None]]
 
 
 async def forward(call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-    """The shell's half."""
+    """Runs in the Serve replica, and passes messages between the client and the engine."""
     with call:
         uploading = asyncio.create_task(_upload(call, scope, receive))
         try:
             while not (message := await call.receive()).last:
                 await send(message.value())
-            message.value()
+            message.value()  # raises the application's exception, if there was one
         finally:
             uploading.cancel()
 
@@ -34,7 +38,7 @@ async def _upload(call: Call, scope: Scope, receive: Receive) -> None:
         while True:
             try:
                 message = await receive()
-            except Exception:  # the proxy is gone
+            except Exception:  # Serve's proxy has died
                 message = _disconnect(scope)
             await call.send(message)
             if message["type"].endswith(".disconnect"):
@@ -42,7 +46,7 @@ async def _upload(call: Call, scope: Scope, receive: Receive) -> None:
 
 
 def channels(call: Call, scope: Scope) -> tuple[Receive, Send]:
-    """The engine's half."""
+    """Runs in the engine, and returns the `receive` and `send` for the user's application."""
     last: Message | None = None
 
     async def receive() -> Message:
@@ -51,7 +55,7 @@ def channels(call: Call, scope: Scope) -> tuple[Receive, Send]:
             return last
         try:
             message: Message = (await call.receive()).value()
-        except (CallEnded, EngineDied):  # a batch may still read a request that was cancelled
+        except (CallEnded, EngineDied):  # @serve.batch may still read a cancelled request
             message = _disconnect(scope)
         if message["type"].endswith(".disconnect"):
             last = message
@@ -71,7 +75,7 @@ def _disconnect(scope: Scope) -> Message:
 
 
 class Forwarded(Response):
-    """Serve sends a Response by calling it, which here runs the whole request in the engine."""
+    """Serve sends a Response by calling it. Calling this one runs the request in the engine."""
 
     def __init__(self, run: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         self._run = run

@@ -13,8 +13,8 @@ import yaml
 from ray_ckpt.errors import ConfigError
 from tests.support.gateway import bearer, error_of, small
 from tests.support.ports import free_port
+from tests.support.proxy_behaviours import BEHAVIOURS, Proxied, refusal_of
 from tests.support.ray_cluster import deploy
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -80,9 +80,10 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
 
     slowly = {"stream": True, "extra_body": {"pause": 0.01}}
     assert len(list(client.completions.create(model="c", prompt="", max_tokens=9, **slowly))) == 9
-    with client.completions.create(model="c", prompt="", max_tokens=10**6, **slowly) as stream:
-        next(stream)
-    eventually(lambda: http.get("/models/c/state").json()["cancelled"] == 1)
+    for behaviour in BEHAVIOURS:
+        if "upload_streams" not in behaviour.__name__:  # the ingress reads an upload whole
+            behaviour(Proxied(f"{url}/models/c", bearer("the-key")))
+    assert refusal_of(f"{url}/models/c/control", bearer("the-key")).status_code == 403
     assert client.audio.transcriptions.create(model="c", file=bytes(1 << 20)).text[0] == "c"
     with pytest.raises(openai.NotFoundError):
         answer("d")
@@ -101,6 +102,7 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
 
     # One replica would have the change, and the other would answer without it.
     for refused in (
+        refusal_of(f"{url}/models/c/control", bearer("the-admin-key")),
         as_admin("/update_weights_from_disk", model_path="new"),
         as_admin("/v1/unload_lora_adapter", lora_name="found"),
     ):

@@ -8,6 +8,7 @@ import pytest
 
 from ray_ckpt.gateway.routes import effect_of
 from tests.support.gateway import Gateway, bearer, error_of, small
+from tests.support.proxy_behaviours import refusal_of
 
 NEW_WEIGHTS = {"model": "b", "model_path": "new"}
 FORBIDDEN = (403, "admin_key_required")
@@ -47,6 +48,26 @@ def test_a_clients_key_reaches_only_inference_routes_and_wakes_nothing_otherwise
 
 
 @pytest.mark.parametrize(
+    ("path", "key", "refusal"),
+    [
+        ("/v1/realtime?model=b", None, (401, "invalid_api_key")),
+        ("/models/b/v1/realtime", "wrong", (401, "invalid_api_key")),
+        ("/models/b/control", "the-key", FORBIDDEN),
+        ("/models/b/health", "the-key", FORBIDDEN),
+        ("/v1/realtime?model=c", "the-key", (404, "model_not_found")),
+        ("/v1/realtime", "the-key", (400, "model_required")),
+        ("/admin/restart/b", "the-admin-key", (405, "method_not_allowed")),
+    ],
+)
+def test_a_websocket_is_checked_like_a_request_and_wakes_nothing_if_refused(
+    gateway, path, key, refusal
+):
+    before = gateway.status()["b"]["requests"]
+    assert error_of(refusal_of(gateway.url + path, bearer(key))) == refusal
+    assert gateway.status()["b"]["requests"] == before
+
+
+@pytest.mark.parametrize(
     ("route", "effect"),
     [
         ("POST /v1/chat/completions/", "inference"),
@@ -60,6 +81,10 @@ def test_a_clients_key_reaches_only_inference_routes_and_wakes_nothing_otherwise
         ("DELETE /files/a/b", "inference"),
         ("POST /files/update_weights", "change"),
         ("POST /flush_cache", "maintenance"),
+        ("WEBSOCKET /v1/realtime", "inference"),
+        ("WEBSOCKET /files/a", "inference"),
+        ("WEBSOCKET /voices/anna", "change"),
+        ("WEBSOCKET /health", "change"),
     ],
 )
 def test_the_file_opens_more_routes(route, effect):

@@ -10,6 +10,7 @@ from ray_ckpt.gateway.request import LoadedAdapters, Target
 from ray_ckpt.gateway.responses import ApiError
 from ray_ckpt.gateway.spec import Routing
 from tests.support.gateway import Gateway, bearer, error_of, small
+from tests.support.proxy_behaviours import refusal_of
 from tests.support.servers import node
 from tests.support.waiting import eventually
 
@@ -75,6 +76,8 @@ def test_adapters_are_declared_or_discovered_and_never_answered_by_the_base_mode
     assert gateway.http.get(f"/v1/models/{model}:absent").status_code == 404
     in_query = gateway.http.post(f"/v1/completions?model={model}-found", json={"prompt": "a"})
     assert error_of(in_query) == (400, "model_required")
+    websocket = refusal_of(f"{gateway.url}/v1/realtime?model={model}-found", {})
+    assert error_of(websocket) == (400, "model_required")
 
 
 def test_sglangs_own_spelling_is_an_adapter_and_routes_that_ignore_it_are_refused(gateway):

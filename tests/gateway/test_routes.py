@@ -11,11 +11,19 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.gateway import bearer, text_of
+from tests.support.proxy_behaviours import (
+    BEHAVIOURS,
+    ENDLESS,
+    HANDSHAKE,
+    Proxied,
+    closing_of,
+    open_websocket,
+)
 from tests.support.ray_cluster import PROJECT
 from tests.support.waiting import eventually
 
-STREAM = {"stream": True, "pause": 0.02}
-ENDLESS = {"max_tokens": 100_000, **STREAM}
+UPGRADE = "".join(f"{name}: {value}\r\n" for name, value in HANDSHAKE.items()).encode()
 
 
 def connect(gateway, head):
@@ -76,11 +84,14 @@ def test_an_upload_reaches_the_server_before_it_has_ended(gateway):
     assert answer.json()["text"].endswith(hashlib.sha1(b"onetwo").hexdigest())
 
 
-def test_a_servers_own_routes_get_the_request_as_it_was_but_for_the_key(gateway):
-    data = os.urandom(1 << 20)
-    seen = gateway.http.put("/models/org/first/state/a%2Fb?x=1&x=%20", content=data).json()
-    assert (seen["target"], seen["key"]) == ("/state/a%2Fb?x=1&x=%20", None)
-    assert seen["body"] == hashlib.sha1(data).hexdigest()
+@pytest.mark.parametrize("behaviour", BEHAVIOURS)
+def test_the_proxy(gateway, behaviour):
+    behaviour(Proxied(f"{gateway.url}/models/org/first", bearer(gateway.key), large_size=3 << 20))
+
+
+def test_a_server_sees_its_own_variables_and_no_key(gateway):
+    seen = gateway.state("org/first")
+    assert seen["key"] is None
     assert seen["env"]["OWN"] == "1.10" and not {"the-key", "the-admin-key"} & {
         *seen["env"].values()
     }
@@ -129,16 +140,30 @@ def test_the_key_guards_every_route_but_health(gateway):
         assert not listening or os.stat(f"/proc/{process.pid}/ns/net").st_ino != here
 
 
-def test_a_swap_cuts_no_stream_and_the_waiting_are_served_together(gateway):
+def test_a_swap_cuts_no_stream_or_websocket_and_the_waiting_are_served_together(gateway):
     wakes = gateway.status()["b"]["wakes"]
-    stream = gateway.openai.completions.create(
-        model="a", prompt="", max_tokens=60, stream=True, extra_body={"pause": 0.02}
-    )
-    next(stream)
-    with ThreadPoolExecutor(6) as threads:
+    websocket = open_websocket(f"{gateway.url}/v1/realtime?model=a", bearer(gateway.key))
+    with ThreadPoolExecutor(6) as threads, websocket:
+        stream = gateway.openai.completions.create(
+            model="a", prompt="", max_tokens=60, stream=True, extra_body={"pause": 0.02}
+        )
+        next(stream)
         answers = threads.map(gateway.complete, "b" * 6)
         assert len(list(stream)) == 59
-        assert [it.json()["choices"][0]["text"] for it in answers] == ["b"] * 6
+
+        # The time slice is over, and only the WebSocket still uses the model.
+        def counts():
+            status = gateway.status()
+            return status["a"]["state"], status["a"]["running"], status["b"]["queued"]
+
+        eventually(lambda: counts() == ("awake", 1, 6))
+        websocket.send("still here")
+        assert websocket.recv(60) == "still here"
+
+        websocket.send(bytes(5 << 20))
+        code, reason = closing_of(websocket)
+        assert code == 1009 and "max_request_size" in reason
+    assert list(map(text_of, answers)) == ["b"] * 6
     assert gateway.status()["b"]["wakes"] == wakes + 1
 
 
@@ -162,15 +187,20 @@ def test_a_busy_model_yields_after_its_time_slice(gateway):
 def test_a_full_queue_is_refused_and_clients_that_leave_cancel_their_work(gateway):
     cancelled, wakes = gateway.state("a")["cancelled"], gateway.status()["b"]["wakes"]
     with gateway.http.stream("POST", "/v1/completions", json={"model": "a", **ENDLESS}):
-        waiting = [connect(gateway, b"GET /models/b/state HTTP/1.1\r\n") for _ in range(8)]
+        head = b"GET /models/b/state HTTP/1.1\r\n"
+        waiting = [connect(gateway, it) for it in (head, head + UPGRADE) * 4]
         eventually(lambda: gateway.status()["b"]["queued"] == 8)
         refused = gateway.complete("b")
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         for sock in waiting:
             sock.close()
         eventually(lambda: gateway.status()["b"]["queued"] == 0)
-    with pytest.raises(httpx.ReadTimeout):
-        gateway.http.post("/v1/completions", json={"model": "a", "pause": 1000}, timeout=1)
+    begun = gateway.state("a")["begun"]
+    body = b'{"model": "a", "pause": 1000}'
+    head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n" % len(body)
+    with connect(gateway, head) as unanswered:
+        unanswered.sendall(body)
+        eventually(lambda: gateway.state("a")["begun"] > begun)
     eventually(lambda: gateway.state("a")["cancelled"] == cancelled + 2)
     assert gateway.status()["b"]["wakes"] == wakes
 
@@ -199,7 +229,7 @@ def test_a_slow_reader_of_a_crashed_server_holds_up_no_one_and_gets_its_error(ga
 
 def test_status_and_metrics_say_the_same(gateway):
     gateway.state("a")
-    time.sleep(0.1)  # for the request to be counted as finished
+    eventually(lambda: gateway.status()["a"]["running"] == 0)
     status = gateway.status()["a"]
     assert status["host_bytes"] > 10 << 20 and status["last_wake_seconds"] > 0
     families = text_string_to_metric_families(gateway.http.get("/metrics").text)

@@ -6,7 +6,8 @@ import httpx
 import pytest
 
 from ray_ckpt.pool.policy import GPU_RESERVE
-from tests.support.gateway import Gateway, error_of, on_gpu, small
+from tests.support.gateway import Gateway, bearer, error_of, on_gpu, small
+from tests.support.proxy_behaviours import open_websocket
 from tests.support.waiting import eventually
 
 LOST = (503, "changes_lost")
@@ -47,6 +48,11 @@ def test_changed_weights_outlast_a_swap_and_are_never_replaced_by_the_old_ones(g
     gateway.reload(original)
     assert error_of(gateway.complete("a")) == LOST
     restart()
+
+    # The messages of an administrator's WebSocket may change the server too.
+    assert not gateway.status()["a"]["changed"]
+    with open_websocket(f"{gateway.url}/models/a/control", bearer(gateway.admin_key)):
+        eventually(lambda: gateway.status()["a"]["changed"])
 
     update(gateway, "a", model_path="newest").raise_for_status()
     gateway.admin.post("/admin/restart/a").raise_for_status()

@@ -15,15 +15,17 @@ import asyncio
 import hashlib
 import json
 import os
+import random
 import signal
 import sys
 import uuid
 
-from aiohttp import web
+from aiohttp import WSMsgType, web
 
 NAME, BORN = sys.argv[1], uuid.uuid4().hex
 SERVED = f"org/{NAME}-1B"
 counts = {"begun": 0, "cancelled": 0}
+last_websocket = []  # its last message, and the client's close code and reason
 buffers = None
 weights = {"text": NAME}
 adapters = {name: f"{name} from the start" for name in os.environ.get("ADAPTERS", "").split()}
@@ -130,7 +132,59 @@ async def transcribe(request):
 async def state(request):
     asked = {"target": request.raw_path, "key": request.headers.get("Authorization")}
     asked["body"] = hashlib.sha1(await request.read()).hexdigest()
-    return web.json_response({"name": NAME, "born": BORN, "env": {**os.environ}, **counts, **asked})
+    asked["headers"] = {name.lower(): value for name, value in request.headers.items()}
+    own = {"name": NAME, "born": BORN, "env": {**os.environ}, "random": random.random()}
+    headers = [
+        ("Set-Cookie", "a=1"),
+        ("Set-Cookie", "b=2"),
+        ("Connection", "X-Hop"),
+        ("X-Hop", "1"),
+    ]
+    seen = {**own, **counts, **asked, "websocket": last_websocket}
+    return web.json_response(seen, headers=headers)
+
+
+async def mirror(request):
+    counts["begun"] += 1
+    try:
+        return web.Response(body=await request.read())
+    except (asyncio.CancelledError, ConnectionError):
+        counts["cancelled"] += 1
+        raise
+
+
+async def refuse(request):
+    status = int(request.query["status"])
+    return web.Response(status=status, text="refused", headers={"Location": "/v1/realtime"})
+
+
+async def break_connection(request):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    if (await request.json()).get("stream"):
+        await response.prepare(request)
+        await response.write(b"data: {}\n\n")
+    else:
+        request.transport.write(b"hunter2, which is not HTTP\r\n\r\n")
+    request.transport.close()
+    return response
+
+
+async def echo(request):
+    """A WebSocket that returns each message, but for the commands `close` and `break`."""
+    websocket = web.WebSocketResponse(protocols=["chat"])
+    await websocket.prepare(request)
+    while (message := await websocket.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
+        last_websocket[:] = [message.data if message.type is WSMsgType.TEXT else None]
+        if message.data == "close":
+            await websocket.close(code=4321, message=b"enough")
+        elif message.data == "break":
+            request.transport.close()
+        elif message.data != "last words":
+            send = websocket.send_str if message.type is WSMsgType.TEXT else websocket.send_bytes
+            await send(message.data)
+    if message.type is WSMsgType.CLOSE:
+        last_websocket.extend([message.data, message.extra])
+    return websocket
 
 
 async def crash(request):
@@ -141,6 +195,11 @@ app = web.Application(client_max_size=1 << 30)
 app.router.add_get("/v1/models", models)
 app.router.add_post("/v1/completions", complete)
 app.router.add_post("/v1/audio/transcriptions", transcribe)
+app.router.add_get("/v1/realtime", echo)
+app.router.add_get("/control", echo)
+app.router.add_post("/state/mirror", mirror)
+app.router.add_get("/state/refuse", refuse)
+app.router.add_post("/state/break", break_connection)
 app.router.add_route("*", "/state{rest:.*}", state)
 app.router.add_post("/crash", crash)
 app.router.add_post("/update_weights_from_disk", update_weights)

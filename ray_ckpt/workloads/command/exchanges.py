@@ -8,7 +8,7 @@ _NOT_HTTP = (httptools.HttpParserError, httptools.HttpParserUpgrade)
 
 
 class Exchanges:
-    """In any protocol but HTTP/1, such as TLS or a WebSocket, one is until the connection ends."""
+    """A connection that is not plain HTTP/1, such as TLS or a WebSocket, never counts as idle."""
 
     def __init__(self) -> None:
         self._requests = _Requests()
@@ -30,8 +30,8 @@ class Exchanges:
 class _Requests:
     def __init__(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
-        self.unanswered: deque[bytes] = deque()  # their methods
-        self.is_partial = False
+        self.unanswered: deque[bytes] = deque()  # the method of each request with no response
+        self.is_partial = False  # whether a request has begun and is not complete
 
     def on_message_begin(self) -> None:
         self.is_partial = True
@@ -52,7 +52,7 @@ class _Responses:
     def on_headers_complete(self) -> None:
         self._is_final = self.parser.get_status_code() >= 200
         if self._is_final and self._unanswered[0] == b"HEAD":
-            # The parser would wait for the body that the headers describe.
+            # A response to HEAD has no body, but the parser would wait for one. So replace it.
             self.on_message_complete()
             self.parser = httptools.HttpResponseParser(self)
 

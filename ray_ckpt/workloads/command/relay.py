@@ -1,4 +1,4 @@
-"""Publishes the command's port: copies bytes both ways, in any protocol.
+"""A TCP relay from the public address to a command's own port. It works for any protocol.
 
 It runs in the owner, which outlives the command, so a slow client still gets a last response.
 """
@@ -20,35 +20,49 @@ from ray_ckpt.workloads.command.exchanges import Exchanges
 from ray_ckpt.workloads.command.upstream import Upstream
 
 _BUFFER = 256 << 10
-_RESET = struct.pack("ii", 1, 0)  # SO_LINGER for no time
+_RESET = struct.pack("ii", 1, 0)  # with this SO_LINGER, closing a socket resets its connection
 
 
 class _End:
     """One of the two sockets of a connection."""
 
-    __slots__ = ("events", "is_server", "other", "reads", "seen", "sock", "unsent", "was_reset")
+    __slots__ = (
+        "events",
+        "exchanges",
+        "is_server",
+        "other",
+        "reads",
+        "sock",
+        "unsent",
+        "was_reset",
+    )
     other: "_End"
 
-    def __init__(self, sock: socket.socket, is_server: bool, seen: Exchanges) -> None:
-        self.sock, self.is_server, self.seen = sock, is_server, seen
-        self.unsent = memoryview(b"")  # read from the other end, and not yet taken by this one
-        self.reads, self.was_reset, self.events = True, False, 0
+    def __init__(self, sock: socket.socket, is_server: bool, exchanges: Exchanges) -> None:
+        self.sock = sock
+        self.is_server = is_server
+        self.exchanges = exchanges
+        self.unsent = memoryview(b"")  # read from the other end, and not yet written to this one
+        self.reads = True  # false once no more is to be read from this socket
+        self.was_reset = False
+        self.events = 0  # the events that epoll is watching for
 
 
 class Relay:
     """Takes over the bound `listeners`, and accepts until the command ends."""
 
     def __init__(self, listeners: list[socket.socket], upstream: Upstream, tree: Tree) -> None:
-        self._upstream, self._exit_fd = upstream, os.dup(tree.exit_fd)
+        self._upstream = upstream
+        self._exit_fd = os.dup(tree.exit_fd)
         self._listeners = {sock.fileno(): sock for sock in listeners}
         self._ends: dict[int, _End] = {}
         self._buffer = memoryview(bytearray(_BUFFER))
         self._epoll = select.epoll()
-        self._retry_at = 0.0  # of accepting, after running out of descriptors
-        self._lock = threading.Condition()  # the thread holds it while it does not poll
+        self._retry_at = 0.0  # when to accept again, after running out of file descriptors
+        self._lock = threading.Condition()  # the relay's thread holds it except while it polls
         self._is_paused = False
-        self._parked: list[socket.socket] = []  # clients that were between requests at a pause
-        limits.allow_files(1 << 20)  # two for each connection
+        self._idle_clients: list[socket.socket] = []  # those that wait for a pause to end
+        limits.allow_files(1 << 20)  # each connection needs two file descriptors
         for sock in listeners:
             if sock.family != socket.AF_UNIX:  # accepted sockets inherit these
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -59,7 +73,7 @@ class Relay:
             sock.listen(4096)
             self._epoll.register(sock, select.EPOLLIN)
         self._epoll.register(self._exit_fd, select.EPOLLIN)
-        # A server that nobody can reach must end, so that it is replaced.
+        # If the relay fails, nobody can reach the command. Kill it, so that it is replaced.
         self._thread = Group("ray-ckpt-relay", on_error=lambda _: tree.sandbox.kill())
         self._thread.spawn(self._run)
 
@@ -73,7 +87,7 @@ class Relay:
         with self._lock:
             self._is_paused = True
             self._watch_listeners()
-            self._park_idle()
+            self._disconnect_idle()
             self._lock.wait_for(lambda: not self._ends, timeout)
             return len(self._ends) // 2
 
@@ -81,8 +95,8 @@ class Relay:
         with self._lock:
             self._is_paused = False
             self._watch_listeners()
-            while self._parked:
-                self._connect(self._parked.pop())
+            while self._idle_clients:
+                self._connect(self._idle_clients.pop())
 
     def _run(self) -> None:
         with self._epoll:
@@ -95,7 +109,8 @@ class Relay:
         for fd, events in ready:
             if end := self._ends.get(fd):
                 self._transfer(end, events)
-        # Last, or a new socket could get the number, and the events, of a closed one.
+        # Accept last. Otherwise a new socket could reuse the descriptor of one that was just
+        # closed, and be given that one's events.
         for fd, _ in ready:
             if fd == self._exit_fd:
                 self._stop_accepting()
@@ -105,7 +120,7 @@ class Relay:
             self._retry_at = 0.0
             self._watch_listeners()
         if self._is_paused:
-            self._park_idle()
+            self._disconnect_idle()
             self._lock.notify_all()
 
     def _accept(self, listener: socket.socket) -> None:
@@ -119,12 +134,14 @@ class Relay:
             self._connect(client)
 
     def _connect(self, client: socket.socket) -> None:
-        upstream, seen = self._upstream, Exchanges()
+        upstream = self._upstream
+        exchanges = Exchanges()
         try:
             server = upstream.new_socket(_is_remote(client))
         except (OSError, CheckpointError):
             return _reset(client)
-        front, back = _End(client, False, seen), _End(server, True, seen)
+        front = _End(client, False, exchanges)
+        back = _End(server, True, exchanges)
         front.other, back.other = back, front
         for end in (front, back):
             end.sock.setblocking(False)
@@ -132,7 +149,7 @@ class Relay:
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if server.connect_ex((upstream.host, upstream.port)) not in (0, errno.EINPROGRESS):
             return self._close(front, reset=True)
-        self._transfer(front, select.EPOLLIN)  # its first bytes are often there already
+        self._transfer(front, select.EPOLLIN)  # the client's first bytes have often arrived
 
     def _transfer(self, end: _End, events: int) -> None:
         try:
@@ -155,7 +172,7 @@ class Relay:
         except BlockingIOError:
             return
         if size:
-            end.seen.saw(self._buffer[:size], end.is_server)
+            end.exchanges.saw(self._buffer[:size], end.is_server)
             self._send(end.other, self._buffer[:size])
         elif end.was_reset:
             raise ConnectionResetError
@@ -172,12 +189,15 @@ class Relay:
         except OSError:
             if not end.reads:
                 raise
-            # It may have answered before it closed, as a server does to refuse a large upload.
-            end.was_reset, end.other.reads, rest = True, False, data[:0]
+            # The peer may have answered before it closed, as a server does to refuse a large
+            # upload. So stop sending to it, but go on reading from it.
+            end.was_reset = True
+            end.other.reads = False
+            rest = data[:0]
         end.unsent = memoryview(bytes(rest)) if data.obj is self._buffer.obj else rest
 
     def _watch(self, end: _End) -> None:
-        """Nothing is read from one end while the other has not taken the last read."""
+        """Updates epoll. An end is not read while its previous data still waits to be sent on."""
         events = select.EPOLLIN if end.reads and not end.other.unsent else 0
         events |= select.EPOLLOUT if end.unsent else 0
         if events == end.events:
@@ -191,7 +211,7 @@ class Relay:
         end.events = events
 
     def _close(self, end: _End, reset: bool) -> None:
-        """A failure is passed on as one, so that a cut response cannot pass for a whole one."""
+        """Closes both ends. A failure resets them, so a cut response does not look whole."""
         for each in (end, end.other):
             self._forget(each)
             if reset:
@@ -203,17 +223,21 @@ class Relay:
         if end.events:
             self._epoll.unregister(end.sock)
 
-    def _park_idle(self) -> None:
-        """The server would close a quiet connection, and so refuse a request that waits on it."""
+    def _disconnect_idle(self) -> None:
+        """Closes the server's end of each idle connection, and keeps the client's for `proceed`.
+
+        If that end stayed open, the server could close it as idle when the pause ends, and so drop
+        a request that had been waiting on it.
+        """
         for client in [end for end in self._ends.values() if not end.is_server]:
             server = client.other
-            if client.seen.is_http and not server.reads:
+            if client.exchanges.is_http and not server.reads:
                 self._close(client, reset=False)  # only the client has yet to notice the end
-            elif client.reads and client.seen.is_idle and not (client.unsent or server.unsent):
+            elif client.reads and client.exchanges.is_idle and not (client.unsent or server.unsent):
                 self._forget(client)
                 self._forget(server)
                 server.sock.close()
-                self._parked.append(client.sock)
+                self._idle_clients.append(client.sock)
 
     def _watch_listeners(self) -> None:
         for sock in self._listeners.values():
@@ -225,15 +249,15 @@ class Relay:
         self._exit_fd = -1
         while self._listeners:
             self._listeners.popitem()[1].close()
-        while self._parked:
-            self._parked.pop().close()
+        while self._idle_clients:
+            self._idle_clients.pop().close()
         for server in [end for end in self._ends.values() if end.is_server]:
             self._transfer(server, 0)
 
 
 def _is_remote(client: socket.socket) -> bool:
     if client.family == socket.AF_UNIX:
-        return True  # the gateway, whose own clients may be anywhere
+        return True  # this client is the gateway, whose own clients may be anywhere
     host = client.getpeername()[0]
     return not host.startswith("127.") and host != "::1"
 

@@ -1,4 +1,4 @@
-"""The command's own port, which is in its private network if it has one."""
+"""Connects to the port that a command listens on, which may be in its private network."""
 
 import socket
 import threading
@@ -8,25 +8,28 @@ from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.sandbox.client import Supervisor
 from ray_ckpt.sandbox.supervisor.ingress import REMOTE_CLIENT
 
-_THROUGH = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_BATCH = 32  # sockets for each call to the supervisor
+# The address to connect to, if the command listens on all addresses.
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_BATCH = 32  # how many sockets one call to the supervisor makes
 
 
 class Upstream:
     def __init__(self, tree: Tree, hosts: list[str], port: int) -> None:
         """`hosts` are the addresses that the command has bound."""
-        self._tree, self.hosts, self.port = tree, hosts, port
+        self._tree = tree
+        self.hosts = hosts
+        self.port = port
         host = min(hosts, key=lambda it: (":" in it, it != "0.0.0.0"))
-        self.host = _THROUGH.get(host, host)
+        self.host = _LOOPBACK_FOR.get(host, host)
         self._family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._spare: list[socket.socket] = []
         self._lock = threading.Lock()
         self._has_remote_address = False
-        self.client_ports: set[int] = set()  # of the connections that `connect` has made
+        self.client_ports: set[int] = set()  # the local ports that `connect` has used
 
     @classmethod
     def discover(cls, tree: Tree, hosts: list[str], port: int) -> "Upstream":
-        """/proc does not say whether a socket on "::" takes IPv4 too, so try that."""
+        """/proc does not say whether a socket on "::" accepts IPv4 too, so this tries it."""
         if "::" in hosts and "0.0.0.0" not in hosts and "127.0.0.1" not in hosts:
             both = cls(tree, [*hosts, "0.0.0.0"], port)
             with suppress(OSError):
@@ -41,7 +44,7 @@ class Upstream:
             return cls(tree, file.read().split(), port)
 
     def save(self) -> None:
-        """In the sandbox's folder, which is part of a snapshot."""
+        """Writes the addresses to the sandbox's folder, so that they are in the snapshot."""
         with open(f"{self._tree.sandbox.folder}/hosts", "w") as file:
             file.write(" ".join(self.hosts))
 
