@@ -101,7 +101,7 @@ class Listing:
         )
         message = (
             f"The server of {target.model} does not list the model {target.asked!r}. Name one "
-            "that it has in the file of models, as an alias or as `served_name`."
+            "that it has in the models file, as an alias or as `served_name`."
         )
         raise ApiError(404, "model_not_found", message)
 

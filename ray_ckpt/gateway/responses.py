@@ -31,7 +31,7 @@ class ApiError(Exception):
             return cls(404, "model_not_found", str(error))
         if isinstance(error, ChangesLost):
             fix = (
-                f"To serve it as the file of models describes it, send POST /admin/restart/{model} "
+                f"To serve it as the models file describes it, send POST /admin/restart/{model} "
                 "with the administrator's key. Then make the change again."
             )
             return cls(503, error.cause, f"{error} {fix}")

@@ -43,7 +43,7 @@ def build(args: Mapping[str, Any]) -> Any:
     if unknown := sorted(map(str, args.keys() - set(_SETTINGS))):
         raise ConfigError(f"There is no setting {unknown[0]}. They are: {', '.join(_SETTINGS)}.")
     if not isinstance(args.get("file"), str) or not isinstance(args.get("pool", {}), Mapping):
-        raise ConfigError("Give `file`, the path of a file of models, and `pool` as a mapping.")
+        raise ConfigError("Give `file`, the path of a models file, and `pool` as a mapping.")
     is_open = args.get("allow_unauthenticated", False)
     if is_open not in (True, False, "true", "false"):  # `serve run` passes text
         raise ConfigError("allow_unauthenticated must be true or false.")
@@ -166,7 +166,7 @@ class _Replicas:
         if request.adapter_call and serve.get_replica_context().world_size > 1:
             why = (
                 "Each replica of the deployment Gateway has its own record of adapters. Run one "
-                "replica of it, or put the adapter in the file of models."
+                "replica of it, or put the adapter in the models file."
             )
             raise ApiError(409, "change_not_supported", why)
         if request.rest:  # a Serve handle cannot stream an argument

@@ -11,6 +11,7 @@ import struct
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.lifecycle.tree import Tree
@@ -23,29 +24,19 @@ _BUFFER = 256 << 10
 _RESET = struct.pack("ii", 1, 0)  # with this SO_LINGER, closing a socket resets its connection
 
 
+@dataclass(slots=True, eq=False)
 class _End:
     """One of the two sockets of a connection."""
 
-    __slots__ = (
-        "events",
-        "exchanges",
-        "is_server",
-        "other",
-        "reads",
-        "sock",
-        "unsent",
-        "was_reset",
-    )
-    other: "_End"
-
-    def __init__(self, sock: socket.socket, is_server: bool, exchanges: Exchanges) -> None:
-        self.sock = sock
-        self.is_server = is_server
-        self.exchanges = exchanges
-        self.unsent = memoryview(b"")  # read from the other end, and not yet written to this one
-        self.reads = True  # false once no more is to be read from this socket
-        self.was_reset = False
-        self.events = 0  # the events that epoll is watching for
+    sock: socket.socket
+    is_server: bool
+    exchanges: Exchanges
+    other: "_End" = field(init=False)
+    # Data that was read from the other end, and is not yet written to this one.
+    unsent: memoryview = field(default_factory=lambda: memoryview(b""))
+    reads: bool = True  # false once no more is to be read from this socket
+    was_reset: bool = False
+    events: int = 0  # the events that epoll is watching for
 
 
 class Relay:
