@@ -63,7 +63,7 @@ class ServerProxy:
 
 
 def parse_arguments(
-    kind: Kind, words: object = None, /, *, front_end: FrontEnd = FrontEnd.PYTHON, **settings: Any
+    kind: Kind, words: object = None, /, *, front_end: FrontEnd = FrontEnd.BIND, **settings: Any
 ) -> ServerSpec:
     """Check the arguments of `bind`. The first may also be named `command` or `flags`."""
     words = settings.pop("command" if kind == "command" else "flags", words)

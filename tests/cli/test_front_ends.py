@@ -111,6 +111,8 @@ FRONT_ENDS = {
         "Pool.add": through_pool,
         "checkpointable": lambda it: blueprint_of(decorated(**it)).options,
         "explain a class": lambda it: cli("explain", "collections:Counter", *as_flags(it)),
+    },
+    FrontEnd.BIND: {
         "SGLang.bind": lambda it: of_application(
             "sglang", sglang_ext.serve.SGLang.bind(["m"], **it)
         ),

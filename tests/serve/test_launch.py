@@ -1,7 +1,6 @@
 """`ray-ckpt launch` as a deployment."""
 
 import pkgutil
-import shutil
 
 import httpx
 import pytest
@@ -10,17 +9,14 @@ from ray import serve
 
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.serve.launch import Command, build
+from tests.support.gateway import small
+from tests.support.proxy_behaviours import BEHAVIOURS, Proxied
 from tests.support.ray_cluster import PROJECT, deploy
-from tests.workloads.command.launches import HERE, uvicorn
-from tests.workloads.command.test_restore import check_streams_websockets_and_large_bodies
 
 
 @pytest.mark.slow
-def test_a_command_is_captured_and_its_copies_serve(cluster, tmp_path):
-    (project := tmp_path / "project").mkdir()
-    shutil.copy(HERE / "app.py", project)
-    (project / "data.txt").write_text("one")
-    command = ["env", "-C", str(project), *map(str, uvicorn(8000))]
+def test_a_command_is_captured_and_its_copies_serve(cluster):
+    command = small("a", 8000)["command"]
     settings = {"command": command, "port": 8000, "ready": "/state"}
     deploy(serve.RunTarget(build(settings), name="first", route_prefix="/first"))
     copy = Command.bind(**settings, mode="require")
@@ -31,7 +27,8 @@ def test_a_command_is_captured_and_its_copies_serve(cluster, tmp_path):
     assert first["born"] == restored["born"]
     assert first["random"] != restored["random"]
     assert restored["target"] == "/state/x%2Fy%20z"
-    check_streams_websockets_and_large_bodies(f"{cluster.url}/a/copy")
+    for behaviour in BEHAVIOURS:
+        behaviour(Proxied(f"{cluster.url}/a/copy"))
 
 
 @pytest.mark.parametrize(
