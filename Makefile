@@ -4,9 +4,10 @@ export RAY_CKPT_CRIU ?= $(CURDIR)/.tools/criu/bin/criu
 BIN := .venv/bin
 OFFLINE := $(BIN)/python scripts/loopback.py
 PARALLEL := $(MAKE) --no-print-directory --jobs=4 --output-sync
-DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# The model of `make demo`. To serve another, run `make demo MODEL=NAME` with a name or a folder.
+MODEL := openai-community/gpt2
 TEST_MODELS := sentence-transformers/all-MiniLM-L6-v2
-LONG_MODELS := $(DEMO_MODEL) openai-community/gpt2
+LONG_MODELS := HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 
 # Servers with an environment of their own. Each NAME has requirements/NAME.txt, tests/NAME/, and
 # scripts/get-NAME.sh, which builds .tools/NAME.
@@ -25,8 +26,11 @@ MARKS := not long
 
 .PHONY: demo quick lint test test-long test-install test-oldest-ray $(GROUPS)
 
+# The demo runs without a network, so its model is downloaded first.
+demo: export DEMO_MODEL = $(MODEL)
 demo: .tools/criu.done .tools/demo.done
-	$(OFFLINE) $(BIN)/python examples/demo.py
+	$(BIN)/python scripts/get-models.py -- "$$DEMO_MODEL"
+	$(OFFLINE) $(BIN)/python examples/demo.py --model="$$DEMO_MODEL"
 
 quick: lint .tools/criu.done
 	$(OFFLINE) $(BIN)/pytest -m "not slow and not long"
@@ -36,7 +40,7 @@ lint: .tools/test.done
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 
-# Set-up ends before any test starts: it rebuilds the native libraries, which the key covers.
+# Set-up ends before any test starts: it rebuilds the native libraries, which the lookup key covers.
 test:
 	$(PARALLEL) lint .tools/slow.done
 	$(PARALLEL) --jobs=3 --keep-going $(GROUPS)
@@ -57,13 +61,17 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
 
 .tools/system.done:
-	scripts/get-system-packages.sh bindfs ca-certificates gcc git iproute2 libc6-dev libgnutls28-dev \
-		libssl-dev nodejs passt python3-venv sudo uuid-dev
+	scripts/get-system-packages.sh bindfs ca-certificates gcc git gpg gpg-agent iproute2 libc6-dev \
+		libgnutls28-dev libssl-dev nodejs passt python3-venv sudo uuid-dev
 	mkdir -p .tools
 	touch $@
 
-.tools/criu.done: .tools/system.done
-	scripts/get-criu.sh .tools/criu
+# CRIU and pasta come from the command that users run. They are copied out of its private folder,
+# because some tests run them as another user.
+.tools/criu.done: ray_ckpt/cli/programs.json | .tools/package.done
+	env -u RAY_CKPT_CRIU XDG_DATA_HOME="$(CURDIR)/.tools/data" $(BIN)/ray-ckpt setup
+	rm -rf .tools/criu
+	cp -RL .tools/data/ray-ckpt/programs .tools/criu
 	touch $@
 
 .tools/package.done: .tools/system.done pyproject.toml setup.py $(wildcard native/*.h native/*/*)
@@ -71,13 +79,13 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(BIN)/python -m compileall -q ray_ckpt sglang_ext vllm_ext
 	touch $@
 
-.tools/demo.done: requirements/demo.txt | .tools/package.done
+.tools/demo.done: requirements/demo.txt | .tools/criu.done
 	scripts/install.sh .venv --requirement $<
 	$(BIN)/python -m compileall -qq -j0 .venv/lib || true  # or compiling would count as cold start
-	$(BIN)/python scripts/get-models.py $(DEMO_MODEL)
 	touch $@
 
-.tools/test.done: requirements/test.txt requirements/demo.txt | .tools/package.done
+# It waits for `ray-ckpt setup`, which must not run while the packages in .venv are changing.
+.tools/test.done: requirements/test.txt requirements/demo.txt | .tools/criu.done
 	scripts/install.sh .venv --requirement $<
 	touch $@
 

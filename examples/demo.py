@@ -1,6 +1,7 @@
-"""Serves a small chat model on a local Ray Serve, and scales it from one replica to two.
+"""Serves a small language model on a local Ray Serve, and scales it from one replica to two.
 
-Run it with `make demo`. It uses a GPU if there is one.
+Run it with `make demo`, or `make demo MODEL=NAME` for a model other than GPT-2. It uses
+a GPU if there is one.
 """
 
 import argparse
@@ -18,8 +19,8 @@ from ray import serve
 
 from ray_ckpt import CheckpointMixin, checkpointable
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "What is the capital of France?"
+MODEL = "openai-community/gpt2"
+PROMPT = "The capital of Italy is Rome. The capital of France is"
 
 
 @serve.deployment(
@@ -34,7 +35,7 @@ QUESTION = "What is the capital of France?"
     logging_config={"log_level": "WARNING"},
 )
 @checkpointable
-class Chat(CheckpointMixin):
+class Writer(CheckpointMixin):
     def __init__(self, name: str) -> None:
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -45,25 +46,22 @@ class Chat(CheckpointMixin):
         self.drawn = os.urandom(4).hex()  # equal in two replicas only if one is a copy
 
     def warmup(self) -> None:
-        self.generate(QUESTION, 2)
+        self.generate(PROMPT, 2)
 
     def canary(self) -> list[int]:
         return self.generate("Hi", 2)
 
     def generate(self, prompt: str, count: int) -> list[int]:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = self.tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-        ).to(self.model.device)
-        output = self.model.generate(**inputs, max_new_tokens=count, do_sample=False)
-        return output[0, inputs["input_ids"].shape[1] :].tolist()
+        tokens = self.tokenizer(prompt, return_tensors="pt").input_ids.to(self.model.device)
+        output = self.model.generate(tokens, max_new_tokens=count, do_sample=False)
+        return output[0, tokens.shape[1] :].tolist()
 
     async def report(self, known: list[str]) -> dict[str, Any] | None:
         replica = serve.get_replica_context().replica_id.unique_id
         if replica in known:
             await asyncio.sleep(0.5)  # keeps requests waiting, so that Serve adds a replica
             return None
-        tokens, info = self.generate(QUESTION, 12), self.checkpoint_info
+        tokens, info = self.generate(PROMPT, 8), self.checkpoint_info
         return {
             "replica": replica,
             "origin": info.origin,
@@ -77,10 +75,10 @@ class Chat(CheckpointMixin):
 
 def scale_to_two(model: str) -> list[dict[str, Any]]:
     gpus = 0.5 if ray.cluster_resources().get("GPU") else 0
-    chat = Chat.options(ray_actor_options={"num_cpus": 0, "num_gpus": gpus})
+    writer = Writer.options(ray_actor_options={"num_cpus": 0, "num_gpus": gpus})
     serve.start(proxy_location="Disabled")
     print(f"Starting the first replica of {model} ...", file=sys.stderr)
-    handle = serve.run(chat.bind(model))
+    handle = serve.run(writer.bind(model))
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     first = handle.report.remote([]).result()
     print("Sending more requests than it can take ...", file=sys.stderr)
@@ -108,12 +106,12 @@ def show(reports: list[dict[str, Any]]) -> None:
             )
         print(f"\nReplica {number}: {how}")
         print(f"  drawn in __init__: {report['drawn']}")
-        print(f"  {QUESTION} {report['answer']}")
+        print(f"  {PROMPT}{report['answer']}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="a chat model's name or folder")
+    parser.add_argument("--model", default=MODEL, help="a language model's name or folder")
     parser.add_argument("--json", action="store_true", help="print the replicas' reports as JSON")
     options = parser.parse_args()
     # A store of its own, so that every run shows a cold start too.

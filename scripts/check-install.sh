@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install the committed project as a stranger would, from a wheel and from a git URL, each into a
-# clean environment outside the checkout. There, with no package manager on PATH, run
-# `ray-ckpt setup`, capture an engine and restore it.
+# clean environment outside the checkout. There, run `ray-ckpt setup`, and then capture and restore
+# an engine with no other CRIU or pasta on PATH.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -28,11 +28,9 @@ with Engine.start(Model) as first, Engine.start(Model, mode="require") as second
     assert first.call("get") == second.call("get")
 PYTHON
 
-# If this mirror lacks a pinned package, Debian has moved on: run scripts/pin-programs.py.
-"$project/scripts/get-debs.sh" mirror forky criu passt
 mkdir bin
 for program in /usr/bin/*; do
-  case ${program##*/} in apt* | dpkg* | criu | pasta* | passt*) ;; *) echo "$program" ;; esac
+  case ${program##*/} in criu | pasta* | passt*) ;; *) echo "$program" ;; esac
 done | xargs -d '\n' ln -s -t bin
 unset RAY_CKPT_CRIU
 export XDG_DATA_HOME="$work/my data"
@@ -43,7 +41,7 @@ for origin in dist/*.whl "git+file://$work/source"; do
   "an env/bin/python" -m pip install "$origin" >pip.log 2>&1 || { cat pip.log; exit 1; }
   export RAY_CKPT_STORE=$work/store RAY_CKPT_CACHE_DIR=$work/cache
   offline=("$project/scripts/loopback.py" env PATH="$work/bin")
-  "${offline[@]}" "an env/bin/ray-ckpt" setup --mirror mirror
+  "an env/bin/ray-ckpt" setup
   "${offline[@]}" "an env/bin/ray-ckpt" doctor
   "${offline[@]}" "an env/bin/python" job.py
   "an env/bin/ray-ckpt" ls | grep --quiet Model

@@ -7,11 +7,8 @@ for package; do
 done
 as_root=()
 [ "$(id -u)" = 0 ] || as_root=(sudo)
-# get-criu.sh reads the package lists, which a fresh image lacks.
-if [ ${#missing[@]} -gt 0 ] || [ -z "$(apt-get indextargets 'Origin: Debian')" ]; then
-  "${as_root[@]}" apt-get -qq update
-fi
 if [ ${#missing[@]} -gt 0 ]; then
+  "${as_root[@]}" apt-get -qq update
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
 fi

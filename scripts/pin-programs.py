@@ -1,50 +1,30 @@
 #!/usr/bin/env python3
-"""pin-programs.py [SUITE]: pin today's CRIU and pasta of a Debian suite for `ray-ckpt setup`."""
+"""pin-programs.py [SUITE]: pin today's CRIU and pasta of a Debian suite for `ray-ckpt setup`.
 
-import hashlib
-import os
-import re
-import subprocess
+The suite must have CRIU 4.2 or later. On current kernels, CRIU 3.17 (Debian 12) does not start, and
+4.1.1 (Debian 13) cannot dump TCP sockets.
+"""
+
 import sys
-import tempfile
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from ray_ckpt.cli.fetch_programs import LOADER, PINS, Package, open_data
-
-
-def needed_files(root: Path) -> dict[str, str]:
-    """The programs and what they load, by name, as members of the packages."""
-    libraries = root / "usr/lib/x86_64-linux-gnu"
-    programs = {"criu": root / "usr/sbin/criu", "pasta": root / "usr/bin/pasta"}
-    found = {**programs, LOADER: libraries / LOADER}
-    for program in programs.values():
-        command = [libraries / LOADER, "--library-path", libraries, "--list", program]
-        listed = re.findall(r"\t(lib\S+) => (\S+)", subprocess.check_output(command, text=True))
-        found |= {name: Path(path) for name, path in listed}
-    return {name: f"./{path.resolve().relative_to(root)}" for name, path in found.items()}
+from ray_ckpt.cli import debian_packages
 
 
 def main() -> None:
-    suite = sys.argv[1] if sys.argv[1:] else "forky"
-    with tempfile.TemporaryDirectory() as folder:
-        mirror, root = Path(folder).resolve(), Path(folder, "root").resolve()
-        script = Path(__file__).with_name("get-debs.sh")
-        subprocess.run([script, mirror, suite, "criu", "passt"], check=True)
-        debs = sorted(mirror.rglob("*.deb"))
-        for deb in debs:
-            subprocess.run(["dpkg", "-x", deb, root], check=True)
-        needed, packages = needed_files(root), []
-        for deb in debs:
-            data = deb.read_bytes()
-            members = open_data(data).getnames()
-            if files := {name: member for name, member in needed.items() if member in members}:
-                digest = hashlib.sha256(data).hexdigest()
-                packages.append(Package(os.path.relpath(deb, mirror), len(data), digest, files))
-    assert {name for package in packages for name in package.files} == needed.keys()
-    PINS.write_bytes(msgspec.json.format(msgspec.json.encode(packages), indent=1) + b"\n")
-    print("Now set PINNED_ON in ray_ckpt/cli/fetch_programs.py to today.")
+    suite = sys.argv[1] if sys.argv[1:] else debian_packages.pinned().suite
+    mirrors = debian_packages.apt_mirrors()
+    if not mirrors:
+        sys.exit("apt's sources name no Debian mirror. Run this on Debian.")
+    packages = [package for package, _ in debian_packages.download_current(mirrors[0], suite)]
+    # The snapshot service imports the archive a few times a day. A package that arrived an hour
+    # ago may be missing from today's last import, so tomorrow's is named too.
+    now = datetime.now(UTC)
+    times = [f"{time:%Y%m%dT%H%M%SZ}" for time in (now, now + timedelta(days=1))]
+    pins = msgspec.json.encode(debian_packages.Pins(suite, times, packages))
+    debian_packages.PINS.write_bytes(msgspec.json.format(pins, indent=1) + b"\n")
 
 
 if __name__ == "__main__":

@@ -37,3 +37,4 @@ def test_a_lasting_404_names_the_model_and_the_fix(hub, tmp_path):
     assert done.returncode == 1
     assert "Cannot download team/model" in done.stderr and "HF_ENDPOINT" in done.stderr
     assert "Traceback" not in done.stderr
+    assert "make demo MODEL=" in done.stderr

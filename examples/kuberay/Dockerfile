@@ -1,7 +1,7 @@
 # Not run: the tests have neither Docker nor Kubernetes. docs/containers.md says what they cover.
 # From the repository's root:  docker build -f examples/kuberay/Dockerfile -t REGISTRY/chat:1 .
 
-# `setup` uses the Debian mirror that apt is configured with, and Ray's image is Ubuntu.
+# `setup` runs in a Debian image, where it can use apt's mirror. Ray's image is Ubuntu.
 FROM python:3.11-bookworm AS programs
 COPY . /src
 RUN pip install /src && XDG_DATA_HOME=/data ray-ckpt setup

@@ -8,19 +8,19 @@ import typer
 def setup(
     mirror: Annotated[
         str | None,
-        typer.Option(help="A Debian mirror's URL, or a folder with its pool/. Default: apt's."),
+        typer.Option(help="A Debian mirror to use in place of apt's: a URL, or a folder."),
     ] = None,
 ) -> None:
-    """Fetch CRIU and pasta into your data folder, where they are found from then on."""
+    """Fetch CRIU and pasta into your data folder, where ray-ckpt finds them from then on."""
     from ray_ckpt import settings
     from ray_ckpt.cli import fetch_programs
     from ray_ckpt.criu import command as criu
 
-    folder = fetch_programs.install(fetch_programs.pinned(), mirror)
+    folder = fetch_programs.install(mirror)
     version = criu.checked_version(f"{folder}/bin/criu")
     print(f"CRIU {version} and pasta are in {folder}/bin. Next, run `ray-ckpt doctor`.")
     if chosen := settings.criu_override():
-        print(f"RAY_CKPT_CRIU is {chosen}, which comes first. Unset it to use this CRIU.")
+        print(f"RAY_CKPT_CRIU is {chosen}, which takes precedence. Unset it to use this CRIU.")
 
 
 def register(app: typer.Typer) -> None:

@@ -1,9 +1,10 @@
 """What a process inherits from its launch: umask, resource limits and priority."""
 
 import os
-import resource
 from contextlib import suppress
 from typing import TypedDict
+
+from ray_ckpt.node import libc
 
 Limits = list[list[int]]  # soft and hard, by RLIMIT_* number
 
@@ -43,11 +44,11 @@ def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSetting
     """
     for kind, (then, now) in enumerate(zip(old["limits"], new["limits"], strict=True)):
         if then != now:
-            with suppress(OSError, ValueError):
+            with suppress(OSError):
                 soft, hard = captured[kind]
                 hard = now[1] if hard == then[1] else min(hard, now[1], key=_unsigned)
                 soft = now[0] if soft == then[0] else soft
-                resource.prlimit(pid, kind, (min(soft, hard, key=_unsigned), hard))
+                libc.set_limit(pid, kind, min(soft, hard, key=_unsigned), hard)
     if old["priority"] != new["priority"]:
         for thread in map(int, os.listdir(f"/proc/{pid}/task")):
             with suppress(OSError):
