@@ -1,1 +1,1 @@
-"""What `ray-ckpt bench` measures, and how. The scripts in benchmarks/ share it."""
+"""The measurements of `ray-ckpt bench`. The benchmarks package in the repository uses them too."""

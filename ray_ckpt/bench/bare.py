@@ -1,4 +1,4 @@
-"""A model in a plain child process, for measuring the GPU's part without CRIU or a store."""
+"""Runs a model in a plain child process, to measure GPU transfers without CRIU or a store."""
 
 import os
 import pkgutil
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.tree import Tree
 
-_models: list[Any] = []
+_models: list[Any] = []  # in the child process, this contains its one model
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def call(tree: "Tree", method: str) -> Any:
 
 
 def _make(model: str, size: int) -> None:
-    sys.path.insert(0, os.getcwd())  # the agent may answer before Python itself would add it
+    sys.path.insert(0, os.getcwd())  # this call may arrive before Python has added that folder
     _models.append(pkgutil.resolve_name(model)(size))
 
 

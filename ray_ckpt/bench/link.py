@@ -1,4 +1,4 @@
-"""The limit of the link: plain copies between pinned memory and the first visible GPU."""
+"""Measures the PCIe link: the rate of plain copies between pinned RAM and the first GPU."""
 
 import ctypes as C
 import subprocess
@@ -14,7 +14,7 @@ _SECONDS = 0.15
 
 
 def rates() -> tuple[float, float]:
-    """Bytes a second to the GPU and from it, measured in a process that then ends."""
+    """Bytes a second to the GPU and from it. A child measures them, so no context stays here."""
     done = subprocess.run(
         helper_process.command(__name__), capture_output=True, text=True, timeout=120
     )

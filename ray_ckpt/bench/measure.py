@@ -1,4 +1,7 @@
-"""One run of `ray-ckpt bench`: a cold start, ray-ckpt's restore and the stock way's."""
+"""One run of `ray-ckpt bench`: a cold start, ray-ckpt's restore, and a stock restore.
+
+"Stock" means that the driver's own checkpoint and plain CRIU move all memory.
+"""
 
 import os
 import statistics
@@ -22,26 +25,31 @@ from ray_ckpt.sizes import show_size
 from ray_ckpt.store.repository import Repository
 
 Results = dict[str, Any]
-LOADING = ("gpu.ring", "gpu.fill", "gpu.check")  # from a CUDA context to checked memory
-_PROCESS = 6 << 30  # a process with torch, its image, and the copy that checks the image
+# The phases from having a CUDA context to having loaded and verified all GPU memory.
+LOADING = ("gpu.ring", "gpu.fill", "gpu.check")
+# Room for a process that has imported torch, its snapshot, and the restore that verifies it.
+_PROCESS_BYTES = 6 << 30
 
 
 def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) -> Results:
-    """Seconds and bytes. The slow ways are timed once. Stores go below `setup.store`."""
-    gpu = Gpu() if devices.facts(os.environ) else None
-    results: Results = {"host": describe_host(), "weights": setup.size, "runs": runs}
+    """Return results in seconds and bytes. The cold start and the stock restore run only once."""
+    facts = devices.facts(os.environ)
+    gpu = Gpu() if facts else None
+    host = {"ray-ckpt": __version__, "kernel": os.uname().release, "cores": limits.cores(), **facts}
+    results: Results = {"host": host, "weights": setup.size, "runs": runs}
     if gpu:
         results["pinned_copy_rate"] = link.rates()[0]
     say("Starting cold")
     with closing(Trial(replace(setup, method="plain"), "off")) as cold:
         results["cold"] = {"seconds": cold.seconds, **_steady_state(cold, gpu)}
-    results["restored"] = _snapshot(setup, runs, gpu, say)
+    results["restored"] = _time_restores(setup, runs, gpu, say)
     if stock:
         try:
-            # The driver's copy, the image twice over, and the copy that checks the image.
+            # The weights are in RAM once in the driver, twice in the snapshot's files, and once
+            # in the restore that verifies the snapshot.
             if (free := ram_headroom()) < 4 * setup.size:
                 raise NoRoom(f"It needs the weights in RAM four times; {show_size(free)} is free.")
-            results["stock"] = _snapshot(replace(setup, method="stock"), 1, gpu, say)
+            results["stock"] = _time_restores(replace(setup, method="stock"), 1, gpu, say)
             results["speedup"] = results["stock"]["seconds"] / results["restored"]["seconds"]
         except CheckpointError as error:
             results["stock_skipped"] = str(error)
@@ -50,26 +58,21 @@ def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) ->
     return results
 
 
-def describe_host() -> dict[str, str | int]:
-    about = {"ray-ckpt": __version__, "kernel": os.uname().release}
-    return {**about, "cores": limits.cores(), **devices.facts(os.environ)}
-
-
 def default_folder(size: int) -> str:
-    """RAM, if the snapshot fits there."""
-    fits = os.path.isdir("/dev/shm") and free_space("/dev/shm") > size + _PROCESS
+    """A folder in RAM if the snapshot fits there, and otherwise the temporary folder."""
+    fits = os.path.isdir("/dev/shm") and free_space("/dev/shm") > size + _PROCESS_BYTES
     return "/dev/shm" if fits else tempfile.gettempdir()
 
 
 class Gpu:
-    """Memory in use on the visible GPUs, beyond what was in use when this was made."""
+    """Measures the memory in use on the visible GPUs, beyond what was in use at the start."""
 
     def __init__(self) -> None:
         self._host = devices.Devices(os.environ)
         self._idle = sum(self._host.free())
 
     def used(self) -> int:
-        """Once it is 0 or steady: a process takes a moment to give its memory back."""
+        """Waits for a reading of 0 or a steady one, since freeing memory takes a moment."""
         readings = [self._idle - sum(self._host.free())]
         while readings[-1] and readings[-12:] != readings[-1:] * 12 and len(readings) < 200:
             time.sleep(0.05)
@@ -77,7 +80,7 @@ class Gpu:
         return readings[-1]
 
 
-def _snapshot(setup: Setup, runs: int, gpu: Gpu | None, say: Callable[[str], None]) -> Results:
+def _time_restores(setup: Setup, runs: int, gpu: Gpu | None, say: Callable[[str], None]) -> Results:
     with tempfile.TemporaryDirectory(prefix="ray-ckpt-bench-", dir=setup.store) as store:
         setup = replace(setup, store=store)
         say(f"Capturing ({setup.method})")
@@ -96,7 +99,7 @@ def _snapshot(setup: Setup, runs: int, gpu: Gpu | None, say: Callable[[str], Non
                 trials.append(trial)
                 extra_ram.append(max(trial.peak_ram - trial.ask("resident"), 0))
                 if run == 0:
-                    results |= _steady_state(trial, gpu) | _changes(trial, gpu)
+                    results |= _steady_state(trial, gpu) | _check_allocator(trial, gpu)
     results |= {
         "seconds": statistics.median(trial.seconds for trial in trials),
         "each": [trial.seconds for trial in trials],
@@ -123,9 +126,10 @@ def _steady_state(trial: Trial, gpu: Gpu | None) -> Results:
     return {**memory, "inference_seconds": trial.ask("inference_seconds")}
 
 
-def _changes(trial: Trial, gpu: Gpu | None) -> Results:
-    """Whether new memory can be had, and whether restored memory goes back when it is freed."""
-    works, before = trial.ask("allocates"), gpu.used() if gpu else 0
+def _check_allocator(trial: Trial, gpu: Gpu | None) -> Results:
+    """Check that the restored model can allocate memory, and that freed memory leaves the GPU."""
+    works = trial.ask("allocates")
+    before = gpu.used() if gpu else 0
     dropped = trial.ask("drop_half")
     return {"allocates_and_frees": works and (not gpu or before - gpu.used() >= 0.95 * dropped)}
 

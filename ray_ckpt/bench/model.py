@@ -12,15 +12,16 @@ class Weights:
     def __init__(self, size: int) -> None:
         import torch
 
-        self._torch, self._gpu = torch, torch.cuda.is_available()
-        self._like: dict[str, Any] = (
+        self._torch = torch
+        self._gpu = torch.cuda.is_available()
+        self._tensor_options: dict[str, Any] = (
             {"device": "cuda", "dtype": torch.bfloat16} if self._gpu else {}
         )
-        torch.manual_seed(int.from_bytes(os.urandom(7)))  # no fresh start gives the same result
-        self._input = torch.randn(8, _ROWS, **self._like)
+        torch.manual_seed(int.from_bytes(os.urandom(7)))  # only a restore repeats the result
+        self._input = torch.randn(8, _ROWS, **self._tensor_options)
         count = max(round(size / (_ROWS * _COLUMNS * self._input.element_size())), 1)
         self._weights = [
-            self._draw(torch.empty(_ROWS, _COLUMNS, **self._like)) for _ in range(count)
+            self._draw(torch.empty(_ROWS, _COLUMNS, **self._tensor_options)) for _ in range(count)
         ]
         self._output = self._forward()
         if self._gpu:
@@ -47,8 +48,8 @@ class Weights:
         return statistics.median(seconds)
 
     def allocates(self) -> bool:
-        """Whether new memory can be had, used and given back."""
-        fresh = self._torch.ones(32 << 20, **self._like)
+        """Whether new memory can be allocated, used and freed."""
+        fresh = self._torch.ones(32 << 20, **self._tensor_options)
         right = int(fresh.count_nonzero()) == len(fresh)
         del fresh
         self.trim()
@@ -59,7 +60,7 @@ class Weights:
             self._torch.cuda.empty_cache()
 
     def drop_half(self) -> int:
-        """Free half of the weights, and return their bytes. `infer` cannot be used after."""
+        """Free half of the weights, and return their bytes. `infer` no longer works then."""
         dropped = sum(self._weights.pop().nbytes for _ in range(len(self._weights) // 2))
         self.trim()
         return int(dropped)

@@ -1,4 +1,7 @@
-"""The command that is timed: it starts an Engine, reports its first result, and awaits orders."""
+"""The command that a Trial times. It starts an Engine and reports its first result.
+
+It then reads names of methods from standard input, and reports the result of each.
+"""
 
 import json
 import os
@@ -21,8 +24,8 @@ def main() -> None:
                 times = {"imported": imported, "started": started, "answered": time.monotonic()}
                 info = {name: getattr(engine.info, name) for name in engine.info.__struct_fields__}
                 print(json.dumps({"value": {"result": result, **times, **info}}), file=answers)
-                for order in sys.stdin:
-                    print(json.dumps({"value": _obey(engine, order.strip())}), file=answers)
+                for request in sys.stdin:
+                    print(json.dumps({"value": _answer(engine, request.strip())}), file=answers)
         except CheckpointError as error:
             print(json.dumps({"error": str(error)}), file=answers)
 
@@ -32,19 +35,16 @@ def _start(model: str, size: int, store: str, mode: Any, method: str) -> Engine:
         from ray_ckpt.bench import baseline
 
         baseline.stock()
-    # Without the allocator library, the driver's abstract socket needs a network of its own.
+    # Without our allocator library, the driver opens an abstract socket, which can only be
+    # restored in a private network.
     network: Any = "private" if method == "stock" else "host"
     return Engine.start(model, args=(size,), store=store, mode=mode, network=network)
 
 
-def _obey(engine: Engine, order: str) -> Any:
-    if order == "resident":
+def _answer(engine: Engine, request: str) -> Any:
+    if request == "resident":
         return sum(map(resident, [os.getpid(), *engine._replica.tree.host_pids()]))
-    if order in ("suspend", "resume"):
-        began = time.monotonic()
-        getattr(engine, order)()
-        return time.monotonic() - began
-    return engine.call(order)
+    return engine.call(request)
 
 
 if __name__ == "__main__":

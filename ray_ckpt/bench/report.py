@@ -1,4 +1,4 @@
-"""The results of `ray-ckpt bench` as tables."""
+"""Shows the results of `ray-ckpt bench` as tables."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""One start of a replica from a fresh command, watched from outside."""
+"""Times one start of a replica, in a new process, and watches how much RAM it takes."""
 
 import json
 import os
@@ -22,9 +22,9 @@ class Setup(msgspec.Struct, frozen=True):
     model: str  # "module:Class", with the methods of bench.model.Weights
     size: int
     store: str
-    method: str = (
-        "ray-ckpt"  # or "stock"; or "plain" for a cold start without our allocator library
-    )
+    # "ray-ckpt"; "stock" for the driver and CRIU alone; "plain" for a cold start without our
+    # allocator library.
+    method: str = "ray-ckpt"
 
 
 class Trial:
@@ -50,7 +50,8 @@ class Trial:
         except BaseException:
             self.close()
             raise
-        self.result, self.tier = first["result"], first["tier"]
+        self.result = first["result"]
+        self.tier = first["tier"]
         self.seconds: float = first["answered"] - began
         self.peak_ram = levels[0] - min(levels)
         timings = {k: v for k, v in first["timings"].items() if k not in ("other", "total")}
@@ -62,9 +63,9 @@ class Trial:
         counted = sum(seconds for name, seconds in self.phases.items() if "." not in name)
         self.phases["not accounted for"] = self.seconds - counted
 
-    def ask(self, order: str) -> Any:
-        """Call a method of the model, or "suspend", "resume" or "resident"."""
-        print(order, file=self._process.stdin, flush=True)
+    def ask(self, request: str) -> Any:
+        """Call a method of the model. "resident" returns the bytes of RAM in use instead."""
+        print(request, file=self._process.stdin, flush=True)
         return self._receive()
 
     def close(self) -> None:
@@ -84,7 +85,7 @@ class Trial:
 
 @contextmanager
 def _watching_ram() -> Iterator[list[int]]:
-    """Free RAM as the kernel counts it, which includes what the driver pins."""
+    """Sample the free RAM. Unlike the size of a process, it reflects what the driver pins."""
     levels, stop = [ram_headroom()], threading.Event()
 
     def watch() -> None:

@@ -28,7 +28,7 @@ def bench(
             exists=True,
             file_okay=False,
             writable=True,
-            help="Where to keep the snapshots meanwhile. The default is /dev/shm, if they fit.",
+            help="A folder for the temporary snapshots. The default is /dev/shm, if they fit.",
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

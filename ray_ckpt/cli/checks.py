@@ -23,7 +23,8 @@ from ray_ckpt.sandbox.client import Sandbox
 from ray_ckpt.settings import Options
 from ray_ckpt.sizes import show_size
 
-_OLDEST_KERNEL, _OLDEST_DRIVER = (5, 11), 570
+_OLDEST_KERNEL = (5, 11)
+_OLDEST_DRIVER = 570
 _PACKAGES = ("ray", "torch", "sglang", "vllm", "fsspec", "s3fs", "gcsfs")
 
 
@@ -45,6 +46,7 @@ def run_checks(options: Options) -> Iterator[CheckResult]:
     passed: set[str] = set()
     trial = StoreTrial(options)
     basics = ["kernel", "CRIU", "privileges"]
+    # Each check has a name, a function, and the checks that must have passed before it runs.
     checks: list[tuple[str, Callable[[], str], list[str]]] = [
         ("versions", _versions, []),
         ("kernel", _kernel, []),
@@ -144,8 +146,9 @@ def _cache() -> str:
 
 
 def _store(trial: StoreTrial) -> str:
-    repository, mode = trial.repository, trial.options.effective_mode
-    location, is_empty = repository.location, trial.is_empty()
+    mode = trial.options.effective_mode
+    location = trial.repository.location
+    is_empty = trial.is_empty()
     found = f"{location} is new or empty" if is_empty else str(location)
     trial.require_sealing_key()
     if is_empty and mode in ("restore", "require"):

@@ -1,4 +1,4 @@
-"""The ray-ckpt command. Each module that it names adds its own subcommands."""
+"""The ray-ckpt command. Each module that is registered here adds its own subcommands."""
 
 import sys
 from typing import Annotated

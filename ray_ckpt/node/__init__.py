@@ -1,1 +1,1 @@
-"""This machine: its cores, memory, disks and programs, and notes that outlast a process."""
+"""Facts about this machine: its cores, memory, disks and programs, and its notes."""

@@ -1,4 +1,4 @@
-"""The size and kind of the file system that holds a folder."""
+"""The size and kind of the file system that contains a folder."""
 
 import os
 
@@ -24,6 +24,7 @@ def capacity(folder: str) -> int:
 
 
 def read_ahead(fd: int, offset: int, size: int) -> None:
+    """Ask the kernel to start reading this part of a file into the page cache."""
     for at in range(0, size, _READ_AHEAD):
         os.posix_fadvise(fd, offset + at, min(_READ_AHEAD, size - at), os.POSIX_FADV_WILLNEED)
 
@@ -33,7 +34,7 @@ def is_ram(folder: str) -> bool:
 
 
 def is_remote(folder: str) -> bool:
-    """Whether a server decides who may do what, so that root may have no rights there."""
+    """Whether the folder may be on a file server, which can deny access even to root."""
     return kind(folder) not in (None, *_RAM, *_LOCAL)
 
 

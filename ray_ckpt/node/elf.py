@@ -1,4 +1,4 @@
-"""What can be told from the file of a compiled program or library."""
+"""Inspects the ELF file of a compiled program or library."""
 
 import mmap
 from contextlib import suppress
@@ -7,7 +7,7 @@ _MAGIC = b"\x7fELF"
 
 
 def is_static(path: str) -> bool:
-    """Whether it names no dynamic linker, and so loads no preloaded library."""
+    """Whether the program is statically linked, and so ignores LD_PRELOAD."""
     with suppress(OSError), open(path, "rb") as file:
         start = file.read(4096)
         return start.startswith(_MAGIC) and b"/ld-" not in start
@@ -23,7 +23,7 @@ def contains(path: str, text: bytes) -> bool:
 
 
 def offset_of(path: str, text: bytes) -> int:
-    """Where the file first has these bytes. -1 if it lacks them, or is no readable ELF file."""
+    """The offset of these bytes, or -1 if they are absent or this is not a readable ELF file."""
     with (
         suppress(OSError, ValueError),
         open(path, "rb") as file,

@@ -44,7 +44,7 @@ def cgroups(controller: str, proc: str = "/proc") -> Iterator[str]:
             own = ours.get(controller)
         else:
             continue
-        # A container's mount may begin at its own cgroup, which hides the path to it.
+        # A container may mount only its own part of the hierarchy, so paths start at that root.
         steps = os.path.relpath(own or mount.root, mount.root).split("/")
         if steps[0] not in (".", ".."):
             yield from (os.path.join(mount.path, *steps[: at + 1]) for at in range(len(steps)))

@@ -13,7 +13,7 @@ def cores() -> int:
         for names in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
             words = [word for name in names for word in kernel.read(f"{folder}/{name}").split()]
             if len(words) == 2 and words[0].isdigit():
-                allowed = min(allowed, -(-int(words[0]) // int(words[1])))
+                allowed = min(allowed, -(-int(words[0]) // int(words[1])))  # rounded up
     return max(allowed, 1)
 
 
@@ -30,7 +30,7 @@ def cpus_near(bus_id: str) -> set[int]:
 def allow_files(count: int) -> int:
     """Raise RLIMIT_NOFILE, up to the hard limit, for `count` more files. Returns how many fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    in_use = len(os.listdir("/proc/self/fd")) + 32
+    in_use = len(os.listdir("/proc/self/fd")) + 32  # with a reserve for the rest of the program
     if soft < in_use + count:
         soft = min(in_use + count, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -4,7 +4,8 @@ import os
 
 from ray_ckpt.node import kernel
 
-# A cgroup's limit, its usage, and the fields of memory.stat that count page cache.
+# For each version of cgroups: the file with the limit, the file with the usage, and the fields of
+# memory.stat that count page cache.
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = (
     "memory.limit_in_bytes",
@@ -14,7 +15,7 @@ _V1 = (
 
 
 def ram_headroom(proc: str = "/proc") -> int:
-    """Bytes that can be allocated before the host, or any cgroup above us, runs out."""
+    """Bytes that can be allocated before the host, or any cgroup that contains us, runs out."""
     available = _fields(f"{proc}/meminfo").get("MemAvailable:")
     if available is None:  # some containers mask the file
         free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

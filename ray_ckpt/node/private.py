@@ -1,4 +1,4 @@
-"""Files and folders that only their owner can read, since snapshots hold code and secrets."""
+"""Files and folders that only their owner can read, since snapshots contain code and secrets."""
 
 import errno
 import os
@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from ray_ckpt.errors import CheckpointError, NoRoom, StoreError
 from ray_ckpt.node import disk
 
-_mapped_uids: dict[int, int] = {}  # by device: who owns the files that we make there
+# For each device on a file server, the user who owns the files that we create there.
+_mapped_uids: dict[int, int] = {}
 
 
 def make_folder(path: str) -> None:
@@ -51,6 +52,7 @@ def write_file(path: str, data: bytes, dir_fd: int | None = None) -> None:
 
 
 def is_trusted(status: os.stat_result) -> bool:
+    """Whether only this user, or root, can write the file."""
     return is_ours(status) and not status.st_mode & 0o022
 
 
@@ -59,7 +61,10 @@ def is_ours(status: os.stat_result) -> bool:
 
 
 def learn_owner(folder: str) -> None:
-    """A file server may give our files to another user, as root_squash does."""
+    """Find out who owns the files that we create in this folder, so that `is_ours` accepts them.
+
+    A file server may give our files to another user, as NFS does with root_squash.
+    """
     with suppress(OSError):
         if not is_ours(status := os.stat(folder)) and disk.is_remote(folder):
             probe = os.path.join(folder, f"{os.urandom(6).hex()}.part")
@@ -69,7 +74,10 @@ def learn_owner(folder: str) -> None:
 
 
 def local_folder(preferred: str) -> str:
-    """Make a private folder that root can use too: this one, unless it is on a file server."""
+    """Make a private folder that root can use too, and return it.
+
+    That is `preferred`, unless it is on a file server, which may deny root access.
+    """
     make_folder(preferred)
     if not disk.is_remote(preferred):
         return preferred
@@ -100,6 +108,7 @@ def is_full(error: BaseException) -> bool:
 
 
 def translate(error: OSError, place: str) -> CheckpointError:
+    """Turn a file system's error into one of ours, which names `place` and the fix."""
     if is_full(error):
         return NoRoom(f"{place} is full. Free some space there, for example with `ray-ckpt gc`.")
     return StoreError(f"Cannot use {place}: {error}. Check the path and its permissions.")

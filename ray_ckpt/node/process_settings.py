@@ -17,7 +17,7 @@ class ProcessSettings(TypedDict):
 
 
 def read() -> ProcessSettings:
-    # Through /proc, since umask() cannot read without writing, which other threads would see.
+    # umask() can only read the mask by changing it, which other threads would see, so use /proc.
     with open("/proc/self/status", errors="replace") as status:
         umask = next(int(line.split()[1], 8) for line in status if line.startswith("Umask"))
     with open("/proc/self/oom_score_adj") as score:
@@ -30,17 +30,19 @@ def read() -> ProcessSettings:
 
 
 def limits_of(pid: int | str) -> Limits:
-    """From /proc, since prlimit needs a capability even to read another user's."""
+    """Reads /proc, because prlimit needs a capability even to read another user's limits."""
     with open(f"/proc/{pid}/limits") as table:
         rows = [line[26:].split()[:2] for line in table][1:]
     return [[-1 if word == "unlimited" else int(word) for word in row] for row in rows]
 
 
 def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSettings) -> None:
-    """Give a process `new`, except its umask, where it still has `old` and the kernel allows.
+    """Give a restored process the settings of this launch (`new`), except the umask.
 
-    What differs from `old`, the program has set itself. Its limits are those that were `captured`,
-    since CRIU drops one that it may not raise.
+    `old` has the settings of the launch that was captured. If the process has a different value,
+    the program set it itself, so that value stays. Its limits are taken from `captured` and not
+    from the process, because CRIU skips a limit that it may not raise. A change that the kernel
+    refuses is skipped.
     """
     for kind, (then, now) in enumerate(zip(old["limits"], new["limits"], strict=True)):
         if then != now:

@@ -13,7 +13,7 @@ def fetched_folder() -> str:
 def find_program(name: str) -> str | None:
     """Like `which`, but also in the sbin folders that an ordinary user's PATH leaves out.
 
-    A fetched program comes first, since the distribution's may be too old.
+    A program from `ray-ckpt setup` is preferred, since the distribution's may be too old.
     """
     folders = [f"{fetched_folder()}/bin", *os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"]
     for folder in [""] if os.sep in name else folders:

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from benchmarks import disk, suspend
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
 
@@ -30,22 +29,25 @@ def test_bench_reports_every_figure(simulated, tmp_path, capsys):
 
 @pytest.fixture
 def run_script(simulated, tmp_path, pytestconfig):
-    """Runs a benchmark on a small model. Returns its results, what it printed and its folder."""
+    """Runs a benchmark on a small model. Returns its results, its progress lines and its folder."""
 
-    def run(module, *options):
-        folder, results = tmp_path / "folder", tmp_path / "results.json"
+    def run(name, *options):
+        folder = tmp_path / "folder"
         folder.mkdir()
-        command = [sys.executable, "-m", module.__name__, "--model=tests.gpu.programs:Model"]
-        command += [f"--folder={folder}", f"--json={results}", *options]
-        shown = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True, timeout=200)
-        return json.loads(results.read_text()), shown, folder
+        command = [sys.executable, "-m", "benchmarks", name, "--model=tests.gpu.programs:Model"]
+        command += [f"--folder={folder}", *options]
+        done = subprocess.run(
+            command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=200
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), done.stderr, folder
 
     return run
 
 
 @pytest.mark.long
 def test_the_disk_benchmark_takes_the_disks_rate_beside_each_restore(run_script):
-    results, _, folder = run_script(disk, "--gb=0.02", "--runs=2")
+    results, _, folder = run_script("disk", "--gb=0.02", "--runs=2")
     first, second = results["each"]
     assert first["disk_rate"] != second["disk_rate"]
     assert not list(folder.iterdir())
@@ -53,7 +55,7 @@ def test_the_disk_benchmark_takes_the_disks_rate_beside_each_restore(run_script)
 
 @pytest.mark.long
 def test_the_suspend_benchmark_shows_every_cycle(run_script):
-    results, shown, _ = run_script(suspend, "--gib=0.02", "--runs=1")
+    results, shown, _ = run_script("suspend", "--gib=0.02", "--runs=1")
     ways = results["ways"]
     assert list(ways) == ["driver alone", "ray-ckpt run", "Engine"]
     assert sum(line.startswith("  suspend ") for line in shown.splitlines()) == 2 * len(ways)

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.long
 
 
 def run(name, *flags):
-    argv = [sys.executable, "-m", f"benchmarks.gateway_{name}", *map(str, flags)]
+    argv = [sys.executable, "-m", "benchmarks", f"gateway_{name}", *map(str, flags)]
     return json.loads(subprocess.check_output(argv, cwd=PROJECT))
 
 

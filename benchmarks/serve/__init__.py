@@ -1,0 +1,1 @@
+"""Benchmarks of deployments under Ray Serve."""

@@ -1,0 +1,1 @@
+"""Benchmarks of SGLang, vLLM and other server commands under their launchers."""

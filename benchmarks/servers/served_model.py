@@ -1,0 +1,178 @@
+"""A model under SGLang or vLLM: its weights, its flags and environment, and ways to launch it."""
+
+import argparse
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks import records
+from benchmarks.servers import llama_model
+from benchmarks.servers.kinds import KINDS
+from benchmarks.servers.process import ON_GPU, Server, wait_for_an_empty_gpu
+from benchmarks.shared import Results, say
+
+SAMPLE_TOKENS = 32 if ON_GPU else 8  # the length of each answer that is compared
+_CACHE_VARIABLES = (
+    "TRITON_CACHE_DIR TVM_FFI_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR "
+    "SGLANG_CACHE_DIR SGLANG_DG_CACHE_DIR CUDA_CACHE_PATH FLASHINFER_WORKSPACE_BASE "
+    "VLLM_CACHE_ROOT"
+)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, needs_shape: bool = True) -> None:
+    add = parser.add_argument
+    add("--work", type=Path, required=True, help="a folder for models, caches, logs and results")
+    add("--store", type=Path, help="a folder for the snapshots, best in RAM (default: --work)")
+    add("--shape", choices=llama_model.SHAPES, required=needs_shape, help="of a model to generate")
+    add("--layers", type=int, default=0, help="of the generated model (default: its shape's)")
+    add("--tokenizer", type=Path, required=needs_shape, help="a folder with SmolLM2's JSON files")
+    add("--step-limit", type=float, default=900, help="seconds that one server may run")
+    add(
+        "--label",
+        default="current",
+        help="to compare two versions of ray-ckpt in one --work folder, give each a label: it gets "
+        "its own node cache and results, and shares the models and the normal launches",
+    )
+
+
+def chosen_steps(text: str, known: Sequence[str]) -> list[str]:
+    steps = text.split(",")
+    if not set(steps) <= set(known):
+        raise SystemExit(f"--steps is {text}. Choose among {','.join(known)}.")
+    return steps
+
+
+def store(args: argparse.Namespace) -> str:
+    """All benchmarks use one store, so that each can restore the snapshots of the others."""
+    return str(Path(args.store or args.work).resolve() / "snapshots")
+
+
+def generated_weights(args: argparse.Namespace, seed: int, python: str, env: dict[str, str]) -> str:
+    folder = args.work.resolve() / f"model-{args.shape}-{args.layers}-{seed}"
+    if not (folder / "config.json").exists():
+        # It runs in the server's environment, which has PyTorch, and frees the GPU when it ends.
+        words = [llama_model.__file__, args.shape, args.tokenizer, folder, args.layers, seed]
+        command = [python, "-P", *map(str, words)]
+        subprocess.run(command, env=env, check=True, timeout=args.step_limit)
+    return str(folder)
+
+
+class ServedModel:
+    def __init__(
+        self,
+        package: str,
+        args: argparse.Namespace,
+        seed: int | None = None,
+        python: str = sys.executable,
+        pythonpath: str | None = None,
+    ) -> None:
+        self.kind = KINDS[package]
+        self.args = args
+        self.python = python
+        self.folder = args.work.resolve() / package
+        self.compile_caches = self.folder / "compile-caches"
+        self.env = self._environment() | ({"PYTHONPATH": pythonpath} if pythonpath else {})
+        os.makedirs(self.env["HOME"], exist_ok=True)
+        if args.shape:
+            seed = self.kind.seed if seed is None else seed
+            self.weights = generated_weights(args, seed, python, self.env)
+        else:
+            self.weights = args.model
+        own_flags = self.kind.gpu_flags if ON_GPU else self.kind.cpu_flags
+        self.flags = [*self.kind.model_flag, self.weights, *own_flags.split()]
+        self.flags += [*self.kind.admin_flags, *getattr(args, "server_words", [])]
+        if args.shape and args.shape.endswith("fp8"):
+            self.flags += ["--load-format", "dummy"]
+
+    def normal_command(self) -> list[str]:
+        """The server's own command, without ray-ckpt."""
+        return [self.python, *self.kind.normal, *self.flags]
+
+    def fast_command(self, mode: str) -> list[str]:
+        program = shutil.which(f"{self.kind.package}-fast-launch", path=self.env["PATH"])
+        # A wheel that was only unpacked has no programs.
+        module = [self.python, "-P", "-m", f"{self.kind.package}_ext.launcher"]
+        options = ["--snapshot-store", store(self.args), "--snapshot-mode", mode]
+        return [*([program] if program else module), *options, *self.flags]
+
+    @contextmanager
+    def running(self, name: str, command: list[str]) -> Iterator[Server]:
+        """Start a server on an empty GPU. After an error, show the end of its log."""
+        wait_for_an_empty_gpu()
+        os.makedirs(self.env["HOME"], exist_ok=True)
+        try:
+            with closing(Server(command, self.env, self.log(name), self.args.step_limit)) as server:
+                yield server
+        except Exception:
+            tail = self.log(name).read_text(errors="replace").splitlines()[-45:]
+            say("\n".join(f"  | {line[-400:]}" for line in tail))
+            raise
+
+    def capture(self, name: str, command: list[str]) -> float:
+        """Run a command whose mode is "create", and return its seconds."""
+        with self.running(name, command) as server:
+            if status := server.wait_for_exit():
+                raise RuntimeError(f"the launcher exited with status {status}")
+            return server.elapsed()
+
+    def sample(self, server: Any) -> Any:
+        """Tokens and log-probabilities, computed without help from the prefix cache."""
+        self.kind.flush(server)
+        return self.kind.sample(server, SAMPLE_TOKENS)
+
+    def normal_launch(self, step: str, throughput: Any = None) -> Results:
+        """Time a normal launch, and save its results. `throughput` measures the running server."""
+        with self.running(step, self.normal_command()) as server:
+            result: Results = {"first_token": server.first_token(*self.kind.first_request)}
+            say(f"{step}: first token after {result['first_token']:.2f} s")
+            server.wait_until_healthy()
+            result["sample"] = self.sample(server)
+            result["throughput"] = throughput(server) if throughput else []
+            result["exit"] = server.terminate()
+        self.save(step, result)
+        return result
+
+    def reference(self) -> Results:
+        """A normal launch with warm compile caches, whose tokens a restored server must give.
+
+        Call it after a capture, which fills those caches. vLLM's results can differ in the last
+        bits between a launch that compiles and one that loads what was compiled.
+        """
+        return self.saved("warm") or self.normal_launch("warm")
+
+    def save(self, step: str, result: Results) -> None:
+        self.results_file(step).write_text(json.dumps({**result, "command": records.command()}))
+
+    def saved(self, step: str) -> Results | None:
+        path = self.results_file(step)
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def results_file(self, step: str) -> Path:
+        """Results are kept for each set of flags and, if ray-ckpt took part, for each label."""
+        digest = hashlib.sha256(str(self.flags).encode()).hexdigest()[:12]
+        label = "" if step in ("cold", "warm") else f"-{self.args.label}"
+        return self.folder / f"{step}{label}-{digest}.json"
+
+    def log(self, name: str) -> Path:
+        return self.folder / f"{name}-{self.args.label}.log"
+
+    def _environment(self) -> dict[str, str]:
+        caches = self.compile_caches
+        defaults = {"CUDA_HOME": "/usr/local/cuda", **self.kind.gpu_env} if ON_GPU else {}
+        env = {**defaults, "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
+        env |= {"SGLANG_HOST_IP": "127.0.0.1", "VLLM_HOST_IP": "127.0.0.1"}
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+        env["VLLM_SERVER_DEV_MODE"] = "1"  # enables its routes for sleeping and for new weights
+        env["RAY_CKPT_CACHE_DIR"] = str(self.folder / f"node-cache-{self.args.label}")
+        env |= {name: str(caches / name.lower()) for name in _CACHE_VARIABLES.split()}
+        env["PATH"] = os.pathsep.join([os.path.dirname(self.python), env["PATH"]])
+        env["HF_HOME"] = env.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
+        env["HOME"] = str(caches / "home")  # so that what is cached there is removed with the rest
+        return env

@@ -1,0 +1,1 @@
+"""Benchmarks of looking up, checking and downloading snapshots."""
