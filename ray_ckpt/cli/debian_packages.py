@@ -34,14 +34,14 @@ SNAPSHOT_SERVICE = "https://snapshot.debian.org/archive/debian"
 # The members of a package that we keep: the two programs, and libraries under their load names.
 _WANTED = re.compile(r"\./usr/(s?bin/(criu|pasta)|lib/x86_64-linux-gnu/[^/]+\.so\.\d+)")
 # apt reads this after the machine's own settings. It keeps apt's state in the working folder, and
-# overrides the settings that would let an unverified package through. The machine's hooks are
-# cleared, since they would act on the machine's own package lists.
+# overrides the settings that would let an unsigned package through. Whether an expired index is
+# accepted stays the machine's choice. Its hooks are cleared, since they act on its own files.
 _APT_SETTINGS = """
 Dir::Etc { SourceList "./sources.list"; SourceParts "-"; Preferences "-"; PreferencesParts "-"; };
 Dir { State "./"; State::Lists "./lists"; State::status "/dev/null"; };
 Dir { Cache "./"; Cache::pkgcache "packages.bin"; Cache::srcpkgcache "sources.bin"; };
 APT { Default-Release ""; Install-Recommends false; Get::AllowUnauthenticated false; };
-Acquire { AllowInsecureRepositories false; AllowWeakRepositories false; Check-Valid-Until true; };
+Acquire { AllowInsecureRepositories false; AllowWeakRepositories false; };
 APT::Update::Error-Mode any;
 #clear APT::Update::Pre-Invoke;
 #clear APT::Update::Post-Invoke;
