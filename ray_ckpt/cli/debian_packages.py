@@ -58,7 +58,7 @@ class Package(msgspec.Struct):
 
 class Pins(msgspec.Struct):
     suite: str  # the Debian release that the packages belong to
-    times: list[str]  # when Debian's archive had all of them, as the snapshot service spells it
+    times: list[str]  # when to look for them in the snapshot service, as YYYYMMDDTHHMMSSZ
     packages: list[Package]
 
 
