@@ -38,8 +38,8 @@ def test_the_engine_page(tmp_path):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_scaling_up_and_down_with_a_killed_engine_loses_only_its_requests():
-    script = PROJECT / "benchmarks/serve_overhead.py"
-    scaling = json.loads(run(script, "--calls", "5", "--seconds", "0.1", "--json"))["scaling"]
+    benchmark = ["-m", "benchmarks", "serve_overhead"]
+    scaling = json.loads(run(*benchmark, "--calls", "5", "--seconds", "0.1"))["scaling"]
     assert scaling["origins"] == ["restored"] * 4
     assert scaling["lost_outside_the_kill"] == 0
     assert scaling["lost"] <= scaling["in_flight_at_most"] < scaling["answered"]

@@ -7,7 +7,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from benchmarks import autoscaling_live as live
+from benchmarks.serve import autoscaling_live as live
 from tests.support.ray_cluster import PROJECT
 from tests.support.waiting import eventually
 
