@@ -5,6 +5,7 @@ Arguments and results are plain data. One argument, or a result or one item of i
 
 from __future__ import annotations
 
+from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.rpc import failures
 from ray_ckpt.rpc.channel import Channel, close_all
 
@@ -12,6 +13,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
+
+    from ray_ckpt.rpc.peer import Args, T
+
+
+class ConnectionLost(EngineDied):
+    """The other process ended, or closed the connection, before it replied to a call."""
+
+
+class CallTimedOut(EngineDied):
+    """The other process did not reply in time. It still may, so do not use the channel again."""
 
 
 class Fds(list[int]):
@@ -39,6 +50,44 @@ class Unimported:
 
 def name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}:{function.__name__}"
+
+
+def call(
+    channel: Channel,
+    function: Callable[[*Args], T] | Callable[[Any, *Args], T],
+    *args: *Args,
+    callee: str,
+    timeout: float | None = None,
+    meanwhile: Callable[[], object] = lambda: None,
+    with_traceback: bool = False,
+) -> T:
+    """Run a function or a method in the process at the other end, and return its result.
+
+    `callee` names that process in error messages. `meanwhile` runs here after the call has been
+    sent, and `timeout` counts from its end. If there is no reply, this raises ConnectionLost or
+    CallTimedOut. A CheckpointError from the function is raised with its own type. Any other error
+    becomes a CheckpointError, whose message includes the traceback if `with_traceback` is set.
+    """
+    step = f"the step '{function.__name__}'"
+    result: T
+    try:
+        send_call(channel, function, args)
+        meanwhile()
+        error, result = receive_reply(channel, timeout)
+    except (EOFError, OSError) as problem:
+        if isinstance(problem, TimeoutError) and timeout is not None:
+            raise CallTimedOut(f"{callee} did not finish {step} in {timeout:g} s") from None
+        raise ConnectionLost(f"{callee} ended during {step}") from None
+    if error is None:
+        return result
+    if isinstance(error, CheckpointError):
+        raise error
+    detail = str(error)
+    if with_traceback:
+        import traceback
+
+        detail = "\n" + "".join(traceback.format_exception(error))
+    raise CheckpointError(f"{callee} failed at {step}: {detail}")
 
 
 def send_call(channel: Channel, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
