@@ -16,13 +16,15 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
 from ray_ckpt.gateway.spec import ServerSpec
+from ray_ckpt.gpu.sizes import Sizes
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
 from ray_ckpt.rpc import calls
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
 else:
     Owner = calls.Unimported("ray_ckpt.gateway.launcher.main").Owner
 
+# The gateway has drained its requests, but the server may still be ending abandoned ones.
+_DRAIN_SECONDS = 30
 _STOP_SECONDS = 150
 _START_SECONDS = 3600  # a start that hangs keeps its GPU from every other model
 _YEARS = 1e8
@@ -119,11 +123,14 @@ class Launcher(Member):
         finally:
             os.close(told)
 
-    def suspend(self, keep_context: bool) -> None:
-        self.call(Owner.suspend, keep_context)
+    def sleep(self, plan: SleepPlan) -> None:
+        self.call(Owner.sleep, msgspec.structs.asdict(plan), _DRAIN_SECONDS)
 
-    def resume(self) -> None:
-        self.call(Owner.resume)
+    def wake(self) -> None:
+        self.call(Owner.wake)
+
+    def sizes(self) -> Sizes:
+        return Sizes(**self.call(Owner.sizes))
 
     def stop(self) -> None:
         self._ending = self._ending or f"The server of {self.spec.name} was stopped."
@@ -155,17 +162,14 @@ class Launcher(Member):
 
     def call(self, method: Callable[[Owner, *Args], T], *args: *Args, timeout: float = _YEARS) -> T:
         assert self._channel is not None
+        limit = min(timeout, _YEARS)
         try:
-            calls.send_call(self._channel, method, args)
-            error, result = calls.receive_reply(self._channel, min(timeout, _YEARS))
-        except TimeoutError:
+            return calls.call(self._channel, method, *args, callee="its launcher", timeout=limit)
+        except calls.CallTimedOut:
             self.interrupt()
             raise EngineDied(f"it was not ready in {timeout:g} s. Raise its timeout.") from None
-        except (EOFError, OSError):
+        except calls.ConnectionLost:
             raise EngineDied("its launcher has ended. The log may say why.") from None
-        if error:
-            raise error if isinstance(error, CheckpointError) else CheckpointError(str(error))
-        return cast(T, result)
 
     def _bind(self) -> socket.socket:
         """A socket with no name left, so that only this process can connect to it."""

@@ -1,8 +1,8 @@
 """Takes an engine off the GPU: its memory goes to files, the rest to the driver's checkpoint."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
@@ -11,6 +11,7 @@ from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.inside import inherited, steps
 from ray_ckpt.gpu.region_save import RegionSave
 from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.gpu.sizes import BytesByGpu
 from ray_ckpt.gpu.unchanged import SnapshotChunks
 from ray_ckpt.node import limits
 from ray_ckpt.rpc.calls import Fds
@@ -34,7 +35,7 @@ def estimate(peers: Sequence[Peer]) -> int:
     Raises NotCapturable where `save` would.
     """
     total = 0
-    for peer in _users(peers):
+    for peer in gpu_users(peers):
         try:
             usage = _inspect(peer)
         finally:
@@ -49,52 +50,51 @@ def save(
     env: Mapping[str, str],
     phases: Phases,
     *,
-    headroom: int | None = None,
-    keep_context: bool = False,
     pack: bool = False,
-    snapshot: SnapshotChunks | None = None,
 ) -> tuple[Device | None, list[Blob]]:
-    """Leave no process holding a GPU. A Loader brings them back.
+    """Take every process off the GPU, for a snapshot. A Loader brings them back.
 
     After an error they run as before; if that cannot be done, the error is EngineDied.
-    `headroom` is the free RAM, if that is where the files are. With `keep_context` the processes
-    keep their CUDA contexts, locked, and give up only the allocator library's memory.
-    `pack` also takes the fingerprints by which a later save can leave out what `snapshot` has.
     """
-    if not (users := _users(peers)):
+    if not (users := gpu_users(peers)):
         return None, []
-    return _Save(users, files, env, phases, keep_context).run(headroom, pack, snapshot)
+    saving = MemorySave(users, files, env, phases)
+    with saving.unmapped(pack=pack) as device:
+        saving.checkpoint(device, phases)
+    return device, saving.blobs
 
 
-def checkpoint(peers: Sequence[Peer], processes: Sequence[Process], devices: Devices) -> None:
-    """Have the driver move the contexts of locked processes into their RAM."""
-    by_pid = {peer.pid: peer for peer in peers}
-    for process in processes:
-        if not process.driver_memory:  # else an earlier attempt got this far
-            before = devices.free()
-            staged = process.driver_bytes = by_pid[process.pid].call(steps.checkpoint, timeout=1800)
-            used = [region.gpu for region in process.regions]
-            process.driver_memory = staging.needed_back(before, devices.free(), staged, used)
+class MemorySave:
+    """Moves the allocator library's memory from the GPU to `files`."""
 
-
-class _Save:
     def __init__(
-        self,
-        users: Sequence[Peer],
-        files: OpenBlobs,
-        env: Mapping[str, str],
-        phases: Phases,
-        keep_context: bool,
+        self, users: Sequence[Peer], files: OpenBlobs, env: Mapping[str, str], phases: Phases
     ) -> None:
-        self._users, self._files, self._env, self._phases = users, files, env, phases
-        self._devices, self._keep_context = Devices(env), keep_context
-        self._blobs: list[Blob] = []
+        self._users = users
+        self._files = files
+        self._env = env
+        self._phases = phases
+        self._devices = Devices(env)
         self._kernels: dict[str, bytes] = {}
-        self._numbers = itertools.count()
+        self._file_numbers = itertools.count()
+        self.blobs: list[Blob] = []
+        self.written = 0  # bytes, before packing
+        self.freed = BytesByGpu()  # this includes torch's cache, which is emptied and not saved
 
-    def run(
-        self, headroom: int | None, pack: bool, snapshot: SnapshotChunks | None
-    ) -> tuple[Device, list[Blob]]:
+    @contextmanager
+    def unmapped(
+        self,
+        *,
+        pack: bool = False,
+        headroom: int | None = None,
+        snapshot: SnapshotChunks | None = None,
+    ) -> Iterator[Device]:
+        """Save and unmap the memory, and lock the processes. They keep their CUDA contexts.
+
+        They stay like that after the block, unless an error here or in the block undoes it all.
+        `pack` compresses the memory, and takes fingerprints by which a later sleep can leave out
+        the chunks that its `snapshot` has. `headroom` is the free RAM, if the files are in RAM.
+        """
         with ExitStack() as undo:
             for peer in self._users:
                 undo.callback(_allow_frees, peer)
@@ -108,9 +108,28 @@ class _Save:
             with self._phases("gpu.save"):
                 sizes = self._write_all(saves, self._gpus(usages), pack)
             processes = list(map(partial(self._process, sizes), self._users, usages, saves))
-            self._checkpoint_all(processes)
+            touched: list[Process] = []
+            try:
+                self._unmap_and_lock(processes, touched)
+                yield self._describe(processes)
+            except CheckpointError as error:
+                if touched:
+                    self._undo(self._describe(touched), error)
+                raise
             undo.pop_all()
-        return self._describe(processes), self._blobs
+
+    def checkpoint(self, device: Device, phases: Phases) -> None:
+        """After `unmapped`, have the driver move the contexts into the processes' RAM."""
+        with phases("gpu.checkpoint"):
+            for peer, process in zip(self._users, device.processes, strict=True):
+                if process.driver_memory:
+                    continue  # an earlier attempt got this far
+                before = self._devices.free()
+                process.driver_bytes = peer.call(steps.checkpoint, timeout=1800)
+                used = [region.gpu for region in process.regions]
+                process.driver_memory = staging.needed_back(
+                    before, self._devices.free(), process.driver_bytes, used
+                )
 
     def _plan(
         self, peer: Peer, usage: steps.Usage, pack: bool, snapshot: SnapshotChunks | None
@@ -119,7 +138,7 @@ class _Save:
         wanted = found and (pack or snapshot)
         prints = peer.call(steps.fingerprints) if wanted else [b""] * len(found)
         pairs = zip(found, prints, strict=True)
-        return [RegionSave(peer.pid, *pair, snapshot, self._numbers) for pair in pairs]
+        return [RegionSave(peer.pid, *pair, snapshot, self._file_numbers) for pair in pairs]
 
     def _gpus(self, usages: list[steps.Usage]) -> set[int]:
         used = (usage["uuids"][one["ordinal"]] for usage in usages for one in usage["regions"])
@@ -186,9 +205,11 @@ class _Save:
     def _process(
         self, sizes: dict[str, list[int]], peer: Peer, usage: steps.Usage, saves: list[RegionSave]
     ) -> Process:
-        gpus, regions = [self._devices.uuids.index(uuid) for uuid in usage["uuids"]], []
+        gpus = [self._devices.uuids.index(uuid) for uuid in usage["uuids"]]
+        self.freed.update({gpus[ordinal]: size for ordinal, size in usage["allocated"].items()})
+        regions = []
         for save in saves:
-            self._blobs += (blobs := save.blobs(self._files, sizes))
+            self.blobs += (blobs := save.blobs(self._files, sizes))
             region = Region(
                 gpu=gpus[save.found["ordinal"]],
                 allocations=[(address, size) for address, size in save.found["allocations"]],
@@ -198,42 +219,36 @@ class _Save:
                 stack_size=save.found["stack_size"],
             )
             regions.append(region)
+            self.written += save.size
+            self.freed[region.gpu] += region.stack_size
         return Process(pid=peer.pid, gpus=gpus, regions=regions)
 
-    def _checkpoint_all(self, processes: list[Process]) -> None:
-        """Unmap, lock and checkpoint, or else put back what was taken."""
-        touched: list[Process] = []
-        try:
-            with self._phases("gpu.unmap"):
-                for peer, process in zip(self._users, processes, strict=True):
-                    touched.append(process)
-                    if not peer.call(steps.unmap, LOCK_SECONDS, timeout=4 * LOCK_SECONDS + 60):
-                        touched.pop()
-                        raise NotCapturable(
-                            f"Process {peer.pid} allocated or freed GPU memory during capture, or "
-                            "began long work. Stop its GPU threads in before_snapshot()."
-                        )
-            with self._phases("gpu.checkpoint"):
-                # All are locked first, since one may wait for another's GPU work.
-                for peer in self._users:
-                    peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
-                if not self._keep_context:
-                    checkpoint(self._users, processes, self._devices)
-        except CheckpointError as error:
-            if touched:
-                self._undo(self._describe(touched), error)
-            raise
+    def _unmap_and_lock(self, processes: list[Process], touched: list[Process]) -> None:
+        """Adds to `touched` the processes whose memory must be put back after an error."""
+        with self._phases("gpu.unmap"):
+            for peer, process in zip(self._users, processes, strict=True):
+                touched.append(process)
+                if not peer.call(steps.unmap, LOCK_SECONDS, timeout=4 * LOCK_SECONDS + 60):
+                    touched.pop()
+                    raise NotCapturable(
+                        f"Process {peer.pid} allocated or freed GPU memory during capture, or "
+                        "began long work. Stop its GPU threads in before_snapshot()."
+                    )
+        with self._phases("gpu.checkpoint"):
+            # Lock all before any is checkpointed, since one may wait for another's GPU work.
+            for peer in self._users:
+                peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
 
     def _undo(self, device: Device, cause: CheckpointError) -> None:
         try:
             with closing(Loader(self._env)) as loader:
-                loader.load(device, self._blobs, self._files, Phases())
+                loader.load(device, self.blobs, self._files, Phases())
                 loader.attach(self._users, Phases())
         except CheckpointError as error:
             raise EngineDied(f"{cause} Its GPU memory could not be put back: {error}") from error
 
 
-def _users(peers: Sequence[Peer]) -> list[Peer]:
+def gpu_users(peers: Sequence[Peer]) -> list[Peer]:
     return [peer for peer in peers if peer.call(inherited.needs_checkpoint)]
 
 

@@ -1,19 +1,20 @@
 """What NVML says of this host's GPUs. It needs no CUDA context.
 
-Every restore asks, so these few calls go through ctypes to save the import of pynvml.
-Code off the restore path uses pynvml.
+Every restore uses NVML, so these few calls go through ctypes: importing pynvml would slow it down.
 """
 
 import ctypes as C
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 
 from ray_ckpt.errors import Unsupported
-from ray_ckpt.gpu.structures import NvmlMemory
+from ray_ckpt.gpu.structures import NvmlMemory, NvmlProcess
 
 _NAME = "libnvidia-ml.so.1"
+_MOST_PROCESSES = 1024  # on one GPU
+_NOT_AVAILABLE = 2**64 - 1
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -49,10 +50,25 @@ class Nvml:
                 found.append(Gpu(uuid, self._text("nvmlDeviceGetName", handle)))
         return found
 
-    def free(self, uuid: str) -> int:
+    def memory(self, uuid: str) -> NvmlMemory:
         memory = NvmlMemory()
         self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), C.byref(memory))
-        return int(memory.free)
+        return memory
+
+    def free(self, uuid: str) -> int:
+        return int(self.memory(uuid).free)
+
+    def used_by(self, uuid: str, pids: Collection[int]) -> int:
+        """The bytes that these processes use on a GPU, or 0 if NVML cannot tell."""
+        rows = (NvmlProcess * _MOST_PROCESSES)()
+        count = C.c_uint(len(rows))
+        try:
+            gpu = self._handle(uuid)
+            self._call("nvmlDeviceGetComputeRunningProcesses_v3", gpu, C.byref(count), rows)
+        except Unsupported:
+            return 0
+        sizes = (row.usedGpuMemory for row in rows[: count.value] if row.pid in pids)
+        return sum(size for size in sizes if size != _NOT_AVAILABLE)
 
     def _handle(self, uuid: str) -> C.c_void_p:
         handle = C.c_void_p()

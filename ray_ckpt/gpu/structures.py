@@ -49,3 +49,12 @@ class CheckpointRestoreArgs(C.Structure):
 
 class NvmlMemory(C.Structure):
     _fields_ = (("total", C.c_ulonglong), ("free", C.c_ulonglong), ("used", C.c_ulonglong))
+
+
+class NvmlProcess(C.Structure):
+    _fields_ = (
+        ("pid", C.c_uint),
+        ("usedGpuMemory", C.c_ulonglong),
+        ("gpuInstanceId", C.c_uint),
+        ("computeInstanceId", C.c_uint),
+    )

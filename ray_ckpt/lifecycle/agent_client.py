@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.rpc import calls
@@ -15,7 +15,9 @@ class Agent:
     """The owner's end of one process's agent; see rpc.peer.Peer."""
 
     def __init__(self, sandbox: Sandbox, pid: int, is_main: bool = False) -> None:
-        self._sandbox, self.pid, self._is_main = sandbox, pid, is_main
+        self.pid = pid
+        self._sandbox = sandbox
+        self._is_main = is_main
 
     def _connect(self) -> socket.socket | None:
         sock = socket.socket(socket.AF_UNIX)
@@ -30,29 +32,29 @@ class Agent:
         return sock
 
     def call(self, function: Callable[[*Args], T], *args: *Args, timeout: float | None = 60) -> T:
-        name, waited = calls.name_of(function), 0.0
+        waited = 0.0
         while not (sock := self._connect()):  # the main process may still be starting
             waited += 0.005
             if not self._is_main or self._sandbox.wait(0.005) is not None or waited > 120:
                 raise self._gone()
-        result: T
-        with closing(Channel(sock)) as channel:
+        callee = f"process {self.pid} of the engine"
+        with sock:
             try:
-                calls.send_call(channel, function, args)
-                error, result = calls.receive_reply(channel, timeout)
-            except TimeoutError:
-                raise EngineDied(
-                    f"process {self.pid} of the engine did not finish {name} in {timeout:g} s"
-                ) from None
-            except (EOFError, OSError):
+                result = calls.call(
+                    Channel(sock),
+                    function,
+                    *args,
+                    callee=callee,
+                    timeout=timeout,
+                    with_traceback=True,
+                )
+            except calls.ConnectionLost:
                 raise self._gone() from None
+            except CheckpointError as error:
+                if not isinstance(error, calls.CallTimedOut):
+                    _hang_up(sock)
+                raise
             _hang_up(sock)
-        if isinstance(error, CheckpointError):
-            raise error
-        if error:
-            import traceback
-
-            raise CheckpointError(f"{name} failed:\n{''.join(traceback.format_exception(error))}")
         return result
 
     def listens(self) -> bool:
@@ -65,8 +67,11 @@ class Agent:
         status = self._sandbox.wait(1 if self._is_main else 0)
         if status is None:
             return EngineDied(f"process {self.pid} of the engine has ended or does not answer")
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return EngineDied(f"the engine {how}")
+        return EngineDied(f"the engine {describe_exit(status)}")
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 def _hang_up(sock: socket.socket) -> None:

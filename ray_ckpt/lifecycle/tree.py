@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ray_ckpt.errors import CheckpointError, EngineDied
-from ray_ckpt.lifecycle import driver_client
 from ray_ckpt.lifecycle.agent_client import Agent
+from ray_ckpt.lifecycle.driver_only_peer import DriverOnlyPeer, gpu_pids
 from ray_ckpt.lifecycle.inside import boot
 from ray_ckpt.rpc.peer import Args, Peer, T
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
@@ -87,7 +87,7 @@ class Tree:
         peers: list[Peer] = [*self.peers()]
         if not self.isolated:  # its /proc shows the host's other programs too
             return peers
-        others = driver_client.holders(self.sandbox, [peer.pid for peer in peers])
+        others = gpu_pids(self.sandbox, [peer.pid for peer in peers])
         return peers + [self.gpu_peer(pid) for pid in sorted(others)]
 
     def gpu_peer(self, pid: int) -> Peer:
@@ -95,7 +95,7 @@ class Tree:
         agent = self.main if pid == self.main.pid else Agent(self.sandbox, pid)
         if agent.listens():
             return agent
-        return driver_client.Program(self.sandbox, pid, self.environment())
+        return DriverOnlyPeer(self.sandbox, pid, self.environment())
 
     def call_all(self, function: Callable[[*Args], T], *args: *Args) -> list[T]:
         """Call a function in every process at once, and return the results in any order.

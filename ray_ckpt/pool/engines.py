@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.gpu.sizes import Sizes
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
 from ray_ckpt.pool.policy import Limits
@@ -17,6 +19,7 @@ from ray_ckpt.settings import Options
 from ray_ckpt.workloads.python.engine import Engine, checked_target
 
 _DEFAULT = Limits()
+_DRAIN_SECONDS = 60  # for calls that outlast the `use` block in which they began
 
 
 class Pool:
@@ -110,11 +113,14 @@ class _Member(Member):
         atexit.unregister(self.engine.close)  # the pool would take that for a crash
         return self.engine.info
 
-    def suspend(self, keep_context: bool) -> None:
-        self.engine.suspend(keep_context=keep_context)
+    def sleep(self, plan: SleepPlan) -> None:
+        self.engine._sleeper.sleep(plan, _DRAIN_SECONDS)
 
-    def resume(self) -> None:
-        self.engine.resume()
+    def wake(self) -> None:
+        self.engine._sleeper.wake()
+
+    def sizes(self) -> Sizes:
+        return self.engine._sleeper.sizes()
 
     def stop(self) -> None:
         if hasattr(self, "engine"):  # or its start has failed

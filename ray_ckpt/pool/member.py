@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
+from ray_ckpt.gpu.sizes import Sizes
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
 
 
@@ -19,10 +21,14 @@ class Member(ABC):
         """`env` holds the variables that give it its GPUs. `stop` follows in any case."""
 
     @abstractmethod
-    def suspend(self, keep_context: bool) -> None: ...
+    def sleep(self, plan: SleepPlan) -> None: ...
 
     @abstractmethod
-    def resume(self) -> None: ...
+    def wake(self) -> None: ...
+
+    @abstractmethod
+    def sizes(self) -> Sizes:
+        """Its own report of its memory. The pool asks after each start, sleep and wake."""
 
     @abstractmethod
     def stop(self) -> None:

@@ -1,70 +1,47 @@
-"""Measures the node's free memory, and from that what each model takes.
-
-NVML lists processes by the host's PIDs, which a container does not know. So a model's share is the
-difference that its change made, while no other model changed on its GPUs.
-"""
+"""Measures the node's free memory, and the RAM of each model's processes."""
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from ray_ckpt.errors import Unsupported
-from ray_ckpt.gpu.devices import Devices
+from ray_ckpt.gpu import devices
+from ray_ckpt.gpu.nvml import Nvml
 from ray_ckpt.node.memory import ram_headroom, resident
 from ray_ckpt.pool.member import Member
-from ray_ckpt.pool.policy import Model, Node, State
+from ray_ckpt.pool.policy import Node
 from ray_ckpt.sandbox.supervisor.children import children_by_parent
 
 
 class Meter:
     def __init__(self) -> None:
-        try:
-            self._devices: Devices | None = Devices(os.environ)
-        except Unsupported:
-            self._devices = None
-        self.gpus = self._devices.uuids if self._devices else []
-        self._last = dict.fromkeys(self.gpus, 0)
+        found = devices.find(os.environ)
+        self.gpus = found.uuids if found else []
+        self._nvml = Nvml(os.environ) if found else None
+        self._free = dict.fromkeys(self.gpus, 0)
+        self._capacity = dict.fromkeys(self.gpus, 0)
 
     def node(self) -> Node:
-        return Node(self.free(), ram_headroom())
-
-    def free(self) -> dict[str, int]:
-        try:
-            if self._devices:
-                self._last = dict(zip(self.gpus, self._devices.free(), strict=True))
-        except Unsupported:
-            pass  # a GPU in trouble fails the models that use it, with the driver's reason
-        return self._last
+        for gpu in self.gpus:
+            assert self._nvml is not None
+            # Keep the last figures of a GPU in trouble. Its models fail with the driver's reason.
+            with suppress(Unsupported):
+                memory = self._nvml.memory(gpu)
+                self._free[gpu] = memory.free
+                self._capacity[gpu] = memory.total
+        return Node(self._free, self._capacity, ram_headroom())
 
     def environment(self, gpus: Iterable[str]) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self.gpus else {}
 
 
 def ram_of(members: Iterable[Member | None]) -> list[int]:
-    children, sizes = children_by_parent(), []
+    """For each member, the RAM that its processes and their descendants use."""
+    children = children_by_parent()
+    sizes = []
     for member in members:
         pids = member.pids() if member else []
         for pid in pids:
             pids += [child for child in children.get(pid, ()) if child not in pids]
         sizes.append(sum(map(resident, pids)))
     return sizes
-
-
-def learn(model: Model, to: State, before: dict[str, int], after: dict[str, int]) -> None:
-    """Update a model's sizes from the free memory around its move from `model.state`.
-
-    Falling asleep tells the most, since the loader may still hold memory after a wake.
-    """
-    if not model.gpus:
-        return
-    freed = max(0, *(after[gpu] - before[gpu] for gpu in model.gpus))
-    taken = max(0, *(before[gpu] - after[gpu] for gpu in model.gpus))
-    size = model.size or 0
-    if to == "awake":
-        model.size = model.held + taken if model.size is None else size
-    elif model.state == "awake" and to == "standby":
-        model.context = max(size - freed, 0) if model.context is None else model.context
-        model.size = model.context + freed
-    elif model.state == "awake":
-        model.size = freed or size
-    elif model.state == "standby" and model.size is not None:
-        model.size, model.context = size - model.held + freed, freed

@@ -1,7 +1,14 @@
-"""Decides where each model should be. It reads its arguments, and touches nothing else.
+"""Decides where each model should be. It is a pure function of its arguments.
 
-Only one model at a time changes on a GPU, so a plan holds the next step of each swap. The caller
-takes those steps, measures again, and asks for a new plan.
+A plan contains only the next step of each swap, such as putting a victim to sleep. The caller takes
+those steps, measures the free memory again, and asks for a new plan.
+
+Any number of models on a GPU may go to sleep at once. Only one wakes at a time, or two would count
+on the same free memory. A start has its GPUs to itself, because a server that starts cold measures
+the free memory to size its KV cache.
+
+A model may report less GPU memory than it uses. So no model is refused for lack of memory while
+others could still leave its GPU.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,14 +19,16 @@ import msgspec
 from ray_ckpt.gpu.staging import CONTEXT_SIZE
 from ray_ckpt.sizes import show_size
 
-# On standby a model is asleep with its CUDA context kept. A stopped one is only a snapshot.
+# What a model has on the GPU: everything, only its CUDA context, or nothing. A stopped model has no
+# processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
 State = Literal["awake", "standby", "asleep", "stopped"]
 
-# For two loaders: the one that wakes a model, and the one that its victim starts on standby.
+# For the contexts of two loaders: one wakes a model, and its victim on standby keeps one ready.
 GPU_RESERVE = 2 * CONTEXT_SIZE
 RAM_RESERVE = 1 << 30
 _UNMEASURED_RAM = 2 << 30
-_PAUSE_SECONDS = 0.1  # a client that sends one request after another does not leave a model idle
+# A model still counts as busy this long after a request, since its client may send the next one.
+_BETWEEN_REQUESTS_SECONDS = 0.1
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,10 +39,11 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Node(msgspec.Struct, frozen=True):
-    """Free memory, in bytes."""
+    """In bytes. GPUs are named by UUID."""
 
-    gpus: dict[str, int]
-    ram: int
+    gpu_free: dict[str, int]
+    gpu_capacity: dict[str, int]
+    ram_free: int
 
 
 class Model(msgspec.Struct, kw_only=True, eq=False):
@@ -42,13 +52,13 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     pinned: bool = False
 
     state: State = "stopped"
-    target: State | None = None  # while it changes
+    target: State | None = None  # the state that it is changing to
     gpus: tuple[str, ...] = ()
     must_stop: bool = False  # it has crashed, or was replaced or removed
     has_snapshot: bool = False
     is_changed: bool = False  # stopping it would lose something, such as new weights
     has_lost_changes: bool = False  # it does not start until an operator says so
-    not_before: float = 0  # of its next start
+    not_before: float = 0  # the earliest time for its next start or wake
 
     running: int = 0
     waiting_since: float | None = None
@@ -56,16 +66,16 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     last_used: float = 0
     draining_since: float | None = None
 
-    # As measured, in bytes. The first two are for each of its GPUs.
-    size: int | None = None
-    context: int | None = None
-    ram: int | None = None
+    # In bytes, as the model last reported them. A model of unknown size gets a whole GPU.
+    size: int | None = None  # on each of its GPUs, while it is awake
+    context: int = 0  # the part of `size` that it keeps on standby
+    ram: int | None = None  # what its processes used after its last start
 
     @property
-    def held(self) -> int:
-        """What it has on each of its GPUs now."""
+    def on_gpu(self) -> int:
+        """The bytes that it has on each of its GPUs now."""
         if self.state == "standby":
-            return self.context or 0
+            return self.context
         return (self.size or 0) if self.state == "awake" else 0
 
 
@@ -81,15 +91,15 @@ class Plan(msgspec.Struct):
     refusals: dict[str, str] = {}  # why each of these cannot be woken
 
 
-class _Space(NamedTuple):
-    """What it takes to fit a model on one GPU. The lesser of two is the better choice."""
+class _Placement(NamedTuple):
+    """What it takes to fit a model on one GPU. Placements sort from the best to the worst."""
 
     busy_victims: int
     is_changing: bool
     victim_count: int
-    shortfall: int  # negative where there is memory to spare
+    shortfall: int  # the bytes that must be freed; negative if there is memory to spare
     gpu: str
-    victims: list[Model]
+    victims: list[Model]  # the awake models that must make room
 
 
 def plan(models: Sequence[Model], node: Node, limits: Limits, now: float) -> Plan:
@@ -98,20 +108,28 @@ def plan(models: Sequence[Model], node: Node, limits: Limits, now: float) -> Pla
 
 class _Planner:
     def __init__(self, models: Sequence[Model], node: Node, limits: Limits, now: float) -> None:
-        self._models, self._node, self._limits, self._now = models, node, limits, now
+        self._models = models
+        self._node = node
+        self._limits = limits
+        self._now = now
         self._plan = Plan()
-        self._moving = {it.name for it in models if it.target}
-        self._changing = {gpu for it in models if it.target for gpu in it.gpus}
-        self._claimed: set[str] = set()  # GPUs, by a model that has waited longer
-        # Each awake model can yield to one other, so a victim leaves this list.
+        self._moving: set[str] = set()  # models
+        self._changing: set[str] = set()  # GPUs on which any model changes
+        self._filling: set[str] = set()  # those of them on which a model may take memory
+        self._exclusive: set[str] = set()  # those of them on which no other model may change
+        for model in models:
+            if model.target:
+                self._note_move(model, model.target, model.gpus)
+        self._claimed: set[str] = set()  # GPUs that a model which has waited longer will get
+        # An awake model can make room for only one other, so each victim is taken off this list.
         self._candidates = sorted(
             (it for it in models if it.state == "awake" and (_is_leaving(it) or not it.pinned)),
             key=self._eviction_order,
         )
         awake = sum("awake" in (it.state, it.target) for it in models)
-        self._slots = (limits.max_awake or len(models)) - awake
+        self._free_slots = (limits.max_awake or len(models)) - awake
         starting = [it for it in models if it.state == "stopped" and it.target]
-        self._ram = node.ram - RAM_RESERVE
+        self._spare_ram = node.ram_free - RAM_RESERVE
         self._promised_ram = sum(map(_ram_of, starting))
         self._ram_is_coming = any(it.target == "stopped" for it in models)
 
@@ -119,129 +137,153 @@ class _Planner:
         for model in self._models:
             if model.must_stop and model.state != "stopped":
                 self._evict(model, "stopped", at_once=True)
-        while self._slots < 0 and self._candidates:  # max_awake was lowered
+        while self._free_slots < 0 and self._candidates:  # max_awake was lowered
             self._evict(self._candidates.pop(0), "standby")
-            self._slots += 1
+            self._free_slots += 1
         wanted = filter(self._wants_to_wake, self._models)
         for model in sorted(wanted, key=lambda it: (not it.pinned, it.waiting_since or 0)):
-            self._wake(model)
+            self._make_room_and_wake(model)
         for model in self._models:
             if model.state in ("awake", "standby") and self._has_expired(model):
                 self._evict(model, "asleep")
-        if self._ram < 0:
+        if self._spare_ram < 0:
             self._stop_a_sleeper(even_if_changed=True)
         return self._plan
 
-    def _wake(self, model: Model) -> None:
-        if self._refuse(model, self._too_few_places(model)):
+    def _make_room_and_wake(self, model: Model) -> None:
+        if reason := self._why_it_can_never_wake(model):
+            self._plan.refusals[model.name] = reason
             return
-        spaces = self._place(model)
-        if spaces is None:
+        placements = self._place(model)
+        if placements is None:
             return
-        gpus = tuple(space.gpu for space in spaces)
+        gpus = tuple(placement.gpu for placement in placements)
         self._claimed.update(gpus)
-        victims = list(dict.fromkeys(it for space in spaces for it in space.victims))
+        victims = list(dict.fromkeys(it for each in placements for it in each.victims))
         for victim in victims:
             self._candidates.remove(victim)
         has_slot = bool(victims) or self._take_slot()
-        if self._changing.intersection(gpus):
-            # The free memory is about to differ. Begin no more drains, and end none.
+        crowded = [it for it in placements if it.victims or it.shortfall > 0]
+        is_unsettled = crowded and not self._changing.isdisjoint(gpus)
+        if is_unsettled or self._is_blocked(model, "awake", gpus):
+            # The free memory is about to change, so begin no new drain and end none.
             self._plan.draining.update(it.name for it in victims if it.draining_since is not None)
-        elif crowded := [space for space in spaces if space.victims or space.shortfall > 0]:
-            if not [space for space in crowded if self._clear(model, space)] and has_slot:
-                self._start(model, gpus)  # nothing more can be freed, so try
-        elif has_slot:
-            self._start(model, gpus)
-
-    def _start(self, model: Model, gpus: tuple[str, ...]) -> None:
-        if model.state != "stopped" or self._take_ram(model):
+            return
+        # If nothing more can be freed, try it even though it seems not to fit.
+        must_wait = [placement for placement in crowded if self._free_memory(model, placement)]
+        if has_slot and not must_wait and (model.state != "stopped" or self._take_ram(model)):
             self._move(model, "awake", gpus)
 
-    def _too_few_places(self, model: Model) -> str | None:
+    def _why_it_can_never_wake(self, model: Model) -> str | None:
         pins = [it.name for it in self._models if it.pinned and it is not model]
         if len(pins) >= (self._limits.max_awake or len(self._models)):
             return f"max_awake is taken up by pinned models ({', '.join(pins)}). Raise it."
-        if 0 < len(self._node.gpus) < model.gpu_count:
-            return f"it takes {model.gpu_count} GPUs, and {len(self._node.gpus)} are visible."
+        if 0 < len(self._node.gpu_free) < model.gpu_count:
+            return f"it takes {model.gpu_count} GPUs, and {len(self._node.gpu_free)} are visible."
         return None
 
-    def _place(self, model: Model) -> list[_Space] | None:
-        """Its GPUs, or None if it has none for now."""
-        count = model.gpu_count if self._node.gpus else 0
-        most = {gpu: self._most_free(gpu) for gpu in self._node.gpus} if count else {}
-        possible = [gpu for gpu in most if most[gpu] >= (model.size or 0)]
-        if len(possible) < count:
-            if not self._changing:
-                self._refuse(
-                    model,
-                    f"it needs {show_size(model.size or 0)} of GPU memory, and pinned models and "
-                    f"other programs leave {show_size(sorted(most.values())[-count])}.",
-                )
+    def _place(self, model: Model) -> list[_Placement] | None:
+        """One placement for each GPU that the model takes, or None if it cannot have them now."""
+        count = model.gpu_count if self._node.gpu_free else 0
+        if not count or (model.state != "stopped" and not model.gpus):
+            return []
+        possible = self._possible_gpus(model)
+        if possible is None:
             return None
-        spaces = sorted(self._space(model, gpu) for gpu in possible if gpu not in self._claimed)
-        best = spaces[:count] if len(spaces) >= count else None
-        if model.state == "stopped" or not model.gpus:
-            return best if model.state == "stopped" else []
-        own = [space for gpu in model.gpus for space in spaces if space.gpu == gpu]
-        is_blocked = len(own) < count or any(space.busy_victims for space in own)
-        is_free = best and not any(it.busy_victims or it.is_changing for it in best)
+        unclaimed = (gpu for gpu in possible if gpu not in self._claimed)
+        placements = sorted(self._placement(model, gpu) for gpu in unclaimed)
+        best = placements[:count] if len(placements) >= count else None
+        if model.state == "stopped":
+            return best
+        # A sleeper can wake only on the GPUs that it had. Its snapshot can be restored on any.
+        own = [it for gpu in model.gpus for it in placements if it.gpu == gpu]
+        own_are_busy = len(own) < count or any(it.busy_victims for it in own)
+        best_are_idle = best and not any(it.busy_victims or it.is_changing for it in best)
         must_move = bool(set(model.gpus) - set(possible))
         if model.is_changed:
             if must_move and not self._changing:
-                self._refuse(model, "its GPU is taken, and moving it would lose its changes.")
-        elif must_move or (is_blocked and is_free and model.has_snapshot):
-            self._move(model, "stopped")  # a sleeper is bound to its GPUs, and a snapshot is not
+                reason = "its GPU is taken, and moving it would lose its changes."
+                self._plan.refusals[model.name] = reason
+        elif must_move or (own_are_busy and best_are_idle and model.has_snapshot):
+            self._move(model, "stopped")
             return None
         return own if len(own) == count else None
 
-    def _most_free(self, gpu: str) -> int:
-        movable = (it for it in self._on(gpu) if not (it.pinned and it.state == "awake"))
-        # A standby's loader starts after its context has been measured.
-        loaders = sum(CONTEXT_SIZE for it in self._on(gpu) if it.state == "standby")
-        return self._node.gpus[gpu] + sum(it.held for it in movable) + loaders
+    def _possible_gpus(self, model: Model) -> list[str] | None:
+        """The GPUs on which it may fit once others have left. None if there are too few."""
+        size = model.size or 0
+        room = {gpu: self._reported_room(gpu) for gpu in self._node.gpu_free}
+        if model.is_changed or sum(it >= size for it in room.values()) < model.gpu_count:
+            # Before refusing it, allow for models that use more than they have reported.
+            room |= {gpu: self._most_room(gpu) for gpu in room if self._can_leave(gpu, model)}
+        possible = [gpu for gpu in room if room[gpu] >= size]
+        if len(possible) >= model.gpu_count:
+            return possible
+        if not self._changing:
+            self._plan.refusals[model.name] = (
+                f"it needs {show_size(size)} of GPU memory, and pinned models and other programs "
+                f"leave {show_size(sorted(room.values())[-model.gpu_count])}."
+            )
+        return None
 
-    def _space(self, model: Model, gpu: str) -> _Space:
-        free = self._node.gpus[gpu]
+    def _reported_room(self, gpu: str) -> int:
+        """The memory that would be free if every model that is allowed to leave this GPU did."""
+        movable = (it for it in self._on(gpu) if not (it.pinned and it.state == "awake"))
+        # A model on standby keeps a loader ready, whose context is not in the model's report.
+        loaders = sum(CONTEXT_SIZE for it in self._on(gpu) if it.state == "standby")
+        return self._node.gpu_free[gpu] + sum(it.on_gpu for it in movable) + loaders
+
+    def _most_room(self, gpu: str) -> int:
+        """The same if all the memory that no model has reported belongs to those that can leave."""
+        pinned = (it for it in self._on(gpu) if it.pinned and it.state == "awake")
+        return self._node.gpu_capacity[gpu] - sum(it.on_gpu for it in pinned)
+
+    def _placement(self, model: Model, gpu: str) -> _Placement:
+        free = self._node.gpu_free[gpu]
         victims = [it for it in self._candidates if gpu in it.gpus]
-        contexts = sum(it.held for it in self._on(gpu) if it.state == "standby" and it is not model)
         if model.size is None:
             # Servers size their KV cache by the free memory, so a first start gets all of it.
-            shortfall = contexts + sum(it.held for it in self._yielding(gpu)) or -free
+            others = self._can_leave(gpu, model)
+            shortfall = max(sum(it.on_gpu for it in others), 1) if others else -free
         else:
-            shortfall = model.size - model.held + GPU_RESERVE - free
+            shortfall = model.size - model.on_gpu + GPU_RESERVE - free
+            contexts = sum(it.context for it in self._on_standby(gpu, model))
             for spared in reversed(victims.copy()):
-                if contexts + sum(it.held for it in victims if it is not spared) >= shortfall:
+                if contexts + sum(it.on_gpu for it in victims if it is not spared) >= shortfall:
                     victims.remove(spared)
         busy = sum(map(self._is_busy, victims))
-        return _Space(busy, gpu in self._changing, len(victims), shortfall, gpu, victims)
+        return _Placement(busy, gpu in self._changing, len(victims), shortfall, gpu, victims)
 
-    def _clear(self, model: Model, space: _Space) -> bool:
-        """Free memory on a GPU, keeping the contexts that fit. False if there is none to free."""
-        others = (it for it in self._on(space.gpu) if it.state == "standby" and it is not model)
-        sleepers = sorted(others, key=lambda it: it.last_used)
-        # A context that was never measured is kept. The next plan releases it if it is too large.
-        missing = space.shortfall - sum(it.held - (it.context or 0) for it in space.victims)
-        keep = model.size is not None and missing <= sum(it.held for it in sleepers)
-        for victim in space.victims:
-            self._evict(victim, "standby" if keep else "asleep")
-        if missing > 0 and sleepers:
-            self._move(sleepers[0], "asleep")
-        return bool(sleepers or self._yielding(space.gpu))
+    def _free_memory(self, model: Model, placement: _Placement) -> bool:
+        """Make room on one GPU, keeping the contexts that fit. False if no model can leave it."""
+        victims = placement.victims
+        on_standby = self._on_standby(placement.gpu, model)
+        missing = placement.shortfall - sum(it.on_gpu - it.context for it in victims)
+        # If a victim's context turns out larger than it has reported, the next plan releases it.
+        can_stand_by = model.size is not None and missing <= sum(it.context for it in on_standby)
+        for victim in victims:
+            self._evict(victim, "standby" if can_stand_by else "asleep")
+        if not can_stand_by:
+            missing -= sum(it.context for it in victims)
+        if missing > 0 and on_standby:  # one at a time, since its loader may free memory too
+            self._move(min(on_standby, key=lambda it: it.last_used), "asleep")
+        return bool(self._can_leave(placement.gpu, model))
 
     def _take_slot(self) -> bool:
-        if self._slots > 0:
-            self._slots -= 1
+        """Whether max_awake allows one more model. If it does not, begin to evict one."""
+        if self._free_slots > 0:
+            self._free_slots -= 1
             return True
         self._evict_next("standby")
         return False
 
     def _take_ram(self, model: Model) -> bool:
-        """If no more can be freed, the model is started all the same, and may fail."""
+        """Whether a start may begin now. If no more RAM can be freed, it begins and may fail."""
         need = _ram_of(model)
-        if need > self._ram - self._promised_ram:
+        if need > self._spare_ram - self._promised_ram:
             if self._promised_ram or self._stop_a_sleeper(even_if_changed=False):
                 return False
-            # What it takes is a guess until it has run, and no reason to end a model that serves.
+            # Do not stop an awake model for one whose RAM use is not measured yet.
             if model.ram is not None and self._evict_next("stopped"):
                 self._ram_is_coming = True
                 return False
@@ -249,7 +291,7 @@ class _Planner:
         return True
 
     def _stop_a_sleeper(self, even_if_changed: bool) -> bool:
-        """One at a time: only a new measurement shows what that has freed."""
+        """Stop one at a time, and then measure again. Returns whether RAM is about to be freed."""
         sleepers = [it for it in self._models if it.state in ("standby", "asleep")]
         sleepers = [it for it in sleepers if even_if_changed or not it.is_changed]
         if sleepers and not self._ram_is_coming:
@@ -261,17 +303,21 @@ class _Planner:
         return self._ram_is_coming
 
     def _evict_next(self, to: State) -> bool:
-        """If one long request holds up a drain, the next model begins to drain too."""
+        """Evict the next candidate, if there is one.
+
+        If a long request has delayed its drain by a whole time slice, the one after it drains too.
+        """
         found = bool(self._candidates)
         while self._candidates:
-            self._evict(victim := self._candidates.pop(0), to)
+            victim = self._candidates.pop(0)
+            self._evict(victim, to)
             since = victim.draining_since
             if since is None or self._now < since + self._limits.time_slice or not victim.running:
                 break
         return found
 
     def _evict(self, model: Model, to: State, at_once: bool = False) -> None:
-        """No request is cut, and a busy model first has its time slice."""
+        """Running requests finish first. Unless `at_once`, a busy model gets its time slice."""
         if model.state == "awake":
             has_time = self._now < model.awake_since + self._limits.time_slice
             if has_time and self._is_busy(model) and not at_once:
@@ -284,27 +330,39 @@ class _Planner:
         elif model.is_changed and (to == "stopped" or not model.gpus):
             to = "asleep"  # its processes have the only copy of its changes
         elif not model.gpus:
-            to = "stopped"
+            to = "stopped"  # without a GPU, a sleep would free nothing
         self._move(model, to)
 
     def _move(self, model: Model, to: State, gpus: tuple[str, ...] | None = None) -> None:
         gpus = model.gpus if gpus is None else gpus
-        if model.name not in self._moving and not self._changing.intersection(gpus):
-            self._moving.add(model.name)
-            self._changing.update(gpus)
+        if model.name not in self._moving and not self._is_blocked(model, to, gpus):
+            self._note_move(model, to, gpus)
             self._plan.moves.append(Move(model.name, to, gpus))
 
-    def _refuse(self, model: Model, reason: str | None) -> bool:
-        if reason:
-            self._plan.refusals[model.name] = reason
-        return bool(reason)
+    def _is_blocked(self, model: Model, to: State, gpus: tuple[str, ...]) -> bool:
+        """Whether a change that is under way on these GPUs keeps this one from beginning."""
+        if _needs_gpus_alone(model, to):
+            return not self._changing.isdisjoint(gpus)
+        return not (self._filling if to == "awake" else self._exclusive).isdisjoint(gpus)
+
+    def _note_move(self, model: Model, to: State, gpus: tuple[str, ...]) -> None:
+        self._moving.add(model.name)
+        self._changing.update(gpus)
+        if _needs_gpus_alone(model, to):
+            self._exclusive.update(gpus)
+        if _needs_gpus_alone(model, to) or to == "awake":
+            self._filling.update(gpus)
 
     def _on(self, gpu: str) -> Iterator[Model]:
         return (it for it in self._models if gpu in it.gpus)
 
-    def _yielding(self, gpu: str) -> list[Model]:
-        """The awake models that can make room, also those that do so for another already."""
-        return [it for it in self._on(gpu) if it.state == "awake" and not it.pinned]
+    def _on_standby(self, gpu: str, besides: Model) -> list[Model]:
+        return [it for it in self._on(gpu) if it.state == "standby" and it is not besides]
+
+    def _can_leave(self, gpu: str, besides: Model) -> list[Model]:
+        """The models that could free memory here, including those that are doing so already."""
+        awake = [it for it in self._on(gpu) if it.state == "awake" and not it.pinned]
+        return awake + self._on_standby(gpu, besides)
 
     def _wants_to_wake(self, model: Model) -> bool:
         is_wanted = model.pinned or model.waiting_since is not None
@@ -312,7 +370,7 @@ class _Planner:
         return is_wanted and can and model.state != "awake" and not model.has_lost_changes
 
     def _is_busy(self, model: Model) -> bool:
-        in_use = model.running > 0 or self._now < model.last_used + _PAUSE_SECONDS
+        in_use = model.running > 0 or self._now < model.last_used + _BETWEEN_REQUESTS_SECONDS
         return in_use and not _is_leaving(model)
 
     def _has_expired(self, model: Model) -> bool:
@@ -320,9 +378,15 @@ class _Planner:
         return not is_needed and self._now >= model.last_used + self._limits.idle_seconds
 
     def _eviction_order(self, model: Model) -> tuple[bool, bool, bool, float]:
+        """First those that are leaving anyway, then idle ones, then those that drain already."""
         is_busy = self._is_busy(model)
         since = model.awake_since if is_busy else model.last_used
         return model.target is None, is_busy, model.draining_since is None, since
+
+
+def _needs_gpus_alone(model: Model, to: State) -> bool:
+    """A start does. So does stopping a sleeper, which may first be woken to save its state."""
+    return model.state == "stopped" or (to == "stopped" and model.state != "awake")
 
 
 def _is_leaving(model: Model) -> bool:

@@ -145,10 +145,9 @@ def test_gpu_memory_decides_who_is_awake(simulated, folder):
         for name in ("a", "b", "a", "tiny"):
             assert digest(name) == digests[name]
         assert gateway.states() == {"a": "awake", "b": "standby", "tiny": "awake"}
-        held = {name: row["gpu_bytes"] for name, row in gateway.status().items()}
-        # A loader's context may come or go during a measurement.
-        size = pytest.approx(72 * MIB, abs=cuda.CONTEXT_SIZE)
-        assert held["a"] == size and held["b"] <= 3 * cuda.CONTEXT_SIZE
+        status = gateway.status()
+        size = 64 * MIB + cuda.CONTEXT_SIZE + cuda.STACK_SIZE
+        assert (status["a"]["gpu_bytes"], status["b"]["gpu_bytes"]) == (size, cuda.CONTEXT_SIZE)
 
         gateway.reload({"models": models, "idle_seconds": 0})
         eventually(lambda: set(gateway.states().values()) == {"asleep"})
@@ -157,7 +156,7 @@ def test_gpu_memory_decides_who_is_awake(simulated, folder):
         with simulated.occupied(meter.free - 40 * MIB):
             refused = gateway.admin.post("/v1/completions", json={"model": "a"})
             needed = re.search(r"needs (\S+) MiB of GPU memory", refused.text)
-            assert refused.status_code == 503 and float(needed[1]) * MIB == size
+            assert refused.status_code == 503 and needed[1] == f"{size / MIB:.1f}"
         gateway.reload({"models": models})
         eventually(lambda: gateway.complete("a").is_success)
         assert digest("a") == digests["a"] and gateway.status()["a"]["origin"] == "captured"

@@ -70,6 +70,7 @@ def test_shards_hold_each_stored_chunk_once_and_in_order(allocations, per_shard)
 
 def test_a_neighbours_memory_is_not_counted_as_ours():
     gib = 1 << 30
+    most = gib + staging.CONTEXT_SIZE
     assert staging.needed_back([0, 0], [0, gib], staged=gib - 5, used=[1]) == {1: gib}
-    assert staging.needed_back([0], [40 * gib], staged=gib, used=[0]) == {0: gib}
+    assert staging.needed_back([0], [40 * gib], staged=gib, used=[0]) == {0: most}
     assert staging.needed_back([40 * gib], [0], staged=gib, used=[0]) == {0: gib}

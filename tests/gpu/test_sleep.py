@@ -22,7 +22,7 @@ from tests.support.weights import normal
 
 def copied(engine):
     """The bytes of GPU memory that a suspended engine keeps in RAM of its own."""
-    return sum(os.fstat(fd).st_size for fd in engine._replica._suspended._files._fds.values())
+    return sum(os.fstat(fd).st_size for fd in engine._sleeper._saved._files._fds.values())
 
 
 def ready_loaders():

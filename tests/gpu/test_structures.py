@@ -56,5 +56,6 @@ def test_gpu_pairs_lie_where_the_driver_looks():
     assert bytes(ours.gpuPairs[0]) == bytes(range(32))
 
 
-def test_nvmls_memory_has_nvidias_layout():
+def test_nvmls_structures_have_nvidias_layout():
     assert list(structures.NvmlMemory._fields_) == pynvml.c_nvmlMemory_t._fields_
+    assert list(structures.NvmlProcess._fields_) == pynvml.c_nvmlProcessInfo_v3_t._fields_

@@ -14,8 +14,7 @@ from ray_ckpt import Engine
 from ray_ckpt.bench import bare
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu import devices, ready_loader
-from ray_ckpt.gpu.external import run_environment
-from ray_ckpt.timing import Phases
+from ray_ckpt.gpu.staging import run_environment
 from tests.gpu.programs import MIB, Checked, Hog, Sharing
 
 RAY_CKPT = [sys.executable, "-m", "ray_ckpt.cli"]
@@ -56,7 +55,7 @@ def test_a_cold_engine_suspends_through_the_transfer_engine_as_a_captured_one_do
         assert (engine.info.origin == "cold") == (mode != "auto")
         digest = engine.call("digest")
         engine.suspend()
-        blobs = engine._replica._suspended._blobs
+        blobs = engine._sleeper._saved._save.blobs
         assert sum(len(blob.stored_sizes()) * blob.chunk_size for blob in blobs) >= 14 * MIB
         engine.resume()
         assert engine.call("digest") == digest
@@ -84,18 +83,19 @@ def test_an_engine_gives_the_gpu_back_and_loses_nothing_without_room(gpu, mode, 
     gpu.wait_until_idle()
 
 
-@pytest.mark.parametrize("then_released", [False, True])
-def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, then_released, monkeypatch):
+def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, monkeypatch):
     # A ready loader would add a context of its own, at a moment that nobody waits for.
     monkeypatch.setattr(ready_loader, "_update", lambda env: None)
     with Engine.start(Checked, mode="off") as engine:
         digest, awake = engine.call("digest"), gpu.used
-        engine._replica.suspend(Phases(), keep_context=True)
+        engine.suspend(keep_context=True)
         assert 6 * MIB <= gpu.used <= awake - 20 * MIB
-        if then_released:
-            engine._replica.suspend(Phases(), keep_context=False)
-            gpu.wait_until_idle()
-        engine._replica.resume(Phases())
+        engine.resume()
+        assert engine.call("digest") == digest
+        engine.suspend(keep_context=True)
+        engine.suspend()
+        gpu.wait_until_idle()
+        engine.resume()
         assert engine.call("digest") == digest
 
 
@@ -128,9 +128,9 @@ def test_a_program_that_cannot_be_suspended_goes_on(simulated):
 
 def test_ram_is_checked_where_nvml_tells_no_processes_apart(simulated):
     script = (
-        "import sys, pynvml; from ray_ckpt.gpu import external; "
-        "pynvml.nvmlDeviceGetComputeRunningProcesses = lambda gpu: []; "
-        "external.Program(int(sys.argv[1])).suspend(5, headroom=1)"
+        "import sys; from ray_ckpt.gpu import any_program, nvml, sleep_plan; "
+        "nvml.Nvml.used_by = lambda *_: 0; any_program.ram_headroom = lambda: 1; "
+        "any_program.Program(int(sys.argv[1])).sleep(sleep_plan.ASLEEP, 5)"
     )
     with counter() as (pid, client):
         done = subprocess.run([sys.executable, "-c", script, str(pid)], capture_output=True)

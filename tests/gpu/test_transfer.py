@@ -1,4 +1,4 @@
-"""Parking and loading in a plain process, where a test can step in between."""
+"""Saving and loading GPU memory in a plain process, where a test can step in between."""
 
 import ctypes
 import fcntl
@@ -6,7 +6,6 @@ import os
 import resource
 import subprocess
 import sys
-import time
 from contextlib import closing
 
 import pytest
@@ -16,7 +15,8 @@ from ray_ckpt.errors import NoRoom, NotCapturable, RestoreFailed, StoreError
 from ray_ckpt.gpu import capture, devices, region_save
 from ray_ckpt.gpu.loader.ring import Source
 from ray_ckpt.gpu.restore import Loader
-from ray_ckpt.gpu.suspend import RamFiles, Suspended
+from ray_ckpt.gpu.sleep import RamFiles, SavedGpuState
+from ray_ckpt.gpu.sleep_plan import ASLEEP
 from ray_ckpt.rpc import helper_process
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.timing import Phases
@@ -116,11 +116,11 @@ def test_more_allocations_than_open_files(gpu):
     script = """
 import os
 from ray_ckpt.bench import bare
-from ray_ckpt.gpu import devices, suspend
+from ray_ckpt.gpu import devices, sleep, sleep_plan
 from ray_ckpt.timing import Phases
 with bare.started("tests.gpu.programs:Sparse", 150, devices.preload(os.environ)) as tree:
     digest = bare.call(tree, "digest")
-    suspend.Suspended([tree.main], os.environ, Phases()).resume(Phases())
+    sleep.SavedGpuState([tree.main], os.environ, sleep_plan.ASLEEP, Phases()).restore(Phases())
     assert bare.call(tree, "digest") == digest
 """
 
@@ -142,7 +142,7 @@ def test_a_failing_store_leaves_the_process_running(gpu):
         with pytest.raises(StoreError, match="Cannot move GPU memory"):
             save(tree.main, Unwritable())
         with pytest.raises(NoRoom, match="MiB of RAM"):
-            Suspended([tree.main], os.environ, Phases(), headroom=MIB)
+            SavedGpuState([tree.main], os.environ, ASLEEP, Phases(), headroom=MIB)
         assert bare.call(tree, "digest") == digest
 
 
@@ -193,7 +193,9 @@ def test_a_paused_loader_reads_nothing(gpu):
             with loader.paused():
                 loader.load(device, blobs, files, phases)
                 eventually(lambda: loader._client.allocated and loader._client.unread)
-                time.sleep(0.2)
+                with closing(Loader(os.environ)) as later:  # it has the time to read everything
+                    later.load(device, blobs, files, Phases())
+                    later.wait()
                 assert len(loader._client.unread) == len(blobs)
             loader.attach([tree.main], phases)
         assert bare.call(tree, "digest") == digest

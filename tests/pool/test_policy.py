@@ -21,10 +21,13 @@ def wanted(model, since=NOW - 1):
     return model
 
 
-def decide(*models, gpus=(80,), ram=100 * GB, **limits):
-    held = {str(at): sum(it.held for it in models if str(at) in it.gpus) for at in range(len(gpus))}
-    free = {gpu: size * GB - held[gpu] for gpu, size in zip(held, gpus, strict=True)}
-    return plan(models, Node(free, ram), Limits(**limits), NOW)
+def decide(*models, gpus=(80,), ram=100 * GB, unreported=0, **limits):
+    capacity = {str(at): size * GB for at, size in enumerate(gpus)}
+    free = {
+        gpu: size - unreported * GB - sum(it.on_gpu for it in models if gpu in it.gpus)
+        for gpu, size in capacity.items()
+    }
+    return plan(models, Node(free, capacity, ram), Limits(**limits), NOW)
 
 
 def moves(*models, **node):
@@ -110,6 +113,31 @@ def test_a_model_that_cannot_fit_is_refused_and_disturbs_no_other():
     assert "pinned models (pin)" in full.refusals["b"]
 
 
+def test_no_model_is_refused_because_another_has_reported_too_little():
+    b = wanted(sleeping("b", 70, "asleep", is_changed=True))
+    for state in ("awake", "standby"):
+        found = decide(sleeping("a", 1, state), b, unreported=60)
+        assert (found.moves, found.refusals) == ([("a", "asleep", ("0",))], {})
+    # The memory was another program's after all.
+    assert "leave 20.0 GiB" in decide(sleeping("a", 1, "asleep"), b, unreported=60).refusals["b"]
+    assert moves(sleeping("a", 1, context=0), wanted(Model(name="new"))) == [("a", "asleep")]
+
+
+def test_only_starts_and_wakes_wait_for_other_changes_on_their_gpu():
+    both = [("a", "standby"), ("b", "standby")]
+    assert sorted(moves(awake("a", 30), awake("b", 30), wanted(sleeping("c", 70)))) == both
+
+    leaving, waking = awake("a", 30, target="stopped"), sleeping("a", 30, target="awake")
+    assert moves(leaving, wanted(sleeping("b", 30))) == [("b", "awake")]
+    assert moves(leaving, wanted(sleeping("b", 70))) == []
+    assert moves(leaving, wanted(Model(name="b", size=GB))) == []
+    assert moves(waking, wanted(sleeping("b", 30))) == []
+    assert moves(waking, awake("b", 30), idle_seconds=5) == [("b", "asleep")]
+
+    starting = Model(name="a", target="awake", gpus=("0",))
+    assert moves(starting, awake("b", 30), idle_seconds=5) == []
+
+
 def test_idle_models_leave_the_gpu_unless_pinned():
     assert moves(sleeping("a", 10), idle_seconds=5) == [("a", "asleep")]
     assert moves(awake("a"), gpus=(), idle_seconds=5) == [("a", "stopped")]
@@ -136,10 +164,11 @@ def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
     rates = {name: draw.choice([0.01, 0.1, 1]) for name in models}
     if draw.random() < 0.3:
         models["0"].pinned, sizes["0"] = True, 5 * GB
+    capacity = dict.fromkeys(gpus, 80 * GB)
     ends, done_at = {name: [] for name in models}, {}
 
     def free():
-        return {g: 80 * GB - sum(m.held for m in models.values() if g in m.gpus) for g in gpus}
+        return {g: 80 * GB - sum(m.on_gpu for m in models.values() if g in m.gpus) for g in gpus}
 
     def admit(model):
         if model.waiting_since is not None:
@@ -155,7 +184,7 @@ def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
                 model.state, model.target = model.target, None
                 model.gpus = () if model.state == "stopped" else model.gpus
                 if model.state == "awake":
-                    model.size, model.context = (sizes[name], GB) if model.gpus else (None, None)
+                    model.size, model.context = (sizes[name], GB) if model.gpus else (None, 0)
                     model.awake_since, model.has_snapshot, model.draining_since = now, True, None
                     admit(model)
             model.last_used = now if ends[name] else model.last_used
@@ -164,12 +193,14 @@ def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
             assert model.waiting_since is None or now - model.waiting_since < 60
 
         assert min(free().values(), default=GPU_RESERVE) >= GPU_RESERVE
-        found = plan(list(models.values()), Node(free(), 500 * GB), limits, now)
+        found = plan(list(models.values()), Node(free(), capacity, 500 * GB), limits, now)
         assert not found.refusals
         for name, to, places in found.moves:
             assert not (models[name].running or models[name].target)
             assert to == "awake" or not models[name].pinned
-            assert not any(it.target and set(it.gpus) & set(places) for it in models.values())
+            beside = [it for it in models.values() if it.target and set(it.gpus) & set(places)]
+            assert not any("stopped" in (it.state, models[name].state) for it in beside)
+            assert not any(it.target == to == "awake" for it in beside)
             models[name].target, models[name].gpus, done_at[name] = to, places, now + 0.5
         assert sum("awake" in (m.state, m.target) for m in models.values()) <= (
             limits.max_awake or 7

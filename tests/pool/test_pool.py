@@ -10,6 +10,7 @@ from ray_ckpt.errors import ConfigError, EngineDied
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.pool.policy import GPU_RESERVE
 from tests.gpu.programs import MIB, Buffers
+from tests.support.cuda import CONTEXT_SIZE
 from tests.support.waiting import eventually
 
 
@@ -97,8 +98,11 @@ def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated):
         with pool.use("b"):
             call(pool, "c", "digest")
             assert states(pool) == {"a": "asleep", "b": "awake", "c": "awake"}
+            in_ram = pool.status()["a"]["host_bytes"]
             assert call(pool, "a", "digest") == digest
             assert states(pool) == {"a": "awake", "b": "awake", "c": "standby"}
+            # Its context, and the chunks that differ from its snapshot, have left RAM.
+            assert in_ram - pool.status()["a"]["host_bytes"] > CONTEXT_SIZE + MIB
     eventually(lambda: Devices(os.environ).free() == idle)
 
 

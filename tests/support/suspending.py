@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.servers import MODEL, PATIENCE, greedy
@@ -32,7 +31,7 @@ def check_suspend_and_resume(server, expected, key="none"):
     assert list(stream)[-1].usage.completion_tokens == 150
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(greedy, client)
-        time.sleep(0.5)
+        assert "Nothing to do" in tell("suspend", pid, "--keep-context")
         assert not waiting.done()
         assert "Resumed" in tell("resume", pid)
         assert waiting.result(PATIENCE) == expected

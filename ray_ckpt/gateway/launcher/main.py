@@ -16,6 +16,7 @@ from ray_ckpt.errors import CheckpointError, Unsupported
 from ray_ckpt.gateway.launcher.servers import Servers
 from ray_ckpt.gateway.spec import ServerSpec
 from ray_ckpt.lifecycle import lookup, startup
+from ray_ckpt.lifecycle.agent_client import describe_exit
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import Start
 from ray_ckpt.rpc import calls
@@ -24,16 +25,14 @@ from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.workloads.command.workload import CommandServer
 from ray_ckpt.workloads.server import launcher, plain_network
 from ray_ckpt.workloads.server.backend import Server, try_with_snapshots
+from ray_ckpt.workloads.server.control import SleepCalls
 from ray_ckpt.workloads.server.progress import Progress
-from ray_ckpt.workloads.server.sleep import Sleep
+from ray_ckpt.workloads.server.sleep import ServerSleeper
 
 log = logging.getLogger("ray_ckpt")
 
-# The gateway has drained its requests, but the server may still be ending abandoned ones.
-_DRAIN_SECONDS = 30
 
-
-class Owner:
+class Owner(SleepCalls):
     """What the gateway calls. `configure` comes first."""
 
     def __init__(self) -> None:
@@ -72,12 +71,6 @@ class Owner:
         threading.Thread(target=_report_end, args=(replica, os.dup(fds[1])), daemon=True).start()
         return msgspec.structs.asdict(replica.info)
 
-    def suspend(self, keep_context: bool) -> None:
-        self._sleep.suspend(keep_context, _DRAIN_SECONDS)
-
-    def resume(self) -> None:
-        self._sleep.resume()
-
     def stop(self) -> None:
         """No request is left. SGLang and vLLM have nothing to save, and are slow to shut down."""
         self.is_stopped = True
@@ -105,8 +98,8 @@ class Owner:
 
     def _start(self, server: Server) -> Replica:
         self._server = server
-        self._sleep = Sleep(server)
-        self.replica = self._sleep.replica = startup.start(server, self._servers.options)
+        self.sleeper = sleeper = ServerSleeper(server)
+        self.replica = sleeper.replica = startup.start(server, self._servers.options)
         return self.replica
 
     def _terminate(self, replica: Replica) -> None:
@@ -115,7 +108,7 @@ class Owner:
         if not seconds or replica.tree.poll() is not None:
             return
         try:
-            self._sleep.resume()  # what it wants to save may be in GPU memory
+            self.wake()  # what it wants to save may be in GPU memory
         except CheckpointError as error:
             log.warning("It gets SIGTERM while it is off the GPU, since it cannot wake: %s", error)
         self._server.signal(signal.SIGTERM)
@@ -128,8 +121,7 @@ class Owner:
 
 
 def _report_end(replica: Replica, pipe: int) -> None:
-    status = replica.tree.wait(None) or 0
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    how = describe_exit(replica.tree.wait(None) or 0)
     with suppress(OSError):
         os.write(pipe, how.encode())
 

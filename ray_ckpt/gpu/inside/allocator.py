@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ray_ckpt.gpu.driver import U64, DriverError
+from ray_ckpt.gpu.layout import size_of
 
 _CHANGED = -1
 _HOLD_SECONDS = 30
@@ -27,6 +28,14 @@ class Table:
         self.allocations: dict[int, list[tuple[int, int]]] = {}  # by ordinal
         for address, size, ordinal in sorted(rows[3 * i : 3 * i + 3] for i in range(count)):
             self.allocations.setdefault(ordinal, []).append((address, size))
+
+    def sizes(self) -> dict[int, int]:
+        """The allocated bytes, by ordinal."""
+        return {ordinal: size_of(runs) for ordinal, runs in self.allocations.items()}
+
+
+def allocated() -> dict[int, int]:
+    return Table().sizes()
 
 
 def defer_frees(deferred: bool) -> None:

@@ -49,6 +49,7 @@ class Usage(TypedDict):
     uuids: list[str]
     regions: list[Scan]
     unseen: int  # bytes that torch holds and the allocator library did not allocate
+    allocated: dict[int, int]  # bytes by ordinal, before torch's cache was emptied
 
 
 class Save(TypedDict):
@@ -77,7 +78,9 @@ def inspect(lock_seconds: float) -> Usage:
         _State.uuids = driver.uuids()
     except driver.DriverError as error:
         raise NotCapturable(f"{_me()} holds {_devices()}: {error}. {_SPAWN}") from None
-    _refuse_unsupported(allocator.Table())
+    table = allocator.Table()
+    _refuse_unsupported(table)
+    allocated = table.sizes()
     # Behind a kernel that never ends, every other call would wait for ever. This one has a limit.
     lock(lock_seconds)
     with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
@@ -92,6 +95,7 @@ def inspect(lock_seconds: float) -> Usage:
         "uuids": list(_State.current or _State.uuids),
         "regions": list(_State.regions),
         "unseen": max(reserved - seen, 0),
+        "allocated": allocated,
     }
 
 
@@ -170,9 +174,9 @@ def lock(seconds: float) -> None:
 
 def checkpoint() -> int:
     """Returns the bytes that the driver moved into this process's memory."""
-    advice = "Managed memory, CUDA IPC and live NCCL communicators cannot be checkpointed."
+    doing = f"The driver cannot checkpoint {_me()}"
     before = memory.resident(os.getpid())
-    with driver.reported_as(NotCapturable, f"The driver cannot checkpoint {_me()}", advice):
+    with driver.reported_as(NotCapturable, doing, driver.CHECKPOINT_LIMITS):
         own.checkpoint()
     _State.closed_inherited |= inherited.close()
     if device_files.devices():

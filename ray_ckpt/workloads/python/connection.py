@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import signal
 import socket
 from collections.abc import Callable
 
+from ray_ckpt.lifecycle.agent_client import describe_exit
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.rpc.codec import Codec
 from ray_ckpt.rpc.link import Link
@@ -44,13 +46,9 @@ class Connection:
 
     def _ended(self) -> None:
         status = self.tree.wait(1)
-        if status is None:
-            how = "closed its connection"
-        elif status < 0:
-            how = f"was killed by signal {-status}"
-            how += " (out of memory?)" if status == -9 else ""
-        else:
-            how = f"exited with status {status}"
+        how = "closed its connection" if status is None else describe_exit(status)
+        if status == -signal.SIGKILL:
+            how += " (out of memory?)"
         reason = f"The engine of {self._name} {how}. Its own output may say why."
         if self.on_death:
             self.on_death(reason)

@@ -7,37 +7,40 @@ import atexit
 import concurrent.futures
 import logging
 import os
-import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
+from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
 from ray_ckpt.lifecycle import startup
+from ray_ckpt.lifecycle.sleep import Sleeper
 from ray_ckpt.settings import Location, Mode, Network, Options
-from ray_ckpt.timing import Phases
-from ray_ckpt.workloads.gpu_lock import gpu_lock
 from ray_ckpt.workloads.python.loop_thread import LoopThread
 from ray_ckpt.workloads.python.workload import ClassWorkload, Runner
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
     from ray_ckpt.lifecycle.replica import Replica
+    from ray_ckpt.lifecycle.tree import Tree
     from ray_ckpt.rpc.codec import Packed
     from ray_ckpt.rpc.link import Call, Message
 
 T = TypeVar("T")
-_FINISH_SECONDS, _REMINDER_SECONDS = 20, 10
+_FINISH_SECONDS = 20  # for `__del__`
+_REMINDER_SECONDS = 10  # until the log says that a call is waiting for `resume`
 
 
 class Engine:
     """Make one with `Engine.start`. Any number of threads and event loops may call it at once."""
 
     def __init__(self, workload: ClassWorkload, replica: Replica, loop: LoopThread) -> None:
-        self._workload, self._replica, self._loop = workload, replica, loop
+        self._workload = workload
+        self._replica = replica
+        self._loop = loop
         self._link = workload.link
-        self._changing = threading.Lock()  # held by suspend, resume and close
-        self._suspended = self._closed = False
-        self._may_call = asyncio.Event()  # on the loop; calls wait for it while suspended
+        self._sleeper = _EngineSleeper(self)
+        self._closed = False
+        self._may_call = asyncio.Event()  # used on the loop. Calls wait for it during a sleep
         self._may_call.set()
         self._ended: str | None = None
         assert workload.connection is not None
@@ -135,50 +138,30 @@ class Engine:
 
         `keep_context` leaves the CUDA context on the GPU, which makes both steps quicker.
         """
-        with self._changing:
-            self._check_open()
-            try:
-                if not self._suspended:
-                    self._loop.loop.call_soon_threadsafe(self._may_call.clear)
-                    self._drain(timeout)
-                with gpu_lock(self._replica.tree.launch.env):
-                    self._replica.suspend(Phases(), keep_context)
-                self._suspended = True
-            except EngineDied:
-                self._replica.tree.sandbox.kill()  # it may be without its GPU memory
-                self._replica.tree.wait(30)
-                raise
-            finally:
-                if not self._suspended:
-                    self._allow_calls()
+        self._sleeper.sleep(STANDBY if keep_context else ASLEEP, timeout)
 
     def resume(self) -> None:
         """Take the GPU again. If that fails, nothing is lost and it may be tried again."""
-        with self._changing:
-            self._check_open()
-            if self._suspended:
-                with gpu_lock(self._replica.tree.launch.env):
-                    self._replica.resume(Phases())
-                self._suspended = False
-                self._allow_calls()
+        self._sleeper.wake()
 
     def close(self) -> None:
         """Run `__del__`, end the engine, and wait for a pending upload. Running calls fail."""
         if self._loop.pid != os.getpid():
             return
-        with self._changing:
+        with self._sleeper.changing:
             if self._closed:
                 return
             self._closed = True
             atexit.unregister(self.close)
             self._allow_calls()  # those that wait find it closed
             try:
-                if not self._suspended:  # it might use the GPU, and would wait for ever
+                if not self._sleeper.is_sleeping:  # a `__del__` that uses the GPU would hang
                     self._finish()
             finally:
                 self._workload.disconnect(self._closed_text())
                 self._loop.stop()
                 self._replica.close()
+                self._sleeper.close()
 
     def __enter__(self) -> Engine:
         return self
@@ -187,8 +170,8 @@ class Engine:
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._closed else "suspended" if self._suspended else self.info.origin
-        return f"<Engine of {self._workload.name}, {state}>"
+        state = "suspended" if self._sleeper.is_sleeping else self.info.origin
+        return f"<Engine of {self._workload.name}, {'closed' if self._closed else state}>"
 
     def _finish(self) -> None:
         try:
@@ -199,15 +182,6 @@ class Engine:
             logging.getLogger("ray_ckpt").warning(
                 "%s.__del__ did not finish: %r", self._workload.name, error
             )
-
-    def _drain(self, timeout: float | None) -> None:
-        try:
-            self._workload.ask(Runner.on_drain, timeout=timeout)
-        except TimeoutError:
-            raise CheckpointError(
-                f"Cannot suspend {self._workload.name}: a call or a stream is still running after "
-                f"{timeout} s. Finish or close it, or pass a longer timeout. It goes on serving."
-            ) from None
 
     def _closed_text(self) -> str:
         return f"The engine of {self._workload.name} is closed."
@@ -256,6 +230,30 @@ class Engine:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
+
+
+class _EngineSleeper(Sleeper):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine._workload.name)
+        self._engine = engine
+
+    def _running(self) -> Replica:
+        self._engine._check_open()
+        return self._engine._replica
+
+    def _pause(self, tree: Tree, timeout: float | None) -> None:
+        engine = self._engine
+        engine._loop.loop.call_soon_threadsafe(engine._may_call.clear)
+        try:
+            engine._workload.ask(Runner.on_drain, timeout=timeout)
+        except TimeoutError:
+            raise CheckpointError(
+                f"Cannot suspend {self.name}: a call or a stream is still running after "
+                f"{timeout} s. Finish or close it, or pass a longer timeout. It goes on serving."
+            ) from None
+
+    def _unpause(self, tree: Tree) -> None:
+        self._engine._allow_calls()
 
 
 class _Stream:

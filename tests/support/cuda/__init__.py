@@ -10,6 +10,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 CONTEXT_SIZE = 8 << 20
+STACK_SIZE = 1024 * 8 * 8  # 1 KiB for each of 8 threads on each of 8 multiprocessors
 
 
 def compile_library(output: Path, *arguments: object) -> None:

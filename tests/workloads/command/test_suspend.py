@@ -4,12 +4,13 @@ import http.client
 import os
 import re
 import signal
+import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
+import psutil
 import pytest
 
 from ray_ckpt.workloads.command.exchanges import Exchanges
@@ -66,19 +67,26 @@ def test_requests_in_flight_finish_and_new_ones_wait(port):
             kept_alive.request("GET", "/state")
             return kept_alive.getresponse().read()
 
+        def connections_to_server():
+            connections = psutil.Process(pid).net_connections()
+            return sum(1 for it in connections if it.raddr and it.raddr.port == port)
+
         with httpx.stream("GET", f"{launch.url}/stream") as stream:
             assert "1 of its requests" in tell("suspend", pid, "--timeout=0.1", status=1)
-            httpx.get(f"{launch.url}/release")
-            assert stream.read() == b"first\nlast\n"
-
-        with httpx.stream("GET", f"{launch.url}/stream?slow") as stream:
             on_old_connection()
-            both = sorted(pool.map(tell, ["suspend"] * 2, [pid] * 2))
-            assert [said.split()[0] for said in both] == ["Nothing", "Suspended"]
+            assert connections_to_server() == 2
+            both = pool.map(tell, ["suspend"] * 2, [pid] * 2)
+            eventually(lambda: connections_to_server() == 1)  # a pause closes the idle one
+            httpx.get(f"http://127.0.0.1:{port}/release")
             assert stream.read() == b"first\nlast\n"
+            assert sorted(said.split()[0] for said in both) == ["Nothing", "Suspended"]
         waiting = [pool.submit(httpx.get, f"{launch.url}/state", timeout=60)]
         waiting.append(pool.submit(on_old_connection))
-        time.sleep(8.2)  # longer than the server keeps a quiet connection
+        # Wait until the server has closed a quiet connection that is newer than the old one.
+        with socket.create_connection(("127.0.0.1", port), 60) as quiet:
+            quiet.sendall(b"GET /state HTTP/1.1\r\nHost: test\r\n\r\n")
+            while quiet.recv(4096):
+                pass
         assert not any(it.done() for it in waiting)
         assert "Resumed uvicorn" in tell("resume", pid)
         assert waiting[0].result(60).json()["born"].encode() in waiting[1].result(60)
@@ -113,4 +121,4 @@ def test_the_gpu_is_given_back_and_a_resume_without_room_loses_nothing(simulated
             assert "Free some GPU memory" in tell("resume", pid, status=1)
         tell("resume", pid)
         assert waiting.result(60) == digest
-        assert re.search(r"(?s)was suspended in .* s \[.*gpu=.*was resumed in ", launch.log)
+        assert re.search(r"(?s)went to sleep in .* s \[.*gpu=.* woke in ", launch.log)

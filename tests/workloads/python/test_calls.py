@@ -1,7 +1,6 @@
 """Engine: calls to a restored engine."""
 
 import asyncio
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,7 @@ import pytest
 
 from ray_ckpt import CheckpointError, Engine
 from ray_ckpt.errors import EngineDied
+from tests.support.waiting import eventually
 from tests.workloads.python.models import Model, Refusal
 
 
@@ -29,10 +29,13 @@ def engine(store):
 
 
 def wait_for(engine, event):
-    deadline = time.monotonic() + 60
-    while event not in engine.call("get", "events"):
-        assert time.monotonic() < deadline, event
-        time.sleep(0.01)
+    eventually(lambda: event in engine.call("get", "events"))
+
+
+@pytest.fixture
+def wait_for_a_paused_call(monkeypatch, caplog):
+    monkeypatch.setattr("ray_ckpt.workloads.python.engine._REMINDER_SECONDS", 0)
+    return lambda: eventually(lambda: "A call is waiting for resume()" in caplog.text)
 
 
 def test_calls_of_each_kind(engine):
@@ -109,8 +112,8 @@ def test_streams(engine, method):
 def test_an_endless_stream_waits_for_its_reader_and_stops_with_it(engine, method):
     stream = engine.stream(method)
     assert next(stream) == 1
-    time.sleep(0.2)
-    assert engine.call("get", "yielded") < 64
+    # An unrestrained stream would have got far ahead during as many other calls.
+    assert max(engine.call("get", "yielded") for _ in range(200)) < 64
     stream.close()
     wait_for(engine, f"{method} ended")
 
@@ -154,7 +157,7 @@ def test_closing_fails_running_calls(engine):
             waiting.result(60)
 
 
-def test_suspend_lets_running_calls_finish(engine):
+def test_suspend_lets_running_calls_finish(engine, wait_for_a_paused_call):
     with ThreadPoolExecutor() as pool:
         blocked = pool.submit(engine.call, "block")
         wait_for(engine, "blocked")
@@ -164,18 +167,18 @@ def test_suspend_lets_running_calls_finish(engine):
         engine.suspend()
         assert blocked.result(60) == "released"
         waiting = pool.submit(engine.call, "shout", "a")
-        time.sleep(0.2)
+        wait_for_a_paused_call()
         assert not waiting.done()
         list(pool.map(Engine.resume, [engine] * 4))
         assert waiting.result(60) == "A"
 
 
 @pytest.mark.parametrize("end", [Engine.close, lambda engine: engine._replica.tree.sandbox.kill()])
-def test_a_call_does_not_wait_for_a_suspended_engine_that_has_ended(engine, end):
+def test_a_call_does_not_wait_for_a_sleeping_engine_that_ended(engine, end, wait_for_a_paused_call):
     engine.suspend(keep_context=True)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(engine.call, "shout", "a")
-        time.sleep(0.1)
+        wait_for_a_paused_call()
         end(engine)
         with pytest.raises(EngineDied):
             waiting.result(60)

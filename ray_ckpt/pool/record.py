@@ -1,4 +1,8 @@
-"""A pool's record of one model. All of it is used under the pool's lock."""
+"""A pool's record of one model: its state, its requests and its failures.
+
+Use it only under the scheduler's lock. Each request is a "ticket": a future that gets the member
+once the request is admitted.
+"""
 
 import logging
 import time
@@ -17,16 +21,18 @@ _LONGEST_RETRY_SECONDS = 300
 _RESTART_SECONDS = 1  # between the starts of a model that keeps crashing
 
 
-class Entry(Generic[M]):
+class ModelRecord(Generic[M]):
     def __init__(self, name: str, recipe: Recipe[M]) -> None:
         self.model = Model(name=name, gpu_count=recipe.gpus)
-        self.recipe: Recipe[M] | None = recipe  # None once it is removed
+        self.recipe: Recipe[M] | None = recipe  # None once the model is removed
         self.member: M | None = None
         self.report = Status(name=name, state="stopped")
-        self._waiting: dict[Future[M], None] = {}
+        self.saved_in_ram = 0  # the bytes of its GPU memory, while it sleeps
+        self._waiting: dict[Future[M], None] = {}  # an ordered set
         self._running: set[Future[M]] = set()
         self._failure: tuple[str, str] | None = None  # its message and its cause
-        self._has_crashed = self._is_replaced = False
+        self._has_crashed = False
+        self._is_replaced = False
         self._given_up: M | None = None  # a member whose changes need not be kept
         self.failures_in_a_row = 0
 
@@ -35,10 +41,9 @@ class Entry(Generic[M]):
         return len(self._waiting)
 
     def replace(self, recipe: Recipe[M] | None) -> None:
-        self.recipe, self.model.must_stop, self._is_replaced = recipe, True, True
-        self.interrupt_start()
-        self._failure, self.failures_in_a_row, self.model.not_before = None, 0, 0
-        self.settle()
+        self.recipe = recipe
+        self._is_replaced = True
+        self._stop_and_forget_failures()
 
     def restart(self) -> None:
         """Give up any changes, and start anew once the running requests have finished."""
@@ -46,10 +51,12 @@ class Entry(Generic[M]):
         if self.model.has_lost_changes:
             self.report.problem = None
         self.model.has_lost_changes = False
+        self._stop_and_forget_failures()
+
+    def _stop_and_forget_failures(self) -> None:
         self.model.must_stop = True
-        self._failure = None
-        self.failures_in_a_row = 0
         self.model.not_before = 0
+        self.forget_failures()
         self.interrupt_start()
         self.settle()
 
@@ -58,7 +65,7 @@ class Entry(Generic[M]):
         self.model.is_changed = bool(member and member.changes and member is not self._given_up)
 
     def forget_member(self) -> None:
-        """Its member has stopped. If that had been changed, requests fail until a restart."""
+        """Call it when the member has stopped. If it had changes, requests fail until a restart."""
         self.note_changes()
         if self.model.is_changed:
             self.model.has_lost_changes = True
@@ -71,18 +78,19 @@ class Entry(Generic[M]):
         self.member = self._given_up = None
         self.model.is_changed = False
         self.model.gpus = ()
+        self.saved_in_ram = 0
 
     def interrupt_start(self) -> None:
         if self.member and self.model.state == "stopped":
             self.member.interrupt()
 
     def settle(self) -> None:
-        """Once a model that had to stop has done so, its next start may follow."""
+        """If a model that had to stop has done so, allow it to start again."""
         model = self.model
         if model.must_stop and model.state == "stopped" and not model.target:
             if self.recipe and self._is_replaced:
-                model.gpu_count, model.size, model.context = self.recipe.gpus, None, None
-                model.ram = None
+                model.gpu_count = self.recipe.gpus
+                model.size = model.ram = None
             model.must_stop = self._has_crashed = self._is_replaced = False
 
     def admits(self) -> bool:
@@ -96,10 +104,10 @@ class Entry(Generic[M]):
             return self._has_crashed
         if ending := self.member.ending():
             log.error("%s", ending)
-            self.report.problem, self.report.failures = ending, self.report.failures + 1
+            self._count_failure(ending)
             self._has_crashed = model.must_stop = True
             model.not_before = model.awake_since + _RESTART_SECONDS
-            self._running.clear()  # they fail by themselves, and need not be waited for
+            self._running.clear()  # these requests fail by themselves, so do not wait for them
             model.running = 0
         return self._has_crashed
 
@@ -127,21 +135,23 @@ class Entry(Generic[M]):
     def leave(self, ticket: Future[M]) -> None:
         if ticket in self._running:
             self._running.remove(ticket)
-            self.model.running, self.model.last_used = len(self._running), time.monotonic()
+            self.model.running = len(self._running)
+            self.model.last_used = time.monotonic()
         self._waiting.pop(ticket, None)
         if not self._waiting:
             self.model.waiting_since = None
 
-    def succeeded(self) -> None:
-        self._failure, self.failures_in_a_row = None, 0
+    def forget_failures(self) -> None:
+        self._failure = None
+        self.failures_in_a_row = 0
 
     def fail(self, reason: str, cause: str) -> None:
-        """Its requests fail until it is time to try again."""
+        """Fail the model's requests for a time that doubles with each failure in a row."""
         self.failures_in_a_row += 1
         seconds = min(2 ** min(self.failures_in_a_row, 10), _LONGEST_RETRY_SECONDS)
         self.model.not_before = time.monotonic() + seconds
         self._failure = f"The model {self.model.name} is not available: {reason}", cause
-        self.report.problem, self.report.failures = reason, self.report.failures + 1
+        self._count_failure(reason)
         log.error("%s is not available for the next %d s: %s", self.model.name, seconds, reason)
         self.turn_away(self._unavailable())
 
@@ -149,9 +159,15 @@ class Entry(Generic[M]):
         for ticket in self._take_waiting():
             ticket.set_exception(error)
 
+    def _count_failure(self, problem: str) -> None:
+        self.report.problem = problem
+        self.report.failures += 1
+
     def _take_waiting(self) -> list[Future[M]]:
-        waiting, self._waiting, self.model.waiting_since = self._waiting, {}, None
-        return list(waiting)
+        waiting = list(self._waiting)
+        self._waiting.clear()
+        self.model.waiting_since = None
+        return waiting
 
     def _changes_lost(self) -> ChangesLost:
         return ChangesLost(

@@ -1,0 +1,105 @@
+"""Puts a CUDA program that we did not start to sleep, and wakes it, given only its PID."""
+
+import json
+import os
+from contextlib import suppress
+
+from ray_ckpt.errors import ConfigError, NoRoom, NotCapturable, Unsupported
+from ray_ckpt.gpu import driver, staging
+from ray_ckpt.gpu.devices import Devices
+from ray_ckpt.gpu.driver_only import DriverOnlyProcess
+from ray_ckpt.gpu.lock import gpu_lock
+from ray_ckpt.gpu.nvml import Nvml
+from ray_ckpt.gpu.sizes import listed_by_nvml
+from ray_ckpt.gpu.sleep_plan import SleepPlan
+from ray_ckpt.node import notes
+from ray_ckpt.node.memory import ram_headroom
+
+_YEARS = 1e8  # in seconds
+
+
+class Program(DriverOnlyProcess):
+    """The driver keeps track of whether it sleeps, so it can be woken by another command."""
+
+    slow_work_advice = "Try a longer --timeout."
+
+    def __init__(self, pid: int) -> None:
+        try:
+            super().__init__(pid)
+            with open(f"/proc/{pid}/stat", errors="replace") as stat:
+                fields = stat.read().rpartition(")")[2].split()
+            os.kill(pid, 0)
+        except PermissionError:
+            raise Unsupported(f"Process {pid} is another user's. Run this as them.") from None
+        except OSError:
+            raise ConfigError(f"There is no process {pid}. nvidia-smi lists the PIDs.") from None
+        # A note says how much GPU memory its wake needs. PIDs are reused, so add its start time.
+        self._note = f"suspended {pid} {fields[19]}"
+        if fields[0] in "Tt":  # the driver would wait for it for ever
+            raise Unsupported(f"Cannot reach {self.name}, which is stopped. Send it SIGCONT first.")
+        # The program may use any GPU, whichever ones are visible to this command.
+        self._env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+        self._devices = Devices(self._env)
+
+    def sleep(self, plan: SleepPlan, timeout: float) -> int | None:
+        """Returns the bytes of GPU memory that it freed, or None if it was asleep already."""
+        if not plan.gives_up_context:
+            raise ConfigError(
+                f"Process {self.pid} is not sglang-fast-launch, vllm-fast-launch or `ray-ckpt "
+                "launch`, or has left the server to its own launcher. Leave out --keep-context."
+            )
+        # Exclusive, since another command may be putting this same program to sleep.
+        with gpu_lock(self._env, exclusive=True):
+            if (state := self.state()) == driver.CHECKPOINTED:
+                return None
+            self._require_ram()
+            before = self._devices.free()
+            try:
+                if state == driver.RUNNING:
+                    self.lock(timeout)
+                growth = self.checkpoint()
+            except NotCapturable:
+                with suppress(driver.DriverError):
+                    driver.unlock(self.pid)
+                raise
+            after = self._devices.free()
+            # Under `ray-ckpt run` the driver reuses its staging buffer, and RAM use does not grow.
+            needs = staging.needed_back(before, after, max(growth, self._staging_buffer_size()))
+            by_uuid = {self._devices.uuids[gpu]: size for gpu, size in needs.items()}
+            notes.remember(self._note, json.dumps(by_uuid), _YEARS)
+        return sum(needs.values())
+
+    def wake(self) -> bool:
+        """False if it was awake already. After NoRoom it can be tried again."""
+        with gpu_lock(self._env, exclusive=True):
+            if self.state() == driver.RUNNING:
+                return False
+            self.run_again(self._require_gpu_memory)
+            notes.remember(self._note, "", 0)
+        return True
+
+    def _require_ram(self) -> None:
+        # If NVML does not list the program, assume that it has all that is used on the fullest GPU.
+        memories = map(Nvml(self._env).memory, self._devices.uuids)
+        size = listed_by_nvml(self._env, [self.pid]).total() or max(it.used for it in memories)
+        if size > (headroom := ram_headroom()):
+            raise NoRoom(
+                f"Suspending {self.name} needs up to {size >> 20} MiB of RAM, and "
+                f"{headroom >> 20} MiB are free. Free some. It goes on running."
+            )
+
+    def _require_gpu_memory(self) -> None:
+        needs = json.loads(notes.recall(self._note) or "{}")
+        uuids = self._devices.uuids
+        if not needs:  # another tool put it to sleep, so assume that it uses the emptiest GPU
+            free = self._devices.free()
+            needs = {uuids[free.index(max(free))]: self._staging_buffer_size()}
+        known = {uuids.index(uuid): size for uuid, size in needs.items() if uuid in uuids}
+        self._devices.require(known, self.name)
+
+    def _staging_buffer_size(self) -> int:
+        """After a checkpoint, the driver's staging buffer is the largest anonymous mapping."""
+        with suppress(OSError), open(f"/proc/{self.pid}/smaps", errors="replace") as smaps:
+            sizes = (int(line.split()[1]) for line in smaps if line.startswith("Anonymous:"))
+            return max(sizes, default=0) << 10
+        return 0

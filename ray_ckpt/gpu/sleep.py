@@ -1,0 +1,126 @@
+"""The GPU state of a sleeping engine. Its GPU memory waits in the owner's RAM."""
+
+import ctypes as C
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, closing
+
+from ray_ckpt.gpu import ready_loader, sizes
+from ray_ckpt.gpu.capture import MemorySave, gpu_users
+from ray_ckpt.gpu.restore import Loader
+from ray_ckpt.gpu.sleep_plan import SleepPlan
+from ray_ckpt.gpu.unchanged import SnapshotChunks
+from ray_ckpt.rpc.peer import Peer
+from ray_ckpt.snapshot.blobs import OpenBlobs
+from ray_ckpt.snapshot.device import Device
+from ray_ckpt.timing import Phases
+
+_FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432
+_CLOEXEC, _SET_STRING, _CREATE = 1, 1, 6
+
+
+class RamFiles:
+    """A sink of files without names, which go when they are closed."""
+
+    def __init__(self) -> None:
+        self._mount = _huge_mount()
+
+    def create(self, name: str) -> int:
+        if self._mount < 0:
+            return os.memfd_create(f"ray-ckpt-{name}")
+        return os.open(".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=self._mount)
+
+    def close(self) -> None:
+        if self._mount >= 0:
+            os.close(self._mount)
+            self._mount = -1
+
+
+class SavedGpuState:
+    """Making one takes from the processes what `plan` gives up. After an error they run as before.
+
+    `host_pids` are the engine's PIDs as the owner sees them, and `headroom` is the free RAM.
+    """
+
+    def __init__(
+        self,
+        peers: Sequence[Peer],
+        env: Mapping[str, str],
+        plan: SleepPlan,
+        phases: Phases,
+        host_pids: Collection[int] = (),
+        headroom: int | None = None,
+        snapshot: SnapshotChunks | None = None,
+    ) -> None:
+        self.plan = plan
+        self.unmapped = sizes.BytesByGpu()
+        self.contexts = sizes.BytesByGpu()  # empty while their size is not known
+        self.bytes_in_ram = 0
+        self._env = env
+        self._users = gpu_users(peers)
+        self._device: Device | None = None  # None if there is nothing to restore
+        self._ready_loader = ExitStack()
+        with closing(RamFiles()) as sink, ExitStack() as undo:
+            self._files = undo.enter_context(closing(OpenBlobs(sink)))
+            if self._users:
+                self._save = MemorySave(self._users, self._files, env, phases)
+                with self._save.unmapped(headroom=headroom, snapshot=snapshot) as self._device:
+                    # Only the contexts are left now, so this is the moment to measure them.
+                    self.contexts = sizes.listed_by_nvml(env, host_pids)
+                    self.give_up(plan, phases)
+                self.unmapped = self._save.freed
+                self.bytes_in_ram = self._save.written
+            undo.pop_all()
+
+    def give_up(self, plan: SleepPlan, phases: Phases) -> None:
+        """Go on to a plan that gives up more."""
+        if self._device and plan.gives_up_context:
+            self._save.checkpoint(self._device, phases)
+            self.contexts = self.contexts or sizes.checkpointed(self._device.processes)
+        self.plan = plan
+        with self._ready_loader.pop_all():  # the earlier claim ends after the new one has begun
+            if self._device:
+                loader = ready_loader.kept(self._env, with_context=not plan.gives_up_context)
+                self._ready_loader.enter_context(loader)
+
+    def restore(self, phases: Phases) -> None:
+        """After NoRoom nothing is lost, and it can be tried again."""
+        if self._device is None:
+            return
+        with closing(Loader(self._env)) as loader:
+            loader.load(self._device, self._save.blobs, self._files, phases)
+            loader.attach(self._users, phases)
+            self._device = None
+            self._ready_loader.close()
+        # Giving gigabytes back to the kernel takes a while, and nobody needs to wait for it.
+        threading.Thread(target=self._files.close, daemon=True).start()
+
+    def close(self) -> None:
+        """Drop the saved memory, for an engine that ends in its sleep."""
+        if self._device:
+            self._device = None
+            self._ready_loader.close()
+            self._files.close()
+
+
+def _huge_mount() -> int:
+    """A tmpfs with huge pages that is mounted nowhere, or -1 without the privilege.
+
+    Writing to it is faster than to a memfd, whose huge pages the kernel must clear first.
+    """
+    syscall = C.CDLL(None).syscall
+    context = syscall(C.c_long(_FSOPEN), b"tmpfs", C.c_long(_CLOEXEC))
+    if context < 0:
+        return -1
+    try:
+        steps = (
+            (_SET_STRING, b"huge", b"always"),
+            (_SET_STRING, b"size", b"0"),
+            (_CREATE, None, None),
+        )
+        if any(syscall(C.c_long(_FSCONFIG), context, *step, C.c_long(0)) for step in steps):
+            return -1
+        return int(syscall(C.c_long(_FSMOUNT), context, C.c_long(_CLOEXEC), C.c_long(0)))
+    finally:
+        os.close(context)

@@ -1,0 +1,189 @@
+"""The one state machine for sleep, which `Engine` and every kind of server share.
+
+    awake --sleep(STANDBY)--> standby --sleep(ASLEEP)--> asleep
+    awake --sleep(ASLEEP)--> asleep
+    standby or asleep --wake()--> awake
+
+Requests are paused before the engine leaves "awake", and go on once it is back.
+"""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.gpu import devices, sizes
+from ray_ckpt.gpu.lock import gpu_lock
+from ray_ckpt.gpu.sizes import Sizes
+from ray_ckpt.gpu.sleep_plan import SleepPlan
+from ray_ckpt.lifecycle.start import log
+from ray_ckpt.node.memory import ram_headroom
+from ray_ckpt.rpc.calls import Unimported
+from ray_ckpt.snapshot.device import Device
+from ray_ckpt.timing import Phases, describe_phases
+
+if TYPE_CHECKING:
+    from ray_ckpt.gpu.inside import allocator
+    from ray_ckpt.gpu.sleep import SavedGpuState
+    from ray_ckpt.gpu.unchanged import SnapshotChunks
+    from ray_ckpt.lifecycle.replica import Replica
+    from ray_ckpt.lifecycle.tree import Tree
+else:
+    allocator = Unimported("ray_ckpt.gpu.inside.allocator")
+
+
+class _DevicePart(msgspec.Struct):
+    """One field of a manifest's State, which is much quicker to decode than all of them."""
+
+    device: Device | None
+
+
+class Sleeper(ABC):
+    """Any number of threads may call it. A subclass says how the engine's requests are paused."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.changing = threading.RLock()  # locked while the engine goes to sleep or wakes
+        self._saved: SavedGpuState | None = None  # None while the engine is awake
+        self._allocations = sizes.BytesByGpu()  # what every sleep frees
+        self._contexts = sizes.BytesByGpu()  # what stays on standby
+        self._chunks: SnapshotChunks | None = None
+
+    @abstractmethod
+    def _running(self) -> Replica:
+        """Raises if the engine has not started yet, or has been closed."""
+
+    @abstractmethod
+    def _pause(self, tree: Tree, timeout: float | None) -> None:
+        """Make new requests wait, and give the running ones `timeout` seconds to finish."""
+
+    @abstractmethod
+    def _unpause(self, tree: Tree) -> None:
+        """Undo `_pause`, even one that failed."""
+
+    @property
+    def is_sleeping(self) -> bool:
+        """True on standby too."""
+        return self._saved is not None
+
+    def sleep(self, plan: SleepPlan, timeout: float | None) -> int | None:
+        """Returns the bytes of GPU memory that it freed, or None if there was nothing to do.
+
+        After an error other than EngineDied, the engine is in the state that it was in before.
+        """
+        with self.changing:
+            replica = self._running()
+            if self._saved and not plan.goes_beyond(self._saved.plan):
+                return None
+            phases = Phases()
+            try:
+                if not self._saved:
+                    with phases("drain"):
+                        self._pause(replica.tree, timeout)
+                with gpu_lock(replica.tree.launch.env, exclusive=False), phases("gpu"):
+                    freed = self._give_up(replica, plan, phases)
+            except EngineDied:
+                replica.tree.sandbox.kill()  # it must not serve, as it may have lost GPU memory
+                replica.tree.wait(30)
+                raise
+            except BaseException:
+                if not self._saved:
+                    self._unpause(replica.tree)
+                raise
+            self._log("went to sleep", phases)
+            return freed
+
+    def wake(self) -> bool:
+        """False if it was awake. After an error other than EngineDied it can be tried again."""
+        with self.changing:
+            tree = self._running().tree
+            if not self._saved:
+                return False
+            phases = Phases()
+            with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
+                self._saved.restore(phases)
+            with phases("hooks"):
+                self._unpause(tree)
+            self._saved = None
+            self._log("woke", phases)
+            return True
+
+    def sizes(self) -> Sizes:
+        """Every sleep measures the engine anew. Until the first one, this call measures it."""
+        with self.changing:
+            if not (self._saved or self._allocations or self._contexts):
+                self._measure_awake(self._running())
+            return Sizes(
+                awake=max((self._allocations + self._contexts).values(), default=0),
+                standby=max(self._contexts.values(), default=0),
+                saved_in_ram=self._saved.bytes_in_ram if self._saved else 0,
+            )
+
+    def close(self) -> None:
+        """Free what is kept for a wake. Call it once the engine has ended."""
+        with self.changing:
+            if self._saved:
+                self._saved.close()
+            if self._chunks:
+                self._chunks.close()
+
+    def _give_up(self, replica: Replica, plan: SleepPlan, phases: Phases) -> int:
+        from ray_ckpt.gpu.sleep import SavedGpuState
+
+        tree = replica.tree
+        freed = 0
+        if self._saved:
+            self._saved.give_up(plan, phases)
+        else:
+            chunks = self._snapshot_chunks(replica)
+            peers = tree.gpu_peers()
+            self._saved = SavedGpuState(
+                peers, tree.launch.env, plan, phases, tree.host_pids(), ram_headroom(), chunks
+            )
+            self._allocations = self._saved.unmapped
+            freed = self._allocations.total()
+            if chunks and replica.snapshot and replica.snapshot.destination() != "ram":
+                threading.Thread(target=chunks.read_ahead, daemon=True).start()
+        self._contexts = self._saved.contexts or self._contexts
+        return freed + self._contexts.total() if plan.gives_up_context else freed
+
+    def _measure_awake(self, replica: Replica) -> None:
+        """Take the sizes from the snapshot, and from NVML, which also sees later allocations."""
+        tree = replica.tree
+        listed = sizes.listed_by_nvml(tree.launch.env, tree.host_pids())
+        if device := _snapshot_device(replica):
+            self._allocations = sizes.unmapped(device.processes)
+            self._contexts = sizes.checkpointed(device.processes)
+        elif not listed and devices.find(tree.launch.env):
+            # Take the largest process, since a forked child has a copy of its parent's table.
+            for allocated in tree.call_all(allocator.allocated):
+                self._allocations |= sizes.BytesByGpu(allocated)
+        self._allocations |= listed - self._contexts
+
+    def _snapshot_chunks(self, replica: Replica) -> SnapshotChunks | None:
+        """The snapshot's GPU memory, if it has fingerprints and is on this node."""
+        from ray_ckpt.gpu.unchanged import SnapshotChunks
+
+        snapshot = replica.snapshot
+        if snapshot and not self._chunks and (device := _snapshot_device(replica)):
+            regions = (region for process in device.processes for region in process.regions)
+            with suppress(CheckpointError, OSError):  # without it, all of the memory is copied
+                if any(region.fingerprints for region in regions) and snapshot.destination():
+                    self._chunks = SnapshotChunks(device, snapshot.manifest.blobs, snapshot)
+        return self._chunks
+
+    def _log(self, what: str, phases: Phases) -> None:
+        report = phases.report()
+        shown = " ".join(describe_phases(report))
+        log.info("%s %s in %.2f s [%s]", self.name, what, report["total"], shown)
+
+
+def _snapshot_device(replica: Replica) -> Device | None:
+    if not replica.snapshot:
+        return None
+    return msgspec.msgpack.decode(replica.snapshot.manifest.state, type=_DevicePart).device
