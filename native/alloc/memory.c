@@ -38,12 +38,12 @@ static size_t count, capacity;
 static uint64_t generation;           /* changes with every allocation and free */
 static uint64_t readers[MAX_DEVICES]; /* for each device, a bit for each peer with access */
 static int captures;                  /* streams that are being captured into graphs */
-static bool held, shared, ready;
+static bool deferring, shared, ready;
 
 static void forget_parent(void) {
   pthread_mutex_init(&lock, NULL);
   blocks = NULL;
-  count = capacity = captures = held = shared = 0;
+  count = capacity = captures = deferring = shared = 0;
 }
 
 static void find_driver(void) {
@@ -111,7 +111,7 @@ static struct block take(struct block *block) {
 
 /* Run the deferred frees, unless a snapshot or a graph capture is in progress, and unlock. */
 static void settle_and_unlock(void) {
-  for (size_t i = 0; i < count && !held && !captures;) {
+  for (size_t i = 0; i < count && !deferring && !captures;) {
     if (!blocks[i++].freed) continue;
     struct block block = take(&blocks[i - 1]);
     pthread_mutex_unlock(&lock);
@@ -151,7 +151,7 @@ bool memory_free(void *pointer, int *status) {
   *status = ours && block->freed ? INVALID_VALUE : 0;
   if (block) generation++;
   /* Defer the free: synchronising breaks a graph capture, and a snapshot may be reading it. */
-  if (ours && (held || captures || block->freed)) block->freed = true;
+  if (ours && (deferring || captures || block->freed)) block->freed = true;
   else if (block) taken = take(block);
   pthread_mutex_unlock(&lock);
   if (ours && taken.address) *status = release(taken);
@@ -229,10 +229,10 @@ EXPORT void rc_alloc_list(struct summary *summary, uint64_t (*rows)[3], size_t r
   pthread_mutex_unlock(&lock);
 }
 
-/* While `hold` is set, frees are deferred, so every block keeps its address. */
-EXPORT void rc_alloc_hold(int hold) {
+/* While `defer` is set, frees are deferred, so every block keeps its address. */
+EXPORT void rc_alloc_defer_frees(int defer) {
   pthread_mutex_lock(&lock);
-  held = hold;
+  deferring = defer;
   settle_and_unlock();
 }
 

@@ -1,4 +1,4 @@
-/* The driver listens on an abstract socket, whose name would collide between clones that share a
+/* The driver listens on an abstract socket, whose name would collide between copies that share a
  * network namespace. Move it into the folder that is private to the sandbox. */
 #define _GNU_SOURCE
 #include <stdio.h>

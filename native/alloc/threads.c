@@ -1,4 +1,4 @@
-/* Holds the threads that wait for the driver's lock, while we unlock it to map or unmap memory.
+/* Pauses the threads that wait for the driver's lock, while we unlock it to map or unmap memory.
  *
  * The driver maps nothing while it is locked, and an unlock wakes every thread that has called it
  * since. So each sleeping thread gets a signal, and those inside the driver wait in the handler. */
@@ -22,16 +22,16 @@
 #define FRAMES 8 /* the handler's, the C library's, and then its caller's */
 
 static uintptr_t driver_start, driver_size;
-static int number, holding, answered;
+static int number, paused, answered;
 
-static void hold_if_in_driver(int unused) {
+static void pause_if_in_driver(int unused) {
   void *frames[FRAMES];
   int error = errno, depth = backtrace(frames, FRAMES);
   bool inside = false;
   for (int i = 0; i < depth; i++) inside |= (uintptr_t)frames[i] - driver_start < driver_size;
   __atomic_add_fetch(&answered, 1, __ATOMIC_RELEASE);
-  while (inside && __atomic_load_n(&holding, __ATOMIC_ACQUIRE))
-    syscall(SYS_futex, &holding, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
+  while (inside && __atomic_load_n(&paused, __ATOMIC_ACQUIRE))
+    syscall(SYS_futex, &paused, FUTEX_WAIT_PRIVATE, 1, NULL, NULL, 0);
   errno = error, (void)unused;
 }
 
@@ -43,15 +43,15 @@ static int find_driver_code(struct dl_phdr_info *library, size_t size, void *unu
   return (void)size, (void)unused, 1;
 }
 
-/* On a signal that the program leaves alone. */
+/* Install the handler on a real-time signal that the program does not use. */
 static bool install_handler(void) {
-  struct sigaction now, ours = {.sa_handler = hold_if_in_driver, .sa_flags = SA_RESTART};
+  struct sigaction now, ours = {.sa_handler = pause_if_in_driver, .sa_flags = SA_RESTART};
   void *frame;
   backtrace(&frame, 1); /* the first call loads a library, which a handler must not do */
   dl_iterate_phdr(find_driver_code, NULL);
   for (number = SIGRTMAX - 1; number >= SIGRTMIN; number--)
     if (!sigaction(number, NULL, &now) &&
-        (now.sa_handler == SIG_DFL || now.sa_handler == hold_if_in_driver))
+        (now.sa_handler == SIG_DFL || now.sa_handler == pause_if_in_driver))
       return !sigaction(number, &ours, NULL);
   return false;
 }
@@ -65,7 +65,8 @@ static const char *read_task(int thread, const char *name, char *text, size_t ro
   return text;
 }
 
-/* A signal does not disturb a wait for a lock. The driver's own threads must go on. */
+/* Signal only threads that wait for a lock, since a signal does not disturb that wait. Leave out
+ * the driver's own threads, which must keep running. */
 static bool may_wait_for_driver(int thread) {
   char text[4096];
   if (atoi(read_task(thread, "syscall", text, sizeof text)) != SYS_futex) return false;
@@ -74,23 +75,23 @@ static bool may_wait_for_driver(int thread) {
          !(strtoull(blocked + 7, NULL, 16) >> (number - 1) & 1);
 }
 
-/* While the driver is locked. */
-EXPORT void rc_hold_threads(void) {
+/* Call this while the driver is locked. */
+EXPORT void rc_pause_threads(void) {
   DIR *threads = install_handler() ? opendir("/proc/self/task") : NULL;
   if (!threads) return;
   int asked = answered = 0;
-  __atomic_store_n(&holding, 1, __ATOMIC_RELEASE);
+  __atomic_store_n(&paused, 1, __ATOMIC_RELEASE);
   for (struct dirent *entry; (entry = readdir(threads));) {
     int thread = atoi(entry->d_name);
     if (thread && may_wait_for_driver(thread))
       asked += !syscall(SYS_tgkill, getpid(), thread, number);
   }
   closedir(threads);
-  /* One that has ended meanwhile never answers. */
+  /* Wait for a limited time, since a thread that has ended meanwhile never answers. */
   for (int i = 0; i < 10000 && __atomic_load_n(&answered, __ATOMIC_ACQUIRE) < asked; i++) usleep(50);
 }
 
-EXPORT void rc_release_threads(void) {
-  __atomic_store_n(&holding, 0, __ATOMIC_RELEASE);
-  syscall(SYS_futex, &holding, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+EXPORT void rc_unpause_threads(void) {
+  __atomic_store_n(&paused, 0, __ATOMIC_RELEASE);
+  syscall(SYS_futex, &paused, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }

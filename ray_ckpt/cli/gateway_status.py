@@ -49,7 +49,7 @@ def _state(row: Status) -> str:
 
 
 def _fetch(url: str) -> list[Status]:
-    """With no proxy and no redirect, so that the key goes only where the user said."""
+    """Use no proxy and follow no redirect, so that the API key goes only to the given URL."""
     kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")

@@ -19,7 +19,7 @@ AdaptersByModel = dict[str, list[str]]
 
 
 class _Record(msgspec.Struct):
-    """What is known of one model's adapters besides the file. It ends when its server changes."""
+    """One model's adapters that the models file does not list. A changed `spec` drops them."""
 
     spec: ServerSpec
     loaded: LoadedAdapters
@@ -65,7 +65,7 @@ class Catalog:
         return adapter in self._adapters_of(model)
 
     def check_name_is_free(self, adapter: str) -> None:
-        """Such a name would mean the base model again as soon as the adapter is gone."""
+        """Refuse a model's name, which would reach the base model once the adapter is unloaded."""
         if model := self._config().names.get(adapter):
             message = (
                 f"{adapter!r} is a name of the model {model}, so an adapter cannot have it. Choose "

@@ -47,7 +47,7 @@ _SGLANG_ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 class ServerRecipe(msgspec.Struct, frozen=True):
     spec: ServerSpec
-    is_guarded: bool = False  # by an API key
+    is_guarded: bool = False  # whether the gateway requires an API key
     roots: dict[str, str] = {}
 
     @property
@@ -68,13 +68,15 @@ class Launcher(Member):
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._ending: str | None = None
-        self._is_interrupted, self._ending_lock = False, threading.Lock()
-        # These outlive `stop`, or a late request could reach another model under a reused number.
+        self._is_interrupted = False
+        self._ending_lock = threading.Lock()
+        # These descriptors stay open after `stop`. If their numbers were used again, a late
+        # request could reach another model.
         self._fds: list[int] = []
         weakref.finalize(self, close_all, self._fds)
 
     def open(self, gpu_env: Mapping[str, str]) -> None:
-        """Start only the launcher."""
+        """Start the launcher's process, but not yet its server."""
         spec = self.spec
         python, env = spec.python or sys.executable, {**os.environ, **gpu_env}
         if spec.python and os.sep in python:  # as activating that environment would
@@ -84,7 +86,7 @@ class Launcher(Member):
         env.pop(CLIENT_VARIABLE, None)
         env.pop(ADMIN_VARIABLE, None)
         if self._recipe.is_guarded:
-            # SGLang refuses every change unless it has such a key. Its snapshot does not hold it.
+            # SGLang refuses every change unless it has an admin key. The key is not snapshotted.
             if spec.kind == "sglang" and not env.get(_SGLANG_ADMIN_VARIABLE):
                 env[_SGLANG_ADMIN_VARIABLE] = secrets.token_hex(16)
             self.admin_key = _admin_key_in(spec.words) or env.get(_SGLANG_ADMIN_VARIABLE)
@@ -113,7 +115,7 @@ class Launcher(Member):
         self.open(env)
         self._ended, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._fds.append(self._ended)
-        # A command has its own limits, and then gives a better reason.
+        # The start of a command has its own time limits, whose errors say more than ours.
         limit = _YEARS if self.spec.kind == "command" else self.spec.timeout or _START_SECONDS
         try:
             with self._bind() as listener:
@@ -139,7 +141,7 @@ class Launcher(Member):
                 self.call(Owner.stop, timeout=_STOP_SECONDS + self.spec.stop_timeout)
             except CheckpointError:
                 self._process.kill()
-        # It may go on to finish an upload. The thread is no daemon, so our exit waits for that.
+        # The launcher may still finish an upload. Our exit waits for this thread, and so for that.
         reaper = threading.Thread(target=self._reap, name="ray-ckpt-upload", daemon=False)
         reaper.start()
         reaper.join(1)

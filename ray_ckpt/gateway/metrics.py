@@ -14,8 +14,8 @@ TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "ckpt_model_"
 _LABELS = ["model", "replica"]
 _GAUGES = {
-    "gpu_bytes": "GPU memory that the model holds.",
-    "host_bytes": "RAM of the model's processes.",
+    "gpu_bytes": "GPU memory that the model uses.",
+    "host_bytes": "RAM of the model's processes, and of its saved GPU memory.",
     "running": "Requests in flight.",
     "queued": "Requests that wait for the model to wake.",
     "last_wake_seconds": "Time of the last wake or start.",

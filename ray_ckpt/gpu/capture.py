@@ -1,4 +1,4 @@
-"""Takes an engine off the GPU: its memory goes to files, the rest to the driver's checkpoint."""
+"""Takes an engine off the GPU. We write its memory to files, and the driver saves its contexts."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ from ray_ckpt.threads import Group
 from ray_ckpt.timing import Phases
 
 LOCK_SECONDS = 20.0
-_SLOWEST = 20e6  # bytes a second, for time limits
+_SLOWEST = 20e6  # bytes a second: the time limit of a save assumes no less
 _PACKING_MEMORY = 256 << 20  # staging buffers on the GPU, at capture and at restore
 
 
@@ -145,8 +145,10 @@ class MemorySave:
         return set(map(self._devices.uuids.index, used))
 
     def _describe(self, processes: list[Process]) -> Device:
-        visible, hidden = self._devices.uuids, self._devices.hidden
-        return Device(visible=visible, hidden=hidden, processes=processes, kernels=self._kernels)
+        gpus = self._devices
+        return Device(
+            visible=gpus.uuids, hidden=gpus.hidden, processes=processes, kernels=self._kernels
+        )
 
     def _check_space(
         self, usages: list[steps.Usage], saves: list[RegionSave], headroom: int | None
@@ -174,17 +176,20 @@ class MemorySave:
     def _write_all(
         self, saves: list[list[RegionSave]], gpus: set[int], pack: bool
     ) -> dict[str, list[int]]:
-        """Every process at once, since each GPU has its own link. Returns chunk sizes by file."""
-        threads, sizes = Group("ray-ckpt-save"), dict[str, list[int]]()
+        """Write from all processes at once, since each GPU has its own PCIe link.
+
+        Returns the stored size of each chunk, by file.
+        """
+        threads = Group("ray-ckpt-save")
+        sizes: dict[str, list[int]] = {}
         if pack:
-            free, needed = (
-                self._devices.free(),
-                staging.CONTEXT_SIZE + _PACKING_MEMORY * sum(map(bool, saves)),
-            )
+            free = self._devices.free()
+            needed = staging.CONTEXT_SIZE + _PACKING_MEMORY * sum(map(bool, saves))
             pack = all(free[gpu] >= needed for gpu in gpus)
 
         def write(peer: Peer, regions: list[RegionSave]) -> None:
-            names, fds = [name for region in regions for name in region.files], Fds()
+            names = [name for region in regions for name in region.files]
+            fds = Fds()
             peer.call(steps.reserve_files, len(names))
             limit = 120 + sum(region.size for region in regions) / _SLOWEST
             try:

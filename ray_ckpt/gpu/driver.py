@@ -56,7 +56,7 @@ def _library() -> C.CDLL:
 
 
 def call(name: str, *args: object) -> None:
-    """A plain int is passed as a C int. Wrap anything wider."""
+    """Call a driver function. A plain int is passed as a C int, so wrap wider values in U64."""
     function = getattr(_library(), name, None)
     if function is None:
         raise Unsupported(f"The NVIDIA driver lacks {name}. Install version 570 or later.")
@@ -129,7 +129,7 @@ def _allows_rdma(ordinal: int) -> int:
 
 
 def destroy(handle: int, address: int, size: int) -> None:
-    """Undo `create`. The memory lasts while another process has it."""
+    """Undo `create`. The memory stays allocated while another process has it mapped."""
     call("cuMemUnmap", U64(address), U64(size))
     call("cuMemRelease", U64(handle))
 
@@ -151,7 +151,7 @@ def imported(fd: int) -> Iterator[int]:
 
 
 def ordinal_of(handle: int) -> int:
-    """The ordinal of the GPU that holds this physical memory."""
+    """The ordinal of the GPU that this physical memory is on."""
     properties = structures.MemAllocationProp()
     call("cuMemGetAllocationPropertiesFromHandle", C.byref(properties), U64(handle))
     return int(properties.location.id)
@@ -174,7 +174,7 @@ def checkpoint(pid: int) -> None:
 
 
 def restore(pid: int, pairs: Sequence[Sequence[str]] = ()) -> None:
-    """`pairs` holds the old and the new UUID of every GPU, or nothing."""
+    """`pairs` contains the old and the new UUID of every GPU, or is empty if none changes."""
     raw = bytes.fromhex("".join(uuid[4:].replace("-", "") for pair in pairs for uuid in pair))
     table = (structures.CheckpointGpuPair * len(pairs)).from_buffer_copy(raw)
     arguments = structures.CheckpointRestoreArgs(table, len(pairs))

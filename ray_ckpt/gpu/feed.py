@@ -13,9 +13,10 @@ from ray_ckpt.snapshot.blobs import BlobSource
 from ray_ckpt.snapshot.device import Device, Region
 from ray_ckpt.snapshot.manifest import Blob
 
-# Blobs that the loader may hold unread. One without a file name takes RAM until it is read.
-_AHEAD, _AHEAD_NAMELESS = 64, 6
-_FILES_AHEAD = 512  # a blob has at most 128
+# How many blobs are sent to the loader before it has read them.
+_AHEAD = 64
+_AHEAD_NAMELESS = 6  # fewer for files without a name, which take up RAM until they are read
+_FILES_AHEAD = 512  # the limit on their open files; one blob lies in at most 128
 
 
 def send_plan(

@@ -1,4 +1,4 @@
-"""Where a region's chunks lie in device memory."""
+"""Where a region's chunks lie in GPU memory. A "run" or "stretch" is a range of addresses."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
@@ -9,7 +9,7 @@ Run = tuple[int, int]  # address and size
 
 
 def runs(allocations: Iterable[Sequence[int]], stored: bytes, wanted: int = 1) -> Iterator[Run]:
-    """The stretches of stored chunks, or with `wanted` 0 of zero ones. None spans allocations."""
+    """The runs of chunks whose byte in `stored` is `wanted`. No run spans two allocations."""
     first = 0
     for address, size in allocations:
         end = first + size // CHUNK
@@ -48,7 +48,7 @@ def size_of(stretches: Iterable[Run]) -> int:
 
 
 def joined(stretches: Iterable[Run]) -> list[Run]:
-    """The same bytes in the same order, with neighbours as one."""
+    """The same bytes in the same order, with adjacent runs merged."""
     whole: list[Run] = []
     for address, size in stretches:
         if whole and sum(whole[-1]) == address:
@@ -59,13 +59,13 @@ def joined(stretches: Iterable[Run]) -> list[Run]:
 
 
 def sums_of_stored(sums: bytes, stored: bytes) -> bytes:
-    """From a checksum for every chunk, those of the stored ones."""
+    """Given a checksum for every chunk, select those of the stored chunks."""
     whole = runs([(0, len(stored) * CHUNK)], stored)
     return b"".join(sums[at // CHUNK * 8 : (at + size) // CHUNK * 8] for at, size in whole)
 
 
 def spread(values: bytes, mask: bytes, width: int) -> bytes:
-    """From `width` bytes for each chunk that `mask` marks, as many for every chunk."""
+    """`values` has `width` bytes for each chunk that `mask` marks. Fill in zeros for the rest."""
     whole, done = bytearray(len(mask) * width), 0
     for at, size in runs([(0, len(mask) * CHUNK)], mask):
         start, length = at // CHUNK * width, size // CHUNK * width

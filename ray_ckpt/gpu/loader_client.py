@@ -24,17 +24,18 @@ if TYPE_CHECKING:
 else:
     main = calls.Unimported("ray_ckpt.gpu.loader.main")
 
-# Each hardware queue adds to the time that a context takes to make, and copies need few.
+# A context with fewer hardware queues is quicker to make, and the loader's copies need only two.
 _LEAN_CONTEXT = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_MODULE_LOADING": "LAZY"}
 _STALL_SECONDS = 300
 
 
 class LoaderClient(Reports):
-    """`threads` holds the first error, the loader's or ours. Wait for its reports there too."""
+    """Wait for a report with `threads.wait_for`, which also raises the loader's errors."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        self._channel, self._sending = Channel(ours), threading.Lock()
+        self._channel = Channel(ours)
+        self._sending = threading.Lock()
         argv = helper_process.command(main.main.__module__)
         with theirs:
             self.process = subprocess.Popen(
@@ -45,17 +46,18 @@ class LoaderClient(Reports):
                 start_new_session=True,
             )
         self.threads = Group("ray-ckpt-gpu")
-        self.unread: set[str] = set()  # blobs that were sent
+        self.unread: set[str] = set()  # blobs that were sent to the loader and not yet read
         self.allocated = self.checked = self.fetching = self.has_context = False
         self._listener: threading.Thread | None = None
 
     def listen(self, phases: Phases) -> None:
         """Begin a job."""
         self._began = time.monotonic()
-        self._phases, self.allocated, self.checked = phases, False, False
+        self._phases = phases
+        self.allocated = self.checked = False
         self._listener = self._listener or self.threads.spawn(self._listen)
 
-    def stand_by(self) -> None:
+    def wait_for_job(self) -> None:
         """Listen for errors while there is no job."""
         self.checked = True
         self._listener = self.threads.spawn(self._listen)
@@ -106,15 +108,15 @@ class LoaderClient(Reports):
         raise failures.decode(failure)
 
     def _listen(self) -> None:
-        # It goes on after the check, since handing the memory over can still fail.
+        # Keep listening after the memory is checked, since handing it over can still fail.
         while True:
             try:
                 calls.run_next(self._channel, self, _STALL_SECONDS)
             except TimeoutError:
                 if self.checked or (self.fetching and not self.unread):
-                    continue  # the source has its own time limit
+                    continue  # it is idle, or waits for the store, which has its own time limit
                 if time.monotonic() - self._began < _STALL_SECONDS:
-                    continue  # it waited for this job for most of that time
+                    continue  # the job began only recently, and the loader was idle before
                 raise RestoreFailed("The GPU loader makes no progress. Check nvidia-smi.") from None
             except (EOFError, OSError):
                 raise RestoreFailed(

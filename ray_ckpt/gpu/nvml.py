@@ -23,7 +23,7 @@ class Gpu(msgspec.Struct, frozen=True):
 
 
 class Nvml:
-    """Never shut down: without persistence mode, the GPU would go down and come up again."""
+    """We never shut NVML down: without persistence mode, that would de-initialise the GPU."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         """Raises Unsupported if the engine, started under `env`, would find no driver."""
@@ -40,7 +40,7 @@ class Nvml:
         return self._text("nvmlSystemGetDriverVersion")
 
     def gpus(self) -> list[Gpu]:
-        """All that the kernel driver exposes, in PCI order."""
+        """All GPUs that the kernel driver exposes, in PCI order."""
         count, handle, found = C.c_uint(), C.c_void_p(), []
         self._call("nvmlDeviceGetCount_v2", C.byref(count))
         for index in range(count.value):

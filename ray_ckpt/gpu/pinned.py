@@ -1,4 +1,4 @@
-"""Pinned memory near a GPU."""
+"""Page-locked RAM on a GPU's NUMA node, which the GPU can read and write directly."""
 
 import ctypes as C
 import mmap
@@ -15,12 +15,12 @@ _PORTABLE = 1
 
 
 def thread_count(gpus: int = 1) -> int:
-    """An eighth of the cores is left to the process restore. Four threads keep a disk busy."""
+    """Threads for each GPU. Four keep a disk busy. An eighth of the cores is left for CRIU."""
     return min(max(limits.cores() * 7 // 8 // gpus, 4), 16)
 
 
 class Pinned:
-    """Make it early: it is faulted in while the context is made."""
+    """Make it before the CUDA context, so that a thread can fault its pages in meanwhile."""
 
     def __init__(self, ordinal: int, size: int, threads: int) -> None:
         near = limits.cpus_near(driver.bus_id(ordinal))
@@ -33,7 +33,7 @@ class Pinned:
         self._faulting.start()
 
     def pin(self) -> None:
-        """With the context current."""
+        """Register it with the driver. The context must be current."""
         self._faulting.join()
         driver.call("cuMemHostRegister_v2", U64(self.address), U64(self._size), _PORTABLE)
         self._pinned = True
@@ -45,7 +45,7 @@ class Pinned:
                 os.sched_setaffinity(0, self._cpus)
 
     def close(self) -> None:
-        """Once nothing uses it, with the context current."""
+        """Call it once no copy uses the memory. The context must be current."""
         self._faulting.join()
         if self._pinned:
             driver.call("cuMemHostUnregister", U64(self.address))

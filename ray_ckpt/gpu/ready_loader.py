@@ -1,7 +1,7 @@
-"""Keeps one loader ready for all of an owner's suspended engines, so a resume need not start one.
+"""Keeps one loader ready for all of an owner's sleeping engines, so a wake need not start one.
 
-It has a CUDA context while one of those engines keeps its own. A job that succeeds returns the
-loader. One that fails or is cancelled ends it, which frees its memory whatever state it was in.
+The loader has a CUDA context while any of those engines is on standby. After a job that succeeds it
+can be used again. After one that fails or is cancelled it is ended, which frees all its memory.
 """
 
 import threading
@@ -14,7 +14,8 @@ from ray_ckpt.gpu.loader_client import LoaderClient
 
 Key = frozenset[tuple[str, str]]
 
-# In a swap another engine wakes first, and the driver would keep it waiting for our context.
+# Seconds before a ready loader makes its context. In a swap, another engine wakes right after this
+# one sleeps, and the driver would make that wake wait while our context is being made.
 _CONTEXT_DELAY = 0.4
 
 _mutex = threading.Lock()
@@ -25,7 +26,7 @@ _working: Counter[Key] = Counter()
 
 @contextmanager
 def kept(env: Mapping[str, str], with_context: bool) -> Iterator[None]:
-    """A loader for this environment's GPUs is ready, for as long as anyone is inside."""
+    """Keep a loader ready for this environment's GPUs until the last such block has been left."""
     with _mutex:
         _wanted[_key(env), with_context] += 1
     try:
@@ -41,19 +42,20 @@ def _update(env: Mapping[str, str]) -> None:
     """Start, prepare or end the ready loader, as is wanted now."""
     key = _key(env)
     with _mutex:
-        needs_context, is_wanted = _wanted[key, True], _wanted[key, True] or _wanted[key, False]
+        needs_context = _wanted[key, True]
+        is_wanted = needs_context or _wanted[key, False]
         if key in _ready and not (needs_context if _ready[key].has_context else is_wanted):
             _ready.pop(key).close_in_background()
         if is_wanted and key not in _ready and not _working[key]:
-            with suppress(OSError):  # then the resume starts one
+            with suppress(OSError):  # then the wake starts one
                 _ready[key] = LoaderClient(env)
-                _ready[key].stand_by()
+                _ready[key].wait_for_job()
         if needs_context and key in _ready:
             _ready[key].make_context(_CONTEXT_DELAY)
 
 
 def take(env: Mapping[str, str]) -> LoaderClient:
-    """Call `give_back` afterwards."""
+    """The ready loader, or else a new one. Call `give_back` when its job is over."""
     with _mutex:
         loader = _ready.pop(_key(env), None)
     if loader and (loader.threads.error or loader.process.poll() is not None):
@@ -66,7 +68,7 @@ def take(env: Mapping[str, str]) -> LoaderClient:
 
 
 def give_back(env: Mapping[str, str], loader: LoaderClient, succeeded: bool) -> None:
-    """After a failure, it waits until the loader's memory is free."""
+    """Keep the loader if one is wanted, or end it. After a failure, wait until it has ended."""
     if not succeeded:
         loader.close()
     with _mutex:

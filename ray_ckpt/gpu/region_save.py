@@ -10,7 +10,7 @@ from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs, Part
 from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.snapshot.manifest import Blob
 
-_FEWEST_FILES = 32  # of changed chunks, so that every thread has one to write
+_FEWEST_FILES = 32  # spread the changed chunks over this many, so that every thread has work
 
 
 class RegionSave:
@@ -22,17 +22,21 @@ class RegionSave:
         snapshot: SnapshotChunks | None,
         numbers: Iterator[int],
     ) -> None:
-        self.found, self.fingerprints, self._numbers = found, fingerprints, numbers
+        self.found = found
+        self.fingerprints = fingerprints
+        self._numbers = numbers
         self._sums = layout.sums_of_stored(found["sums"], found["stored"])
         count = len(self._sums) // 8
         self._unchanged = (
             snapshot.find(pid, fingerprints, self._sums) if snapshot else [None] * count
         )
-        changed, self._per_file = self._unchanged.count(None), SHARD_SIZE // CHUNK
+        changed = self._unchanged.count(None)
+        self._per_file = SHARD_SIZE // CHUNK
         self._is_whole = changed == count
         if not self._is_whole:
             self._per_file = min(max(changed // _FEWEST_FILES, 8), self._per_file)
-        self.size, self.files = changed * CHUNK, self._names(changed, self._per_file)
+        self.size = changed * CHUNK
+        self.files = self._names(changed, self._per_file)
 
     def order(self, pack: bool) -> steps.Save:
         unchanged = iter(self._unchanged)

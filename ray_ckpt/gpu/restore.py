@@ -24,14 +24,15 @@ if TYPE_CHECKING:
 else:
     steps = Unimported("ray_ckpt.gpu.inside.steps")
 
-_SHORT_TRANSFER = 24 << 30  # crosses the link in about the time that the driver needs
+_SHORT_TRANSFER = 24 << 30  # this much crosses PCIe in about the time of the driver's restore
 
 
 class Loader:
-    """Make it as early as possible: its CUDA context is the first thing that a restore needs."""
+    """One job for the loader process. Make it early, since its CUDA context takes time to make."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        self._env, self._size = env, 0
+        self._env = env
+        self._size = 0
         self._client = ready_loader.take(env)
         self._client.make_context()
         self._threads = self._client.threads
@@ -42,13 +43,14 @@ class Loader:
         self, device: Device, blobs: Sequence[Blob], source: BlobSource, phases: Phases
     ) -> None:
         """Begin to allocate and fill the memory. Errors come from `attach`."""
-        self._device, self._size = device, sum(blob.size for blob in blobs)
+        self._device = device
+        self._size = sum(blob.size for blob in blobs)
         self._client.listen(phases)
         self._threads.spawn(self._feed, blobs, source)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Free the cores for other work, if the transfer can catch up while the driver restores."""
+        """Pause a short transfer to free its cores. It catches up during the driver's restore."""
         self._client.send(Orders.pause, self._size <= _SHORT_TRANSFER)
         try:
             yield
@@ -58,10 +60,10 @@ class Loader:
     def attach(self, peers: Iterable[Peer], phases: Phases, disposable: bool = False) -> None:
         """Give each process its GPU state and its memory, filled and checked.
 
-        After NoRoom the processes are still saved, and another Loader may try. Processes that
-        are `disposable`, such as a snapshot's copy, take a small risk of losing that for speed,
-        and get their memory while it is still being filled. The driver begins with each of
-        `peers` as soon as that comes.
+        After NoRoom the processes are still saved, and another Loader may try. `disposable` gives
+        up that guarantee for speed, for processes that can be made again, such as a snapshot's
+        copy: they get their memory while it is still being filled. `peers` may yield the
+        processes one by one, and the driver begins with each as soon as it is yielded.
         """
         with phases("gpu.wait_memory"):
             self._require_memory_for_driver(1 if disposable else 2)
@@ -91,7 +93,7 @@ class Loader:
         self._attached = True
 
     def wait(self) -> None:
-        """Until the memory is filled and checked."""
+        """Wait until the memory is filled and checked."""
         self._threads.wait_for(lambda: self._client.checked)
 
     def close(self) -> None:

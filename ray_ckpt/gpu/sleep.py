@@ -21,7 +21,7 @@ _CLOEXEC, _SET_STRING, _CREATE = 1, 1, 6
 
 
 class RamFiles:
-    """A sink of files without names, which go when they are closed."""
+    """Creates files in RAM that have no name, so that closing one frees its memory."""
 
     def __init__(self) -> None:
         self._mount = _huge_mount()
@@ -79,7 +79,7 @@ class SavedGpuState:
             self._save.checkpoint(self._device, phases)
             self.contexts = self.contexts or sizes.checkpointed(self._device.processes)
         self.plan = plan
-        with self._ready_loader.pop_all():  # the earlier claim ends after the new one has begun
+        with self._ready_loader.pop_all():  # keep the old loader until the new one is asked for
             if self._device:
                 loader = ready_loader.kept(self._env, with_context=not plan.gives_up_context)
                 self._ready_loader.enter_context(loader)
@@ -105,7 +105,7 @@ class SavedGpuState:
 
 
 def _huge_mount() -> int:
-    """A tmpfs with huge pages that is mounted nowhere, or -1 without the privilege.
+    """The descriptor of a new, unattached tmpfs with huge pages, or -1 if we may not make one.
 
     Writing to it is faster than to a memfd, whose huge pages the kernel must clear first.
     """

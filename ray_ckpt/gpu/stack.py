@@ -1,7 +1,7 @@
 """A context reserves a stack for every thread that the GPU can run: 264 MiB or more on an H100.
 
-It holds nothing between kernels, so it is given up while the process is off the GPU. Otherwise the
-driver would copy it out and back.
+The stack contains nothing between kernels, so we give it up while the process is off the GPU.
+Otherwise the driver's checkpoint would copy it to RAM and back.
 """
 
 import ctypes as C
@@ -23,6 +23,7 @@ def set_limit(size: int) -> None:
 
 
 def size(ordinal: int) -> int:
+    """The bytes for all threads together, in the current context."""
     call("cuDeviceGetAttribute", C.byref(processors := C.c_int()), _MULTIPROCESSORS, ordinal)
     call("cuDeviceGetAttribute", C.byref(threads := C.c_int()), _THREADS_EACH, ordinal)
     return limit() * processors.value * threads.value

@@ -1,4 +1,4 @@
-"""Finds the chunks of GPU memory that an engine's snapshot still has, so a suspend skips them."""
+"""Finds the chunks of GPU memory that are as in the engine's snapshot, so a sleep skips them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,11 @@ from ray_ckpt.snapshot.manifest import Blob
 
 
 class SnapshotChunks:
-    """Keeps the snapshot's files open, so they outlast eviction and gc."""
+    """Keeps the snapshot's files open, so they stay readable if the cache or gc deletes them."""
 
     def __init__(self, device: Device, blobs: Sequence[Blob], source: BlobSource) -> None:
-        self._parts: dict[int, dict[bytes, Part]] = {}  # by process, since each has its own key
+        # By process, since each process computes its fingerprints with a secret of its own.
+        self._parts: dict[int, dict[bytes, Part]] = {}
         self._fds: dict[tuple[int, int], int] = {}  # by device and inode
         by_name = {blob.name: blob for blob in blobs}
         limits.allow_files(4 * len(blobs) + 1024)
@@ -30,11 +31,12 @@ class SnapshotChunks:
             undo.pop_all()
 
     def find(self, pid: int, fingerprints: bytes, sums: bytes) -> list[Part | None]:
+        """For each chunk, where the snapshot has the same content, or None."""
         return list(map(self._parts.get(pid, {}).get, _names(fingerprints, sums)))
 
     def read_ahead(self) -> None:
         """Bring files on a disk into the page cache, which all engines share."""
-        with suppress(OSError):  # closed meanwhile
+        with suppress(OSError):  # the files may be closed meanwhile
             for fd in list(self._fds.values()):
                 disk.read_ahead(fd, 0, os.fstat(fd).st_size)
 

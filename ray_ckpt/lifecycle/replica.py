@@ -57,7 +57,7 @@ class Replica:
         return self._start.identity
 
     def prefetch_request(self) -> Request | None:
-        """For other nodes, if it has a snapshot that they would have to download."""
+        """A request for other nodes to download its snapshot, or None if they need not."""
         start = self._start
         snapshot = self.snapshot
         if not snapshot or start.repository.location.is_local or start.options.publishing:
@@ -86,7 +86,7 @@ class Replica:
             return
         repository = self._start.repository
         manifest = self.snapshot.manifest
-        # Importing a remote store's client would slow the first request.
+        # Wait a moment, since importing a remote store's client would slow the first request.
         self._closed.wait(0 if repository.location.is_local else 1)
         while True:
             repository.mark_used(manifest, _MARK_TIMEOUT)

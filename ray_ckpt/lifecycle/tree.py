@@ -19,7 +19,7 @@ HOOK_SECONDS = 300
 
 
 class Tree:
-    """Begins as an empty sandbox; `spawn` or a restore fills it."""
+    """A sandbox and the processes in it. It is empty until `spawn` or a restore starts them."""
 
     def __init__(
         self, launch: Launch, *, isolated: bool, private_network: bool, listener: Listener | None
@@ -33,7 +33,8 @@ class Tree:
             temporary=launch.temporary,
             listener=listener,
         )
-        self.isolated, self.private_network = isolated, self.sandbox.private_network
+        self.isolated = isolated
+        self.private_network = self.sandbox.private_network
         self.exit_fd = self.sandbox.exit_fd
         self.main = Agent(self.sandbox, 0)
         self._main_is_python = False
@@ -43,12 +44,13 @@ class Tree:
         return f"{self.sandbox.folder}/inputs"
 
     def inside(self, text: str) -> str:
+        """`text` with its paths as the engine sees them."""
         return self.launch.inside(text) if self.isolated else text
 
     def environment(self) -> dict[str, str]:
         """The launch's environment as the engine sees it, less what `spawn` adds."""
         env = {name: self.inside(value) for name, value in self.launch.env.items()}
-        env.pop("RAY_CKPT_KEY", None)  # it must not end up in the image that it seals
+        env.pop("RAY_CKPT_KEY", None)  # the sealing key must not end up in the snapshot
         env["PYTHONPATH"] = os.pathsep.join(
             filter(None, [self.inside(boot.FOLDER), env.get("PYTHONPATH")])
         )
@@ -83,15 +85,15 @@ class Tree:
         return [self.main] * self._main_is_python + list(filter(Agent.listens, others))
 
     def gpu_peers(self) -> list[Peer]:
-        """`peers`, and the other programs that hold a GPU."""
+        """`peers`, and the processes that use a GPU and are not Python."""
         peers: list[Peer] = [*self.peers()]
-        if not self.isolated:  # its /proc shows the host's other programs too
+        if not self.isolated:  # without a sandbox, /proc shows the host's other programs too
             return peers
         others = gpu_pids(self.sandbox, [peer.pid for peer in peers])
         return peers + [self.gpu_peer(pid) for pid in sorted(others)]
 
     def gpu_peer(self, pid: int) -> Peer:
-        """For a process that holds a GPU, or did when it was saved."""
+        """The peer for a process that uses a GPU, or did when it was saved."""
         agent = self.main if pid == self.main.pid else Agent(self.sandbox, pid)
         if agent.listens():
             return agent

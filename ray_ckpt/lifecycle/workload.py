@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 class Workload(ABC):
-    """The owner's side of an engine. One object may see several trees, one after the other.
+    """The owner's side of an engine. One object may be given several trees, one after the other.
+
+    Its methods are called in these orders:
 
     cold:     initialize, warmup, activate
     capture:  initialize, warmup, canary twice, quiesce; then a copy is restored
@@ -22,8 +24,8 @@ class Workload(ABC):
     """
 
     name: str
-    application = ""  # in Ray Serve
-    can_suspend = False  # if so, a cold start gets the allocator library too
+    application = ""  # the name of its Ray Serve application, if it has one
+    can_suspend = False  # whether it may sleep. If so, a cold start gets the allocator library
 
     @abstractmethod
     def launch(self) -> Launch:
@@ -65,5 +67,5 @@ class Workload(ABC):
         return []
 
     def output(self, stream: int, data: bytes) -> bool:
-        """Offered what the engine writes to descriptor 1 or 2; True keeps it from the owner's."""
+        """Gets the engine's stdout (1) and stderr (2). If it returns False, the owner prints it."""
         return False

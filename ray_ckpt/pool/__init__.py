@@ -1,1 +1,1 @@
-"""More models than fit: which of them is awake, asleep or only a snapshot."""
+"""Runs more models than fit at once, by deciding which are awake, sleeping or stopped."""

@@ -110,7 +110,7 @@ class _Member(Member):
 
     def start(self, env: Mapping[str, str]) -> CheckpointInfo:
         self.engine = self._start(env)
-        atexit.unregister(self.engine.close)  # the pool would take that for a crash
+        atexit.unregister(self.engine.close)  # the pool would mistake that for a crash
         return self.engine.info
 
     def sleep(self, plan: SleepPlan) -> None:
@@ -123,7 +123,7 @@ class _Member(Member):
         return self.engine._sleeper.sizes()
 
     def stop(self) -> None:
-        if hasattr(self, "engine"):  # or its start has failed
+        if hasattr(self, "engine"):  # it has none if its start failed
             self.engine.close()
 
     def ending(self) -> str | None:

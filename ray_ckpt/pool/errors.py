@@ -22,4 +22,5 @@ class Unavailable(CheckpointError):
 
     def __init__(self, message: str, cause: str = "error", retry_after: float = 1) -> None:
         super().__init__(message)
-        self.cause, self.retry_after = cause, retry_after
+        self.cause = cause
+        self.retry_after = retry_after

@@ -1,4 +1,4 @@
-"""What a pool needs of the things that it holds."""
+"""The interface between a pool and the engines or servers in it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,15 +10,15 @@ from ray_ckpt.lifecycle.info import CheckpointInfo
 
 
 class Member(ABC):
-    """One start of a model. A pool calls the methods that block from one thread at a time."""
+    """A model from one start to its stop. The pool makes one blocking call to it at a time."""
 
     # How often those who use it have changed it in a way that a new start would not have, such as
-    # by replacing its weights. Change this only while holding a lease.
+    # by replacing its weights. Change this only within a lease.
     changes = 0
 
     @abstractmethod
     def start(self, env: Mapping[str, str]) -> CheckpointInfo:
-        """`env` holds the variables that give it its GPUs. `stop` follows in any case."""
+        """`env` has the variables that select its GPUs. `stop` is called even if this fails."""
 
     @abstractmethod
     def sleep(self, plan: SleepPlan) -> None: ...
@@ -43,7 +43,7 @@ class Member(ABC):
         """Its processes. Their descendants need not be listed."""
 
     def interrupt(self) -> None:  # noqa: B027
-        """From another thread: make a `start` that is under way fail soon."""
+        """Called from another thread, to make a `start` that is under way fail soon."""
 
 
 M = TypeVar("M", bound=Member)

@@ -110,7 +110,7 @@ class Scheduler(Generic[M]):
         self._threads.wait()
         with self._lock:
             records, self._records = self._records, {}
-        # A sleeper may wake to save its state, so it stops when the others have left the GPU.
+        # A sleeper may be woken to save its state, so stop it after the others have left the GPU.
         sleepers = []
         for record in records.values():
             if record.member and record.model.gpus and record.model.state != "awake":

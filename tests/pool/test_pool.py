@@ -10,7 +10,6 @@ from ray_ckpt.errors import ConfigError, EngineDied
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.pool.policy import GPU_RESERVE
 from tests.gpu.programs import MIB, Buffers
-from tests.support.cuda import CONTEXT_SIZE
 from tests.support.waiting import eventually
 
 
@@ -84,7 +83,8 @@ def test_engines_take_turns_for_threads_and_coroutines():
         call(pool, "a", "who")
 
 
-def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated):
+def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated, monkeypatch):
+    monkeypatch.setattr("ray_ckpt.pool.meter.resident", lambda pid: 0)  # count only GPU memory
     simulated.equip(gpus=(1, 2), capacity=GPU_RESERVE + 60 * MIB)
     idle = Devices(os.environ).free()
     with Pool() as pool:
@@ -98,11 +98,10 @@ def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated):
         with pool.use("b"):
             call(pool, "c", "digest")
             assert states(pool) == {"a": "asleep", "b": "awake", "c": "awake"}
-            in_ram = pool.status()["a"]["host_bytes"]
+            assert pool.status()["a"]["host_bytes"] == 2 * MIB  # the chunk that was changed
             assert call(pool, "a", "digest") == digest
             assert states(pool) == {"a": "awake", "b": "awake", "c": "standby"}
-            # Its context, and the chunks that differ from its snapshot, have left RAM.
-            assert in_ram - pool.status()["a"]["host_bytes"] > CONTEXT_SIZE + MIB
+            assert pool.status()["a"]["host_bytes"] == 0
     eventually(lambda: Devices(os.environ).free() == idle)
 
 

@@ -1,4 +1,4 @@
-"""Owns one server for the gateway, and ends with the gateway's connection."""
+"""The process that owns one server for the gateway. It exits when the gateway disconnects."""
 
 import logging
 import os
@@ -72,7 +72,10 @@ class Owner(SleepCalls):
         return msgspec.structs.asdict(replica.info)
 
     def stop(self) -> None:
-        """No request is left. SGLang and vLLM have nothing to save, and are slow to shut down."""
+        """Called once no request is left. Only a command gets time to shut down.
+
+        SGLang and vLLM are killed, since they have nothing to save and are slow to exit.
+        """
         self.is_stopped = True
         if self.replica:
             try:
@@ -127,7 +130,7 @@ def _report_end(replica: Replica, pipe: int) -> None:
 
 
 def _end_with(gateway: socket.socket) -> None:
-    """Also in the middle of a start. The supervisor ends when we do, and takes the server along."""
+    """Exit when the gateway disconnects, even during a start. The supervisor ends the server."""
     hangup = select.poll()
     hangup.register(gateway, select.POLLRDHUP)
     hangup.poll()

@@ -1,4 +1,4 @@
-"""The preloaded allocator library's table, in the process that it serves."""
+"""Calls the allocator library (native/alloc), in a process that has it preloaded."""
 
 import ctypes as C
 import threading
@@ -9,13 +9,13 @@ from ray_ckpt.gpu.driver import U64, DriverError
 from ray_ckpt.gpu.layout import size_of
 
 _CHANGED = -1
-_HOLD_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 30
 _process = C.CDLL(None)
 _preloaded = hasattr(_process, "rc_alloc_list")
 
 
 class Table:
-    """Empty without the library: then the driver's checkpoint copies all memory."""
+    """The current allocations. Without the library it is empty, and the driver saves them all."""
 
     def __init__(self) -> None:
         summary, rows = (U64 * 4)(), (U64 * 0)()
@@ -41,7 +41,7 @@ def allocated() -> dict[int, int]:
 def defer_frees(deferred: bool) -> None:
     """While frees are deferred, every address in the table stays valid."""
     if _preloaded:
-        _process.rc_alloc_hold(int(deferred))
+        _process.rc_alloc_defer_frees(int(deferred))
 
 
 def unmap(generation: int) -> bool:
@@ -59,18 +59,18 @@ def map_handle(address: int, handle: int) -> None:
 
 
 @contextmanager
-def other_threads_held() -> Iterator[None]:
-    """Threads that wait for the locked driver go on waiting after an unlock, until this ends."""
+def other_threads_paused() -> Iterator[None]:
+    """Keep the threads that wait for the locked driver waiting, even if the block unlocks it."""
     if not _preloaded:
         yield
         return
-    # In case one of them has a lock that we need.
-    limit = threading.Timer(_HOLD_SECONDS, _process.rc_release_threads)
+    # Let them go on after a while in any case, since one of them may hold a lock that we need.
+    limit = threading.Timer(_LONGEST_PAUSE_SECONDS, _process.rc_unpause_threads)
     limit.daemon = True
     limit.start()
-    _process.rc_hold_threads()
+    _process.rc_pause_threads()
     try:
         yield
     finally:
         limit.cancel()
-        _process.rc_release_threads()
+        _process.rc_unpause_threads()

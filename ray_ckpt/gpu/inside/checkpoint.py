@@ -1,4 +1,4 @@
-"""The driver's checkpoint of the calling process. What is kept here is part of its image."""
+"""Makes the driver's checkpoint calls on this same process, and remembers how far they got."""
 
 import os
 import queue
@@ -11,9 +11,9 @@ Outcome = queue.SimpleQueue[Exception | None]
 
 
 class _State:
-    """Requests arrive on fresh threads, and the driver may tie its lock to the one that took it.
+    """One long-lived thread makes every call.
 
-    So one lasting thread makes every call.
+    The owner's requests arrive on new threads, and the driver may tie its lock to a thread.
     """
 
     stage = driver.RUNNING

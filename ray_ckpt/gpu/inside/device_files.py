@@ -1,4 +1,4 @@
-"""Whether this process holds a GPU. Every process of an engine is asked, so it imports little."""
+"""Finds a process's GPU device files. Every process of an engine loads this, so it is small."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ _DEVICE = "/dev/nvidia"
 
 
 def devices() -> list[str]:
-    """The NVIDIA device files that it has open or mapped."""
+    """The NVIDIA device files that this process has open or mapped."""
     return sorted({*descriptors().values(), *mappings().values()})
 
 
@@ -30,7 +30,7 @@ def mappings() -> dict[range, str]:
 
 
 def is_device(path: str) -> bool:
-    # By the end of the path, since a driver that runs in a container has its own root.
+    # Go by the end of the path, since a driver that runs in a container has its own root.
     _, found, name = path.removesuffix(" (deleted)").rpartition(_DEVICE)
     known = name.rstrip("0123456789") in ("ctl", "-uvm", "-uvm-tools", "-caps/nvidia-cap")
     return bool(found) and (path.startswith(_DEVICE) or name.isdigit() or known)

@@ -17,16 +17,17 @@ _PROT_NONE, _MAP_FIXED = 0, 0x10
 
 
 def needs_checkpoint() -> bool:
-    """Whether this process holds a GPU. One that merely inherited CUDA closes its files instead."""
+    """Whether this process uses a GPU. If it only inherited the device files, close them."""
     if _forked() and device_files.devices() and _parent_had_cuda():
         close()
     return bool(device_files.descriptors() or device_files.mappings())
 
 
 def close() -> bool:
-    """Call it when this process has no device files of its own. Returns whether it had any.
+    """Close the inherited device files, and return whether there were any.
 
-    The numbers and addresses stay taken, so that a late use fails and meets nothing else there.
+    Call it only when this process has no device files of its own. The descriptors and addresses
+    stay reserved, so that a later use of them fails and cannot reach something else.
     """
     if not (_forked() and device_files.devices()):
         return False
@@ -46,7 +47,7 @@ def _forked() -> bool:
 
 
 def _parent_had_cuda() -> bool:
-    """The driver refuses every call in such a child."""
+    """The driver refuses every call in a child that was forked after CUDA had started."""
     try:
         driver.call("cuInit", 0)
     except driver.DriverError as error:

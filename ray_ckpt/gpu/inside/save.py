@@ -16,7 +16,7 @@ from ray_ckpt.native.bulk import make_huge
 from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.threads import Group
 
-# Whole huge pages: after a write to part of one, the kernel clears the rest.
+# A slot is whole huge pages, because the kernel clears the rest of a partly written one.
 SLOTS, SLOT_SIZE = 2, 2 * CHUNK
 
 
@@ -28,7 +28,7 @@ def write_files(
 ) -> list[list[int]]:
     """Write to each empty file its runs, and return the stored size of each chunk.
 
-    `gpus` are being saved at once. The first error ends the work of all threads.
+    `gpus` is how many GPUs are being saved at once. The first error ends the work of all threads.
     """
     count, threads = min(thread_count(gpus), len(files)), Group("ray-ckpt-save")
     pending, sizes = iter(enumerate(files)), [list[int]() for _ in files]
@@ -71,6 +71,6 @@ def _write(lane: C.c_void_p, fd: int, runs: Sequence[Run], packer: Packer | None
 
 def _allocate(fd: int, size: int) -> None:
     os.ftruncate(fd, size)
-    # A mount that gives huge pages by itself says so here, and spares the kernel clearing them.
+    # A large block size shows a mount that uses huge pages anyway, without clearing them first.
     if os.fstat(fd).st_blksize < CHUNK:
         make_huge(fd, size)

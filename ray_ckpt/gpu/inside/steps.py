@@ -48,7 +48,7 @@ class Scan(TypedDict):
 class Usage(TypedDict):
     uuids: list[str]
     regions: list[Scan]
-    unseen: int  # bytes that torch holds and the allocator library did not allocate
+    unseen: int  # bytes that torch has reserved and the allocator library did not allocate
     allocated: dict[int, int]  # bytes by ordinal, before torch's cache was emptied
 
 
@@ -61,7 +61,7 @@ class Save(TypedDict):
 
 
 class _State:
-    """Part of the process image, so a restored copy carries on from it."""
+    """This is saved with the process, so a restored copy finds what the capture left here."""
 
     generation = 0
     kernels: ClassVar[dict[str, bytes]] = {}
@@ -81,7 +81,7 @@ def inspect(lock_seconds: float) -> Usage:
     table = allocator.Table()
     _refuse_unsupported(table)
     allocated = table.sizes()
-    # Behind a kernel that never ends, every other call would wait for ever. This one has a limit.
+    # Lock and unlock first. If a kernel never ends, this times out where other calls would hang.
     lock(lock_seconds)
     with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
         own.unlock()
@@ -104,7 +104,7 @@ def reserve_files(count: int) -> None:
 
 
 def fingerprints() -> list[bytes]:
-    """For each region, those of its stored chunks. Only this process and its copies can compare."""
+    """For each region, the fingerprints of its stored chunks, under this process's own secret."""
     _State.fingerprint_key = key = _State.fingerprint_key or os.urandom(fingerprint.KEY_SIZE)
     found, doing = [], f"Cannot read the GPU memory of {_me()}"
     for region in _State.regions:
@@ -149,14 +149,17 @@ def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dic
 
 
 def unmap(lock_seconds: float) -> bool:
-    """False, with nothing done, if memory was allocated or freed since `inspect`, or is in use."""
+    """Give up the memory that was saved.
+
+    Returns False and does nothing if memory was allocated or freed since `inspect`, or is in use.
+    """
     if not (ordinals := [region["ordinal"] for region in _State.regions]):
         return allocator.unmap(_State.generation)
     with driver.reported_as(NotCapturable, f"Cannot release the GPU memory of {_me()}"):
         if not own.lock(lock_seconds):
             return False
         time.sleep(_ARRIVAL_SECONDS)
-        with allocator.other_threads_held():
+        with allocator.other_threads_paused():
             own.unlock()
             if is_unmapped := mapping.unmap(ordinals, _State.generation):
                 lock(lock_seconds)
@@ -190,7 +193,7 @@ def checkpoint() -> int:
 def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict[str, float]:
     """Bring the driver's state back, and map the memory that the loader sends. Returns times."""
     began = time.perf_counter()
-    advice = _SPAWN if _State.closed_inherited else ""  # it may have been using them
+    advice = _SPAWN if _State.closed_inherited else ""  # it may have used the inherited files
     with (
         closing(Channel(socket.socket(fileno=os.dup(fds[0])))) as loader,
         driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}", advice),
@@ -203,7 +206,7 @@ def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict
         if _State.regions and not loader.socket.recv(1, socket.MSG_PEEK):
             raise RestoreFailed(f"{_me()} got no GPU memory from the loader.")
         offered = time.perf_counter()
-        with allocator.other_threads_held():
+        with allocator.other_threads_paused():
             own.unlock()
             if not _map_all(loader, pairs, expected):
                 lock(_IDLE_SECONDS)
@@ -213,7 +216,7 @@ def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict
 
 
 def resume() -> None:
-    """Once the memory is filled and checked."""
+    """Let the process use CUDA again. Call it once the memory is filled and checked."""
     with driver.reported_as(RestoreFailed, f"The driver cannot unlock {_me()}"):
         own.unlock()
     allow_frees()
@@ -227,7 +230,8 @@ def allow_frees() -> None:
 
 def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str]) -> bool:
     """Returns whether the memory is filled and checked already."""
-    # After a move, a driver may go on with the old names. Then check where the memory is.
+    # After a move to another GPU, the driver may still report the old UUIDs. In that case, check
+    # the GPU of each piece of memory instead.
     found, is_whole = driver.uuids(), True
     moved = pairs or _State.current == expected
     if found != expected and not (moved and found == _State.uuids):
@@ -262,7 +266,7 @@ def _refuse_unsupported(table: allocator.Table) -> None:
 
 
 def _empty_torch_cache() -> int:
-    """Returns the bytes that torch still holds."""
+    """Returns the bytes that torch has still reserved."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
         return 0

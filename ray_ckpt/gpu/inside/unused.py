@@ -1,6 +1,6 @@
 """GPU memory whose content does not matter, such as an empty KV cache.
 
-The next save takes it for zeros without reading it, so its size adds nothing to the time.
+The next save treats it as zeros without reading it, so its size adds nothing to the time.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,10 @@ _chunks: list[Run] = []
 
 
 def declare(ranges: Iterable[Run]) -> list[Run]:
-    """Replace the earlier ranges. Returns the part of each that is left out; it may be empty."""
+    """Mark these ranges as unused, in place of any earlier ones.
+
+    Returns the part of each that will be left out: its whole chunks, if it is in our allocations.
+    """
     ours = [run for runs in allocator.Table().allocations.values() for run in runs]
     _chunks.clear()
     for address, size in ranges:

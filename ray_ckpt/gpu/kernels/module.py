@@ -45,7 +45,7 @@ class Kernel(ExitStack):
         return self._make("cuStreamCreate", 1, "cuStreamDestroy_v2")  # non-blocking
 
     def event(self) -> int:
-        return self._make("cuEventCreate", 3, "cuEventDestroy_v2")  # waits asleep, keeps no time
+        return self._make("cuEventCreate", 3, "cuEventDestroy_v2")  # blocking wait, no timing
 
     def launch(self, chunks: int, *pointers: int, stream: int = 0) -> None:
         values = (U64 * len(pointers))(*pointers)
@@ -62,6 +62,6 @@ class Kernel(ExitStack):
 
 
 def wait_for(stream: int, event: int) -> None:
-    """Until what is now in the stream is done."""
+    """Wait until the work that is now in the stream is done."""
     call("cuEventRecord", U64(event), U64(stream))
     call("cuEventSynchronize", U64(event))

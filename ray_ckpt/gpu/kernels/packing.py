@@ -18,7 +18,7 @@ class Packer:
         self._sizes = kernel.host_memory(4 * PACKED_AT_ONCE)
 
     def pack(self, address: int, count: int) -> list[Run]:
-        """Where each chunk is as it should be stored, until the next call."""
+        """Returns where the bytes to store for each chunk are. They last until the next call."""
         self._kernel.launch(count, address, self._staging, self._sizes, stream=self._stream)
         wait_for(self._stream, self._event)
         sizes = (C.c_uint32 * count).from_address(self._sizes)
@@ -47,7 +47,7 @@ class Unpacker:
         return runs
 
     def unpack(self, copies: int) -> None:
-        """Once the stream `copies` has moved them. On its own stream, so the link stays busy."""
+        """Wait for the stream `copies`, then unpack on another, so that copies can go on."""
         wait_for(copies, self._event)
         self._kernel.launch(self._count, C.addressof(self._jobs), stream=self._stream)
         wait_for(self._stream, self._event)

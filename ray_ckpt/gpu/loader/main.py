@@ -1,6 +1,6 @@
 """The loader process: creates physical GPU memory, fills and checks it, and hands it over.
 
-It works while CRIU and the driver restore the engine. The memory outlives it.
+It works while CRIU and the driver restore the engine. The engine keeps the memory after it exits.
 """
 
 import os
@@ -32,7 +32,8 @@ _NO_CONTEXT = "Cannot make a CUDA context to load the snapshot"
 
 class _Loader(Orders):
     def __init__(self, owner: Channel) -> None:
-        self._owner, self._sending = owner, threading.Lock()
+        self._owner = owner
+        self._sending = threading.Lock()
         self.threads = Group("loader", on_error=self._fail)
         self._gpus: dict[str, tuple[driver.Context, Ring]] = {}
         self._regions: dict[int, list[RegionLoad]] = {}  # by process
@@ -89,7 +90,7 @@ class _Loader(Orders):
             job = self._jobs.get(timeout=delay)
         except queue.Empty:
             self._open(self._uuids[0], 1)
-            if delay:  # it may wait for long
+            if delay:  # a ready loader may be idle for long, so let it use less memory
                 stack.set_limit(0)
         else:
             job()
@@ -131,7 +132,7 @@ class _Loader(Orders):
                     for region in regions:
                         region.prepare(kernels)
             self._send(Reports.on_allocated)
-            for region in regions:  # most is checked while the rest is on the link
+            for region in regions:  # check most of it while the rest is still being copied
                 region.wait_until_read(0.9)
                 region.check_blobs()
             for region in regions:
@@ -155,7 +156,7 @@ class _Loader(Orders):
         self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - began
 
     def _export(self, regions: list[RegionLoad], when_checked: bool, fd: int) -> None:
-        """Export ahead of the process, as far as the limit on descriptors in flight allows."""
+        """Send a process its memory as descriptors, as many at once as the file limit allows."""
         window, unanswered = max(self._files // (4 * _BATCH * len(self._regions)), 1), 0
         if when_checked and regions:
             self._checked.wait()

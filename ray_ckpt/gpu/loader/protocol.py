@@ -18,11 +18,11 @@ class RegionPlan(TypedDict):
 
 
 class Orders(ABC):
-    """From the owner."""
+    """What the owner sends to the loader."""
 
     @abstractmethod
     def make_context(self, delay: float) -> None:
-        """Ahead of the plan, after `delay` seconds without another order."""
+        """Make the CUDA context before the plan, after `delay` seconds without an order."""
 
     @abstractmethod
     def plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
@@ -38,14 +38,14 @@ class Orders(ABC):
 
     @abstractmethod
     def finish(self) -> None:
-        """After a successful job: let go of its memory. Another plan may follow."""
+        """Drop the loader's references to the memory of a successful job. Another plan may follow."""
 
     @abstractmethod
     def pause(self, paused: bool) -> None: ...
 
 
 class Reports(ABC):
-    """From the loader."""
+    """What the loader sends to the owner."""
 
     @abstractmethod
     def on_allocated(self) -> None: ...

@@ -21,10 +21,11 @@ _PIECE = 64 << 20  # about a millisecond on the link, which is how soon a pause 
 
 
 class RegionLoad:
-    """The allocations lie end to end here, whatever their addresses in the engine."""
+    """In the loader, the allocations are mapped end to end, whatever their engine addresses."""
 
     def __init__(self, region: RegionPlan, context: driver.Context, ring: Ring) -> None:
-        self.context, self._ring = context, ring
+        self.context = context
+        self._ring = ring
         self._handles: list[int] = []
         self._sizes: list[int] = region["sizes"]
         self._stored: bytes = region["stored"]
@@ -38,12 +39,12 @@ class RegionLoad:
         shard_size = len(next(iter(self._sums.values()), bytes(8))) // 8 * CHUNK
         shards = layout.cut(layout.runs(self._whole, self._stored), shard_size)
         self.blobs = dict(zip(self._sums, shards, strict=True))
-        self._read: list[str] = []  # their copies are under way, or done
+        self._read: list[str] = []  # blobs whose copies to the GPU are under way, or done
         self._checked = 0
         self._progress = threading.Condition()
 
     def create(self, kernels: dict[str, bytes]) -> None:
-        """Copies into a block start as soon as it is allocated."""
+        """Allocate the memory. Copies into each allocation begin as soon as it exists."""
         self.context.use()
         if self._packed:
             kernel = self._kernels.enter_context(Kernel("unpack", kernels["unpack"]))
@@ -57,7 +58,7 @@ class RegionLoad:
                 self._progress.notify_all()
 
     def handles(self, count: int) -> Iterator[list[int]]:
-        """The allocations in order, so many at a time, as they are created."""
+        """Yield the allocations' handles in order, `count` at a time, as they are created."""
         for at in range(0, len(self._sizes), count):
             end = min(at + count, len(self._sizes))
             with self._progress:
@@ -76,7 +77,7 @@ class RegionLoad:
     def read(
         self, name: str, sources: Sources, unpaused: threading.Event, on_read: Callable[[], None]
     ) -> None:
-        """Queue a blob, whose pieces wait unless `unpaused`. Closes `sources`."""
+        """Queue a blob's pieces. Each waits until `unpaused` is set. The last closes `sources`."""
         pieces = list(layout.cut(self.blobs[name], _PIECE))
         sizes, step = memoryview(self._packed.get(name, b"")).cast("I"), _PIECE // CHUNK
         stored = [sizes[at * step : (at + 1) * step].tolist() for at in range(len(pieces))]
@@ -132,7 +133,7 @@ class RegionLoad:
             self._progress.wait_for(lambda: len(self._read) >= int(share * len(self.blobs)))
 
     def check_blobs(self) -> None:
-        """Compare what has arrived with the manifest. That is on the GPU, so after the link."""
+        """Check the blobs that have arrived. It runs on the GPU, so it covers PCIe too."""
         self.context.use()
         names = self._read[self._checked :]
         self._checked += len(names)

@@ -38,7 +38,7 @@ class Source(Mapping):
 
 
 class Sources:
-    """The files that hold a blob. A run's address is a file's index, then an offset in it."""
+    """The files that contain a blob. An address in `runs` encodes a file's index and an offset."""
 
     def __init__(self, fds: list[int], ranges: Sequence[tuple[int, int, int]]) -> None:
         ends = [0] * len(fds)
@@ -71,7 +71,7 @@ class Ring:
         self._started.set()
 
     def submit(self, job: Callable[[], None]) -> None:
-        """After `start`. Jobs start in order, and call `load`."""
+        """Queue a job that calls `load`. Jobs begin in order. Call `start` first."""
         self._jobs.put(job)
 
     def load(self, sources: Sources, parts: Sequence[Run], runs: Sequence[Run]) -> None:
@@ -82,12 +82,12 @@ class Ring:
     def _load(self, source: Source, offset: int, runs: Sequence[Run]) -> None:
         rest = U64(source.address), U64(offset), *table(runs)
         if source.direct >= 0:
-            with suppress(StoreError):  # some file systems refuse only the read
+            with suppress(StoreError):  # some file systems refuse direct I/O only at the read
                 return check(library.rc_ring_load(self._handle, source.direct, *rest))
         check(library.rc_ring_load(self._handle, source.fd, *rest))
 
     def _spawn_threads(self) -> None:
-        self._memory.run_nearby()  # new threads inherit it
+        self._memory.run_nearby()  # new threads inherit this CPU affinity
         for work in [self._work] * self._workers + [self._feed] * FEEDERS:
             self._threads.spawn(work)
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.channel import Channel
 
-_FOLDER = f"{os.environ.get('RAY_CKPT_RUN_DIR')}/agents"  # before the program can change it
+_FOLDER = f"{os.environ.get('RAY_CKPT_RUN_DIR')}/agents"  # read before the program runs
 _sockets: set[socket.socket] = set()
 
 
@@ -44,12 +44,12 @@ def _listen() -> None:
     path = f"{_FOLDER}/{os.getpid()}"
     listener = socket.socket(socket.AF_UNIX)
     with suppress(FileNotFoundError):
-        os.unlink(path)  # this process's, from before an exec
+        os.unlink(path)  # this process may have left one before an exec
     listener.bind(path)
     listener.listen()
     listener.settimeout(None)
     _sockets.add(listener)
-    # The program expects its signals on its own threads.
+    # Block signals in our thread, since the program expects them on its own threads.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         name = "ray-ckpt-agent"

@@ -13,14 +13,15 @@ from ray_ckpt.rpc.link import Link
 
 
 class Connection:
-    """The links to one tree. Its death fails every call, even if a child keeps a socket open."""
+    """The links to one engine. Its exit fails every call, even if a child has a socket open."""
 
     def __init__(
         self, name: str, tree: Tree, sockets: list[socket.socket], codec: Codec, services: object
     ) -> None:
         self.tree = tree
         self.on_death: Callable[[str], None] | None = None
-        self._name, self._sockets = name, sockets
+        self._name = name
+        self._sockets = sockets
         self._loop = asyncio.get_running_loop()
         self._exit_fd: int | None = os.dup(tree.exit_fd)
         self._loop.add_reader(self._exit_fd, self._exited)

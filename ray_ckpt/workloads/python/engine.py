@@ -153,7 +153,7 @@ class Engine:
                 return
             self._closed = True
             atexit.unregister(self.close)
-            self._allow_calls()  # those that wait find it closed
+            self._allow_calls()  # so that waiting calls find it closed, and fail
             try:
                 if not self._sleeper.is_sleeping:  # a `__del__` that uses the GPU would hang
                     self._finish()
@@ -229,7 +229,7 @@ class Engine:
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # stops the call if Ctrl-C has interrupted the wait
 
 
 class _EngineSleeper(Sleeper):
@@ -257,10 +257,11 @@ class _EngineSleeper(Sleeper):
 
 
 class _Stream:
-    """Opened on the loop by its first read, so that an interrupted reader leaves no call open."""
+    """Its first read opens the call, on the loop, so an interrupted reader leaves none open."""
 
     def __init__(self, engine: Engine, request: Packed) -> None:
-        self._engine, self._request = engine, request
+        self._engine = engine
+        self._request = request
         self._call: Call | None = None
 
     async def receive(self) -> Message:

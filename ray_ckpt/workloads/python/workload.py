@@ -48,7 +48,7 @@ class ClassWorkload(Workload):
     ) -> None:
         self.name = cls.rpartition(":")[2] if isinstance(cls, str) else cls.__name__
         self.cls, self.args, self.kwargs, self.loop = cls, args, kwargs, loop
-        self.env: Mapping[str, str] = {}  # beyond the owner's
+        self.env: Mapping[str, str] = {}  # variables in addition to the owner's
         self.codec = Codec()
         self.services: object = None  # receives the engine's calls
         self.connection: Connection | None = None
@@ -116,7 +116,7 @@ class ClassWorkload(Workload):
         self.ask(Runner.on_activate, info)
 
     def connected(self) -> None:
-        """Runs before any other call to a tree."""
+        """A hook for subclasses, which runs after `connect` and before any other call."""
 
     def connect(self, tree: Tree) -> None:
         if self.connection and self.connection.tree is tree and not self.link.lost:

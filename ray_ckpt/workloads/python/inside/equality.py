@@ -1,6 +1,7 @@
 """A digest that is equal for equal results of a canary.
 
-A pickle will not do: it shows addresses, sharing, the order of sets and the layout of tensors.
+Equal values can have different pickles, which depend on addresses, shared objects, the order of
+sets and the layout of tensors.
 """
 
 import hashlib

@@ -71,7 +71,7 @@ class Runner:
             return await self.in_thread(function)
 
     async def run_like_init(self, function: Callable[[], Any]) -> None:
-        """For the methods that open and close things."""
+        """Run a hook that opens or closes things. A subclass may run it where `__init__` ran."""
         await self.run(function)
 
     async def construct(self, cls: Any, args: Any, kwargs: Any) -> None:
@@ -148,7 +148,7 @@ class Runner:
         await self._threads.idle()
 
     async def on_finish(self, _: Call) -> None:
-        """What the end of an ordinary process does, without the slow teardown of its modules."""
+        """Run `__del__` and atexit handlers as a normal exit does, but skip the slow teardown."""
         try:
             await self.destruct()
         finally:
