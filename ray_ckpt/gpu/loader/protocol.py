@@ -38,7 +38,7 @@ class Orders(ABC):
 
     @abstractmethod
     def finish(self) -> None:
-        """Drop the loader's references to the memory of a successful job. Another plan may follow."""
+        """Release the loader's handles to a finished job's memory. Another plan may follow."""
 
     @abstractmethod
     def pause(self, paused: bool) -> None: ...
