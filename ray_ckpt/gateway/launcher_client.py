@@ -16,13 +16,16 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
+from ray_ckpt.gpu.sizes import Sizes
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.node import libc
 from ray_ckpt.pool.member import Member
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
 else:
     Owner = calls.Unimported("ray_ckpt.gateway.launcher.main").Owner
 
+# The gateway has drained its requests, but the server may still be ending abandoned ones.
+_DRAIN_SECONDS = 30
 _STOP_SECONDS = 150
 _START_SECONDS = 3600  # a start that hangs keeps its GPU from every other model
 _YEARS = 1e8
@@ -43,7 +48,7 @@ _SGLANG_ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 class ServerRecipe(msgspec.Struct, frozen=True):
     spec: ServerSpec
-    is_guarded: bool = False  # by an API key
+    is_guarded: bool = False  # whether the gateway requires an API key
     roots: dict[str, str] = {}
 
     @property
@@ -64,13 +69,15 @@ class Launcher(Member):
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._ending: str | None = None
-        self._is_interrupted, self._ending_lock = False, threading.Lock()
-        # These outlive `stop`, or a late request could reach another model under a reused number.
+        self._is_interrupted = False
+        self._ending_lock = threading.Lock()
+        # These descriptors stay open after `stop`. If their numbers were used again, a late
+        # request could reach another model.
         self._fds: list[int] = []
         weakref.finalize(self, close_all, self._fds)
 
     def open(self, gpu_env: Mapping[str, str]) -> None:
-        """Start only the launcher."""
+        """Start the launcher's process, but not yet its server."""
         spec = self.spec
         python, env = spec.python or sys.executable, {**os.environ, **gpu_env}
         if spec.python and os.sep in python:  # as activating that environment would
@@ -80,7 +87,7 @@ class Launcher(Member):
         env.pop(CLIENT_VARIABLE, None)
         env.pop(ADMIN_VARIABLE, None)
         if self._recipe.is_guarded:
-            # SGLang refuses every change unless it has such a key. Its snapshot does not hold it.
+            # SGLang refuses every change unless it has an admin key. The key is not snapshotted.
             if spec.kind == "sglang" and not env.get(_SGLANG_ADMIN_VARIABLE):
                 env[_SGLANG_ADMIN_VARIABLE] = secrets.token_hex(16)
             self.admin_key = _admin_key_in(spec.words) or env.get(_SGLANG_ADMIN_VARIABLE)
@@ -109,7 +116,7 @@ class Launcher(Member):
         self.open(env)
         self._ended, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._fds.append(self._ended)
-        # A command has its own limits, and then gives a better reason.
+        # The start of a command has its own time limits, whose errors say more than ours.
         limit = _YEARS if self.spec.kind == "command" else self.spec.timeout or _START_SECONDS
         try:
             with self._bind() as listener:
@@ -119,11 +126,14 @@ class Launcher(Member):
         finally:
             os.close(told)
 
-    def suspend(self, keep_context: bool) -> None:
-        self.call(Owner.suspend, keep_context)
+    def sleep(self, plan: SleepPlan) -> None:
+        self.call(Owner.sleep, msgspec.structs.asdict(plan), _DRAIN_SECONDS)
 
-    def resume(self) -> None:
-        self.call(Owner.resume)
+    def wake(self) -> None:
+        self.call(Owner.wake)
+
+    def sizes(self) -> Sizes:
+        return Sizes(**self.call(Owner.sizes))
 
     def stop(self) -> None:
         self._ending = self._ending or f"The server of {self.spec.name} was stopped."
@@ -132,7 +142,7 @@ class Launcher(Member):
                 self.call(Owner.stop, timeout=_STOP_SECONDS + self.spec.stop_timeout)
             except CheckpointError:
                 self._process.kill()
-        # It may go on to finish an upload. The thread is no daemon, so our exit waits for that.
+        # The launcher may still finish an upload. Our exit waits for this thread, and so for that.
         reaper = threading.Thread(target=self._reap, name="ray-ckpt-upload", daemon=False)
         reaper.start()
         reaper.join(1)
@@ -155,26 +165,23 @@ class Launcher(Member):
 
     def call(self, method: Callable[[Owner, *Args], T], *args: *Args, timeout: float = _YEARS) -> T:
         assert self._channel is not None
+        limit = min(timeout, _YEARS)
         try:
-            calls.send_call(self._channel, method, args)
-            error, result = calls.receive_reply(self._channel, min(timeout, _YEARS))
-        except TimeoutError:
+            return calls.call(self._channel, method, *args, callee="its launcher", timeout=limit)
+        except calls.CallTimedOut:
             self.interrupt()
             raise EngineDied(f"it was not ready in {timeout:g} s. Raise its timeout.") from None
-        except (EOFError, OSError):
+        except calls.ConnectionLost:
             raise EngineDied("its launcher has ended. The log may say why.") from None
-        if error:
-            raise error if isinstance(error, CheckpointError) else CheckpointError(str(error))
-        return cast(T, result)
 
     def _bind(self) -> socket.socket:
         """A socket with no name left, so that only this process can connect to it."""
         listener = socket.socket(socket.AF_UNIX)
         with tempfile.TemporaryDirectory(prefix="ray-ckpt-") as folder:
-            parent = os.open(folder, os.O_PATH)
+            parent = os.open(folder, libc.O_PATH)
             try:
                 listener.bind(f"/proc/self/fd/{parent}/server")  # a path has at most 107 bytes
-                self._fds.append(os.open("server", os.O_PATH, dir_fd=parent))
+                self._fds.append(os.open("server", libc.O_PATH, dir_fd=parent))
             finally:
                 os.close(parent)
         self.address = f"/proc/self/fd/{self._fds[-1]}"

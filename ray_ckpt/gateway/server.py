@@ -14,7 +14,7 @@ from ray_ckpt.gateway.access import Access
 from ray_ckpt.gateway.app import App
 from ray_ckpt.gateway.models import Models
 from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
-from ray_ckpt.node import limits
+from ray_ckpt.node import libc, limits
 from ray_ckpt.workloads.server import launcher, listen
 from ray_ckpt.workloads.server.progress import Progress
 
@@ -73,7 +73,7 @@ def _listen(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, STALL_SECONDS)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
+    sock.setsockopt(socket.IPPROTO_TCP, libc.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
     sock.listen(4096)
 
 

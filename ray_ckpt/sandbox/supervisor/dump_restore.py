@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 from ray_ckpt.errors import Damaged, StoreError
 from ray_ckpt.native import bulk
+from ray_ckpt.node import libc
 from ray_ckpt.rpc.channel import close_all
 from ray_ckpt.sandbox.supervisor.children import Children, signal_if_alive
 from ray_ckpt.threads import in_parallel
@@ -32,7 +33,7 @@ def run_criu(
     children: Children, argv: list[str], prepare: Callable[[], None], timeout: float, **env: str
 ) -> tuple[int | None, str]:
     """CRIU's exit status, or None if it ran out of time, and its log."""
-    log = os.memfd_create("criu")
+    log = libc.memfd_create("criu")
     try:
         pid = children.start(argv, {"PATH": _PATH, **env}, (log, log), prepare)
         status = children.wait(pid, timeout)

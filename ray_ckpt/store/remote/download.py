@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError, Damaged, NoRoom, StoreError
 from ray_ckpt.native import bulk
-from ray_ckpt.node import disk, memory, private
+from ray_ckpt.node import disk, libc, memory, private
 from ray_ckpt.sizes import show_size
 from ray_ckpt.snapshot.blobs import SHARD_SIZE, Extents
 from ray_ckpt.snapshot.chunk_map import BlobChunks, Chunk, ChunkFile, in_one_file
@@ -261,4 +261,4 @@ def _unnamed_file(blob: Blob) -> int:
             f"Neither RAM nor the cache has space for {show_size(blob.size)} of the snapshot. "
             "Raise the memory limit, or set RAY_CKPT_CACHE_DIR to a larger disk."
         )
-    return os.memfd_create(blob.name)
+    return libc.memfd_create(blob.name)

@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 
 from ray_ckpt.lifecycle.tree import Tree
+from ray_ckpt.node import libc
 from ray_ckpt.workloads.command import processes
 
 _SCRIPT_SECONDS = 2  # how long a wrapper script may go on after its server has ended
@@ -22,8 +23,8 @@ def forward(tree: Tree, port: int, number: int) -> None:
     if target is None or target == chain[0]:
         return tree.signal(number)
     with suppress(ProcessLookupError):
-        server = os.pidfd_open(target)
-        signal.pidfd_send_signal(server, number)
+        server = libc.pidfd_open(target)
+        libc.pidfd_send_signal(server, number)
         threading.Thread(target=_end_wrapper, args=(tree, server, number), daemon=True).start()
 
 

@@ -14,7 +14,7 @@ from ray_ckpt.workloads.server import control, listen, signal_wakeup
 from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import ServerExited, WrongFlags
 from ray_ckpt.workloads.server.progress import Progress, for_stderr
-from ray_ckpt.workloads.server.sleep import Sleep
+from ray_ckpt.workloads.server.sleep import ServerSleeper
 from ray_ckpt.workloads.server.spec import ServerSpec, settings_for
 from ray_ckpt.workloads.server.starter import Starter
 
@@ -72,7 +72,7 @@ class ForegroundStarter(Starter):
 
     def connect(self, server: Server) -> None:
         self.bind(server)
-        self._sleep = Sleep(server)
+        self._sleep = ServerSleeper(server)
         _on_signals(server, self._sleep)
         if not self.spec.options.publishing:
             control.listen(self._sleep)
@@ -160,14 +160,14 @@ def exit_after(program: str, run: Callable[[Progress], int]) -> NoReturn:
     sys.exit(status if status >= 0 else 128 - status)  # PID 1 survives its own signal
 
 
-def _on_signals(server: Server | None = None, sleep: Sleep | None = None) -> None:
+def _on_signals(server: Server | None = None, sleep: ServerSleeper | None = None) -> None:
     """Pass signals on to a server that has requests to finish, and otherwise raise _Stopped."""
 
     def handle(number: int, frame: object) -> None:
         if server is None or sleep is None or server.serving is None:
             raise _Stopped(number)
         with sleep.changing:
-            if sleep.is_suspended:  # it has nothing to drain, and its exit might use the GPU
+            if sleep.is_sleeping:  # it has nothing to drain, and its exit might use the GPU
                 server.serving = None
                 raise _Stopped(number)
             server.signal(number)
