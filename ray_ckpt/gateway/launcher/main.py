@@ -25,6 +25,7 @@ from ray_ckpt.workloads.command.workload import CommandServer
 from ray_ckpt.workloads.server import launcher
 from ray_ckpt.workloads.server.control import SleepCalls
 from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.sleep import ServerSleeper
 from ray_ckpt.workloads.server.spec import ServerSpec
 
 log = logging.getLogger("ray_ckpt")
