@@ -1,20 +1,56 @@
-"""Reads SGLang's flags as SGLang would, without importing it."""
+"""The flags of SGLang that the launcher reads. SGLang gets all others as they were typed."""
 
-import re
 from collections.abc import Sequence
-from typing import Any
 
-from ray_ckpt.workloads.server.errors import Declined, WrongFlags
-from ray_ckpt.workloads.server.flags import Flags, json_or_text, read, take_config
-from ray_ckpt.workloads.server.grammar import Flag, Grammar
+from ray_ckpt.workloads.server.errors import Declined
+from ray_ckpt.workloads.server.flags import Flags, FlagTable, read
+from sglang_ext import refusals
 
-_UNITS = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
-_UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+SECRETS = ("api_key", "admin_api_key", "ssl_keyfile_password")
+TLS = ("ssl_certfile", "ssl_keyfile", "ssl_keyfile_password", "ssl_ca_certs")
+PER_LAUNCH = ("host", "port", "random_seed", *SECRETS, *TLS)
+REVISIONS = ("revision", "speculative_draft_model_revision")
+STORAGE_CREDENTIALS = "hicache_storage_backend_extra_config"
+
+# On a GPU, SGLang 0.5 would otherwise send image features through CUDA IPC.
+FEATURES_THROUGH_CPU = {"--mm-feature-transport=cpu": "mm_feature_transport"}
+# These turn off SGLang's own collectives, which share GPU memory between ranks.
+NO_SHARING = {
+    "--disable-custom-all-reduce": "disable_custom_all_reduce",
+    "--enforce-disable-flashinfer-allreduce-fusion": "enforce_disable_flashinfer_allreduce_fusion",
+}
+
+TABLE = FlagTable(
+    fields={
+        *PER_LAUNCH,
+        *REVISIONS,
+        STORAGE_CREDENTIALS,
+        *refusals.FIELDS,
+        *refusals.FIELDS_ON_SEVERAL_GPUS,
+        *("model_path", "tokenizer_path", "speculative_draft_model_path", "lora_paths"),
+        *("download_dir", "tp_size", "device", "enable_trace", "otlp_traces_endpoint"),
+        *("mm_feature_transport", "log_requests_target"),
+        "log_requests",  # or it would be taken for an abbreviation of --log-requests-target
+    },
+    aliases={
+        "--tensor-parallel-size": "tp_size",
+        "--pipeline-parallel-size": "pp_size",
+        "--data-parallel-size": "dp_size",
+        "--attention-data-parallel-size": "attn_dp_size",
+        "--nccl-init-addr": "dist_init_addr",
+        "--enable-hicache": "enable_hierarchical_cache",
+        "--model": "model_path",
+        "--speculative-draft-model": "speculative_draft_model_path",
+    },
+    model_field="model_path",
+    added_if_supported=FEATURES_THROUGH_CPU | NO_SHARING,
+)
 
 
-def as_launch_server(argv: Sequence[str]) -> list[str]:
-    """Turn what only `sglang serve` takes into what `python -m sglang.launch_server` takes."""
-    words, rest = [], iter(argv)
+def parse(argv: Sequence[str]) -> Flags:
+    """Drops the flags that `sglang serve` has and `python -m sglang.launch_server` lacks."""
+    words = []
+    rest = iter(argv)
     for word in rest:
         name, equals, kind = word.partition("=")
         if word == "--dry-run":
@@ -23,54 +59,4 @@ def as_launch_server(argv: Sequence[str]) -> list[str]:
             words.append(word)
         elif (kind := kind if equals else next(rest, "")) not in ("auto", "llm"):
             raise Declined(f"--model-type {kind} is not SGLang's language model server.")
-    return ["--model-path", *words] if words and not words[0].startswith("-") else words
-
-
-def parse(argv: Sequence[str], grammar: Grammar) -> Flags:
-    flags = read(_with_config(as_launch_server(argv), grammar), grammar, _convert)
-    if "model_path" not in flags.values:
-        raise WrongFlags("--model-path is missing")
-    return flags
-
-
-def _convert(flag: Flag, text: str) -> Any:
-    if flag.type == "human_readable_int":
-        return _amount(text)
-    return json_or_text(text) if _takes_json(flag) else text
-
-
-def _takes_json(flag: Flag) -> bool:
-    parsed_later = ("json_model_override_args", "model_loader_extra_config")
-    return flag.type in ("loads", "json_list_type") or flag.dest in parsed_later
-
-
-def _amount(text: str) -> int:
-    match = re.fullmatch(r"(\d+)(?:\.(\d+)(?!.i))?([kMGT]|[KMGT]i)", text.strip())
-    if match is None:
-        return int(text)
-    whole, fraction, unit = match.groups("")
-    return int(int(whole + fraction) * _UNITS[unit] // 10 ** len(fraction))
-
-
-def _with_config(words: list[str], grammar: Grammar) -> list[str]:
-    """The flags of a --config file come first, so that those on the command line win."""
-    if "--config" not in words:
-        return words
-    import json
-
-    path, config, rest = take_config(words)
-    merged = []
-    for key, value in (config or {}).items():
-        field = str(key).replace("-", "_")
-        if field in grammar.config_refused:
-            raise WrongFlags(f"{path} cannot set {key}")
-        if isinstance(value, bool) and field in grammar.config_switches:
-            merged += [f"--{key}"] if value else []
-        elif isinstance(value, list):
-            merged += [f"--{key}", *map(str, value)] if value else []
-        else:
-            merged += [
-                f"--{key}",
-                json.dumps(value) if isinstance(value, bool | dict) else str(value),
-            ]
-    return merged + rest
+    return read(words, TABLE)

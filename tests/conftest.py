@@ -70,18 +70,11 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sglang_flags(tmp_path_factory):
-    from tests.sglang.servers import read_flags
-
-    return read_flags(tmp_path_factory.mktemp("flags"))
-
-
-@pytest.fixture(scope="session")
-def sglang_capture(sglang_flags, tiny_model, tmp_path_factory):
+def sglang_capture(tiny_model, tmp_path_factory):
     """Here, because tests/vllm/ puts it behind a gateway too."""
     from tests.sglang.servers import first_launch
 
-    with first_launch(sglang_flags, tiny_model, tmp_path_factory.mktemp("capture")) as capture:
+    with first_launch(tiny_model, tmp_path_factory.mktemp("capture")) as capture:
         yield capture
 
 

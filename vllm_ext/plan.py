@@ -1,78 +1,75 @@
-"""Sorts vLLM's command line into what a snapshot holds and what belongs to one launch."""
+"""Divides vLLM's command line into what goes into a snapshot and what belongs to one launch."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from ray_ckpt.workloads.server import hub, plan
 from ray_ckpt.workloads.server.command import Command
-from ray_ckpt.workloads.server.grammar import Installation
+from ray_ckpt.workloads.server.flags import Flags
+from ray_ckpt.workloads.server.installation import Installation
 from ray_ckpt.workloads.server.plan import Plan
-from vllm_ext import flags as flag_parser
+from vllm_ext import flags as vllm_flags
 from vllm_ext import refusals
 
-VLLM = Installation(
-    name="vLLM",
-    package="vllm",
-    describer="vllm_ext.inside.describe",
-    parser_sources=(
-        *("config", "engine/arg_utils.py", "utils/argparse_utils.py"),
-        *("entrypoints/common/cli_args.py", "entrypoints/openai/cli_args.py"),
-    ),
-)
+VLLM = Installation(name="vLLM", package="vllm")
 
-_TLS = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
-_PER_LAUNCH = ("host", "port", "api_key", "hf_token", *_TLS)
 _API_KEY = "VLLM_API_KEY"
-_NO_EXTENSIBLE_CACHE = "--no-enable-extensible-kv-cache"
-# Ranks that share no memory talk through NCCL's sockets.
+# With these, ranks share no GPU memory and talk through NCCL's sockets.
 _NO_SHARING = {**plan.NO_SHARING, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 
 
 def make(command: Command, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to `vllm serve`."""
     requests = plan.read_warmup(command.warmup)
-    known, env = VLLM.grammar(command.options, announce), dict(os.environ)
-    flags = flag_parser.parse(command.flags, known)
+    env = dict(os.environ)
+    flags = vllm_flags.parse(command.flags)
     refusals.check(flags, env, command.multi_gpu)
-    settings = {**known.defaults, **flags.values}
-    if isinstance(token := settings.get("hf_token"), str):
-        env["HF_TOKEN"] = token
-    tls, repos = plan.tls(settings, _TLS), hub.resolve(models(settings), env)
+    # Without a value, --hf-token means the token that is stored on this node.
+    if any(flag.values for flag in flags.given("hf_token")):
+        env["HF_TOKEN"] = flags.text("hf_token") or ""
+    tls_settings = {field: flags.text(field) for field in vllm_flags.TLS}
+    if tls_settings["ssl_cert_reqs"] == "0":  # the default, which does not ask for TLS
+        tls_settings["ssl_cert_reqs"] = None
+    tls = plan.tls(tls_settings, vllm_flags.TLS)
+    repos = hub.resolve(models(flags), env)
 
-    model = settings["model"]
-    words = [model, *flags.words(without=(*_PER_LAUNCH, "model"))]
+    model = flags.model()
+    fixed = flags.without((*vllm_flags.PER_LAUNCH, "model"))
+    words = [model, *fixed.words(), *vllm_flags.NO_EXTENSIBLE_CACHE]
     withheld = plan.withhold(env, _API_KEY)
-    if repos and not settings.get("served_model_name"):
+    if repos and not flags.given("served_model_name"):
         words += ["--served-model-name", model]  # offline, vLLM would use the folder's name
-    if _NO_EXTENSIBLE_CACHE in known.flags:  # it is allocated past our allocator library
-        words.append(_NO_EXTENSIBLE_CACHE)
     if refusals.on_several_gpus(flags):
         env |= _NO_SHARING
         words.append("--disable-custom-all-reduce")
     env["VLLM_HOST_IP"] = "127.0.0.1"
-    # Their connection would count as a download, and every copy would report under one id.
+    # Sending usage statistics would count as a download, and all copies would report under one id.
     env["VLLM_NO_USAGE_STATS"] = "1"
-    launch = plan.launch("vllm_ext.inside.boot", env, roots, settings.get("otlp_traces_endpoint"))
+    launch = plan.launch("vllm_ext.inside.boot", env, roots, flags.text("otlp_traces_endpoint"))
 
-    # A repository's commit stands for its revision.
-    replaced = ("revision",) if any(repo.name == model for repo in repos) else ()
-    fixed = {name: it for name, it in flags.values.items() if name not in (*_PER_LAUNCH, *replaced)}
-    host = settings.get("host") or "0.0.0.0"
+    keyed = fixed
+    if any(repo.name == model for repo in repos):  # its commit takes the place of the revision
+        keyed = keyed.without(["revision"])
+    if flags.number("seed", 0) == 0:  # vLLM initialises with seed 0 if it is given none
+        keyed = keyed.without(["seed"])
+    values = {"model": model, **keyed.by_name()}
+    host = flags.text("host") or "0.0.0.0"
+    # vLLM reads "None" in --api-key as no key, and then does not look at the variable either.
+    api_keys = [None if key == "None" else key for key in flags.values("api_key")]
     fields = {
         "host": "" if host == "::" else host,  # vLLM's "::" takes IPv4 connections too
-        "port": settings["port"],
-        "api_keys": [key for key in settings.get("api_key") or [withheld[_API_KEY]] if key],
-        "seed": settings["seed"] if flags.spelling("seed") else int.from_bytes(os.urandom(4)),
+        "port": flags.number("port", 8000),
+        "api_keys": [key for key in api_keys or [withheld[_API_KEY]] if key],
+        "seed": flags.number("seed", int.from_bytes(os.urandom(4))),
     }
     return Plan(
         model=model,
-        identity=plan.identity(VLLM, fixed, repos, launch, requests),
+        identity=plan.identity(VLLM, values, repos, launch, requests) | keyed.sequence(),
         launch=launch,
         flags=words,
-        ranks=settings["tensor_parallel_size"],
+        ranks=flags.number("tensor_parallel_size", 1),
         repos=repos,
-        download_dir=settings.get("download_dir"),
+        download_dir=flags.text("download_dir"),
         warmup=requests,
         fields=fields,
         tls=tls,
@@ -80,23 +77,23 @@ def make(command: Command, announce: Callable[[str], None], roots: dict[str, str
     )
 
 
-def models(settings: Mapping[str, Any]) -> Iterator[hub.Named]:
-    model, revision = settings["model"], settings.get("revision") or "main"
+def models(flags: Flags) -> Iterator[hub.Named]:
+    """Every model, tokenizer, configuration and adapter that the flags name."""
+    model = flags.model()
+    revision = flags.text("revision") or "main"
     yield model, revision
-    tokenizer = settings.get("tokenizer") or model
-    yield tokenizer, settings.get("tokenizer_revision") or revision
-    if config := settings.get("hf_config_path"):
+    yield flags.text("tokenizer") or model, flags.text("tokenizer_revision") or revision
+    if config := flags.text("hf_config_path"):
         yield config, revision
-    if code := settings.get("code_revision"):
-        yield model, code
-    if (generation := settings.get("generation_config")) not in (None, "auto", "vllm"):
-        yield str(generation), revision
-    speculative = settings.get("speculative_config")
-    draft = settings.get("spec_model") or flag_parser.member(speculative, "model")
-    if draft and ("/" in draft or os.path.exists(draft)):  # "ngram" is a method
-        yield draft, flag_parser.member(speculative, "revision") or "main"
-    for adapter in (settings.get("lora_modules") or [[]])[-1]:
+    if code_revision := flags.text("code_revision"):
+        yield model, code_revision
+    if (generation := flags.text("generation_config") or "auto") not in ("auto", "vllm"):
+        yield generation, revision
+    speculative = vllm_flags.members(flags, "speculative_config")
+    draft = flags.text("spec_model") or speculative.get("model")
+    if draft and ("/" in draft or os.path.exists(draft)):  # "ngram" names a method, not a model
+        yield draft, speculative.get("revision") or "main"
+    for adapter in flags.values("lora_modules"):
         yield hub.adapter_path(adapter, "path"), "main"
-    if isinstance(adapters := settings.get("default_mm_loras"), dict):
-        for path in [text for _, text in adapters.get(".", ())] or adapters.values():
-            yield str(path), "main"
+    for path in vllm_flags.members(flags, "default_mm_loras").values():
+        yield path, "main"

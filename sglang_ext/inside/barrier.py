@@ -19,7 +19,7 @@ from sglang_ext.inside import private, symmetric_memory
 _HOLD_TIMEOUT = 120
 
 _backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
-_attached = threading.Event()
+_schedulers: list[Any] = []  # this process's scheduler, once it is ready
 _held = threading.Event()
 _resumed = threading.Event()
 _failures: list[Exception] = []
@@ -38,7 +38,10 @@ def install() -> None:
 
 
 def attached() -> bool:
-    return _attached.is_set()
+    """Whether this is a hooked scheduler. Raises an error if we cannot find its KV cache."""
+    for scheduler in _schedulers:
+        kv_cache.require_found("SGLang", private.missing_kv_field(scheduler))
+    return bool(_schedulers)
 
 
 def prepare() -> None:
@@ -49,7 +52,7 @@ def prepare() -> None:
 
 
 def wait_held() -> None:
-    if attached() and not _held.wait(_HOLD_TIMEOUT):
+    if _schedulers and not _held.wait(_HOLD_TIMEOUT):
         raise NotCapturable(f"SGLang's scheduler was still busy after {_HOLD_TIMEOUT} s.")
     if _failures:
         raise NotCapturable(f"Cannot empty SGLang's KV cache: {_failures[0]!r}.")
@@ -60,7 +63,7 @@ def resume() -> None:
 
 
 def _attach(original: Callable[..., Any], scheduler: Any) -> Any:
-    _attached.set()
+    _schedulers[:] = [scheduler]
     return original(scheduler)
 
 

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, OwnRequest
+from ray_ckpt.workloads.server.inside.frontend import (
+    Activation,
+    HttpServer,
+    OwnRequest,
+    check_names,
+)
+from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
 
 _http = HttpServer(
@@ -25,7 +31,7 @@ def install() -> None:
 
 
 def wait_for_flags() -> list[str]:
-    return _http.wait_for_flags(_obstacle())
+    return _http.wait_for_flags(_obstacle(), TABLE, private.parse_flags)
 
 
 def start(flags: list[str]) -> str | None:
@@ -55,16 +61,9 @@ def hold(keep_cache: bool) -> None:
     _order({"do": "hold", "keep_cache": keep_cache})
 
 
-def wait_until_disconnected() -> None:
-    _http.wait_until_disconnected()
-
-
-def close_gate(timeout: float | None) -> int:
-    return _http.run(_http.gate.close(timeout))
-
-
-def open_gate() -> None:
-    _http.run(_http.gate.open())
+wait_until_disconnected = _http.wait_until_disconnected
+close_gate = _http.close_gate
+open_gate = _http.open_gate
 
 
 def activate(launch: Activation, fds: Fds) -> None:
@@ -87,8 +86,7 @@ def _obstacle() -> str | None:
         return f"its plugins cannot be loaded ({error})"
     if not _installed.is_set():
         return "it did not load ray-ckpt's plugin"
-    lacking = private.missing()
-    return lacking and f"it has no {lacking}"
+    return check_names(private.NEEDED)
 
 
 def _order(message: dict[str, Any]) -> None:

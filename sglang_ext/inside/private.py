@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import pkgutil
 import shlex
 import sys
@@ -24,7 +25,7 @@ SHARES_MEMORY = "torch.distributed._symmetric_memory.rendezvous"
 READY_LOGGER, READY_LINE = _HTTP_MODULE, "The server is fired up and ready to roll!"
 LISTENING_LOGGER, LISTENING_LINE = "uvicorn.error", "Uvicorn running on"
 
-_NEEDED = (
+NEEDED = (
     REPORTS_READY,
     TAKES_INPUT,
     SLEEPS,
@@ -35,7 +36,21 @@ _NEEDED = (
     "sglang.srt.managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler",
     "sglang.srt.runtime_context.RuntimeContext.override",
     "sglang.srt.utils.set_random_seed",
+    # SGLang only logs a hook that it could not install. One that it did install has `__wrapped__`.
+    f"{HTTP_STARTS}.__wrapped__",
+    f"{WARMED_UP}.__wrapped__",
 )
+
+# The fields of a KV pool that contain further pools, and those that are lists of tensors.
+_INNER_POOLS = ("full_kv_pool", "swa_kv_pool")
+_BUFFERS = ("k_buffer", "v_buffer", "kv_buffer")
+# The fields that each of the usual pools must have. Some models bring a pool of their own.
+_POOL_FIELDS = {
+    "MHATokenToKVPool": ("k_buffer", "v_buffer"),
+    "MLATokenToKVPool": ("kv_buffer",),
+    "SWAKVPool": _INNER_POOLS,
+    "HybridLinearKVPool": ("full_kv_pool",),
+}
 
 
 def hook(target: str, function: Callable[..., Any]) -> None:
@@ -49,37 +64,19 @@ def load_plugins() -> None:
     pkgutil.resolve_name("sglang.srt.plugins.load_plugins")()
 
 
-def missing() -> str | None:
-    """The first thing that we need and this SGLang lacks. It only logs a hook that failed."""
-    for name in _NEEDED:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            return name
-    for name in (HTTP_STARTS, WARMED_UP):
-        try:
-            pkgutil.resolve_name(f"{name}.__wrapped__")
-        except (ImportError, AttributeError):
-            return name
-    return None
-
-
-def command_line() -> tuple[argparse.ArgumentParser, list[str], list[str]]:
-    """The parser, the keys of a --config file that take no value, and those that it refuses."""
+def parse_flags(flags: list[str]) -> dict[str, Any]:
+    """The value that SGLang's parser gives each field for these flags, which name no model."""
     from sglang.srt.server_args import ServerArgs
 
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(prog="sglang serve")
     ServerArgs.add_cli_args(parser)
-    try:
-        from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
-    except ImportError:
-        from sglang.srt.server_args_config_parser import ConfigArgumentMerger
-    merger = ConfigArgumentMerger(parser)
-    return parser, sorted(merger.store_true_actions), sorted(merger.unsupported_actions)
-
-
-def check_flags(argv: list[str]) -> None:
-    pkgutil.resolve_name("sglang.srt.server_args.prepare_server_args")(argv)
+    if "--config" in flags:
+        try:
+            from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+        except ImportError:  # before 1.0
+            from sglang.srt.server_args_config_parser import ConfigArgumentMerger
+        flags = ConfigArgumentMerger(parser).merge_config_with_args(flags)
+    return vars(parser.parse_args(["--model-path=any-model", *flags]))
 
 
 # The process that serves HTTP.
@@ -155,18 +152,41 @@ def synchronize(scheduler: Any) -> None:
     scheduler.device_module.synchronize()
 
 
-def kv_tensors(scheduler: Any) -> Iterator[Any]:
-    """The tensors that hold cached keys and values, all of which SGLang creates as zeros.
-
-    Scales, pointer tables and recurrent state are left out: a snapshot keeps them.
-    """
-    pools = [scheduler.token_to_kv_pool_allocator.get_kvcache()]
+def missing_kv_field(scheduler: Any) -> str | None:
+    """The first field that `kv_tensors` needs and this scheduler lacks."""
+    try:
+        pools = _kv_pools(scheduler)
+    except AttributeError as error:
+        return f"{type(error.obj).__name__}.{error.name}"
     for pool in pools:
-        pools += filter(None, (getattr(pool, n, None) for n in ("full_kv_pool", "swa_kv_pool")))
-        for name in ("k_buffer", "v_buffer", "kv_buffer"):
+        for field in _POOL_FIELDS.get(type(pool).__name__, ()):
+            if field not in vars(pool):
+                return f"{type(pool).__name__}.{field}"
+    if not list(kv_tensors(scheduler)):
+        logging.getLogger(__name__).warning(
+            "ray-ckpt cannot empty a KV cache of the class %s, so snapshots will include it.",
+            type(pools[0]).__name__,
+        )
+    return None
+
+
+def kv_tensors(scheduler: Any) -> Iterator[Any]:
+    """The tensors that contain cached keys and values, all of which SGLang creates as zeros.
+
+    Scales, pointer tables and recurrent state are left out, so a snapshot keeps them.
+    """
+    for pool in _kv_pools(scheduler):
+        for name in _BUFFERS:
             layers = vars(pool).get(name)
             if isinstance(layers, list):
                 yield from (layer for layer in layers if layer is not None)
+
+
+def _kv_pools(scheduler: Any) -> list[Any]:
+    pools = [scheduler.token_to_kv_pool_allocator.get_kvcache()]
+    for pool in pools:
+        pools += filter(None, (getattr(pool, name, None) for name in _INNER_POOLS))
+    return pools
 
 
 def set_fields(fields: dict[str, Any]) -> None:

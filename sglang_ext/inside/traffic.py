@@ -4,28 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ray_ckpt.workloads.server.inside.traffic import (
-    SAMPLINGS,
-    Request,
-    batches,
-    openai_requests,
-    prompt,
-)
-
-_TOKENS = 3  # one prefill and two decode steps
+from ray_ckpt.workloads.server.inside import traffic
+from ray_ckpt.workloads.server.inside.traffic import WARMUP_TOKENS, Batch, Request, prompt
 
 
 def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
-    shapes = batches(on_cpu)
-    if not generates:
-        yield from (("/encode", {"input_ids": rows}) for rows in shapes)
-        yield "/v1/embeddings", {"model": model, "input": ["Warm up.", "And once more."]}
-        return
-    for rows in shapes:
-        yield "/generate", _generate(rows, temperature=0)
-    for sampling in SAMPLINGS:
-        yield "/generate", _generate([prompt(5, 1), prompt(7, 2)], _TOKENS, **sampling)
-    yield from openai_requests(model)
+    return traffic.warmup(model, generates, on_cpu, _generate, _encode)
 
 
 def canaries(generates: bool, on_cpu: bool) -> list[Request]:
@@ -34,14 +18,16 @@ def canaries(generates: bool, on_cpu: bool) -> list[Request]:
     Token ids reach the scheduler as one message, and so always run as one batch. Texts are sent
     one by one, and the batches that they happen to form change the last bits of the result.
     """
-    rows = [prompt(7, 70), prompt(9, 71)]
+    batch = [prompt(7, 70), prompt(9, 71)]
     if not generates:
-        return [("/encode", {"input_ids": rows})]
-    tokens = _TOKENS
-    if on_cpu:  # every restore waits for it, and there a step is slow while a row is nearly free
-        rows, tokens = [*rows, prompt(3, 72)], 2
-    plain = {**_generate(rows, tokens, temperature=0), "log_metrics": False}
-    return [("/generate", {**plain, "return_logprob": True}), ("/generate", plain)]
+        return [_encode(batch)]
+    tokens = 3
+    if on_cpu:  # every restore waits for the canary, and on a CPU a step costs more than a prompt
+        batch.append(prompt(3, 72))
+        tokens = 2
+    path, body = _generate(batch, {"temperature": 0, "max_new_tokens": tokens})
+    body["log_metrics"] = False
+    return [(path, {**body, "return_logprob": True}), (path, body)]
 
 
 def result(answer: bytes) -> str:
@@ -56,6 +42,10 @@ def result(answer: bytes) -> str:
     )
 
 
-def _generate(rows: list[list[int]], tokens: int = _TOKENS, **sampling: float) -> dict[str, Any]:
-    limits = {"max_new_tokens": tokens, "ignore_eos": True}
-    return {"input_ids": rows, "sampling_params": {**limits, **sampling}}
+def _generate(batch: Batch, sampling: dict[str, Any]) -> Request:
+    limits = {"max_new_tokens": WARMUP_TOKENS, "ignore_eos": True}
+    return "/generate", {"input_ids": batch, "sampling_params": limits | sampling}
+
+
+def _encode(batch: Batch) -> Request:
+    return "/encode", {"input_ids": batch}

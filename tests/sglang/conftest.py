@@ -1,7 +1,5 @@
 """A cold start takes most of a minute, so all tests share one capture and one cold server."""
 
-import shutil
-
 import pytest
 
 from tests.sglang.servers import BIN, ON_CPU, Launched, require_installed
@@ -20,21 +18,14 @@ def program(installed):
 
 
 @pytest.fixture(scope="session")
-def grammar_file(sglang_flags):
-    (path,) = sglang_flags.glob("cache/sglang-flags-*.json")
-    return path
-
-
-@pytest.fixture(scope="session")
 def capture(sglang_capture):
     return sglang_capture
 
 
 @pytest.fixture(scope="session")
-def cold(sglang_flags, tiny_model, tmp_path_factory):
+def cold(installed, tiny_model, tmp_path_factory):
     """A launch without the privilege to make a sandbox."""
     folder = tmp_path_factory.mktemp("cold")
-    shutil.copytree(sglang_flags, folder, dirs_exist_ok=True)
     unprivileged = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
     flags = ["--model-path", tiny_model, "--served-model-name", MODEL, *ON_CPU]
     flags += ["--api-key", "cold-key"]

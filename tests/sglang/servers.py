@@ -28,28 +28,22 @@ def require_installed():
     assert (BIN / "sglang-fast-launch").exists(), fix
 
 
-def read_flags(folder):
-    """A store and a cache that hold only SGLang's flags. Reading those imports all of SGLang."""
-    require_installed()
-    done = run(["--model-path=/absent", "--snapshot-mode=require"], node(folder))
-    assert "Reading this SGLang's flags" in done.stderr, done.stderr
-    return folder
-
-
 @contextmanager
-def first_launch(flags_read, model, folder):
+def first_launch(model, folder):
     """Of a gated model that the node does not have yet."""
-    shutil.copytree(flags_read, folder, dirs_exist_ok=True)
+    require_installed()
     with closing(Hub(MODEL, model)) as hub:
         key, admin_key = os.urandom(16).hex(), os.urandom(16).hex()
         env = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
         env |= {"HARMLESS": os.urandom(16).hex(), "PYTHONPATH": str(PROJECT), **FIRST_POD}
         (folder / "hf").mkdir()
         (folder / "hf/token").write_text(stored_token := f"hf_{os.urandom(16).hex()}")
-        flags = ["--model-path", MODEL, *ON_CPU, "--enable-metrics", f"--snapshot-warmup={WARMUP}"]
-        server = Launched(
-            [*flags, "--api-key", key], {**env, "SGLANG_ADMIN_API_KEY": admin_key}, folder
-        )
+        flags = ["--model-path", MODEL, *ON_CPU, f"--snapshot-warmup={WARMUP}"]
+        (folder / "shared.yaml").write_text("enable-metrics: true")
+        (folder / "first.yaml").write_text(f"enable-metrics: true\napi-key: {key}")
+        first_flags = [*flags, "--config", folder / "first.yaml"]
+        server = Launched(first_flags, {**env, "SGLANG_ADMIN_API_KEY": admin_key}, folder)
+        flags += ["--config", str(folder / "shared.yaml")]
         first = server.observe(key, "/server_info")
         assert first.info["snapshot"]["origin"] == "captured", first.log[-3000:]
         yield Capture(folder, flags, env, hub, [key, admin_key, hub.token, stored_token], first)

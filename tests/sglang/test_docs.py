@@ -41,7 +41,7 @@ def test_serve_config():
 
 
 def test_every_flag_of_ours_and_every_refusal_is_listed():
-    fields = " ".join([*refusals._FIELDS.values(), *refusals._BETWEEN_RANKS.values()]).split()
+    fields = [*refusals.FIELDS, *refusals.FIELDS_ON_SEVERAL_GPUS]
     names = [f"--{field.replace('_', '-')}" for field in fields]
-    names += [*refusals._VARIABLES, *re.findall(r"--snapshot-[a-z-]+", launcher.SGLangBackend.help)]
+    names += [*refusals.VARIABLES, *re.findall(r"--snapshot-[a-z-]+", launcher.SGLangBackend.help)]
     assert [name for name in names if f"`{name}" not in MANUAL] == []

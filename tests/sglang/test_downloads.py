@@ -23,9 +23,9 @@ def hub(tiny_model, tmp_path_factory):
 
 
 def test_a_snapshot_from_the_cache_alone_is_not_for_a_launch_that_reaches_the_hub(
-    hub, sglang_flags, tmp_path_factory, launch, cold
+    hub, tmp_path_factory, launch, cold
 ):
-    folder = shutil.copytree(sglang_flags, tmp_path_factory.mktemp("node"), dirs_exist_ok=True)
+    folder = tmp_path_factory.mktemp("node")
     online = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
     offline = {**online, "HF_HUB_OFFLINE": "1"}
     cached = folder / "hf/hub" / f"models--{MODEL.replace('/', '--')}"
@@ -43,10 +43,8 @@ def test_a_snapshot_from_the_cache_alone_is_not_for_a_launch_that_reaches_the_hu
     assert refused.returncode == 1 and "taken without access to the hub" in refused.stderr
 
 
-def test_a_start_during_which_the_hub_failed_is_not_captured(
-    hub, sglang_flags, tmp_path_factory, launch, cold
-):
-    folder = shutil.copytree(sglang_flags, tmp_path_factory.mktemp("node"), dirs_exist_ok=True)
+def test_a_start_during_which_the_hub_failed_is_not_captured(hub, tmp_path_factory, launch, cold):
+    folder = tmp_path_factory.mktemp("node")
     env = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
     hub.is_failing = lambda path: path.endswith("/hf_quant_config.json")
 
@@ -58,10 +56,10 @@ def test_a_start_during_which_the_hub_failed_is_not_captured(
 
 
 def test_quantization_gets_every_json_file_and_the_last_word_is_plain_sglangs(
-    hub, sglang_flags, tmp_path_factory
+    installed, hub, tmp_path_factory
 ):
     """SGLang refuses FP8 for this FP32 model, but only after it has downloaded those files."""
-    folder = shutil.copytree(sglang_flags, tmp_path_factory.mktemp("node"), dirs_exist_ok=True)
+    folder = tmp_path_factory.mktemp("node")
     env = node(folder, **hub.environment(folder / "hf"), HF_TOKEN=hub.token)
 
     done = run(["--model-path", MODEL, *ON_CPU, "--quantization=fp8", f"--port={free_port()}"], env)

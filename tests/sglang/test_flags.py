@@ -1,51 +1,48 @@
-"""SGLang's flags, read from the description of its real parser."""
+"""How the launcher reads SGLang's flags."""
 
-import json
 import os
-import subprocess
-from pathlib import Path
 
-import msgspec
 import pytest
 
-from ray_ckpt.workloads.server import grammar
 from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
-from sglang_ext import plan, refusals
+from ray_ckpt.workloads.server.installation import Installation
+from sglang_ext import plan
+from sglang_ext.flags import TABLE
 from tests.sglang.servers import BIN
-
-pytestmark = pytest.mark.slow
+from tests.support.compare_parsers import compare
 
 
 @pytest.fixture
-def make(grammar_file, monkeypatch):
-    known = msgspec.json.decode(grammar_file.read_bytes(), type=grammar.Grammar)
-    monkeypatch.setattr(grammar.Installation, "grammar", lambda *_: known)
-    monkeypatch.setattr(grammar.Installation, "version", lambda _: "1.0.1")
+def make(monkeypatch):
+    monkeypatch.setattr(Installation, "version", lambda _: "1.0.1")
     return lambda *argv: plan.make(Command.parse(["--model-path=/m", *argv]), print, roots={})
 
 
-@pytest.mark.long
-def test_every_flag_is_read_as_sglang_reads_it(grammar_file, tmp_path):
-    script = Path(__file__).with_name("compare_parsers.py")
-    output = subprocess.check_output([BIN / "python", "-P", script, grammar_file, tmp_path])
-    result = json.loads(output.splitlines()[-1])
-    assert result["differences"] == []
-    assert result["count"] > 5000
+@pytest.mark.slow
+def test_the_table_agrees_with_sglangs_parser(installed, make, tmp_path):
+    (config := tmp_path / "c.yaml").write_text("dtype: half\nsleep-on-idle: false\ntp-size: 2")
+    line = f"m --config {config} --log-requests --tp 1"
+    found = compare(BIN / "python", "sglang_ext", [line], tmp_path)
+
+    assert found["misread"] == found["unsupported"] == [] and found["spellings"] > 2000
+    assert found["checked"][line]["obstacle"] is None
+    defaults = found["defaults"]
+    assert TABLE.fields - defaults.keys() == {"smg_grpc_mode", "keep_mm_feature_on_device"}  # 0.5
+    written_out = [f"--{field}={it}" for field, it in defaults.items() if type(it) in (int, str)]
+    explicit = make(*written_out, "--model-path=/m", "--enable-trace", "--random-seed=1")
+    implicit = make("--enable-trace", "--random-seed=1")
+    assert explicit.fields == implicit.fields
+    assert explicit.launch.host_ports == implicit.launch.host_ports
 
 
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        ("--tp-size 2 --device cpu", "--device=cpu --tensor-parallel-size=2"),
-        ("--context-length 32k", "--context-len 32000"),
-        ("--max-total-tokens 25.6k", "--max-total-tokens 25600"),
-        ("--mem-fraction-static .8", "--mem-fraction-static 0.80"),
-        ("--dtype half --dtype bfloat16", "--dtype bfloat16"),
-        ("--dtype auto --tp 1 --model-type llm", ""),
-        ('--json-model-override-args {"a":1.0}', '--json-model-override-args {"a":1.00}'),
-        ("--max-loaded-loras 3", "--max-host-loras 3"),
+        ("--tp-size 2 --device cpu", "--tp-size=2 --device=cpu"),
+        ("--model-type llm --model /m --revision main", ""),
         ("--host :: --port 1 --api-key a --admin-api-key b --random-seed 1", ""),
+        ("--dtype half --port 1 --sleep-on-idle", "--por=2 --dtype half --sleep-on-idle"),
     ],
 )
 def test_the_same_meaning_is_the_same_snapshot(make, one, other):
@@ -60,13 +57,32 @@ def test_the_same_meaning_is_the_same_snapshot(make, one, other):
         ("--cuda-graph-bs-decode 1 2", "--cuda-graph-bs-decode 12"),
         ("--radix-eviction-policy lru", ""),
         ("--enable-metrics", ""),
+        ("--dtype half --dtype auto", "--dtype float --dtype auto"),
+        ("--dtype half --dtyp auto", "--dtyp auto --dtype half"),
     ],
 )
 def test_another_meaning_is_another_snapshot(make, one, other):
     assert make(*one.split()).identity != make(*other.split()).identity
 
 
-@pytest.mark.parametrize("flag", ["--model-path=model", "--lora-paths=a=model", "--model=./absent"])
+def test_a_config_file_counts_by_its_content(make, tmp_path):
+    def planned(text, *more):
+        (config := tmp_path / "c.yaml").write_text(text)
+        return make("--config", str(config), *more)
+
+    texts = ["", "dtype: half", "dtype: auto", "x: true", "x: false", "x: 'False'", "x: [1, 2]"]
+    assert len({repr(planned(text).identity) for text in texts}) == len(texts)
+    per_launch = "\ufeffhost: 0.0.0.0\r\nport: 1\r\n"
+    assert planned(per_launch).identity == make().identity
+    fields = planned(per_launch, "--port=2").fields
+    assert (fields["host"], fields["port"]) == ("0.0.0.0", 2)
+    with pytest.raises(Declined, match="--config nnodes spreads"):
+        planned("nnodes: 2")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--model-path=model", "--lora-paths=a=model", "--model=./absent", "--chat-templ=model"]
+)
 def test_a_relative_path_means_another_file_in_another_folder(make, tmp_path, monkeypatch, flag):
     identities = []
     for name in ("a", "b"):
@@ -79,7 +95,8 @@ def test_a_relative_path_means_another_file_in_another_folder(make, tmp_path, mo
 def test_secrets_stay_out_of_what_the_engine_starts_with(make, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "SECRET-1")
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "SECRET-2")
-    (config := tmp_path / "c.yaml").write_text("api-key: SECRET-3\nssl-keyfile-password: SECRET-4")
+    config = tmp_path / "c.yaml"
+    config.write_text("api-key: SECRET-3\nssl_keyfile_password: SECRET-4\ndtype: half")
     tls = [f"--ssl-keyfile={config}", f"--ssl-certfile={config}"]
     chosen = make("--config", str(config), "--api-k", "SECRET-5", *tls)
     started_with = (chosen.launch, chosen.flags, chosen.identity, chosen.shown_flags)
@@ -94,9 +111,22 @@ def test_json_in_a_flag_counts_without_being_shown(make):
     assert "SECRET-" not in repr(one.identity)
 
 
-def test_an_error_does_not_repeat_a_secret(make):
-    with pytest.raises(WrongFlags, match="--apikey") as error:
-        make("--apikey", "SECRET", "--api_key=SECRET")
+@pytest.mark.parametrize(
+    ("argv", "named"),
+    [
+        (["--ssl-key", "SECRET"], "--ssl-key is short for several"),
+        (["--api-key", "SECRET", "SECRET"], "--api-key takes one value"),
+        (["--api-key=a", "SECRET"], "--api-key is followed by"),
+        (["--api-key", "--port=1"], "--api-key needs a value"),
+        (["--api-key", "-SECRET"], "--api-key needs a value"),
+        (["--dtype", "half", "--api-key SECRET"], "not the name of one flag"),
+        (["--port", "SECRET"], "--port takes a whole number"),
+        (["--config", "absent.yaml"], "cannot read absent.yaml"),
+    ],
+)
+def test_a_doubt_is_named_without_repeating_a_secret(make, argv, named):
+    with pytest.raises(WrongFlags, match=named) as error:
+        make(*argv)
     assert "SECRET" not in str(error.value)
 
 
@@ -106,6 +136,8 @@ def test_an_error_does_not_repeat_a_secret(make):
         ("--nnodes 2", "--nnodes"),
         ("--pipeline-parallel-size 2", "--pipeline-parallel-size"),
         ("--dp-size=2", "--dp-size"),
+        ("--dp 2", "--dp"),
+        ("--enable-hicache", "--enable-hicache"),
         ("--tokenizer-worker-num 4", "--tokenizer-worker-num"),
         ("--disaggregation-mode decode", "--disaggregation-mode"),
         ("--enable-memory-saver", "--enable-memory-saver"),
@@ -131,14 +163,6 @@ def test_so_is_a_variable(make, monkeypatch):
     monkeypatch.setenv("SGLANG_RUST_SERVER", "1")
     with pytest.raises(Declined, match="SGLANG_RUST_SERVER"):
         make()
-
-
-def test_refused_fields_exist(grammar_file):
-    known = msgspec.json.decode(grammar_file.read_bytes(), type=grammar.Grammar)
-    fields = {flag.dest for flag in known.flags.values()}
-    before_1_0 = {"smg_grpc_mode", "keep_mm_feature_on_device"}
-    refused = [*refusals._FIELDS.values(), *refusals._BETWEEN_RANKS.values()]
-    assert set(" ".join(refused).split()) - fields == before_1_0
 
 
 def test_several_gpus_can_be_opted_into(make):

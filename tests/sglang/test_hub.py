@@ -5,6 +5,7 @@ import pytest
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.errors import Declined
+from sglang_ext.flags import parse
 from sglang_ext.plan import models
 from tests.support.hub import Hub
 
@@ -27,8 +28,8 @@ def write_ref(cache, commit):
     (refs / "main").write_text(commit)
 
 
-def resolve(env, **values):
-    (repo,) = hub.resolve(models({"model_path": NAME, **values}), env)
+def resolve(env, *flags):
+    (repo,) = hub.resolve(models(parse([NAME, *flags])), env)
     return repo.commit
 
 
@@ -43,7 +44,7 @@ def test_the_cache_stands_in_for_a_hub_that_cannot_be_asked(server, env, tmp_pat
 
 @pytest.mark.parametrize("cache", ["hf/hub", "weights"])
 def test_a_server_that_loaded_another_commit_is_not_captured(server, env, tmp_path, cache):
-    repos = hub.resolve(models({"model_path": NAME}), env)
+    repos = hub.resolve(models(parse([NAME])), env)
     write_ref(tmp_path / cache, server.commit)
     hub.check_loaded(repos, env, str(tmp_path / "weights"))
 
@@ -53,11 +54,11 @@ def test_a_server_that_loaded_another_commit_is_not_captured(server, env, tmp_pa
 
 
 def test_a_commit_or_a_folder_needs_no_request(server, env, tmp_path, monkeypatch):
-    assert resolve(env, revision="b" * 40) == "b" * 40
+    assert resolve(env, "--revision", "b" * 40) == "b" * 40
     monkeypatch.chdir(tmp_path)
     (tmp_path / "repo").mkdir()
     for path in ("repo", "./absent", "/absent/model"):
-        assert hub.resolve(models({"model_path": path}), env) == []
+        assert hub.resolve(models(parse([path])), env) == []
     assert server.requests == []
 
 
@@ -71,13 +72,13 @@ def test_the_token_can_come_from_its_file(server, env, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "values",
+    "flags",
     [
-        {"tokenizer_path": NAME},
-        {"speculative_draft_model_path": NAME},
-        {"lora_paths": ["--lora-paths", ["/local", f"one={NAME}"]]},
-        {"lora_paths": ["--lora-paths", [f'{{"lora_name": "a", "lora_path": "{NAME}"}}']]},
+        ["--tokenizer-path", NAME],
+        ["--speculative-draft-model-path", NAME],
+        ["--lora-paths", "/local", f"one={NAME}"],
+        ["--lora-paths", f'{{"lora_name": "a", "lora_path": "{NAME}"}}'],
     ],
 )
-def test_other_flags_name_repositories_too(server, env, values):
-    assert resolve(env, model_path="/local", **values) == server.commit
+def test_other_flags_name_repositories_too(server, env, flags):
+    assert resolve(env, "--model-path=/local", *flags) == server.commit

@@ -10,7 +10,6 @@ import openai
 import pytest
 
 from tests.sglang import servers
-from tests.sglang.servers import WARMUP
 from tests.support.pods import second_pod
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, make_certificate, sampled, texts_in
 from tests.support.suspending import check_suspend_and_resume, tell
@@ -69,7 +68,7 @@ def test_two_copies_side_by_side(capture, cold, restore):
         for reported in (info, info["internal_states"][0]):
             assert (reported["host"], reported["port"]) == (host, server.port)
             assert reported["random_seed"] == info["random_seed"]
-        assert f"--port={server.port}" in info["launch_command"]
+        assert f"--port {server.port}" in info["launch_command"]
         assert not re.search(r"\b(one|two|root)\b", info["launch_command"])
     assert infos[0]["random_seed"] != infos[1]["random_seed"]
     assert "sglang:generation_tokens_total" in one.get("/metrics")[1]
@@ -86,16 +85,13 @@ def test_a_seed_repeats_and_no_key_means_none_is_asked_for(restore):
 def test_a_new_pod_needs_no_weights_and_imports_neither_sglang_nor_torch(
     capture, cold, program, tmp_path
 ):
-    """And other spellings of the same flags find the same snapshot."""
-    config = tmp_path / "server.yaml"
-    config.write_text("dtype: float32\nsleep-on-idle: true\nmax-total-tokens: 1\napi-key: yaml\n")
-    flags = [MODEL, "--enable-metrics", "--max-total-tok=2Ki", "--config", config, "--tp", "1"]
-    flags += ["--grammar-backend=none", "--attention-backend=torch_native", "--device=cpu"]
-    flags += ["--snapshot-mode", "require", "--snapshot-warmup", WARMUP, "--revision", "main"]
+    """The flags that belong to one launch may come from a file, and do not cause a miss."""
+    (config := tmp_path / "server.yaml").write_text("api-key: yaml\nenable-metrics: true\n")
+    flags = [MODEL, *capture.flags[2:-2], "--config", config, "--revision", "main"]
+    flags += ["--snapshot-mode", "require"]
 
     with second_pod(program, flags, capture, tmp_path) as server:
         assert greedy(server.client("yaml")) == cold.tokens
-        assert "Reading this SGLang's flags" not in server.log
         mapped = Path(f"/proc/{server.process.pid}/maps").read_text()
     assert "msgspec" in mapped
     assert "libtorch" not in mapped  # which importing SGLang would load
@@ -163,7 +159,7 @@ def test_a_port_in_use_is_found_before_anything_starts(capture):
 
 @pytest.mark.long
 def test_a_wrong_flag_gets_sglangs_own_error(capture):
-    done = servers.run([*capture.flags, "--snapshot-mode=require", "--dtype=float3"], capture.env)
+    done = servers.run([*capture.flags, "--snapshot-mode=create", "--dtype=float3"], capture.env)
     assert done.returncode == 2
     assert "sglang serve: error: argument --dtype: invalid choice: 'float3'" in done.stderr
 

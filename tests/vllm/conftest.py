@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 
-from tests.support import servers
 from tests.support.hub import Hub
 from tests.support.pods import FIRST_POD
 from tests.support.server_fixtures import launch, restore  # noqa: F401
@@ -22,24 +21,9 @@ def program():
 
 
 @pytest.fixture(scope="session")
-def grammar_file(program, tmp_path_factory):
-    """In a node cache. Making it imports all of vLLM."""
-    folder = tmp_path_factory.mktemp("flags")
-    done = servers.run(program, ["/absent", "--snapshot-mode=require"], node(folder))
-    assert "Reading this vLLM's flags" in done.stderr, done.stderr
-    (path,) = folder.glob("cache/vllm-flags-*.json")
-    return path
-
-
-@pytest.fixture(scope="session")
-def new_node(grammar_file, tmp_path_factory):
-    """Makes the folder of a node that has read vLLM's flags, and has no snapshot."""
-
-    def make():
-        folder = tmp_path_factory.mktemp("node")
-        return shutil.copytree(grammar_file.parent.parent, folder, dirs_exist_ok=True)
-
-    return make
+def new_node(program, tmp_path_factory):
+    """Makes the folder of a node that has no snapshot."""
+    return lambda: tmp_path_factory.mktemp("node")
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +37,7 @@ def capture(program, new_node, tiny_model):
         env = node(folder, **hub.environment(folder / "hf"), HARMLESS=os.urandom(16).hex())
         env |= {"PYTHONPATH": str(PROJECT), **FIRST_POD}
         flags = [MODEL, *ON_CPU, f"--snapshot-warmup={warmup}", "--hf-token", hub.token]
-        flags += ["--host=127.0.0.1"]
+        flags += ["--host=127.0.0.1", "--worker-extension-cls=tests.vllm.kv_marker.Extension"]
         server = Launched(
             program, [*flags, "--api-key", keys[0]], {**env, "VLLM_API_KEY": keys[1]}, folder
         )

@@ -26,6 +26,6 @@ def test_serve_config():
 
 
 def test_every_refusal_is_listed():
-    fields = [*" ".join(refusals._FIELDS.values()).split(), *refusals._ALLOWED]
-    names = [*(f"--{field.replace('_', '-')}" for field in fields), *refusals._VARIABLES]
+    fields = refusals.FIELDS
+    names = [*(f"--{field.replace('_', '-')}" for field in fields), *refusals.VARIABLES]
     assert [name for name in names if f"`{name}" not in MANUAL] == []

@@ -1,51 +1,48 @@
-"""vLLM's flags, read from the description of its real parser."""
+"""How the launcher reads vLLM's flags."""
 
-import json
 import subprocess
 import sys
-from pathlib import Path
 
-import msgspec
 import pytest
 
 from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
-from ray_ckpt.workloads.server.grammar import Grammar, Installation
+from ray_ckpt.workloads.server.installation import Installation
+from tests.support.compare_parsers import compare
 from tests.vllm.servers import BIN
 from vllm_ext import flags, plan, refusals
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
-def known(grammar_file):
-    return msgspec.json.decode(grammar_file.read_bytes(), type=Grammar)
-
-
-@pytest.fixture
-def make(known, monkeypatch):
-    monkeypatch.setattr(Installation, "grammar", lambda *_: known)
+def make(monkeypatch):
     monkeypatch.setattr(Installation, "version", lambda _: "0.35.0")
     return lambda line, model="/m": plan.make(Command.parse([model, *line.split()]), print, {})
 
 
-@pytest.mark.long
-def test_every_flag_is_read_as_vllm_reads_it(grammar_file, tmp_path):
-    script = Path(__file__).with_name("compare_parsers.py")
-    output = subprocess.check_output([BIN / "python", "-P", script, grammar_file, tmp_path])
-    compared = json.loads(output.splitlines()[-1])
-    assert (compared["differences"], compared["count"] > 2000) == ([], True)
+@pytest.mark.slow
+def test_the_table_agrees_with_vllms_parser(program, make, tmp_path):
+    (config := tmp_path / "c.yaml").write_text("dtype: half\nenforce_eager: false\nseed: 2")
+    line = f"m --config {config} -O3 -cc.mode=0 --no-numa-bind --no-enable-extensible-kv-cache"
+    found = compare(BIN / "python", "vllm_ext", [line, "m -n2"], tmp_path)
+
+    assert found["misread"] == found["unsupported"] == [] and found["spellings"] > 2000
+    assert found["checked"][line]["obstacle"] is None
+    assert "--nnodes" in found["checked"]["m -n2"]["obstacle"]
+    defaults = found["defaults"]
+    assert defaults.keys() == flags.TABLE.fields
+    del defaults["model"]
+    written_out = [f"--{field}={it}" for field, it in defaults.items() if type(it) in (int, str)]
+    assert make(" ".join(written_out)).fields == make("--seed=0").fields
 
 
 @pytest.mark.parametrize(
     ("one", "other", "same"),
     [
-        ("-tp 2 --dtype half", "--dtype=half --tensor_parallel_size=2", True),
-        ("--max-model-len 32k", "--max-model-l 32000", True),
-        ("-O3", "--optimization-level 3", True),
-        ("--no-enforce-eager --seed 0 --revision None", "", True),
-        ('--hf-overrides {"a":1.0}', '--hf-overrides {"a":1.00}', True),
+        ("--max-model-len 2 --dtype half", "--max_model_len=2 --dtype=half", True),
+        ("--seed 0", "", True),
         ("--host :: --port 1 --api-key a b --hf-token c", "", True),
+        ("--seed 1", "", False),
+        ("--enforce-eager --no-enforce-eager", "--no-enforce-eager --enforce-eager", False),
         ("--max-model-len 32k", "--max-model-len 32K", False),
         ("--no-enable-prefix-caching", "", False),
         ("-cc.mode=0", "-cc.mode=3", False),
@@ -85,11 +82,11 @@ def test_a_relative_path_belongs_to_its_folder(make, tmp_path, monkeypatch, mode
         ("-sc.model a/b -sc.revision r", ("a/b", "r")),
         ('--speculative-config {"model":"a/b"}', ("a/b", "main")),
         ('--lora-modules x=/y {"name":"n","path":"a/b"}', ("a/b", "main")),
+        ("--default-mm-loras.image a/b", ("a/b", "main")),
     ],
 )
-def test_other_flags_name_repositories_too(known, line, named):
-    values = flags.parse(["/m", *line.split()], known).values
-    assert named in plan.models(values)
+def test_other_flags_name_repositories_too(line, named):
+    assert named in plan.models(flags.parse(["/m", *line.split()]))
 
 
 def test_secrets_stay_out_of_the_engine_and_of_errors(make, monkeypatch):
@@ -98,14 +95,27 @@ def test_secrets_stay_out_of_the_engine_and_of_errors(make, monkeypatch):
     assert "SECRET" not in repr((chosen.launch, chosen.flags, chosen.identity))
     assert "SECRET" not in repr(make("--additional-config.key=SECRET").identity)
     assert (chosen.fields["api_keys"], chosen.withheld["HF_TOKEN"]) == (["SECRET-2"], "SECRET-3")
-    with pytest.raises(WrongFlags, match=r"arguments: --apikey$"):
-        make("--apikey SECRET")
+    assert make("").fields["api_keys"] == ["SECRET-1"]
+
+
+def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):
+    (config := tmp_path / "c.yaml").write_text("model: /other\napi_key: [SECRET-1, SECRET-2]")
+    assert make(f"--config {config}").flags[0] == "/m"
+    assert make("--model /m", model="--enforce-eager").flags[:2] == ["/m", "--enforce-eager"]
+    chosen = make(str(config), model="--config")
+    assert (chosen.flags[0], chosen.fields["api_keys"]) == ("/other", ["SECRET-1", "SECRET-2"])
+    assert "SECRET" not in repr((chosen.flags, chosen.identity))
+    for doubtful in ("--port 1 /m", "--api-key=a /m", "/m", "--model /a --model /b"):
+        with pytest.raises(WrongFlags):
+            make(f"{config} {doubtful}", model="--config")
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "-dp 2",
+        "--data-parallel-rank 0",
+        "--headl",
         "--pipeline-parallel-size=2",
         "--api-server-count 2",
         "--uds /run/vllm.sock",
@@ -121,11 +131,6 @@ def test_secrets_stay_out_of_the_engine_and_of_errors(make, monkeypatch):
 def test_what_a_snapshot_cannot_honour_is_named(make, line):
     with pytest.raises(Declined, match="s3://" if "s3" in line else line.split()[0].split("=")[0]):
         make(line)
-
-
-def test_refused_fields_exist(known):
-    refused = {*" ".join(refusals._FIELDS.values()).split(), *refusals._ALLOWED}
-    assert refused <= {flag.dest for flag in known.flags.values()}
 
 
 def test_several_gpus_must_be_opted_into(make, monkeypatch):

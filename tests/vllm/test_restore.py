@@ -14,7 +14,7 @@ from tests.support.pods import second_pod
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, sampled
 from tests.support.suspending import check_suspend_and_resume
 from tests.support.waiting import eventually
-from tests.vllm.servers import INFO, KV_CACHE_BYTES, ON_CPU
+from tests.vllm.servers import INFO, KV_CACHE_BYTES, ON_CPU, kv_marker_parts
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -60,7 +60,9 @@ def test_the_first_launch_says_that_it_is_ready_once_and_last(capture):
 
 def test_the_snapshot_holds_no_key_no_token_and_no_kv_cache(capture):
     harmless = capture.env["HARMLESS"]  # shows that the search can succeed
-    assert servers.texts_in(capture.folder / "store", [harmless, *capture.secrets]) == {harmless}
+    unwanted = [*capture.secrets, "".join(kv_marker_parts())]
+    assert servers.texts_in(capture.folder / "store", [harmless, *unwanted]) == {harmless}
+    assert "Marked the KV cache" in capture.first.log
     assert not any(secret in capture.first.log for secret in capture.secrets)
     assert capture.first.info["size"] < KV_CACHE_BYTES * 1.25  # the processes take 0.9 GB
 
@@ -101,12 +103,10 @@ def test_a_seed_repeats_and_no_key_means_none_is_asked_for(restore):
 def test_a_new_pod_needs_no_weights_and_other_spellings_find_the_snapshot(
     capture, normal, program, tmp_path
 ):
-    (config := tmp_path / "server.yaml").write_text(
-        f"model: {MODEL}\nenforce_eager: true\nmax-model-len: 1\napi-key: yaml\nhost: 127.0.0.1"
-    )
-    flags = ["--config", config, "--max_model_len", "1K", "-tp", "1", "--dtype", "float32"]
+    (config := tmp_path / "server.yaml").write_text(f"model: {MODEL}\napi_key: yaml\nport: 1")
+    flags = ["--config", config, "--dtype", "float32", "--enforce_eager", "--max_model_len=1024"]
     flags += ["--kv-cache-memory-bytes", "1G", "--revision=main", "--snapshot-mode=require"]
-    flags += [word for word in capture.flags if word.startswith("--snapshot-warmup")]
+    flags += capture.flags[1 + len(ON_CPU) :]
 
     with second_pod(program, flags, capture, tmp_path) as server:
         assert greedy(server.client("yaml")) == normal.tokens
@@ -167,7 +167,7 @@ def test_a_port_in_use_is_found_before_anything_starts(program, capture):
 
 @pytest.mark.long
 def test_a_wrong_flag_gets_vllms_own_error(program, capture):
-    flags = [*capture.flags, "--snapshot-mode=require", "--dtype=float3"]
+    flags = [*capture.flags, "--snapshot-mode=create", "--dtype=float3"]
     done = servers.run(program, flags, capture.env)
     assert done.returncode == 2
     assert "vllm serve: error: argument --dtype: invalid choice: 'float3'" in done.stderr

@@ -9,7 +9,14 @@ from typing import Any
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, OwnRequest
+from ray_ckpt.workloads.server.inside import kv_cache
+from ray_ckpt.workloads.server.inside.frontend import (
+    Activation,
+    HttpServer,
+    OwnRequest,
+    check_names,
+)
+from vllm_ext.flags import TABLE
 from vllm_ext.inside import private, traffic, worker
 
 _http = HttpServer(
@@ -26,8 +33,7 @@ class _State:
 
 
 def main() -> None:
-    lacking = private.missing()
-    flags = _http.wait_for_flags(lacking and f"it has no {lacking}")
+    flags = _http.wait_for_flags(check_names(private.NEEDED), TABLE, private.parse_flags)
     private.after_startup(_attach)
     private.serve(flags)
     # vLLM would exit with 0, and a supervisor would take that for the end of a finished job.
@@ -46,7 +52,11 @@ def start(flags: list[str]) -> str | None:
 
 
 def count_workers() -> int:
-    return sum(_http.run(_State.api.in_workers(worker.answer)))
+    """Raises an error if a worker's KV cache is not where we look for it."""
+    missing = _http.run(_State.api.in_workers(worker.missing_kv_field))
+    for field in missing:
+        kv_cache.require_found("vLLM", field)
+    return len(missing)
 
 
 def warm_up(own: list[OwnRequest]) -> None:
@@ -67,16 +77,9 @@ def hold(keep_cache: bool) -> None:
     _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
 
 
-def wait_until_disconnected() -> None:
-    _http.wait_until_disconnected()
-
-
-def close_gate(timeout: float | None) -> int:
-    return _http.run(_http.gate.close(timeout))
-
-
-def open_gate() -> None:
-    _http.run(_http.gate.open())
+wait_until_disconnected = _http.wait_until_disconnected
+close_gate = _http.close_gate
+open_gate = _http.open_gate
 
 
 def activate(launch: Activation, fds: Fds) -> None:

@@ -1,18 +1,22 @@
 """Every use of vLLM's and prometheus_client's internals. Written against vLLM 0.26.0 and 0.35.0."""
 
-import argparse
 import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 _MAIN = "vllm.entrypoints.cli.main:main"
+_SERVE_COMMAND = "vllm.entrypoints.cli.serve:ServeSubcommand"
+_PARSER = "vllm.utils.argparse_utils:FlexibleArgumentParser"
 _WORKER_MODULE = "vllm.v1.worker.worker_base"
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 _ENGINE_NEEDS = "errored shutdown collective_rpc reset_prefix_cache pause_generation"
-_NEEDED = (
+NEEDED = (
     _MAIN,
+    _SERVE_COMMAND,
+    _PARSER,
     f"{_WORKER_MODULE}:WorkerBase",
     "vllm.utils.torch_utils:set_random_seed",
     *(f"{_ENGINE}.{name}" for name in _ENGINE_NEEDS.split()),
@@ -27,23 +31,11 @@ ADDRESS_LINE, READY_LINE = "Starting vLLM server on", "Application startup compl
 READY_LOGGER = "uvicorn.error"
 
 
-def parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    """Those of `vllm` and of `vllm serve`."""
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    top = FlexibleArgumentParser(prog="vllm")
-    return top, ServeSubcommand().subparser_init(top.add_subparsers())
-
-
-def missing() -> str | None:
-    """The first thing that we need and this vLLM lacks."""
-    for name in _NEEDED:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            return name
-    return None
+def parse_flags(flags: list[str]) -> dict[str, Any]:
+    """The value that `vllm serve` gives each field for these flags, which name no model."""
+    parser = pkgutil.resolve_name(_PARSER)(prog="vllm")
+    pkgutil.resolve_name(_SERVE_COMMAND)().subparser_init(parser.add_subparsers())
+    return dict(vars(parser.parse_args(["serve", "any-model", *flags])))
 
 
 def serve(flags: list[str]) -> None:
@@ -151,9 +143,22 @@ def _method_name(function: Callable[..., Any]) -> str:
     return f"ray_ckpt_{function.__name__}"
 
 
+def missing_kv_field(worker: Any) -> str | None:
+    """The first field that the next two functions need and this worker lacks."""
+    try:
+        attrgetter("model_runner.kv_caches")(worker)
+        layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    except AttributeError as error:
+        return f"{type(error.obj).__name__}.{error.name}"
+    for layer in layers:
+        if "StaticSink" in type(layer).__name__ and not hasattr(layer, "sink_len"):
+            return f"{type(layer).__name__}.sink_len"
+    return None
+
+
 def kv_tensors(worker: Any) -> Iterator[Any]:
     """The views of the KV cache, which vLLM creates as zeros. Scales are kept elsewhere."""
-    for layer in getattr(worker.model_runner, "kv_caches", ()):
+    for layer in worker.model_runner.kv_caches:
         yield from layer if isinstance(layer, list | tuple) else [layer]
 
 

@@ -2,29 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from ray_ckpt.workloads.server.inside.traffic import (
-    SAMPLINGS,
-    Request,
-    batches,
-    openai_requests,
-    prompt,
-)
+from ray_ckpt.workloads.server.inside import traffic
+from ray_ckpt.workloads.server.inside.traffic import WARMUP_TOKENS, Batch, Request, prompt
 
 _CANARY_TOKENS = 4  # one prefill and three decode steps
 
 
 def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
-    if not generates:
-        yield from (("/pooling", {"model": model, "input": rows}) for rows in batches(on_cpu))
-        yield "/v1/embeddings", {"model": model, "input": ["Warm up.", "And once more."]}
-        return
-    for rows in batches(on_cpu):
-        yield _completion(model, rows, 3, temperature=0)
-    for sampling in SAMPLINGS:
-        yield _completion(model, [prompt(5, 1), prompt(7, 2)], 3, **sampling)
-    yield from openai_requests(model)
+    def pooling(batch: Batch) -> Request:
+        return "/pooling", {"model": model, "input": batch}
+
+    return traffic.warmup(model, generates, on_cpu, partial(_completion, model), pooling)
 
 
 def canaries(model: str, generates: bool) -> list[Request]:
@@ -37,11 +28,8 @@ def canaries(model: str, generates: bool) -> list[Request]:
     if not generates:
         paths = ("/v1/embeddings", "/classify", "/pooling")
         return [(path, {"model": model, "input": row}) for path in paths]
-    plain = {"temperature": 0, "return_token_ids": True}
-    return [
-        _completion(model, [row], _CANARY_TOKENS, **plain, logprobs=0),
-        _completion(model, [row], _CANARY_TOKENS, **plain),
-    ]
+    plain = {"temperature": 0, "return_token_ids": True, "max_tokens": _CANARY_TOKENS}
+    return [_completion(model, [row], {**plain, "logprobs": 0}), _completion(model, [row], plain)]
 
 
 def result(answer: bytes) -> str:
@@ -50,6 +38,6 @@ def result(answer: bytes) -> str:
     return json.dumps(body.get("choices") or body["data"])
 
 
-def _completion(model: str, rows: list[list[int]], tokens: int, **more: Any) -> Request:
-    body = {"model": model, "prompt": rows, "max_tokens": tokens, "ignore_eos": True}
-    return "/v1/completions", body | more
+def _completion(model: str, batch: Batch, settings: dict[str, Any]) -> Request:
+    body = {"model": model, "prompt": batch, "max_tokens": WARMUP_TOKENS, "ignore_eos": True}
+    return "/v1/completions", body | settings

@@ -9,11 +9,10 @@ from __future__ import annotations
 import os
 import threading
 
-from ray_ckpt.inputs.inside import callers, log
+from ray_ckpt.inputs.inside import after_import, callers, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
     from typing import Any
 
 # The HTTP libraries that releases of huggingface_hub use, and the class that sends their requests.
@@ -28,22 +27,15 @@ _PATHS = (
 _thread = threading.local()
 
 
-def watch_once_imported(spec: ModuleSpec) -> None:
-    if spec.name not in _CLIENTS or not spec.loader:
+def watch() -> None:
+    for library in _CLIENTS:
+        after_import.call_while_recording(library, _watch_library)
+
+
+def _watch_library(library: Any) -> None:
+    client: Any = getattr(library, _CLIENTS[library.__name__], None)
+    if not hasattr(client, "send"):  # another module that has the library's name
         return
-    loader: Any = spec.loader
-
-    def exec_module(module: Any) -> None:
-        del loader.exec_module  # which leaves the method of the loader's class
-        loader.exec_module(module)
-        client = getattr(module, _CLIENTS[spec.name], None)
-        if log.folder and hasattr(client, "send"):
-            _watch(client)
-
-    loader.exec_module = exec_module
-
-
-def _watch(client: Any) -> None:
     original = client.send
 
     def send(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:

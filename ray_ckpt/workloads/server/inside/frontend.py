@@ -7,8 +7,10 @@ import asyncio
 import http.client
 import json
 import logging
+import pkgutil
 import queue
 import secrets
+import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Protocol, TypedDict, TypeVar
@@ -16,7 +18,8 @@ from typing import Any, Protocol, TypedDict, TypeVar
 from ray_ckpt.errors import CheckpointError, ConfigError, NotCapturable
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server import tls
-from ray_ckpt.workloads.server.inside import asgi_call, credentials
+from ray_ckpt.workloads.server.flags import FlagTable
+from ray_ckpt.workloads.server.inside import asgi_call, credentials, flag_check
 from ray_ckpt.workloads.server.inside.gate import Gate
 from ray_ckpt.workloads.server.inside.traffic import Request
 from ray_ckpt.workloads.server.listen import LOOPBACK, adopt, free_port
@@ -72,22 +75,31 @@ class HttpServer:
         self._flags: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
         self._canary: Request | None = None
 
-    def wait_for_flags(self, obstacle: str | None) -> list[str]:
-        """On the main thread, once it has checked the hooks."""
+    def wait_for_flags(
+        self, obstacle: str | None, table: FlagTable, parse: flag_check.Parse
+    ) -> list[str]:
+        """The main thread calls this once it has checked the hooks, and then runs the server.
+
+        It never returns if there is an obstacle to snapshots, because the owner ends the process.
+        """
+        flags = self._flags.get()
+        if not obstacle:
+            flags, obstacle = flag_check.check(flags, table, parse)
         self._obstacle.put(obstacle)
-        return self._flags.get()
+        if obstacle:
+            threading.Event().wait()
+        return flags
 
     def start(self, flags: list[str]) -> str | None:
-        """Let the main thread go on, unless it has met an obstacle."""
-        if obstacle := self._obstacle.get():
-            return obstacle
-        # With any key at all, the server installs the middleware that will check the real ones.
-        self._port, self.key = free_port(), secrets.token_hex(16)
+        """Give the flags to the main thread. Returns the obstacle to snapshots, if it found one."""
+        self._port = free_port()
+        # Given any API key, the server installs the middleware that will later check the real ones.
+        self.key = secrets.token_hex(16)
         for name in self._loggers:
             logging.getLogger(name).addFilter(self._not_premature)
         ours = [f"--host={LOOPBACK}", f"--port={self._port}", f"--api-key={self.key}"]
         self._flags.put([*flags, *ours])
-        return None
+        return self._obstacle.get()
 
     def attach(self, uvicorn: Any) -> None:
         """On the server's event loop."""
@@ -131,6 +143,12 @@ class HttpServer:
             if time.monotonic() > deadline:
                 raise NotCapturable(f"{self._name} has an HTTP connection open after its warm-up.")
             time.sleep(0.01)
+
+    def close_gate(self, timeout: float | None) -> int:
+        return self.run(self.gate.close(timeout))
+
+    def open_gate(self) -> None:
+        self.run(self.gate.open())
 
     def activate(
         self, launch: Activation, fds: Fds, configure: Callable[[], Coroutine[Any, Any, None]]
@@ -192,6 +210,16 @@ class HttpServer:
             return response.status, response.read()
         finally:
             connection.close()
+
+
+def check_names(names: Iterable[str]) -> str | None:
+    """Returns an obstacle to snapshots if the server lacks one of these private names."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return f"it has no {name.removesuffix('.__wrapped__')}"
+    return None
 
 
 def _headers(key: str) -> dict[str, str]:

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import os
 import socket
-import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ray_ckpt.inputs.inside import after_import
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.channel import Channel
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Callable, Iterator
     from pathlib import Path
 
     from ray_ckpt.rpc.peer import Args, T
@@ -29,7 +29,9 @@ _missing: list[str] = []
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _PatchOnImport())
+    """Most of a server's processes never import huggingface_hub, so wait until one does."""
+    after_import.call("huggingface_hub.utils", partial(_patch, _replace_http_client))
+    after_import.call("huggingface_hub.file_download", partial(_patch, _replace_xet_download))
 
 
 def obstacle() -> str | None:
@@ -39,27 +41,11 @@ def obstacle() -> str | None:
     return f"its huggingface_hub, which must be 1.0 or later, is not as expected ({_missing[0]})"
 
 
-class _PatchOnImport:
-    """An import finder. Most of a server's processes never import huggingface_hub."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name not in _PATCHES:
-            return None
-        spec: ModuleSpec | None = PathFinder.find_spec(name, path)
-        loader: Any = spec and spec.loader
-        if loader is None:
-            return None
-        execute = loader.exec_module
-
-        def execute_and_patch(module: Any) -> None:
-            execute(module)
-            try:
-                _PATCHES[name](module)
-            except AttributeError as error:
-                _missing.append(str(error))
-
-        loader.exec_module = execute_and_patch
-        return spec
+def _patch(replace: Callable[[Any], None], module: Any) -> None:
+    try:
+        replace(module)
+    except AttributeError as error:
+        _missing.append(str(error))
 
 
 def _connect() -> Channel:
@@ -160,9 +146,3 @@ def _replace_xet_download(file_download: Any) -> None:
     if not hasattr(file_download, "xet_get"):
         raise AttributeError("it has no xet_get")
     file_download.xet_get = xet_get
-
-
-_PATCHES = {
-    "huggingface_hub.utils": _replace_http_client,
-    "huggingface_hub.file_download": _replace_xet_download,
-}

@@ -6,6 +6,19 @@ from collections.abc import Iterable
 from typing import Any
 
 from ray_ckpt.gpu.inside import unused
+from ray_ckpt.workloads.server.errors import Declined
+
+
+def require_found(server: str, missing_field: str | None) -> None:
+    """Decline a server that lacks a private field by which we find its KV cache.
+
+    Its cache would otherwise be stored in every snapshot and saved for every sleep.
+    """
+    if missing_field:
+        raise Declined(
+            f"Snapshots do not work with this version of {server}: it has no {missing_field}, "
+            "where ray-ckpt looks for its KV cache. Use a version that ray-ckpt supports."
+        )
 
 
 def clear(tensors: Iterable[Any]) -> None:
