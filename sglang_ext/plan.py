@@ -1,10 +1,9 @@
 """Divides SGLang's command line into what goes into a snapshot and what belongs to one launch."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from ray_ckpt.workloads.server import hub, plan
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.flags import Flags
 from ray_ckpt.workloads.server.installation import Installation
 from ray_ckpt.workloads.server.plan import Plan
@@ -17,12 +16,12 @@ WARMUP_PATHS = {"text": "/generate", "input_ids": "/generate"}
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
 
-def make(command: Command, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
+def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to SGLang's own launcher."""
-    requests = plan.read_warmup(command.warmup, WARMUP_PATHS)
+    requests = plan.read_warmup(warmup, WARMUP_PATHS)
     env = dict(os.environ)
-    flags = sglang_flags.parse(command.flags)
-    refusals.check(flags, env, command.multi_gpu)
+    flags = sglang_flags.parse(argv)
+    refusals.check(flags, env, multi_gpu)
     tls_settings = {field: flags.text(field) for field in sglang_flags.TLS}
     tls = plan.tls(tls_settings, sglang_flags.TLS)
     repos = hub.resolve(models(flags), env)

@@ -1,10 +1,9 @@
 """Divides vLLM's command line into what goes into a snapshot and what belongs to one launch."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 from ray_ckpt.workloads.server import hub, plan
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.flags import Flags
 from ray_ckpt.workloads.server.installation import Installation
 from ray_ckpt.workloads.server.plan import Plan
@@ -18,12 +17,12 @@ _API_KEY = "VLLM_API_KEY"
 _NO_SHARING = {**plan.NO_SHARING, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 
 
-def make(command: Command, announce: Callable[[str], None], roots: dict[str, str]) -> Plan:
+def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to `vllm serve`."""
-    requests = plan.read_warmup(command.warmup)
+    requests = plan.read_warmup(warmup)
     env = dict(os.environ)
-    flags = vllm_flags.parse(command.flags)
-    refusals.check(flags, env, command.multi_gpu)
+    flags = vllm_flags.parse(argv)
+    refusals.check(flags, env, multi_gpu)
     # Without a value, --hf-token means the token that is stored on this node.
     if any(flag.values for flag in flags.given("hf_token")):
         env["HF_TOKEN"] = flags.text("hf_token") or ""

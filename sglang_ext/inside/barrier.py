@@ -1,7 +1,8 @@
-"""The scheduler's side: orders that it carries out between two steps, when it is idle.
+"""Makes SGLang's schedulers carry out our orders between two steps, when they are idle.
 
-Orders travel with the requests, so every rank meets them at the same point. A rank that was
-stopped by a message of its own would leave the others waiting in a collective.
+An order flushes the prefix cache, pauses the scheduler, or gives it a launch's settings. Orders
+travel in the same queue as requests, so every rank meets them at the same step. If each rank were
+paused by a separate message, one could stop while the others wait for it in a collective.
 """
 
 import collections
@@ -16,11 +17,11 @@ from ray_ckpt.errors import NotCapturable
 from ray_ckpt.workloads.server.inside import credentials, kv_cache
 from sglang_ext.inside import private, symmetric_memory
 
-_HOLD_TIMEOUT = 120
+_PAUSE_TIMEOUT = 120
 
 _backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
 _schedulers: list[Any] = []  # this process's scheduler, once it is ready
-_held = threading.Event()
+_paused = threading.Event()
 _resumed = threading.Event()
 _failures: list[Exception] = []
 _process_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -46,14 +47,15 @@ def attached() -> bool:
 
 def prepare() -> None:
     symmetric_memory.refuse_if_used()
-    _resumed.clear()  # first, or an earlier order could be taken for held and still pass
-    _held.clear()
+    # Clear `_resumed` first, or a stale pause request could report "paused" without blocking.
+    _resumed.clear()
+    _paused.clear()
     _failures.clear()
 
 
 def wait_held() -> None:
-    if _schedulers and not _held.wait(_HOLD_TIMEOUT):
-        raise NotCapturable(f"SGLang's scheduler was still busy after {_HOLD_TIMEOUT} s.")
+    if _schedulers and not _paused.wait(_PAUSE_TIMEOUT):
+        raise NotCapturable(f"SGLang's scheduler was still busy after {_PAUSE_TIMEOUT} s.")
     if _failures:
         raise NotCapturable(f"Cannot empty SGLang's KV cache: {_failures[0]!r}.")
 
@@ -93,7 +95,7 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
     if order["do"] == "flush":
         private.flush_prefix_cache(scheduler)
     elif order["do"] == "hold":
-        _hold(scheduler, order["keep_cache"])
+        _pause(scheduler, order["keep_cache"])
     else:
         private.set_fields(order["fields"])
         private.set_seed(scheduler, order["fields"]["random_seed"])
@@ -101,7 +103,7 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
         _renew_handles()
 
 
-def _hold(scheduler: Any, keep_cache: bool) -> None:
+def _pause(scheduler: Any, keep_cache: bool) -> None:
     try:
         private.synchronize(scheduler)
         private.flush_prefix_cache(scheduler)
@@ -109,7 +111,7 @@ def _hold(scheduler: Any, keep_cache: bool) -> None:
         private.synchronize(scheduler)
     except Exception as error:
         _failures.append(error)
-    _held.set()
+    _paused.set()
     _resumed.wait()
 
 
@@ -119,9 +121,9 @@ def _note_handle(original: Callable[..., None], handle: Any, *args: Any, **kwarg
 
 
 def _renew_handles() -> None:
-    """psutil knows a process by its start time, which a restore changes.
+    """Renew psutil's handles, which identify a process by a start time that a restore changes.
 
-    Left alone, it refuses to signal the server when the scheduler fails or its watchdog fires.
+    Otherwise psutil refuses to signal the server when the scheduler fails or its watchdog fires.
     """
     psutil = sys.modules["psutil"]
     for handle in list(_process_handles.values()):

@@ -21,7 +21,8 @@ _http = HttpServer(
     (private.LISTENING_LOGGER, private.READY_LOGGER),
     (private.LISTENING_LINE, private.READY_LINE),
 )
-_installed, _warm = threading.Event(), threading.Event()
+_installed = threading.Event()
+_warm = threading.Event()
 
 
 def install() -> None:
@@ -107,8 +108,14 @@ def _note_warm(original: Callable[..., None], *args: Any, **kwargs: Any) -> None
 
 
 def _keys_can_change() -> bool:
-    """Try it now: later, a key that did not take would leave the server open, or locked."""
-    first, second, admin = _http.key, secrets.token_hex(16), secrets.token_hex(16)
+    """Whether the running server obeys a change of its API keys.
+
+    We test this before the capture. A change that failed in a copy would leave it open to anyone,
+    or locked for everyone.
+    """
+    first = _http.key
+    second = secrets.token_hex(16)
+    admin = secrets.token_hex(16)
     private.set_frontend_fields({"api_key": second, "admin_api_key": admin})
     tries = [("/v1/models", first), ("/v1/models", second), ("/flush_cache", second)]
     answers = [_http.status(path, key) for path, key in tries]

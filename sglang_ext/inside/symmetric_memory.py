@@ -1,4 +1,4 @@
-"""Keeps SGLang's ranks from the symmetric memory that they make with no flag asking for it.
+"""Stops SGLang's ranks from using symmetric GPU memory, which they do without any flag.
 
 The driver cannot checkpoint memory that processes share, and may hang on it. Without it, SGLang
 uses NCCL.
@@ -31,7 +31,7 @@ def turn_off() -> None:
 
 
 def refuse_if_used() -> None:
-    """Some models make their own, and have no other way."""
+    """Refuse a model that allocated symmetric memory itself, as we cannot turn that off."""
     if _users:
         raise NotCapturable(
             f"{_users[0]} made symmetric GPU memory, which the driver cannot checkpoint."

@@ -13,7 +13,9 @@ def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
 
 
 def canaries(generates: bool, on_cpu: bool) -> list[Request]:
-    """Best first: some kinds of speculative decoding give no log-probabilities.
+    """The possible canary requests, best first.
+
+    The second is for kinds of speculative decoding that give no log-probabilities.
 
     Token ids reach the scheduler as one message, and so always run as one batch. Texts are sent
     one by one, and the batches that they happen to form change the last bits of the result.

@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.installation import Installation
 from sglang_ext import plan
@@ -16,7 +15,11 @@ from tests.support.compare_parsers import compare
 @pytest.fixture
 def make(monkeypatch):
     monkeypatch.setattr(Installation, "version", lambda _: "1.0.1")
-    return lambda *argv: plan.make(Command.parse(["--model-path=/m", *argv]), print, roots={})
+
+    def make(*argv, multi_gpu=False):
+        return plan.make(["--model-path=/m", *argv], None, multi_gpu, roots={})
+
+    return make
 
 
 @pytest.mark.slow
@@ -28,7 +31,9 @@ def test_the_table_agrees_with_sglangs_parser(installed, make, tmp_path):
     assert found["misread"] == found["unsupported"] == [] and found["spellings"] > 2000
     assert found["checked"][line]["obstacle"] is None
     defaults = found["defaults"]
-    assert TABLE.fields - defaults.keys() == {"smg_grpc_mode", "keep_mm_feature_on_device"}  # 0.5
+    before_1_0 = {"smg_grpc_mode", "keep_mm_feature_on_device"}
+    without_default = {"enable_dp_attention"}
+    assert TABLE.fields - defaults.keys() == before_1_0 | without_default
     written_out = [f"--{field}={it}" for field, it in defaults.items() if type(it) in (int, str)]
     explicit = make(*written_out, "--model-path=/m", "--enable-trace", "--random-seed=1")
     implicit = make("--enable-trace", "--random-seed=1")
@@ -147,7 +152,7 @@ def test_a_doubt_is_named_without_repeating_a_secret(make, argv, named):
         ("--device xpu", "--device xpu"),
         ("--device cuda --tp-size 2", "--tp-size 2 .* --snapshot-multi-gpu"),
         *(
-            (f"--device cuda --tp-size 2 --snapshot-multi-gpu {flag}", f"{flag} shares GPU memory")
+            (f"--device cuda --tp-size 2 {flag}", f"{flag} shares GPU memory")
             for flag in ("--enable-symm-mem", "--enable-nccl-nvls", "--enable-mscclpp")
         ),
         ("--model-path s3://bucket/model", "s3://"),
@@ -156,7 +161,7 @@ def test_a_doubt_is_named_without_repeating_a_secret(make, argv, named):
 )
 def test_what_a_snapshot_cannot_honour_is_named(make, argv, named):
     with pytest.raises(Declined, match=named):
-        make(*argv.split())
+        make(*argv.split(), multi_gpu="shares GPU memory" in named)
 
 
 def test_so_is_a_variable(make, monkeypatch):
@@ -166,7 +171,7 @@ def test_so_is_a_variable(make, monkeypatch):
 
 
 def test_several_gpus_can_be_opted_into(make):
-    chosen = make("--device=cuda", "--tp=2", "--snapshot-multi-gpu")
+    chosen = make("--device=cuda", "--tp=2", multi_gpu=True)
     assert "--disable-custom-all-reduce" in chosen.flags and chosen.ranks == 2
     assert "--enforce-disable-flashinfer-allreduce-fusion" in chosen.flags
     assert chosen.launch.env["NCCL_P2P_DISABLE"] == "1" and "NCCL_P2P_DISABLE" not in os.environ

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from ray_ckpt.workloads.server.command import Command
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.installation import Installation
 from tests.support.compare_parsers import compare
@@ -16,7 +15,11 @@ from vllm_ext import flags, plan, refusals
 @pytest.fixture
 def make(monkeypatch):
     monkeypatch.setattr(Installation, "version", lambda _: "0.35.0")
-    return lambda line, model="/m": plan.make(Command.parse([model, *line.split()]), print, {})
+
+    def make(line, model="/m", multi_gpu=False):
+        return plan.make([model, *line.split()], None, multi_gpu, roots={})
+
+    return make
 
 
 @pytest.mark.slow
@@ -137,7 +140,7 @@ def test_several_gpus_must_be_opted_into(make, monkeypatch):
     monkeypatch.setattr(refusals, "on_several_gpus", lambda flags: True)
     with pytest.raises(Declined, match=r"-tp 2 .* --snapshot-multi-gpu"):
         make("-tp 2")
-    chosen = make("-tp 2 --snapshot-multi-gpu")
+    chosen = make("-tp 2", multi_gpu=True)
     assert "--disable-custom-all-reduce" in chosen.flags
     assert (chosen.ranks, chosen.launch.env["NCCL_P2P_DISABLE"]) == (2, "1")
 

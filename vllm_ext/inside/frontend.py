@@ -73,7 +73,8 @@ def canary() -> str:
 
 def hold(keep_cache: bool) -> None:
     _http.run(_State.api.drain())
-    _reset_prefix_cache()  # first, or a later request would reuse blocks that are zeros by then
+    # Reset the prefix cache first, or a later request would reuse blocks that we have zeroed.
+    _reset_prefix_cache()
     _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
 
 
@@ -115,7 +116,7 @@ async def _describe_start() -> Any:
 
 
 def _reset_prefix_cache() -> None:
-    """A request's blocks may be freed a step after its answer is sent."""
+    """Retry, because vLLM may free a request's blocks one step after it has sent the answer."""
     deadline = time.monotonic() + 30
     while not _http.run(_State.api.reset_prefix_cache()):
         if time.monotonic() > deadline:
@@ -124,8 +125,14 @@ def _reset_prefix_cache() -> None:
 
 
 def _keys_can_change() -> bool:
-    """Try it now: later, a key that did not take would leave the server open, or locked."""
-    first, second, answers = _http.key, secrets.token_hex(16), []
+    """Whether the running server obeys a change of its API keys.
+
+    We test this before the capture. A change that failed in a copy would leave it open to anyone,
+    or locked for everyone.
+    """
+    first = _http.key
+    second = secrets.token_hex(16)
+    answers = []
     for keys in ([], [second], [first]):
         _State.api.set_keys(keys)
         answers += [_http.status("/v1/models", key) for key in (first, second)]

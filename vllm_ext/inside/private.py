@@ -105,7 +105,7 @@ class Api:
         self._app.add_api_route(path, answer, methods=["GET"], include_in_schema=False)
 
     async def reset_prefix_cache(self) -> bool:
-        """False while a request still holds blocks."""
+        """Returns False while a request still uses blocks of the cache."""
         return bool(await self._engine.reset_prefix_cache())
 
     async def drain(self) -> None:
@@ -119,7 +119,7 @@ class Api:
 
 
 def reset_metrics() -> None:
-    """Zero the counters and histograms in place, since vLLM holds on to each labelled one."""
+    """Zero the counters and histograms in place, since vLLM keeps a reference to each series."""
     client = sys.modules["prometheus_client"]
     for metric in list(client.REGISTRY._collector_to_names):
         if isinstance(metric, client.Counter | client.Histogram | client.Summary):
@@ -131,7 +131,7 @@ def reset_metrics() -> None:
 
 
 def add_to_workers(function: Callable[..., Any]) -> None:
-    """Make it a method of the workers in this process, if it may have any.
+    """Make `function` a method of vLLM's workers, if this process has imported their class.
 
     --worker-extension-cls does the same, but takes only one class, and that is the user's.
     """

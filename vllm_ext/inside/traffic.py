@@ -19,7 +19,9 @@ def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
 
 
 def canaries(model: str, generates: bool) -> list[Request]:
-    """Best first: without a tokenizer, or with --max-logprobs 0, there are no log-probabilities.
+    """The possible canary requests, best first.
+
+    The second is for a server without log-probabilities: one with no tokenizer or --max-logprobs 0.
 
     Each has one prompt. Several reach the engine one by one, and the batches that they happen to
     form change the last bits of the result.

@@ -10,7 +10,7 @@ from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.inputs.revisions import commit_in_cache, commit_on_hub, offline
 from ray_ckpt.workloads.server.errors import Declined
 
-# A folder or a repository, and its revision.
+# A folder or a repository that a flag names, and the revision that is asked for.
 Named = tuple[str, str]
 
 
@@ -18,7 +18,7 @@ class Repo(msgspec.Struct, frozen=True):
     name: str
     revision: str
     commit: str
-    reachable: bool  # or else the hub's cache on this node has to do
+    reachable: bool  # if False, the commit comes from the hub's cache on this node
 
 
 def resolve(named: Iterable[Named], env: dict[str, str]) -> list[Repo]:
@@ -48,13 +48,13 @@ def check_loaded(repos: Iterable[Repo], env: dict[str, str], download_dir: str |
             cached = commit_in_cache(repo.name, repo.revision, {"HF_HUB_CACHE": download_dir})
             if cached not in (None, repo.commit):
                 raise InputsChanged(
-                    f"{repo.name} is at commit {repo.commit}, but --download-dir holds {cached}. "
+                    f"{repo.name} is at commit {repo.commit}, but --download-dir has {cached}. "
                     f"Remove the model from {download_dir}, or pass a commit as --revision."
                 )
 
 
 def adapter_path(adapter: str, json_key: str) -> str:
-    """Of a LoRA adapter that is given as PATH, as NAME=PATH or as JSON."""
+    """The path or repository of a LoRA adapter that is given as PATH, NAME=PATH or JSON."""
     if not adapter.lstrip().startswith("{"):
         return adapter.split("=", 1)[-1]
     path = re.search(rf'"{json_key}"\s*:\s*"([^"]*)"', adapter)

@@ -26,13 +26,14 @@ Headers = list[tuple[bytes, bytes]]
 
 SOCKET_NAME = "hub"  # in the sandbox's run folder
 _CHUNK_BYTES = 1 << 20
-_RETRY_STATUSES = (408, 429)  # with those from 500 on, they say nothing about the file
+_RETRY_STATUSES = (408, 429)  # like 5xx, these do not say whether the file exists
 
 
 class HubRelay:
     def __init__(self, token: str | None, progress: Progress) -> None:
         """Without a `token`, huggingface_hub looks for one in its usual places."""
-        self.token, self.progress = token, progress
+        self.token = token
+        self.progress = progress
         # Why a request for a model's files failed, by its path, unless a later one succeeded.
         self.failures: dict[str, str] = {}
 
@@ -47,7 +48,7 @@ class HubRelay:
         threading.Thread(target=self._accept, args=arguments, daemon=True).start()
 
     def unlink(self, run_folder: str) -> None:
-        """Refuse new requests, since a snapshot cannot hold a connection to the owner."""
+        """Refuse new requests, since a snapshot cannot contain a connection to the owner."""
         with suppress(FileNotFoundError):
             os.unlink(f"{run_folder}/{SOCKET_NAME}")
 

@@ -1,4 +1,4 @@
-"""The engine gets the hub's credentials only once it serves, so no snapshot holds them."""
+"""Gives the engine its credentials just before it serves, so that no snapshot contains them."""
 
 import os
 import sys

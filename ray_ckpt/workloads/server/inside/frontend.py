@@ -31,7 +31,7 @@ _WARMUP_TIMEOUT, _CANARY_TIMEOUT = 1800, 120
 
 
 class Activation(TypedDict):
-    """What belongs to one launch, and is kept out of the snapshot."""
+    """The settings that belong to one launch, and are therefore kept out of the snapshot."""
 
     fields: dict[str, Any]
     url: str
@@ -65,12 +65,14 @@ class Frontend(Protocol):
 
 class HttpServer:
     uvicorn: Any
-    key: str  # one that the server accepts now
-    gate: Gate  # once it is activated
+    key: str  # an API key that the server accepts now
+    gate: Gate  # set when the server is activated
 
     def __init__(self, name: str, loggers: Iterable[str], ready_lines: tuple[str, ...]) -> None:
-        """Scripts wait for `ready_lines` and then connect, so they are dropped until activation."""
-        self._name, self._loggers, self._ready_lines = name, list(loggers), ready_lines
+        """Users' scripts connect once the log shows `ready_lines`, so we hide those until then."""
+        self._name = name
+        self._loggers = list(loggers)
+        self._ready_lines = ready_lines
         self._obstacle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._flags: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
         self._canary: Request | None = None
@@ -102,8 +104,9 @@ class HttpServer:
         return self._obstacle.get()
 
     def attach(self, uvicorn: Any) -> None:
-        """On the server's event loop."""
-        self.uvicorn, self._loop = uvicorn, asyncio.get_running_loop()
+        """Remember the running uvicorn server. Call this on its event loop."""
+        self.uvicorn = uvicorn
+        self._loop = asyncio.get_running_loop()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -166,7 +169,7 @@ class HttpServer:
             )
 
         async def listen() -> None:
-            await server.on_tick(0)  # or the Date header is that of the capture
+            await server.on_tick(0)  # otherwise the Date header has the time of the capture
             while server.servers:
                 server.servers.pop().close()
             for sock in sockets:

@@ -1,15 +1,17 @@
-"""Holds a server's new requests while it is suspended."""
+"""Makes a server's new requests wait while it sleeps."""
 
 import asyncio
 from typing import Any
 
 
 class Gate:
-    """An ASGI layer in front of all others. Use it on the server's event loop."""
+    """ASGI middleware around the whole application. Use it only on the server's event loop."""
 
     def __init__(self, app: Any) -> None:
-        self.app, self._running = app, 0
-        self._open, self._idle = asyncio.Event(), asyncio.Event()
+        self.app = app
+        self._running = 0
+        self._open = asyncio.Event()
+        self._idle = asyncio.Event()
         self._open.set()
         self._idle.set()
 
@@ -26,7 +28,7 @@ class Gate:
                 self._idle.set()
 
     async def close(self, timeout: float | None) -> int:
-        """Returns how many requests are still running after `timeout` seconds."""
+        """Pause new requests. Returns how many others are still running after `timeout` seconds."""
         self._open.clear()
         try:
             async with asyncio.timeout(timeout):

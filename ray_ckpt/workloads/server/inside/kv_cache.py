@@ -22,9 +22,10 @@ def require_found(server: str, missing_field: str | None) -> None:
 
 
 def clear(tensors: Iterable[Any]) -> None:
-    """Call it before every save, with no tensors if the cache is to be kept.
+    """Make these tensors count as zeros, which take no space in a snapshot.
 
-    Zeros are not stored, and most of a GPU's need no writing.
+    Call it before every capture or sleep, with no tensors if the cache must be kept. Whole chunks
+    of GPU memory are only declared unused, so just the edges of a tensor are really overwritten.
     """
     import torch
 
@@ -46,7 +47,7 @@ def clear(tensors: Iterable[Any]) -> None:
 
 
 def _give_pages_back(tensor: Any) -> None:
-    """Or CRIU would copy them."""
+    """Return the tensor's whole pages to the kernel, or CRIU would copy their zeros."""
     first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
     if size > 0:

@@ -35,10 +35,10 @@ def warmup(
 
 
 def _batches(on_cpu: bool) -> list[Batch]:
-    """Triton compiles a kernel anew for sizes of 1, multiples of 16 and each power of two."""
+    """The sizes for which Triton compiles separate kernels: 1, multiples of 16, powers of two."""
     lengths = (1, 16, 45) if on_cpu else (1, 16, 45, 300, 1024, 3001)
     sizes = (2, 3) if on_cpu else (2, 3, 8, 16, 31, 64)
-    shapes = [[prompt(length, 0)] for length in lengths]  # each extends the one before
+    shapes = [[prompt(length, 0)] for length in lengths]  # each prompt extends the one before
     return shapes + [[prompt(4 + row % 3, row + 1) for row in range(size)] for size in sizes]
 
 
