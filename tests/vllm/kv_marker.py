@@ -8,8 +8,6 @@ import struct
 
 from vllm.model_executor.layers.attention import Attention
 
-from tests.vllm.servers import kv_marker_parts
-
 _forward = Attention.forward
 _written = set()
 
@@ -19,8 +17,8 @@ def forward(self, *args, **kwargs):
     if cache.numel() and (id(self), cache.data_ptr()) not in _written:
         _written.add((id(self), cache.data_ptr()))
         row = cache[(-1,) * (cache.dim() - 1)]  # in a block that these tests' requests never reach
-        for at, part in enumerate(kv_marker_parts()):
-            (row[at],) = struct.unpack("f", part.encode())
+        for at in range(8):  # in parts, so that only the KV cache contains the whole text
+            (row[at],) = struct.unpack("f", f"KV{at:02}".encode())
         print("Marked the KV cache", flush=True)
     return _forward(self, *args, **kwargs)
 

@@ -14,7 +14,7 @@ from tests.support.pods import second_pod
 from tests.support.servers import MODEL, PATIENCE, gone, greedy, sampled
 from tests.support.suspending import check_suspend_and_resume
 from tests.support.waiting import eventually
-from tests.vllm.servers import INFO, KV_CACHE_BYTES, ON_CPU, kv_marker_parts
+from tests.vllm.servers import INFO, KV_CACHE_BYTES, KV_MARKER, ON_CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -60,7 +60,7 @@ def test_the_first_launch_says_that_it_is_ready_once_and_last(capture):
 
 def test_the_snapshot_holds_no_key_no_token_and_no_kv_cache(capture):
     harmless = capture.env["HARMLESS"]  # shows that the search can succeed
-    unwanted = [*capture.secrets, "".join(kv_marker_parts())]
+    unwanted = [*capture.secrets, KV_MARKER]
     assert servers.texts_in(capture.folder / "store", [harmless, *unwanted]) == {harmless}
     assert "Marked the KV cache" in capture.first.log
     assert not any(secret in capture.first.log for secret in capture.secrets)
