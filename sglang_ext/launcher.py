@@ -8,7 +8,6 @@ from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.command import Command, usage
 from ray_ckpt.workloads.server.progress import Progress
 from sglang_ext import plan
-from sglang_ext.flags import as_launch_server
 from sglang_ext.workload import SGLangServer
 
 
@@ -24,11 +23,10 @@ class SGLangBackend(Backend):
         code = "import sys; from sglang.cli.main import main; sys.argv[0] = 'sglang'; main()"
         return [sys.executable, "-P", "-c", code, "serve", *flags]
 
-    def check_flags(self, flags: list[str]) -> int:
-        return plan.SGLANG.check_flags(as_launch_server(flags))
-
     def prepare(self, command: Command, progress: Progress, roots: dict[str, str]) -> Server:
-        return SGLangServer(plan.make(command, progress.step, roots), progress)
+        return SGLangServer(
+            plan.make(command.flags, command.warmup, command.multi_gpu, roots), progress
+        )
 
 
 def main() -> NoReturn:

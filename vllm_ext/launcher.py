@@ -25,11 +25,10 @@ class VLLMBackend(Backend):
         )
         return [sys.executable, "-P", "-c", code, "serve", *flags]
 
-    def check_flags(self, flags: list[str]) -> int:
-        return plan.VLLM.check_flags(flags)
-
     def prepare(self, command: Command, progress: Progress, roots: dict[str, str]) -> Server:
-        return VLLMServer(plan.make(command, progress.step, roots), progress)
+        return VLLMServer(
+            plan.make(command.flags, command.warmup, command.multi_gpu, roots), progress
+        )
 
 
 def main() -> NoReturn:

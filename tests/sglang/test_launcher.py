@@ -52,7 +52,7 @@ def test_it_becomes_sglangs_own_launcher(env, launch, flags, said):
         (["--snapshot-mode=require"], 1, "there is no snapshot yet"),
         (["--snapshot-mode=require", "--nnodes=2"], 1, "--nnodes spreads"),
         (["--snapshot-mode=create"], 1, "do not work with SGLang 9.9.9"),
-        (["--snapshot-mode=create", "--nope"], 2, "sglang serve: error: unrecognized arguments"),
+        (["--snapshot-mode=create", "--port=http"], 2, "--port takes a whole number"),
         (["--nope"], 2, "sglang serve: error: unrecognized arguments: --nope"),
         (["--snapshot-mode=fast"], 2, "auto, restore, require, off, create"),
         (["--snapshot-warmup=absent.jsonl"], 2, "absent.jsonl: No such file"),

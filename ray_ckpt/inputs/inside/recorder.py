@@ -45,6 +45,7 @@ def start() -> None:
     sys._ray_ckpt_stacks = []  # type: ignore[attr-defined]  # native/trace/stacks.c fills it
     environment.watch()
     entropy.watch()
+    http_requests.watch()
     _watch_imports()
     for fact, functions in _FACTS.items():
         for module, name in functions:
@@ -119,10 +120,7 @@ def _watch_imports() -> None:
         if not package:
             log.write(log.IMPORTED, name)
         log.write(log.SEARCHED, name, self.path)
-        spec = find(self, fullname, target)
-        if spec and log.folder:
-            http_requests.watch_once_imported(spec)
-        return spec
+        return find(self, fullname, target)
 
     def _fill_cache(self: Any) -> None:
         log.write(log.FOR_IMPORT, self.path, once=False)

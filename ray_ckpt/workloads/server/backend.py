@@ -66,10 +66,6 @@ class Backend(ABC):
         """The server's own launcher with these flags, from the installation that we snapshot."""
 
     @abstractmethod
-    def check_flags(self, flags: list[str]) -> int:
-        """Have the server's parser print its error, without starting it. Returns its status."""
-
-    @abstractmethod
     def prepare(self, command: Command, progress: Progress, roots: dict[str, str]) -> Server:
         """Raises WrongFlags or Declined if only the server's own launcher can run this."""
 

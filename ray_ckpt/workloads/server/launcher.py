@@ -85,12 +85,7 @@ def _run(backend: Backend, command: Command, shown: Progress) -> int:
     if {"-h", "--help"} & {word.partition("=")[0] for word in command.flags}:
         print(backend.help)
     else:
-        try:
-            started = try_with_snapshots(command, lambda: _begin(backend, command, shown), declined)
-        except WrongFlags:
-            if not (status := backend.check_flags(command.flags)):
-                raise
-            return status
+        started = try_with_snapshots(command, lambda: _begin(backend, command, shown), declined)
         if started:
             return _finish(*started, command.options, shown)
     shown.done()

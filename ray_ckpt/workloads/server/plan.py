@@ -15,7 +15,7 @@ from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
-from ray_ckpt.workloads.server.grammar import Installation
+from ray_ckpt.workloads.server.installation import Installation
 
 if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside import hub_client
@@ -25,10 +25,6 @@ else:
 # The driver cannot checkpoint memory that processes share.
 NO_SHARING = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SHM_DISABLE": "1"}
 _TLS_FILES = ("certfile", "keyfile", "ca_certs")
-_PATH_ENDINGS = (
-    *("path", "paths", "file", "dir", "folder", "template", "config", "map", "location"),
-    *("model", "tokenizer", "modules", "plugin", "loras"),
-)
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,7 +66,7 @@ def identity(
     parts |= {f"revision of {repo.name} ({at})": repo.commit for at, repo in enumerate(repos, 1)}
     for field, value in values.items():
         text = value if isinstance(value, str) else repr(value)
-        if field.endswith(_PATH_ENDINGS) and _is_relative_path(value):
+        if _is_relative_path(value):
             text += f" in {launch.cwd}"
         text = launch.inside(text)
         if any(mark in text for mark in "{@?"):  # JSON and URLs may hold credentials
