@@ -7,7 +7,6 @@ from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.spec import ServerSpec
 from sglang_ext import plan
-from sglang_ext.flags import as_launch_server
 from sglang_ext.workload import SGLangServer
 
 
@@ -20,11 +19,8 @@ class SGLangBackend(Backend):
     def require_installed(self) -> None:
         plan.SGLANG.locate()
 
-    def check_flags(self, flags: list[str]) -> int:
-        return plan.SGLANG.check_flags(as_launch_server(flags))
-
     def prepare(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> Server:
-        return SGLangServer(plan.make(spec, progress.step, roots), progress)
+        return SGLangServer(plan.make(spec.words, spec.warmup, spec.multi_gpu, roots), progress)
 
 
 def main() -> NoReturn:

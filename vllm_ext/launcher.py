@@ -19,11 +19,8 @@ class VLLMBackend(Backend):
     def require_installed(self) -> None:
         plan.VLLM.locate()
 
-    def check_flags(self, flags: list[str]) -> int:
-        return plan.VLLM.check_flags(flags)
-
     def prepare(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> Server:
-        return VLLMServer(plan.make(spec, progress.step, roots), progress)
+        return VLLMServer(plan.make(spec.words, spec.warmup, spec.multi_gpu, roots), progress)
 
 
 def main() -> NoReturn:

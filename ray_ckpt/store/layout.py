@@ -8,7 +8,7 @@ _chunks/NAME.blob    up to 256 MiB of GPU chunks, or one file that the engine ha
 _chunks/NAME.index   the chunks that NAME.blob contains, written before it
 _chunks/NAME.intact  deleted when a reader finds damage, so that the next capture checks the file
 _retired/NAME        gc is about to delete this chunk file
-_logs/  _notes/      logs of failed restores; small data that speeds up a start
+_logs/               logs of failed restores
 
 KEY is a lookup key. An ID is the UTC time and 12 random hex digits.
 """
@@ -31,7 +31,6 @@ HEAD_REQUEST = "head-request"
 CHUNK_FILES = "_chunks"
 RETIRED_CHUNK_FILES = "_retired"
 LOGS = "_logs"
-NOTES = "_notes"
 TEMP = "_limbo"  # Contains drafts, and snapshots that were deleted while in use.
 
 # A writer with no heartbeat for this long is considered dead.

@@ -7,7 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer
+from ray_ckpt.workloads.server.inside.frontend import (
+    Activation,
+    HttpServer,
+    check_names,
+)
+from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
 
 _http = HttpServer(
@@ -15,7 +20,8 @@ _http = HttpServer(
     (private.LISTENING_LOGGER, private.READY_LOGGER),
     (private.LISTENING_LINE, private.READY_LINE),
 )
-_installed, _warm = threading.Event(), threading.Event()
+_installed = threading.Event()
+_warm = threading.Event()
 
 
 def install() -> None:
@@ -25,7 +31,7 @@ def install() -> None:
 
 
 def wait_for_flags() -> list[str]:
-    return _http.wait_for_flags(_obstacle())
+    return _http.wait_for_flags(_obstacle(), TABLE, private.parse_flags)
 
 
 def start(flags: list[str]) -> str | None:
@@ -59,16 +65,9 @@ def hold(keep_cache: bool) -> None:
     _order({"do": "hold", "keep_cache": keep_cache})
 
 
-def wait_until_disconnected() -> None:
-    _http.wait_until_disconnected()
-
-
-def close_gate(timeout: float | None) -> int:
-    return _http.run(_http.gate.close(timeout))
-
-
-def open_gate() -> None:
-    _http.run(_http.gate.open())
+wait_until_disconnected = _http.wait_until_disconnected
+close_gate = _http.close_gate
+open_gate = _http.open_gate
 
 
 def activate(launch: Activation, fds: Fds) -> None:
@@ -91,8 +90,7 @@ def _obstacle() -> str | None:
         return f"its plugins cannot be loaded ({error})"
     if not _installed.is_set():
         return "it did not load ray-ckpt's plugin"
-    lacking = private.missing()
-    return lacking and f"it has no {lacking}"
+    return check_names(private.NEEDED)
 
 
 def _order(message: dict[str, Any]) -> None:
@@ -113,8 +111,14 @@ def _note_warm(original: Callable[..., None], *args: Any, **kwargs: Any) -> None
 
 
 def _keys_can_change() -> bool:
-    """Try it now: later, a key that did not take would leave the server open, or locked."""
-    first, second, admin = _http.key, secrets.token_hex(16), secrets.token_hex(16)
+    """Whether the running server obeys a change of its API keys.
+
+    We test this before the capture. A change that failed in a copy would leave it open to anyone,
+    or locked for everyone.
+    """
+    first = _http.key
+    second = secrets.token_hex(16)
+    admin = secrets.token_hex(16)
     private.set_frontend_fields({"api_key": second, "admin_api_key": admin})
     tries = [("/v1/models", first), ("/v1/models", second), ("/flush_cache", second)]
     answers = [_http.status(path, key) for path, key in tries]

@@ -46,10 +46,10 @@ def test_serve_config():
 
 
 def test_every_flag_of_ours_and_every_refusal_is_listed():
-    fields = " ".join([*refusals._FIELDS.values(), *refusals._BETWEEN_RANKS.values()]).split()
+    fields = [*refusals.FIELDS, *refusals.FIELDS_ON_SEVERAL_GPUS]
     names = [f"--{field.replace('_', '-')}" for field in fields]
     names += [
-        *refusals._VARIABLES,
+        *refusals.VARIABLES,
         *re.findall(r"--snapshot-[a-z-]+", usage(launcher.SGLangBackend())),
     ]
     assert [name for name in names if f"`{name}" not in MANUAL] == []

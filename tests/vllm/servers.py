@@ -11,3 +11,4 @@ ON_CPU = [
 ]
 KV_CACHE_BYTES = 1 << 30
 INFO = "/v1/snapshot"
+KV_MARKER = "KV00KV01KV02KV03KV04KV05KV06KV07"  # kv_marker.py writes it into the KV cache

@@ -110,12 +110,7 @@ def main(backend: Backend) -> NoReturn:
         if {"-h", "--help"} & {word.partition("=")[0] for word in spec.words}:
             print(usage(backend))
             starter.start_plain(backend, None)  # the server prints its own help below ours
-        try:
-            return starter.run_to_end()
-        except WrongFlags:
-            if status := backend.check_flags(spec.words):
-                return status
-            raise
+        return starter.run_to_end()
 
     exit_after(backend.program, run)
 
