@@ -1,8 +1,8 @@
-"""Three models take turns on one GPU: through the gateway, and by restarting their servers.
+"""Several models take turns on one GPU: through the gateway, and by restarting their servers.
 
-Two run on SGLang and one on vLLM. They have different weights and the default share of GPU memory,
-so only one fits at a time. A swap is timed from the request to its first token, and includes
-putting an idle model to sleep. Without a GPU, give --shape tiny: the gateway then restores
+The first runs on vLLM and the others on SGLang. They have different weights and the default share
+of GPU memory, so only one fits at a time. A swap is timed from the request to its first token, and
+includes putting an idle model to sleep. Without a GPU, give --shape tiny: the gateway then restores
 snapshots instead of waking them.
 """
 
@@ -24,7 +24,6 @@ from benchmarks.servers.served_model import ServedModel
 from benchmarks.shared import PROJECT, Results, say
 
 FIRST_PATH, FIRST_BODY = KINDS["vllm"].first_request
-MODELS = {"one": ("sglang", 1), "two": ("sglang", 2), "three": ("vllm", 0)}  # with their seeds
 
 
 class ServerBehindGateway:
@@ -86,18 +85,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for package in KINDS:
         parser.add_argument(f"--{package}-python", default=f"{PROJECT}/.tools/{package}/bin/python")
         parser.add_argument(f"--{package}-pythonpath", help="PYTHONPATH for that server")
+    parser.add_argument("--models", type=int, default=3, choices=range(2, 9), metavar="COUNT")
     parser.add_argument("--runs", type=int, default=5, help="swaps to each model")
-    parser.add_argument("--seconds", type=float, default=60, help="of load on all three at once")
+    parser.add_argument("--seconds", type=float, default=60, help="of load on all models at once")
 
 
 def run(args: argparse.Namespace) -> Results:
     options = vars(args)
-    models = {
-        name: ServedModel(
-            package, args, seed, options[f"{package}_python"], options[f"{package}_pythonpath"]
-        )
-        for name, (package, seed) in MODELS.items()
-    }
+    models = {}
+    for seed in range(args.models):
+        package = "sglang" if seed else "vllm"
+        python = options[f"{package}_python"]
+        pythonpath = options[f"{package}_pythonpath"]
+        models[f"{package}-{seed}"] = ServedModel(package, args, seed, python, pythonpath)
     config = {
         "store": served_model.store(args),
         "max_awake": None if ON_GPU else 1,
