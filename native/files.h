@@ -1,4 +1,4 @@
-/* Complete reads and writes, and the status codes of the bulk and transfer libraries. */
+/* Reads and writes that retry until complete, and the status codes of native/bulk and transfer. */
 #ifndef RC_FILES_H
 #define RC_FILES_H
 
@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <unistd.h>
 
+/* SHORT means that the file ended early, and MISMATCH that a checksum is wrong. */
 enum { OK = 0, SEE_ERRNO = -1, SHORT = -2, MISMATCH = -3 };
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }

@@ -1,8 +1,8 @@
-/* A keyed fingerprint of a chunk, which tells whether it has changed.
+/* A keyed hash of a chunk of GPU memory, which tells whether the chunk has changed.
  *
- * It is NH with four Toeplitz shifts of the key, as in UMAC (Black et al., 1999), in two levels:
- * each lane hashes its 4 KiB to 32 bytes, and those are hashed again. For a random key, two
- * different chunks collide at either level with a chance of at most 2^-128. */
+ * It is the NH hash with four Toeplitz shifts of the key, as in UMAC (Black et al., 1999), in two
+ * levels: each lane (see kernel.h) hashes its 4 KiB to 32 bytes, and those are hashed again. For a
+ * random key, two different chunks collide at either level with a chance of at most 2^-128. */
 #ifndef RC_FINGERPRINT_H
 #define RC_FINGERPRINT_H
 

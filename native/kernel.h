@@ -1,5 +1,7 @@
-/* For code that both a CUDA kernel and the host run. 512 lanes, one per GPU thread, share a chunk.
- * A function never waits for another lane, so the host can run the lanes one after the other. */
+/* Definitions for code that is compiled both into a CUDA kernel and for the CPU.
+ *
+ * The work on one chunk is split into 512 "lanes", each of which is one GPU thread. No function
+ * waits for another lane, so the CPU can run the lanes one after the other. */
 #ifndef RC_KERNEL_H
 #define RC_KERNEL_H
 
@@ -18,7 +20,7 @@
 #define RC_CHUNK (2u << 20)
 #define RC_LANES 512u
 
-/* A GPU thread moves this in one instruction. */
+/* Sixteen bytes, which a GPU thread loads or stores in one instruction. */
 typedef struct __attribute__((aligned(16))) {
   uint32_t word[4];
 } rc_quad;

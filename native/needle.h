@@ -1,4 +1,4 @@
-// A needle describes some bytes well enough to find them in memory, without holding them all.
+// A needle describes a byte string well enough to find it in memory, without storing all of it.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -20,7 +20,7 @@
 #define RC_STARTS 32u
 #define RC_HEADER (RC_STARTS + RC_LANES)
 #define RC_SAMPLES 1024u
-#define RC_MOST_PACKED (RC_CHUNK / 16 * 15) /* a smaller gain is not worth unpacking */
+#define RC_MOST_PACKED (RC_CHUNK / 16 * 15) /* a smaller saving is not worth the unpacking */
 
 typedef struct {
   unsigned width, shift, bits; /* a value's bits, and the position and bits of its exponent */
@@ -40,7 +40,7 @@ typedef struct {
     RC_CASE(4, 32, 23, 8, __VA_ARGS__) /* FP32 */    \
   }
 
-/* What the lanes share while they pack a chunk. */
+/* The state that the lanes share while they pack a chunk. A table is words 0 and 1 above. */
 typedef struct {
   uint64_t tables[RC_FORMATS];
   uint32_t estimates[RC_FORMATS], exceptions[RC_LANES];
@@ -87,7 +87,7 @@ RC_INLINE void rc_sample_as(rc_format f, unsigned id, rc_plan *plan, const uint3
   plan->estimates[id - 1] = rc_fixed_size(f) + missed * (RC_CHUNK / 4 / RC_SAMPLES);
 }
 
-/* Step 1 of 3: one lane of each of four warps tries a format on a sample. */
+/* Step 1 of 3: four lanes, in different warps, each estimate one format's size from a sample. */
 RC_INLINE void rc_pack_sample(rc_plan *plan, const rc_quad *chunk, unsigned lane) {
   unsigned id = lane % 32 ? 0 : lane / 32 + 1;
   rc_format tried = {0, 0, 0};
@@ -95,7 +95,7 @@ RC_INLINE void rc_pack_sample(rc_plan *plan, const rc_quad *chunk, unsigned lane
   if (tried.width) rc_sample_as(tried, id, plan, (const uint32_t *)chunk);
 }
 
-/* The table of the best format, or 0 if none gains. */
+/* The table of the best format, or 0 if no format saves enough. */
 RC_INLINE uint64_t rc_chosen(const rc_plan *plan) {
   unsigned best = 0;
   for (unsigned i = 1; i < RC_FORMATS; i++)
@@ -196,7 +196,8 @@ RC_INLINE void rc_unpack_as(rc_format f, const uint32_t *in, unsigned size, rc_q
   }
 }
 
-/* Reads only `size` bytes and writes only the chunk, whatever they hold. Checksums find damage. */
+/* Unpack the lane's part. Even with damaged input, this reads only `size` bytes and writes only
+ * within the chunk. The checksum then detects the damage. */
 RC_INLINE void rc_unpack_lane(const uint32_t *in, unsigned size, rc_quad *chunk, unsigned lane) {
   if (size < 4) return;
   RC_WITH_FORMAT(in[0] & 255, rc_unpack_as(format, in, size, chunk, lane));

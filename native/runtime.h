@@ -1,4 +1,4 @@
-/* Finds the CUDA runtime function that a preloaded library stands in front of. */
+/* Finds the real CUDA runtime function that a preloaded library has replaced with its own. */
 #ifndef RC_RUNTIME_H
 #define RC_RUNTIME_H
 
@@ -29,13 +29,15 @@ static int visit(struct dl_phdr_info *object, size_t size, void *data) {
   return found;
 }
 
-/* dladdr would search the symbols too, which takes milliseconds in a framework's library. */
+/* The path of the loaded library that contains an address. dladdr would also search its symbols,
+ * which takes milliseconds in a large library such as PyTorch's. */
 static const char *object_at(const void *address) {
   struct search search = {(uintptr_t)address, NULL};
   dl_iterate_phdr(visit, &search);
   return search.path;
 }
 
+/* The function `name` as the library at `path` resolves it, or NULL if that is our own. */
 static void *seen_from(const char *path, const char *name) {
   void *object = path && *path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
   void *function = object ? dlsym(object, name) : NULL;
@@ -43,8 +45,8 @@ static void *seen_from(const char *path, const char *name) {
   return function && object_at(function) != object_at(visit) ? function : NULL;
 }
 
-/* Find the real runtime function for this caller. RTLD_NEXT alone misses a runtime loaded
- * with RTLD_LOCAL, as Python loads everything, and a process may hold several versions. */
+/* Find the real runtime function for this caller. RTLD_NEXT alone misses a runtime that was loaded
+ * with RTLD_LOCAL, as Python loads everything, and a process may have several versions loaded. */
 static void *original(const void *caller, const char *name) {
   void *function = seen_from(object_at(caller), name);
   if (!function) function = dlsym(RTLD_NEXT, name);

@@ -1,4 +1,4 @@
-/* Bulk work on host memory, for ray_ckpt.native.bulk. */
+/* Checksums, searches and copies large amounts of host memory. ray_ckpt/native/bulk.py wraps it. */
 #ifndef RC_BULK_H
 #define RC_BULK_H
 

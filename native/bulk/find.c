@@ -1,4 +1,4 @@
-/* Searches memory for many needles in one pass. */
+/* Searches memory for many byte strings ("needles", see needle.h) in one pass. */
 #include "bulk.h"
 #include "needle.h"
 
@@ -6,6 +6,7 @@
 
 enum { FILTER_BITS = 18 };
 
+/* Hashes a word to its bit in a filter, which rules out most offsets without a search. */
 static inline uint32_t filter_slot(uint32_t word) {
     return word * 0x9e3779b1u >> (32 - FILTER_BITS);
 }

@@ -1,4 +1,4 @@
-/* Files in RAM on huge pages: making them, and mapping them as such. */
+/* Puts tmpfs files on huge pages, and maps them so that reading causes few page faults. */
 #include "bulk.h"
 
 #include <linux/magic.h>
@@ -11,7 +11,7 @@
 #define COLLAPSE 25       /* MADV_COLLAPSE, Linux 6.1 */
 #define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, Linux 5.14 */
 
-/* Map the first `size` bytes at a 2 MiB boundary. NULL unless the file is on tmpfs. */
+/* Map the first `size` bytes at a 2 MiB boundary. Returns NULL unless the file is on tmpfs. */
 static char *map_ram_file(int fd, size_t size, int protection) {
   struct statfs where;
   if (size < HUGE_PAGE || size % 4096) return NULL;
@@ -27,7 +27,8 @@ static char *map_ram_file(int fd, size_t size, int protection) {
   return NULL;
 }
 
-/* MADV_COLLAPSE ignores the mount's huge= option, but needs one page present in each range. */
+/* Set the file's size, and put it on huge pages if the kernel can. MADV_COLLAPSE works whatever the
+ * mount's huge= option says, but needs one page to be present in each range. */
 EXPORT int rc_make_huge(int fd, uint64_t size) {
   uint64_t whole = size / HUGE_PAGE * HUGE_PAGE;
   if (ftruncate(fd, size)) return SEE_ERRNO;
@@ -45,8 +46,9 @@ static long faults(void) {
   return usage.ru_minflt + usage.ru_majflt;
 }
 
-/* Map a tmpfs file if it is on huge pages, or return NULL: on small pages pread is faster.
- * A truncated file gives NULL too, since pread reports it and a mapping would raise SIGBUS. */
+/* Map a tmpfs file if it is on huge pages, which it is if one fault maps 2 MiB. Otherwise return
+ * NULL, because pread is faster on small pages. A truncated file gives NULL too, since pread
+ * reports that as an error where a mapping would raise SIGBUS. */
 EXPORT char *rc_map_huge(int fd, size_t size) {
   struct stat status;
   if (fstat(fd, &status) || (size_t)status.st_size < size) return NULL;

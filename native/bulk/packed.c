@@ -1,4 +1,4 @@
-/* Checks packed GPU memory without a GPU. */
+/* Computes the checksum of a packed chunk of GPU memory on the CPU, by unpacking it. */
 #include "bulk.h"
 
 #include <stdlib.h>
@@ -13,6 +13,7 @@ EXPORT int rc_checksum_packed(int fd, uint64_t offset, uint32_t size, uint64_t *
     for (unsigned lane = 0; lane < RC_LANES; lane++) rc_unpack_lane(packed, size, chunk, lane);
     *sum = rc_checksum(chunk, RC_CHUNK);
   }
-  free(packed), free(chunk);
+  free(packed);
+  free(chunk);
   return status;
 }

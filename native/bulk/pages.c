@@ -8,8 +8,9 @@
 
 #define MAX_RANGES 256
 #define BLOCK 512
-#define AHEAD 8192 /* the processor's own prefetch stops at every 4 KiB */
+#define AHEAD 8192 /* how far to prefetch; the CPU's own prefetch stops at every 4 KiB */
 
+/* Where the next `size` bytes of a blob belong. */
 struct extent {
   uint64_t pid, address, size;
 };
@@ -60,7 +61,8 @@ EXPORT int rc_checksum_file(int fd, uint64_t offset, uint64_t size, uint64_t chu
   return status;
 }
 
-/* Write `size` bytes to the extents from (*next, *skip) on, and move that position past them. */
+/* Write `size` bytes to the processes, starting `*skip` bytes into the extent `*next`. Advances
+ * both past what was written. */
 static int scatter(char *data, uint64_t size, const struct extent **next, uint64_t *skip,
                    const struct extent *end) {
   while (size) {
@@ -84,7 +86,8 @@ static int scatter(char *data, uint64_t size, const struct extent **next, uint64
   return OK;
 }
 
-/* Verify chunks of a file, or of its mapping if given, and write them to the extents. */
+/* Verify a range of a file chunk by chunk, and write it to the extents. Reads from `mapped` unless
+ * that is NULL. */
 EXPORT int rc_fill(int fd, const char *mapped, uint64_t offset, uint64_t size, uint64_t chunk,
                    const uint64_t *sums, const struct extent *next, uint64_t count) {
   const struct extent *end = next + count;

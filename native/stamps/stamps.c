@@ -1,4 +1,5 @@
-// Stats thousands of files in one call, several times faster than Python can.
+// Stats thousands of files in one call, several times faster than Python can. The result for each
+// is a "stamp", which changes whenever the file's content does. See ray_ckpt/inputs/digests.py.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -13,9 +14,10 @@ enum { ABSENT, REGULAR, FOLDER, SPECIAL, UNREADABLE };
 enum { THREADS = 4, PATHS_FOR_A_THREAD = 500 };
 
 struct stamp {
-    uint64_t type, size, changed, rest;
+    uint64_t type, size, changed, rest;  // `changed` is ctime; `rest` hashes inode, mtime and path
 };
 
+// The paths that one thread handles.
 struct share {
     const char *paths;
     struct stamp *stamps;
@@ -31,11 +33,11 @@ static uint64_t nanoseconds(struct statx_timestamp time) {
     return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
-// `name` is `path` as seen from `folder`.
-static void take(struct stamp *stamp, const char *path, int folder, const char *name) {
+// Stamp the file at `path`, which can also be reached as `name` from the descriptor `folder`.
+static void stat_one(struct stamp *stamp, const char *path, int folder, const char *name) {
     struct statx info;
-    // An NFS client answers from its cache for up to a minute, though opening the file would not.
-    // Asking the server about every file of an installed package would take too long.
+    // An NFS client answers a stat from its cache for up to a minute, so force it to ask the
+    // server. Installed packages are excepted, because asking about all their files is too slow.
     int freshness = strstr(path, "/lib/") ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
     if (statx(folder, name, freshness, STATX_BASIC_STATS, &info)) {
         int absent = errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG;
@@ -45,8 +47,8 @@ static void take(struct stamp *stamp, const char *path, int folder, const char *
     stamp->type = S_ISREG(info.stx_mode) ? REGULAR : S_ISDIR(info.stx_mode) ? FOLDER : SPECIAL;
     stamp->size = info.stx_size;
     stamp->changed = nanoseconds(info.stx_ctime);
-    // Each container sees its image under another device number. That number is needed only
-    // where times are too coarse to tell two file systems apart.
+    // Each container sees its image's files under another device number, so leave that out, unless
+    // the times are too coarse to tell two file systems apart.
     uint64_t device = (uint64_t)info.stx_dev_major << 32 | info.stx_dev_minor;
     uint64_t rest = mix(info.stx_ctime.tv_nsec ? 0 : device, info.stx_ino);
     rest = mix(rest, nanoseconds(info.stx_mtime));
@@ -54,8 +56,9 @@ static void take(struct stamp *stamp, const char *path, int folder, const char *
     stamp->rest = rest;
 }
 
-// Most of the time goes into walking long paths, so files in one folder share its descriptor.
-static void *take_share(void *argument) {
+// Most of the time goes into walking long paths, so nearby files are reached through one open
+// descriptor of their folder.
+static void *stamp_share(void *argument) {
     struct share *share = argument;
     char opened[PATH_MAX];
     size_t size = 0;
@@ -68,19 +71,20 @@ static void *take_share(void *argument) {
         if (!within && parent && parent < PATH_MAX && at + 1 < share->count &&
             !strncmp(path, next, parent)) {
             if (folder >= 0) close(folder);
-            *(char *)mempcpy(opened, path, size = parent) = 0;
+            size = parent;
+            *(char *)mempcpy(opened, path, size) = 0;
             folder = open(opened, O_PATH | O_DIRECTORY | O_CLOEXEC);
             within = folder >= 0;
         }
         within = within && path[size] && path[size] != '/';
-        take(&share->stamps[at], path, within ? folder : AT_FDCWD, within ? path + size : path);
+        stat_one(&share->stamps[at], path, within ? folder : AT_FDCWD, within ? path + size : path);
         path = next;
     }
     if (folder >= 0) close(folder);
     return NULL;
 }
 
-// `paths` holds `count` strings, one after the other. `stamps` starts out as zeros.
+// `paths` contains `count` strings, one after the other. `stamps` must start out as zeros.
 __attribute__((visibility("default"))) void rc_stamps(const char *paths, uint64_t count,
                                                       struct stamp *stamps) {
     struct share shares[THREADS];
@@ -93,8 +97,8 @@ __attribute__((visibility("default"))) void rc_stamps(const char *paths, uint64_
         for (uint64_t left = share->count; left; left--) paths += strlen(paths) + 1;
         stamps += share->count;
         count -= share->count;
-        started[at] = count && !pthread_create(&threads[at], NULL, take_share, share);
-        if (!started[at]) take_share(share);
+        started[at] = count && !pthread_create(&threads[at], NULL, stamp_share, share);
+        if (!started[at]) stamp_share(share);
     }
     for (int at = 0; at < THREADS; at++)
         if (started[at]) pthread_join(threads[at], NULL);

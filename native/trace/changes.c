@@ -1,21 +1,17 @@
 // Hooks for the ways to make, rename and remove files, other than opening them.
 #include "trace.h"
 
-#define CWD AT_FDCWD
-
-typedef const char *text;
-
-static long noted(enum event event, int folder, text path, long result) {
+static long note_created(enum event event, int folder, text path, long result) {
     if (result >= 0) note_flagged(event, folder, path, CREATED);
     return result;
 }
 
 static long made_folder(int folder, text path, long result) {
     if (result < 0 && errno == EEXIST) note_path(MADE, folder, path);
-    return noted(MADE, folder, path, result);
+    return note_created(MADE, folder, path, result);
 }
 
-// A file that was absent already is noted too: a later start would remove it.
+// Log the removal of an absent file too, because a later start that found it would remove it.
 static long removed(int folder, text path, long result) {
     if (result >= 0 || errno == ENOENT) note_flagged(REMOVED, folder, path, result < 0 ? DENIED : 0);
     return result;
@@ -31,36 +27,37 @@ long renamed(int old, text from, int folder, text to, long result) {
     return result;
 }
 
-// The new name has the old one's content.
+// A hard link is logged as a read of the old name and a write of the new one.
 static long hard_linked(int old, text from, int folder, text to, long result) {
     if (result >= 0) note_path(READ, old, from);
-    return noted(WROTE, folder, to, result);
+    return note_created(WROTE, folder, to, result);
 }
 
+// Defines a hook that makes the call, and then passes its result to `note`.
 #define AFTER(name, parameters, arguments, note, ...) \
     HOOK(int, name, parameters) { return note(__VA_ARGS__, NEXT(name) arguments); }
 
 AFTER(mkdir, (text path, int mode), (path, mode), made_folder, CWD, path)
 AFTER(mkdirat, (int at, text path, int mode), (at, path, mode), made_folder, at, path)
-AFTER(mkstemp, (char *path), (path), noted, WROTE, CWD, path)
-AFTER(mkstemp64, (char *path), (path), noted, WROTE, CWD, path)
-AFTER(mkostemp, (char *path, int flags), (path, flags), noted, WROTE, CWD, path)
-AFTER(mkostemp64, (char *path, int flags), (path, flags), noted, WROTE, CWD, path)
-AFTER(mkstemps, (char *path, int suffix), (path, suffix), noted, WROTE, CWD, path)
-AFTER(mkstemps64, (char *path, int suffix), (path, suffix), noted, WROTE, CWD, path)
-AFTER(symlink, (text from, text to), (from, to), noted, LINKED, CWD, to)
-AFTER(symlinkat, (text from, int at, text to), (from, at, to), noted, LINKED, at, to)
+AFTER(mkstemp, (char *path), (path), note_created, WROTE, CWD, path)
+AFTER(mkstemp64, (char *path), (path), note_created, WROTE, CWD, path)
+AFTER(mkostemp, (char *path, int flags), (path, flags), note_created, WROTE, CWD, path)
+AFTER(mkostemp64, (char *path, int flags), (path, flags), note_created, WROTE, CWD, path)
+AFTER(mkstemps, (char *path, int suffix), (path, suffix), note_created, WROTE, CWD, path)
+AFTER(mkstemps64, (char *path, int suffix), (path, suffix), note_created, WROTE, CWD, path)
+AFTER(symlink, (text from, text to), (from, to), note_created, LINKED, CWD, to)
+AFTER(symlinkat, (text from, int at, text to), (from, at, to), note_created, LINKED, at, to)
 AFTER(link, (text from, text to), (from, to), hard_linked, CWD, from, CWD, to)
 AFTER(linkat, (int old, text from, int at, text to, int flags), (old, from, at, to, flags),
       hard_linked, old, from, at, to)
 AFTER(rmdir, (text path), (path), removed, CWD, path)
 
-static long noted_as_left(int folder, text path, int flags, long result) {
+static long note_state(int folder, text path, int flags, long result) {
     if (result >= 0) note_flagged(LOOKED, folder, path, flags);
     return result;
 }
 
-// These lose a file's content or change its times, so a copy is kept first.
+// These calls destroy a file's content or change its ctime, so save a copy of the file first.
 #define AROUND(name, parameters, folder, path, result) \
     HOOK(int, name, parameters) {                      \
         keep_copy(folder, path);                       \
@@ -76,9 +73,9 @@ AROUND(renameat, (int old, text from, int at, text to), at, to,
        renamed(old, from, at, to, NEXT(renameat)(old, from, at, to)))
 AROUND(renameat2, (int old, text from, int at, text to, unsigned flags), at, to,
        renamed(old, from, at, to, NEXT(renameat2)(old, from, at, to, flags)))
-AROUND(chmod, (text path, int mode), CWD, path, noted_as_left(CWD, path, 0, NEXT(chmod)(path, mode)))
+AROUND(chmod, (text path, int mode), CWD, path, note_state(CWD, path, 0, NEXT(chmod)(path, mode)))
 AROUND(fchmodat, (int at, text path, int mode, int flags), at, path,
-       noted_as_left(at, path, 0, NEXT(fchmodat)(at, path, mode, flags)))
-// Python's Path.touch makes the file if this fails.
+       note_state(at, path, 0, NEXT(fchmodat)(at, path, mode, flags)))
+// Python's Path.touch creates the file if this call fails, hence CREATES.
 AROUND(utimensat, (int at, text path, void *times, int flags), at, path,
-       noted_as_left(at, path, CREATES, NEXT(utimensat)(at, path, times, flags)))
+       note_state(at, path, CREATES, NEXT(utimensat)(at, path, times, flags)))

@@ -1,5 +1,5 @@
-// Hooks for starting programs. A child whose environment lacks this library is given it, and
-// removes the added variables before its own code runs.
+// Hooks for starting programs. If a child's environment would not preload this library, the hooks
+// add the variables for it, and the child removes them again before its own code runs.
 #include "trace.h"
 
 #include <string.h>
@@ -8,20 +8,19 @@
 #define PRELOAD "LD_PRELOAD="
 #define ADDED "RAY_CKPT_TRACE_ADDED="  // its value is the LD_PRELOAD entry to put back, if any
 
-typedef const char *text;
 enum { ARGUMENTS = 64, ROOM = 2048 };
 
-extern char **environ;
 static text library = "";
 
 static int starts(text entry, text prefix) {
     return !strncmp(entry, prefix, strlen(prefix));
 }
 
+// Runs at start: finds what children must preload, and removes the variables that a parent added.
 void hide_added_variables(void) {
     Dl_info self;
     if (dladdr(&library, &self)) library = self.dli_fname;
-    // native/entropy comes just before this library, and a child needs both.
+    // native/entropy comes just before this library in LD_PRELOAD, and a child needs both.
     static char both[ROOM];
     text preloaded = find_variable("LD_PRELOAD"), ours = preloaded ? strstr(preloaded, library) : NULL;
     text entropy = ours ? strstr(preloaded, "/libray_ckpt_entropy.so:") : NULL;
@@ -38,7 +37,7 @@ void hide_added_variables(void) {
         else if (!starts(*entry, PRELOAD) && !starts(*entry, TRACE) && !starts(*entry, ADDED))
             *kept++ = *entry;
     }
-    while (*kept) *kept++ = NULL;  // as unsetenv leaves it
+    while (*kept) *kept++ = NULL;  // clear the freed slots, as unsetenv does
 }
 
 static size_t count(char *const *env) {
@@ -47,7 +46,8 @@ static size_t count(char *const *env) {
     return size;
 }
 
-// `copy` has room for four more entries than `env`, and `texts` for three.
+// Returns `env`, or a `copy` of it that preloads this library. `copy` has room for four more
+// entries than `env`, and `texts` for the three new strings.
 static char *const *with_library(char *const *env, char **copy, char texts[3][ROOM]) {
     text preload = "";
     size_t size = 0, traced = 0;
@@ -71,7 +71,7 @@ static char *const *with_library(char *const *env, char **copy, char texts[3][RO
     return copy;
 }
 
-// A program that starts notes itself too. This adds static ones, and those that are not found.
+// A program that loads this library also logs itself. This covers static and missing programs.
 static void note_program(text name, int on_path, char *const *argv) {
     if (!recording() || !name) return;
     if (on_path && !strchr(name, '/')) {
@@ -117,7 +117,7 @@ HOOK(int, posix_spawn_file_actions_addchdir_np, (void *actions, text path)) {
     return NEXT(posix_spawn_file_actions_addchdir_np)(actions, path);
 }
 
-// These start a shell from within glibc. Its command may name variables.
+// These start a shell from within glibc, past our hooks. Log the command, as it may name variables.
 HOOK(int, system, (text command)) {
     if (recording() && command) note_argument(command);
     return NEXT(system)(command);

@@ -12,12 +12,6 @@
 
 enum { LARGEST = 16 << 20 };
 
-static char *put_hex(char *at, uint64_t value) {
-    *at++ = '-';
-    for (int shift = 60; shift >= 0; shift -= 4) *at++ = "0123456789abcdef"[value >> shift & 15];
-    return at;
-}
-
 struct job {
     int folder;
     const char *path, *copy;
@@ -36,14 +30,17 @@ static void copy(int folder, const char *path, const struct stat *info) {
     struct stat log;
     if (!S_ISREG(info->st_mode) || info->st_size > LARGEST) return;
     if (RAW(SYS_stat, log_folder(), &log)) return;
-    if (log.st_dev == info->st_dev && !strncmp(log_folder(), "/dev/shm/", 9)) return;  // private
-    char name[600], *end = stpcpy(stpcpy(name, log_folder()), "/old");
-    end = put_hex(end, info->st_ino);
-    *put_hex(end, info->st_ctim.tv_sec * 1000000000ull + info->st_ctim.tv_nsec) = 0;
+    // Files in the sandbox's private /dev/shm are never inputs.
+    if (log.st_dev == info->st_dev && !strncmp(log_folder(), "/dev/shm/", 9)) return;
+    // The copy is named old-INODE-CTIME, with both numbers in hexadecimal.
+    char name[600], *end = stpcpy(stpcpy(name, log_folder()), "/old-");
+    end = stpcpy(put_hex(end, info->st_ino, 16), "-");
+    *put_hex(end, nanoseconds(info->st_ctim), 16) = 0;
     if (!RAW(SYS_access, name, F_OK)) return;
-    // Closing a descriptor drops the POSIX locks that its table holds on the file, such as
-    // SQLite's. So a child with a table of its own reads it, while we wait. It gets no signal.
-    // The child opens the copy too. No snapshot holds the copies, so a dump must not find one open.
+    // Closing any descriptor of a file drops the process's POSIX locks on it, such as SQLite's. So
+    // a child with its own descriptor table reads the file, with all signals blocked, while we
+    // wait. The child opens the copy too, because a dump must never find a copy open: snapshots do
+    // not contain them.
     char stack[2048] __attribute__((aligned(16)));
     uint64_t all = -1, mask;
     int saved = errno;
@@ -60,7 +57,8 @@ void keep_copy(int folder, const char *path) {
     if (recording() && !RAW(SYS_newfstatat, folder, path, &info, 0)) copy(folder, path, &info);
 }
 
-// Whether the file exists, if that matters for these flags.
+// Saves a copy of a file that is about to be opened for writing. Returns 0 if the file is absent,
+// and 1 if it exists or these flags make that irrelevant.
 int before_open(int folder, const char *path, int flags) {
     struct stat info;
     if (!(flags & (O_ACCMODE | O_CREAT))) return 1;

@@ -1,5 +1,5 @@
-// Hooks for the ways to open, examine and list files. glibc does not call its own
-// exported functions, so each way in needs one.
+// Hooks for the ways to open, examine and list files. glibc's functions call each other directly,
+// past any hook, so every public variant needs a hook of its own.
 #include "trace.h"
 
 #include <alloca.h>
@@ -10,7 +10,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CWD AT_FDCWD
 #define EACH_SIZE(define, name) define(name) define(name##64)
 
 #define TAKE_MODE                                              \
@@ -20,14 +19,15 @@
     int mode = needs_mode ? va_arg(rest, int) : 0;             \
     va_end(rest)
 
-// A lookup that fails is made again if the host has the file; see temporary.c.
+// If a lookup fails and the host has the file, link it in and try again; see temporary.c.
 #define RETRIED(folder, path, failure, call)                                          \
     ({                                                                                \
         __auto_type result = call;                                                    \
         result == failure && errno == ENOENT && show_host_file(folder, path) ? call : result; \
     })
 
-// The link to a host's file is ours. A call that stops at it is made again, with `path` behind it.
+// The program must not see the links that temporary.c makes. If a call `stopped` at one, as lstat
+// does, repeat it with `path` set to the link's target.
 #define PAST_LINK(folder, path, stopped, call)                              \
     ({                                                                      \
         long outcome = call;                                                \
@@ -109,7 +109,7 @@ static long looked(int folder, const char *path, long result) {
     return result;
 }
 
-// A call that does not follow a link can tell that there is one.
+// A call that does not follow links, such as lstat, sees the link itself, so log its target.
 static long looked_at_link(int folder, const char *path, int follows, long result) {
     char target[1024];
     if (follows || result < 0 || !recording() || !path || !*path) return result;
@@ -178,7 +178,7 @@ HOOK(int, faccessat, (int at, const char *path, int mode, int flags)) {
     return ASKED_FOR(at, path, mode, NEXT(faccessat)(at, path, mode, flags));
 }
 
-// Noted first, since a relative path starts from the old folder.
+// Log before the call, because a relative path starts from the old working folder.
 HOOK(int, chdir, (const char *path)) {
     if (RAW(SYS_access, path, F_OK) != -EFAULT) {
         show_host_file(CWD, path);
@@ -213,7 +213,8 @@ static char *resolved(const char *path, char *real) {
     return real;
 }
 
-// Through this one, since dlsym may return the oldest realpath, which refuses a null buffer.
+// realpath is served by __realpath_chk, because dlsym may return the oldest version of realpath,
+// which refuses a null buffer.
 HOOK(char *, __realpath_chk, (const char *path, char *real, size_t room)) {
     return resolved(path, NEXT(__realpath_chk)(path, real, room));
 }
@@ -226,48 +227,47 @@ HOOK(char *, canonicalize_file_name, (const char *path)) {
     return resolved(path, NEXT(canonicalize_file_name)(path));
 }
 
-// nvcc lists the temporary folder only to delete its own files there.
+// nvcc lists the temporary folder only to delete its own files, so that listing is not an input.
 static int is_compiler_cleanup(const char *path) {
     if (!path || strcmp(program_invocation_short_name, "nvcc")) return 0;
     const char *temporary = find_variable("TMPDIR");
     return !strcmp(path, temporary ? temporary : "/tmp");
 }
 
-// Listings are noted first, so that an entry added meanwhile counts as later.
-static void listing(int folder, const char *path) {
+// Log a listing before it happens, so that an entry added meanwhile counts as added afterwards.
+static void before_listing(int folder, const char *path) {
     if (is_compiler_cleanup(path)) return;
     show_host_folder(folder, path);
     note_path(LISTED, folder, path);
 }
 
 HOOK(DIR *, opendir, (const char *path)) {
-    listing(CWD, path);
+    before_listing(CWD, path);
     NOTE_STACK(USE_LISTED, CWD, path);
     return NEXT(opendir)(path);
 }
 
 HOOK(DIR *, fdopendir, (int fd)) {
-    if (fd >= 0) listing(fd, "");
+    if (fd >= 0) before_listing(fd, "");
     return NEXT(fdopendir)(fd);
 }
 
 #define SCANDIR(name)                                                               \
     HOOK(int, name, (const char *path, void *found, void *filter, void *compare)) { \
-        listing(CWD, path);                                                         \
+        before_listing(CWD, path);                                                  \
         return NEXT(name)(path, found, filter, compare);                            \
     }
 EACH_SIZE(SCANDIR, scandir)
 
-// Rust and libuv make some calls this way.
+// Rust and libuv make some calls through syscall(), and not through glibc's wrappers.
 EXPORT long hook_syscall(long number, long a, long b, long c, long d, long e, long f)
     __asm__("syscall");
 long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     enum { OPENAT2 = 437, FACCESSAT2 = 439 };  // newer than some headers
 #define CALL with_errno(raw6(number, a, b, c, d, e, f))
-// The same, for the macros that may replace `path`.
+// The same call, for the macros that may replace `path`.
 #define WITH_PATH with_errno(raw6(number, (long)path, b, c, d, e, f))
 #define WITH_PATH_AT with_errno(raw6(number, a, (long)path, c, d, e, f))
-    typedef const char *text;
     int is_first = number == SYS_open || number == SYS_stat || number == SYS_lstat || number == SYS_readlink;
     text path = (text)(is_first ? a : b);
     long result;

@@ -1,4 +1,4 @@
-// Appends records to $RAY_CKPT_TRACE/log. Recording ends for good when that folder is gone.
+// Appends records to $RAY_CKPT_TRACE/log. Recording ends when that folder is gone.
 #include "trace.h"
 
 #include <limits.h>
@@ -12,9 +12,11 @@
 
 enum { UNKNOWN, ON, OFF };
 enum { ABSENT, REGULAR, FOLDER, SPECIAL };
+// The size of the table of logged records, and the longest tick of the file clock in nanoseconds.
 enum { SLOTS = 1 << 15, PROBES = 8, TICK = 10 * 1000 * 1000 };
 
-// Followed by the folder that a relative path starts from, the path, and the target of a link.
+// Three strings follow each record: the folder at which a relative path starts, the path, and the
+// target of a link. HEADER in ray_ckpt/inputs/inside/log.py has the same layout.
 struct record {
     uint8_t event, type;
     uint16_t base_size, path_size, target_size;
@@ -23,13 +25,12 @@ struct record {
     uint64_t pid, time;
 };
 
-extern char **environ;
 extern struct next __start_hooks[] __attribute__((visibility("hidden")));
 extern struct next __stop_hooks[] __attribute__((visibility("hidden")));
 
 static int state;
 static char folder_name[512], log_path[512], lost_path[512];
-static uint64_t seen[SLOTS];
+static uint64_t seen[SLOTS];  // the hashes of records already logged, to skip repeats
 
 const char *find_variable(const char *name) {
     size_t size = strlen(name);
@@ -57,19 +58,10 @@ const char *log_folder(void) {
     return folder_name;
 }
 
-static uint64_t nanoseconds(struct timespec time) {
-    return time.tv_sec * 1000000000ull + time.tv_nsec;
-}
-
 static uint64_t clock_now(clockid_t clock) {
     struct timespec time = {0};
     RAW(SYS_clock_gettime, clock, &time);
     return nanoseconds(time);
-}
-
-static uint64_t hash_more(uint64_t hash, const void *data, size_t size) {
-    for (const unsigned char *byte = data; size--; byte++) hash = (hash ^ *byte) * 0x100000001b3;
-    return hash;
 }
 
 // The slot in which to remember this hash, or NULL if it is there already.
@@ -77,14 +69,14 @@ static uint64_t *slot_for(uint64_t hash) {
     uint64_t *slot = NULL;
     for (int probe = 0; probe < PROBES; probe++) {
         slot = &seen[((hash >> 32) + probe) % SLOTS];
-        uint64_t held = __atomic_load_n(slot, __ATOMIC_RELAXED);
-        if (held == hash) return NULL;
-        if (!held) break;
+        uint64_t stored = __atomic_load_n(slot, __ATOMIC_RELAXED);
+        if (stored == hash) return NULL;
+        if (!stored) break;
     }
     return slot;
 }
 
-// An incomplete log must not pass for a whole one. This needs no descriptor and no free block.
+// Marks the log as incomplete, so that the capture fails. mkdir needs no descriptor or free block.
 static void report_loss(void) {
     RAW(SYS_mkdir, lost_path, 0700);
 }
@@ -96,7 +88,7 @@ static void append(struct record *record, const char *base, const char *path, co
         {(void *)path, record->path_size},
         {(void *)target, record->target_size},
     };
-    uint64_t hash = 0xcbf29ce484222325;
+    uint64_t hash = HASH_START;
     for (int at = 0; at < 4; at++) hash = hash_more(hash, parts[at].iov_base, parts[at].iov_len);
     uint64_t *slot = slot_for(hash);
     if (!slot) return;
@@ -111,23 +103,24 @@ static void append(struct record *record, const char *base, const char *path, co
     }
     if (fd < 0 || RAW(SYS_writev, fd, parts, 4) != size) report_loss();
     if (fd >= 0) RAW(SYS_close, fd);
-    // What these mean depends on who made them and when, so each is logged.
+    // The meaning of these events depends on their process and their time, so repeats are logged.
     int is_always_logged = record->event == LISTED || record->event == REMOVED || record->event == CONNECTED;
     if (!is_always_logged) __atomic_store_n(slot, hash, __ATOMIC_RELAXED);
 }
 
-// Has a restored copy log again what its original has logged, to show what after_restore() reads.
+// Makes a restored copy log even what its original logged, to show what after_restore() reads.
 EXPORT void ray_ckpt_record_afresh(void) {
     memset(seen, 0, sizeof seen);
     if (*folder_name) __atomic_store_n(&state, ON, __ATOMIC_RELEASE);
 }
 
-// A restored copy calls this, since it may never log again and so find that the folder is gone.
+// A restored copy calls this. It may never log again, and so never notice that the folder is gone.
 EXPORT void ray_ckpt_stop_recording(void) {
     __atomic_store_n(&state, OFF, __ATOMIC_RELEASE);
 }
 
-// The length of the path, without a NUL. Not positive for a deleted folder, or no folder at all.
+// Writes the path of a folder's descriptor, or of the working folder, with no final NUL. Returns
+// its length, or 0 if it has no absolute path.
 long folder_path(int folder, char *path, size_t room) {
     char link[32] = "/proc/self/fd/", *end = link + strlen(link);
     long size;
@@ -141,7 +134,7 @@ long folder_path(int folder, char *path, size_t room) {
     return size > 0 && path[0] == '/' ? size : 0;
 }
 
-// Kept apart, so that absolute paths need little stack.
+// Not inlined, so that logging an absolute path needs little stack.
 __attribute__((noinline)) static void append_relative(struct record *record, int folder,
                                                       const char *path, const char *target) {
     char base[PATH_MAX];
@@ -161,19 +154,19 @@ static void stamp(struct record *record, int folder, const char *path) {
     record->changed = nanoseconds(info.st_ctim);
 }
 
-static int is_of_the_host(const char *path) {
+static int is_never_logged(const char *path) {
     return !strncmp(path, "/proc/", 6) || !strncmp(path, "/sys/", 5) || !strcmp(path, log_path);
 }
 
 static void note(struct record record, int folder, const char *path, int fd, const char *target) {
-    if (!recording() || !path || is_of_the_host(path)) return;
+    if (!recording() || !path || is_never_logged(path)) return;
     enum event event = record.event;
     size_t size = strnlen(path, PATH_MAX);
     if (size == PATH_MAX || (!size && event != LISTED)) return;
     record.path_size = size;
     if (event != MISSED) stamp(&record, fd < 0 ? folder : fd, fd < 0 ? path : "");
-    // A second write within one tick of the clock may leave ctime as it is. Let the tick pass
-    // before the program reads, so that every later write shows.
+    // A second write within one clock tick may leave ctime unchanged. So if the file has just
+    // changed, wait for the tick to pass before the program reads it. Any later write then shows.
     if (event == READ && record.type == REGULAR && strncmp(path, "/dev/shm/tmp/", 13) &&
         record.changed - clock_now(CLOCK_REALTIME_COARSE) < TICK) {
         RAW(SYS_nanosleep, &(struct timespec){.tv_nsec = TICK});
@@ -205,7 +198,7 @@ void note_argument(const char *text) {
     append_relative(&record, AT_FDCWD, text, "");
 }
 
-// What the program did not find is not looked for again: it may have appeared since.
+// A failed lookup is logged as MISSED without another stat, as the file may have appeared since.
 void note_look(int folder, const char *path, long result) {
     if (was_readable(result))
         note_path(result < 0 && errno == ENOENT ? MISSED : LOOKED, folder, path);
@@ -230,7 +223,8 @@ void note_open(int folder, const char *path, int flags, int existed, long result
     if (exclusive || flags & O_TRUNC) record.event = WROTE;
     if (!existed && record.event == READ) record.event = UPDATED;
     record.flags = !existed ? CREATED : flags & O_CREAT ? CREATES : 0;
-    // Makers of temporary files add O_NOFOLLOW. They only try another name if this one is taken.
+    // Code that makes temporary files adds O_NOFOLLOW. It just tries another name if one is taken,
+    // so it does not depend on the file's absence.
     if (exclusive && !(flags & O_NOFOLLOW)) record.flags |= EXCLUSIVE;
     note(record, folder, path, result, "");
 }
@@ -252,7 +246,7 @@ __attribute__((constructor)) static void start(void) {
     int saved = errno;
     for (struct next *next = __start_hooks; next < __stop_hooks; next++) resolve(next);
     if (recording()) find_python();
-    dlerror();  // some are absent from this glibc
+    dlerror();  // clear the errors for functions that this glibc lacks
     if (recording()) {
         note_name(BEGAN, "");
         note_path(RAN, AT_FDCWD, (const char *)getauxval(AT_EXECFN));

@@ -6,9 +6,7 @@
 #include <sys/auxv.h>
 #include <unistd.h>
 
-typedef const char *text;
-
-// The dynamic linker opens files without passing any hook, so ask it what it has loaded.
+// The dynamic linker opens files without calling any hook, so ask it what it has loaded.
 static int note_library(struct dl_phdr_info *library, size_t size, void *is_first) {
     static unsigned long long loads;  // guarded by the linker's own lock
     (void)size;
@@ -25,7 +23,7 @@ void note_libraries(void) {
     if (recording()) dl_iterate_phdr(note_library, &is_first);
 }
 
-// `start` holds the address to look for until it is found.
+// On entry, `found->start` is the address to look for. On success, `found` describes its segment.
 static int find_segment(struct dl_phdr_info *candidate, size_t size, void *found) {
     struct library *library = found;
     (void)size;
@@ -58,8 +56,8 @@ __attribute__((used)) void *before_dlopen(text name) {
     return resolve(&next_dlopen);
 }
 
-// dlopen searches the RUNPATH of whoever called it, which it tells by the return address. So
-// this must jump to it, and C cannot promise that.
+// dlopen searches the RUNPATH of its caller, which it identifies by the return address. So the hook
+// must jump to dlopen, not call it, and only assembly can guarantee that.
 __asm__(".pushsection .text\n"
         ".globl dlopen\n"
         ".type dlopen, @function\n"
@@ -98,7 +96,7 @@ HOOK(char *, secure_getenv, (text name)) {
     return getauxval(AT_SECURE) ? NULL : hook_getenv(name);
 }
 
-// Libraries size their thread pools by these.
+// Libraries size their thread pools by the number of cores, so log every way to ask for it.
 static long counted_cores(long result) {
     note_name(FACT, "cores");
     return result;
@@ -119,7 +117,7 @@ HOOK(int, get_nprocs, (void)) {
     return counted_cores(NEXT(get_nprocs)());
 }
 
-// By its internal name, since an allocator may call this while dlsym allocates.
+// Call glibc's internal name, not one from dlsym: an allocator may call this while dlsym allocates.
 extern long __sysconf(int name);
 
 EXPORT long hook_sysconf(int name) __asm__("sysconf");

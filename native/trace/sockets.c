@@ -1,10 +1,11 @@
 // Hooks for the ways to take data from a server. ray_ckpt/inputs/network.py reads what they log.
 //
-// An address is logged as "u" and the path of a Unix socket, or else as "l" for this machine or
-// "r" for another, and then the port and the IP address in hexadecimal.
+// An address is logged as "u" and the path of a Unix socket. Otherwise it is "l" for this machine
+// or "r" for a remote one, and then the port and the IP address in hexadecimal.
 #include "trace.h"
 
 #include <netinet/in.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -16,15 +17,12 @@ union address {
     struct sockaddr_un file;
 };
 
-static char *put_hex(char *at, const void *data, size_t size) {
-    for (const unsigned char *byte = data; size--; byte++) {
-        *at++ = "0123456789abcdef"[*byte >> 4];
-        *at++ = "0123456789abcdef"[*byte & 15];
-    }
+static char *put_bytes(char *at, const void *data, size_t size) {
+    for (const unsigned char *byte = data; size--; byte++) at = put_hex(at, *byte, 2);
     return at;
 }
 
-// A connection to any address of this machine starts from that same address.
+// Whether the peer is this machine. If so, the connection's two ends have the same address.
 static int is_local(int fd, const union address *peer) {
     union address own = {0};
     RAW(SYS_getsockname, fd, &own, &(socklen_t){sizeof own});
@@ -43,16 +41,16 @@ static void note_socket(enum event event, int fd, const union address *address, 
     size_t path_start = offsetof(struct sockaddr_un, sun_path);
     int family = address->any.sa_family;
     if (family == AF_UNIX) {
-        // An abstract socket has no path.
+        // Skip an abstract socket, which has no path.
         if (size <= path_start || size > sizeof address->file || !address->file.sun_path[0]) return;
         memcpy(text + 1, address->file.sun_path, size - path_start);
     } else if (family == AF_INET || family == AF_INET6) {
         text[0] = is_local(fd, address) ? 'l' : 'r';
-        char *end = put_hex(text + 1, &address->v4.sin_port, 2);
+        char *end = put_bytes(text + 1, &address->v4.sin_port, 2);
         if (family == AF_INET)
-            put_hex(end, &address->v4.sin_addr, 4);
+            put_bytes(end, &address->v4.sin_addr, 4);
         else
-            put_hex(end, &address->v6.sin6_addr, 16);
+            put_bytes(end, &address->v6.sin6_addr, 16);
     } else {
         return;
     }
@@ -73,7 +71,7 @@ HOOK(int, connect, (int fd, const union address *address, socklen_t size)) {
     return result;
 }
 
-void note_own_server(int fd) {
+static void note_own_server(int fd) {
     union address address = {0};
     socklen_t size = sizeof address;
     if (recording() && !RAW(SYS_getsockname, fd, &address, &size))
@@ -86,7 +84,19 @@ HOOK(int, listen, (int fd, int backlog)) {
     return result;
 }
 
-// A datagram is a server's answer if it reaches a socket that the program has not bound; see bound.c.
+// Marks the UDP sockets that the program binds itself. The kernel also gives a port to a socket
+// that only sends, and ray_ckpt/sandbox/supervisor/procfs.py must tell the two apart. The mark is
+// to set the socket's I/O signal to SIGIO, which changes nothing because that is the default.
+HOOK(int, bind, (int fd, const struct sockaddr *address, socklen_t size)) {
+    int result = NEXT(bind)(fd, address, size);
+    if (!result && type_of(fd) == SOCK_DGRAM && !RAW(SYS_fcntl, fd, F_GETSIG)) {
+        RAW(SYS_fcntl, fd, F_SETSIG, SIGIO);
+        note_own_server(fd);
+    }
+    return result;
+}
+
+// A datagram is a server's answer if it reaches a socket that the program did not bind itself.
 static long received(int fd, const void *sender, long size, const void *caller) {
     union address address = {0};
     if (size <= 0 || !recording() || type_of(fd) != SOCK_DGRAM || RAW(SYS_fcntl, fd, F_GETSIG)) return size;

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-// Python's functions, which are null in any other program.
+// Functions of Python's C API. They are null if this program is not Python.
 static struct {
     void *(*own_thread)(void);
     void *(*thread_with_gil)(void);
@@ -31,7 +31,7 @@ static struct {
 } python;
 
 static struct library interpreter;
-static long process;  // a child of vfork has another PID, and must not touch Python
+static long process;  // our PID; a child of vfork has another, and must not touch Python
 
 static void note_process(void) {
     process = RAW(SYS_getpid, 0);
@@ -65,7 +65,7 @@ void find_python(void) {
     note_process();
 }
 
-// Installed software is always needed, and it is most of what a program opens.
+// Skip installed software, which is always needed and is most of what a program opens.
 static int may_be_data(const char *path) {
     const char *suffix = strrchr(path, '.');
     if (suffix && (!strcmp(suffix, ".py") || !strcmp(suffix, ".pyc"))) return 0;
@@ -104,7 +104,8 @@ void note_stack(enum use use, int folder, const char *path, const void *caller) 
     if (!may_be_data(path)) return;
     void *thread = python.own_thread();
     if (!thread || process != RAW(SYS_getpid, 0)) return;
-    // Other code that has released the GIL may hold a lock of its own, so it must not wait for it.
+    // An extension that has released the GIL may hold a lock of its own, so taking the GIL here
+    // could deadlock.
     if (!is_interpreter && python.thread_with_gil() != thread) return;
     if (RAW(SYS_newfstatat, folder, path, &info, *path ? 0 : AT_EMPTY_PATH)) return;
     if (!S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode)) return;

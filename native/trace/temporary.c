@@ -1,5 +1,8 @@
-// An engine has its own /dev/shm and temporary folder, so that copies share nothing by accident.
-// What it looks for there and the host has is linked in on demand, also after recording has ended.
+// Makes the host's files visible in the engine's private /dev/shm and temporary folder.
+//
+// Those folders are private so that copies share nothing by accident. When the engine looks for a
+// name there that only the host has, we "show" it: we make a link to the host's file. This goes on
+// after recording has ended.
 #include "trace.h"
 
 #include <dirent.h>
@@ -11,15 +14,13 @@
 #define SHM "/dev/shm/"
 #define OURS SHM ".ray-ckpt"
 
-// The host's counterparts of SHM; see sandbox/supervisor/namespaces.py.
+// Where the host's temporary folder and /dev/shm are; see sandbox/supervisor/namespaces.py.
 static const char *const HOSTS[] = {OURS "/roots/.temporary/", OURS "/roots/.shm/"};
 
-// Each name is shown once, so that it stays away when the program deletes it.
+// Each name is shown only once, so that it does not come back after the program deletes it.
 static int is_first_time(const char *path) {
     char mark[] = OURS "/shown/0123456789abcdef";
-    uint64_t hash = 0xcbf29ce484222325;
-    while (*path) hash = (hash ^ (unsigned char)*path++) * 0x100000001b3;
-    for (int at = 0; at < 16; at++) mark[sizeof mark - 2 - at] = "0123456789abcdef"[hash >> 4 * at & 15];
+    put_hex(mark + strlen(OURS "/shown/"), hash_more(HASH_START, path, strlen(path)), 16);
     RAW(SYS_mkdir, OURS "/shown", 0700);
     return !RAW(SYS_mkdir, mark, 0700);
 }
@@ -32,16 +33,17 @@ static int find_on_host(const char *path, char *host, struct stat *info) {
     return 0;
 }
 
-// A folder is made anew, so that what the program adds to it stays private.
+// A file is shown as a link. A folder is created, so that files added to it stay private.
 static int show(const char *path) {
     char host[PATH_MAX + 64];
     struct stat info;
-    // torch's compile cache must travel in the snapshot.
+    // PyTorch's compile cache must be in the snapshot, so the host's is not shown.
     if (strstr(path, "/torchinductor_") || !RAW(SYS_lstat, path, &info)) return 0;
     if (!find_on_host(path, host, &info) || !is_first_time(path)) return 0;
     return !(S_ISDIR(info.st_mode) ? RAW(SYS_mkdir, path, 0777) : RAW(SYS_symlink, host, path));
 }
 
+// Writes the absolute path to `whole`. Returns whether it is in the private /dev/shm.
 static int make_absolute(int folder, const char *path, char *whole) {
     size_t size = *path == '/' ? 0 : folder_path(folder, whole, PATH_MAX - 1);
     if (size) whole[size++] = '/';
@@ -50,7 +52,7 @@ static int make_absolute(int folder, const char *path, char *whole) {
     return !strncmp(whole, SHM, strlen(SHM)) && strncmp(whole, OURS, strlen(OURS));
 }
 
-// A relative path costs a system call, so only initialisation pays for those.
+// Resolving a relative path costs a system call, so that is done only during recording.
 static int may_be_private(const char *path) {
     return path && (*path == '/' ? !strncmp(path, SHM, strlen(SHM)) : recording());
 }
@@ -66,7 +68,7 @@ __attribute__((noinline)) static int show_each_part(int folder, const char *path
     return shown | show(whole);
 }
 
-// Whether a lookup that failed should be tried again.
+// Shows the host's file at `path`, if there is one. Returns whether to repeat a failed lookup.
 int show_host_file(int folder, const char *path) {
     return may_be_private(path) && show_each_part(folder, path);
 }
@@ -79,7 +81,8 @@ int is_link_to_host(int folder, const char *path) {
            !memcmp(start, prefix, sizeof start);
 }
 
-// The host's file, in `room`. If that is gone, the link goes too, and its own path is returned.
+// Returns the path of the host's file, written to `room`. If that file is gone, removes the link
+// and returns `path`.
 const char *behind_link(int folder, const char *path, char room[PATH_MAX]) {
     struct stat info;
     long size = RAW(SYS_readlinkat, folder, path, room, PATH_MAX - 1);
@@ -105,7 +108,7 @@ __attribute__((noinline)) static void show_entries(int folder, const char *path)
     if (fd >= 0) RAW(SYS_close, fd);
 }
 
-// Before a folder is listed.
+// Shows all entries of the host's folder. Call it before the folder is listed.
 void show_host_folder(int folder, const char *path) {
     if (!may_be_private(path)) return;
     show_each_part(folder, path);

@@ -1,7 +1,11 @@
-// A preloaded library that logs what a process tree uses while it initialises.
+// A preloaded library that logs what an engine's processes use while they initialise.
 //
-// It runs inside every program, before their constructors, after vfork and in signal handlers.
-// So logging takes no lock, allocates nothing, keeps no descriptor and leaves errno alone.
+// A "hook" replaces a glibc function: it calls the real one, and logs the call with a note_*
+// function. Start with log.c, which writes the log. ray_ckpt/inputs/events.py parses it.
+// A parameter named `folder` or `at` is the descriptor at which a relative path starts.
+//
+// Hooks run inside every program, before its constructors, after vfork and in signal handlers.
+// So logging takes no lock, allocates nothing, keeps no descriptor open and leaves errno alone.
 #pragma once
 #undef _FORTIFY_SOURCE
 #undef _FILE_OFFSET_BITS
@@ -11,46 +15,53 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <sys/syscall.h>
+#include <time.h>
 
 #define EXPORT __attribute__((visibility("default")))
+#define CWD AT_FDCWD
+#define HASH_START 0xcbf29ce484222325
 
-// ray_ckpt/inputs/events.py reads these.
+typedef const char *text;
+extern char **environ;
+
+// The kinds of event. ray_ckpt/inputs/events.py has the same letters.
 enum event {
-    BEGAN = 'B',     // a program started
-    READ = 'R',
-    UPDATED = 'U',   // opened for reading and writing, with its content kept
-    APPENDED = 'J',  // opened only for writing, with its content kept
-    WROTE = 'W',     // created, or emptied
-    MOVED = 'M',     // the new name of a file or of a whole folder
-    LINKED = 'H',    // a new symbolic link
-    MADE = 'V',      // a folder that mkdir made, or found
-    REMOVED = 'D',
-    ENTERED = 'C',   // the new working folder
-    ASKED = 'a',     // whether it may be read, written or executed
-    LOOKED = 'S',
-    MISSED = 'T',
-    LISTED = 'L',
-    LINK = 'K',      // with the link's target
-    RESOLVED = 'Z',  // with the real path
-    RAN = 'X',       // a program or library, by path
-    LOADED = 'Y',    // the same, noticed some time after it was loaded
-    PROGRAM = 'Q',   // a name to be found on PATH
-    LIBRARY = 'O',   // a name to be found by the dynamic linker
-    VARIABLE = 'E',
-    ARGUMENT = 'G',  // of a program that is started, with the working folder
-    FACT = 'f',      // about the machine, by name
-    CONNECTED = 'N', // a server's address, with the library that asked and the thread
-    LISTENED = 'A',
-    SCANNED = 'n',   // the whole environment was read from /proc
+    BEGAN = 'B',      // a program started
+    READ = 'R',       // a file was opened for reading
+    UPDATED = 'U',    // a file was opened for reading and writing, and not emptied
+    APPENDED = 'J',   // a file was opened only for writing, and not emptied
+    WROTE = 'W',      // a file was created or emptied
+    MOVED = 'M',      // a file or folder was renamed to this path
+    LINKED = 'H',     // a symbolic link was made
+    MADE = 'V',       // mkdir made this folder, or found it there
+    REMOVED = 'D',    // a path was deleted, or renamed to another
+    ENTERED = 'C',    // this became the working folder
+    ASKED = 'a',      // the program asked whether it may read, write or execute a path
+    LOOKED = 'S',     // a path was examined, as with stat
+    MISSED = 'T',     // a path was looked for, and was absent
+    LISTED = 'L',     // a folder was listed
+    LINK = 'K',       // a link was read; the record has its target
+    RESOLVED = 'Z',   // realpath was called; the record has its result
+    RAN = 'X',        // a program was run, or a library loaded, by its path
+    LOADED = 'Y',     // a library was found to be loaded, some time after that happened
+    PROGRAM = 'Q',    // a program was looked up on PATH, by this name
+    LIBRARY = 'O',    // the dynamic linker looked up a library by this name
+    VARIABLE = 'E',   // an environment variable was read
+    ARGUMENT = 'G',   // a child got this argument; the record has the working folder
+    FACT = 'f',       // the program asked for a fact about the machine, such as "cores"
+    CONNECTED = 'N',  // a server was contacted; the record has the calling library and thread
+    LISTENED = 'A',   // the program itself serves at this address
+    SCANNED = 'n',    // the whole environment was read from /proc
 };
 
 enum flag {
     FROM_FD = 1,    // the path is relative to a descriptor, not to the working folder
-    CREATED = 2,    // there was no such file before
-    EXCLUSIVE = 4,  // the call would have failed if there had been one
-    DENIED = 8,
-    CREATES = 16,   // the file was there, and the program would have made it otherwise
+    CREATED = 2,    // the file did not exist before the call
+    EXCLUSIVE = 4,  // the call would have failed if the file had existed
+    DENIED = 8,     // access was refused, or the file to remove was already absent
+    CREATES = 16,   // the file existed, and the program would otherwise have created it
 };
 
 int recording(void);
@@ -70,21 +81,18 @@ void note_address(enum event event, const char *address, const char *library);
 // programs.c
 struct library {
     const char *name;
-    const void *start, *end;  // of the segment that was asked for
+    const void *start, *end;  // the segment that contains the address
 };
 
 struct library library_at(const void *address);
 void note_libraries(void);
-
-// sockets.c
-void note_own_server(int fd);
 
 // stacks.c
 void find_python(void);
 enum use { USE_LOOKED, USE_OPENED, USE_LISTED };  // as in ray_ckpt/inputs/inside/necessity.py
 void note_stack(enum use use, int folder, const char *path, const void *caller);
 
-// For a hook's own body, where the return address is that of the program's call.
+// Use it only directly in a hook, where the return address is that of the program's call.
 #define NOTE_STACK(use, folder, path) note_stack(use, folder, path, __builtin_return_address(0))
 
 // changes.c
@@ -103,6 +111,22 @@ const char *behind_link(int folder, const char *path, char room[PATH_MAX]);
 // children.c
 void hide_added_variables(void);
 
+static inline uint64_t nanoseconds(struct timespec time) {
+    return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+// Continues an FNV-1a hash, which begins as HASH_START.
+static inline uint64_t hash_more(uint64_t hash, const void *data, size_t size) {
+    for (const unsigned char *byte = data; size--; byte++) hash = (hash ^ *byte) * 0x100000001b3;
+    return hash;
+}
+
+// Writes `digits` hexadecimal digits, with no final NUL, and returns their end.
+static inline char *put_hex(char *at, uint64_t value, int digits) {
+    while (digits--) *at++ = "0123456789abcdef"[value >> 4 * digits & 15];
+    return at;
+}
+
 static inline long raw6(long number, long a, long b, long c, long d, long e, long f) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
     __asm__ volatile("syscall"
@@ -112,7 +136,7 @@ static inline long raw6(long number, long a, long b, long c, long d, long e, lon
     return number;
 }
 
-// A system call that returns -errno.
+// Makes a system call directly, past all hooks. It returns -errno, and leaves errno alone.
 #define RAW(...) RAW_(__VA_ARGS__, 0, 0, 0, 0, 0)
 #define RAW_(number, a, b, c, d, e, ...) \
     raw6(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), 0)
@@ -123,13 +147,13 @@ static inline long with_errno(long result) {
     return -1;
 }
 
-// Whether the kernel could read the path, so that we can too.
+// Whether the call's path argument points to valid memory, so that we can read it too.
 static inline int was_readable(long result) {
     return result >= 0 || (errno != EFAULT && errno != EINVAL && errno != ENOSYS);
 }
 
-// The function that a hook stands in front of. All are looked up when the library starts, since
-// dlsym is not safe in a signal handler.
+// The real function behind a hook. All are looked up when the library starts, because dlsym is not
+// safe in a signal handler.
 struct next {
     const char *name;
     void *function;
@@ -143,7 +167,7 @@ static inline void *resolve(struct next *next) {
     return next->function;
 }
 
-// Hooks have names of their own in C, so that they need not match each glibc's declarations.
+// Defines a hook. Its C name is hook_NAME, so its types need not match any glibc's declaration.
 #define HOOK(type, name, parameters)                    \
     DECLARE_NEXT(name);                                 \
     EXPORT type hook_##name parameters __asm__(#name); \
@@ -151,7 +175,7 @@ static inline void *resolve(struct next *next) {
 
 #define NEXT(name) ((__typeof__(&hook_##name))resolve(&next_##name))
 
-// An allocator may call these while it starts, and dlsym may allocate. Until the library has
-// started, and where glibc has no such function, they go straight to the kernel.
+// For functions that an allocator may call as it starts, when dlsym, which allocates, is not safe.
+// Until this library has started, or if glibc lacks the function, make the system call.
 #define NEXT_OR_RAW(name, arguments, ...) \
     (next_##name.function ? NEXT(name) arguments : with_errno(RAW(__VA_ARGS__)))
