@@ -1,4 +1,4 @@
-"""The owner's side of recording: turns it on, and turns its log into a snapshot's inputs."""
+"""The owner's part of recording: turns it on, and makes a snapshot's inputs from the log."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from ray_ckpt.inputs import (
 )
 from ray_ckpt.inputs.classify import Classifier
 from ray_ckpt.inputs.exclusions import Exclusions
-from ray_ckpt.inputs.homes import CACHES, homes
+from ray_ckpt.inputs.homes import cache_prefixes, homes
 from ray_ckpt.inputs.inside import log as python_log
 from ray_ckpt.inputs.inside import recorder
 from ray_ckpt.inputs.kubelet import stable
@@ -38,7 +38,7 @@ _HUB_TOKEN = "the hub's client reads it anew for each request"
 
 class Collected(NamedTuple):
     inputs: Inputs
-    unseen: list[str]  # the sources of data whose changes no check could see
+    unseen: list[str]  # descriptions of the data sources whose changes a check could not detect
 
 
 def preload() -> list[str]:
@@ -46,7 +46,10 @@ def preload() -> list[str]:
 
 
 def environment(folder_inside: str) -> dict[str, str]:
-    """Turns recording on. The folder must exist and serve nothing else: its removal is the end."""
+    """The variables that turn recording on. Recording ends when the folder is removed.
+
+    The folder must exist, and must be used for nothing else.
+    """
     return {python_log.FOLDER_VARIABLE: folder_inside}
 
 
@@ -61,8 +64,8 @@ def stop(peers: Iterable[Peer]) -> set[str]:
 
 
 def servers_so_far(folder_outside: str, launch: Launch) -> list[str]:
-    """The servers that the engine has asked, while the recording goes on."""
-    return network.servers(events.Log(_read(folder_outside), launch.cwd), launch)
+    """The servers that the engine has connected to so far. The recording goes on."""
+    return network.servers(events.Log(_read_log(folder_outside), launch.cwd), launch)
 
 
 def collect(
@@ -76,14 +79,17 @@ def collect(
     only_python: bool = True,
     sent_packets: int | None = None,
 ) -> Collected:
-    """End the recording, and take digests of all that the engine used.
+    """End the recording, and return the inputs, with the digests of all files that were used.
 
-    `opened` has the files that the kernel saw opened, or says why it could not tell.
-    `sent_packets` counts those that left the engine's private network, if it has one.
-    Raises InputsChanged if something changed since it was read: a later capture may succeed.
+    `loaded` has the libraries that the engine loaded, and `mapped` the files that it maps. `opened`
+    has the files that the kernel saw opened, or says why the kernel could not tell. `only_python`
+    says that every process of the engine is Python. `sent_packets` counts the packets that left the
+    engine's private network, if it has one.
+
+    Raises InputsChanged if something changed after it was read. A later capture may succeed.
     """
     known = homes(launch)
-    with _ended(folder_outside) as (data, copies):
+    with _end_recording(folder_outside) as (data, copies):
         log = events.Log(data, known["cwd"], private)
         if not log.began:
             raise NotCapturable(
@@ -97,13 +103,14 @@ def collect(
         programs = Programs(log, launch, exclusions)
         mentions = Mentions(log, launch, exclusions)
         necessity = Necessity(log, launch, programs)
-        overrides = _overrides(log, launch, mentions)
+        overrides = _exemption_overrides(log, launch, mentions)
         paths = Classifier(log, launch, copies, exclusions, necessity, overrides)
         paths.run(loaded, set(mapped))
-    used, unused = variables.record(_reads(log, programs, mentions, launch), launch)
-    # Only a process itself can change its umask, and we run code in none but Python's.
+    used, unused = variables.record(_variable_reads(log, programs, mentions, launch), launch)
+    # Only a process itself can change its umask, and a restore runs our code only in Python
+    # processes. So with any other process, the umask is an input.
     own_facts = log.names[python_log.OWN_FACT] | (set() if only_python else {"umask"})
-    # Programs often ask for the host's name only to print it, or as one field of uname.
+    # The host name is no input if the code only prints it, or wants another field of uname.
     if not log.names[python_log.USED_HOST_NAME]:
         own_facts.discard(facts.HOST_NAME)
     if not all(run.is_recorded_python for run in log.runs) and mentions.ask_for_host_name():
@@ -116,11 +123,12 @@ def collect(
         files=Files.pack(entries),
         modules=modules.locate(imported, launch),
         search_path=modules.search_path_inside(launch),
-        programs=modules.locate_programs(_programs(log, launch), launch),
+        programs=modules.locate_programs(_programs_on_path(log, launch), launch),
         homes={name: os.fsencode(folder) for name, folder in known.items()},
         variables=used,
         facts=facts.record(log.names[python_log.FACT], own_facts, launch),
-        outputs=[paths.outputs[path] for path in sorted(paths.outputs)],  # folders come first
+        # a folder precedes its files
+        outputs=[paths.outputs[path] for path in sorted(paths.outputs)],
         excluded=[*unused, *paths.excluded.values()],
         revisions=followed,
         kept_paths=_kept_paths(log, launch, exclusions, mentions),
@@ -129,7 +137,8 @@ def collect(
     unseen += network.unseen_servers(log, programs, sent_packets)
     if isinstance(opened, str):
         unseen += [f"the files that {path} read, since {opened}" for path in programs.opaque]
-    # Unrelated files and random temporary names differ between equal starts.
+    # Unrelated files and random temporary names differ between equivalent starts, so they are left
+    # out of the digest by which equivalent snapshots are recognised.
     temporary = log.temporary_names
     lasting = [it for it in entries if it.kind != Kind.NEIGHBOURS and it.path not in temporary]
     return Collected(renewal.with_digest(inputs, lasting), unseen)
@@ -138,21 +147,21 @@ def collect(
 def without_renewed(
     inputs: Inputs, folder_outside: str, launch: Launch, private: events.PrivateShm | None = None
 ) -> Inputs:
-    """End the recording of a copy's `after_restore`, and drop what that has read again."""
-    with _ended(folder_outside) as (data, _):
+    """End the recording of a copy's `after_restore`, and drop the inputs that it read again."""
+    with _end_recording(folder_outside) as (data, _):
         return renewal.without_renewed(inputs, events.Log(data, homes(launch)["cwd"], private))
 
 
 def abandon(folder_outside: str, peers: Iterable[Peer]) -> None:
     """End the recording in an engine that goes on without a snapshot. Safe after `collect`."""
-    with contextlib.suppress(NotCapturable), _ended(folder_outside):
+    with contextlib.suppress(NotCapturable), _end_recording(folder_outside):
         pass
     for peer in peers:
         with contextlib.suppress(CheckpointError):
             peer.call(recorder.stop)
 
 
-def _reads(
+def _variable_reads(
     log: events.Log, programs: Programs, mentions: Mentions, launch: Launch
 ) -> variables.Reads:
     scanners = log.names[python_log.SCANNED] | programs.scanners()
@@ -164,8 +173,14 @@ def _reads(
     return variables.Reads(by_libraries, by_user, log.settings, scanners, words)
 
 
-def _overrides(log: events.Log, launch: Launch, mentions: Mentions) -> dict[str, str | None]:
-    """The exceptions to the table of exemptions, which depend on what the engine did."""
+def _exemption_overrides(
+    log: events.Log, launch: Launch, mentions: Mentions
+) -> dict[str, str | None]:
+    """Exceptions to the table of exemptions. Each path maps to a reason, or None for an input.
+
+    A host file such as /etc/hosts is an input if the user's code or files name it. The hub's token
+    file is exempt if only the hub's client used the token.
+    """
     of_host = {path for path in exemptions.names("path", exemptions.HOST) if path in log.paths}
     of_host = {path for path in of_host if path.startswith(("/etc/", "/var/lib/"))}
     named = mentions.quoted(of_host) | (of_host & log.names[python_log.KEPT_NAME])
@@ -180,12 +195,9 @@ def _overrides(log: events.Log, launch: Launch, mentions: Mentions) -> dict[str,
 def _kept_paths(
     log: events.Log, launch: Launch, exclusions: Exclusions, mentions: Mentions
 ) -> list[bytes]:
-    """Those that would lead a copy to other files than a cold start, if their folder moved."""
-    known = homes(launch)
-    movable = [*known.values(), *map(launch.inside, modules.search_path(launch))]
-    # A program copes with a cache that is elsewhere.
-    caches = tuple(f"{known[name]}/" for name in CACHES)
-    prefixes = tuple(f"{folder}/" for folder in movable)
+    """The paths kept in the user's objects that would be out of date if their folder moved."""
+    caches = cache_prefixes(launch)  # a program copes with a cache that has moved
+    prefixes = tuple(f"{folder}/" for folder in modules.movable_folders(launch))
     paths = {
         path
         for path in map(stable, log.names[python_log.KEPT_PATH])
@@ -196,29 +208,30 @@ def _kept_paths(
     return sorted(map(os.fsencode, paths - mentions.quoted(paths)))
 
 
-def _programs(log: events.Log, launch: Launch) -> list[str]:
-    """The names that were looked up along PATH, by execvp or folder by folder."""
+def _programs_on_path(log: events.Log, launch: Launch) -> list[str]:
+    """The names of the programs that were looked up on PATH, by execvp or folder by folder."""
     folders = set(map(launch.inside, modules.program_path(launch)))
     tried = {os.path.basename(path) for path in log.paths if os.path.dirname(path) in folders}
-    # An interpreter looks around its own folder, which is often on PATH.
+    # A starting Python looks for files in its own folder, which is often on PATH.
     names = {name for name in tried if not name.startswith(("python", "pyvenv", "pybuilddir"))}
     return sorted(filter(str.isprintable, names | log.names[events.PROGRAM]))
 
 
-def _read(folder: str) -> bytes:
+def _read_log(folder: str) -> bytes:
     with contextlib.suppress(FileNotFoundError), open(f"{folder}/log", "rb") as file:
         return file.read()
     return b""
 
 
 @contextlib.contextmanager
-def _ended(folder: str) -> Iterator[tuple[bytes, str]]:
-    """The log, and the folder that it is in. Renaming that folder ends the recording."""
-    ended, data = f"{folder.rstrip('/')}.ended", b""
+def _end_recording(folder: str) -> Iterator[tuple[bytes, str]]:
+    """End the recording by renaming its folder. Yields the log and the folder's new path."""
+    ended = f"{folder.rstrip('/')}.ended"
+    data = b""
     try:
         with contextlib.suppress(FileNotFoundError):
             os.rename(folder, ended)
-            data = _read(ended)
+            data = _read_log(ended)
         if os.path.exists(f"{ended}/lost"):
             raise NotCapturable(
                 "The record of what the engine read is incomplete, because it ran out of file "

@@ -1,7 +1,7 @@
 """Recognises credentials, certificates and proxy settings by their names.
 
-They are inputs like any other. They differ in two ways: `after_restore` may take over the job of
-reading them, and their absence is never put down to a node that lacks the model's data.
+They are inputs, with two special rules. One that `after_restore` reads again stops being an input
+(renewal.py), and a credential file that is absent is always a change (absence.py).
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Digests of files and folders by content, remembered on this node by inode, size and ctime."""
+"""Digests of the content of files and folders, with a cache on each node.
+
+The cache maps a file's stamp (its path, inode, size and times; see native/stamps) to its digest, so
+an unchanged file is read only once on a node.
+"""
 
 import contextlib
 import ctypes
@@ -16,17 +20,18 @@ import xxhash
 
 from ray_ckpt import settings, threads
 from ray_ckpt.inputs.kubelet import is_internal
+from ray_ckpt.inputs.places import status
 from ray_ckpt.inputs.recorded import NOTHING
 from ray_ckpt.native import library_path
 from ray_ckpt.node import kernel
 
-ABSENT, REGULAR, FOLDER, SPECIAL, UNREADABLE = range(5)
+ABSENT, REGULAR, FOLDER, SPECIAL, UNREADABLE = range(5)  # file types, as in native/stamps/stamps.c
 
 _STAMP = struct.Struct("<QQQ8x")
-_SEGMENT = 32 << 20  # the segments of a file are hashed side by side
-_REMEMBERED = 40_000  # beyond those in use
+_SEGMENT = 32 << 20  # the segments of a large file are hashed in parallel
+_MAX_CACHED = 40_000  # how many digests the cache keeps, besides those just used
 _SECOND = 10**9
-_SEED = 1  # changed with the rules for what may be remembered, to discard the older digests
+_SEED = 1  # of the cache's checksum; change it with the caching rules, to discard old caches
 _IN_RAM = ("tmpfs", "ramfs", "hugetlbfs")
 _CODE = rb"(-packages|^/usr/(local/)?lib(64)?)/|\.(pyc?|so(\.[\d.]+)?)$"
 
@@ -34,7 +39,7 @@ _CODE = rb"(-packages|^/usr/(local/)?lib(64)?)/|\.(pyc?|so(\.[\d.]+)?)$"
 class Stamp(NamedTuple):
     type: int
     size: int
-    changed: int
+    changed: int  # ctime, in nanoseconds
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -42,18 +47,14 @@ class Stamp(NamedTuple):
 
 
 def stamps_of(paths: Sequence[bytes]) -> list[bytes]:
-    """For each path, bytes that change whenever its content does."""
+    """The stamp of each path: bytes that change whenever the file's content does."""
     raw = ctypes.create_string_buffer(_STAMP.size * len(paths))
     _library().rc_stamps(b"\0".join(paths), ctypes.c_uint64(len(paths)), raw)
-    return split(raw.raw, _STAMP.size)
-
-
-def split(packed: bytes, size: int) -> list[bytes]:
-    return list(struct.Struct(f"{size}s" * (len(packed) // size)).unpack(packed))
+    return list(struct.unpack(f"{_STAMP.size}s" * len(paths), raw.raw))
 
 
 def names_in(folder: bytes) -> list[bytes]:
-    """A folder's entries, without those that differ between equal copies."""
+    """A folder's sorted entries, without __pycache__ and Kubernetes' timestamped folders."""
     names = os.listdir(folder)
     return sorted(name for name in names if name != b"__pycache__" and not is_internal(name))
 
@@ -63,7 +64,7 @@ def digest_of_names(names: Sequence[bytes]) -> bytes:
 
 
 class Digests:
-    """Leaving the `with` block saves the new digests. A lost cache only costs time."""
+    """The node's cache of digests. Leaving the `with` block saves it. Losing it only costs time."""
 
     def __init__(self) -> None:
         self._path = os.path.join(settings.cache_dir(), "verdicts")
@@ -79,12 +80,14 @@ class Digests:
             self._save()
 
     def recall(self, stamps: Sequence[bytes]) -> list[bytes | None]:
+        """The cached digest for each stamp, or None. No file is read."""
         self._used += stamps
         return list(map(self._known.get, stamps))
 
     def of(self, paths: Sequence[bytes]) -> list[bytes | None]:
-        """The digest of each path. None if it cannot be read, or changes meanwhile."""
-        began, stamps = time.time_ns(), stamps_of(paths)
+        """The digest of each path, or None if it cannot be read or changes while it is read."""
+        began = time.time_ns()
+        stamps = stamps_of(paths)
         found = self.recall(stamps)
         missing = [at for at, digest in enumerate(found) if digest is None]
         if not missing:
@@ -92,10 +95,11 @@ class Digests:
         wanted = [paths[at] for at in missing]
         before = [Stamp.parse(stamps[at]) for at in missing]
         in_ram = _devices_in_ram()
+        # These files can change without a new stamp, so their digests must not be cached.
         untracked = {
             path
             for path, stamp in zip(wanted, before, strict=True)
-            if stamp.type == REGULAR and not _make_writes_show(path, in_ram)
+            if stamp.type == REGULAR and not _flush_mapped_writes(path, in_ram)
         }
         digests = _hash_all(wanted, before)
         for at, digest, after in zip(missing, digests, stamps_of(wanted), strict=True):
@@ -112,32 +116,34 @@ class Digests:
     def _load(self) -> dict[bytes, bytes]:
         known = {}
         with contextlib.suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
-            info, data = os.fstat(file.fileno()), file.read()
+            info = os.fstat(file.fileno())
+            data = file.read()
             trusted = info.st_uid == os.geteuid() and not info.st_mode & 0o022
             if trusted and xxhash.xxh3_64_digest(data[8:], _SEED) == data[:8]:
                 known = msgspec.msgpack.decode(data[8:], type=dict[bytes, bytes])
-        known[bytes(_STAMP.size)] = NOTHING
+        known[bytes(_STAMP.size)] = NOTHING  # the stamp of an absent path is all zeros
         return known
 
     def _save(self) -> None:
         used = {stamp: self._known[stamp] for stamp in self._used if stamp in self._known}
         others = (item for item in self._load().items() if item[0] not in used)
-        data = msgspec.msgpack.encode(used | dict(itertools.islice(others, _REMEMBERED)))
+        data = msgspec.msgpack.encode(used | dict(itertools.islice(others, _MAX_CACHED)))
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(self._path), mode=0o700, exist_ok=True)
-            # Written in place, so that a killed writer leaves no file behind. Readers that meet
-            # a torn file notice by its checksum.
+            # Write in place, so that a killed writer leaves no temporary file behind. A reader
+            # detects a half-written file by its checksum.
             fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             with open(fd, "wb") as file:
                 file.write(xxhash.xxh3_64_digest(data, _SEED) + data)
                 file.truncate()
 
 
-def _make_writes_show(path: bytes, in_ram: set[int]) -> bool:
+def _flush_mapped_writes(path: bytes, in_ram: set[int]) -> bool:
     """Make sure that the next write through a shared mapping changes the file's ctime.
 
-    The kernel notices only the first write to each page after the page was saved to the disk, so
-    we have it save them. False for a file in RAM, where it notices none. Code is not written so.
+    The kernel updates ctime only on the first write to a page since that page was flushed to disk,
+    so flush the file. Returns False for a file in RAM, where such writes never update ctime. Code
+    is not written through mappings, so it is not flushed.
     """
     if re.search(_CODE, path):
         return True
@@ -159,16 +165,21 @@ def _devices_in_ram() -> set[int]:
 
 
 def _is_old_enough(changed: int, now: int) -> bool:
-    """Whether another write would get another ctime. Within one tick of the clock it may not."""
-    if changed < 86_400 * _SECOND:  # a reproducible image, whose times say nothing
+    """Whether a new write would change ctime.
+
+    A write in the same clock tick as the last may not.
+    """
+    if changed < 86_400 * _SECOND:  # reproducible container images set all times near zero
         return False
+    # A ctime in whole seconds suggests a file system whose clock is that coarse.
     return now - changed > (_SECOND // 20 if changed % _SECOND else 2 * _SECOND)
 
 
 def _hash_all(paths: Sequence[bytes], stamps: Sequence[Stamp]) -> list[bytes | None]:
     pieces: list[list[bytes | None]] = [[None] * (s.size // _SEGMENT + 1) for s in stamps]
-    small, large = [], []  # threads would only fight over the GIL for small files
-    first: dict[object, int] = {}  # a library is often known by several paths
+    small = []  # hashed on this thread, because more threads would only compete for the GIL
+    large = []
+    first: dict[object, int] = {}  # a file that has several paths is hashed only once
     for at, stamp in enumerate(stamps):
         if stamp.size < 1 << 20:
             small.append((at, 0))
@@ -193,11 +204,8 @@ def _hash_all(paths: Sequence[bytes], stamps: Sequence[Stamp]) -> list[bytes | N
 
 
 def _inode(path: bytes) -> object:
-    try:
-        info = os.stat(path)
-    except OSError:
-        return path
-    return info.st_dev, info.st_ino
+    info = status(path)
+    return (info.st_dev, info.st_ino) if info else path
 
 
 def _combine(pieces: list[bytes | None]) -> bytes | None:
@@ -207,11 +215,13 @@ def _combine(pieces: list[bytes | None]) -> bytes | None:
 
 
 def _hash(path: bytes, stamp: Stamp, offset: int, buffer: memoryview) -> bytes | None:
+    """The digest of a folder's entries, or of the segment of a file that starts at `offset`."""
     if stamp.type == FOLDER:
         return digest_of_names(names_in(path))
     if stamp.type != REGULAR:
         return None
-    digest, end = xxhash.xxh3_128(), min(offset + _SEGMENT, stamp.size)
+    digest = xxhash.xxh3_128()
+    end = min(offset + _SEGMENT, stamp.size)
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         while offset < end and (size := os.preadv(fd, [buffer[: end - offset]], offset)):

@@ -1,4 +1,4 @@
-"""Says whether a path is exempt from being an input, and why. exemptions.py has the places."""
+"""Says whether a path is exempt from being an input, by exemptions.py or the user's `ignore`."""
 
 import fnmatch
 import os
@@ -13,10 +13,10 @@ from ray_ckpt.snapshot.launch import ROOTS_DIR, RUN_DIR, Launch
 
 LOG = "a log or a lock"
 
-# Compiled on first use: most checks need none of them.
+# These patterns are compiled on first use, because most checks need none of them.
 _PRIVATE_SHM = rf"({RUN_DIR}|/dev/shm/\.?tmp)(/|$)"
-# Caches that lie wherever their owner's files are, and are known by that owner's layout.
-_BESIDE_THEIR_FILES = (
+# Caches with no fixed location: bytecode, and the bookkeeping files of the hub's client.
+_CACHE_ANYWHERE = (
     r"/__pycache__($|/[^/]+\.(pyc|nb[ic])(\.[\w.]+)?$)|/\.cache/huggingface/(download|trees|\.gitignore)(/|$)"
     r"|/\.locks/(models|datasets|spaces)--|/CACHEDIR\.TAG$"
     r"|/blobs/(\.huggingface-shared-blobs|[0-9a-f]{2}/\.?[0-9a-f]{64}\.)"
@@ -26,7 +26,7 @@ _MODEL_FILE = (
     r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|model|ya?ml)$|/models--[^/]*/(refs|snapshots)/"
     r"|/(\w+_)?(config|tokenizer|vocab)\.json$"
 )
-# What we keep in a store or a node cache. A user may keep other files beside it.
+# The entries that ray-ckpt makes in a store or a node cache. A user's files there still count.
 _OURS = (
     r"$|([0-9a-f]{32}|_limbo|_logs|_notes|snapshots|memory|verdicts|(gpu\.)?lock"
     r"|\w+-flags-\w+\.json)/"
@@ -35,12 +35,14 @@ _LOG = r"\.(log(\.\d+)?|lock|incomplete)$|/nohup\.out$"
 
 
 class Exclusions:
-    """Paths are absolute and normal, as the sandbox sees them."""
+    """Paths must be absolute, normalised, and as the sandbox sees them."""
 
     def __init__(self, launch: Launch) -> None:
-        env, known = launch.env, homes(launch)
-        # A cache that is set to a folder as wide as these would hide real inputs.
-        self._wide = [*known.values(), *map(launch.inside, launch.sys_path), "/tmp"]
+        env = launch.env
+        known = homes(launch)
+        # A cache variable is disregarded if its folder contains one of these, because exempting
+        # that much would hide real inputs.
+        self._broad_folders = [*known.values(), *map(launch.inside, launch.sys_path), "/tmp"]
         chosen = (env[name] for name in exemptions.CACHE_VARIABLES.split() if env.get(name))
         self._chosen_caches = self._prefixes(os.path.join(known["cwd"], it) for it in chosen)
         self._caches = _any_of(_usual_caches(launch, known))
@@ -53,8 +55,12 @@ class Exclusions:
         self._ignored = [it for pattern in launch.ignore for it in _patterns(pattern, known)]
 
     def why(self, path: str, *, written: bool = False, code: bool = False) -> str | None:
-        """A file that is named like a log is one only if the engine has `written` to it."""
-        if why := self._place(path):
+        """The reason that a path is exempt, or None if it is an input.
+
+        A file that is named like a log is exempt only if the engine has `written` to it. The user's
+        `ignore` never applies to `code`.
+        """
+        if why := self._why_by_location(path):
             return why
         if written and re.search(_LOG, path):
             return LOG
@@ -62,9 +68,10 @@ class Exclusions:
         return IGNORED if is_ignored and not code else None
 
     def is_cache(self, path: str) -> bool:
-        return self._place(path) is not None
+        """Whether the path is exempt by its location: a cache, a host file or one of ray-ckpt's."""
+        return self._why_by_location(path) is not None
 
-    def _place(self, path: str) -> str | None:
+    def _why_by_location(self, path: str) -> str | None:
         is_in_root = path.startswith(f"{ROOTS_DIR}/") and not path.startswith(f"{ROOTS_DIR}/.")
         if not is_in_root:
             if re.match(_PRIVATE_SHM if path.startswith("/dev/shm/") else self._host, path):
@@ -73,9 +80,9 @@ class Exclusions:
                 return OURS
             if f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path:
                 return HOST
-        if f"{path}/".startswith(self._chosen_caches):  # one volume may serve for models too
+        if f"{path}/".startswith(self._chosen_caches):  # the folder may contain models too
             return None if re.search(_MODEL_FILE, path) else CACHE
-        is_cache = re.match(self._caches, path) or re.search(_BESIDE_THEIR_FILES, path)
+        is_cache = re.match(self._caches, path) or re.search(_CACHE_ANYWHERE, path)
         return CACHE if is_cache or _is_folder_of_shared_blobs(path) else None
 
     def _is_ours(self, path: str) -> bool:
@@ -84,18 +91,26 @@ class Exclusions:
     def _prefixes(self, folders: Iterable[str]) -> tuple[str, ...]:
         both = {it for path in folders for it in (os.path.normpath(path), os.path.realpath(path))}
         prefixes = (f"{folder.rstrip('/')}/" for folder in both)
-        return tuple(it for it in prefixes if not any(f"{w}/".startswith(it) for w in self._wide))
+        return tuple(
+            it for it in prefixes if not any(f"{w}/".startswith(it) for w in self._broad_folders)
+        )
 
 
 def _is_folder_of_shared_blobs(path: str) -> bool:
-    """The hub's client lists these as it downloads. The files in them still count."""
+    """Whether it is a folder of blobs that the hub's client lists while it downloads.
+
+    The listing is exempt, but the files in the folder still count.
+    """
     folder = "/blobs" in path and re.fullmatch(r"(.*/blobs)(/[0-9a-f]{2})?", path)
     return bool(folder and os.path.exists(f"{folder[1]}/.huggingface-shared-blobs"))
 
 
 def _usual_caches(launch: Launch, known: dict[str, str]) -> set[str]:
-    """The table's caches in this launch. Some libraries ignore XDG_CACHE_HOME, or have a variable
-    of their own that stands for HOME."""
+    """The cache folders of exemptions.py, with placeholders such as {home} filled in.
+
+    Each placeholder can have several values, because some libraries ignore XDG_CACHE_HOME, or have
+    a variable of their own that replaces HOME.
+    """
     bases = (launch.env.get(name) for name in ("TRITON_HOME", "FLASHINFER_WORKSPACE_BASE"))
     home = [known["home"], *(os.path.normpath(base) for base in bases if base)]
     folders = {
@@ -119,13 +134,13 @@ def _any_of(places: Iterable[str]) -> str:
 
 
 def _patterns(pattern: str, known: dict[str, str]) -> list[str]:
-    """An entry of `ignore` as patterns for whole paths. It covers what a folder holds too."""
+    """Turn an entry of `ignore` into absolute patterns: for the path, and for all below it."""
     if pattern.startswith("~/"):
-        pattern = os.path.join(_literal(known["home"]), pattern[2:])
+        pattern = os.path.join(_escape_wildcards(known["home"]), pattern[2:])
     elif not pattern.startswith("*"):
-        pattern = os.path.join(_literal(known["cwd"]), pattern)
+        pattern = os.path.join(_escape_wildcards(known["cwd"]), pattern)
     return [os.path.normpath(pattern), f"{os.path.normpath(pattern)}/*"]
 
 
-def _literal(path: str) -> str:
+def _escape_wildcards(path: str) -> str:
     return re.sub(r"([*?[])", r"[\1]", path)

@@ -1,7 +1,7 @@
-"""The one table of what initialisation may use without making it an input, and why.
+"""The table of what initialisation may use without making it an input, with the reasons.
 
-Everything else that initialisation could have used is an input. An exemption covers what libraries
-do: a variable or a file of the host counts again when the user's own code or files name it.
+Everything else that initialisation could have used is an input. An exemption covers only what
+libraries do: a variable or a host file counts again if the user's own code or files name it.
 """
 
 import fnmatch
@@ -13,13 +13,13 @@ Subject = Literal["variable", "scanned variable", "path", "scan", "program", "re
 
 
 class Exemption(NamedTuple):
-    """What `names` holds depends on the subject. White space separates them, and `*` is a wildcard.
+    """`names` is a list separated by white space, with `*` as a wildcard. For each subject it has:
 
-    variable          Variables that libraries may read, by name or in a scan.
-    scanned variable  Variables that a scan may pass over. They count when they are read by name.
-    path              Files and folders. `{home}` and the like are those of homes.py.
-    scan              Python modules that scan the environment. After a colon stand the names that
-                      the module looks for, and these count.
+    variable          Variables that libraries may read, by name or in a scan of the environment.
+    scanned variable  Variables that are exempt in a scan, but count when they are read by name.
+    path              Files and folders. homes.py defines the placeholders, such as `{home}`.
+    scan              Python modules whose scans do not make every variable an input. Patterns
+                      after a colon name the variables that the module looks for, which do count.
     program           Installed programs that read variables only by name, and use no server.
     request           Python modules whose HTTP requests fetch nothing that an answer depends on.
     """
@@ -29,6 +29,7 @@ class Exemption(NamedTuple):
     names: str
 
 
+# The reasons. `ray-ckpt inspect` prints one beside each exempt file or variable.
 REPLICA = "says which pod, job or GPU the replica has"
 ADDRESS = "says where the replica listens"
 TERMINAL = "describes the terminal or the service manager"
@@ -89,7 +90,7 @@ TABLE = [
         + CACHE_VARIABLES,
     ),
     Exemption("variable", OFFLINE, "HF_HUB_OFFLINE TRANSFORMERS_OFFLINE"),
-    # Kubernetes also sets NAME_PORT=tcp://... for a Service, which variables.py knows by its value.
+    # Kubernetes also sets NAME_PORT=tcp://... for a Service. variables.py detects it by its value.
     Exemption(
         "scanned variable",
         REPLICA,
@@ -147,7 +148,7 @@ def names(subject: Subject, reason: str | None = None) -> list[str]:
 
 
 def reason_for(subject: Subject, name: str) -> str | None:
-    """The reason of the first row that covers a variable or a program."""
+    """Why a variable or a program is exempt, or None. The first matching row decides."""
     for reason, exact, wildcards in _rows(subject):
         if name in exact or (wildcards and wildcards.match(name)):
             return reason
@@ -160,7 +161,7 @@ def reason_for_variable(name: str) -> str | None:
 
 
 def sought_by(module: str) -> list[str] | None:
-    """The patterns of the variables that a module's scan looks for. None if they are not known."""
+    """Patterns for the variables that a module's scan looks for, or None for an unknown module."""
     for entry in names("scan"):
         package, _, patterns = entry.partition(":")
         if f"{module}.".startswith(f"{package}."):

@@ -1,4 +1,7 @@
-"""The folders by which programs find their data, and which may be elsewhere in another launch."""
+"""A launch's "homes": the folders from which programs build paths, such as HOME and its caches.
+
+Another launch may have them elsewhere.
+"""
 
 import os
 
@@ -9,7 +12,7 @@ CACHES = ("cache", "hugging face", "hub", "torch")  # the names of the folders t
 
 
 def homes(launch: Launch) -> dict[str, str]:
-    """By name, as the sandbox sees them."""
+    """Each folder by its name, as the sandbox sees it."""
     env = launch.env
     home = env.get("HOME") or os.path.expanduser("~")
     cache = env.get("XDG_CACHE_HOME") or f"{home}/.cache"
@@ -31,3 +34,9 @@ def homes(launch: Launch) -> dict[str, str]:
         folder = home + folder[1:] if folder.startswith("~/") else folder
         found[name] = launch.inside(os.path.normpath(os.path.join(launch.cwd, folder)))
     return found
+
+
+def cache_prefixes(launch: Launch) -> tuple[str, ...]:
+    """The homes that are caches, each with a final "/"."""
+    known = homes(launch)
+    return tuple(f"{known[name]}/" for name in CACHES)

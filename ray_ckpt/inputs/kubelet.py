@@ -1,6 +1,7 @@
-"""The layout of a ConfigMap, Secret or projected volume: `f -> ..data/f`, `..data -> ..TIME`.
+"""Hides the one name in a Kubernetes ConfigMap, Secret or projected volume that differs by pod.
 
-The last name differs in every pod, so paths go by `..data` and listings leave it out.
+In such a volume, a file `f` is a link to `..data/f`, and `..data` is a link to a folder whose name
+is a timestamp. Recorded paths say `..data` for that folder, and listings leave it out.
 """
 
 import re
@@ -9,6 +10,7 @@ _VERSION = r"\.\.\d{4}(_\d\d){5}\.\d+"
 
 
 def stable(path: str) -> str:
+    """The path with `..data` in place of the timestamped folder."""
     return re.sub(rf"(?<![^/]){_VERSION}(?![^/])", "..data", path) if "..2" in path else path
 
 

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.snapshot.launch import Launch
 
-_MOST_LINKS = 40  # the kernel's limit
+_MAX_LINKS = 40  # the kernel's limit
 
 
 def links_on_the_way(path: str, launch: Launch) -> Iterator[tuple[str, str]]:
-    """Each link and its target, as the sandbox sees them."""
-    reached, parts, links = "", path.split("/")[::-1], 0
-    while parts and links < _MOST_LINKS:
+    """Yield each link that `path` passes through, and its target, as the sandbox sees them."""
+    reached = ""
+    parts = path.split("/")[::-1]  # the parts still to follow, with the next one last
+    links = 0
+    while parts and links < _MAX_LINKS:
         if (part := parts.pop()) in ("", "."):
             continue
         here = reached.rpartition("/")[0] if part == ".." else f"{reached}/{part}"

@@ -1,4 +1,7 @@
-"""What the engine saw of the folders that it listed, or that imports and the linker searched."""
+"""Works out which entries a folder had when the engine listed it, or searched it for code.
+
+The log says only that a folder was listed, so the entries are derived from the current ones.
+"""
 
 import os
 from collections.abc import Iterator
@@ -9,15 +12,17 @@ from ray_ckpt.inputs.errors import changed
 from ray_ckpt.inputs.events import Event, Log
 from ray_ckpt.inputs.exclusions import Exclusions
 from ray_ckpt.inputs.own_code import is_own_code
-from ray_ckpt.inputs.recorded import UNKNOWN, Entry, Kind
+from ray_ckpt.inputs.recorded import UNKNOWN, FileInput, Kind
 from ray_ckpt.snapshot.launch import Launch
 
 _LIBRARY_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
 
 
 class Listings:
-    def __init__(self, log: Log, launch: Launch, excluded: Exclusions) -> None:
-        self._log, self._launch, self._excluded = log, launch, excluded
+    def __init__(self, log: Log, launch: Launch, exclusions: Exclusions) -> None:
+        self._log = log
+        self._launch = launch
+        self._exclusions = exclusions
         self._changed: dict[str, set[str]] = {}  # by folder, the paths that the engine changed
         for path, history in log.paths.items():
             if history.of(*events.CHANGES):
@@ -30,10 +35,11 @@ class Listings:
             return []
 
     def as_listed(self, folder: str, listing: Event) -> list[bytes]:
-        """The entries that a listing showed, whatever the engine or others did to them later."""
+        """The entries at the time of `listing`, even if the engine or others changed them later."""
         names = set(self._as_found(folder, listing))
         for path in self._changed.get(folder, ()):
-            history, name = self._log.paths[path], os.fsencode(os.path.basename(path))
+            history = self._log.paths[path]
+            name = os.fsencode(os.path.basename(path))
             before = [event for event in history.events if event.time <= listing.time]
             after = history.events[len(before) :]
             if after and not _existed_before(after[0], before):
@@ -43,11 +49,12 @@ class Listings:
         return sorted(names)
 
     def _as_found(self, folder: str, listing: Event | None) -> list[bytes]:
-        """Today's entries, less those that someone else has added since the listing."""
-        names, info = self.now(folder), places.status(self._launch.outside(folder))
+        """The current entries, without those that another process has added since the listing."""
+        names = self.now(folder)
+        info = places.status(self._launch.outside(folder))
         if info is None or (listing and info.st_ctime_ns == listing.changed):
             return names
-        # File times lag behind the clock, so an entry near the limit counts as unseen.
+        # File times lag behind the clock, so an entry from the last 10 ms counts as added later.
         since = listing.time if listing else self._log.began
         since = max(since - 10_000_000, listing.changed if listing else 0)
         if info.st_ctime_ns <= since:
@@ -55,14 +62,19 @@ class Listings:
         return [name for name in names if self._was_there(f"{folder}/{os.fsdecode(name)}", since)]
 
     def lost_entries(self, folder: str, listing: Event) -> bool:
-        """Whether the folder has changed since, and neither the engine nor a new entry did it."""
-        info = places.status(outside := self._launch.outside(folder))
+        """Whether another process has removed an entry since the listing.
+
+        That is assumed if the folder has changed, but neither the engine nor a new entry explains
+        it.
+        """
+        outside = self._launch.outside(folder)
+        info = places.status(outside)
         if not info or info.st_ino != listing.inode or info.st_ctime_ns == listing.changed:
             return False
         if folder in self._changed or info.st_mtime_ns < info.st_ctime_ns:
             return False
         entries = (places.status(f"{outside}/{name}", follow=False) for name in os.listdir(outside))
-        return all(entry and entry.st_ctime_ns < listing.changed + 1 for entry in entries)
+        return all(entry and entry.st_ctime_ns <= listing.changed for entry in entries)
 
     def _was_there(self, path: str, moment: int) -> bool:
         history = self._log.paths.get(path)
@@ -72,41 +84,38 @@ class Listings:
         return info is not None and info.st_ctime_ns <= moment
 
     def _add_library_searches(self) -> None:
-        """Where the dynamic linker has looked, unseen."""
-        log, env = self._log, self._launch.env
+        """Add the folders that the dynamic linker searched, which no hook can observe."""
+        log = self._log
         loaded = {os.path.basename(p) for p, h in log.paths.items() if h.of(events.LOADED)}
         asked = log.names[events.LIBRARY]
-        for folders, names in (
-            (env.get("LD_LIBRARY_PATH", "").split(":"), loaded | asked),
-            (_LIBRARY_FOLDERS, asked),
-        ):
+        library_path = self._launch.env.get("LD_LIBRARY_PATH", "").split(":")
+        for folders, names in ((library_path, loaded | asked), (_LIBRARY_FOLDERS, asked)):
             for folder in folders:
                 if folder.startswith("/") and names:
                     log.searched[self._launch.inside(os.path.normpath(folder))] |= names
 
-    def searched(self) -> Iterator[Entry]:
+    def searched(self) -> Iterator[FileInput]:
+        """Yield an input for each searched folder in which a new entry could change the result."""
         self._add_library_searches()
         on_path = set(map(self._launch.inside, modules.search_path(self._launch)))
         for folder, patterns in self._log.searched.items():
-            if (
-                not patterns
-                or self._excluded.is_cache(os.path.normpath(folder))
-                or is_own_code(folder)
-            ):
+            is_exempt = self._exclusions.is_cache(os.path.normpath(folder)) or is_own_code(folder)
+            if is_exempt or not patterns:
                 continue
             watched = set(map(os.fsencode, patterns))
             names = self._as_found(folder, self._log.searched_at.get(folder))
             digest = digests.digest_of_names(names)
             if folder in on_path:
-                # Inputs.modules follows these names along sys.path, from how it is now.
+                # Modules on sys.path are checked through Inputs.modules. That is computed from the
+                # current entries, so none may have appeared since the search.
                 self._refuse_new_modules(folder, set(names), watched - {b"*"})
                 watched = {name for name in watched if not name.endswith(b".*")}
-            if not places.is_installed(f"{folder}/", self._launch, self._excluded):
-                digest = UNKNOWN  # unrelated entries must not tell two candidates apart
+            if not places.is_installed(f"{folder}/", self._launch, self._exclusions):
+                digest = UNKNOWN  # or unrelated entries would make equivalent snapshots differ
             if watched:
                 known = b"/".join(name for name in names if is_watched(name, watched))
                 detail = known + b"\0" + b"/".join(sorted(watched))
-                yield Entry(os.fsencode(folder), Kind.SEARCHED, digest, 0, detail)
+                yield FileInput(os.fsencode(folder), Kind.SEARCHED, digest, 0, detail)
 
     def _refuse_new_modules(self, folder: str, seen: set[bytes], watched: set[bytes]) -> None:
         outside = self._launch.outside(folder)
@@ -116,6 +125,7 @@ class Listings:
 
 
 def _existed_before(event: Event, earlier: list[Event]) -> bool:
+    """Whether the path existed just before `event`, given the `earlier` events on it."""
     if event.what == events.MOVED:
         return bool(earlier and earlier[-1].type)
     if event.what == events.REMOVED:

@@ -1,7 +1,7 @@
-"""Finds the names that the user's own files and arguments spell out.
+"""Finds the variables and paths that the text of the user's own files and arguments mentions.
 
 A template, a .env file or a script says in its text which variables it takes. An exempt variable,
-such as POD_NAME, counts if one of them names it.
+such as POD_NAME, is an input if one of them names it.
 """
 
 import os
@@ -19,24 +19,28 @@ from ray_ckpt.snapshot.launch import Launch
 
 _LARGEST_TEXT = 1 << 20
 _LARGEST_PROGRAM = 128 << 20
-_VOCABULARY = r"(tokenizer|vocab|merges|tokens)[^/]*$"  # holds every word, and refers to none
+_VOCABULARY = r"(tokenizer|vocab|merges|tokens)[^/]*$"  # these contain any word, but as plain data
 _EXPANDED = rb"\$\{?(?:\w+[.:])*(\w+)"  # $NAME, ${NAME} and ${oc.env:NAME}
 # As in env["NAME"], env.NAME, {{ NAME }} and const {OTHER, NAME} = process.env.
 _REFERRED_TO = rb"""(?:["'`.(]|[{,]\s*)([A-Z][A-Z0-9_]{2,})\b"""
 _INTERPOLATED = rb"%\((\w+)\)s"  # by configparser, which ignores the letter case
 _STRING = rb"""["']([A-Z][A-Z0-9_]{2,})["']"""  # as in click's envvar="PORT"
-_LOOKUP = rb"""(environ(\[|\.\w+\()|getenv\()\s*["']\w+["']"""  # the recorder sees these run
+# the recorder logs these reads itself
+_LOOKUP = rb"""(environ(\[|\.\w+\()|getenv\()\s*["']\w+["']"""
 _PRINTED = rb"(?m)^[ \t]*(echo|printf) [^>|;&\n]*$"
 _HOST_NAME = rb"(\$\(|`)hostname\b|\bhostname\(\)"
-_IN_PROGRAM = rb"[A-Z][A-Z0-9_]{2,}"
-# Libraries inside a compiled program read these, so the program's text says nothing about its own.
-_OF_LIBRARIES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+_IN_PROGRAM = rb"[A-Z][A-Z0-9_]{2,}"  # what may be a variable's name in a compiled program
+# GPU libraries that are linked into a program read these, so finding them in it proves nothing.
+_READ_BY_LIBRARIES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
 class Mentions:
     def __init__(self, log: Log, launch: Launch, exclusions: Exclusions) -> None:
-        self._log, self._launch = log, launch
-        words = [text for _, text in log.arguments] + launch.argv[1:] * launch.is_command
+        self._log = log
+        self._launch = launch
+        words = [text for _, text in log.arguments]
+        if launch.is_command:
+            words += launch.argv[1:]
         self._arguments = os.fsencode("\n".join(words))
         self._files = [
             path
@@ -47,9 +51,9 @@ class Mentions:
         ]
 
     def in_arguments(self) -> set[str]:
-        """What a shell may take from its own copy of the environment.
+        """The variables that the arguments name as $NAME, which a shell expands without getenv.
 
-        Not every word after a "$": that may be the end of a password.
+        A word counts only if it is set or is in capitals. Any other may be the end of a password.
         """
         words = map(os.fsdecode, re.findall(_EXPANDED, self._arguments))
         return {word for word in words if word in self._launch.env or word.isupper()}
@@ -60,7 +64,7 @@ class Mentions:
         for path, text in self._texts(with_programs=was_scanned):
             if text.startswith(b"\x7fELF"):
                 words = map(os.fsdecode, set(re.findall(_IN_PROGRAM, text)))
-                found.update(filter(_says_which_replica, words))
+                found.update(filter(_identifies_replica, words))
                 continue
             if path.endswith(".py"):
                 found.update(map(os.fsdecode, re.findall(_STRING, re.sub(_LOOKUP, b"", text))))
@@ -74,12 +78,12 @@ class Mentions:
         return {name for name in exempt if was_scanned or name in read}
 
     def ask_for_host_name(self) -> bool:
-        """Whether a script that is not Python does. The recorder sees it when Python asks."""
+        """Whether a script or an argument asks for the host name. The recorder covers Python."""
         scripts = (it for path, it in self._texts(with_programs=False) if not path.endswith(".py"))
         return any(re.search(_HOST_NAME, text) for text in (self._arguments, *scripts))
 
     def quoted(self, paths: set[str]) -> set[str]:
-        """Those of `paths` that the user's files or arguments hold as a whole."""
+        """Those of `paths` that appear in full in the user's files or arguments."""
         found = set()
         for _, text in [("", self._arguments), *self._texts(with_programs=False)] if paths else ():
             words = map(os.fsdecode, re.findall(rb"(?<![\w./}])/[^\s\"',;)]+", text))
@@ -87,6 +91,7 @@ class Mentions:
         return found
 
     def _texts(self, with_programs: bool) -> Iterator[tuple[str, bytes]]:
+        """Yield the path and content of the user's text files, and optionally compiled programs."""
         for path in self._files:
             is_program = self._log.paths[path].of(events.RAN) and not places.is_library(path)
             limit = _LARGEST_PROGRAM if is_program and with_programs else _LARGEST_TEXT
@@ -94,11 +99,12 @@ class Mentions:
                 if os.fstat(file.fileno()).st_size <= limit:
                     text = file.read(limit)
                     if self._launch.is_command and b"\0" not in text:
-                        text = re.sub(_PRINTED, b"", text)  # such a line only reaches the log
+                        # a line that only prints affects no answer
+                        text = re.sub(_PRINTED, b"", text)
                     if b"\0" not in text or (is_program and with_programs):
                         yield path, text
 
 
-def _says_which_replica(name: str) -> bool:
+def _identifies_replica(name: str) -> bool:
     reason = exemptions.reason_for("variable", name)
-    return reason == exemptions.REPLICA and name not in _OF_LIBRARIES
+    return reason == exemptions.REPLICA and name not in _READ_BY_LIBRARIES

@@ -1,9 +1,10 @@
-"""Where a launch would find top-level modules and programs, without loading anything."""
+"""Finds where a launch would get top-level modules and programs from, without loading them."""
 
 import os
 from collections.abc import Iterable
 from importlib.machinery import BYTECODE_SUFFIXES, EXTENSION_SUFFIXES, SOURCE_SUFFIXES
 
+from ray_ckpt.inputs.homes import homes
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.snapshot.launch import Launch
 
@@ -21,6 +22,11 @@ def search_path_inside(launch: Launch) -> list[bytes]:
     return [os.fsencode(launch.inside(folder)) for folder in search_path(launch)]
 
 
+def movable_folders(launch: Launch) -> list[str]:
+    """The homes and sys.path, as the sandbox sees them. Another launch may have them elsewhere."""
+    return [*homes(launch).values(), *map(launch.inside, search_path(launch))]
+
+
 def locate(names: Iterable[str], launch: Launch) -> dict[str, list[bytes]]:
     """The file or folder of each module, as the sandbox sees it.
 
@@ -29,7 +35,8 @@ def locate(names: Iterable[str], launch: Launch) -> dict[str, list[bytes]]:
     found: dict[str, list[bytes]] = {name: [] for name in names}
     wanted = set(found)
     for folder in search_path(launch):
-        entries, inside = _entries(folder), launch.inside(folder).rstrip("/")
+        entries = _entries(folder)
+        inside = launch.inside(folder).rstrip("/")
         for name in wanted.intersection([entry.partition(".")[0] for entry in entries]):
             base = f"{folder}/{name}"
             if name in entries and _is_package(base, name, entries):
@@ -51,7 +58,8 @@ def program_path(launch: Launch) -> list[str]:
 
 def locate_programs(names: Iterable[str], launch: Launch) -> dict[str, bytes]:
     """The file that PATH leads to for each name, as the sandbox sees it. Empty if none."""
-    folders, found = program_path(launch), {}
+    folders = program_path(launch)
+    found = {}
     for name in names:
         paths = (f"{folder}/{name}" for folder in folders)
         path = next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
@@ -66,6 +74,7 @@ def _is_package(base: str, name: str, entries: set[str]) -> bool:
 
 
 def _entries(folder: str) -> set[str]:
+    """The names in a folder or zip archive. An archive's folders also appear with a final "/"."""
     try:
         return set(os.listdir(folder))
     except NotADirectoryError:

@@ -1,65 +1,101 @@
-"""Which folders are elsewhere in this launch than they were at capture.
+"""Works out where a snapshot's files are in a launch whose folders have moved since the capture.
 
-A path does not say whether it was spelt out or built from HOME, the working folder or `__file__`.
-So what lies in a folder that has moved is checked in both places.
+A recorded path does not show whether it was a literal, or was built from HOME, the working folder
+or `__file__`. So a file in a folder that has moved is checked in both the old and the new location.
 """
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from ray_ckpt.inputs import modules, places
+from ray_ckpt.inputs.homes import homes as find_homes
 from ray_ckpt.inputs.own_code import PACKAGE
-from ray_ckpt.inputs.recorded import Inputs
-from ray_ckpt.snapshot.launch import Launch
+from ray_ckpt.inputs.recorded import Inputs, Kind, Table
+from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
+
+Moved = Mapping[bytes, bytes]  # the new path of each top-level module that has moved, by old path
 
 
-def folders(
-    old_homes: Mapping[str, bytes], homes: Mapping[str, bytes], moved: Mapping[bytes, bytes]
-) -> list[tuple[bytes, bytes]]:
-    """The old and the new place of each. `moved` has those of the top-level modules."""
-    pairs = {(old_homes[name], homes[name]) for name in homes}
-    pairs |= {(os.path.dirname(old), os.path.dirname(new)) for old, new in moved.items()}
-    # A path may also have been built upwards, as in abspath("../settings.json").
-    pairs |= {
-        (os.path.dirname(old), os.path.dirname(new))
-        for old, new in pairs - {(old_homes[n], homes[n]) for n in homes if n != "cwd"}
-    }
-    return sorted((old.rstrip(b"/"), new.rstrip(b"/")) for old, new in pairs if old != new)
+class Locations:
+    """Every path on this node that a check must look at.
 
+    `paths[at]` must match row `rows[at]` of `table`. The list starts with one path for each row, in
+    order. The new locations of the files in moved folders follow.
+    """
 
-class NewPlaces:
-    """Where a path would be now, if it was built from the nearest known folder above it."""
-
-    def __init__(
-        self,
-        inputs: Inputs,
-        homes: Mapping[str, bytes],
-        moved: Mapping[bytes, bytes],
-    ) -> None:
-        # Where two of them were the same folder, the later one decides.
+    def __init__(self, table: Table, inputs: Inputs, launch: Launch, moved: Moved) -> None:
+        homes = {name: os.fsencode(folder) for name, folder in find_homes(launch).items()}
+        self.table = table
+        self.moved_modules = moved
+        self.moves = _moved_folders(inputs.homes, homes, moved)
+        self.rows = list(range(len(table.paths)))
+        self.optional: set[int] = set()  # the indexes in `paths` at which code may be absent
+        paths = list(table.paths)
+        for old, new in moved.items():
+            for row in table.rows_under(old):
+                if table.kinds[row] != Kind.MAPPED:
+                    paths[row] = new + table.paths[row][len(old) :]
+        must_move = _Project(inputs, launch).must_have_moved
+        for old, new in self.moves:
+            for row in table.rows_under(old):
+                kind = table.kinds[row]
+                path = table.paths[row]
+                if kind in (Kind.CODE, Kind.SEARCHED) and paths[row] != path:
+                    continue  # it belongs to a module, whose new location is the only one
+                if kind in (Kind.CODE, Kind.MAPPED) and not must_move(old, path):
+                    self.optional.add(len(self.rows))
+                self.rows.append(row)
+                paths.append(new + path[len(old) :])
+        self.paths = _on_host(paths, homes["cwd"], launch)
+        # If two of these were the same folder at capture, the later one wins.
         names = "cwd", *sorted({*homes} - {"cwd"})
         self._new = {inputs.homes[name]: homes[name] for name in names}
         self._new |= {os.path.dirname(old): os.path.dirname(new) for old, new in moved.items()}
         self._new |= {old: moved.get(old, old) for it in inputs.modules.values() for old in it}
 
-    def of(self, path: bytes) -> bytes:
-        around = [old for old in self._new if (path + b"/").startswith(old + b"/")]
-        nearest = max(around, key=len, default=None)
+    def new_path(self, path: bytes) -> bytes:
+        """What a recorded path would be now, if it was built from the nearest home or module."""
+        above = [old for old in self._new if (path + b"/").startswith(old + b"/")]
+        nearest = max(above, key=len, default=None)
         return path if nearest is None else self._new[nearest] + path[len(nearest) :]
 
 
-class Project:
-    """The folders that were on sys.path and no longer are. Their code must have moved with them."""
+def _moved_folders(
+    old_homes: Mapping[str, bytes], homes: Mapping[str, bytes], moved: Moved
+) -> list[tuple[bytes, bytes]]:
+    """The old and the new path of each folder that has moved."""
+    pairs = {(old_homes[name], homes[name]) for name in homes}
+    pairs |= {(os.path.dirname(old), os.path.dirname(new)) for old, new in moved.items()}
+    # Add the parents of the project's folders, for paths such as abspath("../settings.json").
+    project = pairs - {(old_homes[name], homes[name]) for name in homes if name != "cwd"}
+    pairs |= {(os.path.dirname(old), os.path.dirname(new)) for old, new in project}
+    return sorted((old.rstrip(b"/"), new.rstrip(b"/")) for old, new in pairs if old != new)
 
-    def __init__(self, old_search_path: Sequence[bytes], launch: Launch) -> None:
+
+def _on_host(paths: list[bytes], cwd: bytes, launch: Launch) -> list[bytes]:
+    """Make recorded paths absolute paths of the host. They are joined to do that quickly."""
+    joined = b"\0".join([b"", *paths, b""]).replace(b"\0./", b"\0" + cwd + b"/")
+    for name, folder in launch.roots.items():
+        old = os.fsencode(f"\0{ROOTS_DIR}/{name}")
+        new = os.fsencode(f"\0{folder}")
+        joined = joined.replace(old + b"/", new + b"/")
+        while old + b"\0" in joined:  # adjacent matches share a NUL, so one pass misses some
+            joined = joined.replace(old + b"\0", new + b"\0")
+    return joined.split(b"\0")[1:-1]
+
+
+class _Project:
+    """The folders that have left sys.path since the capture. Their code must have moved too."""
+
+    def __init__(self, inputs: Inputs, launch: Launch) -> None:
         now = modules.search_path_inside(launch)
-        self._left = {folder.rstrip(b"/") for folder in old_search_path if folder not in now}
+        self._left = {folder.rstrip(b"/") for folder in inputs.search_path if folder not in now}
         software = map(os.fsencode, (sys.prefix, sys.base_prefix, PACKAGE))
         self._staying = [folder + b"/" for folder in (*now, *software)]
 
     def must_have_moved(self, folder: bytes, path: bytes) -> bool:
-        """Whether `path`, which is code in `folder`, must be found in that folder's new place."""
+        """Whether the code file `path` in `folder` must exist in that folder's new location."""
         return (
             folder in self._left
             and not any(len(it) > len(folder) and path.startswith(it) for it in self._staying)

@@ -1,4 +1,7 @@
-"""Decides which data files a cold start could not do without. Only their absence is forgiven."""
+"""Decides which data files are "needed": a cold start could not do without them.
+
+Only a needed file may be absent from a node that restores; see absence.py.
+"""
 
 import os
 
@@ -12,11 +15,13 @@ from ray_ckpt.snapshot.launch import Launch
 
 
 class Necessity:
-    """inside/necessity.py has judged each use of a file by its Python stack."""
+    """Combines the verdicts that inside/necessity.py logged for each use of a file."""
 
     def __init__(self, log: Log, launch: Launch, programs: Programs) -> None:
-        self._log, self._launch = log, launch
+        self._log = log
+        self._launch = launch
         self._checked_by_shells = programs.checked_by_shells()
+        # The folders with a file that the user's code always opens, by its literal name.
         self._certain_folders = {
             os.path.dirname(path)
             for path, history in log.paths.items()
@@ -24,8 +29,8 @@ class Necessity:
         }
         known = homes(launch)
         self._caches = tuple(f"{known[name]}/" for name in ("cache", "hugging face", "torch"))
-        self._general = {up for it in known.values() for up in (it, *places.ancestors(it))}
-        self._first_checks: dict[str, int] = {}  # by folder, the time of the first one
+        self._general = places.with_ancestors(known.values())  # these contain unrelated files
+        self._first_checks: dict[str, int] = {}  # by folder, when the code first checked for a file
         for path, history in log.paths.items():
             folder = os.path.dirname(path)
             found = [event for event in history.events if event.type == REGULAR]
@@ -53,16 +58,17 @@ class Necessity:
         return is_given and places.is_weights(path, size)
 
     def was_checked(self, path: str) -> bool:
-        """Whether the user's code made sure that it could go on without this file or folder."""
+        """Whether the user's code is prepared for this file or folder to be absent."""
         history = self._log.paths[path]
         if self._was_judged(history, python_log.OPTIONAL) or path in self._checked_by_shells:
             return True
-        # A listing of nothing is no error, unless the code also opens one of the files by name.
+        # An empty listing raises no error, so a listed folder is optional, unless the code also
+        # opens one of its files by name.
         is_listed = self._was_judged(history, python_log.LISTED_BY_USER)
         return is_listed and path not in self._certain_folders
 
     def _follows_a_check(self, path: str) -> bool:
-        """Whether the user's code first checked for another file of its folder, as for a marker."""
+        """Whether the user's code first checked for a file, such as a marker, in a folder above."""
         used = min((event.time for event in self._log.paths[path].of(*events.READS)), default=0)
         return any(self._first_checks.get(it, used) < used for it in places.ancestors(path))
 

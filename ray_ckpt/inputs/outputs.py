@@ -1,30 +1,30 @@
-"""What initialisation left on disk: whether it is still as it was, and putting it back.
+"""Checks the outputs that initialisation left on disk, and puts back those that are absent.
 
-Nothing is ever overwritten. A path that holds something else is a miss.
+Nothing is ever overwritten. An output whose path now has other content is a miss.
 """
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from ray_ckpt.inputs import places
 from ray_ckpt.inputs.change import IGNORE_ADVICE
 from ray_ckpt.inputs.digests import Digests
 from ray_ckpt.inputs.homes import CACHES, homes
+from ray_ckpt.inputs.moved_folders import Moved
 from ray_ckpt.inputs.recorded import Inputs, Output
 from ray_ckpt.snapshot.launch import Launch
 
-Moved = Mapping[bytes, bytes]  # the old and the new place of top-level modules
-
 
 def changed(inputs: Inputs, launch: Launch, moved: Moved, cache: Digests) -> str | None:
+    """Describe an output that prevents a restore, or return None."""
     for output, paths in _located(inputs, launch, moved):
         if not paths:
-            made = os.fsdecode(output.path)
-            return _text(f"initialisation made {made} by that path, and the project has moved")
+            made = places.shown(output.path)
+            return f"initialisation made {made} by its absolute path, and the project has moved"
         if why := _difference(output, paths[0], cache):
-            return _text(f"{paths[0]}, which initialisation wrote, {why}")
+            return places.shown(f"{paths[0]}, which initialisation wrote, {why}")
     return None
 
 
@@ -33,7 +33,7 @@ def paths_now(inputs: Inputs, launch: Launch, moved: Moved) -> list[str]:
 
 
 def absent(inputs: Inputs, launch: Launch, moved: Moved) -> list[tuple[int, str, bool]]:
-    """What to put back: an index into the outputs, a path, and whether it must succeed."""
+    """The outputs to put back: each one's index, its path, and whether a failure is an error."""
     return [
         (index, path, path == paths[0])
         for index, (_, paths) in enumerate(_located(inputs, launch, moved))
@@ -43,7 +43,7 @@ def absent(inputs: Inputs, launch: Launch, moved: Moved) -> list[tuple[int, str,
 
 
 def put_back(output: Output, path: str, write: Callable[[int], None], umask: int) -> None:
-    """`write` fills a descriptor. Replicas that start together may all do this."""
+    """Create an output. `write` writes its content to a descriptor. Replicas may race safely."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with suppress(FileExistsError):
         if output.kind == "folder":
@@ -55,7 +55,7 @@ def put_back(output: Output, path: str, write: Callable[[int], None], umask: int
 
 
 def _create(path: str, mode: int, write: Callable[[int], None]) -> None:
-    """Others see the whole file or none. Unlike a rename, a link cannot replace a file."""
+    """Create a file atomically. It is linked into place, as a rename could replace another file."""
     partial = os.path.join(os.path.dirname(path), f".ray-ckpt-{os.urandom(6).hex()}.incomplete")
     fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
@@ -88,9 +88,11 @@ def _difference(output: Output, path: str, cache: Digests) -> str | None:
 
 
 def _located(inputs: Inputs, launch: Launch, moved: Moved) -> Iterator[tuple[Output, list[str]]]:
-    """Where a cold start would make each, then where the engine may remember it to be.
+    """Yield each output with its paths on this node.
 
-    No path if it belongs to a project that has moved: the engine would use the old release's.
+    The first path is where a cold start would make it. If its folder has moved, a second is the old
+    path, which the restored engine may still use. There is no path if the output was made by an
+    absolute path in a project that has moved, because the engine would use the old project's file.
     """
     now = homes(launch) if inputs.outputs else {}
     project = {os.path.dirname(old): os.path.dirname(new) for old, new in moved.items()}
@@ -108,15 +110,10 @@ def _located(inputs: Inputs, launch: Launch, moved: Moved) -> Iterator[tuple[Out
             paths = [os.path.join(project[inputs.homes["cwd"]], output.path[2:])]
         elif around := [old for old in folders if (output.path + b"/").startswith(old + b"/")]:
             old = max(around, key=len)
-            if output.path == old:  # as by mkdir -p, on the way to something else
+            if output.path == old:  # the home itself, which `mkdir -p` makes on its way
                 paths = [folders[old]]
             elif folders[old] != old:
                 remembered = [] if old in caches else paths  # a program copes with a lost cache
-                paths = (
-                    [folders[old] + output.path[len(old) :], *remembered] if old in others else []
-                )
+                new = folders[old] + output.path[len(old) :]
+                paths = [new, *remembered] if old in others else []
         yield output, [launch.outside(os.fsdecode(path)).removesuffix("/.") for path in paths]
-
-
-def _text(message: str) -> str:
-    return os.fsencode(message).decode(errors="backslashreplace")

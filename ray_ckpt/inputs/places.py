@@ -1,9 +1,10 @@
-"""What kind of place a path is in: installed software, or data."""
+"""Tells from a path what kind of file it is, such as installed software, weights or hub data."""
 
 import functools
 import os
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ray_ckpt.inputs.exclusions import Exclusions
@@ -20,7 +21,7 @@ _IN_HUB = (
     r"|/blobs/[0-9a-f]{2}/[0-9a-f]{64}$"  # the files that repositories share
 )
 _WEIGHTS = r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|h5|engine|plan|model)$|/tokenizer\.json$"
-_LARGEST_SETTINGS = 1 << 20
+_LARGEST_SETTINGS = 1 << 20  # a larger file is taken for weights
 
 
 def is_library(path: str) -> bool:
@@ -28,12 +29,12 @@ def is_library(path: str) -> bool:
 
 
 def is_system(path: str) -> bool:
-    """Whether a package manager has put it there."""
+    """Whether the path is in a folder that a package manager fills."""
     return _SYSTEM.match(path) is not None
 
 
 def in_hub(path: str) -> bool:
-    """Whether it is in a repository's folder of a Hugging Face cache, wherever that is."""
+    """Whether the path is in a repository's folder of a Hugging Face cache, in any location."""
     return ("--" in path or "/blobs/" in path) and re.search(_IN_HUB, path) is not None
 
 
@@ -42,7 +43,7 @@ def is_weights(path: str, size: int) -> bool:
 
 
 def is_software(path: str, launch: Launch) -> bool:
-    """Whether it belongs to an installed package, as opposed to the user's project or data."""
+    """Whether the path belongs to an installed package, and not to the user's project or data."""
     if is_system(path) or re.search(r"^/usr/include/|/node_modules/|/pyvenv\.cfg$", path):
         return True
     return path.startswith(_software_folders(launch.cwd, tuple(launch.sys_path)))
@@ -69,7 +70,7 @@ def is_installed(path: str, launch: Launch, exclusions: Exclusions) -> bool:
     folders = [f"{prefix}/{part}" for prefix in prefixes for part in ("bin", "lib", "lib64")]
     folders += [PACKAGE, ROOTS_DIR, *launch.roots.values()]
     vendored = path.startswith(("/usr/", "/opt/")) and is_library(path)
-    if vendored:  # unless it is where libraries are looked for, it may be a compiler's output
+    if vendored:  # it counts only on a search path; elsewhere it may be a compiler's output
         lists = (launch.env.get(name, "") for name in ("PYTHONPATH", "LD_LIBRARY_PATH"))
         entries = [*launch.sys_path, *":".join(lists).split(":")]
         folders += [entry.rstrip("/") for entry in entries if entry.strip("/")]
@@ -81,15 +82,25 @@ def is_installed(path: str, launch: Launch, exclusions: Exclusions) -> bool:
 
 
 def ancestors(path: str) -> list[str]:
-    """From its folder up to the root."""
+    """The folders above a path, from its parent up to the root."""
     found = []
     while (parent := os.path.dirname(path)) != path:
-        found.append(path := parent)
+        found.append(parent)
+        path = parent
     return found
 
 
-def status(path: str, follow: bool = True) -> os.stat_result | None:
+def with_ancestors(paths: Iterable[str]) -> set[str]:
+    return {it for path in paths for it in (path, *ancestors(path))}
+
+
+def status(path: str | bytes, follow: bool = True) -> os.stat_result | None:
     try:
         return os.stat(path, follow_symlinks=follow)
     except OSError:
         return None
+
+
+def shown(path: str | bytes) -> str:
+    """A path for a message, with escapes for any bytes that are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""What the engine's programs, other than Python, may have used without the recorder seeing it."""
+"""Estimates what the engine's programs other than Python may have used without being recorded."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from ray_ckpt.snapshot.launch import Launch
 
 _SHELLS = ("sh", "ash", "dash", "bash", "ksh", "zsh")
 _TESTERS = ("ls", "find", "test", "[", "stat")
-# These do nothing with the environment but hand it to the program that they become.
+# These do not read the environment. They only pass it to the program that they execute.
 _WRAPPERS = ("env", "nice", "nohup", "setsid", "stdbuf", "taskset", "numactl")
 # Ways for a shell's command to reach a variable without spelling its name after a "$".
 _INDIRECT = r"\$\{!|\$\(\(|(^|[\s;&|(`])(eval|compgen|declare|typeset|export -p|set\s*($|[|;>)`]))"
@@ -21,13 +21,15 @@ _GO_DIALER = b"net.(*Dialer)."
 
 class Programs:
     def __init__(self, log: Log, launch: Launch, exclusions: Exclusions) -> None:
-        self._log, self._launch, self._exclusions = log, launch, exclusions
+        self._log = log
+        self._launch = launch
+        self._exclusions = exclusions
         hooked = {run.path for run in log.runs}
         on_path = modules.locate_programs(log.names[events.PROGRAM], launch).values()
         ran = {*map(os.fsdecode, filter(None, on_path))}
         ran |= {path for path, history in log.paths.items() if history.of(events.RAN)}
         unknown = (it for it in sorted(ran) if not places.is_library(it) and not self._is_tool(it))
-        # These go past the preloaded library, since they make their system calls themselves.
+        # Static and Go programs make system calls directly, so the preloaded library misses them.
         self.opaque = [
             path
             for path in unknown
@@ -40,13 +42,13 @@ class Programs:
         paths = {*self.opaque, *(run.path for run in self._log.runs if self._may_scan(run))}
         for path, history in self._log.paths.items():
             is_library = history.of(events.LOADED) and places.is_library(path)
-            if is_library and self._is_users(path) and self._holds(path, b"environ\0"):
+            if is_library and self._belongs_to_user(path) and self._contains(path, b"environ\0"):
                 paths.add(path)
         return {f"the program {path}" for path in paths}
 
     def dialers(self) -> list[str]:
-        """The Go programs that have the code to connect to a server."""
-        return [path for path in self.opaque if self._holds(path, _GO_DIALER)]
+        """The static and Go programs that contain Go's code for connecting to a server."""
+        return [path for path in self.opaque if self._contains(path, _GO_DIALER)]
 
     def checked_by_shells(self) -> set[str]:
         """The paths that a script has tested or listed, as with `[ -d lora ]`."""
@@ -56,15 +58,12 @@ class Programs:
     def _may_scan(self, run: Run) -> bool:
         if run.is_recorded_python or not run.path or self._is_tool(run.path):
             return False
-        if self._is_shell(run.path):
-            # A script that the engine has just written lies in its own temporary folder.
+        if os.path.basename(run.path) in _SHELLS:
+            # A script that the engine has just written is in the engine's private temporary folder.
             is_temporary = any(re.match(r"/dev/shm/\.?tmp/", path) for path in run.read)
-            ran_a_script = is_temporary or any(self._is_users(path) for path in run.read)
+            ran_a_script = is_temporary or any(self._belongs_to_user(path) for path in run.read)
             return ran_a_script or any(re.search(_INDIRECT, it) for _, it in self._log.arguments)
         return not (run.was_replaced and os.path.basename(run.path) in _WRAPPERS)
-
-    def _is_shell(self, path: str) -> bool:
-        return os.path.basename(path) in _SHELLS
 
     def _is_part_of_script(self, run: Run) -> bool:
         is_script = not run.is_recorded_python and run.path in run.read
@@ -72,12 +71,12 @@ class Programs:
 
     def _is_tool(self, path: str) -> bool:
         is_listed = exemptions.reason_for("program", os.path.basename(path)) is not None
-        return is_listed and not self._is_users(os.path.normpath(path))
+        return is_listed and not self._belongs_to_user(os.path.normpath(path))
 
-    def _is_users(self, path: str) -> bool:
+    def _belongs_to_user(self, path: str) -> bool:
         if path.startswith(("/etc/", "/usr/share/")) or is_own_code(path):
             return False
         return not (self._exclusions.is_cache(path) or places.is_software(path, self._launch))
 
-    def _holds(self, path: str, text: bytes) -> bool:
+    def _contains(self, path: str, text: bytes) -> bool:
         return elf.contains(self._launch.outside(path), text)

@@ -1,4 +1,4 @@
-"""A snapshot's inputs as its manifest holds them."""
+"""The types in which a snapshot's manifest stores its inputs and outputs."""
 
 import array
 import enum
@@ -10,28 +10,29 @@ from typing import Literal, NamedTuple
 import msgspec
 
 NOTHING = bytes(16)  # the digest of a path that does not exist
-UNKNOWN = b"\xff" * 16  # a digest that nothing has
-IGNORED = "named in ignore"  # a reason for an exclusion
+UNKNOWN = b"\xff" * 16  # a digest that matches no file
+IGNORED = "named in ignore"  # the reason for an exclusion that the user asked for
+_Text = tuple[bytes, dict[int, bytes]]  # the paths, each after a NUL, and the details by row
 
 
 class Kind(enum.IntEnum):
-    """What must hold for a path. Whether its absence is a change, absence.py decides."""
+    """What must still be true of a path. absence.py decides whether it may be absent."""
 
-    CODE = 0  # unchanged, wherever its module is found now
-    MAPPED = 1  # unchanged, at this very path
-    DATA = 2  # unchanged
-    SIZE = 3  # an installed file that was looked at but not read: the same size
-    MISSING = 4  # still absent
-    LISTED = 5  # a folder with the same entries
-    SEARCHED = 6  # a folder that has gained none of certain entries
-    LINK = 7  # the same target
-    FOLDER = 8  # still a folder
-    EMPTY = 9  # a journal: absent or empty
-    ACCESS = 10  # the same answer from access(2). `size` is the mode, plus DENIED
-    MODE = 11  # the same permissions for its owner, which `size` holds
-    NEIGHBOURS = 12  # nothing: the entries of a folder with data, to tell what replaced that
-    PRESENT = 13  # still there, since a start that lacked it would make another
-    EXAMINED = 14  # unchanged: a data file that was looked at, as for its time, but not read
+    CODE = 0  # the content is unchanged, wherever the file's module is found now
+    MAPPED = 1  # the content is unchanged at this very path, from which CRIU maps it
+    DATA = 2  # the content is unchanged
+    SIZE = 3  # the size is unchanged; for an installed file that was examined but not read
+    MISSING = 4  # the path is still absent
+    LISTED = 5  # the folder has the same entries
+    SEARCHED = 6  # the folder has no new entry that matches the patterns in `detail`
+    LINK = 7  # the link has the same target
+    FOLDER = 8  # the path is still a folder
+    EMPTY = 9  # the file is absent or empty; for a journal that the engine used and removed
+    ACCESS = 10  # access(2) gives the same answer; `size` has the mode, plus DENIED if refused
+    MODE = 11  # the owner's permissions are unchanged; `size` has them
+    NEIGHBOURS = 12  # no condition; a data folder's entries, to tell replaced data from absent data
+    PRESENT = 13  # the file still exists, because a cold start would otherwise create a new one
+    EXAMINED = 14  # the content is unchanged; for a data file that was examined but not read
 
 
 DENIED = 8
@@ -39,26 +40,28 @@ NEEDED = b"needed"  # the detail of a data file that a cold start could not do w
 CHECKED = b"checked"  # the detail of a folder that the user's code checked for
 
 
-class Entry(NamedTuple):
+class FileInput(NamedTuple):
+    """One condition on one path. A path may have several."""
+
     path: bytes  # as the sandbox sees it; "./name" is relative to the launch's folder
     kind: Kind
     digest: bytes = NOTHING
     size: int = 0
-    # Of a link, the target. Of a folder, the entries it had, then a NUL, then those that are
-    # watched for, each list joined by "/". See `check.is_watched`.
+    # A link's target, NEEDED or CHECKED, or a folder's entries joined by "/". For LISTED and
+    # SEARCHED, a NUL follows, and then any patterns for `check.is_watched`, also joined by "/".
     detail: bytes = b""
 
 
 class Files(msgspec.Struct, frozen=True):
-    """Entries by column, since ten thousand objects would take too long to decode."""
+    """All FileInputs, stored by column, as ten thousand objects would take too long to decode."""
 
-    text: bytes  # compressed MessagePack: the paths joined by NUL, and the details by position
+    text: bytes  # a _Text, as compressed MessagePack
     kinds: bytes
     sizes: bytes
     digests: bytes
 
     @classmethod
-    def pack(cls, entries: Sequence[Entry]) -> "Files":
+    def pack(cls, entries: Sequence[FileInput]) -> "Files":
         paths = b"".join(b"\0" + entry.path for entry in entries)
         details = {at: entry.detail for at, entry in enumerate(entries) if entry.detail}
         return cls(
@@ -68,43 +71,42 @@ class Files(msgspec.Struct, frozen=True):
             digests=b"".join(entry.digest for entry in entries),
         )
 
-    def __iter__(self) -> Iterator[Entry]:
-        table = Table(self)
-        return map(table.entry, range(len(self.kinds)))
+    def __iter__(self) -> Iterator[FileInput]:
+        return map(Table(self).row, range(len(self.kinds)))
 
 
 class Output(msgspec.Struct, frozen=True, array_like=True):
     """Something that initialisation left on disk."""
 
-    path: bytes  # spelt as an Entry's
+    path: bytes  # in the same form as FileInput.path
     kind: Literal["folder", "file", "link", "log"]  # a log is only appended to, and never compared
     mode: int = 0
     size: int = 0
     detail: bytes = b""  # a file's digest, or a link's target
     can_put_back: bool = True  # otherwise its absence is a miss
-    may_exist: bool = True  # otherwise a start that finds it might do something else
+    may_exist: bool = True  # if False, a cold start that found the file might act differently
 
 
 class Excluded(msgspec.Struct, frozen=True, array_like=True):
-    """Something that was read and is no input."""
+    """Something that initialisation read, but that is not an input."""
 
     kind: Literal["file", "variable", "fact"]
     name: bytes
     why: str
-    digest: bytes = b""  # if a change deserves a warning
+    digest: bytes = b""  # set for what `ignore` names, so that a restore can log that it changed
 
 
 class Variables(msgspec.Struct, frozen=True):
-    digests: dict[str, bytes]  # never values
-    unset: list[str]
-    # Read from a copy of the environment, in any case: a name, and what may join more to it.
+    digests: dict[str, bytes]  # by name; the values themselves are never stored
+    unset: list[str]  # the variables that were read while they were not set
+    # The fields of pydantic settings classes, which match variables in any letter case. Each has
+    # its name and the delimiter for nested fields. The delimiter "*" matches every variable.
     settings: list[tuple[str, str]]
-    patterns: list[str] = []  # what libraries scanned the environment for
-    # Code that we do not know scanned the environment, so that every variable counts.
-    scanner: str = ""
-    words: list[str] = []  # constants by which that code may have chosen variables
-    only_scanned: list[str] = []  # those of `digests` that count for no other reason
-    renewed: list[str] = []  # after_restore reads these again
+    patterns: list[str] = []  # what known libraries scanned the environment for
+    scanner: str = ""  # unknown code that scanned the environment, so that every variable counts
+    words: list[str] = []  # string constants by which that code may have selected variables
+    only_scanned: list[str] = []  # the names in `digests` that count only because of that scan
+    renewed: list[str] = []  # the variables that after_restore reads again
 
 
 class Revision(msgspec.Struct, frozen=True, order=True):
@@ -114,36 +116,44 @@ class Revision(msgspec.Struct, frozen=True, order=True):
     name: str
     revision: str
     commit: str = ""  # empty if neither the hub nor its cache knew
-    endpoint: str = ""  # unless it is the launch's
+    endpoint: str = ""  # the hub's address, if it differs from the launch's
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     files: Files
     modules: dict[str, list[bytes]]  # top-level imports, and where sys.path led for each
-    search_path: list[bytes]
-    programs: dict[str, bytes]  # what PATH led to
-    homes: dict[str, bytes]
+    search_path: list[bytes]  # sys.path
+    programs: dict[str, bytes]  # by name, the file that PATH led to
+    homes: dict[str, bytes]  # see homes.py
     variables: Variables
     facts: dict[str, str]
     outputs: list[Output]
     excluded: list[Excluded]
     revisions: list[Revision] = []
-    kept_paths: list[bytes] = []  # which the user's objects hold, and may use later
-    digest: str = ""  # equal for inputs that hold under the same conditions
+    kept_paths: list[bytes] = []  # paths that the user's objects keep, and may use later
+    digest: str = ""  # equal for two snapshots whose inputs set the same conditions
 
 
 class Table:
-    """`Files`, decoded."""
+    """The decoded columns of `Files`. Each row is one FileInput."""
 
     def __init__(self, files: Files) -> None:
         text = zlib.decompress(files.text)
-        self.joined, self.details = msgspec.msgpack.decode(
-            text, type=tuple[bytes, dict[int, bytes]]
-        )
-        self.paths = self.joined.split(b"\0")[1:]
-        self.kinds, self.sizes = files.kinds, memoryview(files.sizes).cast("Q")
+        self._joined, self.details = msgspec.msgpack.decode(text, type=_Text)
+        self.paths = self._joined.split(b"\0")[1:]
+        self.kinds = files.kinds
+        self.sizes = memoryview(files.sizes).cast("Q")
         self.digests = list(struct.Struct("16s" * len(self.kinds)).unpack(files.digests))
 
-    def entry(self, at: int) -> Entry:
-        kind, detail = Kind(self.kinds[at]), self.details.get(at, b"")
-        return Entry(self.paths[at], kind, self.digests[at], self.sizes[at], detail)
+    def row(self, at: int) -> FileInput:
+        detail = self.details.get(at, b"")
+        return FileInput(
+            self.paths[at], Kind(self.kinds[at]), self.digests[at], self.sizes[at], detail
+        )
+
+    def rows_under(self, folder: bytes) -> list[int]:
+        """The rows of `folder` and of the paths below it."""
+        if b"\0" + folder not in self._joined:  # much faster than the loop, and usually enough
+            return []
+        prefix = folder + b"/"
+        return [at for at, it in enumerate(self.paths) if it.startswith(prefix) or it == folder]

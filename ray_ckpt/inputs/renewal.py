@@ -1,4 +1,7 @@
-"""Drops the credentials and per-replica values that `after_restore` reads again from the inputs."""
+"""Removes from the inputs the credentials and per-replica values that `after_restore` reads again.
+
+Such an input is "renewable", and once a copy has read it again it is "renewed".
+"""
 
 import os
 
@@ -9,15 +12,15 @@ from msgspec.structs import replace
 from ray_ckpt.inputs import credentials, events, facts, variables
 from ray_ckpt.inputs.events import Log
 from ray_ckpt.inputs.inside import log as python_log
-from ray_ckpt.inputs.recorded import Entry, Files, Inputs, Kind
+from ray_ckpt.inputs.recorded import FileInput, Files, Inputs, Kind
 
-_DIGITS = 32  # of each half of the inputs' digest
+_DIGITS = 32  # the length of each half of Inputs.digest
 
 
 def without_renewed(inputs: Inputs, log: Log) -> Inputs:
-    """`log` has what a restored copy read in `after_restore`.
+    """The inputs without those that were renewed. `log` has what a copy's `after_restore` read.
 
-    Other inputs stay even if it read them too: initialisation may have built the model from them.
+    Other inputs stay even if it read them too, because the model may have been built from them.
     """
     read = log.names[python_log.VARIABLE] | log.names[python_log.OWN_VARIABLE]
     read |= {name for name in inputs.variables.digests if variables.is_setting(name, log.settings)}
@@ -54,8 +57,8 @@ def without_renewed(inputs: Inputs, log: Log) -> Inputs:
     return replace(renewed, digest=lasting + _digest_of_renewable(renewed, entries))
 
 
-def with_digest(inputs: Inputs, entries: list[Entry]) -> Inputs:
-    """The digest has two halves, so that `without_renewed` need replace only the second."""
+def with_digest(inputs: Inputs, entries: list[FileInput]) -> Inputs:
+    """Set Inputs.digest. Renewable inputs affect only its second half, which can be replaced."""
     files = [entry for entry in entries if not _is_credential(entry)]
     known = inputs.variables
     lasting = {name: it for name, it in known.digests.items() if not variables.is_per_replica(name)}
@@ -71,7 +74,7 @@ def with_digest(inputs: Inputs, entries: list[Entry]) -> Inputs:
     return replace(inputs, digest=digest + _digest_of_renewable(inputs, entries))
 
 
-def _digest_of_renewable(inputs: Inputs, entries: list[Entry]) -> str:
+def _digest_of_renewable(inputs: Inputs, entries: list[FileInput]) -> str:
     files = [it for it in entries if _is_credential(it) and it.kind != Kind.NEIGHBOURS]
     return _digest(files, inputs.variables.digests, inputs.variables.unset, inputs.facts)
 
@@ -80,7 +83,7 @@ def _digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(parts))
 
 
-def _is_credential(entry: Entry) -> bool:
+def _is_credential(entry: FileInput) -> bool:
     return credentials.is_file(os.fsdecode(entry.path))
 
 

@@ -1,4 +1,4 @@
-"""Follows revisions of repositories on the Hugging Face hub, as a cold start would."""
+"""Records which commit each Hugging Face branch or tag named, and checks whether it has moved."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class Lookups:
         self._found[it] = on_hub or commit_in_cache(it.name, it.revision, env, it.kind)
 
     def changes(self) -> Iterator[Change]:
-        """If neither the hub nor its cache knows a revision, a cold start would load nothing."""
+        """A revision that neither the hub nor its cache knows is no change, as nothing is newer."""
         self._threads.join()
         for it, commit in sorted(self._found.items()):
             if commit and commit != it.commit:
@@ -46,19 +46,23 @@ class Lookups:
 def record(
     requests: Collection[str], files_read: Collection[str], launch: Launch
 ) -> tuple[list[Revision], list[str]]:
-    """The revisions to follow, and a description of each that the engine could ask about but we
-    cannot. `requests` are the REVISION events of inside/http_requests.py."""
+    """Return the revisions to check at each start, and descriptions of those that we cannot check.
+
+    `requests` are the REVISION events that inside/http_requests.py logged.
+    """
     answers: dict[Revision, set[str]] = defaultdict(set)
     for request in requests:
         endpoint, kind, name, revision, commit = request.split("\n")
         endpoint = "" if endpoint == _endpoint(launch.env) else endpoint
         answers[Revision(kind, name, revision, endpoint=endpoint)].add(commit)
-    # The same program asks the hub if it is started online.
+    # An offline engine reads revisions from the cache. Record them too, because the same program
+    # asks the hub when it is started online.
     for path in files_read if offline(launch.env) else ():
         if ref := re.fullmatch(_REF, path):
             cached = Revision(ref[1], ref[2].replace("--", "/"), ref[3])
-            answers[cached].add(_text(launch.outside(path)) or "")
-    followed, unfollowed = [], []
+            answers[cached].add(_read_text(launch.outside(path)) or "")
+    followed = []
+    unfollowed = []
     for it, commits in sorted(answers.items()):
         if re.fullmatch(_COMMIT, it.revision) or (it.name, it.revision) in launch.revisions_in_key:
             continue
@@ -67,10 +71,10 @@ def record(
             commits = {commit_in_cache(it.name, it.revision, launch.env, it.kind) or ""}
         elif not offline(launch.env):
             now = _ask(it, launch.env | launch.hub_credentials)
-            commits.discard("?")
+            commits.discard("?")  # the hub answered the engine without naming a commit
             if commits and not now:
                 unfollowed.append(f"{it.name} on the hub, which HF_TOKEN does not give access to")
-            commits = {*commits, now} if now else commits or {""}
+            commits = {*commits, now} if now else (commits or {""})
         if len(commits) > 1:
             raise InputsChanged(
                 f"{it.name} changed on the hub while the engine was starting. "
@@ -89,7 +93,7 @@ def commit_in_cache(
     name: str, revision: str, env: dict[str, str], kind: str = "models"
 ) -> str | None:
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{_home(env)}/hub"
-    return _text(f"{cache}/{kind}--{name.replace('/', '--')}/refs/{revision}")
+    return _read_text(f"{cache}/{kind}--{name.replace('/', '--')}/refs/{revision}")
 
 
 def commit_on_hub(name: str, revision: str, env: dict[str, str]) -> str | None:
@@ -97,7 +101,10 @@ def commit_on_hub(name: str, revision: str, env: dict[str, str]) -> str | None:
 
 
 def _ask(it: Revision, env: dict[str, str]) -> str | None:
-    """One request, without huggingface_hub, whose import takes longer than the request does."""
+    """Ask the hub for a revision's commit.
+
+    Importing huggingface_hub would take longer than this.
+    """
     import http.client
     import urllib.parse
     import urllib.request
@@ -105,7 +112,7 @@ def _ask(it: Revision, env: dict[str, str]) -> str | None:
     revision = urllib.parse.quote(it.revision, safe="")
     url = f"{it.endpoint or _endpoint(env)}/api/{it.kind}/{it.name}/revision/{revision}"
     token = next(filter(None, map(env.get, TOKEN_VARIABLES)), None)
-    token = token or _text(env.get("HF_TOKEN_PATH") or f"{_home(env)}/token")
+    token = token or _read_text(env.get("HF_TOKEN_PATH") or f"{_home(env)}/token")
     try:
         request = urllib.request.Request(url)
         if token:
@@ -124,7 +131,7 @@ def _home(env: dict[str, str]) -> str:
     return env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
 
 
-def _text(path: str) -> str | None:
+def _read_text(path: str) -> str | None:
     try:
         with open(os.path.expanduser(path)) as file:
             return file.read().strip()

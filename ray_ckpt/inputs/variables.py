@@ -1,7 +1,7 @@
 """Decides which environment variables are inputs, and checks them.
 
-A variable counts if it was read by name. After a scan of the environment by code that we do not
-know, every variable counts. exemptions.py has the exceptions.
+A variable counts if it was read by name. If unknown code scanned the whole environment, every
+variable counts. exemptions.py has the exceptions.
 """
 
 import fnmatch
@@ -17,7 +17,8 @@ from ray_ckpt.inputs.change import IGNORE_ADVICE, RENEW_ADVICE, Change
 from ray_ckpt.inputs.recorded import IGNORED, NOTHING, Excluded, Variables
 from ray_ckpt.snapshot.launch import Launch
 
-# These count even if nobody was seen to read them: the C library and GPU libraries scan for them.
+# Variables with these prefixes always count, because the C library and GPU libraries read them in
+# ways that are not recorded.
 _LIBRARIES = """
     CUDA CUBLAS CUBLASLT CUDNN NCCL TORCH PYTORCH TORCHINDUCTOR TORCHDYNAMO TRITON FLASHINFER SGLANG
     SGL VLLM OMP KMP MKL OPENBLAS MALLOC LC
@@ -31,10 +32,10 @@ _SERVICE_URLS = ("tcp://", "udp://", "sctp://")
 
 
 class Reads(NamedTuple):
-    """How initialisation reached the environment."""
+    """The ways in which initialisation read the environment."""
 
     by_libraries: Collection[str]
-    by_user: Collection[str]  # the names that the user's code read, or that the user's files hold
+    by_user: Collection[str]  # the names that the user's code read, or the user's files mention
     settings: Iterable[tuple[str, str]]  # as in Variables
     scanners: Iterable[str]  # Python modules and programs
     words: Iterable[str]  # as in Variables
@@ -46,7 +47,7 @@ def record(reads: Reads, launch: Launch) -> tuple[Variables, list[Excluded]]:
     variables = Variables(
         digests={},
         unset=[],
-        settings=sorted({(name.lower(), joiner.lower()) for name, joiner in reads.settings}),
+        settings=sorted({(name.lower(), delimiter.lower()) for name, delimiter in reads.settings}),
         patterns=sorted({pattern for patterns in sought.values() for pattern in patterns or ()}),
         scanner=unknown[0] if unknown else "",
         words=sorted(word for word in reads.words if _may_select(word, launch)) if unknown else [],
@@ -91,7 +92,7 @@ def changes(variables: Variables, launch: Launch) -> Iterator[Change]:
 
 
 def is_per_replica(name: str) -> bool:
-    """Whether it is a credential, or of a kind that is exempt unless the user's code names it."""
+    """Whether replicas may differ in this variable: a credential, or one such as POD_NAME."""
     from ray_ckpt.inputs import credentials
 
     reason = exemptions.reason_for_variable(name)
@@ -99,13 +100,13 @@ def is_per_replica(name: str) -> bool:
 
 
 def is_setting(name: str, settings: Iterable[tuple[str, str]]) -> bool:
-    """Whether a field of a settings class takes it. `settings` are as in Variables."""
+    """Whether a field of a settings class reads this variable. `settings` are as in Variables."""
     name = name.lower()
     return any(
         name == field.lower()
-        or joiner == "*"
-        or (joiner and name.startswith(field.lower() + joiner))
-        for field, joiner in settings
+        or delimiter == "*"
+        or (delimiter and name.startswith(field.lower() + delimiter))
+        for field, delimiter in settings
     )
 
 
@@ -140,7 +141,7 @@ def _why_exempt(name: str, launch: Launch, *, by_name: bool, by_user: bool) -> s
 
 
 def _is_sought(name: str, variables: Variables) -> bool:
-    """Whether a library's scan looks for it."""
+    """Whether the variable always counts, or a known library scans the environment for it."""
     if name in _ALWAYS or name.startswith(_ALWAYS_PREFIXES):
         return True
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in variables.patterns)
@@ -160,5 +161,5 @@ def _matches(name: str, word: str) -> bool:
 
 
 def _may_select(word: str, launch: Launch) -> bool:
-    """Any other constant may be a secret, which must stay out of the manifest."""
+    """Whether a constant could select a variable. Others may be secrets, and are not stored."""
     return "_" in word or any(_matches(name, word) for name in launch.env)

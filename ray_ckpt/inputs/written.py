@@ -1,8 +1,8 @@
-"""Decides what becomes of a path that initialisation changed.
+"""Decides how to record a path that initialisation created or changed.
 
-The question is always what a later cold start would do. If the path is absent, it would make it
-again, so a restore puts it back. If it is as initialisation left it, a restore is right only if
-finding it there would make no difference.
+A restore must have the same effect as a cold start. If the path is absent, a cold start would make
+it again, so a restore puts it back. If it is as initialisation left it, a restore is right only if
+a cold start that found it there would act no differently.
 """
 
 import os
@@ -16,12 +16,13 @@ from ray_ckpt.inputs.homes import homes
 from ray_ckpt.inputs.recorded import Output
 from ray_ckpt.snapshot.launch import Launch
 
-LARGEST, ALL_AT_MOST = 16 << 20, 64 << 20  # of the files that travel in a snapshot
+_MAX_FILE_SIZE = 16 << 20  # the largest output that a snapshot stores
+_MAX_TOTAL_SIZE = 64 << 20
 _REPLACES = (events.WROTE, events.MOVED, events.LINKED, events.REMOVED)
 
 
 def before_replacement(history: History) -> list[Event]:
-    """The events that met what was there before the engine started."""
+    """The events that saw the path as it was before the engine created or replaced it."""
     for at, event in enumerate(history.events):
         if event.what in _REPLACES or event.flags & events.CREATED:
             return history.events[:at]
@@ -29,7 +30,7 @@ def before_replacement(history: History) -> list[Event]:
 
 
 def add_indirect_changes(log: Log, launch: Launch) -> None:
-    """Files move with their folder, and what is read through a new link is its target."""
+    """Add events for the files in a renamed folder, and move events from new links to targets."""
     for path, history in list(log.paths.items()):
         outside = launch.outside(path)
         if moves := [event for event in history.of(events.MOVED) if event.type == FOLDER]:
@@ -47,7 +48,8 @@ def add_indirect_changes(log: Log, launch: Launch) -> None:
         if f"{path}/".startswith(links) and not places.in_hub(path):
             of_link = (events.LINKED, events.MOVED, events.REMOVED, events.MISSED, events.LOOKED)
             kept = history.of(*of_link, events.LINK) if f"{path}/" in links else []
-            through, history.events = [it for it in history.events if it not in kept], kept
+            through = [it for it in history.events if it not in kept]
+            history.events = kept
             real = events.tidy(launch.inside(os.path.realpath(launch.outside(path))))
             for event in through:
                 log.add(real, event)
@@ -56,18 +58,21 @@ def add_indirect_changes(log: Log, launch: Launch) -> None:
 
 class Outputs:
     def __init__(self, log: Log, launch: Launch) -> None:
-        self._log, self._launch, self._budget = log, launch, ALL_AT_MOST
+        self._log = log
+        self._launch = launch
+        self._budget = _MAX_TOTAL_SIZE
         self._homes = {"/", *homes(launch).values()}
         self._downloads = tuple(self._find_downloads())
 
     def is_download(self, path: str) -> bool:
-        """Weights that a start fetches if they are absent. They are data, and are not put back."""
+        """Whether a start fetches this path if it is absent. It is then data, and not an output."""
         return places.in_hub(path) or f"{path}/".startswith(self._downloads)
 
     def describe(self, path: str, info: os.stat_result) -> Output | None:
-        """A file's digest is left for the caller to add."""
+        """The Output for a path, or None for a special file. The caller adds a file's digest."""
         history = self._log.paths[path]
-        spelling, mode = os.fsencode(min(history.spellings)), stat.S_IMODE(info.st_mode)
+        spelling = os.fsencode(min(history.spellings))
+        mode = stat.S_IMODE(info.st_mode)
         prior = before_replacement(history)
         if stat.S_ISDIR(info.st_mode):
             return Output(spelling, "folder", mode)
@@ -80,10 +85,10 @@ class Outputs:
         if writes == {events.APPENDED} and not history.of(*events.READS):
             created = len(prior) < len(history.events) and self._fits(info.st_size)
             return Output(spelling, "log", mode, info.st_size if created else 0)
-        if any(event.type == ABSENT for event in prior) or any(
-            event.flags & events.EXCLUSIVE for event in history.events
-        ):
-            # A start that finds it takes another branch. That agrees if both read the file.
+        was_absent = any(event.type == ABSENT for event in prior)
+        if was_absent or any(event.flags & events.EXCLUSIVE for event in history.events):
+            # The code tests whether the file exists, so a start that finds it acts differently. The
+            # result is the same only if this start also read the finished file.
             may_exist = _was_read_as_left(history, info)
         else:
             # Unless it was emptied first, the next start would add to what this one wrote.
@@ -92,17 +97,21 @@ class Outputs:
         return Output(spelling, "file", mode, info.st_size, b"", can_put_back, may_exist)
 
     def _fits(self, size: int) -> bool:
-        fits = size <= min(LARGEST, self._budget)
-        self._budget -= size if fits else 0
+        """Whether the snapshot has room for a file. If it has, the room is reserved."""
+        fits = size <= min(_MAX_FILE_SIZE, self._budget)
+        if fits:
+            self._budget -= size
         return fits
 
     def _find_downloads(self) -> Iterator[str]:
+        """Yield the folder of each large file that the engine looked for, wrote and then read."""
         for path, history in self._log.paths.items():
             if not history.of(*events.CHANGES) or not self._was_missed(path):
                 continue
             info = places.status(self._launch.outside(path))
-            if info and info.st_size > LARGEST and _was_read_as_left(history, info):
-                # Its small neighbours alone would pass for a finished download.
+            if info and info.st_size > _MAX_FILE_SIZE and _was_read_as_left(history, info):
+                # Include the whole folder: if only its small files were put back, a program could
+                # take them for a finished download.
                 top = path
                 for folder in places.ancestors(path):
                     made = self._log.paths.get(folder, History()).of(events.MADE, events.MOVED)
@@ -117,6 +126,7 @@ class Outputs:
 
 
 def _was_read_as_left(history: History, info: os.stat_result) -> bool:
+    """Whether the engine read the file in its final state, which `info` describes."""
     left = info.st_ino, info.st_size, info.st_ctime_ns
     return any(it.type == REGULAR and it.stamp == left for it in history.of(*events.READS))
 

@@ -1,4 +1,4 @@
-"""Tells the user's own code from libraries, on the stack of a watched call."""
+"""Tells the user's own code from library code, on the stack of a recorded call."""
 
 from __future__ import annotations
 
@@ -13,7 +13,13 @@ if TYPE_CHECKING:
 _STANDARD = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
 _PROJECT = os.path.abspath(f"{__file__}/../../../..")
 _OURS = tuple(f"{_PROJECT}/{package}/" for package in ("ray_ckpt", "sglang_ext", "vllm_ext"))
-_PASSES_ON = ("os", "posixpath", "collections", "collections.abc", "string")
+_SKIPPED_MODULES = (
+    "os",
+    "posixpath",
+    "collections",
+    "collections.abc",
+    "string",
+)  # helpers, not readers
 
 _own_packages: set[str] = set()
 _installed: dict[str, bool] = {}  # by file
@@ -29,9 +35,9 @@ def claim(module_name: str) -> None:
 
 
 def frames() -> Iterator[FrameType]:
-    """From the innermost caller outwards, without our hooks and the methods of os.environ."""
+    """Yield the stack from the innermost caller outwards, skipping our hooks and os.environ."""
     frame: FrameType | None = sys._getframe()
-    while frame and (module(frame).startswith(__package__) or module(frame) in _PASSES_ON):
+    while frame and (module(frame).startswith(__package__) or module(frame) in _SKIPPED_MODULES):
         frame = frame.f_back
     while frame:
         yield frame
@@ -47,6 +53,7 @@ def is_standard(path: str) -> bool:
 
 
 def is_ours(path: str) -> bool:
+    """Whether the file is part of ray-ckpt."""
     return path.startswith(_OURS)
 
 
@@ -55,6 +62,7 @@ def is_own(frame: FrameType) -> bool:
 
 
 def is_own_file(path: str) -> bool:
+    """Whether the file is the user's code: not Python's, ray-ckpt's or an installed package's."""
     if is_standard(path):
         return False
     if path not in _installed:
@@ -63,7 +71,10 @@ def is_own_file(path: str) -> bool:
 
 
 def on_users_behalf() -> bool:
-    """Whether the user's code called, directly or through the standard library, not by import."""
+    """Whether the user's code made this call, directly or through the standard library.
+
+    A call that a standard module makes while it is being imported does not count.
+    """
     for frame in frames():
         code = frame.f_code
         if not is_standard(code.co_filename) or code.co_name == "<module>":
@@ -78,7 +89,7 @@ def _is_installed(path: str) -> bool:
         if folder in path:
             package = path.rpartition(folder)[2].partition("/")[0].removesuffix(".py")
             return package not in _own_packages
-    # A server that was built from source is installed where its checkout is.
+    # vLLM and SGLang are libraries even when they run from a source checkout.
     checkouts = (getattr(sys.modules.get(name), "__path__", ()) for name in ("vllm", "sglang"))
     return any(path.startswith(f"{folder}/") for folders in checkouts for folder in folders)
 
@@ -87,7 +98,7 @@ def _target_folders(path: str) -> Iterator[str]:
     """The folders on sys.path above `path` that `pip install --target` has filled."""
     for folder in list(sys.path):
         if path.startswith(f"{folder}/") and folder != os.getcwd():
-            # The import system has listed it already. Listing it again would make it an input.
+            # Use the import system's cached listing. A new listing would make the folder an input.
             entries = getattr(sys.path_importer_cache.get(folder), "_path_cache", ())
             if any(name.endswith(".dist-info") for name in entries):
                 yield f"{folder}/"

@@ -1,4 +1,4 @@
-"""Records which variables are read from os.environ, who scans it, and who asked."""
+"""Logs which variables are read from os.environ and by whom, and who scans all of it."""
 
 from __future__ import annotations
 
@@ -14,22 +14,25 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_NEAR = 8  # how many frames may lie between a read and the code that caused it
+_MAX_FRAMES = 8  # how many frames may lie between a read and the code that caused it
 
-enumerated: dict[int, object] = {}
-was_scanned_for_user = False
+enumerated: dict[int, object] = {}  # by id, the keys that iteration has yielded but were not read
+was_scanned_for_user = False  # whether code that is not a known library has scanned it
 
 
 def watch() -> None:
     environ: Any = type(os.environ)
-    get, iterate, show = environ.__getitem__, environ.__iter__, environ.__repr__
+    get = environ.__getitem__
+    iterate = environ.__iter__
+    show = environ.__repr__
 
-    # Every way to copy the environment asks for the very key objects that iteration gave it.
+    # Code that copies the environment looks up the very key objects that iteration gave it. Such
+    # lookups are part of the scan, and are not logged as reads by name.
     def __iter__(self: Any) -> Iterator[Any]:
         if log.folder:
             _log_scan()
         for key in iterate(self):
-            if log.folder and len(key) > 1:  # shorter ones are shared with every literal
+            if log.folder and len(key) > 1:  # Python shares one object for equal shorter strings
                 enumerated[id(key)] = key
             yield key
 
@@ -50,20 +53,22 @@ def watch() -> None:
 
 
 def _kind_of_read(name: str) -> bytes:
-    if name in _HUB_TOKENS and any(it.f_code.co_name == "get_token_to_send" for it in _near()):
+    if name in _HUB_TOKENS and any(
+        it.f_code.co_name == "get_token_to_send" for it in _nearest_frames()
+    ):
         return log.HUB_TOKEN
-    return log.OWN_VARIABLE if _is_own(name) else log.VARIABLE
+    return log.OWN_VARIABLE if _is_read_by_user(name) else log.VARIABLE
 
 
-def _near() -> Iterator[FrameType]:
-    return (frame for frame, _ in zip(callers.frames(), range(_NEAR + 1), strict=False))
+def _nearest_frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in zip(callers.frames(), range(_MAX_FRAMES + 1), strict=False))
 
 
-def _is_own(name: str) -> bool:
-    """Whether the user's code read it, or passed its name to a library such as decouple."""
+def _is_read_by_user(name: str) -> bool:
+    """Whether the user's code read the variable, or gave its name to a library such as decouple."""
     if name == "HOME" and _is_in_expanduser():
-        return False  # the files under HOME count, and so does a path that the user's code keeps
-    for depth, frame in enumerate(_near()):
+        return False  # the files under HOME count instead, as do paths that the code keeps
+    for depth, frame in enumerate(_nearest_frames()):
         if depth == 0 and name.startswith("RAY_"):
             return not f"{callers.module(frame)}.".startswith(("ray.", "ray_ckpt."))
         if callers.is_own(frame):
@@ -79,7 +84,7 @@ def _is_in_expanduser() -> bool:
 
 
 def _log_scan() -> None:
-    """Log who goes through the environment, and the words by which the user's code may choose."""
+    """Log who scans the environment, and the constants by which the user's code may filter it."""
     global was_scanned_for_user
     if _log_settings():
         return
@@ -109,8 +114,8 @@ def _words_in(constants: Iterable[object]) -> Iterator[str]:
 
 
 def _log_settings() -> bool:
-    """pydantic's settings classes copy the whole environment, but know which names they take."""
-    for frame in _near():
+    """If a pydantic settings class is scanning, log only its fields' names and return True."""
+    for frame in _nearest_frames():
         module = callers.module(frame)
         if module.startswith("dotenv"):
             return False  # a settings class may read a .env file, which may name any variable
@@ -132,7 +137,7 @@ def _log_source(source: Any) -> None:
     for field, info in source.settings_cls.model_fields.items():
         try:
             names = [name for _, name, _ in source._extract_field_info(info, field)]
-        except Exception:  # a release without that method: count all that it could take
+        except Exception:  # this release lacks that method, so count every variable
             return log.write(log.SETTING, "", "*")
         for name in names:
             log.write(log.SETTING, name, delimiter)

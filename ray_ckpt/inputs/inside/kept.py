@@ -1,7 +1,8 @@
-"""Finds what the user's objects have kept of their launch: paths, variables and the host's name.
+"""Searches the user's objects for values kept from the launch: paths, variables and host name.
 
-None of these is an input as a rule. But a copy goes on using a value that its objects hold, so
-such a value counts. A whole copy of the environment is brought up to date instead.
+Most such values are exempt. But a restored copy goes on using a value that its objects keep, so a
+kept value is an input. A dict that is a whole copy of the environment is updated on restore
+instead.
 """
 
 import os
@@ -13,15 +14,16 @@ from typing import Any
 
 from ray_ckpt.inputs.inside import callers, environment, log
 
-_MOST_OBJECTS = 300_000  # beyond these lies data, such as a vocabulary
-_MOST_PATHS = 1000
-_DEEPEST = 4  # objects of libraries, as from a web application to the folder of its static files
-# Objects of these lead to the whole process, and not to anything that the user gave them.
-_NOT_ENTERED = ("builtins", "os", "sys", "ray", "asyncio", "threading", "_frozen_importlib")
+_MAX_OBJECTS = 300_000  # the search stops here; more objects are bulk data, such as a vocabulary
+_MAX_PATHS = 1000
+# How many nested library objects to search, as from a web application to its static folder.
+_MAX_DEPTH = 4
+# Objects from these modules refer to the whole process, so they are not searched.
+_NOT_SEARCHED = ("builtins", "os", "sys", "ray", "asyncio", "threading", "_frozen_importlib")
 _SHORTEST_VALUE = 4  # a shorter one, such as "0", is found in many texts by chance
 
 instances: list[object] = []  # the engine's object, which no module refers to
-_arguments: set[str] = set()  # the strings that it was made from
+_arguments: set[str] = set()  # the strings in the arguments of its constructor
 environment_copies: list[dict[str, str]] = []
 
 
@@ -30,7 +32,7 @@ def note_arguments(arguments: list[object]) -> None:
 
 
 def log_values() -> list[CodeType]:
-    """Returns the code of the user's functions, which it meets on the way."""
+    """Log the kept values. Returns the code of the user's functions that the search found."""
     modules = [it for it in list(sys.modules.values()) if _is_own_module(it)]
     codes: list[CodeType] = []
     texts = set(_texts([*instances, *map(vars, modules)], codes))
@@ -42,20 +44,23 @@ def log_values() -> list[CodeType]:
     given = constants | _arguments
     _log_paths(texts, given | {env[name] for name in env if log.has(log.OWN_VARIABLE, name)})
     for path in (text for text in constants if text.startswith(("/etc/", "/var/lib/"))):
-        log.write(log.KEPT_NAME, path)  # a file of the host, which counts if it was read
+        log.write(log.KEPT_NAME, path)  # a host file, which is then an input if it was read
     words = "\n".join(text for text in texts - given if len(text) < 500)
     host_name = os.uname().nodename
     if host_name in texts - given or (len(host_name) >= _SHORTEST_VALUE and host_name in words):
         log.write(log.USED_HOST_NAME, "")
     for name, value in env.items() if environment.was_scanned_for_user else ():
-        is_telling = len(value) >= _SHORTEST_VALUE and not value.startswith("/")
-        if name in texts or name in constants or (is_telling and value in words):
+        is_distinctive = len(value) >= _SHORTEST_VALUE and not value.startswith("/")
+        if name in texts or name in constants or (is_distinctive and value in words):
             log.write(log.KEPT_NAME, name)
     return codes
 
 
 def update_copies(changes: dict[str, tuple[str | None, str | None]]) -> None:
-    """In a restored copy. Each pair holds the captured launch's value, then this launch's."""
+    """In a restored copy, update the dicts that copy the environment.
+
+    `changes` has each variable's value at capture and its value in this launch.
+    """
     while environment_copies:
         copy = environment_copies.pop()
         copy.pop(log.FOLDER_VARIABLE, None)
@@ -67,17 +72,17 @@ def update_copies(changes: dict[str, tuple[str | None, str | None]]) -> None:
 
 
 def _log_paths(texts: set[str], given: set[str]) -> None:
-    """A path that the user spelt out stays the same when the project or HOME moves."""
+    """Log the absolute paths that were computed. Those under a `given` literal never move."""
     spelt_out = tuple(f"{text.rstrip('/')}/" for text in given if text[:1] == "/" and text[1:])
     paths = (text for text in texts if text.startswith("/") and "\n" not in text)
     derived = sorted((it for it in paths if not f"{it}/".startswith(spelt_out)), key=len)
-    for path in derived[:_MOST_PATHS]:
+    for path in derived[:_MAX_PATHS]:
         log.write(log.KEPT_PATH, path)
 
 
 def _texts(roots: Iterable[object], codes: list[CodeType]) -> Iterator[str]:
     """The strings in these objects. Adds the code of the user's functions to `codes`."""
-    queue = [(root, 0) for root in roots]  # each with how many of a library's objects led to it
+    queue = [(root, 0) for root in roots]  # each object, and how many library objects led to it
     seen = {id(sys.path)}
     for value, depth in queue:  # breadth first, so that a large container hides nothing above it
         if id(value) in seen:
@@ -87,23 +92,23 @@ def _texts(roots: Iterable[object], codes: list[CodeType]) -> Iterator[str]:
             yield value
         elif issubclass(type(value), PurePath):
             yield str(value)
-        elif (room := _MOST_OBJECTS - len(queue)) <= 0:
+        elif (room := _MAX_OBJECTS - len(queue)) <= 0:
             continue
         elif (members := _members(value, codes)) is not None:
             queue += [(member, depth) for member in members[: room // 2 + 1]]
-        elif depth < _DEEPEST and not str(type(value).__module__).startswith(_NOT_ENTERED):
+        elif depth < _MAX_DEPTH and not str(type(value).__module__).startswith(_NOT_SEARCHED):
             queue.append((_attributes(value), depth + 1))
 
 
 def _members(value: Any, codes: list[CodeType]) -> list[object] | None:
-    """None for an object of a library's class."""
+    """The objects that `value` refers to, or None if its class belongs to a library."""
     kind = type(value)
     if kind is dict and _is_copy_of_environment(value):
         environment_copies.append(value)
         return []
     if issubclass(kind, dict):
-        # relocation.py takes care of __file__ and the like.
-        items = [it for it in list(dict.items(value)) if not _is_special(it[0])]
+        # Skip __file__ and the like, which lifecycle/inside/relocation.py updates.
+        items = [it for it in list(dict.items(value)) if not _is_dunder(it[0])]
         return [part for item in items for part in item]
     for container in (list, tuple, set, frozenset):
         if issubclass(kind, container):
@@ -146,7 +151,7 @@ def _slot(value: object, descriptor: Any) -> object:
         return None
 
 
-def _is_special(key: object) -> bool:
+def _is_dunder(key: object) -> bool:
     return type(key) is str and key.startswith("__") and key.endswith("__")
 
 
@@ -162,15 +167,13 @@ def _is_own_module(module: object) -> bool:
     if type(module) is not ModuleType:
         return False
     path = vars(module).get("__file__")
-    return (
-        callers.is_own_file(path)
-        if isinstance(path, str)
-        else vars(module)["__name__"] == "__main__"
-    )
+    if isinstance(path, str):
+        return callers.is_own_file(path)
+    return bool(vars(module)["__name__"] == "__main__")
 
 
 def _is_own_class(kind: type) -> bool:
-    """A class that cloudpickle has sent by value may name a module that was never imported."""
+    """Whether the user defined the class. cloudpickle may send one whose module is not imported."""
     name = getattr(kind, "__module__", None)
     if not isinstance(name, str) or not kind.__flags__ & 1 << 9:  # Py_TPFLAGS_HEAPTYPE
         return False

@@ -1,4 +1,4 @@
-"""Appends this process's events to the log that native/trace writes too."""
+"""Appends this process's events to the log that native/trace also writes, and installs hooks."""
 
 from __future__ import annotations
 
@@ -10,23 +10,28 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER_VARIABLE = "RAY_CKPT_TRACE"
-# As in native/trace/log.c: event, type, three lengths; inode, size, ctime, device; mode, flags;
-# pid, time.
+# `struct record` of native/trace/log.c: event, file type, the lengths of three strings, inode,
+# size, ctime, device, mode, flags, PID and time. The strings follow it.
 HEADER = struct.Struct("<cBHHHQQQQIIQQ")
+# From recorder.py: it started; a top-level module was looked for; a folder was searched for a
+# module; the next listing of a folder is for an import, or for package metadata.
 STARTED, IMPORTED, SEARCHED, FOR_IMPORT, FOR_METADATA = b"P", b"I", b"F", b"i", b"m"
+# Reads of a variable, a field of a settings class or a fact. OWN_ means by the user's code.
 VARIABLE, OWN_VARIABLE, SETTING, FACT, OWN_FACT = b"E", b"e", b"s", b"f", b"g"
-SCANNED, WORD, HUB_TOKEN = b"n", b"o", b"t"  # environment.py
-KEPT_PATH, KEPT_NAME, USED_HOST_NAME = b"k", b"l", b"p"  # kept.py
-# The verdicts of necessity.py.
+# From environment.py: who scanned; a constant in that code; the hub's client read its token.
+SCANNED, WORD, HUB_TOKEN = b"n", b"o", b"t"
+KEPT_PATH, KEPT_NAME, USED_HOST_NAME = b"k", b"l", b"p"  # from kept.py
+# The verdicts of necessity.py, which explains them.
 NEEDED, OPTIONAL, USED_BY_LIBRARY, LISTED_BY_USER, CERTAIN = b"1", b"2", b"3", b"4", b"5"
-REQUEST_BEGAN, REQUEST_ENDED, REVISION, FETCHED = b"h", b"j", b"r", b"x"  # http_requests.py
+REQUEST_BEGAN, REQUEST_ENDED, REVISION, FETCHED = b"h", b"j", b"r", b"x"  # from http_requests.py
 
-folder: str | None = None  # while recording
+folder: str | None = None  # the log's folder, or None when this process is not recording
 _logged: set[tuple[bytes, str, str]] = set()
 _originals: list[tuple[Any, str, Any]] = []
 
 
 def write(event: bytes, name: str, base: str = "", *, once: bool = True) -> None:
+    """Append an event. If that fails, leave a folder named "lost", so that the capture fails."""
     current = folder
     if not current or (event, name, base) in _logged:
         return
@@ -51,7 +56,7 @@ def write(event: bytes, name: str, base: str = "", *, once: bool = True) -> None
 
 
 def replace(owner: Any, name: str, replacement: Any) -> None:
-    """Until `end`."""
+    """Replace an attribute of `owner` until the recording ends."""
     _originals.append((owner, name, getattr(owner, name)))
     setattr(owner, name, replacement)
 
@@ -73,13 +78,14 @@ def end() -> None:
 
 
 class Watched:
-    """A function that first tells `note` of each call.
+    """Wraps a function, and calls `note` with the same arguments before each call.
 
-    An object, because a Python function would turn into a method where a class keeps it.
+    It is an object because a Python function would become a method if a class stored it.
     """
 
     def __init__(self, original: Any, note: Any) -> None:
-        self.__wrapped__, self._note = original, note
+        self.__wrapped__ = original
+        self._note = note
         self.__name__ = self.__qualname__ = original.__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

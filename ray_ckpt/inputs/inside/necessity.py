@@ -1,7 +1,12 @@
-"""Judges, from the stacks that native/trace saved, whether initialisation needed each data file.
+"""Judges whether initialisation needed each data file, from the stacks that native/trace saved.
 
-A file is needed if the user's code would have failed without it. It is optional if the user's code
-checked for it first, or opened it where an error would be caught and not raised again.
+Each use of a file gets at most one of the first four verdicts. inputs/necessity.py combines them.
+
+NEEDED           The user's code opened the file, and would have failed without it.
+OPTIONAL         The user's code checked for it, or would have caught the error and gone on.
+LISTED_BY_USER   The user's code listed or globbed it.
+USED_BY_LIBRARY  A library used it, so we cannot tell what its absence would do.
+CERTAIN          It is NEEDED, and the user's code always opens it, by its literal name.
 """
 
 import dis
@@ -15,8 +20,8 @@ from ray_ckpt.inputs.inside import callers, log
 
 Stack = list[tuple[CodeType, int]]  # from the innermost frame, each with its instruction's offset
 
-_LOOKED, _OPENED, _LISTED = range(3)  # as in native/trace/trace.h
-# Functions of any library that answer "no" for an absent path, where others raise an error.
+_LOOKED, _OPENED, _LISTED = range(3)  # `enum use` in native/trace/trace.h
+# Names of functions, in any library, that return False for an absent path and do not raise.
 _CHECKS = {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
 _LISTINGS = {"glob", "iglob", "rglob", "_iglob", "walk", "_walk", "ls", "find"}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST")
@@ -43,10 +48,11 @@ def log_verdicts(
 
 
 def _verdict(use: int, stack: Stack) -> bytes | None:
-    """None if this use says nothing about whether the file is needed."""
+    """The verdict on one use of a file, or None if it does not show whether the file is needed."""
     own = [frame for frame in stack if callers.is_own_file(frame[0].co_filename)]
     inner = stack[: stack.index(own[0])] if own else stack
-    inner = [frame for frame in inner if not callers.is_ours(frame[0].co_filename)]  # our hooks
+    # skip our hooks
+    inner = [frame for frame in inner if not callers.is_ours(frame[0].co_filename)]
     if any("importlib._bootstrap" in code.co_filename for code, _ in inner[:1]):
         return None  # the search for a module
     is_direct = bool(own) and all(callers.is_standard(code.co_filename) for code, _ in inner)
@@ -69,7 +75,7 @@ def _verdict(use: int, stack: Stack) -> bytes | None:
 
 
 def _is_detached(stack: Stack) -> bool:
-    """Whether it runs in a thread or a task of its own, whose error need not end the start."""
+    """Whether the stack is of a separate thread or task, whose error need not end the start."""
     is_in_thread = bool(stack) and stack[-1][0].co_filename.endswith("/threading.py")
     if is_in_thread and not any(callers.is_ours(code.co_filename) for code, _ in stack):
         return True
@@ -83,7 +89,7 @@ def _is_detached(stack: Stack) -> bool:
 
 
 def _is_certain(name: str, stack: Stack) -> bool:
-    """Whether the user's code spells out this file's name, and has no way around opening it."""
+    """Whether the user's code has this file's name as a literal, and cannot return before it."""
     own = [frame for frame in stack if callers.is_own_file(frame[0].co_filename)]
     texts = (it for it in own[0][0].co_consts if isinstance(it, str))
     is_spelt_out = any(os.path.basename(text) == name for text in texts)
@@ -105,7 +111,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
-def _from(code: CodeType, offset: int) -> list[dis.Instruction]:
+def _instructions_from(code: CodeType, offset: int) -> list[dis.Instruction]:
     return [instruction for instruction in _instructions(code) if instruction.offset >= offset]
 
 
@@ -118,7 +124,7 @@ def _catches(code: CodeType, offset: int) -> bool:
         if entry is None:
             break
         offset = entry.target
-        if any(it.opname == "WITH_EXCEPT_START" for it in _from(code, offset)[:2]):
+        if any(it.opname == "WITH_EXCEPT_START" for it in _instructions_from(code, offset)[:2]):
             if not _suppressors.isdisjoint(code.co_names):
                 return True
         elif _can_return(code, offset):
@@ -127,9 +133,11 @@ def _catches(code: CodeType, offset: int) -> bool:
 
 
 def _raises_if_false(code: CodeType, offset: int) -> bool:
-    """Whether the call at `offset` is as in `assert exists(p)` or `if not exists(p): raise`."""
+    """Whether the code raises if the call at `offset` is false, as in `assert exists(p)`."""
     passes_on = ("CALL", "TO_BOOL", "EXTENDED_ARG")
-    jump = next((it for it in _from(code, offset + 1) if it.opname not in passes_on), None)
+    jump = next(
+        (it for it in _instructions_from(code, offset + 1) if it.opname not in passes_on), None
+    )
     if jump and jump.opname.endswith("IF_FALSE"):
         return not _can_return(code, jump.argval)
     if jump and jump.opname.endswith("IF_TRUE"):
@@ -138,15 +146,15 @@ def _raises_if_false(code: CodeType, offset: int) -> bool:
 
 
 def _can_return(code: CodeType, offset: int, avoiding: int | None = None) -> bool:
-    """Whether any path from this instruction reaches the function's end without raising.
+    """Whether the function can get from `offset` to its end without raising or exiting.
 
-    The path must not pass the instruction in which the offset `avoiding` lies.
+    It must do so without running the instruction that contains the offset `avoiding`.
     """
     starts = [offset]
     earlier = [it.offset for it in _instructions(code) if avoiding and it.offset <= avoiding]
     seen = set(earlier[-1:])
     while starts:
-        for instruction in _from(code, starts.pop()):
+        for instruction in _instructions_from(code, starts.pop()):
             if instruction.offset in seen or instruction.opname in _RAISES:
                 break
             if instruction.opcode in dis.hasname and instruction.argval in _EXITS:

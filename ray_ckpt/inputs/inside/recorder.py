@@ -1,7 +1,8 @@
-"""Inside each Python process: records what the preloaded library cannot see or tell apart.
+"""Starts and stops the recording in a Python process.
 
-That is reads of os.environ, what the import system looks for, questions about the machine, and
-requests to the Hugging Face hub. Recording is still on in a snapshot, so each copy must stop it.
+It logs what the preloaded library cannot see or interpret: reads of os.environ, the searches of the
+import system, questions about the machine, and requests to the Hugging Face hub. A snapshot is
+dumped while recording is still on, so each restored copy must call `stop`.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _METADATA_READERS = ("importlib.metadata", "importlib_metadata", "pkg_resources")
 _HOST_NAME_WORDS = {"gethostname", "getfqdn", "nodename", "node"}
 _PRINTERS = {"print", "debug", "info", "warning"}
-# Functions whose answers differ between launches, by the name that inputs.facts gives those.
+# The functions whose results differ between launches, under the names that inputs.facts uses.
 _FACTS = {
     "cores": [(os, "sched_getaffinity")],
     "processors": [(os, "cpu_count")],
@@ -99,8 +100,10 @@ def _watch_fact(fact: str, module: Any, name: str) -> None:
 
 
 def _uses_host_name() -> bool:
-    """Whether the user's line asks for the name, not for another field of uname, and not only to
-    print it."""
+    """Whether the user's line of code uses the host name, and does not just print it.
+
+    A line that calls uname only for another of its fields does not use it.
+    """
     import dis
 
     frame = next(filter(callers.is_own, callers.frames()))
@@ -112,7 +115,8 @@ def _uses_host_name() -> bool:
 
 def _watch_imports() -> None:
     finder: Any = _external.FileFinder
-    find, fill = finder.find_spec, finder._fill_cache
+    find = finder.find_spec
+    fill = finder._fill_cache
 
     def find_spec(self: Any, fullname: str, target: Any = None) -> Any:
         package, _, name = fullname.rpartition(".")
@@ -135,7 +139,7 @@ def _watch_imports() -> None:
 
 
 def _note_listing(path: Any = None) -> None:
-    """Tell a search for installed distributions from a listing whose every name counts."""
+    """Log that a listing is a search for installed packages, so that other entries do not count."""
     caller = callers.module(next(callers.frames(), None))
     if isinstance(path, str) and caller.startswith(_METADATA_READERS):
         log.write(log.FOR_METADATA, path, once=False)
