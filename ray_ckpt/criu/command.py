@@ -1,4 +1,4 @@
-"""Finding CRIU, its arguments, and what its log means."""
+"""Finds the CRIU program, builds its command lines, and explains its failures."""
 
 import re
 import subprocess
@@ -14,10 +14,10 @@ _COMMON = [
     "--network-lock=skip",
     "--file-locks",
     "--manage-cgroups=ignore",
-    "--file-validation=filesize",  # we compare content ourselves, before anything runs
-    "--libdir=/dev/shm/.ray-ckpt/roots",  # holds no plugin: CRIU's own would drive the GPU too
+    "--file-validation=filesize",  # inputs/ compares content, before any process runs
+    "--libdir=/dev/shm/.ray-ckpt/roots",  # a folder with no plugins; CRIU's would also use the GPU
 ]
-# CRIU logs these as errors and goes on. It tries /dev/net/tun whenever it probes the kernel.
+# CRIU logs these as errors, but carries on. It tries /dev/net/tun whenever it probes the kernel.
 _HARMLESS = ("RLIMIT_NOFILE", "FAILED", "Can't check tun support", "Unable to create tun")
 
 
@@ -31,7 +31,7 @@ def find() -> str:
 
 
 def checked_version(path: str) -> str:
-    """CRIU's version, if it is recent enough."""
+    """Return CRIU's version. Raises Unsupported if it does not run, or is too old."""
     try:
         said = subprocess.run([path, "--version"], capture_output=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -55,12 +55,13 @@ def restore_command(path: str, private_network: bool) -> list[str]:
 
 
 def _tcp(private_network: bool) -> str:
-    # On the host's network, copies would share a connection that was opened just before the dump.
+    # On the host's network, close connections: all copies would share one that was opened just
+    # before the dump.
     return "--tcp-established" if private_network else "--tcp-close"
 
 
 def explain(status: int | None, log: str) -> str:
-    """The relevant lines of a failed run."""
+    """Say why CRIU failed, from its exit status (None if it timed out) and its log."""
     if status is None:
         return "it made no progress and was stopped"
     if status < 0:

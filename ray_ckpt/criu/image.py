@@ -1,4 +1,4 @@
-"""Writes a sandbox's processes into blobs, and brings them back in another sandbox."""
+"""Dumps a sandbox's processes into blobs, and restores them in another sandbox."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ray_ckpt.criu import command as criu
-from ray_ckpt.criu.packing import Entry, Packer, Unpacker
+from ray_ckpt.criu.packing import PackedFile, Packer, Unpacker
 from ray_ckpt.errors import CheckpointError, Damaged, RestoreFailed
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.inputs.places import is_library
@@ -28,30 +28,35 @@ if TYPE_CHECKING:
 _NOT_SAVED = [f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs")]
 
 
-class Held(msgspec.Struct):
-    """A file that CRIU gets as a descriptor, so that its path need not exist on the node."""
+class HeldFile(msgspec.Struct):
+    """A file that the engine has open or mapped.
+
+    CRIU gets it as a descriptor, so its path need not exist on the node that restores.
+    """
 
     criu_id: str
     treatment: str  # see sandbox.resources.Treatment
     path: str
-    content: Entry | None = None
+    content: PackedFile | None = None
 
 
 class Image(msgspec.Struct):
-    main: int
-    pipes: list[str]
-    criu_files: list[Entry]
-    shm: list[Entry]
-    held: list[Held]
-    extents: dict[str, bytes]  # by blob of pages
-    cwd: str  # the launch's real one, as the sandbox saw it
-    settings: ProcessSettings  # the launch's
-    limits: dict[int, Limits]  # each process's own
-    renewals: list[Renewal] = []  # what gives each copy new random generators
+    """The part of a snapshot's manifest that describes the dumped processes."""
+
+    main: int  # the PID of the engine's main process
+    pipes: list[str]  # CRIU's names for the engine's stdout and stderr
+    criu_files: list[PackedFile]
+    shm: list[PackedFile]  # the files of the sandbox's private /dev/shm
+    held: list[HeldFile]
+    extents: dict[str, bytes]  # by the name of each blob of pages
+    cwd: str  # the real path of the launch's working folder, as the sandbox saw it
+    settings: ProcessSettings  # the umask, limits and priority of the launch
+    limits: dict[int, Limits]  # by PID
+    renewals: list[Renewal] = []  # the writes that give each copy new random generators
 
     @property
     def changes_host(self) -> bool:
-        """Whether restoring it changes the host even if it never runs."""
+        """Whether a restore creates log files on the host, even if the copy never runs."""
         return any(held.treatment == "log" for held in self.held)
 
 
@@ -75,9 +80,10 @@ def dump(
     phases: Phases,
     plan_renewals: Callable[[str], list[Renewal]],
 ) -> tuple[Image, list[Blob]]:
-    """The processes go on running. `scratch` is an empty folder with room for their memory.
+    """Dump the processes, which go on running, and write them to `sink`.
 
-    `plan_renewals` gets the folder of CRIU's images while they still hold all pages.
+    `scratch` is an empty folder with room for their memory. `plan_renewals` is called with the
+    folder of CRIU's images, before the pages are moved out of them.
     """
     from ray_ckpt.criu import pages, portable
 
@@ -107,7 +113,7 @@ def dump(
         moved = pages.split(f"{scratch}/image", sink)
         held = []
         for criu_id, (treatment, file) in resources.held.items():
-            held.append(Held(criu_id, treatment, file.path))
+            held.append(HeldFile(criu_id, treatment, file.path))
             if treatment in ("shared", "own"):
                 with open(sandbox.call(Supervisor.open_file, file.link)[0], "rb") as content:
                     held[-1].content = files.add_file(f"held-{len(held)}", content.fileno())
@@ -138,7 +144,11 @@ def restore(
     unpacked: Callable[[Unpacker], None],
     meanwhile: Callable[[], None],
 ) -> bytes:
-    """Leave the processes stopped. Returns `kernel_facts`, which speed up CRIU's next run."""
+    """Restore the processes, and leave them stopped for the page fill.
+
+    `unpacked` is called once the blobs are fetched and verified, and `meanwhile` while CRIU runs.
+    `kernel_facts` is CRIU's cache of kernel features. The new one is returned, for its next run.
+    """
     scratch = f"{sandbox.folder}/scratch"
     with ExitStack() as stack:
         with phases("unpack"):
@@ -180,15 +190,18 @@ def restore(
     return facts
 
 
-def _folder_now(held: Held, image: Image, launch: Launch) -> str:
-    """The same place under this launch's working folder, if that exists."""
+def _folder_now(held: HeldFile, image: Image, launch: Launch) -> str:
+    """The working folder for a restored process: the same subfolder of this launch's, if any."""
     if not held.path.startswith(f"{image.cwd}/"):
         return launch.inside(launch.cwd)
     folder = launch.cwd + stable(held.path.removeprefix(image.cwd))
     return launch.inside(folder) if os.path.isdir(folder) else held.path
 
 
-def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_place: bool) -> int:
+def _open_held(
+    held: HeldFile, unpacker: Unpacker, scratch: str, launch: Launch, in_place: bool
+) -> int:
+    """Open a held file for CRIU. `in_place` says whether CRIU can read the blobs directly."""
     if held.treatment == "database":
         try:
             return os.open(launch.outside(held.path), os.O_RDWR)
@@ -197,7 +210,7 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_
                 f"cannot reopen the database {error.filename}: {error.strerror}. Put it on every "
                 "node, or open it in after_restore()."
             ) from None
-    if held.content is None:
+    if held.content is None:  # a log
         path = launch.outside(held.path)
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -210,7 +223,8 @@ def _open_held(held: Held, unpacker: Unpacker, scratch: str, launch: Launch, in_
     if in_place and held.treatment == "shared" and held.content.has_own_blob:
         fd = unpacker.fds[held.content.target]
         is_code = os.pread(fd, 4, 0) == b"\x7fELF"
-        # A program that was deleted while it ran is held too. It must be executable, unlike a blob.
+        # A blob cannot be executed. So copy out a program (one that was deleted while it ran), and
+        # a library whose blob is on a noexec mount.
         if not (is_code and (not is_library(held.path) or os.fstatvfs(fd).f_flag & os.ST_NOEXEC)):
             return os.dup(fd)
     unpacker.extract([held.content], scratch)

@@ -1,4 +1,4 @@
-"""Keeps files in blobs: the small ones together, each large one in a blob of its own."""
+"""Packs files into blobs and unpacks them. Small files share a blob; a large one has its own."""
 
 import os
 import stat
@@ -14,16 +14,19 @@ from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
 from ray_ckpt.snapshot.manifest import Blob, BlobKind
 from ray_ckpt.threads import in_parallel
 
-CHUNK_SIZE = 256 << 10  # stays in a core's cache between the check and the copy
-_LARGE, _CHECK_STEP = 1 << 20, 8 << 20
+CHUNK_SIZE = 256 << 10  # small enough to stay in a core's cache between verifying and copying
+_LARGE = 1 << 20
+_CHECK_STEP = 8 << 20
 STALL_SECONDS = 60
 
 
-class Entry(msgspec.Struct, array_like=True):
-    path: str  # relative
+class PackedFile(msgspec.Struct, array_like=True):
+    """A file, folder or link that was packed, and where its content is."""
+
+    path: str  # relative to the folder that was packed
     kind: Literal["folder", "file", "hardlink", "symlink", "fifo"]
     mode: int = 0o600
-    target: str = ""  # of a link; for a file, its blob
+    target: str = ""  # a link's target, or the name of a file's blob
     offset: int = 0
     size: int = 0
 
@@ -34,14 +37,17 @@ class Entry(msgspec.Struct, array_like=True):
 
 class BlobWriter:
     def __init__(self, sink: BlobSink, name: str, kind: BlobKind, expected: int = 0) -> None:
-        self.name, self._kind, self.size = name, kind, 0
+        self.name = name
+        self._kind = kind
+        self.size = 0
         self._fd = sink.create(name)
         bulk.make_huge(self._fd, expected)
 
     def write(self, data: bytes) -> None:
         while data:
             done = os.pwrite(self._fd, data, self.size)
-            self.size, data = self.size + done, data[done:]
+            self.size += done
+            data = data[done:]
 
     def finish(self) -> Blob:
         os.ftruncate(self._fd, self.size)
@@ -54,27 +60,32 @@ class BlobWriter:
 
 class Packer:
     def __init__(self, sink: BlobSink, kind: BlobKind, name: str = "") -> None:
-        self._sink, self._kind = sink, kind
+        self._sink = sink
+        self._kind = kind
         self._small = BlobWriter(sink, name or kind, kind)
         self._large: list[Blob] = []
 
-    def add_file(self, path: str, fd: int) -> Entry:
+    def add_file(self, path: str, fd: int) -> PackedFile:
         info = os.fstat(fd)
         mode = stat.S_IMODE(info.st_mode)
         if info.st_size < _LARGE:
             offset = self._small.size
             self._small.write(os.pread(fd, info.st_size, 0))
-            return Entry(path, "file", mode, self._small.name, offset, self._small.size - offset)
+            return PackedFile(
+                path, "file", mode, self._small.name, offset, self._small.size - offset
+            )
         name = f"{self._small.name}-{len(self._large)}"
         with closing(BlobWriter(self._sink, name, self._kind, info.st_size)) as writer:
             while data := os.pread(fd, 4 << 20, writer.size):
                 writer.write(data)
             self._large.append(writer.finish())
-        return Entry(path, "file", mode, name, 0, writer.size)
+        return PackedFile(path, "file", mode, name, 0, writer.size)
 
-    def add_folder(self, root: str, skip: Collection[str] = ()) -> list[Entry]:
-        """Pack and remove the files under `root`. Sockets are left out: CRIU binds them anew."""
-        entries, first_names, pending = [], dict[int, str](), [""]
+    def add_folder(self, root: str, skip: Collection[str] = ()) -> list[PackedFile]:
+        """Pack and delete the files under `root`. Sockets are skipped, as CRIU binds them again."""
+        entries = []
+        first_names: dict[int, str] = {}  # by inode, to recognise hard links
+        pending = [""]
         for folder in pending:
             for item in sorted(os.listdir(os.path.join(root, folder))):
                 path = os.path.join(folder, item)
@@ -83,15 +94,15 @@ class Packer:
                 full = os.path.join(root, path)
                 info = os.lstat(full)
                 if stat.S_ISDIR(info.st_mode):
-                    entries.append(Entry(path, "folder", stat.S_IMODE(info.st_mode)))
+                    entries.append(PackedFile(path, "folder", stat.S_IMODE(info.st_mode)))
                     pending.append(path)
                 elif stat.S_ISLNK(info.st_mode):
-                    entries.append(Entry(path, "symlink", target=os.readlink(full)))
+                    entries.append(PackedFile(path, "symlink", target=os.readlink(full)))
                 elif stat.S_ISFIFO(info.st_mode):
-                    entries.append(Entry(path, "fifo", stat.S_IMODE(info.st_mode)))
+                    entries.append(PackedFile(path, "fifo", stat.S_IMODE(info.st_mode)))
                 elif stat.S_ISREG(info.st_mode):
                     if (first := first_names.setdefault(info.st_ino, path)) != path:
-                        entries.append(Entry(path, "hardlink", target=first))
+                        entries.append(PackedFile(path, "hardlink", target=first))
                         continue
                     with open(full, "rb") as file:
                         entries.append(self.add_file(path, file.fileno()))
@@ -106,7 +117,7 @@ class Packer:
 
 
 class Unpacker:
-    """Fetches and checks blobs, and holds them open until it is closed."""
+    """Fetches and verifies blobs, keeps them open until `close`, and extracts files from them."""
 
     def __init__(self) -> None:
         self.fds: dict[str, int] = {}
@@ -127,9 +138,11 @@ class Unpacker:
         except Damaged as error:
             raise Damaged(f"the snapshot's file {blob.name} is damaged: {error}") from None
 
-    def extract(self, entries: Iterable[Entry], root: str) -> None:
-        """Create only new files, and only in folders of `root`'s own file system."""
-        folders, files, device = {""}, set[str](), os.stat(root).st_dev
+    def extract(self, entries: Iterable[PackedFile], root: str) -> None:
+        """Create the entries under `root`, without overwriting files or leaving its file system."""
+        folders = {""}
+        files: set[str] = set()
+        device = os.stat(root).st_dev
         for entry in entries:
             parent, name = os.path.split(entry.path)
             stray_link = entry.kind == "hardlink" and entry.target not in files
@@ -143,8 +156,8 @@ class Unpacker:
                 info = os.lstat(path)
                 if info.st_dev != device or not stat.S_ISDIR(info.st_mode):
                     raise RestoreFailed(
-                        f"the snapshot has its own /dev/shm/{entry.path}, and so has this host. "
-                        "Remove the host's."
+                        f"the snapshot has its own /dev/shm/{entry.path}, but this host has a "
+                        "folder of that name too. Remove the host's."
                     )
                 folders.add(entry.path)
             elif entry.kind == "symlink":
@@ -157,7 +170,7 @@ class Unpacker:
                 self._copy(entry, path)
                 files.add(entry.path)
 
-    def write(self, entry: Entry, fd: int) -> None:
+    def write(self, entry: PackedFile, fd: int) -> None:
         done = 0
         while done < entry.size:
             sent = os.sendfile(fd, self.fds[entry.target], entry.offset + done, entry.size - done)
@@ -165,7 +178,7 @@ class Unpacker:
                 raise Damaged(f"the snapshot's file {entry.target} is too short")
             done += sent
 
-    def _copy(self, entry: Entry, path: str) -> None:
+    def _copy(self, entry: PackedFile, path: str) -> None:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             os.fchmod(fd, entry.mode & 0o777)

@@ -20,9 +20,10 @@ _FILLED_AT_ONCE = 32
 
 
 class PageFill:
-    """The processes in `first` are filled and continued ahead of the others.
+    """Fills the processes with their pages, and lets them run.
 
-    Blobs that are not `local` are filled in the order in which they arrive, so few wait in RAM.
+    If the blobs are `local`, the processes in `first` are filled and continued ahead of the others.
+    Blobs that are being downloaded are filled one by one as they arrive, so that few wait in RAM.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class PageFill:
         local: bool,
         first: list[int],
     ) -> None:
-        self._sandbox, self._image, self._source = sandbox, image, source
+        self._sandbox = sandbox
+        self._image = image
+        self._source = source
         self._batch = _FILLED_AT_ONCE if local else 1
         pages = [blob for blob in blobs if blob.kind == "pages"]
         self._later = [it for it in pages if local and first and self._pids(it).isdisjoint(first)]
@@ -43,13 +46,14 @@ class PageFill:
         self.first = first if self._later else []
 
     def queue(self) -> None:
-        """Before CRIU runs: have the fill begin right after it."""
-        early, self._sooner = self._sooner[:_FILLED_AT_ONCE], self._sooner[_FILLED_AT_ONCE:]
+        """Send the first blobs before CRIU runs, so that the fill starts as soon as it is done."""
+        early = self._sooner[:_FILLED_AT_ONCE]
+        del self._sooner[:_FILLED_AT_ONCE]
         with closing(self._source.fetch(early)) as opened:
             self._send(Supervisor.queue_pages, opened)
 
     def continue_first(self) -> None:
-        """Let the processes in `self.first` run, or all of them if that is empty."""
+        """Fill and continue the processes in `self.first`, or all of them if that is empty."""
         self._fill(self._sooner)
         image = self._image
         self._sandbox.call(
@@ -62,6 +66,7 @@ class PageFill:
         self._sandbox.call(Supervisor.continue_processes, [])
 
     def _pids(self, blob: Blob) -> set[int]:
+        """The processes that have pages in this blob. The PID is the first word of each extent."""
         return set(memoryview(self._image.extents[blob.name]).cast("Q")[::3])
 
     def _fill(self, blobs: list[Blob]) -> None:
@@ -74,9 +79,10 @@ class PageFill:
         method: "Callable[[Supervisor, Fds, list[PageBlob], float], None]",
         opened: Iterable[tuple[Blob, int]],
     ) -> bool:
-        """False if there were none."""
+        """Pass the blobs to the supervisor and close them. Returns False if there were none."""
         with ExitStack() as stack:
-            plan, fds = [], []
+            plan = []
+            fds = []
             for blob, fd in opened:
                 stack.callback(os.close, fd)
                 extents = self._image.extents[blob.name]

@@ -1,7 +1,7 @@
-"""Takes the bulk of memory out of CRIU's images, so that many threads can write it back.
+"""Moves most memory pages out of CRIU's images into blobs, for many threads to write back.
 
-CRIU restores pages from one thread. Mapping the image instead would be quicker still, but would
-change what mremap and MADV_DONTNEED do to the heap.
+CRIU restores pages on one thread. Mapping the image into the process would be faster still than our
+copying, but would change what mremap and MADV_DONTNEED do to the heap.
 """
 
 import bisect
@@ -9,8 +9,7 @@ import mmap
 import os
 import re
 import struct
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from ray_ckpt.criu import protobuf
 from ray_ckpt.criu.packing import BlobWriter
@@ -18,7 +17,8 @@ from ray_ckpt.criu.protobuf import decode, number
 from ray_ckpt.snapshot.blobs import SHARD_SIZE, BlobSink
 from ray_ckpt.snapshot.manifest import Blob
 
-_PAGE, _PIECE = 4096, 64 << 10
+_PAGE = 4096
+_PIECE = 64 << 10
 _ZEROS = bytes(_PIECE)
 _PAGEMAP_MAGIC = struct.pack("<II", 0x54564319, 0x56084025)
 _LAZY, _PRESENT = 2, 4  # flags of a run
@@ -35,6 +35,8 @@ _AREA_START, _AREA_END, _AREA_PROTECTION, _AREA_FLAGS, _AREA_STATUS = 1, 2, 5, 6
 
 
 class Run(NamedTuple):
+    """Consecutive pages of one process, which all move to a blob or all stay in CRIU's image."""
+
     address: int
     size: int
     flags: int
@@ -44,13 +46,16 @@ class Run(NamedTuple):
 
 class PageMap(NamedTuple):
     pid: int
-    head: bytes
-    pages: str
+    head: bytes  # the first message of the pagemap image
+    pages: str  # the path of the image with the pages' content
     runs: list[Run]
 
 
 def split(folder: str, sink: BlobSink) -> list[tuple[Blob, bytes]]:
-    """Move pages into blobs, each returned with its extents. Unknown images stay as they are."""
+    """Move pages into blobs, and return each blob with its extents.
+
+    If the images have a form that we do not know, nothing moves, and CRIU restores all pages.
+    """
     try:
         names = (re.fullmatch(r"pagemap-(\d+)\.img", name) for name in sorted(os.listdir(folder)))
         pinned = _thread_blocks(folder)
@@ -62,16 +67,19 @@ def split(folder: str, sink: BlobSink) -> list[tuple[Blob, bytes]]:
         for pages in maps:
             count = len(shards.done)
             _move(folder, pages, shards)
-            if len(shards.done) > count:  # a large process should not wait for another's pages
+            if len(shards.done) > count:  # end the blob, so that a large process waits for no other
                 shards.finish()
         shards.finish()
     finally:
-        shards.abandon()
+        shards.close()
     return shards.done
 
 
 def _thread_blocks(folder: str) -> list[int]:
-    """Pages around each thread's control block: CRIU and the kernel write to it as it restores."""
+    """The pages around each thread's control block, which must stay in CRIU's image.
+
+    CRIU and the kernel write to them during the restore, before the page fill.
+    """
     pages = set()
     for name in os.listdir(folder):
         if name.startswith("core-"):
@@ -84,6 +92,7 @@ def _thread_blocks(folder: str) -> list[int]:
 
 
 def _plan(folder: str, pid: int, pinned: list[int]) -> PageMap:
+    """Split a process's pages into runs. The pages in `pinned` must not move."""
     magic, (head, *entries) = protobuf.read_image(f"{folder}/pagemap-{pid}.img")
     if magic != _PAGEMAP_MAGIC or set(decode(head)) != {_HEAD_PAGES_ID}:
         raise ValueError("unknown page map")
@@ -103,24 +112,31 @@ def _plan(folder: str, pid: int, pinned: list[int]) -> PageMap:
             area = areas[bisect.bisect_right(starts, at) - 1]
             if not number(area, _AREA_START) <= at < number(area, _AREA_END):
                 raise ValueError("a page outside every mapping")
-            stop, moves = min(end, number(area, _AREA_END)), _can_move(area)
+            stop = min(end, number(area, _AREA_END))
+            moves = _can_move(area)
             nearest = bisect.bisect_left(pinned, at)
-            if nearest < len(pinned) and pinned[nearest] < stop:
-                stop, moves = (
-                    (at + _PAGE, False) if pinned[nearest] == at else (pinned[nearest], moves)
-                )
+            if nearest < len(pinned) and pinned[nearest] == at:
+                stop = at + _PAGE
+                moves = False
+            elif nearest < len(pinned):
+                stop = min(stop, pinned[nearest])
             is_anonymous = bool(number(area, _AREA_STATUS) & _ANONYMOUS_PRIVATE)
             runs.append(Run(at, stop - at, flags, moves, is_anonymous))
             at = stop
     pages = f"{folder}/pages-{number(decode(head), _HEAD_PAGES_ID)}.img"
     if sum(run.size for run in runs) != os.path.getsize(pages):
-        raise ValueError("the pages are not stored as they are")
+        raise ValueError("the pages do not have the size that the page map gives")
     return PageMap(pid, head, pages, runs)
 
 
 def _can_move(area: protobuf.Message) -> bool:
-    """Not by a run's lazy flag: CRIU sets it on none if a stack pointer is page-aligned."""
-    status, flags = number(area, _AREA_STATUS), number(area, _AREA_FLAGS)
+    """Whether a mapping's pages can be written after CRIU is done: private, writable memory.
+
+    CRIU's own "lazy" flag cannot decide this, because no run gets it if a stack pointer happens to
+    be page-aligned.
+    """
+    status = number(area, _AREA_STATUS)
+    flags = number(area, _AREA_FLAGS)
     if not number(area, _AREA_PROTECTION) & mmap.PROT_WRITE or flags & _GROWS_DOWN:
         return False
     if status & _ANONYMOUS_PRIVATE:
@@ -129,6 +145,7 @@ def _can_move(area: protobuf.Message) -> bool:
 
 
 def _move(folder: str, pages: PageMap, shards: "_Shards") -> None:
+    """Write the runs that move to `shards`, and rewrite the images with only the other runs."""
     entries = [pages.head]
     with open(pages.pages, "rb") as source, open(f"{pages.pages}.kept", "wb") as kept:
         for run in pages.runs:
@@ -136,23 +153,22 @@ def _move(folder: str, pages: PageMap, shards: "_Shards") -> None:
                 count = run.size // _PAGE
                 fields = {_RUN_ADDRESS: run.address, _RUN_PAGES_32: count, _RUN_FLAGS: run.flags}
                 entries.append(protobuf.encode({**fields, _RUN_PAGES: count}))
-            for offset, piece in _pieces(source, run.size):
+            for offset in range(0, run.size, _PIECE):
+                piece = source.read(min(_PIECE, run.size - offset))
                 if not run.moves:
                     kept.write(piece)
-                elif not (run.is_anonymous and _ZEROS.startswith(piece)):  # fresh memory is zero
+                elif not (run.is_anonymous and _ZEROS.startswith(piece)):  # new memory is zero
                     shards.add(pages.pid, run.address + offset, piece)
     os.replace(f"{pages.pages}.kept", pages.pages)
     protobuf.write_image(f"{folder}/pagemap-{pages.pid}.img", _PAGEMAP_MAGIC, entries)
 
 
-def _pieces(source: BinaryIO, size: int) -> Iterator[tuple[int, bytes]]:
-    for offset in range(0, size, _PIECE):
-        yield offset, source.read(min(_PIECE, size - offset))
-
-
 class _Shards:
-    def __init__(self, sink: BlobSink, most: int) -> None:
-        self._sink, self._most = sink, most
+    """Writes pages into blobs of up to SHARD_SIZE. `remaining` bounds the bytes still to come."""
+
+    def __init__(self, sink: BlobSink, remaining: int) -> None:
+        self._sink = sink
+        self._remaining = remaining
         self._writer: BlobWriter | None = None
         self._extents: list[list[int]] = []
         self.done: list[tuple[Blob, bytes]] = []
@@ -160,9 +176,9 @@ class _Shards:
     def add(self, pid: int, address: int, data: bytes) -> None:
         if not self._writer:
             name = f"pages-{len(self.done)}"
-            self._writer = BlobWriter(self._sink, name, "pages", min(self._most, SHARD_SIZE))
+            self._writer = BlobWriter(self._sink, name, "pages", min(self._remaining, SHARD_SIZE))
         self._writer.write(data)
-        self._most -= len(data)
+        self._remaining -= len(data)
         last = self._extents[-1] if self._extents else [0, 0, 0]
         if (last[0], last[1] + last[2]) == (pid, address):
             last[2] += len(data)
@@ -175,9 +191,10 @@ class _Shards:
         if self._writer:
             extents = b"".join(struct.pack("<QQQ", *extent) for extent in self._extents)
             self.done.append((self._writer.finish(), extents))
-            self.abandon()
+            self.close()
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         if self._writer:
             self._writer.close()
-        self._writer, self._extents = None, []
+        self._writer = None
+        self._extents = []

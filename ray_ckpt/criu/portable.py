@@ -1,6 +1,6 @@
-"""Takes out of CRIU's images what belongs to the capturing pod and would fail in another.
+"""Removes from CRIU's images what belongs to the capturing pod, and would fail in another.
 
-The numbers are those of the fields in CRIU's images/*.proto.
+The constants are field numbers and values from CRIU's images/*.proto.
 """
 
 import glob
@@ -17,7 +17,7 @@ _REGULAR_FILE, _FLAGS = 3, 2
 
 
 def drop_selinux_labels(folder: str) -> None:
-    """Each pod has its own label, and may set no other. Without one, a copy inherits its pod's."""
+    """Remove the labels, so that a copy inherits its own pod's. A pod may not set another's."""
     with open(f"{folder}/inventory.img", "rb") as file:
         inventory = protobuf.decode(file.read()[8:])  # one message, after a magic and a size
     if _SELINUX not in inventory.get(_LSM_TYPE, []):
@@ -36,14 +36,15 @@ def drop_ports(folder: str, inodes: Collection[int]) -> None:
 
     def unbind(sock: Message) -> None:
         if protobuf.number(sock, _INODE) in inodes:
-            sock[_SOURCE_PORT], sock[_SOURCE_ADDRESS] = [0], [0] * len(sock[_SOURCE_ADDRESS])
+            sock[_SOURCE_PORT] = [0]
+            sock[_SOURCE_ADDRESS] = [0] * len(sock[_SOURCE_ADDRESS])
 
     if inodes:
         edit(folder, "files.img", [_INET_SOCKET], unbind)
 
 
 def drop_nofollow(folder: str) -> None:
-    """CRIU opens a file that we hand it through a link in /proc, with the flags that it had."""
+    """Clear O_NOFOLLOW, or CRIU could not reopen a passed descriptor by its link in /proc."""
 
     def follow(file: Message) -> None:
         file[_FLAGS] = [protobuf.number(file, _FLAGS) & ~os.O_NOFOLLOW]
@@ -52,7 +53,7 @@ def drop_nofollow(folder: str) -> None:
 
 
 def edit(folder: str, images: str, fields: list[int], change: Callable[[Message], object]) -> None:
-    """Call `change` on each message that lies down this path of fields."""
+    """Rewrite the matching images, calling `change` on each message nested under `fields`."""
 
     def edited(data: int | bytes, path: list[int]) -> bytes:
         message = protobuf.decode(data)
@@ -60,15 +61,8 @@ def edit(folder: str, images: str, fields: list[int], change: Callable[[Message]
             change(message)
         elif path[0] in message:
             message[path[0]] = [edited(inner, path[1:]) for inner in message[path[0]]]
-        return b"".join(_encode(field, it) for field, values in message.items() for it in values)
+        return b"".join(protobuf.encode({field: it}) for field in message for it in message[field])
 
     for name in glob.glob(images, root_dir=folder):
         magic, messages = protobuf.read_image(f"{folder}/{name}")
         protobuf.write_image(f"{folder}/{name}", magic, [edited(it, fields) for it in messages])
-
-
-def _encode(field: int, value: int | bytes) -> bytes:
-    if isinstance(value, int):
-        return protobuf.encode({field: value})
-    head = protobuf.encode({field: len(value)})
-    return bytes([head[0] | 2]) + head[1:] + value  # the wire type of bytes

@@ -1,15 +1,17 @@
-"""Just enough of CRIU's image encoding to move pages. Its Python bindings are not on PyPI."""
+"""The small part of Protocol Buffers that CRIU's images need. Its bindings are not on PyPI."""
 
 import struct
+from collections.abc import Mapping
 
-Message = dict[int, list[int | bytes]]
+Message = dict[int, list[int | bytes]]  # the values of each field; a nested message is bytes
 
 
 def read_image(path: str) -> tuple[bytes, list[bytes]]:
     """An image file's magic numbers and its messages. Raises ValueError if it is not one."""
     with open(path, "rb") as file:
         data = file.read()
-    messages, at = [], 8
+    messages = []
+    at = 8
     while at < len(data):
         end = at + 4 + int.from_bytes(data[at : at + 4], "little")
         if end > len(data):
@@ -49,21 +51,28 @@ def number(message: Message, field: int) -> int:
     return value
 
 
-def encode(numbers: dict[int, int]) -> bytes:
-    data = bytearray()
-    for field, value in numbers.items():
-        for rest in (field << 3, value):
-            while rest > 127:
-                data.append(rest & 127 | 128)
-                rest >>= 7
-            data.append(rest)
-    return bytes(data)
+def encode(fields: Mapping[int, int | bytes]) -> bytes:
+    data = b""
+    for field, value in fields.items():
+        if isinstance(value, int):
+            data += _encode_varint(field << 3) + _encode_varint(value)
+        else:
+            data += _encode_varint(field << 3 | 2) + _encode_varint(len(value)) + value
+    return data
+
+
+def _encode_varint(value: int) -> bytes:
+    return (
+        bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _encode_varint(value >> 7)
+    )
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """Decode the variable-length integer at `at`. Returns it, and the offset after it."""
     value = shift = 0
     while True:
         value |= (data[at] & 127) << shift
-        at, shift = at + 1, shift + 7
+        at += 1
+        shift += 7
         if data[at - 1] < 128:
             return value, at

@@ -1,4 +1,8 @@
-"""The C libraries that setup.py builds from native/."""
+"""Finds the C libraries that setup.py builds, one from each folder of the top-level native/.
+
+They are plain shared libraries, which are loaded with ctypes or LD_PRELOAD. bulk.py wraps
+native/bulk. Each of the others is loaded by the module that uses it, through `library_path`.
+"""
 
 import os
 

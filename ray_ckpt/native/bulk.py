@@ -1,4 +1,4 @@
-"""Bulk work on host memory. These calls release the GIL."""
+"""Wraps native/bulk, which checksums, searches and copies host memory without the GIL."""
 
 import ctypes as C
 import os
@@ -19,29 +19,25 @@ _library.rc_map_huge.argtypes = [C.c_int, C.c_size_t]
 _library.rc_unmap.argtypes = [C.c_uint64, C.c_size_t]
 _library.rc_fill.argtypes = [C.c_int, *[C.c_uint64] * 4, C.c_char_p, C.c_char_p, C.c_uint64]
 _library.rc_find.restype = C.c_size_t
-_library.rc_find.argtypes = [
-    C.c_void_p,
-    *[C.c_size_t] * 3,
-    C.c_char_p,
-    C.c_size_t,
-    C.c_void_p,
-    C.c_size_t,
-]
+_size = C.c_size_t
+_library.rc_find.argtypes = [C.c_void_p, _size, _size, _size, C.c_char_p, _size, C.c_void_p, _size]
 
-_SHORT, _MISMATCH = -2, -3
+_SHORT, _MISMATCH = -2, -3  # status codes, as in native/files.h
 
-Needle = tuple[int, int, int]  # the first word, the size and a hash, as in native/needle.h
+# A byte string to search for: its first four bytes, its size and its hash (native/needle.h).
+Needle = tuple[int, int, int]
 
 
 class Mapping:
-    """A file to read. `address` is 0 unless it is whole, in RAM and on huge pages."""
+    """A file to read, mapped if it is in RAM on huge pages. Otherwise `address` is 0."""
 
     def __init__(self, fd: int, size: int) -> None:
-        self.fd, self._size = fd, size
+        self.fd = fd
+        self._size = size
         self.address: int = _library.rc_map_huge(fd, size)
 
     def close(self) -> None:
-        """The descriptor stays open."""
+        """Unmap the file. Its descriptor stays open."""
         _library.rc_unmap(self.address, self._size)
         self.address = 0
 
@@ -51,7 +47,7 @@ def checksum(data: bytes | bytearray | memoryview) -> int:
     if isinstance(data, bytes) or memoryview(data).readonly:
         data = bytes(data)
         return int(_library.rc_checksum(data, len(data)))
-    size = memoryview(data).nbytes
+    size = memoryview(data).nbytes  # a writable buffer is read in place, without a copy
     return int(_library.rc_checksum((C.c_char * size).from_buffer(data), size))
 
 
@@ -64,7 +60,8 @@ def checksum_file(fd: int, offset: int, size: int, chunk_size: int) -> bytes:
 
 def checksum_packed(fd: int, offset: int, size: int) -> bytes:
     """The checksum of a packed chunk of GPU memory, once it is unpacked."""
-    _raise_for(_library.rc_checksum_packed(fd, offset, size, found := C.create_string_buffer(8)))
+    found = C.create_string_buffer(8)
+    _raise_for(_library.rc_checksum_packed(fd, offset, size, found))
     return found.raw
 
 
@@ -77,16 +74,17 @@ def make_huge(fd: int, size: int) -> None:
 
 
 def fill(blob: Mapping, offset: int, size: int, chunk: int, sums: bytes, extents: bytes) -> None:
-    """Check a range of a page blob and write it into stopped processes.
+    """Verify a range of a blob of pages, and write it into stopped processes.
 
-    `sums` and `extents` (pid, address and length, 64 bits each) describe the whole blob.
+    `sums` (the checksums) and `extents` (PID, address and length, 64 bits each) cover the whole
+    blob.
     """
     where = blob.fd, blob.address, offset, size
     _raise_for(_library.rc_fill(*where, chunk, sums, extents, len(extents) // 24))
 
 
 def needle_for(data: bytes) -> Needle:
-    digest = 0x811C9DC5
+    digest = 0x811C9DC5  # FNV-1a, as in native/needle.h
     for byte in data:
         digest = (digest ^ byte) * 0x01000193 & 0xFFFFFFFF
     return int.from_bytes(data[:4], "little"), len(data), digest
@@ -95,7 +93,10 @@ def needle_for(data: bytes) -> Needle:
 def find(
     data: memoryview, start: int, stop: int, needles: Collection[Needle]
 ) -> list[tuple[int, Needle]]:
-    """The matches that begin between two offsets, at a multiple of four. `data` is writable."""
+    """Each needle's matches that begin between two offsets, at a multiple of four.
+
+    `data` must be writable, because ctypes takes the address of no other buffer.
+    """
     ordered = sorted(needles)
     packed = b"".join(struct.pack("<III", *needle) for needle in ordered)
     address = C.addressof(C.c_char.from_buffer(data))

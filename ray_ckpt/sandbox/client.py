@@ -35,7 +35,7 @@ PRIVILEGE_FIX = (
 
 
 class Sandbox:
-    """Starts the supervisor without waiting for it. If not `isolated`, it needs no privileges."""
+    """Starts a supervisor, without waiting for it. Only an `isolated` one needs privileges."""
 
     def __init__(
         self,
@@ -47,21 +47,24 @@ class Sandbox:
         temporary: str = "/tmp",
         listener: Listener | None = None,
     ) -> None:
-        self.isolated, self.private_network = isolated, isolated and private_network
+        self.isolated = isolated
+        self.private_network = isolated and private_network
         self.run_dir = RUN_DIR if isolated else _plain_run_dir()  # as the engine sees it
-        self.shared: list[str] = []  # the host's folders that show in /dev/shm
-        self.settings, self._temporary = process_settings.read(), temporary
+        self.shared: list[str] = []  # the folders of the host's /dev/shm that the engine sees
+        self.settings = process_settings.read()
+        self._temporary = temporary
         self._pasta = find_program("pasta") if self.private_network else None
         self._folder: int | None = None
         self._status: int | None = None
-        self._lock, self._status_lock = threading.RLock(), threading.Lock()
+        self._lock = threading.RLock()
+        self._status_lock = threading.Lock()
         self._closed = False
 
         argv = helper_process.command(Supervisor.__module__)
         if isolated and os.geteuid() != 0:
             if not (sudo := find_program("sudo")):
                 raise Unsupported(
-                    f"snapshots need privileges, and this is not root. {PRIVILEGE_FIX}"
+                    f"snapshots need privileges, and this user is not root. {PRIVILEGE_FIX}"
                 )
             argv = [sudo, "--non-interactive", "--", *argv]
         ours, theirs = socket.socketpair()
@@ -74,11 +77,12 @@ class Sandbox:
                 env={k: v for k, v in os.environ.items() if k in ("PATH", "LD_LIBRARY_PATH")},
                 start_new_session=True,  # Ctrl-C goes to the owner, which passes it on
             )
-        self._channel, self._output = Channel(ours), Output(listener)
+        self._channel = Channel(ours)
+        self._output = Output(listener)
         self.pipes = [f"pipe:[{os.fstat(fd).st_ino}]" for fd in self._output.write_ends]
         self.exit_fd, exit_end = os.pipe()
         fds = Fds([os.pidfd_open(os.getpid()), *self._output.write_ends, exit_end])
-        with suppress(ConnectionError):  # `wait_until_ready` says why
+        with suppress(ConnectionError):  # the supervisor died, and `wait_until_ready` will say why
             calls.send_call(
                 self._channel, Supervisor.set_up, (self._config(roots or {}, host_ports), fds)
             )
@@ -100,7 +104,10 @@ class Sandbox:
         }
 
     def wait_until_ready(self) -> int:
-        """Raises Unsupported if there can be no sandbox."""
+        """Return a descriptor of the run folder.
+
+        Raises Unsupported if the sandbox cannot be made.
+        """
         with self._lock:
             if self._closed:
                 raise EngineDied("the engine has been closed")
@@ -121,7 +128,7 @@ class Sandbox:
 
     @property
     def folder(self) -> str:
-        """`run_dir` as the owner reaches it."""
+        """The path by which the owner reaches the run folder."""
         known = self._folder
         return f"/proc/self/fd/{self.wait_until_ready() if known is None else known}"
 
@@ -149,12 +156,13 @@ class Sandbox:
         return result
 
     def network_problem(self) -> str | None:
-        """Wait until a private network reaches the outside, or say why it does not."""
+        """Wait for a private network to reach the outside. Returns the reason if it cannot."""
         if self.private_network and not self._pasta:
             return "pasta is not installed. Run `ray-ckpt setup`."
         return self.call(Supervisor.wait_for_network) if self.private_network else None
 
     def host_pids(self) -> list[int]:
+        """The PIDs, as the host numbers them, of the processes under the one that we started."""
         return descendants(self._process.pid)
 
     def wait(self, timeout: float | None = None) -> int | None:
@@ -167,16 +175,17 @@ class Sandbox:
         return self._status
 
     def wait_for_output(self) -> None:
-        """After the main process has ended, until all that was printed has been passed on."""
+        """Wait until all output has been forwarded. Call it after the main process has ended."""
         self._output.finish()
 
     def _read_status(self) -> None:
         with self._status_lock:
             if self._status is None:
+                # no status means that it was killed
                 self._status = int(os.read(self.exit_fd, 16) or -9)
 
     def kill(self) -> None:
-        """Begin to end every process. Safe from any thread, also during a call."""
+        """Start to end every process, without waiting. Safe from any thread, even during a call."""
         with suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
@@ -189,7 +198,7 @@ class Sandbox:
             self._closed = True
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(120)
-            if self.wait(5) is None:  # stuck in the kernel, say in a driver
+            if self.wait(5) is None:  # a process is stuck in the kernel, perhaps in a driver
                 self._status = -9
             self._output.finish()
             self._channel.close()

@@ -1,4 +1,4 @@
-"""Carries what the engine prints to the owner's own output."""
+"""Forwards the engine's standard output and standard error to the owner's."""
 
 import codecs
 import os
@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+# Gets the stream's number (1 or 2) and some output. If it returns True, that is not forwarded.
 Listener = Callable[[int, bytes], bool]
 
 
 class Output:
-    """The engine writes to pipes, which CRIU can replace; terminals and log files it cannot."""
+    """Gives the engine pipes to write to, which CRIU can replace in a copy, unlike a terminal."""
 
     def __init__(self, listener: Listener | None) -> None:
         self._listener = listener
@@ -33,7 +34,7 @@ class Output:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         with open(fd, "rb", buffering=0) as pipe:
             while data := pipe.read(1 << 16):
-                with suppress(Exception):  # a pipe that nobody drains would stop the engine
+                with suppress(Exception):  # keep reading, or a full pipe would block the engine
                     if not (self._listener and self._listener(stream, data)):
                         target = sys.stdout if stream == 1 else sys.stderr
                         target.write(decoder.decode(data))

@@ -1,4 +1,4 @@
-"""How the process and GPU layers read and write blobs, without knowing where those are kept."""
+"""The interfaces by which criu/ and gpu/ write and read blobs, wherever those are stored."""
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from ray_ckpt.snapshot.chunk_map import Chunk, ChunkFile
 from ray_ckpt.snapshot.manifest import Blob
 
-# Many files of this size can be written, uploaded and downloaded in parallel.
+# Memory is split into blobs of this size, so that they can be written and transferred in parallel.
 SHARD_SIZE = 256 << 20
 
 File = TypeVar("File")
@@ -15,10 +15,11 @@ Part = tuple[int, int, int]  # descriptor, offset and size
 
 
 class Extents:
-    """A blob's bytes, as ranges of open files. Each range is an index into `fds`, offset, size."""
+    """A blob's bytes, as ranges of open files: each an index into `fds`, an offset and a size."""
 
     def __init__(self, fds: list[int], ranges: list[tuple[int, int, int]]) -> None:
-        self.fds, self.ranges = fds, ranges
+        self.fds = fds
+        self.ranges = ranges
 
     @staticmethod
     def whole(fd: int, size: int) -> "Extents":
@@ -30,7 +31,9 @@ class Extents:
 
     @staticmethod
     def join(parts: Iterable[tuple[File, int, int]], open_file: Callable[[File], int]) -> "Extents":
-        extents, files = Extents([], []), dict[File, int]()
+        """Merge adjacent parts, each a file, an offset and a size, and open each file once."""
+        extents = Extents([], [])
+        files = dict[File, int]()
         for file, offset, size in parts:
             index = files.setdefault(file, len(files))
             last, start, length = extents.ranges[-1] if extents.ranges else (-1, 0, 0)
@@ -46,13 +49,15 @@ class Extents:
         return extents
 
     def split(self, sizes: Iterable[int]) -> Iterator[Part]:
-        """The descriptor, offset and size of each chunk."""
-        ranges, left = iter(self.ranges), 0
+        """Yield the descriptor, offset and size of consecutive chunks that have these sizes."""
+        ranges = iter(self.ranges)
+        left = 0
         for size in sizes:
             if not left:
                 index, offset, left = next(ranges)
             yield self.fds[index], offset, size
-            offset, left = offset + size, left - size
+            offset += size
+            left -= size
 
     def close(self) -> None:
         while self.fds:
@@ -68,16 +73,17 @@ class BlobSource(Protocol):
     def fetch(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, int], None, None]:
         """Yield each blob with a readable descriptor, in the order in which they become local.
 
-        The caller verifies the checksums and closes the descriptor, and should hold few at a time:
-        a blob that does not fit in the cache occupies RAM until it is closed. Thread-safe.
+        The caller verifies the checksums and closes the descriptor. It should keep few open,
+        because a blob that does not fit in the node cache occupies RAM until it is closed.
+        Thread-safe.
         """
 
     def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
-        """The same for GPU memory, whose chunks may lie in several files."""
+        """Like `fetch`, for blobs of GPU memory, whose chunks may be in several files."""
 
 
 class OpenBlobs:
-    """A sink that keeps its files open, so that they stay readable if the draft is deleted."""
+    """A sink and a source. It keeps what it creates open, to read it even after it is deleted."""
 
     def __init__(self, sink: BlobSink) -> None:
         self._sink = sink
@@ -98,10 +104,11 @@ class OpenBlobs:
             yield blob, Extents.join(parts, os.dup)
 
     def borrow(self, name: str) -> int:
+        """The descriptor of a blob that was created here. The caller must not close it."""
         return self._fds[name]
 
     def compose(self, name: str, parts: list[Part]) -> None:
-        """Add a blob that lies in other files, which must stay open for as long as these."""
+        """Add a blob that consists of parts of other files. Those must stay open until `close`."""
         self._composed[name] = parts
 
     def close(self) -> None:

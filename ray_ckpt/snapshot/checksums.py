@@ -1,4 +1,4 @@
-"""Computes a blob's checksums on the host, as a restore's checks would find them."""
+"""Computes a stored blob's checksums on the CPU, unpacking GPU memory where it is packed."""
 
 from ray_ckpt.native import bulk
 from ray_ckpt.snapshot.blobs import Extents

@@ -1,9 +1,10 @@
-"""A snapshot's shared chunks: the address of each, and the file in which it was last seen.
+"""The chunk map: the address of each shared chunk of a snapshot, and the file that contains it.
 
-The addresses never change, and the manifest holds their digest. gc may change the places,
-so they are hints: a reader that finds a file gone looks the addresses up in the files' indexes.
+An address is a digest of the chunk's content. Addresses never change, and the manifest has a digest
+of them all. Garbage collection may move chunks to other files, so the places are only hints: a
+reader that finds a file gone looks the addresses up in the indexes of the store's files.
 
-It is stored as the line `ray-ckpt-chunks 2 SHA256_OF_THE_REST`, then ChunkMap in MessagePack.
+The map is stored as the line `ray-ckpt-chunks 2 SHA256_OF_THE_REST`, then ChunkMap in MessagePack.
 """
 
 import hashlib
@@ -19,7 +20,8 @@ from ray_ckpt.snapshot.manifest import FORMAT, Blob, Manifest
 from ray_ckpt.snapshot.manifest_file import BLOB_NAME, MAX_BLOB_SIZE
 
 MAX_BYTES = 256 << 20
-_CONTENT, _PLACE = struct.Struct("<32sQ"), struct.Struct("<IQ")
+_CONTENT = struct.Struct("<32sQ")
+_PLACE = struct.Struct("<IQ")
 _HEADER = re.compile(rb"ray-ckpt-chunks ([0-9]{1,6}) ([0-9a-f]{64}\n)?")
 
 
@@ -36,7 +38,7 @@ class Chunk(NamedTuple):
 
 
 class ChunkMap(msgspec.Struct, frozen=True):
-    """In columns, so that a restore reads 58,000 chunks without making an object of each."""
+    """Stored by column, so that a restore can read 58,000 chunks without an object for each."""
 
     files: list[ChunkFile] = []
     content: bytes = b""  # for each chunk, its address and 64-bit size, little-endian
@@ -45,7 +47,8 @@ class ChunkMap(msgspec.Struct, frozen=True):
     @staticmethod
     def of(chunks: Iterable[Chunk]) -> "ChunkMap":
         files: dict[ChunkFile, int] = {}
-        content, places = bytearray(), bytearray()
+        content = bytearray()
+        places = bytearray()
         for chunk in chunks:
             content += _CONTENT.pack(chunk.address, chunk.size)
             places += _PLACE.pack(files.setdefault(chunk.file, len(files)), chunk.offset)
@@ -56,7 +59,7 @@ class ChunkMap(msgspec.Struct, frozen=True):
         return hashlib.sha256(self.content).hexdigest() if self.content else ""
 
     def sizes(self) -> dict[bytes, int]:
-        """By address."""
+        """The size of each chunk, by its address."""
         return dict(_CONTENT.iter_unpack(self.content))
 
     def chunks(self, start: int = 0, stop: int = MAX_BYTES) -> Iterator[Chunk]:
@@ -94,12 +97,15 @@ class BlobChunks:
     """Says which chunks make up each blob of a snapshot."""
 
     def __init__(self, manifest: Manifest, chunk_map: ChunkMap) -> None:
-        self.map, self._spans, count = chunk_map, {}, 0
+        self.map = chunk_map
+        self._spans = {}  # by shared blob, the range of its chunks in the map
+        count = 0
         own = [ChunkFile(blob.name, blob.size) for blob in manifest.blobs if not blob.shared]
         self.files = own + chunk_map.files
         for blob in manifest.blobs:
             if blob.shared:
-                first, count = count, count + len(blob.stored_sizes())
+                first = count
+                count += len(blob.stored_sizes())
                 self._spans[blob.name] = first, count
         if chunk_map.digest != manifest.chunks or len(chunk_map.content) != count * _CONTENT.size:
             raise Damaged("the chunk map belongs to another snapshot")
@@ -113,7 +119,9 @@ class BlobChunks:
 
 def in_one_file(name: str, content: Iterable[tuple[bytes, int]]) -> list[Chunk]:
     """Place chunks, given by address and size, end to end in a new file."""
-    content, chunks, offset = list(content), [], 0
+    content = list(content)
+    chunks = []
+    offset = 0
     file = ChunkFile(name, sum(size for _, size in content))
     for address, size in content:
         chunks.append(Chunk(address, size, file, offset))

@@ -1,4 +1,7 @@
-"""The unit in which GPU memory is checked and stored. The loader imports this without msgspec."""
+"""The unit in which GPU memory is verified and stored.
+
+It has a module of its own so that the loader can import it without importing msgspec.
+"""
 
 CHUNK = 2 << 20
-FINGERPRINT = 32  # the bytes in that of one chunk
+FINGERPRINT = 32  # the size of a chunk's fingerprint, in bytes; see native/fingerprint.h

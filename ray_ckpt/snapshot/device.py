@@ -10,10 +10,10 @@ class Region(msgspec.Struct, frozen=True, kw_only=True):
 
     gpu: int  # an index into Device.visible
     allocations: list[tuple[int, int]]  # address and size
-    stored: bytes  # for each chunk 1, or 0 if it held only zeros
-    blobs: list[str]  # the stored chunks in order; all but the last blob have equally many
-    fingerprints: bytes = b""  # of the stored chunks, under a key that the process holds
-    stack_size: int = 0  # GPU memory that the context gave up, and takes again
+    stored: bytes  # one byte for each chunk: 1 if it is stored, or 0 if it was all zeros
+    blobs: list[str]  # their names, in order; all but the last have the same number of chunks
+    fingerprints: bytes = b""  # of the stored chunks, under a random key that the process keeps
+    stack_size: int = 0  # GPU memory for thread stacks, which the context freed and takes again
 
     @property
     def size(self) -> int:
@@ -22,18 +22,19 @@ class Region(msgspec.Struct, frozen=True, kw_only=True):
 
 class Process(msgspec.Struct, kw_only=True):
     pid: int
-    gpus: list[int]  # for each of its CUDA ordinals, an index into Device.visible
+    gpus: list[int]  # for each of its CUDA device numbers, an index into Device.visible
     regions: list[Region]
-    # The driver's checkpoint saves contexts, and memory that bypassed the allocator library.
-    driver_bytes: int = 0  # the bytes that this added to the process image
-    driver_memory: dict[int, int] = {}  # the free memory needed to restore it, by GPU
+    # The driver's checkpoint saves the CUDA contexts, and memory that native/alloc did not
+    # allocate.
+    driver_bytes: int = 0  # how many bytes that added to the process's memory
+    driver_memory: dict[int, int] = {}  # by GPU, the free memory needed to restore that
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):
     visible: list[str]  # UUIDs, in the order in which the engine was given them
     hidden: dict[str, str]  # the host's other GPUs: UUID and model
     processes: list[Process]
-    kernels: dict[str, bytes]  # compiled, so that a restore needs no compiler
+    kernels: dict[str, bytes]  # our GPU kernels, compiled, so that a restore needs no compiler
 
     def facts(self) -> dict[str, int]:
         """Byte counts for the manifest: allocated, all zero, and saved by the driver."""

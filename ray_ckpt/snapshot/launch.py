@@ -4,30 +4,30 @@ import os
 
 import msgspec
 
-# Inside the sandbox, on its private /dev/shm.
+# The sandbox's run folder and its mounted roots, which are in its private /dev/shm.
 RUN_DIR = "/dev/shm/.ray-ckpt"
 ROOTS_DIR = f"{RUN_DIR}/roots"
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
-    """All paths are the host's."""
+    """One start of an engine. All paths are as the host sees them."""
 
     argv: list[str]
     env: dict[str, str]
     cwd: str
     sys_path: list[str]  # where the engine's imports would be found
-    # Folders whose path changes between launches, such as Ray's runtime environments.
-    # The sandbox sees each at ROOTS_DIR/<its name>, so that a snapshot holds no changing path.
+    # Folders whose path changes between launches, such as Ray's runtime environments. The sandbox
+    # sees each at ROOTS_DIR/<its name>, so that a snapshot contains no path that changes.
     roots: dict[str, str] = {}
     host_ports: list[int] = []  # TCP ports of the host's loopback that a private network reaches
-    ignore: tuple[str, ...] = ()  # variables and paths that are no inputs, as patterns
-    is_command: bool = False  # of any program, so that its key has all the variables
+    ignore: tuple[str, ...] = ()  # patterns for the variables and paths that are not inputs
+    is_command: bool = False  # the engine is any command, and the lookup key covers its variables
     # What the engine can ask its owner about this replica, such as its deployment's name.
     replica: dict[str, str] = {}
-    # The hub repositories and revisions whose commits are part of the key already.
+    # The hub repositories and revisions whose commits are already part of the lookup key.
     revisions_in_key: tuple[tuple[str, str], ...] = ()
     hub_credentials: dict[str, str] = {}  # variables that the owner keeps out of `env`
-    own_folders: tuple[str, ...] = ()  # a local store and the node cache
+    own_folders: tuple[str, ...] = ()  # ray-ckpt's own: a local store and the node cache
 
     @property
     def temporary(self) -> str:
@@ -35,7 +35,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
         return os.path.normpath(os.path.join(self.cwd, self.env.get("TMPDIR") or "/tmp"))
 
     def inside(self, text: str) -> str:
-        """`text` with every path under a root changed to where the sandbox sees it."""
+        """`text` with every path under a root replaced by its path in the sandbox."""
         for name, folder in self.roots.items():
             text = text.replace(f"{folder}/", f"{ROOTS_DIR}/{name}/")
             if text.endswith(folder):

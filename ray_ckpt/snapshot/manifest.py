@@ -1,4 +1,4 @@
-"""The manifest: all that listing, verifying and deleting a snapshot need, in any release."""
+"""The manifest, which has all that any release needs to list, verify and delete a snapshot."""
 
 import struct
 from typing import Literal
@@ -18,34 +18,37 @@ class Blob(msgspec.Struct, frozen=True, omit_defaults=True):
     size: int
     chunk_size: int
     checksums: bytes  # one little-endian 64-bit word for each chunk
-    shared: bool = False  # stored by content, as the chunk map says; else in the snapshot's folder
-    packed: bytes = b""  # if any GPU chunk is packed: each one's stored size, as a 32-bit word
+    shared: bool = False  # stored by content (see chunk_map.py), not in the snapshot's folder
+    packed: bytes = b""  # if any chunk is packed, the stored size of every chunk, in 32 bits
 
     def stored_sizes(self) -> list[int]:
-        """The units in which it is shared. A held file is one: a process maps it as a whole."""
+        """The sizes of the pieces in which the blob is shared.
+
+        GPU memory is shared by chunk. Any other blob is one piece, as a process may map all of it.
+        """
         if self.packed:
             return [size for (size,) in struct.iter_unpack("<I", self.packed)]
         if self.kind != "device":
             return [self.size]
         whole, rest = divmod(self.size, self.chunk_size)
-        return [self.chunk_size] * whole + [rest] * bool(rest)
+        return [self.chunk_size] * whole + ([rest] if rest else [])
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     key: str  # the lookup key: a digest of `identity`
-    id: str  # distinguishes the snapshots of one key
+    id: str  # distinguishes the snapshots that have one lookup key
     name: str  # the workload's display name
     application: str = ""  # the Serve application that captured it
     model_id: str = ""  # equal for the versions of one model; empty if an earlier release wrote it
     created: float
     identity: dict[str, str]
     inputs_digest: str  # equal for snapshots with the same inputs, which are interchangeable
-    replaces: tuple[str, ...] = ()  # ids of such snapshots that did not restore on its node
+    replaces: tuple[str, ...] = ()  # equivalent snapshots that failed on the capturing node
     facts: dict[str, int | str]  # for display: sizes, process count
     blobs: tuple[Blob, ...]
     chunks: str = ""  # the chunk map's digest, if any blob is shared
-    # Only the release that made a snapshot restores it, so only that release reads this part.
+    # What a restore needs (lifecycle/state.py). Only the release that wrote it ever reads it.
     state: msgspec.Raw
 
     @property

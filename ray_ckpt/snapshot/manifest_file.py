@@ -1,9 +1,9 @@
-"""The manifest as it is stored: a header line, a public part in JSON, and an opaque part.
+"""Encodes and decodes the manifest's file: a header line, a public part and an opaque part.
 
     ray-ckpt FORMAT plain|sealed PUBLIC_BYTES OPAQUE_BYTES SHA256_OF_BOTH_PARTS
 
-The public part is a Manifest, with bytes in Base64 and a null `state`, which the opaque part holds.
-Readers ignore fields that they do not know. A stored manifest is untrusted, and is validated.
+The public part is a Manifest in JSON, with bytes in Base64 and a null `state`. The opaque part
+contains that state. Readers ignore unknown fields. A stored manifest is untrusted, and validated.
 """
 
 import hashlib
@@ -45,12 +45,12 @@ class _BlobList(msgspec.Struct):
 
 
 def encode(manifest: Manifest) -> bytes:
-    """An unsealed manifest file."""
+    """The content of a manifest file that is not sealed."""
     return join(Parts(False, public_part(manifest), bytes(manifest.state), manifest.format))
 
 
 def decode(data: bytes) -> Manifest:
-    """Read a manifest file. Of a sealed one this gives only the outline, unauthenticated."""
+    """Read a manifest file. For a sealed one, return only its `outline`, unauthenticated."""
     parts = split(data)
     try:
         _require(
@@ -69,7 +69,7 @@ def public_part(manifest: Manifest) -> bytes:
 
 
 def outline(manifest: Manifest) -> Manifest:
-    """What a sealed manifest shows without the key: enough to list and delete the snapshot."""
+    """What a sealed manifest shows without the sealing key: enough to list and delete it."""
     blobs = tuple(replace(blob, checksums=b"", packed=b"") for blob in manifest.blobs)
     return replace(manifest, identity={}, inputs_digest="", facts={}, blobs=blobs, chunks="")
 
@@ -96,7 +96,7 @@ def is_sealed(data: bytes) -> bool:
 
 
 def stated_size(start: bytes) -> int:
-    """The whole file's size, from its first 128 bytes, so that an oversized one is never read."""
+    """The file's size according to its first 128 bytes, so that an oversized one is never read."""
     header = _header(start)
     size = header.end() + int(header["public"]) + int(header["opaque"])
     _require(size <= MAX_BYTES, f"has {size} bytes, and the limit is {MAX_BYTES}")
@@ -138,11 +138,11 @@ def _is_valid(blob: Blob, sealed: bool) -> bool:
 def _has_every_checksum(blob: Blob) -> bool:
     if not blob.packed:
         return len(blob.checksums) == -(-blob.size // blob.chunk_size) * 8
+    if not blob.shared or len(blob.packed) % 4 or len(blob.checksums) != 2 * len(blob.packed):
+        return False
+    sizes = blob.stored_sizes()
     return (
-        blob.shared
-        and len(blob.packed) % 4 == 0
-        and len(blob.checksums) == 2 * len(blob.packed)
-        and sum(sizes := blob.stored_sizes()) == blob.size
+        sum(sizes) == blob.size
         and 0 < min(sizes) <= max(sizes) <= blob.chunk_size == CHUNK
         and not any(size % 4096 for size in sizes)
     )

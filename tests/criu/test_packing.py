@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_ckpt.criu import protobuf
-from ray_ckpt.criu.packing import Entry, Packer, Unpacker
+from ray_ckpt.criu.packing import PackedFile, Packer, Unpacker
 from ray_ckpt.errors import Damaged
 from ray_ckpt.native import bulk
 from ray_ckpt.snapshot.blobs import OpenBlobs
@@ -59,11 +59,11 @@ def test_damage_is_found(packed, harm):
 @pytest.mark.parametrize(
     "entries",
     [
-        [Entry("../escaped", "folder")],
-        [Entry("..", "folder"), Entry("../escaped", "folder")],
-        [Entry("{outside}/escaped", "folder")],
-        [Entry("door", "symlink", target="{outside}"), Entry("door/escaped", "folder")],
-        [Entry("copy", "hardlink", target="../escaped")],
+        [PackedFile("../escaped", "folder")],
+        [PackedFile("..", "folder"), PackedFile("../escaped", "folder")],
+        [PackedFile("{outside}/escaped", "folder")],
+        [PackedFile("door", "symlink", target="{outside}"), PackedFile("door/escaped", "folder")],
+        [PackedFile("copy", "hardlink", target="../escaped")],
     ],
 )
 def test_paths_cannot_leave_the_folder(entries, tmp_path):

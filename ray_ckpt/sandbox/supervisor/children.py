@@ -33,7 +33,7 @@ class Children:
         output: tuple[int, int],
         prepare: Callable[[], None] = lambda: None,
     ) -> int:
-        """Fork, call `prepare` in the child, and execute `argv`."""
+        """Fork, call `prepare` in the child, and execute `argv`. `output` is stdout and stderr."""
         with self.changed:
             if pid := os.fork():
                 self.statuses.pop(pid, None)
@@ -65,7 +65,7 @@ class Children:
         streams: tuple[int, int, int],
         timeout: float,
     ) -> None:
-        """Run a program with this user and group id. It has ended when this returns."""
+        """Run a program with the user and group id in `ids`. Kill it after `timeout` seconds."""
 
         def prepare() -> None:
             os.dup2(streams[0], 0)
@@ -79,7 +79,10 @@ class Children:
             self.wait(pid, 60)
 
     def end_all(self) -> None:
-        """What the kernel does for a PID namespace. Each death hands us that process's orphans."""
+        """Kill all descendants, as the kernel does when a PID namespace ends.
+
+        The children of a killed process become ours, so repeat until there are none.
+        """
         with self.changed:
             while mine := children_by_parent().get(os.getpid()):
                 for pid in mine:
@@ -89,7 +92,7 @@ class Children:
 
 
 def signal_if_alive(pid: int, number: int) -> None:
-    """The supervisor's main thread may reap a process at any moment."""
+    """Send a signal, unless the supervisor's main thread has already reaped the process."""
     with suppress(ProcessLookupError):
         os.kill(pid, number)
 
@@ -107,7 +110,9 @@ def children_by_parent() -> dict[int, list[int]]:
 
 
 def descendants(root: int) -> list[int]:
-    family, found = children_by_parent(), [root]
+    """All processes below `root`, with parents before their children."""
+    family = children_by_parent()
+    found = [root]
     for pid in found:
         found += family.get(pid, [])
     return found[1:]

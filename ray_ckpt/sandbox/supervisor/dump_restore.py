@@ -17,11 +17,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ray_ckpt.sandbox.supervisor.messages import PageBlob, Renewal
 
-_KERNEL_FACTS = "/run/criu.kdat"
+_KERNEL_FACTS = "/run/criu.kdat"  # CRIU's cache of which features the kernel has
 _FILL_STEP = 4 << 20
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
-# CRIU calls this while the tree is frozen and its links to deleted files still exist.
+# CRIU runs this script after the dump, while the processes are still frozen and the links that it
+# made to deleted files still exist. It copies the sandbox's /dev/shm.
 _SAVE_SHM = """#!/bin/sh -p
 [ "$CRTOOLS_SCRIPT_ACTION" = post-dump ] || exit 0
 exec cp --archive --one-file-system /dev/shm/. "$SHM_COPY"
@@ -31,7 +32,7 @@ exec cp --archive --one-file-system /dev/shm/. "$SHM_COPY"
 def run_criu(
     children: Children, argv: list[str], prepare: Callable[[], None], timeout: float, **env: str
 ) -> tuple[int | None, str]:
-    """CRIU's exit status, or None if it ran out of time, and its log."""
+    """Run CRIU. Returns its exit status, or None if it ran out of time, and its log."""
     log = os.memfd_create("criu")
     try:
         pid = children.start(argv, {"PATH": _PATH, **env}, (log, log), prepare)
@@ -52,7 +53,8 @@ def dump(
     timeout: float,
 ) -> tuple[int | None, str]:
     """Write CRIU's images to `folder`/image and a copy of /dev/shm to `folder`/shm."""
-    target, script = f"/proc/1/fd/{folder}", f"{scratch}/save-shm"
+    target = f"/proc/1/fd/{folder}"
+    script = f"{scratch}/save-shm"
     uid, gid = owner
     with open(script, "w") as file:
         file.write(_SAVE_SHM)
@@ -65,7 +67,8 @@ def dump(
         os.setresgid(gid, -1, -1)
         os.setresuid(uid, -1, -1)
 
-    if uid:  # CRIU cannot probe the kernel with those ids, so have it fill its cache first
+    # CRIU cannot probe the kernel with a user's ids, so first have it fill its cache as root.
+    if uid:
         run_criu(children, [argv[0], "check", "--no-default-config"], lambda: None, timeout)
     try:
         return run_criu(children, argv, as_owner, timeout, SHM_COPY=f"{target}/shm")
@@ -78,7 +81,10 @@ def dump(
 def restore(
     children: Children, argv: list[str], fds: list[int], facts: bytes, timeout: float
 ) -> tuple[int | None, str, bytes]:
-    """Run `criu restore` with the kernel `facts` of an earlier run, and return the current ones."""
+    """Run `criu restore`. Returns its exit status, its log, and its cache of kernel features.
+
+    `facts` is that cache from an earlier run, if any. It saves CRIU from probing the kernel.
+    """
 
     def inherit() -> None:
         for fd in fds:
@@ -101,7 +107,10 @@ def fill_and_close(fds: list[int], blobs: list[PageBlob], patience: float) -> No
 
 
 def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
-    """Check blobs of pages, and write them into the stopped tree."""
+    """Verify blobs of memory pages, and write them into the restored, stopped processes.
+
+    Raises StoreError if there is no progress for `patience` seconds.
+    """
 
     def write(step: tuple[bulk.Mapping, PageBlob, int]) -> None:
         file, (name, size, chunk_size, sums, extents), offset = step
@@ -118,12 +127,12 @@ def fill(fds: list[int], blobs: list[PageBlob], patience: float) -> None:
         try:
             in_parallel(write, steps, patience)
         except StoreError:
-            stack.pop_all()  # the threads that stalled may yet read their mappings
+            stack.pop_all()  # keep the files mapped, because stalled threads may still read them
             raise
 
 
 def renew(pid: int, renewals: list[Renewal]) -> None:
-    """Write into a stopped process what makes its random generators differ from other copies'."""
+    """Write new state into a stopped process's random generators, so that copies differ."""
     memory = os.open(f"/proc/{pid}/mem", os.O_WRONLY)
     try:
         for _, address, size, data in renewals:

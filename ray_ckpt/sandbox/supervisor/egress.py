@@ -1,4 +1,4 @@
-"""Connects a private network to the outside through pasta, which needs no change to the host."""
+"""Connects a private network to the outside with pasta, a NAT program that runs in user space."""
 
 import os
 import stat
@@ -6,11 +6,13 @@ import stat
 from ray_ckpt.sandbox.supervisor import linux, namespaces
 from ray_ckpt.sandbox.supervisor.children import Children
 
-# Fixed, so that a restored socket finds its address, and link-local, so that they hide no host.
+# The addresses are fixed, so that a restored socket still has its own, and link-local, so that they
+# cannot clash with a real host's.
 ADDRESS, HOST, RESOLVER = "169.254.2.1", "169.254.2.2", "169.254.2.3"
-# The one place where every version of Debian's AppArmor profile lets pasta open a namespace.
+# Every version of Debian's AppArmor profile lets pasta open a namespace here, and only here.
 _NAMESPACE = "/run/user/0/netns/ray-ckpt"
-_TUN, _TUN_NUMBER = "/dev/net/tun", os.makedev(10, 200)
+_TUN = "/dev/net/tun"
+_TUN_NUMBER = os.makedev(10, 200)
 _NO_TUN = (
     f"this container may not use {_TUN}. Give it that device: with Docker, --device {_TUN}; "
     "in Kubernetes, through a device plugin."
@@ -18,12 +20,13 @@ _NO_TUN = (
 
 
 class Egress:
-    """Starts pasta at once, so that it comes up beside the restore."""
+    """Starts pasta without waiting for it, so that it comes up while the restore runs."""
 
     def __init__(
         self, children: Children, pasta: str, host_network: int, host_ports: list[int], run_dir: str
     ) -> None:
-        self._children, self._run_dir = children, run_dir
+        self._children = children
+        self._run_dir = run_dir
         self._log = os.memfd_create("pasta")
         argv = [pasta, "--quiet", "--config-net", "--ipv4-only", "--runas", "0:0"]
         argv += ["--address", ADDRESS, "--netmask", "24", "--gateway", HOST]
@@ -35,7 +38,7 @@ class Egress:
         self._pid = children.start(argv, {}, output, lambda: _prepare(host_network))
 
     def wait(self) -> str | None:
-        """Why the outside cannot be reached, if so. pasta exits to the background when ready."""
+        """Wait for pasta, which daemonises when it is ready. Returns the reason if it failed."""
         status = self._children.wait(self._pid, 20)
         if status != 0:
             lines = os.pread(self._log, 4096, 0).decode(errors="replace").splitlines()
@@ -43,14 +46,14 @@ class Egress:
             if _NO_TUN in said:
                 return _NO_TUN
             return (
-                f"pasta failed ({said or 'no answer'}). Older ones need a default route; "
+                f"pasta failed ({said or 'no answer'}). Older versions need a default route; "
                 "`ray-ckpt setup` fetches a new one."
             )
         self._forward_resolver()
         return None
 
     def _forward_resolver(self) -> None:
-        """A resolver on the host's loopback (systemd's, Docker's) needs another address."""
+        """If the DNS server is on the host's loopback, as Docker's is, reach it through pasta."""
         try:
             with open("/etc/resolv.conf") as settings:
                 lines = settings.readlines()
@@ -67,16 +70,16 @@ class Egress:
 
 
 def _prepare(host_network: int) -> None:
-    """In pasta's process. Its mounts are its own, so neither the engine nor the host sees them."""
+    """Runs in pasta's process before it starts. No other process sees the mounts made here."""
     linux.unshare(linux.NEWNS)
     linux.mount("", "/", flags=linux.RECURSIVE | linux.SLAVE)
-    # pasta gives up the right to look into /proc/1 before it opens the namespace.
+    # pasta drops the right to look into /proc/1, so mount the network namespace at another path.
     _mount_empty("/run/user")
     os.makedirs(os.path.dirname(_NAMESPACE))
     os.mknod(_NAMESPACE)
     linux.mount("/proc/1/ns/net", _NAMESPACE, flags=linux.BIND)
     try:
-        if not os.path.exists(_TUN):  # runtimes allow the device, but do not make its node
+        if not os.path.exists(_TUN):  # container runtimes may allow the device without making it
             _mount_empty("/dev/net")
             os.mknod(_TUN, stat.S_IFCHR | 0o600, _TUN_NUMBER)
         os.close(os.open(_TUN, os.O_RDWR))

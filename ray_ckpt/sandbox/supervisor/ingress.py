@@ -6,13 +6,13 @@ import struct
 
 from ray_ckpt.rpc.calls import Fds
 
-# Servers trust clients on loopback, so those from other hosts appear with this address instead.
+# Servers trust clients on loopback, so a client from another host is given this source address.
 REMOTE_CLIENT = "169.254.3.1"
-_SET_ADDRESS, _SET_NETMASK = 0x8916, 0x891C
+_SET_ADDRESS, _SET_NETMASK = 0x8916, 0x891C  # SIOCSIFADDR and SIOCSIFNETMASK
 
 
 def new_sockets(family: int, count: int) -> Fds:
-    """A socket stays in the network in which it was made, whoever connects it."""
+    """Make sockets for the owner. They stay in this network, whichever process connects them."""
     return Fds(socket.socket(family).detach() for _ in range(count))
 
 

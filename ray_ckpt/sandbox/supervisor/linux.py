@@ -38,7 +38,7 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 def is_tmpfs(path: str) -> bool:
     facts = (C.c_long * 16)()
     _checked(f"statfs {path}", _libc.statfs(os.fsencode(path), facts))
-    return bool(facts[0] == 0x01021994)
+    return bool(facts[0] == 0x01021994)  # TMPFS_MAGIC
 
 
 def die_with_parent() -> None:
@@ -50,9 +50,10 @@ def adopt_orphans() -> None:
 
 
 def refuse_io_uring_and_mptcp() -> None:
-    """CRIU can dump neither. Told that the kernel lacks them, programs use epoll and TCP.
+    """Install a seccomp filter by which the kernel seems to lack io_uring and Multipath TCP.
 
-    Go listens with Multipath TCP by default.
+    CRIU can dump neither, and Go listens with Multipath TCP by default. Programs then fall back to
+    epoll and plain TCP.
     """
     steps = [
         (0x20, 0, 0, 0),  # load the call's number
@@ -70,7 +71,8 @@ def refuse_io_uring_and_mptcp() -> None:
 
 
 def fanotify_group() -> int:
-    close_on_exec, unlimited_queue = 0x1, 0x10
+    close_on_exec = 0x1
+    unlimited_queue = 0x10
     opened_as = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
     return _checked("fanotify", _libc.fanotify_init(close_on_exec | unlimited_queue, opened_as))
 
@@ -86,7 +88,7 @@ def fanotify_unmark_all(group: int) -> None:
 
 
 def borrow_fd(pid: int, fd: int) -> int:
-    """A copy of another process's descriptor."""
+    """Duplicate another process's file descriptor into this process."""
     process = os.pidfd_open(pid)
     try:
         return _checked("pidfd_getfd", _libc.syscall(438, process, fd, 0))
@@ -95,5 +97,5 @@ def borrow_fd(pid: int, fd: int) -> int:
 
 
 def disconnect(fd: int) -> None:
-    """Reset a TCP connection in place, so that whoever polls it wakes up."""
+    """Reset a TCP connection without closing its descriptor, and wake whoever polls it."""
     _checked("disconnect", _libc.connect(fd, bytes(16), 16))  # AF_UNSPEC

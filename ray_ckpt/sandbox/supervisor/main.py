@@ -1,7 +1,8 @@
-"""PID 1 of a sandbox, or the plain parent of an engine that has none.
+"""The supervisor's main loop, and the methods that the owner calls.
 
-It serves the owner's requests on standard input, which is all that sudo lets through. It ends,
-and the engine with it, when the engine's main process ends or the owner goes away.
+The supervisor is PID 1 of an isolated sandbox, and otherwise just the engine's parent. The owner's
+requests arrive on a socket that is standard input, because sudo passes on no other descriptor. The
+supervisor ends, and the engine with it, when the engine's main process or the owner does.
 """
 
 from __future__ import annotations
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
     )
     from ray_ckpt.sandbox.supervisor.opens import Opened, Opens
 
-# The engine's PIDs start in this range, clear of those of our own threads and of CRIU. They start
-# at random, because programs name their files by PID.
+# The engine's PIDs start in this range, above those of our own threads and of CRIU. The start is
+# random because programs name files by their PID, and two engines must not choose the same name.
 _FIRST_PIDS = range(10_000, 20_000)
 
 
@@ -47,23 +48,30 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.children = Children()
-        self.main, self.ready = 0, False
+        self.main = 0  # the PID of the engine's main process
+        self.ready = False
         self.egress: Egress | None = None
-        self.ours: set[int] = set()
+        self.ours: set[int] = set()  # the processes that are not the engine's, such as pasta
         self.opens: Opens | None = None
         self.queued_pages: tuple[list[int], list[PageBlob], float] | None = None
         self.early_fill = Group("ray-ckpt-fill")
         self.renewals: dict[int, list[Renewal]] = {}
 
     def set_up(self, config: Config, fds: Fds) -> tuple[list[str], Fds]:
-        """Returns the host's folders that show in /dev/shm, and the open run folder."""
-        self.config, self.run_dir, shared = config, config["run_dir"], []
+        """Make the sandbox.
+
+        Returns the shared folders of the host's /dev/shm, and the run folder.
+        """
+        self.config = config
+        self.run_dir = config["run_dir"]
+        shared = []
         self.owner, self.stdout, self.stderr, self.exit_pipe = map(os.dup, fds)
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         os.chdir("/")
         if os.getuid() != config["uid"]:
-            # CRIU leaves its own groups, which sudo made root's, to a process that had none.
+            # Drop the groups that sudo gave us. A restored process that had no groups would
+            # otherwise inherit root's from CRIU.
             os.setgroups(config["groups"])
         if config["isolated"]:
             namespaces.require_capabilities()
@@ -84,7 +92,7 @@ class Supervisor:
         return shared, Fds([os.open(self.run_dir, os.O_RDONLY)])
 
     def supervise(self, channel: Channel) -> None:
-        """Reap until it is time to end. Requests may block, so they get a thread of their own."""
+        """Reap children until the engine or the owner ends. Another thread serves requests."""
         wake, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -93,7 +101,7 @@ class Supervisor:
         events = select.poll()
         events.register(wake, select.POLLIN)
         events.register(channel.socket, select.POLLRDHUP)
-        events.register(self.owner, select.POLLIN)  # the owner's forks keep the socket open
+        events.register(self.owner, select.POLLIN)  # a pidfd; forks keep the socket open
         while True:
             self.children.reap()
             if self.main in self.children.statuses:
@@ -112,12 +120,13 @@ class Supervisor:
         try:
             while True:
                 calls.answer_next(channel, self)
-                os.write(alarm, b"\0")  # a new main process may have ended already
+                # wake `supervise`: a new main process may have ended already
+                os.write(alarm, b"\0")
         except (EOFError, OSError):
             channel.socket.shutdown(socket.SHUT_RDWR)
 
     def wait_for_network(self) -> str | None:
-        """Why a private network cannot reach the outside, if it cannot."""
+        """Wait for a private network to reach the outside. Returns the reason if it cannot."""
         egress, self.egress = self.egress, None
         return egress.wait() if egress else None
 
@@ -132,17 +141,21 @@ class Supervisor:
         return opens.stop() if opens else []
 
     def spawn(self, argv: list[str], env: dict[str, str], cwd: str) -> int:
-        config, settings = self.config, self.config["settings"]
+        """Start the engine's main process, with the owner's user and group. Returns its PID."""
+        config = self.config
+        settings = self.config["settings"]
         if config["isolated"]:
             self.ours = set(descendants(1))
-            with open(f"{self.run_dir}/environment", "wb") as file:  # for clones to compare with
+            # A restored copy compares its own environment with this one.
+            with open(f"{self.run_dir}/environment", "wb") as file:
                 os.fchmod(file.fileno(), 0o644)
                 marshal.dump(env, file)
             last_pid = _skip_pids()
 
         def prepare() -> None:
             if config["isolated"]:
-                # Only children enter a new time namespace. With it CRIU keeps the clock monotonic.
+                # Only a child can enter a new time namespace, so fork again. CRIU needs that
+                # namespace to keep the monotonic clock from going back in a copy.
                 linux.unshare(linux.NEWTIME)
                 if os.fork():
                     os._exit(0)
@@ -163,7 +176,7 @@ class Supervisor:
         if config["isolated"]:
             if self.children.wait(pid, 60) != 0:
                 raise OSError("cannot make a time namespace, which needs Linux 5.6 or later")
-            pid = last_pid + 2  # after the process in between
+            pid = last_pid + 2  # the first child has last_pid + 1, and forked this one
         self.main = pid
         return pid
 
@@ -198,7 +211,7 @@ class Supervisor:
         return Fds([os.open(link, os.O_RDONLY)])
 
     def can_open(self, files: Fds) -> bool:
-        """CRIU opens a passed file again, as root. NFS with root_squash refuses that."""
+        """Whether root can open these files, as CRIU does again. NFS with root_squash refuses."""
         return all(os.access(f"/proc/self/fd/{fd}", os.R_OK, effective_ids=True) for fd in files)
 
     def disconnect(self, pid: int, fd: int) -> None:
@@ -209,11 +222,12 @@ class Supervisor:
             os.close(copy)
 
     def dump(self, argv: list[str], folder: Fds, timeout: float) -> tuple[int | None, str]:
-        scratch, owner = f"{self.run_dir}/scratch", (self.config["uid"], self.config["gid"])
+        scratch = f"{self.run_dir}/scratch"
+        owner = (self.config["uid"], self.config["gid"])
         return dump_restore.dump(self.children, argv, folder[0], scratch, owner, timeout)
 
     def restore(self, plan: RestorePlan, fds: Fds) -> tuple[int | None, str, bytes]:
-        """`fds` are the plan's linked images, then its inherited files."""
+        """Run CRIU. `fds` has a descriptor for each of plan["linked"], then plan["inherited"]."""
         images = f"{self.run_dir}/scratch/image"
         for name, fd in zip(plan["linked"], fds, strict=False):
             os.symlink(f"/proc/1/fd/{fd}", f"{images}/{name}")
@@ -227,7 +241,8 @@ class Supervisor:
         for name, fd in (inherited | folders).items():
             argv += ["--inherit-fd", f"fd[{fd}]:{name}"]
         try:
-            passed, facts = [*inherited.values(), *folders.values()], plan["kernel_facts"]
+            passed = [*inherited.values(), *folders.values()]
+            facts = plan["kernel_facts"]
             result = dump_restore.restore(self.children, argv, passed, facts, plan["timeout"])
         finally:
             close_all(list(folders.values()))
@@ -240,7 +255,7 @@ class Supervisor:
         dump_restore.fill(fds, blobs, patience)
 
     def queue_pages(self, fds: Fds, blobs: list[PageBlob], patience: float) -> None:
-        """Before `restore`, which then begins to fill them."""
+        """Give `restore` these pages, so that it starts to write them as soon as CRIU is done."""
         self.queued_pages = list(map(os.dup, fds)), blobs, patience
 
     def prepare_processes(
@@ -250,10 +265,10 @@ class Supervisor:
         limits: dict[int, Limits],
         renewals: list[Renewal],
     ) -> None:
-        """Before any of the restored processes runs."""
+        """Give the restored processes this launch's limits and priority, before they run."""
         self.early_fill.join()
         self.main = main
-        for renewal in renewals:  # these wait until their process has all its pages
+        for renewal in renewals:  # written later, once their process has all its pages
             self.renewals.setdefault(renewal[0], []).append(renewal)
         if captured_with != self.config["settings"]:
             from ray_ckpt.node import process_settings
@@ -264,14 +279,15 @@ class Supervisor:
         threading.Thread(target=_remove, args=(f"{self.run_dir}/scratch",)).start()
 
     def continue_processes(self, only: list[int]) -> None:
-        """All of them, if `only` is empty."""
+        """Renew the random generators of these processes and let them run. Empty means all."""
         for pid in only or list(self.renewals):
             dump_restore.renew(pid, self.renewals.pop(pid, []))
         for pid in only or reversed(descendants(os.getpid())):
-            signal_if_alive(pid, signal.SIGCONT)  # pasta's first process ends at about this time
+            signal_if_alive(pid, signal.SIGCONT)  # pasta's first process may just have ended
 
 
 def _skip_pids() -> int:
+    """Move the namespace's PID counter to a random value, and return that value."""
     pid = _FIRST_PIDS[int.from_bytes(os.urandom(4)) % len(_FIRST_PIDS)]
     with open("/proc/sys/kernel/ns_last_pid", "w") as last:
         last.write(str(pid))

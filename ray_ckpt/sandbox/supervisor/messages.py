@@ -1,11 +1,12 @@
-"""What the owner and the supervisor send each other. The supervisor imports it only for mypy."""
+"""The types of the messages between the owner and the supervisor."""
 
 from typing import TypedDict
 
 from ray_ckpt.node.process_settings import ProcessSettings
 
-PageBlob = tuple[str, int, int, bytes, bytes]  # name, size, chunk size, checksums, extents
-# A write that renews a random generator: PID, address, size, and the bytes or None for random ones.
+# A blob of memory pages: its name, size, chunk size, checksums and extents (see criu/pages.py).
+PageBlob = tuple[str, int, int, bytes, bytes]
+# A write to a random generator's state: PID, address, size, and the bytes or None for random ones.
 Renewal = tuple[int, int, int, bytes | None]
 
 
@@ -25,10 +26,10 @@ class Config(TypedDict):
 
 class RestorePlan(TypedDict):
     argv: list[str]
-    linked: list[str]  # the large images, which CRIU reads in place
+    linked: list[str]  # the names of the large image files, which CRIU reads in their blobs
     inherited: list[str]  # CRIU's names for the files that it gets as descriptors
-    folders: dict[str, str]  # the same for working folders, with their paths
-    pipes: list[str]
+    folders: dict[str, str]  # CRIU's name for each working folder, and its path
+    pipes: list[str]  # CRIU's names for the original's stdout and stderr
     kernel_facts: bytes
     timeout: float
 

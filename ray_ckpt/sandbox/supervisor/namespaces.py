@@ -1,4 +1,4 @@
-"""Builds the sandbox's view of the machine."""
+"""Makes the sandbox's namespaces and mounts."""
 
 import fcntl
 import os
@@ -28,11 +28,11 @@ _CAPABILITIES = {
 
 
 def require_capabilities() -> None:
-    """Without some of them CRIU fails only after a whole initialisation, or hangs."""
+    """Check early. Without these, CRIU would hang, or fail only after a whole initialisation."""
     with open("/proc/self/status") as status:
         fields = dict(line.split(":", 1) for line in status)
-    held = int(fields["CapEff"], 16)
-    if missing := [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]:
+    effective = int(fields["CapEff"], 16)
+    if missing := [name for name, bit in _CAPABILITIES.items() if not effective >> bit & 1]:
         raise Unsupported(f"these capabilities are missing: {', '.join(missing)}")
     if int(fields.get("Seccomp", "0")):
         raise Unsupported("CRIU cannot work under a seccomp profile")
@@ -41,31 +41,32 @@ def require_capabilities() -> None:
 
 
 def become_pid_one() -> None:
-    """Return in the first process of a new PID namespace; its parent only waits for it."""
+    """Fork into a new PID namespace. Only the child returns; the parent waits for it and exits."""
     linux.unshare(linux.NEWPID)
     if child := os.fork():
-        os.close(0)  # the owner must see the connection end with the child
+        os.close(0)  # so that the owner's connection closes when the child ends
         os.waitpid(child, 0)
         os._exit(0)
     linux.die_with_parent()
 
 
 def isolate(run_dir: str, roots: dict[str, str], private_network: bool) -> list[str]:
-    """Enter new namespaces. Returns the host's folders that still show in /dev/shm."""
+    """Enter new namespaces. Returns the folders of the host's /dev/shm that stay visible."""
     linux.unshare(linux.NEWNS | linux.NEWIPC | (linux.NEWNET if private_network else 0))
     linux.mount("", "/", flags=linux.RECURSIVE | linux.SLAVE)
     _mount_proc()
 
     folders = {f"{run_dir}/roots/{name}": folder for name, folder in roots.items()}
-    # People keep models in folders of /dev/shm. Its plain files are others' shared memory.
+    # Folders in /dev/shm often contain models, so share them. Its plain files are the shared memory
+    # of other programs, so hide them.
     shared = [entry.name for entry in os.scandir(SHM) if entry.is_dir(follow_symlinks=False)]
     folders |= {f"{SHM}/{name}": f"{SHM}/{name}" for name in shared if f"{SHM}/{name}" != run_dir}
     host_shm = os.open(SHM, os.O_PATH)
     _mount_over(SHM, "mode=1777,size=100%", folders)
-    os.makedirs(f"{run_dir}/roots/.shm")  # not recursive, or it would show our own
+    os.makedirs(f"{run_dir}/roots/.shm")  # a recursive bind would show our own /dev/shm here
     linux.mount(f"/proc/self/fd/{host_shm}", f"{run_dir}/roots/.shm", flags=linux.BIND)
     os.close(host_shm)
-    # CRIU probes the kernel in /tmp, on every run unless it can keep the result on a tmpfs in /run.
+    # CRIU needs a writable /tmp to probe the kernel, and a tmpfs on /run to cache the result.
     for folder, needs_tmpfs in (("/tmp", False), ("/run", True)):
         if os.statvfs(folder).f_flag & os.ST_RDONLY or (needs_tmpfs and not linux.is_tmpfs(folder)):
             make_writable(folder)
@@ -77,13 +78,14 @@ def isolate(run_dir: str, roots: dict[str, str], private_network: bool) -> list[
 
 
 def _mount_proc() -> None:
-    """A /proc of the new PID namespace, which hides and protects what the container's does.
+    """Mount a /proc for the new PID namespace, with the same masks as the container's /proc.
 
-    NVIDIA's toolkit, for one, masks the setting that lets a process make nodes for other GPUs.
+    A mask is a mount that hides a path or makes it read-only. NVIDIA's container toolkit, for
+    example, masks the setting that lets a process make device nodes for other GPUs.
     """
     with open("/proc/self/mountinfo", errors="surrogateescape") as table:
         rows = [line.split() for line in table if " /proc" in line]
-    # A sandbox may start in another, whose /proc covers an earlier one.
+    # In a nested sandbox, one /proc is mounted on another. Only the masks on the top one apply.
     top = {row[0] for row in rows if row[4] == "/proc"}
     top -= {row[1] for row in rows if row[4] == "/proc"}
     masks = {}
@@ -104,7 +106,7 @@ def _mount_proc() -> None:
 
 
 def link_temporary(run_dir: str, host_folder: str, shared: list[str]) -> None:
-    """Tell native/trace/temporary.c which folder the engine's temporary one stands in for."""
+    """Make the link by which native/trace/temporary.c finds the host's temporary folder."""
     if f"{host_folder}/".startswith(f"{SHM}/"):
         host_folder = f"{run_dir}/roots/.shm{host_folder.removeprefix(SHM)}"
     os.mkdir(f"{run_dir}/roots/.temporary")
@@ -112,7 +114,7 @@ def link_temporary(run_dir: str, host_folder: str, shared: list[str]) -> None:
 
 
 def make_writable(folder: str) -> None:
-    """Cover a folder with a tmpfs that shows what it held."""
+    """Mount a tmpfs over a folder, and bind the folder's entries back into it."""
     entries = [entry for entry in os.scandir(folder) if not entry.name.startswith("criu.kdat")]
     links = {entry.path: os.readlink(entry) for entry in entries if entry.is_symlink()}
     _mount_over(folder, "mode=755", {e.path: e.path for e in entries if e.path not in links})
@@ -121,7 +123,7 @@ def make_writable(folder: str) -> None:
 
 
 def _mount_over(folder: str, options: str, kept: dict[str, str]) -> None:
-    """Mount a tmpfs on `folder`, and show in it what `kept` names, as target and source."""
+    """Mount a tmpfs on `folder`, then bind each value of `kept` at its key."""
     sources = {}
     for target, source in kept.items():
         with suppress(FileNotFoundError):

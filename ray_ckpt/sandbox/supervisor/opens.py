@@ -1,6 +1,7 @@
-"""Has the kernel report every file that the engine opens, by whatever program or call.
+"""Uses fanotify to list every file that the engine opens, by any program or system call.
 
-A fanotify mark on a mount of our own mount namespace reports nothing from outside it.
+The marks are on the mounts of the sandbox's own mount namespace, so other processes on the host are
+not reported.
 """
 
 import os
@@ -21,26 +22,27 @@ Opened = tuple[str, bool, bool, int, int, int, int, int, int, int]
 _ACCESS, _MODIFY, _CLOSE_WRITE, _OPEN, _OVERFLOW, _FOLDERS = 1, 2, 8, 0x20, 0x4000, 0x40000000
 _EVENT = struct.Struct("IBBHQii")  # fanotify_event_metadata: the last three are mask, fd and pid
 _NOT_FILES = re.compile(r"/(proc|sys|dev(?!/shm/))(/|$)")
-_MARK_SECONDS = 5  # a dead network mount may never answer
-_BATCH_SECONDS = 0.02  # the kernel merges a file's events while they wait
+_MARK_SECONDS = 5  # the time allowed for marking, since a dead network mount may never answer
+_BATCH_SECONDS = 0.02  # between reads; the kernel merges a file's events while they wait
 
 
 class Opens:
-    """Watches from its creation until `stop`."""
+    """Records opened files from its creation until `stop`."""
 
     def __init__(self, others: Collection[int]) -> None:
         """`others` are the processes in the sandbox that are not the engine's."""
         self._others = {0, os.getpid(), *others}
         self._seen: dict[tuple[int, int, int], Opened] = {}
         self._problem: str | None = None
-        self._marked, self._stopped = threading.Event(), threading.Event()
+        self._marked = threading.Event()
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
         if not self._marked.wait(_MARK_SECONDS):
             self._problem = "a mounted file system does not answer"
 
     def stop(self) -> list[Opened] | str:
-        """What was opened, or why that is not known."""
+        """Stop watching. Returns the opened files, or the reason that they are not known."""
         self._stopped.set()
         if not self._problem:
             self._thread.join()
@@ -64,7 +66,7 @@ class Opens:
         waiting = select.poll()
         waiting.register(group, select.POLLIN)
         while waiting.poll(0):
-            # The kernel opens each file for us. One that has gone from a network mount fails.
+            # The kernel opens each file for us, which fails if it is gone from a network mount.
             with suppress(FileNotFoundError, PermissionError):
                 for *_, mask, fd, pid in _EVENT.iter_unpack(os.read(group, 256 * _EVENT.size)):
                     if mask & _OVERFLOW:
@@ -79,7 +81,7 @@ class Opens:
         info = os.fstat(fd)
         is_folder = stat.S_ISDIR(info.st_mode)
         if not (mask & _ACCESS if is_folder else stat.S_ISREG(info.st_mode)):
-            return  # an open folder counts once it is listed
+            return  # a folder counts only when it is listed, not when it is opened
         was_read = bool(mask & _ACCESS)
         was_written = bool(mask & _MODIFY or (mask & _CLOSE_WRITE and not info.st_size))
         key = info.st_dev, info.st_ino, pid

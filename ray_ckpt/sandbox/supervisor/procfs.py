@@ -1,4 +1,4 @@
-"""Reads from /proc what the engine's processes hold. The owner decides what it means."""
+"""Reads the engine's processes, open files and sockets from /proc, for sandbox/resources.py."""
 
 import fcntl
 import os
@@ -48,7 +48,8 @@ def _fields(path: str) -> dict[str, str]:
 def _file(pid: int, link: str, how: str, flags: int = 0) -> Record:
     fd = os.open(link, os.O_PATH)
     try:
-        info, mount = os.fstat(fd), int(_fields(f"/proc/self/fdinfo/{fd}")["mnt_id"])
+        info = os.fstat(fd)
+        mount = int(_fields(f"/proc/self/fdinfo/{fd}")["mnt_id"])
     finally:
         os.close(fd)
     return {
@@ -101,6 +102,7 @@ def _socket(pid: int, fd: int) -> Record:
             record["kind"] = "unix"
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             peer_pid, peer_uid, _ = struct.unpack("iii", credentials)
+            # A peer outside our PID namespace has PID 0. With no peer, the uid is -1.
             record["outside"] = peer_pid == 0 and peer_uid != -1
         elif sock.family in (socket.AF_INET, socket.AF_INET6):
             record["kind"] = "tcp" if sock.type == socket.SOCK_STREAM else "udp"
@@ -111,7 +113,7 @@ def _socket(pid: int, fd: int) -> Record:
         record["local"] = _address(sock.getsockname())
         if record["kind"] == "udp" and record["local"] and sock.type == socket.SOCK_DGRAM:
             record["inode"] = os.fstat(sock.fileno()).st_ino
-            marked = fcntl.fcntl(sock, fcntl.F_GETSIG)  # by native/trace/bound.c
+            marked = fcntl.fcntl(sock, fcntl.F_GETSIG)  # by native/trace/sockets.c
             with open("/proc/sys/net/ipv4/ip_local_port_range") as ports:
                 lowest, highest = map(int, ports.read().split())
             record["autobound"] = not marked and lowest <= sock.getsockname()[1] <= highest
