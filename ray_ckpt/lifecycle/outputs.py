@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 from functools import partial
 
-from ray_ckpt.criu.packing import Entry, Packer, Unpacker
+from ray_ckpt.criu.packing import PackedFile, Packer, Unpacker
 from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.inputs import outputs
 from ray_ckpt.inputs.check import moves
@@ -17,7 +17,9 @@ from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.snapshot.manifest import Blob
 
 
-def pack(inputs: Inputs, launch: Launch, sink: BlobSink) -> tuple[dict[int, Entry], list[Blob]]:
+def pack(
+    inputs: Inputs, launch: Launch, sink: BlobSink
+) -> tuple[dict[int, PackedFile], list[Blob]]:
     """The contents, by their index in `inputs.outputs`."""
     places = enumerate(zip(inputs.outputs, outputs.paths_now(inputs, launch, {}), strict=True))
     files = [(at, it, path) for at, (it, path) in places if it.size and it.can_put_back]
@@ -39,7 +41,7 @@ def any_absent(inputs: Inputs, launch: Launch) -> bool:
 
 def put_back(state: State, launch: Launch, umask: int, unpacker: Unpacker) -> None:
     for at, path, needed in outputs.absent(state.inputs, launch, moves(state.inputs, launch)):
-        entry = state.outputs.get(at, Entry("", "file"))
+        entry = state.outputs.get(at, PackedFile("", "file"))
         try:
             outputs.put_back(state.inputs.outputs[at], path, partial(unpacker.write, entry), umask)
         except OSError as error:

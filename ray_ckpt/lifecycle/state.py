@@ -3,7 +3,7 @@
 import msgspec
 
 from ray_ckpt.criu.image import Image
-from ray_ckpt.criu.packing import Entry
+from ray_ckpt.criu.packing import PackedFile
 from ray_ckpt.errors import Damaged
 from ray_ckpt.inputs.recorded import Inputs
 from ray_ckpt.snapshot.device import Device
@@ -14,7 +14,7 @@ class State(msgspec.Struct, frozen=True):
     image: Image
     device: Device | None
     inputs: Inputs
-    outputs: dict[int, Entry]  # the contents of inputs.outputs, by index
+    outputs: dict[int, PackedFile]  # the contents of inputs.outputs, by index
     canary: str
     canary_seconds: float
 
