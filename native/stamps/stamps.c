@@ -33,12 +33,19 @@ static uint64_t nanoseconds(struct statx_timestamp time) {
     return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
+// Other files below a folder named `lib`, as in /var/lib, may be data.
+static int is_installed_library(const char *path) {
+    if (!strstr(path, "/lib/")) return 0;
+    const char *name = strrchr(path, '/'), *suffix = strrchr(name, '.');
+    return strstr(path, "/lib/python3") || strstr(name, ".so.") || (suffix && !strcmp(suffix, ".so"));
+}
+
 // Stamp the file at `path`, which can also be reached as `name` from the descriptor `folder`.
 static void stat_one(struct stamp *stamp, const char *path, int folder, const char *name) {
     struct statx info;
     // An NFS client answers a stat from its cache for up to a minute, so force it to ask the
     // server. Installed packages are excepted, because asking about all their files is too slow.
-    int freshness = strstr(path, "/lib/") ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
+    int freshness = is_installed_library(path) ? AT_STATX_SYNC_AS_STAT : AT_STATX_FORCE_SYNC;
     if (statx(folder, name, freshness, STATX_BASIC_STATS, &info)) {
         int absent = errno == ENOENT || errno == ENOTDIR || errno == ENAMETOOLONG;
         stamp->type = absent ? ABSENT : UNREADABLE;

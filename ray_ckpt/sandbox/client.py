@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ray_ckpt.errors import CheckpointError, EngineDied, Unsupported
+from ray_ckpt.errors import EngineDied, Unsupported
 from ray_ckpt.node import libc, process_settings
 from ray_ckpt.node.programs import find_program
 from ray_ckpt.rpc import calls, helper_process
@@ -139,21 +139,11 @@ class Sandbox:
         meanwhile: Callable[[], None] = lambda: None,
     ) -> T:
         """Run a method in the supervisor, and `meanwhile` here. If that raises, call `close`."""
-        step = method.__name__
-        result: T
         with self._lock:
             self.wait_until_ready()
-            try:
-                calls.send_call(self._channel, method, args)
-                meanwhile()
-                error, result = calls.receive_reply(self._channel, None)
-            except (EOFError, OSError):
-                raise EngineDied(f"the engine ended during the step '{step}'") from None
-        if isinstance(error, CheckpointError):
-            raise error
-        if error:
-            raise CheckpointError(f"the sandbox failed at the step '{step}': {error}")
-        return result
+            return calls.call(
+                self._channel, method, *args, callee="the sandbox", meanwhile=meanwhile
+            )
 
     def network_problem(self) -> str | None:
         """Wait for a private network to reach the outside. Returns the reason if it cannot."""

@@ -1,6 +1,7 @@
 """The verdict cache saves reading, and never hides a change."""
 
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -91,3 +92,21 @@ def test_many_paths_are_stamped_as_each_would_be_alone(tmp_path):
 def test_a_pipe_in_place_of_a_file_does_not_block(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert digest(tmp_path / "pipe") is None
+
+
+def test_a_file_server_is_asked_about_data_below_a_folder_named_lib(tmp_path):
+    """Like an NFS client, this mount would answer from its cache for a minute."""
+    exported = tmp_path / "exported"
+    mount = tmp_path / "var/lib/models"
+    exported.mkdir()
+    mount.mkdir(parents=True)
+    (exported / "weights").write_bytes(b"one")
+    subprocess.run(
+        ["bindfs", "-o", "attr_timeout=60,entry_timeout=60", exported, mount], check=True
+    )
+    try:
+        before = digests.stamps_of([bytes(mount / "weights")])
+        (exported / "weights").write_bytes(b"another")
+        assert digests.stamps_of([bytes(mount / "weights")]) != before
+    finally:
+        subprocess.run(["umount", "--lazy", mount], check=True)

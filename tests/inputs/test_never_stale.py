@@ -337,6 +337,19 @@ def test_so_must_one_that_a_librarys_object_keeps(monkeypatch, tmp_path):
     assert script.miss("pages.get_template('pages/index').render()")[1] == "two"
 
 
+def test_a_library_is_searched_even_if_its_name_begins_like_a_skipped_one(monkeypatch, tmp_path):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "oss2.py").write_text("class Bucket:\n def __init__(self, at): self.at = at")
+    monkeypatch.syspath_prepend(packages)
+    write("later", "one")
+    script = captured("import oss2; bucket = oss2.Bucket(os.getcwd())")
+    monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
+    write("later", "two")
+    reason, value = script.miss("Path(bucket.at, 'later').read_text()")
+    assert "kept the path" in reason and value == "two"
+
+
 def test_a_settings_class_that_after_restore_builds_again_renews_its_credentials_only(monkeypatch):
     monkeypatch.setenv("API_KEY", "one"), monkeypatch.setenv("MAX_TOKENS", "8")
     script = captured(

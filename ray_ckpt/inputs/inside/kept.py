@@ -18,8 +18,18 @@ _MAX_OBJECTS = 300_000  # the search stops here; more objects are bulk data, suc
 _MAX_PATHS = 1000
 # How many nested library objects to search, as from a web application to its static folder.
 _MAX_DEPTH = 4
-# Objects from these modules refer to the whole process, so they are not searched.
-_NOT_SEARCHED = ("builtins", "os", "sys", "ray", "asyncio", "threading", "_frozen_importlib")
+# Objects from these packages refer to the whole process, so they are not searched.
+_NOT_SEARCHED = [
+    "builtins",
+    "os",
+    "sys",
+    "ray",
+    "ray_ckpt",
+    "asyncio",
+    "threading",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+]
 _SHORTEST_VALUE = 4  # a shorter one, such as "0", is found in many texts by chance
 
 instances: list[object] = []  # the engine's object, which no module refers to
@@ -96,8 +106,12 @@ def _texts(roots: Iterable[object], codes: list[CodeType]) -> Iterator[str]:
             continue
         elif (members := _members(value, codes)) is not None:
             queue += [(member, depth) for member in members[: room // 2 + 1]]
-        elif depth < _MAX_DEPTH and not str(type(value).__module__).startswith(_NOT_SEARCHED):
+        elif depth < _MAX_DEPTH and _package_of(value) not in _NOT_SEARCHED:
             queue.append((_attributes(value), depth + 1))
+
+
+def _package_of(value: object) -> str:
+    return str(type(value).__module__).partition(".")[0]
 
 
 def _members(value: Any, codes: list[CodeType]) -> list[object] | None:
