@@ -23,7 +23,7 @@ class CheckpointError(Exception):
     """
 
     cause = "error"  # the kind of failure as one short, fixed word, for metrics
-    front_end = FrontEnd.PYTHON  # for whose users `fix` is worded; `startup` sets it
+    front_end = FrontEnd.PYTHON  # for whose users `fix` is worded; see `errors_worded_for`
     _fixes: dict[str, str] = {}  # noqa: RUF012
 
     def __init__(self, *args: object, fix: str | Advice = "") -> None:
@@ -35,7 +35,8 @@ class CheckpointError(Exception):
 
     def __str__(self) -> str:
         problem = super().__str__()
-        return f"{problem.removesuffix('.')}. {self.fix}" if self.fix else problem
+        full_stop = "" if problem.endswith((".", ".)")) else "."
+        return f"{problem}{full_stop} {self.fix}" if self.fix else problem
 
     @property
     def problem(self) -> str:

@@ -113,7 +113,7 @@ class MemorySave:
             try:
                 self._unmap_and_lock(processes, touched)
                 yield self._describe(processes)
-            except CheckpointError as error:
+            except Exception as error:
                 if touched:
                     self._undo(self._describe(touched), error)
                 raise
@@ -246,13 +246,17 @@ class MemorySave:
             for peer in self._users:
                 peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
 
-    def _undo(self, device: Device, cause: CheckpointError) -> None:
+    def _undo(self, device: Device, cause: Exception) -> None:
         try:
             with closing(Loader(self._env)) as loader:
                 loader.load(device, self.blobs, self._files, Phases())
                 loader.attach(self._users, Phases())
-        except CheckpointError as error:
-            raise EngineDied(f"{cause} Its GPU memory could not be put back: {error}") from error
+        except Exception as error:
+            first = cause if isinstance(cause, CheckpointError) else CheckpointError(repr(cause))
+            raise EngineDied(
+                f"{first.problem.removesuffix('.')}. Its GPU memory could not be put back: {error}",
+                fix=first.fix_for,
+            ) from error
 
 
 def gpu_users(peers: Sequence[Peer]) -> list[Peer]:

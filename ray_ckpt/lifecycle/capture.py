@@ -74,10 +74,11 @@ class Capture:
             tree.call_all(prometheus.close_files)
             self.recording.survey()
             tree.call_all(clone.shrink)
-            if unexplained := seeds.choose_generators(tree, start.launch, earlier_seeds):
-                return unexplained
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
+            # After the inspection, so that an engine which it refuses is not initialised twice.
+            if second_run := seeds.choose_generators(tree, start.launch, earlier_seeds):
+                return second_run
             self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))
 
         self._written = OpenBlobs(draft)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.lifecycle.info import CheckpointInfo, Origin
-from ray_ckpt.lifecycle.start import Start, log
+from ray_ckpt.lifecycle.start import Start, errors_worded_for, log
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.tree import Tree
@@ -30,6 +30,7 @@ class Replica:
         self.tree = tree
         self.snapshot = snapshot
         self.info = CheckpointInfo(origin="cold")
+        self.front_end = start.options.front_end
         self._start = start
         self._name = start.workload.name
         self._upload = upload
@@ -73,7 +74,8 @@ class Replica:
 
     def wait_published(self) -> None:
         if self._upload:
-            self._upload.wait()
+            with errors_worded_for(self.front_end):
+                self._upload.wait()
 
     def _report(self) -> None:
         """Log a failed upload, and then keep telling the store that the snapshot is in use."""

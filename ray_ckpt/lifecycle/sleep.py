@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -21,7 +22,7 @@ from ray_ckpt.gpu import devices, sizes
 from ray_ckpt.gpu.lock import gpu_lock
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.gpu.sleep_plan import SleepPlan
-from ray_ckpt.lifecycle.start import log
+from ray_ckpt.lifecycle.start import errors_worded_for, log
 from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.rpc.calls import Unimported
 from ray_ckpt.snapshot.device import Device
@@ -76,8 +77,7 @@ class Sleeper(ABC):
 
         After an error other than EngineDied, the engine is in the state that it was in before.
         """
-        with self.changing:
-            replica = self._running()
+        with self._locked_replica() as replica:
             if self._saved and not plan.goes_beyond(self._saved.plan):
                 return None
             phases = Phases()
@@ -100,8 +100,8 @@ class Sleeper(ABC):
 
     def wake(self) -> bool:
         """False if it was awake. After an error other than EngineDied it can be tried again."""
-        with self.changing:
-            tree = self._running().tree
+        with self._locked_replica() as replica:
+            tree = replica.tree
             if not self._saved:
                 return False
             phases = Phases()
@@ -131,6 +131,14 @@ class Sleeper(ABC):
                 self._saved.close()
             if self._chunks:
                 self._chunks.close()
+
+    @contextmanager
+    def _locked_replica(self) -> Iterator[Replica]:
+        """Keep other changes out of the block, and word its errors as those of the start."""
+        with self.changing:
+            replica = self._running()
+            with errors_worded_for(replica.front_end):
+                yield replica
 
     def _give_up(self, replica: Replica, plan: SleepPlan, phases: Phases) -> int:
         from ray_ckpt.gpu.sleep import SavedGpuState

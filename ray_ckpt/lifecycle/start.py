@@ -1,11 +1,14 @@
 """The facts that all the attempts of one start share, and the steps that they have in common."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
 from ray_ckpt import settings
 from ray_ckpt.errors import CheckpointError
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.gpu import devices
 from ray_ckpt.inputs.key import identity
 from ray_ckpt.lifecycle.info import CheckpointInfo, Origin
@@ -129,6 +132,16 @@ class Start:
             size=snapshot.manifest.size if snapshot else 0,
             cold_seconds=cold_ms / 1000 if isinstance(cold_ms, int) else None,
         )
+
+
+@contextmanager
+def errors_worded_for(front_end: FrontEnd) -> Iterator[None]:
+    """Make an error that leaves the block give its advice in the words of this front end."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.front_end = front_end
+        raise
 
 
 def translated(error: Exception, kind: type[CheckpointError]) -> CheckpointError:

@@ -15,7 +15,7 @@ from ray_ckpt.lifecycle.outcomes import (
 )
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.restore import try_restore
-from ray_ckpt.lifecycle.start import Start, log
+from ray_ckpt.lifecycle.start import Start, errors_worded_for, log
 from ray_ckpt.lifecycle.successors import FailedSnapshots
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.settings import Options
@@ -32,11 +32,8 @@ def start(workload: Workload, options: Options) -> Replica:
     Raises only for a wrong setting, for an error in the workload's own start, or if the mode is
     "require" and no snapshot restores.
     """
-    try:
+    with errors_worded_for(options.front_end):
         return _try_until_serving(Start(workload, options))
-    except CheckpointError as error:
-        error.front_end = options.front_end
-        raise
 
 
 def _try_until_serving(run: Start) -> Replica:
@@ -114,7 +111,7 @@ def explain(workload: Workload, options: Options) -> tuple[bool, str]:
             tree.sandbox.wait_until_ready()
         return True, f"the inputs of the snapshot {run.key} are unchanged (tier: {snapshot.tier})"
     except CheckpointError as error:
-        error.front_end = options.front_end
+        why = run.describe(error)
         if isinstance(error, ConfigError):
             raise
-        return False, str(error)
+        return False, why

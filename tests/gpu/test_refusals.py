@@ -6,7 +6,10 @@ import stat
 import pytest
 
 from ray_ckpt import Engine
+from ray_ckpt.errors import NotCapturable
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.gpu import capture
+from ray_ckpt.settings import Options
 from tests.gpu.programs import MIB, Checked, Managed, Sharing
 
 
@@ -23,6 +26,14 @@ def test_unsupported_use_starts_cold_with_the_cause(gpu, program, args, cause):
     with Engine.start(program, args=args) as engine:
         assert engine.info.origin == "cold"
         assert cause in engine.info.reason
+        assert engine.call("digest")
+
+
+def test_a_refused_sleep_advises_no_hook_where_the_front_end_has_none(simulated):
+    options = Options(mode="off", front_end=FrontEnd.COMMAND)
+    with Engine._start(Managed, (), None, options, {}) as engine:
+        with pytest.raises(NotCapturable, match=r"checkpoint\. Use plain device memory\.$"):
+            engine.suspend()
         assert engine.call("digest")
 
 

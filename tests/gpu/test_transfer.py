@@ -12,7 +12,7 @@ import pytest
 
 from ray_ckpt.bench import bare
 from ray_ckpt.errors import NoRoom, NotCapturable, RestoreFailed, StoreError
-from ray_ckpt.gpu import capture, devices, region_save
+from ray_ckpt.gpu import capture, devices, driver, region_save
 from ray_ckpt.gpu.loader.ring import Source
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.gpu.sleep import RamFiles, SavedGpuState
@@ -21,7 +21,7 @@ from ray_ckpt.rpc import helper_process
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.timing import Phases
 from tests.gpu.conftest import Meter
-from tests.gpu.programs import MIB, reshape
+from tests.gpu.programs import MIB, reshape, driver_stage
 from tests.support.waiting import eventually
 
 
@@ -130,7 +130,7 @@ with bare.started("tests.gpu.programs:Sparse", 150, devices.preload(os.environ))
     subprocess.run([sys.executable, "-c", script], preexec_fn=limit, check=True)
 
 
-def test_a_failing_store_leaves_the_process_running(gpu):
+def test_a_failing_save_leaves_the_process_running(gpu, monkeypatch):
     class Unwritable:
         def create(self, name):
             fd = os.memfd_create(name, os.MFD_ALLOW_SEALING)
@@ -143,6 +143,11 @@ def test_a_failing_store_leaves_the_process_running(gpu):
             save(tree.main, Unwritable())
         with pytest.raises(NoRoom, match="MiB of RAM"):
             SavedGpuState([tree.main], os.environ, ASLEEP, Phases(), headroom=MIB)
+        # This error is not one of ours, and comes when the memory is unmapped already.
+        monkeypatch.setattr("ray_ckpt.gpu.sizes.listed_by_nvml", lambda *_: os.close(-1))
+        with pytest.raises(OSError, match="Bad file descriptor"):
+            SavedGpuState([tree.main], os.environ, ASLEEP, Phases())
+        assert tree.main.call(driver_stage) == driver.RUNNING
         assert bare.call(tree, "digest") == digest
 
 

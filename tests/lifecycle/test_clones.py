@@ -207,6 +207,18 @@ def test_only_a_computed_seed_costs_a_second_initialisation(monkeypatch, capfd, 
     assert capfd.readouterr().out.count("initialised\n") == runs
 
 
+def test_an_engine_that_cannot_be_captured_is_initialised_only_once(capfd):
+    script = Script("""
+        import random, socket
+        generator = random.Random(int('77'))
+        server = socket.create_server(('127.0.0.1', 0))
+        print('initialised', flush=True)
+    """)
+    with script.start() as engine:
+        assert (engine.info.origin, engine.info.cause) == ("cold", "not_capturable")
+    assert capfd.readouterr().out.count("initialised\n") == 1
+
+
 TWISTERS = """
     #include <random>
     template <class Engine> Engine seeded() { return Engine(std::random_device{}()); }

@@ -47,6 +47,8 @@ def test_so_does_a_variable(module, monkeypatch):
 
 def test_the_message_says_how_to_clear_it(module):
     advice = r"reopen it in after_restore\(\)\. To try again now, remove (.*/notes)\.$"
-    shutil.rmtree(re.search(advice, start().reason)[1])
+    reason = start().reason
+    assert "within 10 minutes.) " in reason
+    shutil.rmtree(re.search(advice, reason)[1])
     reason = start().reason
     assert "open for writing" in reason and "a short while ago" not in reason
