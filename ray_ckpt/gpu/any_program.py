@@ -1,6 +1,5 @@
 """Puts a CUDA program that we did not start to sleep, and wakes it, given only its PID."""
 
-import json
 import os
 from contextlib import suppress
 
@@ -30,13 +29,19 @@ class Program(DriverOnlyProcess):
                 fields = stat.read().rpartition(")")[2].split()
             os.kill(pid, 0)
         except PermissionError:
-            raise Unsupported(f"Process {pid} is another user's. Run this as them.") from None
+            raise Unsupported(
+                f"Process {pid} is another user's.", fix="Run this as them."
+            ) from None
         except OSError:
-            raise ConfigError(f"There is no process {pid}. nvidia-smi lists the PIDs.") from None
+            raise ConfigError(
+                f"There is no process {pid}.", fix="nvidia-smi lists the PIDs."
+            ) from None
         # A note says how much GPU memory its wake needs. PIDs are reused, so add its start time.
         self._note = f"suspended {pid} {fields[19]}"
         if fields[0] in "Tt":  # the driver would wait for it for ever
-            raise Unsupported(f"Cannot reach {self.name}, which is stopped. Send it SIGCONT first.")
+            raise Unsupported(
+                f"Cannot reach {self.name}, which is stopped.", fix="Send it SIGCONT first."
+            )
         # The program may use any GPU, whichever ones are visible to this command.
         self._env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         self._devices = Devices(self._env)
@@ -46,7 +51,8 @@ class Program(DriverOnlyProcess):
         if not plan.gives_up_context:
             raise ConfigError(
                 f"Process {self.pid} is not sglang-fast-launch, vllm-fast-launch or `ray-ckpt "
-                "launch`, or has left the server to its own launcher. Leave out --keep-context."
+                "launch`, or has left the server to its own launcher.",
+                fix="Leave out --keep-context.",
             )
         # Exclusive, since another command may be putting this same program to sleep.
         with gpu_lock(self._env, exclusive=True):
@@ -66,7 +72,7 @@ class Program(DriverOnlyProcess):
             # Under `ray-ckpt run` the driver reuses its staging buffer, and RAM use does not grow.
             needs = staging.needed_back(before, after, max(growth, self._staging_buffer_size()))
             by_uuid = {self._devices.uuids[gpu]: size for gpu, size in needs.items()}
-            notes.remember(self._note, json.dumps(by_uuid), _YEARS)
+            notes.remember(self._note, by_uuid, _YEARS)
         return sum(needs.values())
 
     def wake(self) -> bool:
@@ -85,11 +91,12 @@ class Program(DriverOnlyProcess):
         if size > (headroom := ram_headroom()):
             raise NoRoom(
                 f"Suspending {self.name} needs up to {size >> 20} MiB of RAM, and "
-                f"{headroom >> 20} MiB are free. Free some. It goes on running."
+                f"{headroom >> 20} MiB are free.",
+                fix="Free some. It goes on running.",
             )
 
     def _require_gpu_memory(self) -> None:
-        needs = json.loads(notes.recall(self._note) or "{}")
+        needs = notes.recall(self._note)
         uuids = self._devices.uuids
         if not needs:  # another tool put it to sleep, so assume that it uses the emptiest GPU
             free = self._devices.free()

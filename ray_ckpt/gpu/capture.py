@@ -158,8 +158,9 @@ class MemorySave:
             if unknown := set(usage["uuids"]) - set(self._devices.uuids):
                 raise NotCapturable(
                     f"Process {peer.pid} sees {', '.join(unknown)}, which CUDA_VISIBLE_DEVICES "
-                    "did not give to the engine. MIG is not supported; on a host with several "
-                    "GPU models, set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+                    "did not give to the engine.",
+                    fix="MIG is not supported; on a host with several GPU models, set "
+                    "CUDA_DEVICE_ORDER=PCI_BUS_ID.",
                 )
         # Without free memory for the loader's context, the memory could not be put back.
         needs = dict.fromkeys(self._gpus(usages), staging.CONTEXT_SIZE)
@@ -168,11 +169,12 @@ class MemorySave:
         if headroom is not None and size > headroom:
             raise NoRoom(
                 f"The GPU's memory needs {size >> 20} MiB of RAM, and {headroom >> 20} MiB are "
-                "free. Free some, or raise the container's memory limit."
+                "free.",
+                fix="Free some, or raise the container's memory limit.",
             )
         count = 2 * sum(len(save.files) for save in saves)
         if limits.allow_files(count + 512) < count:
-            raise NoRoom(f"Saving GPU memory takes {count} open files. Raise `ulimit -n`.")
+            raise NoRoom(f"Saving GPU memory takes {count} open files.", fix="Raise `ulimit -n`.")
 
     def _write_all(
         self, saves: list[list[RegionSave]], gpus: set[int], pack: bool
@@ -191,7 +193,7 @@ class MemorySave:
         def write(peer: Peer, regions: list[RegionSave]) -> None:
             names = [name for region in regions for name in region.files]
             fds = Fds()
-            peer.call(steps.reserve_files, len(names))
+            peer.call(limits.allow_files, len(names))
             limit = 120 + sum(region.size for region in regions) / _SLOWEST
             try:
                 fds.extend(map(self._files.create, names))

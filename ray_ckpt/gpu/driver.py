@@ -47,7 +47,7 @@ def needing_memory(doing: str) -> Iterator[None]:
     except DriverError as error:
         if error.code != OUT_OF_MEMORY:
             raise
-        raise NoRoom(f"{doing}: {error}. Free some GPU memory and try again.") from None
+        raise NoRoom(f"{doing}: {error}.", fix="Free some GPU memory and try again.") from None
 
 
 @functools.cache
@@ -55,14 +55,14 @@ def _library() -> C.CDLL:
     try:
         return C.CDLL("libcuda.so.1")
     except OSError as error:
-        raise Unsupported(f"Cannot load the NVIDIA driver ({error}). Install it.") from None
+        raise Unsupported(f"Cannot load the NVIDIA driver ({error}).", fix="Install it.") from None
 
 
 def call(name: str, *args: object) -> None:
     """Call a driver function. A plain int is passed as a C int, so wrap wider values in U64."""
     function = getattr(_library(), name, None)
     if function is None:
-        raise Unsupported(f"The NVIDIA driver lacks {name}. Install version 570 or later.")
+        raise Unsupported(f"The NVIDIA driver lacks {name}.", fix="Install version 570 or later.")
     if code := function(*args):
         raise DriverError(name, code)
 

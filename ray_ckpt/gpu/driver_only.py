@@ -38,12 +38,14 @@ class DriverOnlyProcess:
         with driver.reported_as(NotCapturable, f"The driver does not know {self.name}", advice):
             state = driver.state(self.pid)
         if state == driver.FAILED:
-            raise RestoreFailed(f"The driver has lost the GPU state of {self.name}. Restart it.")
+            raise RestoreFailed(
+                f"The driver has lost the GPU state of {self.name}.", fix="Restart it."
+            )
         return state
 
     def lock(self, seconds: float) -> None:
         """Wait for the process's GPU work to end, and make its further CUDA calls wait."""
-        advice = f"Its GPU work must end within {seconds:g} s. {self.slow_work_advice}"
+        advice = f"Its GPU work must end within {seconds:g} s. {self.slow_work_advice}".rstrip()
         with driver.reported_as(NotCapturable, f"The driver cannot lock {self.name}", advice):
             driver.call("cuInit", 0)
             driver.lock(self.pid, seconds)

@@ -6,8 +6,8 @@ from contextlib import closing
 from itertools import zip_longest
 
 from ray_ckpt.errors import Damaged
-from ray_ckpt.gpu.loader.protocol import Orders, RegionPlan
-from ray_ckpt.gpu.loader_client import LoaderClient
+from ray_ckpt.gpu.loader.protocol import RegionPlan
+from ray_ckpt.gpu.loader_client import LoaderClient, LoaderProcess
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.snapshot.blobs import BlobSource
 from ray_ckpt.snapshot.device import Device, Region
@@ -39,7 +39,7 @@ def send_plan(
         }
 
     processes = {it.pid: list(map(plan, it.regions)) for it in device.processes}
-    loader.send(Orders.plan, processes, device.kernels)
+    loader.send(LoaderProcess.plan, processes, device.kernels)
     return [by_name[name] for name in names]
 
 
@@ -51,6 +51,6 @@ def send_blobs(loader: LoaderClient, blobs: Sequence[Blob], source: BlobSource) 
                 ahead = _AHEAD if os.fstat(extents.fds[0]).st_nlink else _AHEAD_NAMELESS
                 ahead = min(ahead, _FILES_AHEAD // len(extents.fds))
                 loader.unread.add(blob.name)
-                loader.send(Orders.load, blob.name, extents.ranges, Fds(extents.fds))
+                loader.send(LoaderProcess.load, blob.name, extents.ranges, Fds(extents.fds))
             loader.threads.wait_for(lambda ahead=ahead: len(loader.unread) < ahead)  # type: ignore[misc]
     loader.fetching = False

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import RestoreFailed
-from ray_ckpt.gpu.loader.protocol import Orders, Reports
+from ray_ckpt.gpu.loader.protocol import Reports
 from ray_ckpt.rpc import calls, failures, helper_process
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.rpc.peer import Args
@@ -20,9 +20,9 @@ from ray_ckpt.threads import Group
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.gpu.loader import main
+    from ray_ckpt.gpu.loader.main import LoaderProcess as LoaderProcess
 else:
-    main = calls.Unimported("ray_ckpt.gpu.loader.main")
+    LoaderProcess = calls.Unimported("ray_ckpt.gpu.loader.main").LoaderProcess
 
 # A context with fewer hardware queues is quicker to make, and the loader's copies need only two.
 _LEAN_CONTEXT = {"CUDA_DEVICE_MAX_CONNECTIONS": "2", "CUDA_MODULE_LOADING": "LAZY"}
@@ -36,7 +36,7 @@ class LoaderClient(Reports):
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         self._sending = threading.Lock()
-        argv = helper_process.command(main.main.__module__)
+        argv = helper_process.command(LoaderProcess.__module__)
         with theirs:
             self.process = subprocess.Popen(
                 [*argv, str(theirs.fileno()), str(os.getpid())],
@@ -64,9 +64,9 @@ class LoaderClient(Reports):
 
     def make_context(self, delay: float = 0) -> None:
         self.has_context = True
-        self.send(Orders.make_context, delay)
+        self.send(LoaderProcess.make_context, delay)
 
-    def send(self, order: Callable[[Orders, *Args], None], *args: *Args) -> None:
+    def send(self, order: Callable[[LoaderProcess, *Args], None], *args: *Args) -> None:
         with self._sending, suppress(OSError):  # the listener reports a loader that is gone
             calls.send_call(self._channel, order, args)
 
@@ -117,10 +117,12 @@ class LoaderClient(Reports):
                     continue  # it is idle, or waits for the store, which has its own time limit
                 if time.monotonic() - self._began < _STALL_SECONDS:
                     continue  # the job began only recently, and the loader was idle before
-                raise RestoreFailed("The GPU loader makes no progress. Check nvidia-smi.") from None
+                raise RestoreFailed(
+                    "The GPU loader makes no progress.", fix="Check nvidia-smi."
+                ) from None
             except (EOFError, OSError):
                 raise RestoreFailed(
-                    "The GPU loader ended early. Look for a lack of RAM in the kernel's log."
+                    "The GPU loader ended early.", fix="Look for a lack of RAM in the kernel's log."
                 ) from None
             with self.threads.changed:
                 self.threads.changed.notify_all()

@@ -83,4 +83,6 @@ class Nvml:
     def _call(self, name: str, *args: object) -> None:
         if code := getattr(self._library, name)(*args):
             reason = self._library.nvmlErrorString(code).decode()
-            raise Unsupported(f"{name} failed: {reason} ({code}). Check that nvidia-smi works.")
+            raise Unsupported(
+                f"{name} failed: {reason} ({code}).", fix="Check that nvidia-smi works."
+            )

@@ -9,8 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from ray_ckpt.gpu.loader.protocol import Orders
-from ray_ckpt.gpu.loader_client import LoaderClient
+from ray_ckpt.gpu.loader_client import LoaderClient, LoaderProcess
 
 Key = frozenset[tuple[str, str]]
 
@@ -74,7 +73,7 @@ def give_back(env: Mapping[str, str], loader: LoaderClient, succeeded: bool) -> 
     with _mutex:
         _working[key := _key(env)] -= 1
         if succeeded and _wanted[key, True] and key not in _ready:
-            loader.send(Orders.finish)
+            loader.send(LoaderProcess.finish)
             _ready[key] = loader
         elif succeeded:
             loader.close_in_background()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.gpu import feed, ready_loader
 from ray_ckpt.gpu.devices import Devices
-from ray_ckpt.gpu.loader.protocol import Orders
+from ray_ckpt.gpu.loader_client import LoaderProcess
 from ray_ckpt.gpu.staging import CONTEXT_SIZE
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Peer
@@ -51,11 +51,11 @@ class Loader:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Pause a short transfer to free its cores. It catches up during the driver's restore."""
-        self._client.send(Orders.pause, self._size <= _SHORT_TRANSFER)
+        self._client.send(LoaderProcess.pause, self._size <= _SHORT_TRANSFER)
         try:
             yield
         finally:
-            self._client.send(Orders.pause, False)
+            self._client.send(LoaderProcess.pause, False)
 
     def attach(self, peers: Iterable[Peer], phases: Phases, disposable: bool = False) -> None:
         """Give each process its GPU state and its memory, filled and checked.
@@ -133,7 +133,8 @@ class Loader:
         ours, theirs = socket.socketpair()
         with theirs, self._devices.restoring(self._pairs):
             with ours:
-                self._client.send(Orders.hand_over, process.pid, when_checked, Fds([ours.fileno()]))
+                engine = Fds([ours.fileno()])
+                self._client.send(LoaderProcess.hand_over, process.pid, when_checked, engine)
             loader = Fds([theirs.fileno()])
             seconds.append(peer.call(steps.restore, self._pairs, expected, loader, timeout=600))
 

@@ -33,5 +33,5 @@ def check(status: int) -> None:
         code = C.get_errno()
         text = f"Cannot move GPU memory to or from its files: {os.strerror(code)}."
         if code in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
-            raise NoRoom(f"{text} Free some space in RAM, the node cache or the store.")
-        raise StoreError(f"{text} Check the node cache's file system.")
+            raise NoRoom(text, fix="Free some space in RAM, the node cache or the store.")
+        raise StoreError(text, fix="Check the node cache's file system.")

@@ -55,8 +55,8 @@ class Recording:
         unseen = self._collect(resources)
         if self._start.fingerprint() != self._start.dependencies:
             raise InputsChanged(
-                "something in depends_on changed while the engine was starting. "
-                "A later start captures again."
+                "something in depends_on changed while the engine was starting.",
+                fix="A later start captures again.",
             )
         if not self._is_pinned():
             self._refuse_unseen(unseen)

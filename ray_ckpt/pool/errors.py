@@ -20,7 +20,4 @@ class ChangesLost(CheckpointError):
 class Unavailable(CheckpointError):
     """The model has failed, and is not tried again for `retry_after` seconds."""
 
-    def __init__(self, message: str, cause: str = "error", retry_after: float = 1) -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.retry_after = retry_after
+    retry_after: float = 1

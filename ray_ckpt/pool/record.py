@@ -30,7 +30,7 @@ class ModelRecord(Generic[M]):
         self.saved_in_ram = 0  # the bytes of its GPU memory, while it sleeps
         self._waiting: dict[Future[M], None] = {}  # an ordered set
         self._running: set[Future[M]] = set()
-        self._failure: tuple[str, str] | None = None  # its message and its cause
+        self._failure: Unavailable | None = None  # its requests get copies of this error
         self._has_crashed = False
         self._is_replaced = False
         self._given_up: M | None = None  # a member whose changes need not be kept
@@ -115,7 +115,7 @@ class ModelRecord(Generic[M]):
         if self.model.has_lost_changes:
             raise self._changes_lost()
         if self._failure and time.monotonic() < self.model.not_before:
-            raise self._unavailable()
+            raise self._unavailable(self._failure)
         self._waiting[ticket] = None
         if self.model.waiting_since is None:
             self.model.waiting_since = time.monotonic()
@@ -145,15 +145,17 @@ class ModelRecord(Generic[M]):
         self._failure = None
         self.failures_in_a_row = 0
 
-    def fail(self, reason: str, cause: str) -> None:
+    def fail(self, reason: CheckpointError) -> None:
         """Fail the model's requests for a time that doubles with each failure in a row."""
         self.failures_in_a_row += 1
         seconds = min(2 ** min(self.failures_in_a_row, 10), _LONGEST_RETRY_SECONDS)
         self.model.not_before = time.monotonic() + seconds
-        self._failure = f"The model {self.model.name} is not available: {reason}", cause
-        self._count_failure(reason)
+        problem = f"The model {self.model.name} is not available: {reason.problem}"
+        self._failure = Unavailable(problem, fix=reason.fix)
+        self._failure.cause = reason.cause
+        self._count_failure(str(reason))
         log.error("%s is not available for the next %d s: %s", self.model.name, seconds, reason)
-        self.turn_away(self._unavailable())
+        self.turn_away(self._unavailable(self._failure))
 
     def turn_away(self, error: CheckpointError) -> None:
         for ticket in self._take_waiting():
@@ -171,10 +173,11 @@ class ModelRecord(Generic[M]):
 
     def _changes_lost(self) -> ChangesLost:
         return ChangesLost(
-            f"The model {self.model.name} was changed while it ran, and has since ended. It needs "
-            "a restart, because a new start answers without that change."
+            f"The model {self.model.name} was changed while it ran, and has since ended.",
+            fix="It needs a restart, because a new start answers without that change.",
         )
 
-    def _unavailable(self) -> Unavailable:
-        assert self._failure is not None
-        return Unavailable(*self._failure, self.model.not_before - time.monotonic())
+    def _unavailable(self, failure: Unavailable) -> Unavailable:
+        error = failure.restated(failure.problem)
+        error.retry_after = self.model.not_before - time.monotonic()
+        return error

@@ -10,7 +10,7 @@ from typing import Generic
 
 import msgspec
 
-from ray_ckpt.errors import NoRoom
+from ray_ckpt.errors import CheckpointError, NoRoom
 from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool import meter, policy
@@ -84,7 +84,7 @@ class Scheduler(Generic[M]):
                 raise Unavailable(f"The model {name} is not awake.")
             if record.queued >= self.limits.max_queue:
                 raise QueueFull(
-                    f"{record.queued} requests are waiting for {name}. Try again later."
+                    f"{record.queued} requests are waiting for {name}.", fix="Try again later."
                 )
             record.enqueue(ticket)
             if record.queued == 1:
@@ -171,7 +171,7 @@ class Scheduler(Generic[M]):
         plan = policy.plan(models, node, self.limits, now)
         for name, reason in plan.refusals.items():
             record = self._records[name]
-            record.fail(reason, NoRoom.cause)
+            record.fail(NoRoom(reason))
             if record.failures_in_a_row % 4 == 0:  # now and then, try whether less is enough
                 record.model.size = None
         for move in plan.moves:
@@ -245,7 +245,7 @@ class Scheduler(Generic[M]):
             log.warning("%s did not wake. Trying again on an empty GPU: %s", model.name, reason)
             model.size = None
         elif was == "stopped" or isinstance(error, NoRoom):
-            record.fail(reason, getattr(error, "cause", "error"))
+            record.fail(error if isinstance(error, CheckpointError) else CheckpointError(reason))
         else:
             log.warning("%s did not wake, and is started anew: %s", model.name, reason)
 

@@ -73,7 +73,8 @@ def renewals(
     except (ValueError, LookupError, FileNotFoundError) as error:
         raise NotCapturable(
             f"its random generators cannot be renewed, because CRIU's images have an unknown form "
-            f"({error}). Install a supported CRIU with `ray-ckpt setup`."
+            f"({error}).",
+            fix="Install a supported CRIU with `ray-ckpt setup`.",
         ) from error
     if doubts:
         causes = "; ".join(f"{name} {doubt}" for name, doubt in sorted(doubts.items()))

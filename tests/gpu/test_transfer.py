@@ -21,7 +21,7 @@ from ray_ckpt.rpc import helper_process
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.timing import Phases
 from tests.gpu.conftest import Meter
-from tests.gpu.programs import MIB, reshape, driver_stage
+from tests.gpu.programs import MIB, driver_stage, reshape
 from tests.support.waiting import eventually
 
 

@@ -21,7 +21,7 @@ from ray_ckpt.gpu.inside.save import write_files
 from ray_ckpt.gpu.kernels import fingerprint
 from ray_ckpt.gpu.kernels.module import Kernel, compile_kernel
 from ray_ckpt.gpu.kernels.scan import Scanner
-from ray_ckpt.node import limits, memory
+from ray_ckpt.node import memory
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.snapshot.chunks import CHUNK
@@ -78,7 +78,7 @@ def inspect(lock_seconds: float) -> Usage:
     try:
         _State.uuids = driver.uuids()
     except driver.DriverError as error:
-        raise NotCapturable(f"{_me()} holds {_devices()}: {error}. {_SPAWN}") from None
+        raise NotCapturable(f"{_me()} has {_devices()} open: {error}.", fix=_SPAWN) from None
     table = allocator.Table()
     _refuse_unsupported(table)
     allocated = table.sizes()
@@ -98,10 +98,6 @@ def inspect(lock_seconds: float) -> Usage:
         "unseen": max(reserved - seen, 0),
         "allocated": allocated,
     }
-
-
-def reserve_files(count: int) -> None:
-    limits.allow_files(count)
 
 
 def fingerprints() -> list[bytes]:
@@ -249,8 +245,8 @@ def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str])
 
 def _misplaced(found: str, expected: str) -> RestoreFailed:
     return RestoreFailed(
-        f"The driver restored {_me()} onto {found} instead of {expected}. "
-        "Moving between the GPUs of a host needs driver 580 or later."
+        f"The driver restored {_me()} onto {found} instead of {expected}.",
+        fix="Moving between the GPUs of a host needs driver 580 or later.",
     )
 
 
@@ -266,7 +262,8 @@ def _refuse_unsupported(table: allocator.Table) -> None:
     if table.shared:
         raise NotCapturable(
             f"{_me()} shares GPU memory with another process (CUDA IPC), which the driver "
-            "cannot checkpoint. Pass the data through host memory instead."
+            "cannot checkpoint.",
+            fix="Pass the data through host memory instead.",
         )
 
 

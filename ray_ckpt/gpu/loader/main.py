@@ -12,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 from ray_ckpt.errors import CheckpointError, RestoreFailed
 from ray_ckpt.gpu import driver, stack
-from ray_ckpt.gpu.loader.protocol import Orders, RegionPlan, Reports
+from ray_ckpt.gpu.loader.protocol import RegionPlan, Reports
 from ray_ckpt.gpu.loader.region import RegionLoad
 from ray_ckpt.gpu.loader.ring import Ring, Sources
 from ray_ckpt.node import libc, limits
@@ -30,7 +31,9 @@ _FILES = 8192
 _NO_CONTEXT = "Cannot make a CUDA context to load the snapshot"
 
 
-class _Loader(Orders):
+class LoaderProcess:
+    """The owner calls `make_context`, `plan`, `load`, `hand_over`, `finish` and `pause`."""
+
     def __init__(self, owner: Channel) -> None:
         self._owner = owner
         self._sending = threading.Lock()
@@ -57,24 +60,30 @@ class _Loader(Orders):
             self._jobs.get()()
 
     def make_context(self, delay: float) -> None:
+        """Make the CUDA context before the plan comes, after `delay` seconds without an order."""
         self._jobs.put(lambda: self._make_context(delay))
 
     def plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
+        """Allocate these regions, which are listed by PID. It precedes `load` and `hand_over`."""
         self._jobs.put(lambda: self._plan(processes, kernels))
 
     def load(self, blob: str, ranges: list[tuple[int, int, int]], files: Fds) -> None:
-        fds, on_read = list(map(os.dup, files)), lambda: self._send(Reports.on_read, blob)
+        """Copy a blob to the GPU. Each range is an index into `files`, an offset and a size."""
+        fds = list(map(os.dup, files))
+        on_read = partial(self._send, Reports.on_read, blob)
         self._jobs.put(
             lambda: self._by_blob[blob].read(blob, Sources(fds, ranges), self._unpaused, on_read)
         )
 
     def hand_over(self, pid: int, when_checked: bool, connection: Fds) -> None:
+        """Send a process its memory through this socket, as it is allocated or once checked."""
         fd = os.dup(connection[0])
         self._jobs.put(
             lambda: self.threads.spawn(self._export, self._regions[pid], when_checked, fd)
         )
 
     def finish(self) -> None:
+        """Release the loader's handles to a finished job's memory. Another plan may follow."""
         self._jobs.put(self._free)
 
     def pause(self, paused: bool) -> None:
@@ -98,8 +107,8 @@ class _Loader(Orders):
     def _open(self, uuid: str, gpus: int) -> tuple[driver.Context, Ring]:
         if uuid not in self._uuids:
             raise RestoreFailed(
-                f"CUDA does not offer {uuid}. On a host with several GPU models, "
-                "set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+                f"CUDA does not offer {uuid}.",
+                fix="On a host with several GPU models, set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
             )
         if uuid not in self._gpus:
             with self._timed("context"), driver.needing_memory(_NO_CONTEXT):
@@ -197,7 +206,7 @@ def main() -> None:
     watch.register(owner.socket, select.POLLRDHUP)
     with suppress(OSError):  # the owner's forked children may keep its end of the socket open
         watch.register(libc.pidfd_open(int(sys.argv[2])), select.POLLIN)
-    loader = _Loader(owner)
+    loader = LoaderProcess(owner)
     loader.threads.spawn(loader.run)
     loader.threads.spawn(loader.listen)
     watch.poll()

@@ -1,9 +1,10 @@
-"""The messages between the owner and the loader. Each is a call that gets no reply."""
+"""The loader's plan, and its reports to the owner. No message in either direction gets a reply.
+
+The owner's orders are the methods of LoaderProcess, in main.py.
+"""
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, TypedDict
-
-from ray_ckpt.rpc.calls import Fds
 
 if TYPE_CHECKING:
     from ray_ckpt.rpc.failures import Failure
@@ -15,33 +16,6 @@ class RegionPlan(TypedDict):
     stored: bytes  # for each chunk 1, or 0 if it is all zeros
     sums: dict[str, bytes]  # the checksums of each blob, in order
     packed: dict[str, bytes]  # for the blobs with packed chunks, as in the manifest
-
-
-class Orders(ABC):
-    """What the owner sends to the loader."""
-
-    @abstractmethod
-    def make_context(self, delay: float) -> None:
-        """Make the CUDA context before the plan, after `delay` seconds without an order."""
-
-    @abstractmethod
-    def plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
-        """Allocate these regions. It comes before `load` and `hand_over`."""
-
-    @abstractmethod
-    def load(self, blob: str, ranges: list[tuple[int, int, int]], files: Fds) -> None:
-        """Each range is an index into `files`, an offset and a size."""
-
-    @abstractmethod
-    def hand_over(self, pid: int, when_checked: bool, connection: Fds) -> None:
-        """Send a process its memory through this socket, as it is allocated or once it is whole."""
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Release the loader's handles to a finished job's memory. Another plan may follow."""
-
-    @abstractmethod
-    def pause(self, paused: bool) -> None: ...
 
 
 class Reports(ABC):

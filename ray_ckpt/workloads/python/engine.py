@@ -206,7 +206,9 @@ class Engine:
         if future := self._loop.submit(coroutine):
             return future
         if self._loop.pid != os.getpid():
-            raise CheckpointError("An Engine cannot be used after fork. Start one in this process.")
+            raise CheckpointError(
+                "An Engine cannot be used after fork.", fix="Start one in this process."
+            )
         raise EngineDied(self._closed_text())
 
     def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -234,7 +236,8 @@ class _EngineSleeper(Sleeper):
         except TimeoutError:
             raise CheckpointError(
                 f"Cannot suspend {self.name}: a call or a stream is still running after "
-                f"{timeout} s. Finish or close it, or pass a longer timeout. It goes on serving."
+                f"{timeout} s.",
+                fix="Finish or close it, or pass a longer timeout. It goes on serving.",
             ) from None
 
     def _unpause(self, tree: Tree) -> None:
@@ -262,15 +265,18 @@ def checked_target(target: Any, args: object, kwargs: object) -> Any:
     if isinstance(target, str):
         module, _, name = target.partition(":")
         if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-            raise ConfigError(f"{target!r} does not name a class. Write it as 'module:Class'.")
+            raise ConfigError(
+                f"{target!r} does not name a class.", fix="Write it as 'module:Class'."
+            )
     elif not isinstance(target, type):
         raise ConfigError(
-            f"Engine.start takes a class or 'module:Class', not a {type(target).__name__}. "
-            "Pass the class itself, and its arguments in args= and kwargs=."
+            f"Engine.start takes a class or 'module:Class', not a {type(target).__name__}.",
+            fix="Pass the class itself, and its arguments in args= and kwargs=.",
         )
     if not isinstance(args, tuple | list):
         raise ConfigError(
-            f"args must be a tuple, not a {type(args).__name__}. For one, write args=(value,)."
+            f"args must be a tuple, not a {type(args).__name__}.",
+            fix="For one, write args=(value,).",
         )
     if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
         raise ConfigError("kwargs must be a dict of argument names and values.")

@@ -81,8 +81,8 @@ class ClassWorkload(Workload):
             return self.codec.define((self.cls, self.args, self.kwargs))
         except Exception as error:
             raise ConfigError(
-                f"{self.name} or its arguments cannot be sent to the engine: {error}. "
-                "Make such objects in __init__, or define the class in an importable module."
+                f"{self.name} or its arguments cannot be sent to the engine: {error}.",
+                fix="Make such objects in __init__, or define the class in an importable module.",
             ) from error
 
     def class_ids(self) -> dict[str, str]:

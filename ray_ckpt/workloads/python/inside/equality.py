@@ -20,8 +20,8 @@ def digest(value: object) -> str:
         return _digest(value).hex()
     except Exception as error:
         raise NotCapturable(
-            f"The result of canary() cannot be compared ({type(error).__name__}: {error}). "
-            "Return numbers, text, arrays or tensors, alone or in lists and dicts."
+            f"The result of canary() cannot be compared ({type(error).__name__}: {error}).",
+            fix="Return numbers, text, arrays or tensors, alone or in lists and dicts.",
         ) from error
 
 

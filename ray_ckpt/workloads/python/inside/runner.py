@@ -202,5 +202,5 @@ def import_class(path: str) -> Any:
     module, _, name = path.partition(":")
     found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     if not isinstance(found, type):
-        raise ConfigError(f"{path} is a {type(found).__name__}. Name a class.")
+        raise ConfigError(f"{path} is a {type(found).__name__}.", fix="Name a class.")
     return found
