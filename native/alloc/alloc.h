@@ -1,4 +1,7 @@
-/* What the files of the allocator library share. */
+/* The allocator library, which is preloaded into an engine. It serves cudaMalloc from memory that a
+ * capture or a sleep can take off the GPU and put back at the same addresses.
+ *
+ * Start reading at runtime.c, which intercepts the CUDA runtime's calls. */
 #ifndef RC_ALLOC_H
 #define RC_ALLOC_H
 
@@ -8,13 +11,13 @@
 
 /* memory.c: allocations whose physical pages can be dropped and replaced. */
 bool memory_has_context(void);
-bool memory_allocate(void **out, size_t size);
+bool memory_allocate(void **out, size_t size); /* false: leave this request to the runtime */
 bool memory_free(void *pointer, int *status); /* false: not allocated by this library */
 bool memory_contains(const void *pointer);
-void memory_note_managed(void *pointer);
-void memory_note_shared(void);
-void memory_allow_peer(int owner);
-void memory_forget_device(void);
-void memory_count_capture(int change);
+void memory_note_managed(void *pointer); /* the driver cannot checkpoint managed memory */
+void memory_note_shared(void);           /* nor memory that is shared through CUDA IPC */
+void memory_allow_peer(int owner);       /* let the current device access the memory of `owner` */
+void memory_forget_device(void);         /* free all memory of the current device */
+void memory_count_capture(int change);   /* 1: a CUDA graph capture began; -1: one ended */
 
 #endif

@@ -25,6 +25,7 @@ CALLS(CU_DECLARE)
 #define MAX_DEVICES 64
 enum { INVALID_VALUE = 1, CHANGED = -1 };
 
+/* One allocation. Managed memory is listed only so that a snapshot can be refused while it lives. */
 struct block {
   uint64_t address, size;
   void *context;
@@ -40,6 +41,7 @@ static uint64_t readers[MAX_DEVICES]; /* for each device, a bit for each peer wi
 static int captures;                  /* streams that are being captured into graphs */
 static bool deferring, shared, ready;
 
+/* The child of a fork cannot use its parent's GPU memory, so it starts with an empty table. */
 static void forget_parent(void) {
   pthread_mutex_init(&lock, NULL);
   blocks = NULL;
@@ -77,6 +79,7 @@ static bool add(struct block block) {
   return true;
 }
 
+/* Make a mapped block accessible to its own device, and to each peer that has asked for access. */
 static int grant(const struct block *block) {
   struct cu_access access[MAX_DEVICES];
   size_t n = 0;
@@ -103,6 +106,7 @@ static int release(struct block block) {
   return status;
 }
 
+/* Remove a block from the table, and return it. The caller holds the lock. */
 static struct block take(struct block *block) {
   struct block taken = *block;
   *block = blocks[--count];
@@ -127,7 +131,7 @@ bool memory_allocate(void **out, size_t size) {
   struct cu_properties properties = {CU_PINNED, 0, CU_ON_DEVICE, block.device, NULL, {0}};
   uint64_t handle;
   if (block.device < 0 || block.size < size || cuCtxGetCurrent(&block.context)) return false;
-  /* cudaMalloc's memory can be registered for RDMA, as NCCL does. Virtual memory must ask. */
+  /* NCCL registers cudaMalloc's memory for RDMA. Virtual memory allows that only with this flag. */
   int rdma = 0;
   if (!cuDeviceGetAttribute(&rdma, CU_VIRTUAL_RDMA, block.device)) properties.flags[1] = rdma;
   if (cuMemCreate(&handle, block.size, &properties, 0)) return false;
@@ -209,13 +213,13 @@ void memory_count_capture(int change) {
   settle_and_unlock();
 }
 
-/* The rest is for ray_ckpt.gpu.inside.allocator. */
+/* The functions below are called by ray_ckpt/gpu/inside/allocator.py. */
 
 struct summary {
   uint64_t generation, blocks, managed, shared;
 };
 
-/* Describe up to `room` blocks as address, size and device. */
+/* Fill in `summary`, and write the address, size and device of up to `room` blocks to `rows`. */
 EXPORT void rc_alloc_list(struct summary *summary, uint64_t (*rows)[3], size_t room) {
   pthread_mutex_lock(&lock);
   *summary = (struct summary){generation, 0, 0, __atomic_load_n(&shared, __ATOMIC_RELAXED)};
@@ -236,7 +240,7 @@ EXPORT void rc_alloc_defer_frees(int defer) {
   settle_and_unlock();
 }
 
-/* Drop the pages of every block, unless the table has changed since `expected`. */
+/* Drop the physical pages of every block, unless `generation` is no longer the `expected` one. */
 EXPORT int rc_alloc_unmap(uint64_t expected) {
   pthread_mutex_lock(&lock);
   int status = expected == generation ? 0 : CHANGED;

@@ -17,13 +17,15 @@ enum {
   CAPTURE_WRONG_THREAD = 908,
 };
 
+/* Call the real function of this name, in the CUDA runtime that our caller is linked to. */
 #define ORIGINAL(name, ...)                                            \
   ({                                                                   \
     void *function = original(__builtin_return_address(0), #name);     \
     function ? ((__typeof__(&name))function)(__VA_ARGS__) : NO_RUNTIME; \
   })
 
-/* An empty file for ray_ckpt.gpu.devices.allocator_conflict. The recorder must not see it. */
+/* Create an empty file, which `allocator_conflict` in ray_ckpt/gpu/devices.py looks for. This uses
+ * the system call directly, so that the file is not recorded as one that the engine wrote. */
 static void leave_marker(const char *name) {
   const char *folder = getenv("RAY_CKPT_RUN_DIR");
   char path[PATH_MAX];
@@ -84,11 +86,14 @@ EXPORT int cudaDeviceReset(void) {
   return ORIGINAL(cudaDeviceReset);
 }
 
+/* A free synchronises, which would break a CUDA graph capture. So we count the running captures,
+ * and memory.c defers frees while there is one. */
 static int began(int status) {
   if (!status) memory_count_capture(1);
   return status;
 }
 
+/* After any other status the capture is over, even if it failed. */
 static int ended(int status) {
   if (status != NOT_CAPTURING && status != CAPTURE_UNMATCHED && status != CAPTURE_WRONG_THREAD)
     memory_count_capture(-1);

@@ -14,6 +14,7 @@
 
 typedef int call(int, const struct sockaddr *, socklen_t);
 
+/* If `address` is the driver's, write its replacement to `moved` and return true. */
 static bool move(const struct sockaddr *address, socklen_t size, struct sockaddr_un *moved) {
   const size_t header = offsetof(struct sockaddr_un, sun_path), prefix = sizeof PREFIX - 1;
   if (!address || size < header + prefix || address->sa_family != AF_UNIX) return false;

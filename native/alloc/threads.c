@@ -19,10 +19,12 @@
 
 #include "alloc.h"
 
-#define FRAMES 8 /* the handler's, the C library's, and then its caller's */
+#define FRAMES 8 /* enough stack frames to get past the handler and the C library to the driver */
 
 static uintptr_t driver_start, driver_size;
-static int number, paused, answered;
+static int number;   /* of the signal that we use */
+static int paused;   /* 1 while threads must wait in the handler. It is also their futex */
+static int answered; /* how many threads have run the handler */
 
 static void pause_if_in_driver(int unused) {
   void *frames[FRAMES];
@@ -56,6 +58,7 @@ static bool install_handler(void) {
   return false;
 }
 
+/* Read /proc/self/task/THREAD/NAME into `text`, which is left empty after an error. */
 static const char *read_task(int thread, const char *name, char *text, size_t room) {
   snprintf(text, room, "/proc/self/task/%d/%s", thread, name);
   int fd = open(text, O_RDONLY | O_CLOEXEC);

@@ -18,12 +18,13 @@ enum action {
     DREW_IN_CPP,       // called std::random_device
 };
 
+// notes.c. `caller` is an address in the code that took the action.
 void note(enum action action, const void *caller, uint64_t detail);
 void note_draw(enum action action, const void *caller, const void *data, size_t size);
 int was_drawn(uint32_t word);
 
-// node.c. Returns whether this process is Node.js.
+// node.c. If this process is Node.js, make it load our script. Returns whether it is.
 int prepare_node(void);
 
-// hooks.c
+// hooks.c. Looks up the real function behind each hook.
 void resolve_hooks(void);

@@ -13,6 +13,7 @@
 
 enum { WIPE_ON_FORK = 18 };
 
+// The function that a hook passes its call on to. The linker gathers all of these in one section.
 struct next {
     const char *name;
     void *function;
@@ -21,8 +22,9 @@ struct next {
 extern struct next __start_hooks[] __attribute__((visibility("hidden")));
 extern struct next __stop_hooks[] __attribute__((visibility("hidden")));
 
-// Other libraries' constructors call the hooks before ours has run. Returns NULL if there is no
-// such function, or if dlsym itself led here through an allocator.
+// Return the real function. It may have to be looked up now, since other libraries' constructors
+// call the hooks before ours has run. Returns NULL if there is no such function, or if dlsym has
+// called an allocator that called a hook. The hook then makes the system call itself, if it can.
 static void *resolve(struct next *next) {
     static __thread int resolving __attribute__((tls_model("initial-exec")));
     if (!next->function && !resolving) {
@@ -46,6 +48,7 @@ void resolve_hooks(void) {
 
 #define NEXT(name) ((__typeof__(&hook_##name))resolve(&next_##name))
 
+// Make a system call without the C library, whose `syscall` is one of the functions that we hook.
 static long kernel(long number, long a, long b, long c, long d, long e, long f) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
     __asm__ volatile("syscall"
@@ -137,6 +140,7 @@ static void note_open(const void *caller, const char *path) {
 OPENERS()
 OPENERS(64)
 
+// The C library's generators matter only if their seed is one that was just drawn from entropy.
 #define SEEDER(name, type)                                 \
     HOOK(void, name, (type seed)) {                        \
         if (was_drawn(seed)) note(SEEDED_LIBC, CALLER, 0); \
@@ -154,7 +158,7 @@ HOOK(int, madvise, (void *address, size_t size, int advice)) {
     return result;
 }
 
-// pthread_atfork is linked into each of its callers, and calls this.
+// pthread_atfork cannot be hooked, because each caller has a static copy of it. That calls this.
 HOOK(int, __register_atfork, (void *before, void *in_parent, void *in_child, void *library)) {
     if (in_child && !before && !in_parent) note(WATCHES_FORKS, in_child, (uint64_t)in_child);
     if (!NEXT(__register_atfork)) return ENOMEM;

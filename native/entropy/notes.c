@@ -1,4 +1,5 @@
-// The table of notes. Writing one takes no lock and allocates nothing.
+// The table in which the hooks note what they see. Writing to it takes no lock and allocates
+// nothing, so a hook is safe in a signal handler or an allocator.
 #include "entropy.h"
 #include "needle.h"
 
@@ -19,12 +20,13 @@ struct site {
 static struct {
     char marker[16];
     void *address;  // of this table, which tells it from a stray copy of the marker
-    uint32_t stopped;  // set in a restored copy
+    uint32_t stopped;  // set in a restored copy, which notes nothing more
     uint32_t is_node, site_count, unused;
     struct site sites[SITES];
     struct needle samples[SITES][SAMPLES];  // the latest draws of each site
 } table;
 
+// Find or add a site. Returns NULL if the table is full or stopped.
 static struct site *site_for(enum action action, const void *caller, uint64_t detail) {
     if (table.stopped) return NULL;
     uint32_t count = __atomic_load_n(&table.site_count, __ATOMIC_RELAXED);

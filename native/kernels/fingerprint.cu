@@ -1,4 +1,4 @@
-/* For each chunk, its 32-byte fingerprint (see fingerprint.h). One block takes one chunk. */
+/* Computes each chunk's 32-byte fingerprint (see fingerprint.h), with one thread block a chunk. */
 #include "../fingerprint.h"
 
 extern "C" __global__ void __launch_bounds__(RC_LANES)

@@ -1,7 +1,8 @@
-/* Packs chunks. One block takes one chunk; packing.h has the format. */
+/* Compresses chunks into the format of packing.h. Each block of threads works on one chunk. */
 #include "../packing.h"
 
-/* Chunk i goes to the ith 2 MiB of `packed`, unless its size comes out as 2 MiB. */
+/* Chunk i is written at offset i * 2 MiB of `packed`, and its size to sizes[i]. A size of 2 MiB
+ * means that packing would not help, and that the chunk must be stored as it is. */
 extern "C" __global__ void __launch_bounds__(RC_LANES)
     rc_pack(const rc_quad *__restrict__ memory, uint32_t *__restrict__ packed, uint32_t *sizes) {
   __shared__ rc_plan plan;

@@ -1,5 +1,5 @@
-/* For each 2 MiB chunk, its checksum (see checksum.h) and whether it holds anything but zeros.
- * One block of 512 threads takes one chunk. */
+/* Computes the checksum of each 2 MiB chunk (see checksum.h), and whether the chunk contains
+ * anything but zeros. Each block of 512 threads works on one chunk. */
 typedef unsigned long long word;
 
 #define THREADS 512

@@ -1,4 +1,4 @@
-/* Unpacks chunks. One block takes one chunk; packing.h has the format. */
+/* Expands chunks from the format of packing.h. Each block of threads works on one chunk. */
 #include "../packing.h"
 
 struct job {

@@ -1,8 +1,8 @@
-/* Copies between GPUs. Preloaded only where several are visible.
+/* Keeps copies between GPUs working under native/alloc. It is preloaded if several GPUs are visible.
  *
- * Without peer access, cudaMemcpy and its relatives take cudaMalloc's memory, but refuse the
- * virtual memory that native/alloc serves in its place. The peer calls take both. So a copy between
- * two GPUs that has been refused is made again with those, and any other call is left as it is. */
+ * Without peer access, cudaMemcpy and its relatives accept cudaMalloc's memory, but refuse the
+ * virtual memory that native/alloc serves in its place. cudaMemcpyPeer accepts both. So when a copy
+ * between two GPUs is refused, we repeat it with cudaMemcpyPeer. Other calls are unchanged. */
 #define _GNU_SOURCE
 #include <pthread.h>
 
@@ -18,6 +18,7 @@ static bool ready;
 
 static void find_driver(void) { CU_FIND_ALL(CALLS, ready); }
 
+/* Return the ordinal of the GPU that this address is on, or -1 if it is not GPU memory. */
 static int gpu_of(const void *pointer) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   int type, ordinal;
@@ -26,6 +27,7 @@ static int gpu_of(const void *pointer) {
   return cuPointerGetAttribute(&ordinal, DEVICE_ORDINAL, pointer) ? -1 : ordinal;
 }
 
+/* A copy of `height` rows of `width` bytes. A pitch is the distance from one row to the next. */
 struct copy {
   char *to;
   size_t to_pitch;
@@ -35,6 +37,7 @@ struct copy {
   void *stream;
 };
 
+/* Repeat a refused copy with the function named `peer_call`, if it is one between two GPUs. */
 static int again(const void *caller, const char *peer_call, struct copy copy) {
   int to = gpu_of(copy.to), from = gpu_of(copy.from), status = 0;
   bool valid = copy.width <= copy.to_pitch && copy.width <= copy.from_pitch &&
@@ -50,7 +53,9 @@ static int again(const void *caller, const char *peer_call, struct copy copy) {
   return status;
 }
 
-/* These calls are frequent, so each thread remembers the runtime of its last few callers. */
+/* Define a function that calls the real one, and then `again` if that refuses. The last arguments
+ * are the fields of a `struct copy`. These calls are frequent and finding the real function is slow,
+ * so each thread remembers it for its last few callers. */
 #define HOOK(name, peer_call, parameters, arguments, ...)                      \
   EXPORT int name parameters {                                                 \
     static __thread struct { const void *caller; __typeof__(&name) call; } seen[16]; \
@@ -79,7 +84,8 @@ static int again(const void *caller, const char *peer_call, struct copy copy) {
 #define STREAM stream
 HOOKS(, )
 
-/* For code compiled with a default stream for each thread, which cudaStreamPerThread names. */
+/* Code that was compiled with a default stream for each thread calls these variants. For them, no
+ * stream means cudaStreamPerThread, whose value is 2. */
 #undef STREAM
 #define STREAM (stream ? stream : (void *)2)
 HOOKS(_ptds, _ptsz)

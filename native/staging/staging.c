@@ -1,6 +1,8 @@
-/* The driver checkpoints into one large anonymous MAP_POPULATE mapping, and most of its time goes
- * into faulting that in, 4 KiB at a time on one thread. This preloaded library gives such mappings
- * huge pages, faulted in parallel. The advice also survives CRIU.
+/* A preloaded library that makes the driver's checkpoint faster.
+ *
+ * The driver copies GPU memory into a "staging" buffer: one large anonymous MAP_POPULATE mapping.
+ * Most of its time goes into faulting that in, 4 KiB at a time on one thread. We give such mappings
+ * huge pages, and fault them in on many threads. CRIU keeps the request for huge pages, too.
  *
  * With RAY_CKPT_KEEP_STAGING set, the driver's buffer is kept for its next checkpoint. */
 #define _GNU_SOURCE
@@ -37,6 +39,8 @@ static struct span lent, spare; /* the buffer in use by the driver, and the one 
 
 static size_t whole_pages(size_t size) { return (size + 4095) & ~(size_t)4095; }
 
+/* One thread's work: take the next STRIDE bytes of the span and fault them in, until none is left.
+ * A kernel that lacks POPULATE_WRITE gives EINVAL, and we then touch each page. */
 static void *fault(void *data) {
   struct work *work = data;
   uintptr_t start = (uintptr_t)work->span.start, end = start + work->span.size;
@@ -73,6 +77,7 @@ static bool may_keep(const void *caller) {
          strstr(object.dli_fname, "libcuda.so");
 }
 
+/* Return the spare buffer, resized to `size`, or MAP_FAILED if there is none. */
 static char *reuse(size_t size) {
   pthread_mutex_lock(&lock);
   struct span kept = spare;
@@ -108,6 +113,7 @@ EXPORT void *mmap(void *at, size_t size, int protection, int flags, int fd, off_
 
 EXPORT void *mmap64(void *, size_t, int, int, int, off64_t) __attribute__((alias("mmap")));
 
+/* When the driver unmaps its whole buffer, keep that as the spare one. */
 EXPORT int munmap(void *at, size_t size) {
   char *start = at;
   if (!lent.start || start >= lent.start + lent.size || start + size <= lent.start)

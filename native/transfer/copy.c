@@ -1,4 +1,4 @@
-/* Copies from a file's mapping into a pinned slot: the bottleneck of a load from RAM. */
+/* Copies from a mapped file into a pinned slot. This is the slowest step of a load from RAM. */
 #include "transfer.h"
 
 #include <immintrin.h>

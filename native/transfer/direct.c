@@ -1,4 +1,4 @@
-/* Direct I/O (O_DIRECT) from local disks. */
+/* Decides whether to read a file with direct I/O (O_DIRECT), which bypasses the page cache. */
 #include "transfer.h"
 
 #include <fcntl.h>
@@ -16,6 +16,7 @@ static bool on_local_disk(int fd) {
          type == F2FS_SUPER_MAGIC || type == OVERLAYFS_SUPER_MAGIC;
 }
 
+/* Whether most of the file is in the page cache already, judging by a few of its pages. */
 static bool mostly_cached(int fd, size_t size) {
   enum { SAMPLES = 16 };
   char *file = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0);
@@ -30,7 +31,7 @@ static bool mostly_cached(int fd, size_t size) {
   return cached > SAMPLES / 2;
 }
 
-/* A second descriptor with O_DIRECT, where that is faster; otherwise -1. */
+/* Return a second descriptor for the file, with O_DIRECT, or -1 if that would not be faster. */
 EXPORT int rc_open_direct(int fd, size_t size) {
   char path[32];
   if (!on_local_disk(fd) || mostly_cached(fd, size)) return -1;

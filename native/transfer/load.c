@@ -1,4 +1,4 @@
-/* From files to the GPU, through one ring of slots that all workers fill together.
+/* Copies from files to the GPU, through one ring of slots that all worker threads fill together.
  *
  * Each copy leaves the PCIe link idle for a few microseconds, so slots are large. The ring must
  * fit in the CPU cache, so there are fewer slots than workers, and several workers fill each. */
@@ -6,14 +6,14 @@
 
 #include <sched.h>
 
-/* A file range and the GPU address ranges (runs) to copy it to. On rc_ring_load's stack. */
+/* A range of a file, and the runs to copy it to. It lives on the stack of rc_ring_load. */
 struct job {
   struct job *next;
   int fd;
   const char *mapped;
-  uint64_t offset, at; /* the next byte without a slot: in the file, and in `run` */
+  uint64_t offset, at; /* the first byte that has no slot yet: in the file, and within `run` */
   const struct run *run, *end;
-  unsigned open_slots;
+  unsigned open_slots; /* how many slots are being filled for this job */
   int outcome, error;
   const char *failed_call;
   pthread_cond_t over;
@@ -23,7 +23,7 @@ struct slot {
   struct slot *next;
   struct job *job;
   uint64_t offset, address;
-  size_t size, claimed, filled;
+  size_t size, claimed, filled; /* bytes: in all, that workers have begun, and have finished */
   bool writable; /* its previous copy to the GPU has finished */
 };
 
@@ -34,8 +34,8 @@ struct ring {
   pthread_cond_t has_work;
   struct job *jobs;
   struct slot slots[MAX_SLOTS];
-  struct slot *sent;    /* oldest first, so in the order in which they become free */
-  struct slot *filling; /* the one that has parts left to claim */
+  struct slot *sent;    /* those handed to the GPU. The oldest is first, and is free first */
+  struct slot *filling; /* the one with parts that no worker has begun, if any */
 };
 
 #define APPEND(list, item)                 \
@@ -61,7 +61,7 @@ EXPORT int rc_ring_open(struct ring **out, char *memory, size_t size, unsigned c
 
 EXPORT void *rc_ring_stream(struct ring *ring) { return ring->pinned.stream; }
 
-/* With the lock held: give the oldest slot the next range of the first job. */
+/* Give the oldest slot the next range of the first job. The caller holds the lock. */
 static struct slot *assign(struct ring *ring) {
   struct slot *slot = ring->sent;
   struct job *job = ring->jobs;
@@ -84,8 +84,10 @@ static char *memory_of(struct ring *ring, struct slot *slot) {
   return ring->pinned.memory + (slot - ring->slots) * ring->pinned.size;
 }
 
-/* The worker with a slot's first part waits for its CUDA event. The others spin on `writable`,
- * since waking a core takes about as long as the wait. */
+/* Fill one part of a slot, once the GPU has finished reading the slot's previous content.
+ *
+ * The worker that has the first part waits for the slot's CUDA event. The others spin on
+ * `writable` and do not sleep, since waking a core takes about as long as the whole wait. */
 static int fill(struct ring *ring, struct slot *slot, size_t at, size_t size) {
   if (at == 0) {
     int outcome = wait_for_copy(ring, slot);
@@ -105,6 +107,7 @@ static int send(struct ring *ring, struct slot *slot) {
   return OK;
 }
 
+/* Take the lock again after a step that ran without it, and keep the job's first error. */
 static void lock_after(struct ring *ring, struct job *job, int outcome) {
   int error = errno;
   pthread_mutex_lock(&ring->lock);
@@ -112,7 +115,7 @@ static void lock_after(struct ring *ring, struct job *job, int outcome) {
     job->outcome = outcome, job->error = error, job->failed_call = failed_call;
 }
 
-/* Never returns. The thread's context is current. */
+/* The loop of a worker thread, which must have a current context. It never returns. */
 EXPORT void rc_ring_work(struct ring *ring) {
   for (pthread_mutex_lock(&ring->lock);;) {
     while (!ring->filling && !(ring->jobs && ring->sent))

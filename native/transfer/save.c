@@ -1,8 +1,9 @@
-/* From the GPU to files. A lane is one thread's own slots: while the GPU's DMA fills one, the
- * thread writes another. Threads that wrote to one file would wait for its lock. */
+/* Copies from the GPU to files. Each thread has slots of its own, called a "lane": while the GPU
+ * fills one slot, the thread writes out another. Unlike in load.c, threads do not share a file,
+ * because they would wait for each other on the kernel's lock for it. */
 #include "transfer.h"
 
-/* Close the lane after a failure too. */
+/* The caller must call rc_lane_close even if this fails. */
 EXPORT int rc_lane_open(struct slots **lane, char *memory, size_t size, unsigned count) {
   return (*lane = calloc(1, sizeof **lane)) ? open_slots(*lane, memory, size, count) : SEE_ERRNO;
 }
@@ -16,6 +17,8 @@ EXPORT void rc_lane_close(struct slots *lane) {
   free(lane);
 }
 
+/* Write the runs to the file, one after the other from `offset`. Each round of the loop asks the GPU
+ * to fill a free slot if there is one, and otherwise writes out the oldest slot. */
 EXPORT int rc_lane_save(struct slots *lane, int fd, uint64_t offset, const struct run *runs,
                         size_t count) {
   const struct run *run = runs, *end = runs + count;

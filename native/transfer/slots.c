@@ -1,3 +1,4 @@
+/* Finds the driver's functions and sets up slots, for both loading and saving. */
 #include "transfer.h"
 
 #define DEFINE_CALL(name, ...) int (*name)(__VA_ARGS__);

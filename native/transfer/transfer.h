@@ -1,5 +1,7 @@
-/* What the two directions of the transfer engine share. One call moves many slots, so the
- * threads do not contend for Python's GIL. */
+/* The transfer engine, which moves bytes between files and a GPU: load.c to the GPU, save.c from it.
+ *
+ * The bytes pass through "slots": buffers of pinned RAM, which the GPU reads and writes directly.
+ * One call from Python moves many slots, so the threads do not contend for Python's GIL. */
 #ifndef RC_TRANSFER_H
 #define RC_TRANSFER_H
 
@@ -28,11 +30,13 @@ CALLS(SHARED_CALL)
 #define MAX_SLOTS 32
 enum { NON_BLOCKING = 1, DISABLE_TIMING = 2 };
 
+/* A range of GPU addresses. */
 struct run {
   uint64_t address, size;
 };
 
-/* Pinned slots, the stream that moves them, and for each an event that marks its last copy. */
+/* `count` slots of `size` bytes each, and the CUDA stream that copies them. Each slot has an event,
+ * which completes when its last copy has. */
 struct slots {
   char *memory;
   size_t size;
@@ -40,7 +44,8 @@ struct slots {
   void *stream, *done[MAX_SLOTS];
 };
 
-/* A positive result is a CUresult, and this names the driver call that returned it. */
+/* When one of our functions returns a positive number, that is a driver call's error (a CUresult).
+ * This is then the name of that call. */
 extern __thread const char *failed_call;
 
 #define TRY(name, ...)                              \
@@ -49,7 +54,7 @@ extern __thread const char *failed_call;
     if (status) return failed_call = #name, status; \
   } while (0)
 
-/* `memory` is pinned, and the thread's context is current. */
+/* Divide `memory`, which must be pinned, into slots. The thread must have a current context. */
 int open_slots(struct slots *slots, char *memory, size_t size, unsigned count);
 
 void copy_to_slot(char *to, const char *from, size_t size);

@@ -12,7 +12,7 @@ from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import capture as gpu
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle import lookup, outputs, seeds
-from ray_ckpt.lifecycle.inside import clone, generators, prometheus
+from ray_ckpt.lifecycle.inside import generators, process_state, prometheus
 from ray_ckpt.lifecycle.model_id import model_id
 from ray_ckpt.lifecycle.outcomes import NeedsSecondRun
 from ray_ckpt.lifecycle.recording import Recording
@@ -73,7 +73,7 @@ class Capture:
                 start.workload.quiesce(tree)
             tree.call_all(prometheus.close_files)
             self.recording.survey()
-            tree.call_all(clone.shrink)
+            tree.call_all(process_state.prepare_for_dump)
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
             # After the inspection, so that an engine which it refuses is not initialised twice.

@@ -1,4 +1,7 @@
-"""Stores the files that initialisation wrote in the snapshot, and puts back absent ones."""
+"""Keeps a copy of each file that initialisation wrote (an "output") in the snapshot.
+
+A restored copy may expect those files, so a restore writes the ones that this node lacks.
+"""
 
 import os
 from contextlib import closing
@@ -28,12 +31,14 @@ def pack(inputs: Inputs, launch: Launch, sink: BlobSink) -> tuple[dict[int, Entr
         for at, output, path in files:
             with open(path, "rb") as file:
                 entries[at] = packer.add_file(str(at), file.fileno())
+            # The stored content must be the one whose digest was recorded.
             if output.kind == "file" and cache.of([os.fsencode(path)]) != [output.detail]:
                 raise changed(path, by_engine=True)
         return entries, packer.finish()
 
 
 def any_absent(inputs: Inputs, launch: Launch) -> bool:
+    """Whether a restore would have to write any output on this node."""
     return bool(outputs.absent(inputs, launch, moves(inputs, launch)))
 
 
@@ -43,7 +48,7 @@ def put_back(state: State, launch: Launch, umask: int, unpacker: Unpacker) -> No
         try:
             outputs.put_back(state.inputs.outputs[at], path, partial(unpacker.write, entry), umask)
         except OSError as error:
-            if needed:
+            if needed:  # the others are only second copies, at the place where the original wrote
                 raise RestoreFailed(
                     f"cannot make {path}, which initialisation made: {error.strerror}"
                 ) from None

@@ -38,9 +38,9 @@ from ray_ckpt.snapshot.device import Device
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.lifecycle.inside import clone, generators, relocation
+    from ray_ckpt.lifecycle.inside import generators, process_state, relocation
 else:
-    clone = Unimported("ray_ckpt.lifecycle.inside.clone")
+    process_state = Unimported("ray_ckpt.lifecycle.inside.process_state")
     generators = Unimported("ray_ckpt.lifecycle.inside.generators")
     relocation = Unimported("ray_ckpt.lifecycle.inside.relocation")
 
@@ -208,7 +208,7 @@ def _adopt_launch(start: Start, tree: Tree, state: State, stop_recording: bool) 
     now = tree.environment()
     changes = {k: (then.get(k), now.get(k)) for k in {*then, *now} if then.get(k) != now.get(k)}
     umasks = state.image.settings["umask"], tree.sandbox.settings["umask"]
-    tree.call_all(clone.adopt, changes, umasks, os.urandom(32), stop_recording)
+    tree.call_all(process_state.adopt_launch, changes, umasks, os.urandom(32), stop_recording)
     if names := changed_exclusions(state.inputs, start.launch):
         advice = start.if_hooks(
             "If it keeps such a value, read it again in after_restore().",

@@ -1,4 +1,7 @@
-"""The part of a manifest that only a restore reads."""
+"""The part of a snapshot's manifest that a restore needs, and a listing of snapshots does not.
+
+The manifest keeps it encoded, so that only the code that needs it pays for decoding it.
+"""
 
 import msgspec
 
@@ -15,8 +18,8 @@ class State(msgspec.Struct, frozen=True):
     device: Device | None
     inputs: Inputs
     outputs: dict[int, Entry]  # the contents of inputs.outputs, by index
-    canary: str
-    canary_seconds: float
+    canary: str  # the digest of the canary's result at capture
+    canary_seconds: float  # how long it took then, which lengthens its time limit at a restore
 
     def encode(self) -> msgspec.Raw:
         return msgspec.Raw(msgspec.msgpack.encode(self))

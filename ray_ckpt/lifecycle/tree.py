@@ -60,7 +60,8 @@ class Tree:
         return env
 
     def spawn(self, libraries: Sequence[str], extra_env: dict[str, str]) -> None:
-        folder, run_dir = self.sandbox.folder, self.sandbox.run_dir
+        """Start the launch's command, with `libraries` preloaded in this order."""
+        folder = self.sandbox.folder
         env = self.environment() | extra_env
         os.mkdir(f"{folder}/agents")
         if self.isolated:
@@ -68,7 +69,7 @@ class Tree:
         preload = []
         for library in libraries:  # LD_PRELOAD cannot name a path with a space or a colon
             os.symlink(self.inside(library), f"{folder}/{os.path.basename(library)}")
-            preload.append(f"{run_dir}/{os.path.basename(library)}")
+            preload.append(f"{self.sandbox.run_dir}/{os.path.basename(library)}")
         if preload:
             env["LD_PRELOAD"] = ":".join(filter(None, [*preload, env.get("LD_PRELOAD")]))
         argv = [self.inside(word) for word in self.launch.argv]

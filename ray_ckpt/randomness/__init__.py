@@ -1,4 +1,5 @@
 """Finds the random generators of native code in a dump, so that each copy can get new ones.
 
-The generators of Python itself are renewed by lifecycle/inside/generators.py.
+Start reading at plan.py. Most other modules recognise one kind of generator each. The generators of
+Python itself are renewed by lifecycle/inside/generators.py.
 """

@@ -44,7 +44,7 @@ def find(process: DumpedProcess, found: Found, keys: Mapping[Needle, str]) -> It
 
 
 def _is_random(process: DumpedProcess, start: int) -> bool:
-    """Not if a generator was freed, and its memory now holds a pointer, a size or a text."""
+    """Whether the state looks random. A freed generator's may contain a pointer, size or text."""
     state = process.read(start, _STATE_SIZE)
     words = [state[at : at + 8] for at in range(0, _STATE_SIZE, 8)]
     has_pointer = any(int.from_bytes(word, "little") >> 47 == 0 for word in words)

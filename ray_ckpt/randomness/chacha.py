@@ -1,6 +1,6 @@
 """Finds the ChaCha generators of Rust's `rand` crate and of Go's runtime, which ignore forks.
 
-Each holds a key, a block counter and a buffer of output. A candidate counts only if its buffer is
+Each has a key, a block counter and a buffer of output. A candidate counts only if its buffer is
 what its key produces, so no other data is taken for a generator. It then gets a new key and buffer.
 """
 
@@ -28,7 +28,7 @@ _UNUSED = (struct.pack("<QQ", 1 << 16, 1 << 16), bytes(_BUFFER_SIZE) + struct.pa
 
 # Go's chacha8rand.State is a buffer, a key, an index, and these two: a length and a counter.
 GO_NEEDLES = [needle_for(struct.pack("<II", *it)) for it in ((32, 0), (32, 4), (32, 8), (28, 12))]
-_GO_THREAD_SIZE = 4096  # more than the runtime's `m`, which holds a thread's id and its generator
+_GO_THREAD_SIZE = 4096  # more than the runtime's `m`, which has a thread's id and its generator
 
 
 def in_rust(process: DumpedProcess, found: Found, sites: Sequence[Site]) -> Iterator[Generator]:

@@ -30,7 +30,7 @@ _POINTERS = 256  # and the pointers to its functions within this many on either 
 
 
 def find(process: DumpedProcess, found: Found, pids: Collection[int]) -> Iterator[Generator]:
-    """A forked process may still hold the PID of its parent, so `pids` has all of them."""
+    """A forked process may still store the PID of its parent, so `pids` has all of them."""
     for limits in (address for needle in NEEDLES for address in found[needle]):
         words = struct.unpack(f"<{_BEFORE // 4}I", process.read(limits - _BEFORE, _BEFORE))
         places = [index for index, word in enumerate(words) if word in pids]

@@ -1,1 +1,1 @@
-"""Runs in each process of an engine that uses a GPU."""
+"""Code that runs in each process of an engine that uses a GPU. Start reading at steps.py."""

@@ -182,7 +182,7 @@ def checkpoint() -> int:
     _State.closed_inherited |= inherited.close()
     if device_files.devices():
         raise NotCapturable(
-            f"{_me()} still holds {_devices()} after the driver's checkpoint.",
+            f"{_me()} still has {_devices()} open after the driver's checkpoint.",
             fix=if_hooks("Close it in before_snapshot() and reopen it in after_restore()."),
         )
     return max(memory.resident(os.getpid()) - before, 0)

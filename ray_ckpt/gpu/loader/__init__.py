@@ -1,1 +1,1 @@
-"""Runs in the loader process, which fills GPU memory during a restore."""
+"""The loader process, which fills GPU memory for a restore or a wake. Start reading at main.py."""

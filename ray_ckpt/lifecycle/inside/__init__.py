@@ -1,1 +1,5 @@
-"""Runs in every Python process of an engine: the agent, and what makes copies differ."""
+"""Code that runs in every Python process of an engine.
+
+boot/sitecustomize.py runs first and starts the agent (agent.py), through which the owner calls the
+rest. Start reading at process_state.py, which prepares a process for a dump and adapts a copy.
+"""

@@ -1,6 +1,8 @@
 """Gives each copy new seeds for the generators of Python, NumPy and PyTorch that took entropy.
 
 Before a dump, lifecycle/seeds.py calls `list_seeds`, `find_drawn` and `choose` in every process.
+After a restore, `reseed` gives the chosen generators their new seeds. `save` and `restore` are
+called before and after each canary.
 """
 
 import ctypes
@@ -24,11 +26,11 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
 
 
-_origins: Origins | None = None
-_chosen: list[Generator] = []
+_origins: Origins | None = None  # from `list_seeds` until `choose`
+_chosen: list[Generator] = []  # those that each copy reseeds
 _after_reseeding: list[Callable[[], object]] = []
-_saved: list[tuple[Callable[[Any], object], Any]] = []
-_not_imported: list[str] = []
+_saved: list[tuple[Callable[[Any], object], Any]] = []  # a state, after the function that sets it
+_not_imported: list[str] = []  # the libraries that had no state to save yet
 
 
 def list_seeds() -> set[int]:
@@ -39,11 +41,12 @@ def list_seeds() -> set[int]:
 
 
 def list_literal_seeds() -> set[int]:
+    """Return the seeds that were written out in this process's code, as in `Random(7)`."""
     return set(map(number_of, list(entropy.literal_seeds)))
 
 
 def find_drawn(seeds: set[int]) -> set[int]:
-    """Return those of all processes' seeds that this process is known to have drawn at random."""
+    """Given the seeds of all processes, return those that this one was seen to draw at random."""
     assert _origins
     return _origins.drawn_among(seeds)
 
@@ -60,7 +63,7 @@ def choose(random_seeds: set[int]) -> None:
     _chosen.clear()
     for find in (_of_python, _of_numpy, _of_torch):
         _chosen.extend(find(_origins, is_random))
-    _after_reseeding.extend(partial(_empty, reader) for reader in _origins.entropy_readers)
+    _after_reseeding.extend(partial(_drop_buffer, reader) for reader in _origins.entropy_readers)
     _origins = None
     entropy.forget()
 
@@ -120,13 +123,16 @@ def _of_torch(origins: Origins, is_random: IsRandom) -> Iterator[Generator]:
         _after_reseeding.append(lambda: torch.cuda.manual_seed_all(torch.initial_seed()))
 
 
-def _empty(reader: io.BufferedReader) -> None:
+def _drop_buffer(reader: io.BufferedReader) -> None:
     if not reader.closed:
         reader.read(len(reader.peek()))
 
 
 def reseed(nonce: bytes) -> None:
-    # Seeds follow from the old state, so ranks that were in step stay in step, and others apart.
+    """Give each chosen generator a seed that is computed from `nonce` and its present state.
+
+    So generators with equal states, as in tensor-parallel ranks, stay equal, and others differ.
+    """
     for generator in _chosen:
         digest = hashlib.sha256(nonce + _as_bytes(generator.get_state())).digest()
         generator.seed(int.from_bytes(digest[:8]) >> 1)
@@ -141,7 +147,10 @@ def reseed(nonce: bytes) -> None:
 
 
 def save() -> None:
-    """Before the canary, which may set a seed. A cold start runs no canary."""
+    """Remember the generators' states before the canary, which may set a seed or draw numbers.
+
+    A cold start runs no canary, so a copy must not show its effects.
+    """
     accessors = [(it.get_state, it.set_state) for it in _chosen]
     accessors.append((random.getstate, random.setstate))
     if numpy := sys.modules.get("numpy.random"):
@@ -154,10 +163,11 @@ def save() -> None:
 
 
 def restore() -> None:
+    """Put back the states that `save` remembered."""
     while _saved:
         set_state, state = _saved.pop()
         set_state(state)
-    # If the canary has imported one of these, it must be as if it had just been imported.
+    # If the canary has imported one of these, seed it from entropy, as its import does.
     for module in filter(None, map(sys.modules.get, _not_imported)):
         module.seed()
 

@@ -14,17 +14,19 @@ import numpy
 
 from ray_ckpt.inputs.inside import entropy
 
-IsRandom = Callable[[Any], bool]  # of a seed
+IsRandom = Callable[[Any], bool]  # tells whether a seed came from entropy
 _Origin = tuple[Any, bool]  # a bit generator just after its seeding, and whether the seed is random
 
-_MOST_DRAWS = 4096  # that are tried as the seeds of generators that no longer exist
+_MOST_DRAWS = 4096  # this many recent draws are tried as seeds whose SeedSequence is gone
 _BLOCK = 624  # RandomState.seed() may begin anywhere in the first block of outputs
-_NEAR = 1 << 12  # outputs that are tried for every seed
-_STEP = 1 << 20
+_NEAR = 1 << 12  # this many outputs are replayed from every seed
+_STEP = 1 << 20  # then the likely seeds take turns to replay this many more
 _MOST_STEPS = 256  # about two seconds
 
 
 class NumpyGenerators:
+    """The NumPy generators and seed sequences among a process's objects."""
+
     def __init__(self, objects: Sequence[Any]) -> None:
         def instances(kind: type) -> list[Any]:
             return [it for it in objects if issubclass(type(it), kind)]
@@ -32,7 +34,7 @@ class NumpyGenerators:
         self._bits = instances(numpy.random.BitGenerator)
         self._sequences = instances(numpy.random.SeedSequence)
         self.legacy = instances(numpy.random.RandomState)
-        # These are copies, because the generators that we make here are noted too.
+        # Copy these records, because the generators that we make below would be added to them.
         self._legacy_seeds = list(entropy.legacy_numpy_seeds)
         self._draws = entropy.numpy_draws[-_MOST_DRAWS:]
 
@@ -72,7 +74,10 @@ def _seeded_as_legacy(seed: Any) -> Any:
 
 
 def _by_stream(group: list[Any], sequences: list[Any], is_random: IsRandom) -> list[Any]:
-    """PCG64 and Philox have a part of the state that the seed sets and that drawing keeps."""
+    """Choose the random ones among PCG64 or Philox generators.
+
+    Their seed sets a part of the state, here called the stream, which drawing never changes.
+    """
 
     def stream(bits: Any) -> Any:
         state = bits.state["state"]
@@ -85,7 +90,11 @@ def _by_stream(group: list[Any], sequences: list[Any], is_random: IsRandom) -> l
 def _by_replay(
     group: list[Any], sequences: list[Any], legacy_seeds: list[Any], is_random: IsRandom
 ) -> list[Any]:
-    """The others change their whole state, so we draw from each seed until we meet them."""
+    """Choose the random ones among MT19937 or SFC64 generators.
+
+    Drawing changes their whole state. So we replay each known seed, and look in its outputs for
+    those that a generator is about to give.
+    """
     kind = type(group[0])
     given = legacy_seeds if kind is numpy.random.MT19937 else []
     legacy = [(bits, is_random(seed)) for seed in given if (bits := _seeded_as_legacy(seed))]
@@ -93,7 +102,7 @@ def _by_replay(
     own += entropy.global_numpy_seeds
     likely = legacy + [(kind(it), is_random(it.entropy)) for it in own]
 
-    unknown: dict[int, list[Any]] = {}
+    unknown: dict[int, list[Any]] = {}  # the generators not met yet, by a pair of future outputs
     for bits in group:
         later = int(_pairs(copy.deepcopy(bits), _BLOCK + 1)[-1])
         unknown.setdefault(later, []).append(bits)

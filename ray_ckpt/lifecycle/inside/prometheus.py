@@ -1,7 +1,8 @@
 """Gives each copy its own files in PROMETHEUS_MULTIPROC_DIR.
 
-prometheus_client names them by PID, which all copies share. It has no public way to change that
-once it is imported, so we reach the variables of its MultiProcessValue function.
+prometheus_client names those files by PID, and all copies have the same PIDs. It has no public way
+to change the names once it is imported, so we change the local variables of its MultiProcessValue
+function, through their closure cells.
 """
 
 import os
@@ -14,7 +15,7 @@ _values: list[tuple[Any, float, float]] = []  # what initialisation has counted
 
 
 def close_files() -> None:
-    """Before a dump. The copies take over the counts, so the files go."""
+    """Before a dump, remember the counts and delete their files. Each copy writes them anew."""
     if not (cells := _cells()):
         return
     with cells["lock"].cell_contents:
@@ -29,6 +30,7 @@ def close_files() -> None:
 
 
 def open_files() -> None:
+    """Undo `close_files`, with a random suffix in the names of the new files."""
     if not (cells := _cells()):
         return
     identify, suffix = cells["process_identifier"].cell_contents, os.urandom(6).hex()
@@ -39,6 +41,7 @@ def open_files() -> None:
 
 
 def _cells() -> dict[str, CellType]:
+    """Return MultiProcessValue's variables by name, or {} if copies would share no files."""
     value_class = getattr(sys.modules.get("prometheus_client.values"), "ValueClass", None)
     folder = os.environ.get("PROMETHEUS_MULTIPROC_DIR", "")
     if not getattr(value_class, "_multiprocess", False) or _is_private(folder):
@@ -52,4 +55,5 @@ def _cells() -> dict[str, CellType]:
 
 
 def _is_private(folder: str) -> bool:
+    """Whether the folder is in the sandbox's /dev/shm, of which each copy has its own."""
     return os.path.isdir(folder) and os.stat(folder).st_dev == os.stat("/dev/shm").st_dev

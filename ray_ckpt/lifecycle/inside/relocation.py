@@ -1,4 +1,4 @@
-"""Inside a clone whose project has moved: later imports must come from where it is now."""
+"""Updates a copy's modules if the project has moved, so that later imports use the new place."""
 
 import os
 import sys
@@ -17,7 +17,8 @@ def relocate(moves: dict[bytes, bytes]) -> None:
 
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
-            members = object.__getattribute__(module, "__dict__")  # wakes no lazy module
+            # Unlike `vars`, this does not make a lazily imported module load itself.
+            members = object.__getattribute__(module, "__dict__")
             if isinstance(members.get("__path__"), list):
                 members["__path__"][:] = [moved(str(path)) for path in members["__path__"]]
             if isinstance(old := members.get("__file__"), str) and moved(old) != old:

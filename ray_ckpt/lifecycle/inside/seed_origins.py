@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ray_ckpt.lifecycle.inside.numpy_generators import NumpyGenerators
 
 _LARGEST_SHARED_INT = 256  # CPython has one object for each int up to this
-_SMALLEST_TELLING = 1 << 24  # a constant seed of this size does not equal a random draw by chance
+_SMALLEST_UNIQUE = 1 << 24  # a constant seed this large is unlikely to equal a draw by chance
 
 
 def number_of(seed: Any) -> int:
@@ -45,7 +45,7 @@ class Origins:
         alive = [(ref(), seed) for ref, seed in entropy.python_generators.copy().values()]
         self.python = [(generator, seed) for generator, seed in alive if generator is not None]
 
-        # A PyTorch seed that was never given is that of a new generator, and needs no explaining.
+        # Leave out PyTorch generators that were never seeded. They have its fixed default seed.
         torch_seeds = {it.initial_seed() for it in self.torch}.intersection(entropy.torch_seeds)
         numpy_seeds = self.numpy.seeds() if self.numpy else []
         self.seeds = [*(seed for _, seed in self.python), *torch_seeds, *numpy_seeds]
@@ -59,7 +59,7 @@ class Origins:
             drawn.update(int.from_bytes(data) >> bits for bits in range(8))  # as secrets.randbits
         integers = list(entropy.integers)
         drawn.update(integers)
-        certain = {seed for seed in seeds & drawn if seed >= _SMALLEST_TELLING}
+        certain = {seed for seed in seeds & drawn if seed >= _SMALLEST_UNIQUE}
         certain.update(filter(entropy.is_ours, seeds))
         # Even a small seed is certain if it is the very object that randrange returned.
         given = set(map(id, self.seeds))
@@ -68,14 +68,14 @@ class Origins:
 
 
 def _reads_entropy(candidate: Any) -> bool:
-    """Such a file object has read ahead."""
+    """Whether it is a buffered reader of /dev/urandom, whose buffer every copy would repeat."""
     if type(candidate) is not io.BufferedReader or type(candidate.raw) is not io.FileIO:
         return False
     return str(getattr(candidate.raw, "name", "")) in ("/dev/urandom", "/dev/random")
 
 
 def _tracked_objects() -> list[Any]:
-    """gc.get_objects leaves out what gc.freeze has frozen, and servers call that."""
+    """Like gc.get_objects, but with the objects that a server has hidden with gc.freeze."""
     if not gc.get_freeze_count():
         return gc.get_objects()
     gc.unfreeze()
@@ -85,7 +85,10 @@ def _tracked_objects() -> list[Any]:
 
 
 def _torch_generators(objects: list[Any]) -> list[Any]:
-    """The collector tracks neither a torch.Generator nor a dict or tuple that holds only such."""
+    """Find the torch.Generators among the things that `objects` refer to.
+
+    The garbage collector does not list them, nor a dict or a tuple that contains nothing else.
+    """
     torch = sys.modules.get("torch")
     if not torch:
         return []

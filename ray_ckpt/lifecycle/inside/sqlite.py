@@ -1,8 +1,9 @@
-"""Lets each copy go on with the idle connections of Python's sqlite3.
+"""Keeps the idle connections of Python's sqlite3 usable in a restored copy.
 
-A restore opens each database file again by its path. SQLite notices that a file on another node
-has another inode, and refuses to write to it. It has no call that says otherwise, so we replace
-the number in its unixInodeInfo, having checked at capture that this is where it is.
+A restore opens each database file again by its path. On another node that file has another inode,
+so SQLite thinks that it was replaced and refuses to write to it. SQLite has no call to accept the
+new file, so we overwrite the inode number in its private unixInodeInfo structure. The capture first
+checks that the number is where we expect it.
 """
 
 import ctypes as C
@@ -12,9 +13,10 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-LIST = f"{os.environ.get('RAY_CKPT_RUN_DIR')}/databases"  # and the PID; see sandbox.resources
+# Each process lists its databases in this file, with "-PID" added. sandbox/resources.py reads it.
+LIST = f"{os.environ.get('RAY_CKPT_RUN_DIR')}/databases"
 _FILE_POINTER = 7  # SQLITE_FCNTL_FILE_POINTER
-_RESET_SINCE = (3, 35)  # PRAGMA writable_schema=RESET
+_RESET_SINCE = (3, 35)  # the first version with PRAGMA writable_schema=RESET
 _connections: list[tuple[Any, bytes]] = []
 
 
@@ -23,7 +25,7 @@ class _UnixFile(C.Structure):
 
 
 def list_databases() -> None:
-    """Before a dump. Tells the owner which files `adopt_databases` can take care of."""
+    """Before a dump, tell the owner which open files `adopt_databases` can take care of."""
     module = sys.modules.get("_sqlite3")
     if not module or module.threadsafety != 3 or _library() is None:
         return
@@ -39,7 +41,7 @@ def list_databases() -> None:
 
 
 def adopt_databases() -> None:
-    """After a restore. What SQLite has cached may be of another file, so it is dropped."""
+    """After a restore, make SQLite accept each file, and drop the pages and schema it cached."""
     while _connections:
         connection, path = _connections.pop()
         if (db := _handle(connection)) and (file_id := _file_id(db)):
@@ -49,6 +51,7 @@ def adopt_databases() -> None:
 
 
 def _library() -> Any:
+    """Return SQLite's C library, or None if it lacks what we need."""
     module = sys.modules["_sqlite3"]
     library = C.CDLL(getattr(module, "__file__", None))
     is_recent = tuple(map(int, module.sqlite_version.split("."))) >= _RESET_SINCE
@@ -59,12 +62,15 @@ def _library() -> Any:
 
 
 def _handle(connection: object) -> C.c_void_p:
-    """The first field of CPython's object. It is null once the connection is closed."""
+    """Return the `sqlite3 *` that is a Connection's first field. It is null after `close`."""
     return C.c_void_p(C.c_void_p.from_address(id(connection) + object.__basicsize__).value)
 
 
 def _file_id(db: C.c_void_p) -> Any:
-    """The device and inode as SQLite remembers them, if it uses its ordinary file access."""
+    """Return SQLite's own, writable record of the file's device and inode.
+
+    It is None unless the connection uses SQLite's ordinary file access, the "unix" VFS.
+    """
     library, file = _library(), C.POINTER(_UnixFile)()
     library.sqlite3_vfs_find.restype = C.c_void_p
     if library.sqlite3_file_control(db, b"main", _FILE_POINTER, C.byref(file)) or not file:

@@ -1,4 +1,4 @@
-"""On the engine's PYTHONPATH."""
+"""This folder is put on the engine's PYTHONPATH, so that Python imports its sitecustomize.py."""
 
 import os
 

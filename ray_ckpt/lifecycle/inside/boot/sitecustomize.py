@@ -1,7 +1,8 @@
-"""Runs first in every Python process of an engine: its folder leads PYTHONPATH there.
+"""Starts the recording of inputs, and the agent, in every Python process of an engine.
 
-The folder stays on sys.path, from which programs such as torch's compiler make their children's
-PYTHONPATH.
+Python imports this module at start-up, because its folder is first on the engine's PYTHONPATH. The
+folder stays on sys.path afterwards, since programs such as torch's compiler build their children's
+PYTHONPATH from sys.path.
 """
 
 import os
@@ -13,7 +14,7 @@ def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if entry != here]
     wanted = sys.version_info >= (3, 11) and "RAY_CKPT_RUN_DIR" in os.environ
     if wanted:
-        # This interpreter may be another than the one that ray-ckpt is installed in.
+        # ray-ckpt may not be installed for this interpreter, so import it by its path.
         sys.path.insert(0, os.path.abspath(f"{here}/../../../.."))
         try:
             __import__("ray_ckpt")
@@ -30,7 +31,7 @@ def _start() -> None:
 
     ours = sys.modules.pop(__name__)
     try:
-        __import__(__name__)  # the one that we hide
+        __import__(__name__)  # any other sitecustomize, which Python would have run but for ours
     except ModuleNotFoundError as error:
         if error.name != __name__:
             raise
@@ -38,7 +39,8 @@ def _start() -> None:
         sys.modules.setdefault(__name__, ours)
         sys.path.insert(0, here)
         if wanted:
-            agent.start()  # last, or the owner's first call would import things unrecorded
+            # Start it last, or the owner's first call could import modules before all is set up.
+            agent.start()
 
 
 if __name__ == "sitecustomize":

@@ -1,4 +1,4 @@
-"""Runs in each process of an engine, to make a restored copy differ where it must."""
+"""Prepares a Python process for a dump, and adapts a restored copy of it to the new launch."""
 
 import ctypes
 import gc
@@ -10,22 +10,24 @@ from ray_ckpt.inputs.inside import kept, recorder
 from ray_ckpt.lifecycle.inside import generators, prometheus, sqlite
 from ray_ckpt.node import libc
 
+# For each environment variable that differs, its value at capture and now. None means unset.
 Changes = dict[str, tuple[str | None, str | None]]
 
+# A private, anonymous area in /proc/self/smaps: its start, its end, its used KiB and its flags.
 _AREA = re.compile(
     r"^(\w+)-(\w+) rw-p \w+ 00:00 0 +(?:\[heap\]|\[anon:.*\])?\n"
     r"(?:.*\n)*?Anonymous: +(\d+).*\n(?:.*\n)*?VmFlags:(.*)",
     re.MULTILINE,
 )
 _HUGE_PAGE = 2 << 20
-_DENSE = 0.8  # a sparser area would grow too much
+_DENSE = 0.8  # the share of an area that must be in use, or huge pages would waste too much RAM
 
 
-def shrink() -> None:
-    """Before a dump: collect garbage, which may hold files and connections."""
-    gc.collect()
+def prepare_for_dump() -> None:
+    """Make the process small, and drop what a copy should not inherit."""
+    gc.collect()  # garbage may have files and connections open
     sqlite.list_databases()
-    for stream in (sys.stdout, sys.stderr):  # or every clone would print it again
+    for stream in (sys.stdout, sys.stderr):  # or every copy would print the buffered text again
         if stream and not stream.closed:
             stream.flush()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -34,19 +36,25 @@ def shrink() -> None:
 
 
 def _advise_huge_pages() -> None:
-    """The advice survives CRIU, and spares the page fill 511 of every 512 faults."""
+    """Ask for huge pages. CRIU keeps that setting, so a restore takes 512 times fewer faults."""
     with open("/proc/self/smaps", errors="replace") as smaps:
         areas = _AREA.findall(smaps.read())
     madvise = ctypes.CDLL(None).madvise
     for first, last, resident_kib, flags in areas:
         start, size = int(first, 16), int(last, 16) - int(first, 16)
         dense = int(resident_kib) << 10 >= _DENSE * size >= _DENSE * _HUGE_PAGE
-        if dense and "nh" not in flags.split():  # or the program has asked for small pages
+        if dense and "nh" not in flags.split():  # "nh": the program has asked for small pages
             madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), libc.MADV_HUGEPAGE)
 
 
-def adopt(changes: Changes, umasks: tuple[int, int], nonce: bytes, stop_recording: bool) -> None:
-    """Each pair holds the value of the captured launch, then that of this one."""
+def adopt_launch(
+    changes: Changes, umasks: tuple[int, int], nonce: bytes, stop_recording: bool
+) -> None:
+    """Give this copy the new launch's environment and umask, its own files, and new seeds.
+
+    `umasks` are those of the captured launch and of this one. `nonce` is random, and is the same
+    for all processes of one copy.
+    """
     if stop_recording:
         recorder.stop()
     kept.update_copies(changes)
@@ -58,8 +66,9 @@ def adopt(changes: Changes, umasks: tuple[int, int], nonce: bytes, stop_recordin
         else:
             os.environ[name] = new
     if umasks[0] != umasks[1] and (own := os.umask(umasks[1])) != umasks[0]:
-        os.umask(own)
-    for module, cache in (("platform", "_uname_cache"), ("uuid", "_node")):  # facts of the host
+        os.umask(own)  # the program set its own umask, so put that back
+    # These modules remember the name and the MAC address of the host that made the snapshot.
+    for module, cache in (("platform", "_uname_cache"), ("uuid", "_node")):
         if hasattr(sys.modules.get(module), cache):
             setattr(sys.modules[module], cache, None)
     prometheus.open_files()
