@@ -70,7 +70,9 @@ def call(name: str, *args: object) -> None:
 def uuids() -> list[str]:
     """This process's GPUs by ordinal, named as NVML names them."""
     call("cuInit", 0)
-    count, raw, found = C.c_int(), C.create_string_buffer(16), []
+    count = C.c_int()
+    raw = C.create_string_buffer(16)
+    found = []
     call("cuDeviceGetCount", C.byref(count))
     for ordinal in range(count.value):
         call("cuDeviceGetUuid_v2", raw, ordinal)
@@ -114,7 +116,8 @@ def reserve(size: int) -> int:
 
 def create(ordinal: int, address: int, size: int) -> int:
     """Map new physical memory that another process can import, and return its handle."""
-    handle, location = U64(), structures.MemLocation(_ON_DEVICE, ordinal)
+    handle = U64()
+    location = structures.MemLocation(_ON_DEVICE, ordinal)
     properties = structures.MemAllocationProp(_PINNED, _POSIX_FD, location)
     properties.allocFlags.gpuDirectRDMACapable = _allows_rdma(ordinal)
     call("cuMemCreate", C.byref(handle), U64(size), C.byref(properties), U64(0))

@@ -29,13 +29,16 @@ def cut(stretches: Iterable[Run], size: int) -> Iterator[list[Run]]:
 
 def cut_by(stretches: Iterable[Run], sizes: Iterable[int]) -> Iterator[list[Run]]:
     group: list[Run] = []
-    sizes, space = iter(sizes), 0
+    sizes = iter(sizes)
+    space = 0
     for address, left in stretches:
         while left:
             space = space or next(sizes)
             taken = min(left, space)
             group.append((address, taken))
-            address, left, space = address + taken, left - taken, space - taken
+            address += taken
+            left -= taken
+            space -= taken
             if not space:
                 yield group
                 group = []
@@ -66,7 +69,8 @@ def sums_of_stored(sums: bytes, stored: bytes) -> bytes:
 
 def spread(values: bytes, mask: bytes, width: int) -> bytes:
     """`values` has `width` bytes for each chunk that `mask` marks. Fill in zeros for the rest."""
-    whole, done = bytearray(len(mask) * width), 0
+    whole = bytearray(len(mask) * width)
+    done = 0
     for at, size in runs([(0, len(mask) * CHUNK)], mask):
         start, length = at // CHUNK * width, size // CHUNK * width
         whole[start : start + length] = values[done : done + length]

@@ -41,7 +41,9 @@ class Nvml:
 
     def gpus(self) -> list[Gpu]:
         """All GPUs that the kernel driver exposes, in PCI order."""
-        count, handle, found = C.c_uint(), C.c_void_p(), []
+        count = C.c_uint()
+        handle = C.c_void_p()
+        found = []
         self._call("nvmlDeviceGetCount_v2", C.byref(count))
         for index in range(count.value):
             # A container's device rules hide a GPU from CUDA, but leave it in this count.

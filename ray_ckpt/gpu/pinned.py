@@ -25,7 +25,8 @@ class Pinned:
     def __init__(self, ordinal: int, size: int, threads: int) -> None:
         near = limits.cpus_near(driver.bus_id(ordinal))
         self._cpus = near if 2 * len(near) >= threads else set()
-        self._size, self._pinned = -(-size // CHUNK) * CHUNK, False
+        self._size = -(-size // CHUNK) * CHUNK
+        self._pinned = False
         self._memory = mmap.mmap(-1, self._size + CHUNK, flags=mmap.MAP_PRIVATE)
         address = C.addressof(C.c_char.from_buffer(self._memory))
         self.address = address + -address % CHUNK

@@ -52,7 +52,8 @@ class RegionSave:
             for name in self.files
             for at in range(len(sizes[name]))
         )
-        parts, step = [part or next(written) for part in self._unchanged], SHARD_SIZE // CHUNK
+        parts = [part or next(written) for part in self._unchanged]
+        step = SHARD_SIZE // CHUNK
         blobs = []
         for at, name in enumerate(self._names(len(parts), step)):
             files.compose(name, some := parts[at * step : (at + 1) * step])

@@ -125,7 +125,8 @@ class Tree:
         self, hooks: str, failure: type[CheckpointError], extra_seconds: float = 0
     ) -> Iterator[None]:
         """End the tree if the user's hooks hang, which makes whatever waits for it fail."""
-        expired, seconds = threading.Event(), HOOK_SECONDS + extra_seconds
+        expired = threading.Event()
+        seconds = HOOK_SECONDS + extra_seconds
 
         def expire() -> None:
             expired.set()

@@ -18,7 +18,8 @@ class Table:
     """The current allocations. Without the library it is empty, and the driver saves them all."""
 
     def __init__(self) -> None:
-        summary, rows = (U64 * 4)(), (U64 * 0)()
+        summary = (U64 * 4)()
+        rows = (U64 * 0)()
         while _preloaded:
             _process.rc_alloc_list(summary, rows, U64(len(rows) // 3))
             if 3 * summary[1] <= len(rows):

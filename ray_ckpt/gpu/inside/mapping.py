@@ -29,7 +29,8 @@ def unmap(ordinals: Sequence[int], generation: int) -> bool:
 
 def map_from(loader: Channel, ordinal: int, allocations: Sequence[Run], check_gpu: bool) -> bool:
     """Returns whether the memory is filled and checked already."""
-    addresses, is_whole = [address for address, _ in reversed(allocations)], False
+    addresses = [address for address, _ in reversed(allocations)]
+    is_whole = False
     with driver.Context(ordinal):
         while addresses:
             try:

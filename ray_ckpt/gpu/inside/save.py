@@ -30,8 +30,10 @@ def write_files(
 
     `gpus` is how many GPUs are being saved at once. The first error ends the work of all threads.
     """
-    count, threads = min(thread_count(gpus), len(files)), Group("ray-ckpt-save")
-    pending, sizes = iter(enumerate(files)), [list[int]() for _ in files]
+    count = min(thread_count(gpus), len(files))
+    threads = Group("ray-ckpt-save")
+    pending = iter(enumerate(files))
+    sizes = [list[int]() for _ in files]
 
     def work(memory: Pinned, packer: Packer | None) -> None:
         lane = C.c_void_p()

@@ -103,7 +103,8 @@ def inspect(lock_seconds: float) -> Usage:
 def fingerprints() -> list[bytes]:
     """For each region, the fingerprints of its stored chunks, under this process's own secret."""
     _State.fingerprint_key = key = _State.fingerprint_key or os.urandom(fingerprint.KEY_SIZE)
-    found, doing = [], f"Cannot read the GPU memory of {_me()}"
+    found = []
+    doing = f"Cannot read the GPU memory of {_me()}"
     for region in _State.regions:
         with (
             driver.reported_as(NotCapturable, doing),
@@ -118,7 +119,9 @@ def fingerprints() -> list[bytes]:
 
 def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dict[str, bytes]]:
     """Write all regions at once. Returns each file's chunk sizes, and the kernels to load them."""
-    threads, fds, sizes = Group("ray-ckpt-save"), iter(files), dict[int, list[int]]()
+    threads = Group("ray-ckpt-save")
+    fds = iter(files)
+    sizes: dict[int, list[int]] = {}
 
     def write(region: Scan, shards: dict[int, list[layout.Run]], pack: bool) -> None:
         with (
@@ -230,12 +233,14 @@ def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str])
     """Returns whether the memory is filled and checked already."""
     # After a move to another GPU, the driver may still report the old UUIDs. In that case, check
     # the GPU of each piece of memory instead.
-    found, is_whole = driver.uuids(), True
+    found = driver.uuids()
+    is_whole = True
     moved = pairs or _State.current == expected
     if found != expected and not (moved and found == _State.uuids):
         raise _misplaced(", ".join(found), ", ".join(expected))
     for region in _State.regions:
-        ordinal, allocations = region["ordinal"], region["allocations"]
+        ordinal = region["ordinal"]
+        allocations = region["allocations"]
         try:
             is_whole = mapping.map_from(loader, ordinal, allocations, found != expected)
         except mapping.Misplaced:
@@ -287,7 +292,8 @@ def _kernel(name: str) -> Kernel:
 
 
 def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
-    size, mask = layout.size_of(allocations), unused.mask(allocations)
+    size = layout.size_of(allocations)
+    mask = unused.mask(allocations)
     with driver.Context(ordinal), _kernel("scan") as kernel:
         sums, stored = Scanner(kernel, size).scan(layout.joined(layout.runs(allocations, mask)))
         stack_size = stack.size(ordinal)

@@ -14,7 +14,9 @@ KEY_SIZE = 16 * (256 + 4 + 2 * 512 + 4)
 def fingerprints(kernel: Kernel, key: bytes, stretches: Sequence[layout.Run]) -> bytes:
     if not (size := layout.size_of(stretches) // CHUNK * FINGERPRINT):
         return b""
-    results, key_address, done = kernel.host_memory(size), kernel.device_memory(KEY_SIZE), 0
+    results = kernel.host_memory(size)
+    key_address = kernel.device_memory(KEY_SIZE)
+    done = 0
     call("cuMemcpyHtoD_v2", U64(key_address), key, U64(KEY_SIZE))
     for address, length in stretches:
         kernel.launch(length // CHUNK, address, key_address, results + done)

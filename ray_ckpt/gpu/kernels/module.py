@@ -29,7 +29,8 @@ class Kernel(ExitStack):
 
     def __init__(self, name: str, code: bytes) -> None:
         super().__init__()
-        module, self._function = C.c_void_p(), C.c_void_p()
+        module = C.c_void_p()
+        self._function = C.c_void_p()
         call("cuModuleLoadData", C.byref(module), code)
         self.callback(call, "cuModuleUnload", module)
         call("cuModuleGetFunction", C.byref(self._function), module, f"rc_{name}".encode())

@@ -13,7 +13,9 @@ PACKED_AT_ONCE = 8
 
 class Packer:
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, self._stream, self._event = kernel, kernel.stream(), kernel.event()
+        self._kernel = kernel
+        self._stream = kernel.stream()
+        self._event = kernel.event()
         self._staging = kernel.device_memory(PACKED_AT_ONCE * CHUNK)
         self._sizes = kernel.host_memory(4 * PACKED_AT_ONCE)
 
@@ -30,20 +32,25 @@ class Packer:
 
 class Unpacker:
     def __init__(self, kernel: Kernel, most_chunks: int) -> None:
-        self._kernel, self._stream, self._event = kernel, kernel.stream(), kernel.event()
+        self._kernel = kernel
+        self._stream = kernel.stream()
+        self._event = kernel.event()
         self._staging = kernel.device_memory(most_chunks * CHUNK)
         self._jobs = (U64 * (3 * most_chunks)).from_address(kernel.host_memory(24 * most_chunks))
         self._count = 0
 
     def plan(self, addresses: Sequence[int], sizes: Sequence[int]) -> list[Run]:
         """Where to copy each chunk as it is stored. A plain one goes straight to its address."""
-        runs, jobs, free = [], list[int](), self._staging
+        runs = []
+        jobs: list[int] = []
+        free = self._staging
         for address, size in zip(addresses, sizes, strict=True):
             runs.append((address if size == CHUNK else free, size))
             if size != CHUNK:
                 jobs += free, size, address
                 free += size
-        self._jobs[: len(jobs)], self._count = [*jobs], len(jobs) // 3
+        self._jobs[: len(jobs)] = [*jobs]
+        self._count = len(jobs) // 3
         return runs
 
     def unpack(self, copies: int) -> None:

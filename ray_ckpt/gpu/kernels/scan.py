@@ -13,13 +13,15 @@ class Scanner:
     """Scans up to `size` bytes of the current context's memory at a time."""
 
     def __init__(self, kernel: Kernel, size: int) -> None:
-        self._kernel, self._chunks = kernel, size // CHUNK
+        self._kernel = kernel
+        self._chunks = size // CHUNK
         # The kernel writes straight to host memory, so a full GPU can be scanned.
         self._sums = kernel.host_memory(9 * self._chunks)
 
     def scan(self, stretches: Iterable[Run]) -> tuple[bytes, bytes]:
         """For each chunk its 64-bit checksum; and for each a 1, or a 0 if it is all zeros."""
-        used, done = self._sums + 8 * self._chunks, 0
+        used = self._sums + 8 * self._chunks
+        done = 0
         call("cuCtxSynchronize")
         for address, size in stretches:
             self._kernel.launch(size // CHUNK, address, self._sums + 8 * done, used + done)

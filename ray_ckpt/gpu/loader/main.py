@@ -44,7 +44,8 @@ class LoaderProcess:
         self._seconds: dict[str, float] = {}
         self._files = limits.allow_files(_FILES)
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._unpaused, self._checked = threading.Event(), threading.Event()
+        self._unpaused = threading.Event()
+        self._checked = threading.Event()
         self._unpaused.set()
 
     def listen(self) -> None:
@@ -156,7 +157,8 @@ class LoaderProcess:
         for regions in self._regions.values():
             for region in regions:
                 region.free()
-        self._regions, self._by_blob = {}, {}
+        self._regions = {}
+        self._by_blob = {}
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -166,7 +168,8 @@ class LoaderProcess:
 
     def _export(self, regions: list[RegionLoad], when_checked: bool, fd: int) -> None:
         """Send a process its memory as descriptors, as many at once as the file limit allows."""
-        window, unanswered = max(self._files // (4 * _BATCH * len(self._regions)), 1), 0
+        window = max(self._files // (4 * _BATCH * len(self._regions)), 1)
+        unanswered = 0
         if when_checked and regions:
             self._checked.wait()
         # If the process ends, the owner's call to it reports that.

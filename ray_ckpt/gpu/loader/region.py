@@ -79,7 +79,8 @@ class RegionLoad:
     ) -> None:
         """Queue a blob's pieces. Each waits until `unpaused` is set. The last closes `sources`."""
         pieces = list(layout.cut(self.blobs[name], _PIECE))
-        sizes, step = memoryview(self._packed.get(name, b"")).cast("I"), _PIECE // CHUNK
+        sizes = memoryview(self._packed.get(name, b"")).cast("I")
+        step = _PIECE // CHUNK
         stored = [sizes[at * step : (at + 1) * step].tolist() for at in range(len(pieces))]
         lengths = [
             sum(some) or layout.size_of(runs) for some, runs in zip(stored, pieces, strict=True)
@@ -138,7 +139,8 @@ class RegionLoad:
         names = self._read[self._checked :]
         self._checked += len(names)
         stretches = layout.joined(run for name in sorted(names) for run in self.blobs[name])
-        found, at = self._scanner.scan(stretches)[0], 0
+        found = self._scanner.scan(stretches)[0]
+        at = 0
         for name in sorted(names):
             if not found.startswith(self._sums[name], at):
                 raise Damaged(f"A chunk of GPU memory in {name} does not match its checksum.")

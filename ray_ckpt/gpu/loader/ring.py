@@ -56,10 +56,12 @@ class Ring:
     """Loads files into one GPU, for as long as the process lives. Make it before the context."""
 
     def __init__(self, ordinal: int, threads: Group, gpus: int) -> None:
-        self._threads, self._workers = threads, thread_count(gpus)
+        self._threads = threads
+        self._workers = thread_count(gpus)
         self._memory = Pinned(ordinal, SLOTS * SLOT_SIZE, self._workers)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._handle, self._started = C.c_void_p(), threading.Event()
+        self._handle = C.c_void_p()
+        self._started = threading.Event()
         threads.spawn(self._spawn_threads)  # while the context is made
 
     def start(self, context: driver.Context) -> None:
@@ -67,7 +69,8 @@ class Ring:
         self._memory.pin()
         shape = U64(self._memory.address), U64(SLOT_SIZE), SLOTS, U64(PART_SIZE)
         check(library.rc_ring_open(C.byref(self._handle), *shape))
-        self._context, self.stream = context, int(library.rc_ring_stream(self._handle))
+        self._context = context
+        self.stream = int(library.rc_ring_stream(self._handle))
         self._started.set()
 
     def submit(self, job: Callable[[], None]) -> None:

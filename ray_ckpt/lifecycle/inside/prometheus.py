@@ -33,7 +33,8 @@ def open_files() -> None:
     """Undo `close_files`, with a random suffix in the names of the new files."""
     if not (cells := _cells()):
         return
-    identify, suffix = cells["process_identifier"].cell_contents, os.urandom(6).hex()
+    identify = cells["process_identifier"].cell_contents
+    suffix = os.urandom(6).hex()
     cells["process_identifier"].cell_contents = lambda: f"{identify()}-{suffix}"
     while _values:
         metric, value, timestamp = _values.pop()

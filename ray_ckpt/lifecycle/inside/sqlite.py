@@ -71,7 +71,8 @@ def _file_id(db: C.c_void_p) -> Any:
 
     It is None unless the connection uses SQLite's ordinary file access, the "unix" VFS.
     """
-    library, file = _library(), C.POINTER(_UnixFile)()
+    library = _library()
+    file = C.POINTER(_UnixFile)()
     library.sqlite3_vfs_find.restype = C.c_void_p
     if library.sqlite3_file_control(db, b"main", _FILE_POINTER, C.byref(file)) or not file:
         return None

@@ -16,7 +16,8 @@ class LoopThread:
     """An event loop on a thread of its own, which finishes what it has accepted."""
 
     def __init__(self) -> None:
-        self.loop, self.pid = asyncio.new_event_loop(), os.getpid()
+        self.loop = asyncio.new_event_loop()
+        self.pid = os.getpid()
         self._lock = threading.RLock()  # the garbage collector may close a stream at any point
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="ray-ckpt-engine", daemon=True)

@@ -47,7 +47,10 @@ class ClassWorkload(Workload):
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.name = cls.rpartition(":")[2] if isinstance(cls, str) else cls.__name__
-        self.cls, self.args, self.kwargs, self.loop = cls, args, kwargs, loop
+        self.cls = cls
+        self.args = args
+        self.kwargs = kwargs
+        self.loop = loop
         self.env: Mapping[str, str] = {}  # variables in addition to the owner's
         self.codec = Codec()
         self.services: object = None  # receives the engine's calls

@@ -33,7 +33,8 @@ def _digest(value: Any) -> bytes:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy")
     if type(value) in _ATOMS:
         return [ascii(value).encode()]
     if type(value) is int:

@@ -44,7 +44,8 @@ class ThreadPool:
         self._work(self._main)
 
     async def run(self, function: Callable[[], Any]) -> Any:
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        loop = asyncio.get_running_loop()
+        context = contextvars.copy_context()
         jobs = self._idle.pop() if self._idle else self._spawn()
         done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
