@@ -14,12 +14,14 @@ from ray_ckpt.snapshot.manifest import Manifest
 
 
 class State(msgspec.Struct, frozen=True):
+    """`canary` is the digest of the canary's result at capture, and `canary_seconds` its time."""
+
     image: Image
     device: Device | None
     inputs: Inputs
     outputs: dict[int, Entry]  # the contents of inputs.outputs, by index
-    canary: str  # the digest of the canary's result at capture
-    canary_seconds: float  # how long it took then, which lengthens its time limit at a restore
+    canary: str
+    canary_seconds: float
 
     def encode(self) -> msgspec.Raw:
         return msgspec.Raw(msgspec.msgpack.encode(self))
