@@ -47,7 +47,7 @@ def needing_memory(doing: str) -> Iterator[None]:
     except DriverError as error:
         if error.code != OUT_OF_MEMORY:
             raise
-        raise NoRoom(f"{doing}: {error}. Free some GPU memory and try again.") from None
+        raise NoRoom(f"{doing}: {error}.", fix="Free some GPU memory and try again.") from None
 
 
 @functools.cache
@@ -55,14 +55,14 @@ def _library() -> C.CDLL:
     try:
         return C.CDLL("libcuda.so.1")
     except OSError as error:
-        raise Unsupported(f"Cannot load the NVIDIA driver ({error}). Install it.") from None
+        raise Unsupported(f"Cannot load the NVIDIA driver ({error}).", fix="Install it.") from None
 
 
 def call(name: str, *args: object) -> None:
     """Call a driver function. A plain int is passed as a C int, so wrap wider values in U64."""
     function = getattr(_library(), name, None)
     if function is None:
-        raise Unsupported(f"The NVIDIA driver lacks {name}. Install version 570 or later.")
+        raise Unsupported(f"The NVIDIA driver lacks {name}.", fix="Install version 570 or later.")
     if code := function(*args):
         raise DriverError(name, code)
 
@@ -70,7 +70,9 @@ def call(name: str, *args: object) -> None:
 def uuids() -> list[str]:
     """This process's GPUs by ordinal, named as NVML names them."""
     call("cuInit", 0)
-    count, raw, found = C.c_int(), C.create_string_buffer(16), []
+    count = C.c_int()
+    raw = C.create_string_buffer(16)
+    found = []
     call("cuDeviceGetCount", C.byref(count))
     for ordinal in range(count.value):
         call("cuDeviceGetUuid_v2", raw, ordinal)
@@ -114,7 +116,8 @@ def reserve(size: int) -> int:
 
 def create(ordinal: int, address: int, size: int) -> int:
     """Map new physical memory that another process can import, and return its handle."""
-    handle, location = U64(), structures.MemLocation(_ON_DEVICE, ordinal)
+    handle = U64()
+    location = structures.MemLocation(_ON_DEVICE, ordinal)
     properties = structures.MemAllocationProp(_PINNED, _POSIX_FD, location)
     properties.allocFlags.gpuDirectRDMACapable = _allows_rdma(ordinal)
     call("cuMemCreate", C.byref(handle), U64(size), C.byref(properties), U64(0))

@@ -1,4 +1,7 @@
-"""The part of a manifest that only a restore reads."""
+"""The part of a snapshot's manifest that a restore needs, and a listing of snapshots does not.
+
+The manifest keeps it encoded, so that only the code that needs it pays for decoding it.
+"""
 
 import msgspec
 
@@ -11,6 +14,8 @@ from ray_ckpt.snapshot.manifest import Manifest
 
 
 class State(msgspec.Struct, frozen=True):
+    """`canary` is the digest of the canary's result at capture, and `canary_seconds` its time."""
+
     image: Image
     device: Device | None
     inputs: Inputs

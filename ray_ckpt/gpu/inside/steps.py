@@ -21,7 +21,7 @@ from ray_ckpt.gpu.inside.save import write_files
 from ray_ckpt.gpu.kernels import fingerprint
 from ray_ckpt.gpu.kernels.module import Kernel, compile_kernel
 from ray_ckpt.gpu.kernels.scan import Scanner
-from ray_ckpt.node import limits, memory
+from ray_ckpt.node import memory
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.snapshot.chunks import CHUNK
@@ -78,7 +78,7 @@ def inspect(lock_seconds: float) -> Usage:
     try:
         _State.uuids = driver.uuids()
     except driver.DriverError as error:
-        raise NotCapturable(f"{_me()} holds {_devices()}: {error}. {_SPAWN}") from None
+        raise NotCapturable(f"{_me()} has {_devices()} open: {error}.", fix=_SPAWN) from None
     table = allocator.Table()
     _refuse_unsupported(table)
     allocated = table.sizes()
@@ -100,14 +100,11 @@ def inspect(lock_seconds: float) -> Usage:
     }
 
 
-def reserve_files(count: int) -> None:
-    limits.allow_files(count)
-
-
 def fingerprints() -> list[bytes]:
     """For each region, the fingerprints of its stored chunks, under this process's own secret."""
     _State.fingerprint_key = key = _State.fingerprint_key or os.urandom(fingerprint.KEY_SIZE)
-    found, doing = [], f"Cannot read the GPU memory of {_me()}"
+    found = []
+    doing = f"Cannot read the GPU memory of {_me()}"
     for region in _State.regions:
         with (
             driver.reported_as(NotCapturable, doing),
@@ -122,7 +119,9 @@ def fingerprints() -> list[bytes]:
 
 def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dict[str, bytes]]:
     """Write all regions at once. Returns each file's chunk sizes, and the kernels to load them."""
-    threads, fds, sizes = Group("ray-ckpt-save"), iter(files), dict[int, list[int]]()
+    threads = Group("ray-ckpt-save")
+    fds = iter(files)
+    sizes: dict[int, list[int]] = {}
 
     def write(region: Scan, shards: dict[int, list[layout.Run]], pack: bool) -> None:
         with (
@@ -186,7 +185,7 @@ def checkpoint() -> int:
     _State.closed_inherited |= inherited.close()
     if device_files.devices():
         raise NotCapturable(
-            f"{_me()} still holds {_devices()} after the driver's checkpoint.",
+            f"{_me()} still has {_devices()} open after the driver's checkpoint.",
             fix=if_hooks("Close it in before_snapshot() and reopen it in after_restore()."),
         )
     return max(memory.resident(os.getpid()) - before, 0)
@@ -234,12 +233,14 @@ def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str])
     """Returns whether the memory is filled and checked already."""
     # After a move to another GPU, the driver may still report the old UUIDs. In that case, check
     # the GPU of each piece of memory instead.
-    found, is_whole = driver.uuids(), True
+    found = driver.uuids()
+    is_whole = True
     moved = pairs or _State.current == expected
     if found != expected and not (moved and found == _State.uuids):
         raise _misplaced(", ".join(found), ", ".join(expected))
     for region in _State.regions:
-        ordinal, allocations = region["ordinal"], region["allocations"]
+        ordinal = region["ordinal"]
+        allocations = region["allocations"]
         try:
             is_whole = mapping.map_from(loader, ordinal, allocations, found != expected)
         except mapping.Misplaced:
@@ -249,8 +250,8 @@ def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str])
 
 def _misplaced(found: str, expected: str) -> RestoreFailed:
     return RestoreFailed(
-        f"The driver restored {_me()} onto {found} instead of {expected}. "
-        "Moving between the GPUs of a host needs driver 580 or later."
+        f"The driver restored {_me()} onto {found} instead of {expected}.",
+        fix="Moving between the GPUs of a host needs driver 580 or later.",
     )
 
 
@@ -266,7 +267,8 @@ def _refuse_unsupported(table: allocator.Table) -> None:
     if table.shared:
         raise NotCapturable(
             f"{_me()} shares GPU memory with another process (CUDA IPC), which the driver "
-            "cannot checkpoint. Pass the data through host memory instead."
+            "cannot checkpoint.",
+            fix="Pass the data through host memory instead.",
         )
 
 
@@ -290,7 +292,8 @@ def _kernel(name: str) -> Kernel:
 
 
 def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
-    size, mask = layout.size_of(allocations), unused.mask(allocations)
+    size = layout.size_of(allocations)
+    mask = unused.mask(allocations)
     with driver.Context(ordinal), _kernel("scan") as kernel:
         sums, stored = Scanner(kernel, size).scan(layout.joined(layout.runs(allocations, mask)))
         stack_size = stack.size(ordinal)

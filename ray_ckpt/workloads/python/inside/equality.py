@@ -20,8 +20,8 @@ def digest(value: object) -> str:
         return _digest(value).hex()
     except Exception as error:
         raise NotCapturable(
-            f"The result of canary() cannot be compared ({type(error).__name__}: {error}). "
-            "Return numbers, text, arrays or tensors, alone or in lists and dicts."
+            f"The result of canary() cannot be compared ({type(error).__name__}: {error}).",
+            fix="Return numbers, text, arrays or tensors, alone or in lists and dicts.",
         ) from error
 
 
@@ -33,7 +33,8 @@ def _digest(value: Any) -> bytes:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy")
     if type(value) in _ATOMS:
         return [ascii(value).encode()]
     if type(value) is int:
