@@ -6,7 +6,6 @@ seeded differently.
 
 from __future__ import annotations
 
-import _frozen_importlib_external as _external
 import gc
 import os
 import random
@@ -14,11 +13,10 @@ import time
 import weakref
 from collections import deque
 
-from ray_ckpt.inputs.inside import callers, log
+from ray_ckpt.inputs.inside import after_import, callers, log
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
 _KEPT = 8192  # the most records of one kind
@@ -51,7 +49,10 @@ def watch() -> None:
     log.replace(os, "urandom", _Noted(os.urandom, _note_draw))
     log.replace(random, "_urandom", _Noted(_urandom, _note_system_random))
     _watch_random()
-    _watch_extensions()
+    after_import.call_while_recording("numpy.random.bit_generator", _watch_seed_sequences)
+    after_import.call_while_recording("numpy.random._mt19937", _watch_legacy_numpy)
+    after_import.call_while_recording("numpy.random.mtrand", _note_global_numpy)
+    after_import.call_while_recording("torch._C", _watch_torch)
 
 
 def is_ours(seed: object) -> bool:
@@ -154,24 +155,6 @@ def _seed_of(generator: random.Random) -> Any:
     if isinstance(generator, random.SystemRandom):
         return _MARK
     return python_generators.get(id(generator), (None, None))[1]
-
-
-def _watch_extensions() -> None:
-    """NumPy and PyTorch are imported later, if at all."""
-    load = _external.ExtensionFileLoader.exec_module
-    watchers: dict[str, Callable[[Any], None]] = {
-        "numpy.random.bit_generator": _watch_seed_sequences,
-        "numpy.random._mt19937": _watch_legacy_numpy,
-        "numpy.random.mtrand": _note_global_numpy,
-        "torch._C": _watch_torch,
-    }
-
-    def exec_module(self: Any, module: Any) -> None:
-        load(self, module)
-        if watcher := watchers.pop(module.__name__, None):
-            watcher(module)
-
-    log.replace(_external.ExtensionFileLoader, "exec_module", exec_module)
 
 
 def _watch_seed_sequences(module: Any) -> None:
