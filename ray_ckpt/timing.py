@@ -27,6 +27,10 @@ class Phases:
     def add(self, name: str, seconds: float) -> None:
         self._seconds[name] = self._seconds.get(name, 0.0) + seconds
 
+    def merge(self, names: tuple[str, ...], into: str) -> None:
+        """Report the time of these phases under another name, so that they can be timed afresh."""
+        self.add(into, sum(self._seconds.pop(name, 0.0) for name in names))
+
     def report(self) -> dict[str, float]:
         """Return the phases, the time outside any phase ("other"), and the "total"."""
         total = time.perf_counter() - self._began

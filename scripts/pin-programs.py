@@ -1,50 +1,40 @@
 #!/usr/bin/env python3
-"""pin-programs.py [SUITE]: pin today's CRIU and pasta of a Debian suite for `ray-ckpt setup`."""
+"""pin-programs.py [SUITE]: pin the mirror's current CRIU and pasta for `ray-ckpt setup`.
 
-import hashlib
-import os
+The suite must have CRIU 4.2 or later. On current kernels, CRIU 3.17 (Debian 12) does not start, and
+4.1.1 (Debian 13) cannot dump TCP sockets.
+"""
+
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+import urllib.request
+from datetime import datetime, timedelta
+from email.utils import parsedate_to_datetime
 
 import msgspec
 
-from ray_ckpt.cli.fetch_programs import LOADER, PINS, Package, open_data
+from ray_ckpt.cli import debian_packages
 
 
-def needed_files(root: Path) -> dict[str, str]:
-    """The programs and what they load, by name, as members of the packages."""
-    libraries = root / "usr/lib/x86_64-linux-gnu"
-    programs = {"criu": root / "usr/sbin/criu", "pasta": root / "usr/bin/pasta"}
-    found = {**programs, LOADER: libraries / LOADER}
-    for program in programs.values():
-        command = [libraries / LOADER, "--library-path", libraries, "--list", program]
-        listed = re.findall(r"\t(lib\S+) => (\S+)", subprocess.check_output(command, text=True))
-        found |= {name: Path(path) for name, path in listed}
-    return {name: f"./{path.resolve().relative_to(root)}" for name, path in found.items()}
+def index_date(mirror: str, suite: str) -> datetime:
+    """When Debian published what the mirror has. A mirror may be weeks behind today's date."""
+    with urllib.request.urlopen(f"{mirror}/dists/{suite}/InRelease", timeout=60) as response:
+        (date,) = re.findall(r"(?m)^Date: (.*)", response.read().decode())
+    return parsedate_to_datetime(date)
 
 
 def main() -> None:
-    suite = sys.argv[1] if sys.argv[1:] else "forky"
-    with tempfile.TemporaryDirectory() as folder:
-        mirror, root = Path(folder).resolve(), Path(folder, "root").resolve()
-        script = Path(__file__).with_name("get-debs.sh")
-        subprocess.run([script, mirror, suite, "criu", "passt"], check=True)
-        debs = sorted(mirror.rglob("*.deb"))
-        for deb in debs:
-            subprocess.run(["dpkg", "-x", deb, root], check=True)
-        needed, packages = needed_files(root), []
-        for deb in debs:
-            data = deb.read_bytes()
-            members = open_data(data).getnames()
-            if files := {name: member for name, member in needed.items() if member in members}:
-                digest = hashlib.sha256(data).hexdigest()
-                packages.append(Package(os.path.relpath(deb, mirror), len(data), digest, files))
-    assert {name for package in packages for name in package.files} == needed.keys()
-    PINS.write_bytes(msgspec.json.format(msgspec.json.encode(packages), indent=1) + b"\n")
-    print("Now set PINNED_ON in ray_ckpt/cli/fetch_programs.py to today.")
+    suite = sys.argv[1] if sys.argv[1:] else debian_packages.pinned().suite
+    mirrors = debian_packages.apt_mirrors()
+    if not mirrors:
+        sys.exit("apt's sources name no Debian mirror. Run this on Debian.")
+    packages = [package for package, _ in debian_packages.download_current(mirrors[0], suite)]
+    # The snapshot service imports the archive a few times a day. Its last import before the index
+    # was published may lack the newest packages, so the next day is named too.
+    published = index_date(mirrors[0], suite)
+    times = [f"{time:%Y%m%dT%H%M%SZ}" for time in (published, published + timedelta(days=1))]
+    pins = msgspec.json.encode(debian_packages.Pins(suite, times, packages))
+    debian_packages.PINS.write_bytes(msgspec.json.format(pins, indent=1) + b"\n")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def pytest_configure(config):
         raise pytest.UsageError("Run the tests as: scripts/loopback.py .venv/bin/pytest")
     if (TOOLS / "criu/bin/criu").exists():
         os.environ.setdefault("RAY_CKPT_CRIU", str(TOOLS / "criu/bin/criu"))
+        os.environ["PATH"] = f"{TOOLS}/criu/bin:{os.environ['PATH']}"  # for the fetched pasta
     os.environ.update(RAY_ON_A_BUSY_MACHINE, TESTS_GC_THRESHOLD=str(GC_THRESHOLD))
     gc.set_threshold(GC_THRESHOLD)
     # A shell's background job ignores Ctrl-C, and the servers under test would inherit that.
