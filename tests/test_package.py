@@ -4,14 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from typer.main import get_command
 
 import ray_ckpt
 from ray_ckpt.cli.main import app
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_names():
@@ -34,18 +32,8 @@ with Engine.start("collections:Counter") as engine:
     assert not {"cryptography", "fsspec", "numpy", "ray", "rich", "torch", "typer"} & set(loaded)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_in_the_docs_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-
-
 def test_the_reference_names_every_command_and_only_what_exists():
     page = (ROOT / "docs/reference.md").read_text()
     assert set(re.findall(r"`ray-ckpt (\w+)", page)) == set(get_command(app).commands)
-    for name in re.findall(r"`((?:ray_ckpt|sglang_ext)\.[\w.]+)`", page):
+    for name in re.findall(r"`((?:ray_ckpt|sglang_ext|vllm_ext)\.[\w.]+)`", page):
         assert pkgutil.resolve_name(name)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.manual import commands, opening_example
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
 
@@ -11,7 +12,8 @@ from tests.gpu.test_suspend import cli
 @pytest.mark.long
 def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     model = "tests.gpu.programs:Model"
-    text = cli("bench", "--gb", 0.02, "--runs", 2, "--json", "--folder", tmp_path, "--model", model)
+    ((_program, *words),) = commands(opening_example("docs/benchmarks.md"))
+    text = cli(*words, "--gb", 0.02, "--runs", 2, "--json", "--folder", tmp_path, "--model", model)
     results, _ = json.JSONDecoder().raw_decode(text)
     cold, stock, restored = results["cold"], results["stock"], results["restored"]
     assert (restored["gpu_bytes"], stock["gpu_bytes"]) == (24 << 20, 0)

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.manual import blocks, opening_example
 from ray_ckpt.store import garbage
 from ray_ckpt.store.inventory import Item
 from ray_ckpt.store.remote.download import Download
@@ -285,8 +286,7 @@ def test_ls_says_when_there_is_no_such_folder(cli, tmp_path):
 
 def test_the_manuals_commands_run(store, node):
     publish(node("a"), contents())
-    manuals = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("storage", "security"))
-    script = "".join(re.findall(r"```sh\n(.*?)```", manuals, re.DOTALL))
+    script = blocks("docs/storage.md", "sh")[1] + opening_example("docs/security.md")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-euc", script], env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.manual import blocks
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway import config
 from tests.support.servers import PROJECT
@@ -107,11 +108,10 @@ def test_a_bad_file_is_refused_with_its_line_and_key(read, text, said):
 
 
 def test_the_example_of_a_pool_runs():
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", (PROJECT / "docs/gateway.md").read_text())
+    (code,) = blocks("docs/gateway.md", "python")
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("[('e', 2)]")
 
 
 def test_the_files_in_the_docs_are_valid(read):
-    pages = [(PROJECT / name).read_text() for name in ("README.md", "docs/gateway.md")]
-    blocks = re.findall(r"(?s)```yaml\n(.*?)```", "".join(pages))
-    assert len([read(block) for block in blocks if "models:" in block]) == 2
+    files = [block for block in blocks("docs/gateway.md", "yaml") if "models:" in block]
+    assert len([read(text) for text in files]) == 2

@@ -7,16 +7,21 @@ from pathlib import Path
 
 import pytest
 
+import yaml
+from tests.support.manual import opening_example, text_of
 from ray_ckpt.criu import portable
 from tests.support.container import UID, inside
 from tests.support.scripted import Script
 
 OWNER = Path(__file__).with_name("owner.py")
-MANUAL = Path(__file__).parents[2] / "docs/containers.md"
 
 
 def documented_capabilities():
-    return re.findall(r"^\| `([A-Z_]+)` \|", MANUAL.read_text(), re.MULTILINE)
+    """The four that the page's example adds, and those that it says a container has by default."""
+    listed = re.findall(r"^\| `([A-Z_]+)` \|", text_of("docs/containers.md"), re.MULTILINE)
+    context = yaml.safe_load(opening_example("docs/containers.md"))["securityContext"]
+    assert context["capabilities"]["add"] == listed[:4]
+    return listed
 
 
 def run_owner(work, *flags, network="host"):

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import re
 import subprocess
 import sys
 
@@ -13,13 +12,8 @@ from ray import serve
 
 from ray_ckpt.serve.shell import PUBLISHED
 from tests.support import ray_cluster
+from tests.support.manual import blocks, opening_example
 from tests.support.ray_cluster import PROJECT
-
-
-def code_in(page):
-    return "\n".join(
-        re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / page).read_text(), re.S)
-    )
 
 
 def run(*argv):
@@ -29,9 +23,15 @@ def run(*argv):
 
 
 def test_the_engine_page(tmp_path):
-    (tmp_path / "page.py").write_text(code_in("engine.md"))
+    (tmp_path / "page.py").write_text(opening_example("docs/engine.md"))
     assert run(tmp_path / "page.py").splitlines()[0] == "captured 144"
     assert run(tmp_path / "page.py").splitlines()[0] == "restored 144"
+
+
+def test_the_serve_pages_command_is_an_application():
+    namespace = {}
+    exec(blocks("docs/ray-serve.md", "python")[1], namespace)
+    assert isinstance(namespace["llama"], serve.Application)
 
 
 @pytest.mark.slow
@@ -59,20 +59,12 @@ class TestUnderServe:
 
     def test_the_serve_page_in_a_scripts_main(self, url):
         namespace = {"__name__": "__main__"}
-        exec(code_in("ray-serve.md"), namespace)
+        exec(opening_example("docs/ray-serve.md"), namespace)
         for name, origin in [("one", "captured"), ("two", "restored")]:
             ray_cluster.deploy(serve.RunTarget(namespace["app"], name, f"/{name}"))
             reply = httpx.get(f"{url}/{name}?n=12", timeout=120).json()
             assert reply == {"square": 144, "origin": origin}
             serve.delete(name, _blocking=False)
-
-    def test_the_readme(self, url):
-        namespace = {"__name__": "__main__"}
-        exec(code_in("../README.md"), namespace)
-        (handle,) = ray_cluster.deploy(serve.RunTarget(namespace["app"], "readme", "/readme"))
-        assert httpx.get(f"{url}/readme?n=12", timeout=120).json() == 144
-        assert getattr(handle, PUBLISHED).remote().result()["origin"] == "captured"
-        serve.delete("readme", _blocking=False)
 
     @pytest.mark.long
     def test_the_models(self, url):

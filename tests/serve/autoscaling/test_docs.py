@@ -1,4 +1,3 @@
-import re
 import shlex
 from pathlib import Path
 
@@ -7,21 +6,17 @@ import yaml
 from ray.serve.config import AutoscalingConfig
 from typer.testing import CliRunner
 
+from tests.support.manual import PROJECT, blocks, opening_example
 from ray_ckpt.cli.main import app
 from ray_ckpt.serve.autoscaling import restore_aware_config
 
-PROJECT = Path(__file__).parents[3]
-
-
-def blocks(language):
-    page = (PROJECT / "docs/autoscaling.md").read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", page, re.M | re.S)
+PAGE = "docs/autoscaling.md"
 
 
 def test_the_python_runs():
     names = {"__name__": __name__}
-    for block in blocks("python"):
-        exec(block, names)
+    exec(opening_example("docs/autoscaling.md"), names)
+    exec(blocks(PAGE, "python")[1], names)
     assert names["Model"].bind()
     assert names["config"].policy.policy_kwargs == {"queue_risk": 0.001}
 
@@ -30,7 +25,7 @@ def test_the_python_runs():
 def test_the_yaml_is_what_the_function_returns():
     example = yaml.safe_load((PROJECT / "examples/autoscaling.yaml").read_text())
     expected = restore_aware_config(max_replicas=4, target_ongoing_requests=8)
-    for written in (example["applications"][0]["deployments"][0], yaml.safe_load(*blocks("yaml"))):
+    for written in (example["applications"][0]["deployments"][0], yaml.safe_load(*blocks(PAGE, "yaml"))):
         assert (
             AutoscalingConfig(**written["autoscaling_config"]).model_dump() == expected.model_dump()
         )
@@ -38,7 +33,7 @@ def test_the_yaml_is_what_the_function_returns():
 
 def test_the_command_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("trace.csv").write_text(*blocks("csv"))
-    result = CliRunner().invoke(app, shlex.split(*blocks("sh"))[1:], catch_exceptions=False)
+    Path("trace.csv").write_text(*blocks(PAGE, "csv"))
+    result = CliRunner().invoke(app, shlex.split(*blocks(PAGE, "sh"))[1:], catch_exceptions=False)
     assert result.stdout.startswith("3 requests over 147 s")
     assert Path("chart.png").exists()
