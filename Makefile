@@ -61,16 +61,8 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
 
 .tools/system.done:
-<<<<<<< HEAD
-	scripts/get-system-packages.sh bindfs ca-certificates g++ gcc git iproute2 libc6-dev libgnutls28-dev \
-		libssl-dev nodejs passt python3-venv sudo uuid-dev
-||||||| b10b02b
-	scripts/get-system-packages.sh bindfs ca-certificates gcc git iproute2 libc6-dev libgnutls28-dev \
-		libssl-dev nodejs passt python3-venv sudo uuid-dev
-=======
-	scripts/get-system-packages.sh bindfs ca-certificates gcc git gpg gpg-agent iproute2 libc6-dev \
-		libgnutls28-dev libssl-dev nodejs passt python3-venv sudo uuid-dev
->>>>>>> setup
+	scripts/get-system-packages.sh bindfs ca-certificates g++ gcc git gpg gpg-agent iproute2 \
+		libc6-dev libgnutls28-dev libssl-dev nodejs passt python3-venv sudo uuid-dev
 	mkdir -p .tools
 	touch $@
 

@@ -16,8 +16,9 @@ from benchmarks.shared import Results
 from ray_ckpt import Engine
 from ray_ckpt.bench import bare
 from ray_ckpt.bench.measure import Gpu, default_folder
-from ray_ckpt.gpu.external import Program, run_environment
-from ray_ckpt.node.memory import ram_headroom
+from ray_ckpt.gpu.any_program import Program
+from ray_ckpt.gpu.sleep_plan import ASLEEP
+from ray_ckpt.gpu.staging import run_environment
 
 Step = Callable[[], object]
 
@@ -52,10 +53,10 @@ def seconds(step: Step) -> float:
 
 def by_pid(args: argparse.Namespace, env: Mapping[str, str], gpu: Gpu) -> dict[str, Any]:
     with bare.started(args.model, args.size, [], env) as tree:
-        program, needs = Program(tree.main.pid), dict[str, int]()
+        program = Program(tree.main.pid)
         return cycle(
-            lambda: needs.update(program.suspend(30, ram_headroom()) or {}),
-            lambda: program.resume(needs),
+            lambda: program.sleep(ASLEEP, 30),
+            program.wake,
             lambda: bare.call(tree, "infer"),
             gpu,
             args.runs,

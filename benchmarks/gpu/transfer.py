@@ -19,7 +19,7 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gpu import devices
 from ray_ckpt.gpu.capture import save
 from ray_ckpt.gpu.restore import Loader
-from ray_ckpt.gpu.suspend import RamFiles
+from ray_ckpt.gpu.sleep import RamFiles
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node import libc
 from ray_ckpt.snapshot.blobs import BlobSink, OpenBlobs

@@ -1,28 +1,34 @@
-"""What a pool needs of the things that it holds."""
+"""The interface between a pool and the engines or servers in it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
+from ray_ckpt.gpu.sizes import Sizes
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
 
 
 class Member(ABC):
-    """One start of a model. A pool calls the methods that block from one thread at a time."""
+    """A model from one start to its stop. The pool makes one blocking call to it at a time."""
 
     # How often those who use it have changed it in a way that a new start would not have, such as
-    # by replacing its weights. Change this only while holding a lease.
+    # by replacing its weights. Change this only within a lease.
     changes = 0
 
     @abstractmethod
     def start(self, env: Mapping[str, str]) -> CheckpointInfo:
-        """`env` holds the variables that give it its GPUs. `stop` follows in any case."""
+        """`env` has the variables that select its GPUs. `stop` is called even if this fails."""
 
     @abstractmethod
-    def suspend(self, keep_context: bool) -> None: ...
+    def sleep(self, plan: SleepPlan) -> None: ...
 
     @abstractmethod
-    def resume(self) -> None: ...
+    def wake(self) -> None: ...
+
+    @abstractmethod
+    def sizes(self) -> Sizes:
+        """Its own report of its memory. The pool asks after each start, sleep and wake."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -37,7 +43,7 @@ class Member(ABC):
         """Its processes. Their descendants need not be listed."""
 
     def interrupt(self) -> None:  # noqa: B027
-        """From another thread: make a `start` that is under way fail soon."""
+        """Called from another thread, to make a `start` that is under way fail soon."""
 
 
 M = TypeVar("M", bound=Member)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import CheckpointError, EngineDied, Unsupported
-from ray_ckpt.node import process_settings
+from ray_ckpt.node import libc, process_settings
 from ray_ckpt.node.programs import find_program
 from ray_ckpt.rpc import calls, helper_process
 from ray_ckpt.rpc.calls import Fds
@@ -77,7 +77,7 @@ class Sandbox:
         self._channel, self._output = Channel(ours), Output(listener)
         self.pipes = [f"pipe:[{os.fstat(fd).st_ino}]" for fd in self._output.write_ends]
         self.exit_fd, exit_end = os.pipe()
-        fds = Fds([os.pidfd_open(os.getpid()), *self._output.write_ends, exit_end])
+        fds = Fds([libc.pidfd_open(os.getpid()), *self._output.write_ends, exit_end])
         with suppress(ConnectionError):  # `wait_until_ready` says why
             calls.send_call(
                 self._channel, Supervisor.set_up, (self._config(roots or {}, host_ports), fds)

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 
 from ray_ckpt.errors import Damaged
-from ray_ckpt.node import private
+from ray_ckpt.node import libc, private
 from ray_ckpt.snapshot import chunk_map
 from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkFile, ChunkMap
 from ray_ckpt.snapshot.manifest import Manifest
@@ -34,7 +34,7 @@ def set_lock(fd: int, byte: int, kind: int) -> bool:
     if fd < 0:
         return True
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+        fcntl.fcntl(fd, libc.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
     except OSError as error:
         return error.errno not in (errno.EAGAIN, errno.EACCES)
     return True
@@ -45,7 +45,7 @@ def is_locked(path: str, byte: int) -> bool:
         with open(private.open_plain(os.path.join(path, layout.LOCK)), "rb") as file:
             query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
             return bool(
-                _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
+                _FLOCK.unpack(fcntl.fcntl(file, libc.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
             )
     except OSError:
         return False
@@ -142,7 +142,7 @@ class Folder:
             # Closing alone would not unlock, if a forked child still has the descriptor open.
             with suppress(OSError):
                 everything = _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, 0, 0, 0)
-                fcntl.fcntl(self._lock, fcntl.F_OFD_SETLK, everything)
+                fcntl.fcntl(self._lock, libc.F_OFD_SETLK, everything)
             os.close(self._lock)
         with self._mutex:
             if self.fd >= 0:

@@ -1,8 +1,8 @@
 """What the rest of ray-ckpt uses of this package: a store, with the node cache in front of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ray_ckpt import settings
@@ -12,7 +12,7 @@ from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout, side_files, trust
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.draft import Draft, Upload
-from ray_ckpt.store.files import Files, T, map_requests, within
+from ray_ckpt.store.files import map_requests, within
 from ray_ckpt.store.in_place import InPlaceStore
 from ray_ckpt.store.location import Location
 from ray_ckpt.store.snapshot import Snapshot
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 __all__ = ["Draft", "Repository", "Snapshot", "Upload"]
 
 _SHORTEST_SEALING_KEY = 16
-_SIDE_FILE_TIMEOUT = 8.0
+_LOG_SECONDS = 8.0
 
 
 class Repository:
@@ -162,28 +162,6 @@ class Repository:
                 private.check_cache(self._cache_dir)
                 if place is self:
                     self.require_trusted()
-                return place._with_timeout(lambda files: side_files.keep_log(files, key, text))
+                write = partial(side_files.keep_log, place.catalog.files, key, text)
+                return within(min(self._stall_seconds, _LOG_SECONDS), place.location, write)
         return None
-
-    def keep_note(self, name: str, data: bytes) -> None:
-        """Save a small named value in the store, sealed if snapshots are. Never raises."""
-        with suppress(CheckpointError, OSError):
-            self.require_trusted()
-            self._with_timeout(
-                lambda files: side_files.keep_note(files, self._sealing_key, name, data)
-            )
-
-    def note(self, name: str) -> bytes | None:
-        """The value saved by keep_note, or None if it is missing, unreachable or damaged."""
-        with suppress(CheckpointError, OSError):
-            self.require_trusted()
-            return self._with_timeout(
-                lambda files: side_files.read_note(files, self._sealing_key, name)
-            )
-        return None
-
-    def _with_timeout(self, work: Callable[[Files], T]) -> T:
-        files = self.catalog.files
-        return within(
-            min(self._stall_seconds, _SIDE_FILE_TIMEOUT), self.location, lambda: work(files)
-        )

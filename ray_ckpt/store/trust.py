@@ -44,8 +44,5 @@ def _problem_of_folder(root: str, key: str | None) -> str | None:
     folders = [root, f"{root}/{layout.TEMP}"]
     if key is not None:
         folders.append(f"{root}/{key}")
-    return (
-        next(filter(None, map(writers.other_writer, folders)), None)
-        or writers.other_writer_in(f"{root}/{layout.CHUNK_FILES}")
-        or writers.other_writer_in(f"{root}/{layout.NOTES}")
-    )
+    problem = next(filter(None, map(writers.other_writer, folders)), None)
+    return problem or writers.other_writer_in(f"{root}/{layout.CHUNK_FILES}")

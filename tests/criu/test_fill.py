@@ -10,7 +10,7 @@ import pytest
 
 from ray_ckpt.criu.packing import CHUNK_SIZE
 from ray_ckpt.errors import Damaged, StoreError
-from ray_ckpt.gpu.suspend import RamFiles
+from ray_ckpt.gpu.sleep import RamFiles
 from ray_ckpt.native import bulk
 from ray_ckpt.sandbox.supervisor import dump_restore
 

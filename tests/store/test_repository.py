@@ -231,16 +231,6 @@ def test_logs_are_kept_in_the_store_but_not_without_end(store, node):
     assert store.read(places[-1].removeprefix(f"{store.url}/")).startswith(b"failure 11")
 
 
-@stores()
-def test_a_note_comes_back_only_if_it_is_intact(store, node):
-    assert node("a").note("parser") is None
-    node("a").keep_note("parser", b"described")
-    assert node("b").note("parser") == b"described"
-    (name,) = store.files()
-    store.write(name, flipped(store.read(name)))
-    assert node("b").note("parser") is None
-
-
 @pytest.mark.parametrize(
     "url",
     [

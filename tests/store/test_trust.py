@@ -153,13 +153,10 @@ def test_a_mounted_file_server_is_a_remote_store(tmp_path):
 @stores("s3")
 def test_a_remote_store_gets_no_request_without_a_key_or_trust(store, node, monkeypatch):
     publish(node("a"), contents())
-    node("a").keep_note("parser", b"described")
     monkeypatch.delenv("RAY_CKPT_TRUST_STORE")
     store.relay.requests.clear()
     repository = node("a")
     assert_refused(repository, "it is remote")
-    assert repository.note("parser") is None
-    repository.keep_note("other", b"described")
     assert repository.keep_log(KEY, "text").startswith(os.environ["RAY_CKPT_CACHE_DIR"])
     assert store.relay.requests == []
 

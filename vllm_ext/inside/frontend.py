@@ -9,7 +9,13 @@ from typing import Any
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer
+from ray_ckpt.workloads.server.inside import kv_cache
+from ray_ckpt.workloads.server.inside.frontend import (
+    Activation,
+    HttpServer,
+    check_names,
+)
+from vllm_ext.flags import TABLE
 from vllm_ext.inside import private, traffic, worker
 
 _http = HttpServer(
@@ -26,8 +32,7 @@ class _State:
 
 
 def main() -> None:
-    lacking = private.missing()
-    flags = _http.wait_for_flags(lacking and f"it has no {lacking}")
+    flags = _http.wait_for_flags(check_names(private.NEEDED), TABLE, private.parse_flags)
     private.after_startup(_attach)
     private.serve(flags)
     # vLLM would exit with 0, and a supervisor would take that for the end of a finished job.
@@ -46,7 +51,11 @@ def start(flags: list[str]) -> str | None:
 
 
 def count_workers() -> int:
-    return sum(_http.run(_State.api.in_workers(worker.answer)))
+    """Raises an error if a worker's KV cache is not where we look for it."""
+    missing = _http.run(_State.api.in_workers(worker.missing_kv_field))
+    for field in missing:
+        kv_cache.require_found("vLLM", field)
+    return len(missing)
 
 
 def send(method: str, path: str, headers: dict[str, str], body: bytes | None) -> tuple[int, bytes]:
@@ -67,20 +76,14 @@ def canary() -> str:
 
 def hold(keep_cache: bool) -> None:
     _http.run(_State.api.drain())
-    _reset_prefix_cache()  # first, or a later request would reuse blocks that are zeros by then
+    # Reset the prefix cache first, or a later request would reuse blocks that we have zeroed.
+    _reset_prefix_cache()
     _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
 
 
-def wait_until_disconnected() -> None:
-    _http.wait_until_disconnected()
-
-
-def close_gate(timeout: float | None) -> int:
-    return _http.run(_http.gate.close(timeout))
-
-
-def open_gate() -> None:
-    _http.run(_http.gate.open())
+wait_until_disconnected = _http.wait_until_disconnected
+close_gate = _http.close_gate
+open_gate = _http.open_gate
 
 
 def activate(launch: Activation, fds: Fds) -> None:
@@ -116,7 +119,7 @@ async def _describe_start() -> Any:
 
 
 def _reset_prefix_cache() -> None:
-    """A request's blocks may be freed a step after its answer is sent."""
+    """Retry, because vLLM may free a request's blocks one step after it has sent the answer."""
     deadline = time.monotonic() + 30
     while not _http.run(_State.api.reset_prefix_cache()):
         if time.monotonic() > deadline:
@@ -125,8 +128,14 @@ def _reset_prefix_cache() -> None:
 
 
 def _keys_can_change() -> bool:
-    """Try it now: later, a key that did not take would leave the server open, or locked."""
-    first, second, answers = _http.key, secrets.token_hex(16), []
+    """Whether the running server obeys a change of its API keys.
+
+    We test this before the capture. A change that failed in a copy would leave it open to anyone,
+    or locked for everyone.
+    """
+    first = _http.key
+    second = secrets.token_hex(16)
+    answers = []
     for keys in ([], [second], [first]):
         _State.api.set_keys(keys)
         answers += [_http.status("/v1/models", key) for key in (first, second)]

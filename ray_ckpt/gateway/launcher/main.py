@@ -1,4 +1,4 @@
-"""Owns one server for the gateway, and ends with the gateway's connection."""
+"""The process that owns one server for the gateway. It exits when the gateway disconnects."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ import msgspec
 from ray_ckpt.errors import CheckpointError, Unsupported
 from ray_ckpt.gateway.launcher.servers import GatewayStarter
 from ray_ckpt.lifecycle import lookup, startup
+from ray_ckpt.lifecycle.agent_client import describe_exit
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import Start
 from ray_ckpt.rpc import calls
@@ -22,17 +23,15 @@ from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.workloads.command.workload import CommandServer
 from ray_ckpt.workloads.server import launcher
+from ray_ckpt.workloads.server.control import SleepCalls
 from ray_ckpt.workloads.server.progress import Progress
-from ray_ckpt.workloads.server.sleep import Sleep
+from ray_ckpt.workloads.server.sleep import ServerSleeper
 from ray_ckpt.workloads.server.spec import ServerSpec
 
 log = logging.getLogger("ray_ckpt")
 
-# The gateway has drained its requests, but the server may still be ending abandoned ones.
-_DRAIN_SECONDS = 30
 
-
-class Owner:
+class Owner(SleepCalls):
     """What the gateway calls. `configure` comes first."""
 
     def __init__(self) -> None:
@@ -50,8 +49,8 @@ class Owner:
         """`fds` are the socket to serve on, and a pipe that is told how the server ended."""
         replica = self._starter.serve(socket.socket(fileno=os.dup(fds[0])), is_guarded)
         self._server = self._starter.server
-        self._sleep = Sleep(self._server)
-        self.replica = self._sleep.replica = replica
+        self.sleeper = sleeper = ServerSleeper(self._server)
+        self.replica = sleeper.replica = replica
         self._has_started = True
         has_port = isinstance(self._server, CommandServer)
         if is_guarded and has_port and not replica.tree.private_network:
@@ -62,14 +61,11 @@ class Owner:
         threading.Thread(target=_report_end, args=(replica, os.dup(fds[1])), daemon=True).start()
         return msgspec.structs.asdict(replica.info)
 
-    def suspend(self, keep_context: bool) -> None:
-        self._sleep.suspend(keep_context, _DRAIN_SECONDS)
-
-    def resume(self) -> None:
-        self._sleep.resume()
-
     def stop(self) -> None:
-        """No request is left. SGLang and vLLM have nothing to save, and are slow to shut down."""
+        """Called once no request is left. Only a command gets time to shut down.
+
+        SGLang and vLLM are killed, since they have nothing to save and are slow to exit.
+        """
         self.is_stopped = True
         if self.replica:
             try:
@@ -99,7 +95,7 @@ class Owner:
         if not seconds or replica.tree.poll() is not None:
             return
         try:
-            self._sleep.resume()  # what it wants to save may be in GPU memory
+            self.wake()  # what it wants to save may be in GPU memory
         except CheckpointError as error:
             log.warning("It gets SIGTERM while it is off the GPU, since it cannot wake: %s", error)
         self._server.signal(signal.SIGTERM)
@@ -112,14 +108,13 @@ class Owner:
 
 
 def _report_end(replica: Replica, pipe: int) -> None:
-    status = replica.tree.wait(None) or 0
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    how = describe_exit(replica.tree.wait(None) or 0)
     with suppress(OSError):
         os.write(pipe, how.encode())
 
 
 def _end_with(gateway: socket.socket) -> None:
-    """Also in the middle of a start. The supervisor ends when we do, and takes the server along."""
+    """Exit when the gateway disconnects, even during a start. The supervisor ends the server."""
     hangup = select.poll()
     hangup.register(gateway, select.POLLRDHUP)
     hangup.poll()

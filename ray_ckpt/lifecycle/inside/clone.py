@@ -2,13 +2,13 @@
 
 import ctypes
 import gc
-import mmap
 import os
 import re
 import sys
 
 from ray_ckpt.inputs.inside import kept, recorder
 from ray_ckpt.lifecycle.inside import generators, prometheus, sqlite
+from ray_ckpt.node import libc
 
 Changes = dict[str, tuple[str | None, str | None]]
 
@@ -42,7 +42,7 @@ def _advise_huge_pages() -> None:
         start, size = int(first, 16), int(last, 16) - int(first, 16)
         dense = int(resident_kib) << 10 >= _DENSE * size >= _DENSE * _HUGE_PAGE
         if dense and "nh" not in flags.split():  # or the program has asked for small pages
-            madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), libc.MADV_HUGEPAGE)
 
 
 def adopt(changes: Changes, umasks: tuple[int, int], nonce: bytes, stop_recording: bool) -> None:

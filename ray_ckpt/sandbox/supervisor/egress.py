@@ -3,6 +3,7 @@
 import os
 import stat
 
+from ray_ckpt.node import libc
 from ray_ckpt.sandbox.supervisor import linux, namespaces
 from ray_ckpt.sandbox.supervisor.children import Children
 
@@ -24,7 +25,7 @@ class Egress:
         self, children: Children, pasta: str, host_network: int, host_ports: list[int], run_dir: str
     ) -> None:
         self._children, self._run_dir = children, run_dir
-        self._log = os.memfd_create("pasta")
+        self._log = libc.memfd_create("pasta")
         argv = [pasta, "--quiet", "--config-net", "--ipv4-only", "--runas", "0:0"]
         argv += ["--address", ADDRESS, "--netmask", "24", "--gateway", HOST]
         argv += ["--dns-forward", RESOLVER, "--no-netns-quit", "--netns", _NAMESPACE]

@@ -4,6 +4,8 @@ import ctypes as C
 import os
 import struct
 
+from ray_ckpt.node import libc
+
 NEWTIME, NEWNS, NEWIPC, NEWPID, NEWNET = 0x80, 0x20000, 0x8000000, 0x20000000, 0x40000000
 NOSUID, NODEV, NOEXEC, BIND, RECURSIVE, SLAVE = 2, 4, 8, 0x1000, 0x4000, 0x80000
 READ_ONLY, REMOUNT = 1, 32
@@ -87,7 +89,7 @@ def fanotify_unmark_all(group: int) -> None:
 
 def borrow_fd(pid: int, fd: int) -> int:
     """A copy of another process's descriptor."""
-    process = os.pidfd_open(pid)
+    process = libc.pidfd_open(pid)
     try:
         return _checked("pidfd_getfd", _libc.syscall(438, process, fd, 0))
     finally:

@@ -8,6 +8,7 @@ import struct
 from contextlib import suppress
 
 from ray_ckpt.errors import Unsupported
+from ray_ckpt.node import libc
 from ray_ckpt.sandbox.supervisor import linux
 
 SHM = "/dev/shm"
@@ -60,7 +61,7 @@ def isolate(run_dir: str, roots: dict[str, str], private_network: bool) -> list[
     # People keep models in folders of /dev/shm. Its plain files are others' shared memory.
     shared = [entry.name for entry in os.scandir(SHM) if entry.is_dir(follow_symlinks=False)]
     folders |= {f"{SHM}/{name}": f"{SHM}/{name}" for name in shared if f"{SHM}/{name}" != run_dir}
-    host_shm = os.open(SHM, os.O_PATH)
+    host_shm = os.open(SHM, libc.O_PATH)
     _mount_over(SHM, "mode=1777,size=100%", folders)
     os.makedirs(f"{run_dir}/roots/.shm")  # not recursive, or it would show our own
     linux.mount(f"/proc/self/fd/{host_shm}", f"{run_dir}/roots/.shm", flags=linux.BIND)
@@ -92,7 +93,7 @@ def _mount_proc() -> None:
         if first and first != "sys" and not first.isdigit():  # we and CRIU write in /proc/sys
             is_proc = rest[rest.index("-") + 1] == "proc"
             with suppress(OSError):
-                masks[path] = os.open(path, os.O_PATH), is_proc and options.startswith("ro")
+                masks[path] = os.open(path, libc.O_PATH), is_proc and options.startswith("ro")
     linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
     for path, (fd, only_read_only) in masks.items():
         if os.path.exists(path):
@@ -125,7 +126,7 @@ def _mount_over(folder: str, options: str, kept: dict[str, str]) -> None:
     sources = {}
     for target, source in kept.items():
         with suppress(FileNotFoundError):
-            sources[target] = os.open(source, os.O_PATH)
+            sources[target] = os.open(source, libc.O_PATH)
     linux.mount("tmpfs", folder, "tmpfs", linux.NOSUID | linux.NODEV, options)
     for target, fd in sources.items():
         if stat.S_ISDIR(os.fstat(fd).st_mode):

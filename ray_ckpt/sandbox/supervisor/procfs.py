@@ -8,6 +8,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
+from ray_ckpt.node import libc
 from ray_ckpt.sandbox.supervisor import linux
 from ray_ckpt.sandbox.supervisor.children import descendants
 from ray_ckpt.sandbox.supervisor.messages import ProcessTable
@@ -46,7 +47,7 @@ def _fields(path: str) -> dict[str, str]:
 
 
 def _file(pid: int, link: str, how: str, flags: int = 0) -> Record:
-    fd = os.open(link, os.O_PATH)
+    fd = os.open(link, libc.O_PATH)
     try:
         info, mount = os.fstat(fd), int(_fields(f"/proc/self/fdinfo/{fd}")["mnt_id"])
     finally:

@@ -2,23 +2,26 @@
 
 import asyncio
 import os
+import signal
 import socket
 from collections.abc import Callable
 
+from ray_ckpt.lifecycle.agent_client import describe_exit
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.rpc.codec import Codec
 from ray_ckpt.rpc.link import Link
 
 
 class Connection:
-    """The links to one tree. Its death fails every call, even if a child keeps a socket open."""
+    """The links to one engine. Its exit fails every call, even if a child has a socket open."""
 
     def __init__(
         self, name: str, tree: Tree, sockets: list[socket.socket], codec: Codec, services: object
     ) -> None:
         self.tree = tree
         self.on_death: Callable[[str], None] | None = None
-        self._name, self._sockets = name, sockets
+        self._name = name
+        self._sockets = sockets
         self._loop = asyncio.get_running_loop()
         self._exit_fd: int | None = os.dup(tree.exit_fd)
         self._loop.add_reader(self._exit_fd, self._exited)
@@ -44,13 +47,9 @@ class Connection:
 
     def _ended(self) -> None:
         status = self.tree.wait(1)
-        if status is None:
-            how = "closed its connection"
-        elif status < 0:
-            how = f"was killed by signal {-status}"
-            how += " (out of memory?)" if status == -9 else ""
-        else:
-            how = f"exited with status {status}"
+        how = "closed its connection" if status is None else describe_exit(status)
+        if status == -signal.SIGKILL:
+            how += " (out of memory?)"
         reason = f"The engine of {self._name} {how}. Its own output may say why."
         if self.on_death:
             self.on_death(reason)

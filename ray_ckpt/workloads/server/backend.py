@@ -64,10 +64,6 @@ class Backend(ABC):
         return [sys.executable, "-P", "-c", code, "serve", *flags]
 
     @abstractmethod
-    def check_flags(self, flags: list[str]) -> int:
-        """Have the server's parser print its error, without starting it. Returns its status."""
-
-    @abstractmethod
     def prepare(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> Server:
         """Raises WrongFlags or Declined if only the server's own launcher can run this."""
 

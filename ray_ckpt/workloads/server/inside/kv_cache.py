@@ -6,12 +6,26 @@ from collections.abc import Iterable
 from typing import Any
 
 from ray_ckpt.gpu.inside import unused
+from ray_ckpt.workloads.server.errors import Declined
+
+
+def require_found(server: str, missing_field: str | None) -> None:
+    """Decline a server that lacks a private field by which we find its KV cache.
+
+    Its cache would otherwise be stored in every snapshot and saved for every sleep.
+    """
+    if missing_field:
+        raise Declined(
+            f"Snapshots do not work with this version of {server}: it has no {missing_field}, "
+            "where ray-ckpt looks for its KV cache. Use a version that ray-ckpt supports."
+        )
 
 
 def clear(tensors: Iterable[Any]) -> None:
-    """Call it before every save, with no tensors if the cache is to be kept.
+    """Make these tensors count as zeros, which take no space in a snapshot.
 
-    Zeros are not stored, and most of a GPU's need no writing.
+    Call it before every capture or sleep, with no tensors if the cache must be kept. Whole chunks
+    of GPU memory are only declared unused, so just the edges of a tensor are really overwritten.
     """
     import torch
 
@@ -33,7 +47,7 @@ def clear(tensors: Iterable[Any]) -> None:
 
 
 def _give_pages_back(tensor: Any) -> None:
-    """Or CRIU would copy them."""
+    """Return the tensor's whole pages to the kernel, or CRIU would copy their zeros."""
     first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
     if size > 0:
