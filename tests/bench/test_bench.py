@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.support.manual import commands, opening_example
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
+from tests.support.manual import commands, opening_example
 
 
 @pytest.mark.long

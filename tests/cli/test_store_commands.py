@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.manual import blocks, opening_example
 from ray_ckpt.store import garbage
 from ray_ckpt.store.inventory import Item
 from ray_ckpt.store.remote.download import Download
 from tests.store.conftest import ROOT, cached_blobs, stores
+from tests.support.manual import blocks, opening_example
 from tests.support.snapshots import CHUNK, KEY, contents, flipped, ids, publish, read, restore
 
 DAY = 86400

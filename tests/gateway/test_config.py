@@ -5,10 +5,9 @@ import sys
 
 import pytest
 
-from tests.support.manual import blocks
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway import config
-from tests.support.servers import PROJECT
+from tests.support.manual import blocks
 
 CLEAN = """\
 idle_seconds: never

@@ -16,6 +16,7 @@ from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu import devices, ready_loader
 from ray_ckpt.gpu.staging import run_environment
 from tests.gpu.programs import MIB, Checked, Hog, Sharing
+from tests.support.manual import commands, opening_example
 
 RAY_CKPT = [sys.executable, "-m", "ray_ckpt.cli"]
 COUNTER = Path(__file__).parents[2] / "examples/udp_counter.py"
@@ -101,8 +102,9 @@ def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, monkeypatch):
 
 def test_a_counter_on_the_gpu_survives(gpu, tmp_path):
     with counter() as (pid, client):
+        suspend, resume = commands(opening_example("docs/gpu.md").replace("$PID", str(pid)))
         assert count(client) == 101
-        assert "Suspended process" in cli("suspend", pid)
+        assert "Suspended process" in cli(*suspend[1:])
         gpu.wait_until_idle()
         client.send(b"+")  # it waits
         assert "Nothing to do" in cli("suspend", pid)
@@ -110,7 +112,7 @@ def test_a_counter_on_the_gpu_survives(gpu, tmp_path):
             assert "Free some GPU memory" in cli("resume", pid, status=1)
             elsewhere = str(tmp_path / "without-our-note")
             assert "Free some" in cli("resume", pid, status=1, RAY_CKPT_CACHE_DIR=elsewhere)
-        assert "Resumed process" in cli("resume", pid)
+        assert "Resumed process" in cli(*resume[1:])
         assert (int(client.recv(64)), count(client)) == (102, 103)
 
 

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-
 import yaml
-from tests.support.manual import opening_example, text_of
+
 from ray_ckpt.criu import portable
 from tests.support.container import UID, inside
+from tests.support.manual import opening_example, text_of
 from tests.support.scripted import Script
 
 OWNER = Path(__file__).with_name("owner.py")

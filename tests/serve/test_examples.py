@@ -13,7 +13,6 @@ from ray import serve
 from ray_ckpt.serve.shell import PUBLISHED
 from tests.support import ray_cluster
 from tests.support.manual import blocks, opening_example
-from tests.support.ray_cluster import PROJECT
 
 
 def run(*argv):

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
+import yaml
 from safetensors.numpy import load_file, save_file
 
 from tests.sglang import servers as sglang
 from tests.support.gateway import Gateway, error_of, small
+from tests.support.manual import opening_example
 from tests.support.tiny_model import LAYERS, WIDTH
 from tests.vllm.servers import BIN, ON_CPU
 
@@ -29,11 +31,10 @@ def sglang_model(request, tiny_model):
 
 
 def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
-    models = {
-        "one": {"vllm": capture.flags, "python": str(BIN / "python"), "mode": "require"},
-        "two": {**sglang_model, "python": str(sglang.BIN / "python")},
-    }
-    config = {"max_awake": 1, "time_slice": 0, "models": models}
+    """This is the manual's example, with the tiny model in place of its two large ones."""
+    config = yaml.safe_load(opening_example("docs/gateway.md")) | {"max_awake": 1, "time_slice": 0}
+    config["models"]["code"].update(vllm=capture.flags, python=str(BIN / "python"), mode="require")
+    config["models"]["chat"].update(sglang_model, python=str(sglang.BIN / "python"))
     with Gateway(tmp_path, config, {**capture.env, **KEYS}) as gateway:
 
         def streamed(model):
@@ -48,22 +49,22 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
             found = [it.choices[0].logprobs for it in chunks]
             return [(it.token, it.logprob) for part in found if part for it in part.content]
 
-        first = streamed("two")
+        first = streamed("chat")
         assert [it[1] for it in first] == pytest.approx([it[1] for it in normal.tokens], abs=1e-3)
-        no_adapter = gateway.complete("two:sql", prompt="a")
+        no_adapter = gateway.complete("chat:sql", prompt="a")
         assert no_adapter.status_code == 400 and "LoRA adapter 'sql'" in no_adapter.text
         # SGLang answers 403 here unless the gateway has given it an admin key, and sends that.
         adapter = {"lora_name": "sql", "lora_path": "absent"}
-        not_enabled = gateway.admin.post("/models/two/load_lora_adapter", json=adapter)
+        not_enabled = gateway.admin.post("/models/chat/load_lora_adapter", json=adapter)
         assert not_enabled.status_code == 400 and "LoRA is not enabled" in not_enabled.text
-        assert streamed("one") == normal.tokens
-        assert gateway.states() == {"one": "awake", "two": "stopped"}
+        assert streamed("code") == normal.tokens
+        assert gateway.states() == {"code": "awake", "chat": "stopped"}
         with ThreadPoolExecutor() as threads:
-            assert list(threads.map(streamed, ["two", "one"])) == [first, normal.tokens]
+            assert list(threads.map(streamed, ["chat", "code"])) == [first, normal.tokens]
         assert (
-            gateway.admin.get("/models/two/server_info").json()["snapshot"]["origin"] == "restored"
+            gateway.admin.get("/models/chat/server_info").json()["snapshot"]["origin"] == "restored"
         )
-        assert gateway.status()["one"]["origin"] == "restored"
+        assert gateway.status()["code"]["origin"] == "restored"
 
 
 def write_adapter(folder, seed):

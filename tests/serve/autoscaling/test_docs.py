@@ -6,9 +6,9 @@ import yaml
 from ray.serve.config import AutoscalingConfig
 from typer.testing import CliRunner
 
-from tests.support.manual import PROJECT, blocks, opening_example
 from ray_ckpt.cli.main import app
 from ray_ckpt.serve.autoscaling import restore_aware_config
+from tests.support.manual import PROJECT, blocks, opening_example
 
 PAGE = "docs/autoscaling.md"
 
@@ -25,7 +25,10 @@ def test_the_python_runs():
 def test_the_yaml_is_what_the_function_returns():
     example = yaml.safe_load((PROJECT / "examples/autoscaling.yaml").read_text())
     expected = restore_aware_config(max_replicas=4, target_ongoing_requests=8)
-    for written in (example["applications"][0]["deployments"][0], yaml.safe_load(*blocks(PAGE, "yaml"))):
+    for written in (
+        example["applications"][0]["deployments"][0],
+        yaml.safe_load(*blocks(PAGE, "yaml")),
+    ):
         assert (
             AutoscalingConfig(**written["autoscaling_config"]).model_dump() == expected.model_dump()
         )
