@@ -14,7 +14,7 @@ import pytest
 import ray_ckpt
 from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.workloads.server.spec import settings_for
-from tests.support.manual import PAGES, PROJECT, blocks, commands, opening_example, text_of
+from tests.support.manual import PAGES, PROJECT, blocks, opening_example, text_of
 
 # Each of these checks its own result.
 PYTHON_EXAMPLES = {
@@ -104,7 +104,5 @@ def test_the_references_commands_run():
     assert "--older-than" in output
 
 
-def test_the_make_targets_for_contributors_run_the_tests():
-    """These targets would run this test again, so make only prints their commands."""
-    for program, target in commands(opening_example("CONTRIBUTING.md")):
-        assert "pytest" in run_script(f"{program} -C '{PROJECT}' --dry-run {target}", MAKEFLAGS="")
+def test_the_command_for_contributors_is_the_one_that_ci_runs():
+    assert text_of(".ci/run").endswith("exec " + opening_example("CONTRIBUTING.md"))
