@@ -37,10 +37,12 @@ def test_the_readmes_second_launch_restores(capture, launch):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_a_build_job_and_a_server_that_only_restores(program, capture, launch):
+def test_a_build_job_and_a_server_that_only_restores(program, capture, launch, tmp_path):
+    """The build job finds the shared snapshot, so it only checks that this restores."""
     building, serving = commands(opening_example("docs/launchers.md"))
-    built = servers.run(program, flags_for(capture, building), capture.env)
-    assert (built.returncode, "is in the store" in built.stderr) == (0, True), built.stderr
+    built = servers.run(program, flags_for(capture, building), capture.env, cwd=tmp_path)
+    assert built.returncode == 0, built.stderr
+    assert "origin=restored" in built.stderr and "is in the store" in built.stderr, built.stderr
     server = launch(flags_for(capture, serving), capture.env).ready()
     assert server.get(INFO)[1]["origin"] == "restored"
 
