@@ -6,12 +6,14 @@ import pytest
 
 from ray_ckpt.bench import report
 from tests.gpu.test_suspend import cli
+from tests.support.manual import commands, opening_example
 
 
 @pytest.mark.long
 def test_bench_reports_every_figure(simulated, tmp_path, capsys):
     model = "tests.gpu.programs:Model"
-    text = cli("bench", "--gb", 0.02, "--runs", 2, "--json", "--folder", tmp_path, "--model", model)
+    ((_program, *words),) = commands(opening_example("docs/benchmarks.md"))
+    text = cli(*words, "--gb", 0.02, "--runs", 2, "--json", "--folder", tmp_path, "--model", model)
     results, _ = json.JSONDecoder().raw_decode(text)
     cold, stock, restored = results["cold"], results["stock"], results["restored"]
     assert (restored["gpu_bytes"], stock["gpu_bytes"]) == (24 << 20, 0)

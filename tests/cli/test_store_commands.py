@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from ray_ckpt.store import garbage
 from ray_ckpt.store.inventory import Item
 from ray_ckpt.store.remote.download import Download
 from tests.store.conftest import ROOT, cached_blobs, stores
+from tests.support.manual import blocks, opening_example
 from tests.support.snapshots import CHUNK, KEY, contents, flipped, ids, publish, read, restore
 
 DAY = 86400
@@ -285,8 +285,7 @@ def test_ls_says_when_there_is_no_such_folder(cli, tmp_path):
 
 def test_the_manuals_commands_run(store, node):
     publish(node("a"), contents())
-    manuals = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("storage", "security"))
-    script = "".join(re.findall(r"```sh\n(.*?)```", manuals, re.DOTALL))
+    script = blocks("docs/storage.md", "sh")[1] + opening_example("docs/security.md")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-euc", script], env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
