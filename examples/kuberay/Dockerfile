@@ -1,4 +1,4 @@
-# Not run: the tests have neither Docker nor Kubernetes. docs/containers.md says what they cover.
+# Not run: the tests have neither Docker nor Kubernetes. docs/support.md says what they cover.
 # From the repository's root:  docker build -f examples/kuberay/Dockerfile -t REGISTRY/chat:1 .
 
 # `setup` runs in a Debian image, where it can use apt's mirror. Ray's image is Ubuntu.
