@@ -34,7 +34,8 @@ class Access(msgspec.Struct, frozen=True):
         if self.admin_digest and self.admin_digest == self.client_digest:
             raise ConfigError(
                 f"{ADMIN_VARIABLE} is the same as {CLIENT_VARIABLE}, so every client could change "
-                "the servers. Give the administrator another key."
+                "the servers.",
+                fix="Give the administrator another key.",
             )
 
     def with_keys_from_environment(self) -> "Access":
@@ -60,8 +61,8 @@ class Access(msgspec.Struct, frozen=True):
             if not _is_loopback(host):
                 raise ConfigError(
                     f"The gateway would listen on {host} without a key, so whoever reaches that "
-                    f"address could use every model. Set {CLIENT_VARIABLE}, or give {option} if "
-                    "it is meant to be open."
+                    f"address could use every model.",
+                    fix=f"Set {CLIENT_VARIABLE}, or give {option} if it is meant to be open.",
                 )
 
     def role_of(self, headers: Headers) -> Role:

@@ -9,9 +9,8 @@ from ray_ckpt.gateway import metrics, responses, routes
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE, Access, Role
 from ray_ckpt.gateway.catalog import AdaptersByModel, Catalog, unknown_model
 from ray_ckpt.gateway.config import Config
-from ray_ckpt.gateway.proxy.body import Body
 from ray_ckpt.gateway.proxy.client_side import ClientSide
-from ray_ckpt.gateway.proxy.request import Receive, Scope, Send
+from ray_ckpt.gateway.proxy.request import Body, Receive, Scope, Send
 from ray_ckpt.gateway.request import AdapterCall, Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.pool.status import Status
@@ -22,6 +21,14 @@ _RESTART = "/admin/restart/"
 _OVERRIDE_HEADERS = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
 _OVERRIDE_HEADERS |= {b"x-original-url", b"x-rewrite-url"}
 _API_KEY_HEADERS = {b"authorization", b"x-api-key"}
+_ROUTE_IS_CLOSED = (
+    "This is not one of the inference routes, so it needs the administrator's key. A route that "
+    "changes nothing can be opened with the model's `client_routes`."
+)
+_WEBSOCKET_IS_CLOSED = (
+    "A WebSocket needs the administrator's key, unless the model's `client_routes` list it with "
+    "the method WEBSOCKET, as in `WEBSOCKET /v1/realtime`."
+)
 
 
 class Backend(Protocol):
@@ -154,11 +161,7 @@ class App:
         effect = routes.effect_of(request.method, request.path, target.routing.client_routes)
         request.effect = effect
         if effect != "inference":
-            _require_admin(
-                role,
-                "This is not one of the inference routes, so it needs the administrator's key. A "
-                "route that changes nothing can be opened with the model's `client_routes`.",
-            )
+            _require_admin(role, _WEBSOCKET_IS_CLOSED if request.is_websocket else _ROUTE_IS_CLOSED)
         if effect in ("load_adapter", "unload_adapter"):
             request.head += await body.read()
             request.rest = None

@@ -31,11 +31,12 @@ class Catalog:
         self, config: Callable[[], Config], discover: Callable[[], Awaitable[AdaptersByModel]]
     ) -> None:
         """`discover` gives the adapters that the servers have listed, and wakes none of them."""
-        self._config, self._discover = config, discover
+        self._config = config
+        self._discover = discover
         self._records: dict[str, _Record] = {}
 
     async def names(self) -> dict[str, str | None]:
-        """Every name to list, and for an adapter the model that it belongs to."""
+        """The names for /v1/models. An adapter's name maps to its model, and any other to None."""
         await self._refresh()
         names: dict[str, str | None] = dict.fromkeys(self._config().names)
         pairs = [(model, it) for model in self._config().servers for it in self._adapters_of(model)]
@@ -54,7 +55,7 @@ class Catalog:
         raise unknown_model(name)
 
     def find_server(self, name: str) -> Target:
-        """For the routes under /models/NAME, where nothing would tell the server of an adapter."""
+        """Finds the NAME of /models/NAME. An adapter is refused: the server would not be told."""
         if model := self._config().names.get(name):
             return self._target(name, model)
         if target := self._find_known(name):
@@ -69,7 +70,7 @@ class Catalog:
         if model := self._config().names.get(adapter):
             message = (
                 f"{adapter!r} is a name of the model {model}, so an adapter cannot have it. Choose "
-                "another name, or move it from `aliases` to `adapters` in the file of models."
+                "another name, or move it from `aliases` to `adapters` in the models file."
             )
             raise ApiError(409, "name_in_use", message)
 

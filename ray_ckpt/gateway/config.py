@@ -13,7 +13,7 @@ from ray_ckpt.fields import Field, Nonblank, Setting, Text
 from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.gateway import document, routes
 from ray_ckpt.gateway.document import Value
-from ray_ckpt.gateway.spec import Routing
+from ray_ckpt.gateway.routes import Routing
 from ray_ckpt.pool.policy import Limits
 from ray_ckpt.settings import OPTIONS
 from ray_ckpt.sizes import parse_size
@@ -109,7 +109,7 @@ def _server(
         if not variable or "=" in variable:
             value.refuse("write a variable as `NAME: value`.")
         if variable == "CUDA_VISIBLE_DEVICES":
-            value.refuse("the gateway chooses among its own GPUs. Say how many with `gpus`.")
+            value.refuse("the gateway chooses among its own GPUs.", fix="Say how many with `gpus`.")
     if "python" in more:
         more["python"] = os.path.expanduser(more["python"])
     if "adapters" in given and given["adapters"].is_mapping:
@@ -120,11 +120,13 @@ def _server(
 def _adapter_flags(spec: ServerSpec, adapters: Value) -> list[str]:
     """Return the flags that load these adapters at the start, so that the snapshot has them."""
     if spec.kind not in _ADAPTER_FLAGS:
-        adapters.refuse("a command loads its adapters itself. List only their names.")
+        adapters.refuse("a command loads its adapters itself.", fix="List only their names.")
     flag = _ADAPTER_FLAGS[spec.kind]
     present = {word.partition("=")[0].replace("_", "-") for word in spec.words}
     if flag in present:
-        adapters.refuse(f"the flags have {flag} too. Take it out, or list only the names here.")
+        adapters.refuse(
+            f"the flags have {flag} too.", fix="Take it out, or list only the names here."
+        )
     pairs = []
     for name, path in adapters.items().items():
         if path.is_blank or "=" in name or name.startswith(("-", "{")):

@@ -31,12 +31,13 @@ def load(path: str) -> "Value":
     except yaml.MarkedYAMLError as error:  # its own message quotes the file, which may have secrets
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         what = ", ".join(filter(None, [error.context, error.problem]))
-        hint = " Quote a value that contains JSON or a colon." if "mapping values" in what else ""
-        raise ConfigError(f"{path}, line {line}: this is not valid YAML ({what}).{hint}") from None
+        fix = "Quote a value that contains JSON or a colon." if "mapping values" in what else ""
+        problem = f"{path}, line {line}: this is not valid YAML ({what})."
+        raise ConfigError(problem, fix=fix) from None
     except (yaml.YAMLError, RecursionError):
-        raise ConfigError(f"{path} is not YAML text. Save it as UTF-8.") from None
+        raise ConfigError(f"{path} is not YAML text.", fix="Save it as UTF-8.") from None
     if node is None:
-        raise ConfigError(f"{path} is empty. It needs `models`.")
+        raise ConfigError(f"{path} is empty.", fix="It needs `models`.")
     return Value(path, "", node.start_mark.line + 1, node)
 
 
@@ -51,9 +52,9 @@ class Value:
         self.is_blank = node.tag.endswith(":null")
         self.is_mapping = isinstance(node, yaml.MappingNode)
 
-    def refuse(self, problem: str) -> NoReturn:
+    def refuse(self, problem: str, fix: str = "") -> NoReturn:
         key = f", {self._key}" if self._key else ""
-        raise ConfigError(f"{self._path}, line {self._line}{key}: {problem}")
+        raise ConfigError(f"{self._path}, line {self._line}{key}: {problem}", fix=fix)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -61,7 +62,7 @@ class Value:
         try:
             yield
         except ConfigError as error:
-            self.refuse(str(error))
+            self.refuse(error.problem, error.fix)
         except (yaml.YAMLError, ValueError, RecursionError):
             self.refuse("this is not valid YAML.")
 
@@ -108,15 +109,17 @@ class Value:
         try:
             words = shlex.split(self._node.value.replace("\\\n", ""))
         except ValueError as error:
-            self.refuse(f"cannot split this into words ({error}). Write it as a list.")
+            self.refuse(f"cannot split this into words ({error}).", fix="Write it as a list.")
         if any(word.startswith(" -") for word in words):
-            self.refuse("YAML has joined these lines already. Take out the \\ at their ends.")
+            self.refuse(
+                "YAML has joined these lines already.", fix="Take out the \\ at their ends."
+            )
         return words
 
     def _children(self) -> Iterator[tuple[str, "Value"]]:
         for key, node in self._node.value:
             if not isinstance(key, yaml.ScalarNode):
-                self.refuse("a key must be one value. Put JSON in quotes.")
+                self.refuse("a key must be one value.", fix="Put JSON in quotes.")
             path = f"{self._key}.{key.value}" if self._key else key.value
             yield key.value, Value(self._path, path, key.start_mark.line + 1, node)
 

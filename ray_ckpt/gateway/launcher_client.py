@@ -42,7 +42,7 @@ else:
 _DRAIN_SECONDS = 30
 _STOP_SECONDS = 150
 _START_SECONDS = 3600  # a start that hangs keeps its GPU from every other model
-_YEARS = 1e8
+_YEARS = 1e8  # in seconds; it stands for no limit, since a socket refuses infinity
 _SGLANG_ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 
@@ -79,8 +79,9 @@ class Launcher(Member):
     def open(self, gpu_env: Mapping[str, str]) -> None:
         """Start the launcher's process, but not yet its server."""
         spec = self.spec
-        python, env = spec.python or sys.executable, {**os.environ, **gpu_env}
-        if spec.python and os.sep in python:  # as activating that environment would
+        python = spec.python or sys.executable
+        env = {**os.environ, **gpu_env}
+        if spec.python and os.sep in python:  # put its folder on PATH, as activating it would
             folder = os.path.dirname(os.path.abspath(python))
             env["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
         env |= spec.env
@@ -110,21 +111,22 @@ class Launcher(Member):
         try:
             self.call(Owner.configure, msgspec.to_builtins(spec), self._recipe.roots)
         except EngineDied as error:
-            raise EngineDied(f"{error} Check that ray-ckpt is installed for {python}.") from None
+            fix = f"Check that ray-ckpt is installed for {python}."
+            raise EngineDied(error.problem, fix=fix) from None
 
     def start(self, env: Mapping[str, str]) -> CheckpointInfo:
         self.open(env)
-        self._ended, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._ended, end_reporter = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._fds.append(self._ended)
         # The start of a command has its own time limits, whose errors say more than ours.
         limit = _YEARS if self.spec.kind == "command" else self.spec.timeout or _START_SECONDS
         try:
             with self._bind() as listener:
-                fds = Fds([listener.fileno(), told])
+                fds = Fds([listener.fileno(), end_reporter])
                 info = self.call(Owner.start, self._recipe.is_guarded, fds, timeout=limit)
                 return CheckpointInfo(**info)
         finally:
-            os.close(told)
+            os.close(end_reporter)
 
     def sleep(self, plan: SleepPlan) -> None:
         self.call(Owner.sleep, msgspec.structs.asdict(plan), _DRAIN_SECONDS)
@@ -170,12 +172,13 @@ class Launcher(Member):
             return calls.call(self._channel, method, *args, callee="its launcher", timeout=limit)
         except calls.CallTimedOut:
             self.interrupt()
-            raise EngineDied(f"it was not ready in {timeout:g} s. Raise its timeout.") from None
+            problem = f"it was not ready in {timeout:g} s."
+            raise EngineDied(problem, fix="Raise its timeout.") from None
         except calls.ConnectionLost:
             raise EngineDied("its launcher has ended. The log may say why.") from None
 
     def _bind(self) -> socket.socket:
-        """A socket with no name left, so that only this process can connect to it."""
+        """Bind a Unix socket and delete its name, so that only this process can connect to it."""
         listener = socket.socket(socket.AF_UNIX)
         with tempfile.TemporaryDirectory(prefix="ray-ckpt-") as folder:
             parent = os.open(folder, libc.O_PATH)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 
@@ -12,6 +12,7 @@ from ray_ckpt.gateway.catalog import AdaptersByModel
 from ray_ckpt.gateway.config import Config
 from ray_ckpt.gateway.connection import Connection
 from ray_ckpt.gateway.launcher_client import Launcher, ServerRecipe
+from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.gateway.proxy.request import Send
 from ray_ckpt.gateway.proxy.server_side import CONNECTION_ERRORS
 from ray_ckpt.gateway.request import Request, Target
@@ -46,6 +47,7 @@ class Models:
         self._pool: Scheduler[Launcher] = Scheduler(config.limits, on_plan)
         self._connections: dict[Launcher, Connection] = {}
         self._latest: dict[str, Connection] = {}  # by model, kept after its server has stopped
+        self._websockets: list[str] = []  # the model of each open WebSocket
         self._closing: set[asyncio.Task[None]] = set()
         self.reload(config)
 
@@ -83,7 +85,11 @@ class Models:
         name = target.model
         for is_last_try in (False, True):
             try:
-                async with self._pool.use(name) as server:
+                async with AsyncExitStack() as stack:
+                    server = await self._wait_for(name, stack)
+                    if request.is_websocket:
+                        self._websockets.append(name)
+                        stack.callback(self._websockets.remove, name)
                     with self._connection_to(server) as connection:
                         return await connection.forward(request, target, send)
             except CheckpointError as error:
@@ -101,6 +107,39 @@ class Models:
         while self._connections:
             await self._connections.popitem()[1].close()
         await asyncio.to_thread(self._pool.close)
+
+    async def _wait_for(self, name: str, stack: AsyncExitStack) -> Launcher:
+        """Waits until the model is awake, and keeps it awake until `stack` closes.
+
+        A start and an HTTP request come to an end, so the wait for them has no limit. A WebSocket
+        may stay open for ever, so a request that one blocks fails like any other that stalls.
+        """
+        try:
+            async with asyncio.timeout(None) as deadline:
+                watcher = asyncio.create_task(self._expire_if_blocked(name, deadline))
+                try:
+                    return await stack.enter_async_context(self._pool.use(name))
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            message = (
+                f"The request for {name} has waited {STALL_SECONDS} s or more, because an open "
+                "WebSocket keeps a model awake that must make room or stop. Try again later."
+            )
+            raise ApiError(503, "websocket_open", message, [(b"retry-after", b"1")]) from None
+
+    async def _expire_if_blocked(self, name: str, deadline: asyncio.Timeout) -> None:
+        while deadline.when() is None:
+            await asyncio.sleep(STALL_SECONDS)
+            is_on_its_way = any(row.name == name and row.target for row in await self.status())
+            if not is_on_its_way and any(map(self._is_draining, set(self._websockets))):
+                deadline.reschedule(0)
+
+    def _is_draining(self, name: str) -> bool:
+        """Whether an awake model takes no new requests, since the pool waits for it to be idle."""
+        with suppress(CheckpointError), self._pool.use(name, only_if_awake=True):
+            return False
+        return True
 
     async def _ask_if_awake(self, name: str) -> None:
         """Asks a server for its models, but once: polling /v1/models must not keep it awake."""

@@ -6,11 +6,9 @@ from urllib.parse import parse_qsl, urlencode
 import msgspec
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from ray_ckpt.gateway.proxy.body import Body
-from ray_ckpt.gateway.proxy.request import Headers, HttpRequest
+from ray_ckpt.gateway.proxy.request import Body, Headers, HttpRequest
 from ray_ckpt.gateway.responses import ApiError
-from ray_ckpt.gateway.routes import Effect
-from ray_ckpt.gateway.spec import Routing
+from ray_ckpt.gateway.routes import Effect, Routing
 
 
 class _Named(msgspec.Struct):
@@ -112,7 +110,7 @@ class Request(HttpRequest, kw_only=True):
             elif self.head:
                 self.model = _model_of_json(self.head)
                 self.model_in = "json"
-        self.rest = None if body.is_read else body
+        self.rest = None if body.at_eof() else body
         if not self.model:
             self.model = dict(_pairs(self.query.encode())).get("model")
             self.model_in = "query"
@@ -142,7 +140,7 @@ class Request(HttpRequest, kw_only=True):
         chunks = []
         try:
             form = _Form(boundary or b"")
-            while form.model is None and not body.is_read:
+            while form.model is None and not body.at_eof():
                 chunks.append(await body.read_some())
                 form.parser.write(chunks[-1])
         except ValueError:

@@ -5,8 +5,12 @@ Clients may call only the routes that are listed. Any other route may change the
 
 import functools
 import re
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import unquote
+
+import msgspec
+
+from ray_ckpt.fields import Setting, Text
 
 # "maintenance" needs an administrator, and leaves the server's answers as they were.
 Effect = Literal["inference", "maintenance", "load_adapter", "unload_adapter", "change"]
@@ -45,8 +49,10 @@ _INFERENCE = (
     *(f"GET {path}" for path in _INFERENCE_GETS.split()),
     *(f"PUT {path}" for path in ("/generate", "/encode", "/classify", "/v1/rerank")),
     "DELETE /v1/responses/*",
-    "WEBSOCKET /v1/realtime",
 )
+# This route only runs inference, but an open WebSocket can keep every other model off the GPU. So
+# clients may open it only if `client_routes` says so.
+_MAINTENANCE_WEBSOCKETS = ("WEBSOCKET /v1/realtime",)
 _OTHER_POSTS: dict[str, Effect] = {
     **dict.fromkeys(_MAINTENANCE_POSTS.split(), "maintenance"),
     "/v1/load_lora_adapter": "load_adapter",  # vLLM
@@ -61,7 +67,18 @@ _CHANGES_WEIGHTS = re.compile(
 _PATTERN = re.compile(r"([A-Z]+ )?/[!-~]*")
 # A server may decode such a path again, cut it short or resolve it, and so reach another route.
 _AMBIGUOUS = re.compile(r"[%\\;?#\x00-\x1f\x7f]|//|/[. ]+(/|$)")
+_ANY_HTTP_METHOD = "(?!WEBSOCKET )[A-Z]+"
 _WILDCARDS = {"**": ".*", "*": "[^/]+"}
+
+
+class Routing(msgspec.Struct, frozen=True, kw_only=True):
+    """How requests reach one model's server. A reload that changes only this restarts nothing."""
+
+    adapters: tuple[str, ...] = ()
+    # The server's own name for the model, if the server has several.
+    served_name: Annotated[Text | None, Setting("one name")] = None
+    # More routes that clients may call, because they do not change the server.
+    client_routes: Annotated[tuple[Text, ...], Setting("a route, or a list of routes")] = ()
 
 
 def effect_of(method: str, path: str, client_routes: tuple[str, ...]) -> Effect:
@@ -74,14 +91,16 @@ def effect_of(method: str, path: str, client_routes: tuple[str, ...]) -> Effect:
     # No pattern in `client_routes`, however wide, opens a route that is known to change weights.
     if _matches(client_routes, method, path) and not _CHANGES_WEIGHTS.search(unquote(path)):
         return "inference"
-    return "maintenance" if method in ("GET", "OPTIONS") else "change"
+    if method in ("GET", "OPTIONS") or _matches(_MAINTENANCE_WEBSOCKETS, method, path):
+        return "maintenance"
+    return "change"
 
 
 def is_pattern(text: str) -> bool:
     """Whether `text` may be in `client_routes`, as `/speak` and `POST /voices/*` may.
 
-    `*` matches one segment of the path, and `**` any number. The method WEBSOCKET matches only
-    WebSockets. A pattern without a method matches every method, and WebSockets too.
+    `*` matches one segment of the path, and `**` any number. A pattern without a method matches
+    every HTTP method. Only a pattern with the method WEBSOCKET matches a WebSocket.
     """
     return bool(_PATTERN.fullmatch(text))
 
@@ -102,5 +121,5 @@ def _compiled(patterns: tuple[str, ...]) -> re.Pattern[str]:
         method, _, path = pattern.rpartition(" ")
         parts = re.split(r"(\*\*?)", path)
         expression = "".join(_WILDCARDS.get(part) or re.escape(part) for part in parts)
-        choices.append(f"{method or '[A-Z]+'} {expression}/?")
+        choices.append(f"{method or _ANY_HTTP_METHOD} {expression}/?")
     return re.compile("|".join(choices))

@@ -81,14 +81,17 @@ def test_a_websocket_is_checked_like_a_request_and_wakes_nothing_if_refused(
         ("DELETE /files/a/b", "inference"),
         ("POST /files/update_weights", "change"),
         ("POST /flush_cache", "maintenance"),
-        ("WEBSOCKET /v1/realtime", "inference"),
-        ("WEBSOCKET /files/a", "inference"),
+        ("WEBSOCKET /v1/realtime", "maintenance"),
+        ("WEBSOCKET /files/a", "change"),
+        ("WEBSOCKET /talk", "inference"),
+        ("POST /talk", "change"),
         ("WEBSOCKET /voices/anna", "change"),
         ("WEBSOCKET /health", "change"),
     ],
 )
 def test_the_file_opens_more_routes(route, effect):
-    assert effect_of(*route.split(), ("POST /voices/*", "/files/**")) == effect
+    patterns = ("POST /voices/*", "/files/**", "WEBSOCKET /talk")
+    assert effect_of(*route.split(), patterns) == effect
 
 
 def test_a_public_address_needs_a_key_unless_it_is_meant_to_be_open(folder):

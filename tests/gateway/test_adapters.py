@@ -8,7 +8,7 @@ import yaml
 from ray_ckpt.gateway.listing import Listing
 from ray_ckpt.gateway.request import LoadedAdapters, Target
 from ray_ckpt.gateway.responses import ApiError
-from ray_ckpt.gateway.spec import Routing
+from ray_ckpt.gateway.routes import Routing
 from tests.support.gateway import Gateway, bearer, error_of, small
 from tests.support.proxy_behaviours import refusal_of
 from tests.support.servers import node

@@ -23,7 +23,7 @@ PATIENCE = 900
 def small(name, port=8080, **more):
     """A model of the file. Each has a private network, so all can have one port."""
     command = [sys.executable, "-P", str(SMALL_SERVER), name, str(port)]
-    routes = ["/state**", "POST /crash"]
+    routes = ["/state**", "POST /crash", "WEBSOCKET /state**", "WEBSOCKET /v1/realtime"]
     return {"command": command, "port": port, "client_routes": routes, **more}
 
 

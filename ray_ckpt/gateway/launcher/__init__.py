@@ -1,1 +1,4 @@
-"""Runs in the process that owns one server, in that server's Python environment."""
+"""The process that owns one of the gateway's servers, in that server's Python environment.
+
+Start reading at main.py. The gateway's end of the connection is ../launcher_client.py.
+"""

@@ -32,7 +32,7 @@ log = logging.getLogger("ray_ckpt")
 
 
 class Owner(SleepCalls):
-    """What the gateway calls. `configure` comes first."""
+    """The methods that the gateway calls in this process. It calls `configure` first."""
 
     def __init__(self) -> None:
         self.replica: Replica | None = None
@@ -83,7 +83,7 @@ class Owner(SleepCalls):
         return startup.explain(self._starter.workload(), self._spec.options)
 
     def locate(self) -> dict[str, str]:
-        """The snapshot that a start would restore."""
+        """Return the store, lookup key and id of the snapshot that a start would restore."""
         start = Start(self._starter.workload(), self._spec.options)
         with closing(lookup.find(start, start.identify()).snapshot) as found:
             store = start.repository.location.url
@@ -125,7 +125,8 @@ def main() -> None:
     gateway = socket.socket(fileno=int(sys.argv[1]))
     gateway.set_inheritable(False)
     threading.Thread(target=_end_with, args=(gateway,), daemon=True).start()
-    owner, channel = Owner(), Channel(gateway)
+    owner = Owner()
+    channel = Channel(gateway)
     with suppress(EOFError, OSError):
         while not owner.is_stopped:
             calls.answer_next(channel, owner)

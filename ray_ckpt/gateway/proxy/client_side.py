@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ray_ckpt.gateway import responses
-from ray_ckpt.gateway.proxy.body import Body
-from ray_ckpt.gateway.proxy.request import HttpRequest, Receive, Send
+from ray_ckpt.gateway.proxy.request import Body, HttpRequest, Receive, Send
 from ray_ckpt.gateway.proxy.server_side import CLOSE_SECONDS
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.sizes import show_size
@@ -34,7 +33,7 @@ class ClientSide:
         if request.is_websocket:
             self._messages: asyncio.Queue[Mapping[str, Any]] = asyncio.Queue(maxsize=1)
             request.receive = self._messages.get
-            self.body.add(b"", is_last=True)
+            self.body.feed_eof()
 
     async def serve(self, respond: Callable[[], Awaitable[None]]) -> None:
         """Runs `respond`, and cancels it if the client leaves, stalls or sends too much.
@@ -60,7 +59,7 @@ class ClientSide:
     async def start_body(self) -> None:
         """Puts the first part of the body in the request. The rest is passed on as it arrives."""
         self._request.head = await self.body.read_some()
-        self._request.rest = None if self.body.is_read else self.body
+        self._request.rest = None if self.body.at_eof() else self.body
 
     async def send(self, message: Message) -> None:
         self._first_sent = self._first_sent or message
@@ -92,14 +91,19 @@ class ClientSide:
     async def _read_body(self) -> None:
         """Reads as fast as the client sends, since ASGI reports a disconnect after the body."""
         self._check_size(self._request.length or 0)
-        while not self.body.is_complete:
+        size = 0
+        has_more = True
+        while has_more:
             async with asyncio.timeout(STALL_SECONDS):
                 message = await self._receive()
             if message["type"] != "http.request":
                 return
             data = message.get("body", b"")
-            self._check_size(self.body.size + len(data))
-            self.body.add(data, is_last=not message.get("more_body"))
+            size += len(data)
+            self._check_size(size)
+            self.body.feed_data(data)
+            has_more = message.get("more_body", False)
+        self.body.feed_eof()
         while (await self._receive())["type"] == "http.request":
             pass
 

@@ -1,6 +1,8 @@
 """A request as the proxy passes it on, and the headers that it leaves out."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -26,6 +28,20 @@ _HOP_BY_HOP = b"""
 _HOP_BY_HOP_NAMES = frozenset(_HOP_BY_HOP.split())
 
 
+class Body(asyncio.StreamReader):
+    """The body of a request, which can be read while it is still arriving."""
+
+    async def read_some(self) -> bytes:
+        """Returns the unread data that has arrived. If there is none, it waits for some."""
+        return await self.read(sys.maxsize)
+
+    async def __anext__(self) -> bytes:
+        """Iteration yields the data as it arrives, where a plain StreamReader yields lines."""
+        if data := await self.read_some():
+            return data
+        raise StopAsyncIteration
+
+
 class HttpRequest(msgspec.Struct, kw_only=True):
     method: str
     path: str  # as the client wrote it, with its percent-escapes
@@ -33,7 +49,7 @@ class HttpRequest(msgspec.Struct, kw_only=True):
     headers: Headers
     length: int | None  # the size of the body, if the client gave it
     head: bytes = b""  # the part of the body that has been read
-    rest: AsyncIterable[bytes] | None = None  # the part of the body that is still to come
+    rest: Body | None = None  # the part of the body that is still to come
     is_websocket: bool = False
     subprotocols: list[str] = []  # those that the client offers for a WebSocket
     receive: Receive | None = None  # returns the client's next WebSocket message
