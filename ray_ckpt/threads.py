@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     T = TypeVar("T")
     R = TypeVar("R")
     Args = TypeVarTuple("Args")
+    # One item of one call to `WorkerPool.map`: the function that runs it, its index, and the item.
+    Task = tuple[Callable[[int, Any], None], int, Any]
 
 _POLL_SECONDS = 0.2
 
@@ -101,24 +103,6 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     return results.pop()
 
 
-class _Job:
-    """The state of one call to `WorkerPool.map`. The pool's lock guards it."""
-
-    def __init__(self, work: Callable[[Any], Any], items: Iterable[Any], urgent: bool) -> None:
-        self.work = work
-        self.is_urgent = urgent
-        self.waiting = deque(enumerate(items))
-        self.results: list[Any] = [None] * len(self.waiting)
-        self.running = 0
-        self.error: BaseException | None = None
-        self.ended = threading.Event()
-
-    def fail(self, error: BaseException) -> None:
-        if not self.ended.is_set():
-            self.error = self.error or error
-            self.waiting.clear()
-
-
 class WorkerPool:
     """Up to `size` daemon threads, which start on demand. Several threads may call `map` at once.
 
@@ -143,8 +127,10 @@ class WorkerPool:
         self._idle_seconds = idle_seconds
         self._threads = Group(name)  # Its error is the reason why the pool was closed.
         self._thread_count = 0
-        self._jobs: list[_Job] = []  # Urgent jobs come first, and otherwise the oldest.
         self._changed = threading.Condition()
+        self._urgent_tasks: deque[Task] = deque()
+        self._other_tasks: deque[Task] = deque()
+        self._callers: set[threading.Event] = set()  # What each running `map` is waiting for.
 
     def map(
         self,
@@ -160,21 +146,37 @@ class WorkerPool:
         other callers. `while_waiting` runs on the calling thread several times a second; if it
         raises, the pool closes.
         """
-        job = _Job(work, items, urgent)
+        errors: list[BaseException] = []
+        finished: list[int] = []
+        ended = threading.Event()
+
+        def run(index: int, item: T) -> None:
+            try:
+                if not (errors or self._threads.error):
+                    results[index] = work(item)
+            except BaseException as error:
+                errors.append(error)
+            finished.append(index)
+            if len(finished) == len(results) or (errors and self._fail_fast):
+                ended.set()
+
+        tasks = [(run, index, item) for index, item in enumerate(items)]
+        results: list[Any] = [None] * len(tasks)
         with self._changed:
             self._threads.raise_error()
-            if not job.waiting:
+            if not tasks:
                 return []
-            if not self._jobs:
+            if not self._callers:
                 self.note_progress()
-            self._jobs = sorted([*self._jobs, job], key=lambda it: not it.is_urgent)
-            new_threads = min(len(job.waiting), self._size - self._thread_count)
+            self._callers.add(ended)
+            (self._urgent_tasks if urgent else self._other_tasks).extend(tasks)
+            new_threads = min(len(tasks), self._size - self._thread_count)
             self._thread_count += new_threads
             self._changed.notify_all()
         try:
             for _ in range(new_threads):
                 self._threads.spawn(self._work)
-            while not job.ended.wait(_POLL_SECONDS):
+            while not ended.wait(_POLL_SECONDS):
                 stalled_seconds = time.monotonic() - self._progress_at
                 if self._stall_limit and stalled_seconds > self._stall_limit[0]:
                     raise self._stall_limit[1]
@@ -184,10 +186,11 @@ class WorkerPool:
             raise
         finally:
             with self._changed:
-                self._jobs.remove(job)
-        if job.error:
-            raise job.error
-        return job.results
+                self._callers.remove(ended)
+        if errors:
+            raise errors[0]
+        self._threads.raise_error()
+        return results
 
     def note_progress(self) -> None:
         """Restart the stall timer. Each finished item does so; slow work also calls this itself."""
@@ -197,42 +200,28 @@ class WorkerPool:
         """Make running and later calls of `map` raise `error`, and wait for the threads to end."""
         with self._changed:
             self._threads.fail(error)
-            for job in self._jobs:
-                job.fail(error)
-                job.ended.set()
+            for ended in self._callers:
+                ended.set()
             self._changed.notify_all()
         self._threads.wait(wait_seconds)
 
     def _work(self) -> None:
-        # The lock is kept from the end of one item to the start of the next, which halves the
-        # contention for it while many threads fill a restored process's pages.
-        with self._changed:
-            while job := self._next_job() or self._wait_for_job():
-                self._run_item(job)
+        while True:
+            try:
+                # Popping is atomic, so a busy thread takes no lock between two tasks.
+                run, index, item = (self._urgent_tasks or self._other_tasks).popleft()
+            except IndexError:
+                with self._changed:
+                    self._changed.wait_for(self._has_tasks_or_is_closed, self._idle_seconds)
+                    if not (self._urgent_tasks or self._other_tasks):
+                        self._thread_count -= 1
+                        return
+            else:
+                run(index, item)
                 self.note_progress()
-                if (job.error and self._fail_fast) or not (job.running or job.waiting):
-                    job.ended.set()
-            self._thread_count -= 1
 
-    def _run_item(self, job: _Job) -> None:
-        """Run the job's next item. The caller holds the lock, which is released during the work."""
-        index, item = job.waiting.popleft()
-        job.running += 1
-        self._changed.release()
-        try:
-            job.results[index] = job.work(item)
-        except BaseException as error:
-            with self._changed:
-                job.fail(error)
-        self._changed.acquire()
-        job.running -= 1
-
-    def _wait_for_job(self) -> _Job | None:
-        self._changed.wait_for(lambda: self._next_job() or self._threads.error, self._idle_seconds)
-        return self._next_job()
-
-    def _next_job(self) -> _Job | None:
-        return next((job for job in self._jobs if job.waiting), None)
+    def _has_tasks_or_is_closed(self) -> object:
+        return self._urgent_tasks or self._other_tasks or self._threads.error
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], patience: float) -> list[R]:
@@ -242,8 +231,8 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], patience: float) -> 
     threads. An error from `work` is raised only when no thread is running `work` any more.
     """
     stalled = StoreError(
-        f"Reading the snapshot made no progress for {patience:g} s. "
-        "Check the file system of the store and of the node cache."
+        f"Reading the snapshot made no progress for {patience:g} s.",
+        fix="Check the file system of the store and of the node cache.",
     )
     size = min(len(os.sched_getaffinity(0)), 16)
     return WorkerPool("ray-ckpt-read", size, (patience, stalled)).map(work, items)
