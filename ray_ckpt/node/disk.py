@@ -1,4 +1,4 @@
-"""The size and kind of the file system that contains a folder."""
+"""What is in a folder, and the size and kind of the file system that contains it."""
 
 import os
 
@@ -21,6 +21,14 @@ def free_space(folder: str) -> int:
 def capacity(folder: str) -> int:
     status = os.statvfs(folder)
     return status.f_blocks * status.f_frsize or _UNLIMITED
+
+
+def paths_in(folder: str) -> list[str]:
+    """The paths of what is in a folder. A folder that cannot be listed counts as empty."""
+    try:
+        return [os.path.join(folder, name) for name in os.listdir(folder)]
+    except OSError:
+        return []
 
 
 def read_ahead(fd: int, offset: int, size: int) -> None:

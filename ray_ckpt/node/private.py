@@ -84,7 +84,7 @@ def local_folder(preferred: str) -> str:
     folder = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"ray-ckpt-{os.geteuid()}")
     make_folder(folder)
     if not is_trusted(os.lstat(folder)):
-        raise StoreError(f"Another user can write {folder}. Remove it, or set TMPDIR.")
+        raise StoreError(f"Another user can write {folder}.", fix="Remove it, or set TMPDIR.")
     return folder
 
 
@@ -98,20 +98,19 @@ def check_cache(path: str) -> None:
     if not is_trusted(status):
         raise StoreError(
             f"Another user can write the cache {path} (owner {status.st_uid}, mode "
-            f"{stat.S_IMODE(status.st_mode):o}), so it is not used. Make it yours with mode 700, "
-            "or set RAY_CKPT_CACHE_DIR to a new folder, which may be inside it."
+            f"{stat.S_IMODE(status.st_mode):o}), so it is not used.",
+            fix="Make it yours with mode 700, "
+            "or set RAY_CKPT_CACHE_DIR to a new folder, which may be inside it.",
         )
-
-
-def is_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def translate(error: OSError, place: str) -> CheckpointError:
     """Turn a file system's error into one of ours, which names `place` and the fix."""
-    if is_full(error):
-        return NoRoom(f"{place} is full. Free some space there, for example with `ray-ckpt gc`.")
-    return StoreError(f"Cannot use {place}: {error}. Check the path and its permissions.")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return NoRoom(
+            f"{place} is full.", fix="Free some space there, for example with `ray-ckpt gc`."
+        )
+    return StoreError(f"Cannot use {place}: {error}.", fix="Check the path and its permissions.")
 
 
 @contextmanager

@@ -98,7 +98,8 @@ class Call:
         if not self._ended:
             self._unreported += max(message.packed.size, _LEAST_COST)
             if self._unreported >= _WINDOW // 2:
-                credit, self._unreported = self._link.codec.pack(self._unreported), 0
+                credit = self._link.codec.pack(self._unreported)
+                self._unreported = 0
                 self._link._frames.write(_CREDIT, self._number, credit)
         return message
 
@@ -219,11 +220,13 @@ class Link:
         try:
             name, args = request.load()
             result = await getattr(self._receiver, name)(call, *args)
-            kind, answer = _RESULT, result if type(result) is Packed else self.codec.pack(result)
+            kind = _RESULT
+            answer = result if type(result) is Packed else self.codec.pack(result)
         except BaseException as error:
             if call._ended:
                 return
-            kind, answer = _ERROR, self.codec.pack(failures.encode(error, self.codec.pickle_error))
+            kind = _ERROR
+            answer = self.codec.pack(failures.encode(error, self.codec.pickle_error))
         if not call._ended:
             self._frames.write(kind, call._number, answer)
             call._task = None

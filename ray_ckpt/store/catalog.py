@@ -147,7 +147,8 @@ class Catalog:
         if seals == {True}:
             raise StoreError(
                 f"The store {self.files.location} is sealed, and this node has no RAY_CKPT_KEY, so "
-                "nothing is written. Set the key, or use another store."
+                "nothing is written.",
+                fix="Set the key, or use another store.",
             )
 
     def _sealed_states(self, keys: list[str]) -> set[bool]:

@@ -10,7 +10,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ray_ckpt import settings, threads
-from ray_ckpt.errors import Damaged, NotCapturable, StoreError
+from ray_ckpt.errors import CheckpointError, Damaged, NotCapturable, StoreError
 from ray_ckpt.node import disk, private
 from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.blobs import Extents, Part
@@ -41,6 +41,9 @@ class Upload:
             self._thread.join()
         except StoreError:
             raise
+        except CheckpointError as error:
+            problem = f"The snapshot was not stored. {error.problem}"
+            raise StoreError(problem, fix=error.fix_for) from error
         except Exception as error:
             raise StoreError(f"The snapshot was not stored. {error}") from error
 

@@ -102,8 +102,8 @@ def map_requests(files: Files, work: Callable[[T], R], items: Iterable[T]) -> li
 
 def stalled(place: object, seconds: float) -> StoreError:
     return StoreError(
-        f"The store {place} made no progress for {seconds:g} s. Check that it is up and "
-        "reachable, or raise RAY_CKPT_STORE_TIMEOUT."
+        f"The store {place} made no progress for {seconds:g} s.",
+        fix="Check that it is up and reachable, or raise RAY_CKPT_STORE_TIMEOUT.",
     )
 
 

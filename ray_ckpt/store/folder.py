@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 
 from ray_ckpt.errors import Damaged
-from ray_ckpt.node import libc, private
+from ray_ckpt.node import disk, kernel, libc, private
 from ray_ckpt.snapshot import chunk_map
 from ray_ckpt.snapshot.chunk_map import BlobChunks, ChunkFile, ChunkMap
 from ray_ckpt.snapshot.manifest import Manifest
@@ -44,9 +44,8 @@ def is_locked(path: str, byte: int) -> bool:
     try:
         with open(private.open_plain(os.path.join(path, layout.LOCK)), "rb") as file:
             query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
-            return bool(
-                _FLOCK.unpack(fcntl.fcntl(file, libc.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
-            )
+            kind: int = _FLOCK.unpack(fcntl.fcntl(file, libc.F_OFD_GETLK, query))[0]
+            return kind != fcntl.F_UNLCK
     except OSError:
         return False
 
@@ -177,16 +176,11 @@ class TempArea:
             os.rename(path, self._new_path())
         self.sweep()
 
-    def _unused(self) -> list[str]:
-        try:
-            paths = [os.path.join(self.path, name) for name in os.listdir(self.path)]
-        except OSError:
-            return []
-        return [path for path in paths if _may_delete(path) and not is_locked(path, IN_USE)]
-
     def sweep(self) -> None:
         """Delete the temporary folders that no process is using."""
-        for path in self._unused():
+        for path in disk.paths_in(self.path):
+            if not _may_delete(path) or is_locked(path, IN_USE):
+                continue
             import shutil
 
             with suppress(OSError):
@@ -221,8 +215,4 @@ def _may_delete(path: str) -> bool:
 
 
 def _boot_id() -> str:
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read(8)
-    except OSError:
-        return os.uname().nodename
+    return kernel.read("/proc/sys/kernel/random/boot_id")[:8] or os.uname().nodename

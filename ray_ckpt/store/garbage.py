@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from ray_ckpt.errors import Damaged, Unsupported
 from ray_ckpt.store import layout
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.chunks import collector
@@ -122,23 +123,20 @@ def carry_out(
         elif removal.action == "delete":
             deleted.add(folder)
             report.freed += sum(it.size for name, it in listing.items() if ".blob" in name)
-        if not dry_run:
-            _remove(catalog, removal)
-    if dry_run:
-        outcome = collector.estimate(catalog, policy.unfinished_after, deleted)
-    else:
-        if isinstance(files, LocalFiles):
-            files.temp.sweep()
-        outcome = collector.collect(catalog, policy.unfinished_after)
-    report.freed = report.freed + outcome.freed
-    report.problem = outcome.problem
+        if dry_run:
+            continue
+        if removal.action == "delete":
+            catalog.remove(folder)
+        else:
+            catalog.write_time(folder, layout.RETIRED)
+            files.delete(f"{folder}/{layout.MANIFEST}")
+    if isinstance(files, LocalFiles) and not dry_run:
+        files.temp.sweep()
+    try:
+        if dry_run:
+            report.freed += collector.estimate(catalog, policy.unfinished_after, deleted)
+        else:
+            report.freed += collector.collect(catalog, policy.unfinished_after)
+    except (Damaged, Unsupported) as error:
+        report.problem = str(error)
     return report
-
-
-def _remove(catalog: Catalog, removal: Removal) -> None:
-    folder = removal.item.folder
-    if removal.action == "delete":
-        catalog.remove(folder)
-    else:
-        catalog.write_time(folder, layout.RETIRED)
-        catalog.files.delete(f"{folder}/{layout.MANIFEST}")

@@ -1,7 +1,7 @@
 """An unsealed store on a mounted file system, which is read and written without the node cache."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from ray_ckpt.errors import NoRoom
@@ -12,7 +12,7 @@ from ray_ckpt.snapshot.manifest import Manifest
 from ray_ckpt.store import layout, trust
 from ray_ckpt.store.catalog import Catalog, Record
 from ray_ckpt.store.draft import Draft, Upload
-from ray_ckpt.store.files import within
+from ray_ckpt.store.files import T, within
 from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.local_files import LocalFiles
 from ray_ckpt.store.location import Location
@@ -40,13 +40,9 @@ class InPlaceStore:
         self.catalog = (Catalog if is_trusted else _PrivateCatalog)(self._files, None)
 
     def candidates(self, key: str, skipped: dict[str, str]) -> Iterator[Snapshot]:
-        for record in within(
-            self._stall_seconds, self._root, lambda: self.catalog.records(key, skipped)
-        ):
+        for record in self._in_time(lambda: self.catalog.records(key, skipped)):
             with private.translated(f"the store {self._root}"):
-                snapshot = within(
-                    self._stall_seconds, self._root, partial(self._open, record, skipped)
-                )
+                snapshot = self._in_time(partial(self._open, record, skipped))
             if snapshot:
                 yield snapshot
 
@@ -72,7 +68,7 @@ class InPlaceStore:
 
     def draft(self, key: str, size: int) -> Draft:
         with private.translated(f"the store {self._root}"):
-            within(self._stall_seconds, self._root, lambda: private.make_folder(self._root))
+            self._in_time(lambda: private.make_folder(self._root))
             # Check again, since another user may have made the folder after the last check.
             if not self._is_trusted:
                 trust.require_private(self._files.location, key, self._stall_seconds)
@@ -87,9 +83,13 @@ class InPlaceStore:
             if size > free:
                 raise NoRoom(
                     f"The snapshot needs {show_size(size)}, and the store {self._root} has "
-                    f"{show_size(free)} free. Run `ray-ckpt gc`, or choose another store."
+                    f"{show_size(free)} free.",
+                    fix="Run `ray-ckpt gc`, or choose another store.",
                 )
             return _InPlaceDraft(key, tier, self._files, self.catalog, self._stall_seconds)
+
+    def _in_time(self, work: Callable[[], T]) -> T:
+        return within(self._stall_seconds, self._root, work)
 
     def _tier(self) -> str:
         return "ram" if disk.is_ram(self._root) else "disk"

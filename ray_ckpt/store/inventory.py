@@ -61,7 +61,7 @@ def select(catalog: Catalog, reference: str) -> list[Item]:
     """Return the snapshots that KEY or KEY/ID names. A unique prefix of either part will do."""
     key, slash, snapshot_id = reference.strip().rstrip("/").partition("/")
     if not key:
-        raise ConfigError("Give a snapshot's key. `ray-ckpt ls` lists them.")
+        raise ConfigError("Give a snapshot's key.", fix="`ray-ckpt ls` lists them.")
     keys = [one for one in catalog.all_keys() if one.startswith(key)]
     folders = [one for name in ([key] if key in keys else keys) for one in catalog.folders(name)]
     items = list_items(
@@ -69,11 +69,13 @@ def select(catalog: Catalog, reference: str) -> list[Item]:
     )
     matches = sorted({item.folder if slash else item.key for item in items})
     if len(matches) > 1:
-        raise ConfigError(f"{reference!r} could mean {', '.join(matches[:5])}. Give more of it.")
+        raise ConfigError(
+            f"{reference!r} could mean {', '.join(matches[:5])}.", fix="Give more of it."
+        )
     if not items:
         raise NoSnapshot(
-            f"No snapshot in {catalog.files.location} matches {reference!r}. "
-            "`ray-ckpt ls` lists them."
+            f"No snapshot in {catalog.files.location} matches {reference!r}.",
+            fix="`ray-ckpt ls` lists them.",
         )
     return items
 

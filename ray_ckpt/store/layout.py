@@ -50,5 +50,5 @@ def blob_file(name: str) -> str:
 
 def checked_key(key: str) -> str:
     if not KEY.fullmatch(key):
-        raise ConfigError(f"{key!r} is not a snapshot's key. `ray-ckpt ls` lists them.")
+        raise ConfigError(f"{key!r} is not a snapshot's key.", fix="`ray-ckpt ls` lists them.")
     return key

@@ -98,7 +98,8 @@ class LocalFiles(Files):
         except FileNotFoundError:
             raise
         except OSError as error:
-            raise StoreError(str(private.translate(error, f"the store {self.location}"))) from error
+            ours = private.translate(error, f"the store {self.location}")  # It may be a NoRoom.
+            raise StoreError(ours.problem, fix=ours.fix_for) from error
 
 
 def _sync_folder(path: str) -> None:

@@ -18,24 +18,25 @@ class Location(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, text: str) -> "Location":
         if not text.strip() or "\0" in text:
-            raise ConfigError(f"The store is {text!r}. {_EXAMPLES}")
+            raise ConfigError(f"The store is {text!r}.", fix=_EXAMPLES)
         match = _URL.fullmatch(text.strip())
         if match is None:
             if text.startswith("file:/"):
                 return cls._local(text.removeprefix("file:"))
             if "://" in text or re.match(r"(?i)(s3a?|gc?s|az|abfss?|https?)(:|//)", text):
                 raise ConfigError(
-                    f"The store {hide_secrets(text)!r} is not a valid URL. {_EXAMPLES}"
+                    f"The store {hide_secrets(text)!r} is not a valid URL.", fix=_EXAMPLES
                 )
             return cls._local(text)
         scheme, rest = match[1].lower(), match[2]
         if not rest.strip("/"):
-            raise ConfigError(f"The store {text!r} names no bucket or folder. {_EXAMPLES}")
+            raise ConfigError(f"The store {text!r} names no bucket or folder.", fix=_EXAMPLES)
         if scheme in ("file", "local"):
             path = rest.removeprefix("localhost") if rest[:10] == "localhost/" else rest
             if not path.startswith(("/", "~", ".")):
                 raise ConfigError(
-                    f"The store {text!r} lacks the third slash of {scheme}:///{path}. {_EXAMPLES}"
+                    f"The store {text!r} lacks the third slash of {scheme}:///{path}.",
+                    fix=_EXAMPLES,
                 )
             return cls._local(path)
         return cls(f"{scheme}://{rest.rstrip('/')}", False)

@@ -41,7 +41,8 @@ def fill_cache(request: Request) -> Result:
         repository = Repository(request.store, request.storage_options)
         result.tier = prefetch(repository, request.key, request.id)
     except CheckpointError as error:
-        result.problem, result.cause = str(error), error.cause
+        result.problem = str(error)
+        result.cause = error.cause
     return result
 
 
@@ -55,12 +56,13 @@ def prefetch(repository: Repository, key: str, snapshot_id: str) -> str:
             try:
                 if snapshot.destination() is None:
                     raise NoRoom(
-                        f"The node cache has no space for {show_size(snapshot.manifest.size)}. "
-                        "Raise RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger disk."
+                        f"The node cache has no space for {show_size(snapshot.manifest.size)}.",
+                        fix="Raise RAY_CKPT_CACHE_SIZE, or set RAY_CKPT_CACHE_DIR to a larger "
+                        "disk.",
                     )
                 snapshot.check(snapshot.manifest.blobs)
             except Damaged as error:
-                damage = Damaged(f"Snapshot {key}/{snapshot_id} is damaged. {error}")
+                damage = error.restated(f"Snapshot {key}/{snapshot_id} is damaged. {error.problem}")
                 repository.forget(key, snapshot_id, damaged=True)
                 continue
             return _cached_tier(repository, snapshot)
@@ -81,6 +83,6 @@ def _cached_tier(repository: Repository, snapshot: Snapshot) -> str:
                     repository.store.recheck(cached.manifest.key, cached.manifest.id)
                 return cached.tier
     raise NoRoom(
-        "The node cache was cleared, or its disk filled up, during the download. Try again, or "
-        "set RAY_CKPT_CACHE_DIR to a larger disk."
+        "The node cache was cleared, or its disk filled up, during the download.",
+        fix="Try again, or set RAY_CKPT_CACHE_DIR to a larger disk.",
     )

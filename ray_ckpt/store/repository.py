@@ -45,8 +45,8 @@ class Repository:
         self._sealing_key = None if sealing_key is None else sealing_key.strip()
         if self._sealing_key is not None and len(self._sealing_key) < _SHORTEST_SEALING_KEY:
             raise ConfigError(
-                f"RAY_CKPT_KEY must have at least {_SHORTEST_SEALING_KEY} characters. "
-                "Make one with `ray-ckpt keygen`."
+                f"RAY_CKPT_KEY must have at least {_SHORTEST_SEALING_KEY} characters.",
+                fix="Make one with `ray-ckpt keygen`.",
             )
 
     @property

@@ -120,7 +120,7 @@ class FolderSnapshot(Snapshot):
         self._shared = shared
         self._chunks = chunks
         self._mutex = threading.Lock()
-        self._stall_error: str | None = None
+        self._stall_error: StoreError | None = None
 
     def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
         for blob in blobs:
@@ -141,11 +141,11 @@ class FolderSnapshot(Snapshot):
         After one time-out, later calls fail at once.
         """
         if self._stall_error:
-            raise StoreError(self._stall_error)
+            raise self._stall_error.restated(self._stall_error.problem)
         try:
             return within(settings.stall_seconds(), self._folder.path, partial(self._open, blob))
         except StoreError as error:
-            self._stall_error = str(error)
+            self._stall_error = StoreError(error.problem, fix=error.fix_for)
             raise
 
     def _open(self, blob: Blob) -> Extents:

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 
 from ray_ckpt.errors import StoreError
 from ray_ckpt.store.files import Files, T, retry, stalled
@@ -39,7 +38,7 @@ class Transfers:
         """
 
         def with_retries(item: T) -> None:
-            retry(_ATTEMPTS, partial(work, item), self._stop)
+            retry(_ATTEMPTS, lambda: work(item), self._stop)
 
         try:
             self._pool.map(with_retries, items, while_waiting=self._tick_if_due)

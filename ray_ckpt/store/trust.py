@@ -28,7 +28,8 @@ def require_private(location: Location, key: str | None, timeout: float) -> None
         raise StoreError(
             f"The store {location} is not used, because {problem} and this node has no "
             f"RAY_CKPT_KEY. Whoever can read a snapshot gets the replica's secrets, and whoever "
-            f"can write one can become root here. {WAYS_OUT}"
+            f"can write one can become root here.",
+            fix=WAYS_OUT,
         )
 
 

@@ -331,9 +331,9 @@ def test_one_gc_frees_a_file_without_an_index_once_its_chunks_have_a_copy(store,
     publish(node("a"), first := model(*range(4)), "first")
     (name,) = chunk_files(store)
     store.delete(name.replace(".blob", ".index"))
-    assert collector.collect(node("gc").catalog, 0).freed == 0
+    assert collector.collect(node("gc").catalog, 0) == 0
     publish(node("b"), model(*range(4)), "second")
     assert stored_chunks(store) == 8
-    assert collector.collect(node("gc").catalog, 0).freed == 4 * CHUNK
+    assert collector.collect(node("gc").catalog, 0) == 4 * CHUNK
     assert name not in chunk_files(store)
     assert restore(node("c"), "first")[1] == first

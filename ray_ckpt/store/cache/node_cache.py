@@ -67,7 +67,8 @@ class Cache:
 
     def snapshots(self, key: str) -> Iterator[FolderSnapshot]:
         """Yield a lookup key's fully cached snapshots, newest first."""
-        found = [(name, tier) for tier in self._safe_tiers() for name in self._ids(tier, key)]
+        prefix = f"{self._namespace}.{key}."
+        found = [(_id_of(path), tier) for tier in self._safe_tiers() for path in tier.paths(prefix)]
         for snapshot_id, tier in sorted(found, key=lambda pair: pair[0], reverse=True):
             if snapshot := self._open(tier, key, snapshot_id):
                 yield snapshot
@@ -76,15 +77,9 @@ class Cache:
         """Find the wanted chunks in this store's cache entries, other than `besides`."""
         from ray_ckpt.store.cache.sharing import CachedChunks
 
-        paths = (
-            os.path.join(tier.entries, name)
-            for tier in self._safe_tiers()
-            for name in tier.names()
-            if name.startswith(f"{self._namespace}.")
-        )
+        paths = (path for tier in self._safe_tiers() for path in tier.paths(f"{self._namespace}."))
         others = [path for path in paths if not (besides and besides.is_at(path))]
-        # Ids start with the time, so this puts the newest first.
-        others.sort(key=lambda path: path.rpartition(".")[2], reverse=True)
+        others.sort(key=_id_of, reverse=True)
         return CachedChunks(others, wanted, self._sealing_key)
 
     def open_for_download(
@@ -114,8 +109,8 @@ class Cache:
         tiers = self._writable_tiers()
         if not tiers:
             raise StoreError(
-                f"Cannot write to the cache {self._folder}. Set RAY_CKPT_CACHE_DIR to a folder "
-                "that can be written."
+                f"Cannot write to the cache {self._folder}.",
+                fix="Set RAY_CKPT_CACHE_DIR to a folder that can be written.",
             )
         with _reservation_lock(tiers), private.translated(f"the cache {self._folder}"):
             for min_idle, tier in itertools.product(_MIN_IDLE_SECONDS, tiers):
@@ -125,7 +120,8 @@ class Cache:
                 return tiers[-1], tiers[-1].create(size)
         raise NoRoom(
             f"The snapshot needs {show_size(size)}, and the cache {self._folder} cannot "
-            "make room for it. Free some space, or set RAY_CKPT_CACHE_DIR to a larger disk."
+            "make room for it.",
+            fix="Free some space, or set RAY_CKPT_CACHE_DIR to a larger disk.",
         )
 
     def has(self, key: str, snapshot_id: str) -> bool:
@@ -134,10 +130,10 @@ class Cache:
     def forget(self, key: str, snapshot_id: str) -> None:
         """Delete a snapshot's entries, whichever sealing key they were made with."""
         for tier in self._safe_tiers():
-            for name in tier.names():
-                if name.startswith(f"{self._store}.") and name.endswith(f".{key}.{snapshot_id}"):
+            for path in tier.paths(f"{self._store}."):
+                if path.endswith(f".{key}.{snapshot_id}"):
                     with suppress(OSError):
-                        tier.temp.delete_when_unused(os.path.join(tier.entries, name))
+                        tier.temp.delete_when_unused(path)
 
     def discard(self, key: str, snapshot_id: str) -> None:
         """Delete a damaged snapshot's entries, and the entries that share a file with them."""
@@ -163,10 +159,6 @@ class Cache:
             with suppress(OSError), open(private.open_plain(path), "rb") as file:
                 return file.read()
         return None
-
-    def _ids(self, tier: Tier, key: str) -> list[str]:
-        prefix = f"{self._namespace}.{key}."
-        return [name.removeprefix(prefix) for name in tier.names() if name.startswith(prefix)]
 
     def _open(self, tier: Tier, key: str, snapshot_id: str) -> FolderSnapshot | None:
         """Open an entry, or return None if it is incomplete. An invalid entry is deleted."""
@@ -252,6 +244,11 @@ class Cache:
 
     def _writable_tiers(self) -> list[Tier]:
         return [tier for tier in self._safe_tiers() if tier.prepare()]
+
+
+def _id_of(entry_path: str) -> str:
+    """The id of an entry's snapshot. Ids start with the time, so they sort from old to new."""
+    return entry_path.rpartition(".")[2]
 
 
 def _size(chunks: BlobChunks) -> int:

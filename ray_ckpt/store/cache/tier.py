@@ -40,7 +40,8 @@ def written(entries: Iterable[Usage]) -> int:
 def configured_tiers(folder: str) -> list["Tier"]:
     """Return the cache's tiers in the order in which they are tried: RAM, then disk."""
     tiers = [Tier(folder, settings.cache_size())]
-    ram_folder, ram_size = settings.ram_cache_dir(), settings.ram_cache_size()
+    ram_folder = settings.ram_cache_dir()
+    ram_size = settings.ram_cache_size()
     if ram_folder is not None and ram_folder != folder and ram_size != 0:
         tiers.insert(0, Tier(ram_folder, ram_size))
     return tiers
@@ -88,12 +89,14 @@ class Tier:
             return False
         return self.is_safe() and os.access(self.entries, os.W_OK)
 
-    def names(self) -> list[str]:
-        return list(filter(_ENTRY.fullmatch, _names(self.entries)))
+    def paths(self, prefix: str = "") -> list[str]:
+        """List the entries whose names start with `prefix`."""
+        start = os.path.join(self.entries, prefix)
+        found = (path for path in disk.paths_in(self.entries) if path.startswith(start))
+        return [path for path in found if _ENTRY.fullmatch(os.path.basename(path))]
 
     def usage(self) -> list[Usage]:
-        paths = (os.path.join(self.entries, name) for name in self.names())
-        return list(filter(None, map(_measure, paths)))
+        return list(filter(None, map(_measure, self.paths())))
 
     def delete_sharers(self, path: str) -> None:
         """Delete the entries that have a file in common with this one."""
@@ -118,12 +121,10 @@ class Tier:
         Returns whether they fit. Entries that were used in the last `min_idle` seconds stay. If
         evicting all the others would not be enough, nothing is evicted.
         """
-        for name in self.names():
-            if is_orphan(path := os.path.join(self.entries, name)):
-                self.temp.delete_when_unused(path)
+        for path in filter(is_orphan, self.paths()):
+            self.temp.delete_when_unused(path)
         self.temp.sweep()
-        temporary = (os.path.join(self.temp.path, name) for name in _names(self.temp.path))
-        entries = [*self.usage(), *filter(None, map(_measure, temporary))]
+        entries = [*self.usage(), *filter(None, map(_measure, disk.paths_in(self.temp.path)))]
         busy = [e for e in entries if e.in_use or 0 < time.time() - e.last_used < min_idle]
         idle = sorted((entry for entry in entries if entry not in busy), key=lambda e: e.last_used)
         if not self._fits(size, busy, written(entries) - written(busy), ignore_limit):
@@ -150,13 +151,6 @@ class Tier:
             free = min(free, headroom // 2)
             limit = min(limit, (headroom + taken) // 3)
         return wanted <= free and (ignore_limit or taken + wanted <= limit)
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
 
 
 def _measure(path: str) -> Usage | None:

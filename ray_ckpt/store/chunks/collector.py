@@ -11,10 +11,8 @@ import time
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import suppress
 
-import msgspec
-
 from ray_ckpt import settings
-from ray_ckpt.errors import CheckpointError, Damaged, Unsupported
+from ray_ckpt.errors import CheckpointError
 from ray_ckpt.node import disk
 from ray_ckpt.snapshot.chunk_map import Chunk, ChunkMap, in_one_file
 from ray_ckpt.store import layout
@@ -26,36 +24,27 @@ from ray_ckpt.store.files import map_requests
 from ray_ckpt.store.transfers import Transfers
 
 
-class Outcome(msgspec.Struct):
-    freed: int = 0
-    problem: str | None = None  # Why no chunk could be deleted.
-
-
 def collect(
     catalog: Catalog, unfinished_after: float, writers: Container[str] | None = None
-) -> Outcome:
-    """Delete the unneeded chunk files.
+) -> int:
+    """Delete the unneeded chunk files, and return the bytes freed.
 
     An unfinished file is deleted after `unfinished_after` seconds without a write. If `writers`
     gives snapshot ids, only the files that the captures of those snapshots wrote are deleted.
+    Raises Damaged or Unsupported if a snapshot's chunk map cannot be read.
     """
-    try:
-        first = _Collector(catalog, Claims(catalog), unfinished_after, writers)
-        freed = first.run()
-        # Some files were kept only because a chunk map named them, and no map does now.
-        if first.replaced & first.unindexed:
-            freed += _Collector(catalog, Claims(catalog), unfinished_after, writers).run()
-        return Outcome(freed)
-    except (Damaged, Unsupported) as error:
-        return Outcome(problem=str(error))
+    first = _Collector(catalog, Claims(catalog), unfinished_after, writers)
+    freed = first.run()
+    # Some files were kept only because a chunk map named them, and no map does now.
+    if first.replaced & first.unindexed:
+        freed += _Collector(catalog, Claims(catalog), unfinished_after, writers).run()
+    return freed
 
 
-def estimate(catalog: Catalog, unfinished_after: float, without: Container[str]) -> Outcome:
+def estimate(catalog: Catalog, unfinished_after: float, without: Container[str]) -> int:
     """Work out what `collect` would free if the snapshots in the folders `without` were deleted."""
-    try:
-        return Outcome(_Collector(catalog, Claims(catalog, without), unfinished_after).estimate())
-    except (Damaged, Unsupported) as error:
-        return Outcome(problem=str(error))
+    chosen = _Collector(catalog, Claims(catalog, without), unfinished_after)._choose()
+    return sum(entry.size - live for entry, live in chosen)
 
 
 def delete_chunks_written_by(catalog: Catalog, snapshot_ids: Collection[str]) -> None:
@@ -93,9 +82,6 @@ class _Collector:
         # Files that have no index, and stay because a chunk map names them.
         self.unindexed: set[str] = set()
         self.replaced: set[str] = set()  # Files that an updated chunk map no longer names.
-
-    def estimate(self) -> int:
-        return sum(entry.size - live for entry, live in self._choose())
 
     def run(self) -> int:
         """Retire files, copy their claimed chunks elsewhere, and delete them.

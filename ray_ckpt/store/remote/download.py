@@ -258,7 +258,7 @@ def _unnamed_file(blob: Blob) -> int:
                         return os.dup(file.fileno())
     if blob.size > headroom // 3:
         raise NoRoom(
-            f"Neither RAM nor the cache has space for {show_size(blob.size)} of the snapshot. "
-            "Raise the memory limit, or set RAY_CKPT_CACHE_DIR to a larger disk."
+            f"Neither RAM nor the cache has space for {show_size(blob.size)} of the snapshot.",
+            fix="Raise the memory limit, or set RAY_CKPT_CACHE_DIR to a larger disk.",
         )
     return libc.memfd_create(blob.name)

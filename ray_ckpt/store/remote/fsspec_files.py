@@ -44,12 +44,12 @@ class RemoteFiles(Files):
         try:
             self.fs, root = fsspec.core.url_to_fs(location.url, **options)
         except ImportError as error:
-            fix = f"pip install 'ray-ckpt[{self._service}]'" if self._service else error
-            raise StoreError(f"The store {location} needs another package: {fix}") from error
+            fix = f"Run pip install 'ray-ckpt[{self._service}]'" if self._service else str(error)
+            raise StoreError(f"The store {location} needs another package.", fix=fix) from error
         except (TypeError, ValueError, KeyError) as error:
             raise ConfigError(
-                f"Cannot open the store {location}: {hide_secrets(str(error))}. "
-                "Check the URL and storage_options."
+                f"Cannot open the store {location}: {hide_secrets(str(error))}.",
+                fix=lambda front_end: f"Check the URL and {front_end.spell('storage_options')}.",
             ) from error
         except Exception as error:
             raise self._translate(error) from error
@@ -176,8 +176,8 @@ class RemoteFiles(Files):
             )
         if statuses & _THROTTLED:
             return StoreError(
-                f"The store {self.location} stays overloaded ({problem}). Check that it is up, "
-                "or raise RAY_CKPT_STORE_TIMEOUT to wait longer."
+                f"The store {self.location} stays overloaded ({problem}).",
+                fix="Check that it is up, or raise RAY_CKPT_STORE_TIMEOUT to wait longer.",
             )
         if isinstance(error, NotImplementedError) or statuses & {405, 501}:
             return StoreError(
@@ -185,8 +185,10 @@ class RemoteFiles(Files):
                 fix=lambda front_end: f"Use {front_end.spell('mode', 'restore')}.",
             )
         return Transient(
-            f"Cannot use the store {self.location} ({problem}). Check that it is up, and its "
-            "URL and storage_options."
+            f"Cannot use the store {self.location} ({problem}).",
+            fix=lambda front_end: (
+                f"Check that it is up, and its URL and {front_end.spell('storage_options')}."
+            ),
         )
 
     def _list(self, folder: str) -> dict[str, dict[str, Any]]:
@@ -206,7 +208,10 @@ class RemoteFiles(Files):
                 return b""
             raise
         if len(data) > end - start:
-            raise StoreError(f"The store {self.location} ignores ranges. Use a server with them.")
+            raise StoreError(
+                f"The store {self.location} ignores requests for byte ranges.",
+                fix="Use a server that supports them.",
+            )
         return data
 
     def _prepare(self, path: str) -> str:

@@ -46,6 +46,7 @@ class Pipeline:
                 self._drop(reader)
 
     def join(self, seconds: float) -> None:
+        """Wait at most this long for the running fetches to end."""
         self._threads.wait(seconds)
 
     def _start(self, reader: "_Reader") -> None:

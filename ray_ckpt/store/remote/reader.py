@@ -44,7 +44,7 @@ class StoreReader:
                 path = f"{self._record.folder}/{layout.blob_file(blob.name)}"
                 seal = self._record.seal
                 decode = partial(seal.recover, blob) if seal else None
-                self._copy(blob, [Range(path, 0, blob.size, 0)], fd, decode=decode)
+                self._copy(blob, [Range(path, 0, blob.size, 0)], fd, decode)
         except FileNotFoundError:
             raise Damaged(f"The blob {blob.name} is missing from the store.") from None
         except EOFError:

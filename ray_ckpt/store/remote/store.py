@@ -79,13 +79,10 @@ class CachedStore:
         from ray_ckpt.store.remote.download import Download
 
         catalog = self.catalog
-        if self._location.is_local:
-            records = within(
-                self._stall_seconds, self._location, lambda: catalog.records(key, skipped)
-            )
-        else:
-            records = catalog.records(key, skipped)
-        for record in records:
+        records = partial(catalog.records, key, skipped)
+        if self._location.is_local:  # Each request to a remote store has its own time limit.
+            records = partial(within, self._stall_seconds, self._location, records)
+        for record in records():
             # A cached copy that was discarded as damaged is downloaded again.
             if record.manifest.id not in offered or not self.cache.has(key, record.manifest.id):
                 yield Download(record, catalog, self.cache, self._stall_seconds)
@@ -157,7 +154,8 @@ class CachedStore:
             files.put(f"{folder}/{layout.UPLOADING}", b"0")
         except FileNotFoundError:
             raise StoreError(
-                f"The bucket or folder of the store {self._location} does not exist. Create it."
+                f"The bucket or folder of the store {self._location} does not exist.",
+                fix="Create it.",
             ) from None
         with suppress(StoreError):
             files.delete_folder(folder)
