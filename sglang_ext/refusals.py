@@ -54,6 +54,7 @@ FIELDS_ON_SEVERAL_GPUS = refusals.fields_in(
 _ALLOWED = {
     **dict.fromkeys(("nnodes", "pp_size", "dp_size", "attn_dp_size"), ("1",)),
     **dict.fromkeys(("disaggregation_mode", "decoupled_spec_role"), ("null",)),
+    **dict.fromkeys(("moe_a2a_backend", "speculative_moe_a2a_backend"), ("none",)),
     "tokenizer_worker_num": ("1",),
     "node_rank": ("0",),
     "weight_cache_mode": ("off",),

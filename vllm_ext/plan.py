@@ -44,12 +44,15 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
     env["VLLM_HOST_IP"] = "127.0.0.1"
     # Sending usage statistics would count as a download, and all copies would report under one id.
     env["VLLM_NO_USAGE_STATS"] = "1"
+    if seed := flags.number("seed", 0):
+        # This shows lifecycle/seeds.py that the seed is a constant, as it cannot see the flags.
+        env["RAY_CKPT_VLLM_SEED"] = str(seed)
     launch = plan.launch("vllm_ext.inside.boot", env, roots, flags.text("otlp_traces_endpoint"))
 
     keyed = fixed
     if any(repo.name == model for repo in repos):  # its commit takes the place of the revision
         keyed = keyed.without(["revision"])
-    if flags.number("seed", 0) == 0:  # vLLM initialises with seed 0 if it is given none
+    if not seed:  # vLLM initialises with seed 0 if it is given none
         keyed = keyed.without(["seed"])
     values = {"model": model, **keyed.by_name()}
     host = flags.text("host") or "0.0.0.0"

@@ -35,7 +35,10 @@ def wait_for_flags() -> list[str]:
 
 
 def start(flags: list[str]) -> str | None:
-    if obstacle := _http.start(flags):
+    # SGLang would draw its seed from 0 to 2**30. A small one cannot be told from a constant, and
+    # lifecycle/seeds.py would then initialise the server twice. Each launch sets its own seed later.
+    seed = secrets.SystemRandom().randrange(1 << 29, 1 << 30)
+    if obstacle := _http.start([*flags, f"--random-seed={seed}"]):
         return obstacle
     _warm.wait()
     try:

@@ -76,6 +76,7 @@ def test_a_config_file_counts_by_its_content(make, tmp_path):
         return make("--config", str(config), *more)
 
     texts = ["", "dtype: half", "dtype: auto", "x: true", "x: false", "x: 'False'", "x: [1, 2]"]
+    texts += ["x: {limit: .inf}", "x: {limit: null}", "x: {true: 1}"]
     assert len({repr(planned(text).identity) for text in texts}) == len(texts)
     per_launch = "\ufeffhost: 0.0.0.0\r\nport: 1\r\n"
     assert planned(per_launch).identity == make().identity
@@ -110,8 +111,11 @@ def test_secrets_stay_out_of_what_the_engine_starts_with(make, tmp_path, monkeyp
     assert chosen.withheld["HF_TOKEN"] == "SECRET-1"
 
 
-def test_json_in_a_flag_counts_without_being_shown(make):
-    one, other = (make(f'--model-loader-extra-config={{"key": "SECRET-{n}"}}') for n in "12")
+@pytest.mark.parametrize(
+    "flag", ['--model-loader-extra-config={"key": "SECRET"}', "--apikey=SECRET", "-hf_token=SECRET"]
+)
+def test_json_or_a_misspelt_secret_counts_without_being_shown(make, flag):
+    one, other = (make(flag.replace("SECRET", f"SECRET-{n}")) for n in "12")
     assert one.identity != other.identity
     assert "SECRET-" not in repr(one.identity)
 
@@ -125,6 +129,8 @@ def test_json_in_a_flag_counts_without_being_shown(make):
         (["--api-key", "--port=1"], "--api-key needs a value"),
         (["--api-key", "-SECRET"], "--api-key needs a value"),
         (["--dtype", "half", "--api-key SECRET"], "not the name of one flag"),
+        (["--api-key:SECRET"], "not the name of one flag"),
+        (["--api-key.member", "SECRET"], "--api-key.member sets a member"),
         (["--port", "SECRET"], "--port takes a whole number"),
         (["--config", "absent.yaml"], "cannot read absent.yaml"),
     ],
@@ -171,7 +177,7 @@ def test_so_is_a_variable(make, monkeypatch):
 
 
 def test_several_gpus_can_be_opted_into(make):
-    chosen = make("--device=cuda", "--tp=2", multi_gpu=True)
+    chosen = make("--device=cuda", "--tp=2", "--moe-a2a-backend=none", multi_gpu=True)
     assert "--disable-custom-all-reduce" in chosen.flags and chosen.ranks == 2
     assert "--enforce-disable-flashinfer-allreduce-fusion" in chosen.flags
     assert chosen.launch.env["NCCL_P2P_DISABLE"] == "1" and "NCCL_P2P_DISABLE" not in os.environ

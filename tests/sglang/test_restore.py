@@ -37,6 +37,7 @@ def test_the_first_launch_reports_its_steps_and_is_ready_once(capture):
     marks = ["Starting SGLang...", "Warming up...", "POST /v1/tokenize"]
     marks += ["Taking a snapshot...", "Uvicorn running on", "fired up and ready to roll"]
     assert [log.index(mark) for mark in marks] == sorted(map(log.index, marks))
+    assert "initialised once more" not in log
     assert log.count("fired up") == log.count("Uvicorn running on") == 1
     assert f"running on http://127.0.0.1:{capture.first.info['port']} " in log
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from ray_ckpt.lifecycle import seeds
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.installation import Installation
 from tests.support.compare_parsers import compare
@@ -64,6 +65,7 @@ def test_which_flags_share_a_snapshot(make, one, other, same):
         ("/m", "--tokenizer files"),
         ("/m", "--lora-modules a=files"),
         ("/m", "--speculative-config.model files"),
+        ("/m", '--speculative-config.model "files"'),
         ("/m", '--speculative-config {"model":"files"}'),
     ],
 )
@@ -99,6 +101,10 @@ def test_secrets_stay_out_of_the_engine_and_of_errors(make, monkeypatch):
     assert "SECRET" not in repr(make("--additional-config.key=SECRET").identity)
     assert (chosen.fields["api_keys"], chosen.withheld["HF_TOKEN"]) == (["SECRET-2"], "SECRET-3")
     assert make("").fields["api_keys"] == ["SECRET-1"]
+
+
+def test_a_given_seed_is_known_to_be_a_constant(make):
+    assert seeds._numbers_in(make("--seed 7").launch) == {7}
 
 
 def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):

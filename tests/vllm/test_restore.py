@@ -56,6 +56,7 @@ def test_the_first_launch_says_that_it_is_ready_once_and_last(capture):
     places = [*map(log.index, marks), min(map(log.index, ready))]
     assert places == sorted(places)
     assert list(map(log.count, ready)) == [1, 1]
+    assert "initialised once more" not in log
 
 
 def test_the_snapshot_holds_no_key_no_token_and_no_kv_cache(capture):

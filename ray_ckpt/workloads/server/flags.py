@@ -7,6 +7,7 @@ Before a capture, inside/flag_check.py has the real parser confirm that nothing 
 No error in this module repeats a value, because any value may be a secret.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -19,7 +20,9 @@ from ray_ckpt.workloads.server.errors import WrongFlags
 
 # As in argparse, a word that starts with a dash is a flag, unless it is a negative number.
 _FLAG_START = re.compile(r"-(?![\d.]*$)")
-_FLAG_NAME = re.compile(r"--?[A-Za-z]\S*")
+_FLAG_NAME = re.compile(r"--?[A-Za-z][\w-]*(\.\S*)?")
+# A flag with such a name may be a misspelt secret, as in --apikey, or a secret of a later version.
+_SECRET_NAME = re.compile(r"(keys?|token|secret|password|credentials?)\b", re.IGNORECASE)
 
 
 class FlagTable(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +70,8 @@ class Flags:
         for flag in self.given(field):
             if not flag.values:
                 raise WrongFlags(f"{flag.name} needs a value")
+            if flag.member:
+                raise WrongFlags(f"{flag.name} sets a member of a flag that takes no JSON")
             values = flag.values
         return values
 
@@ -98,7 +103,7 @@ class Flags:
         if config := {key: value for flag in self._flags for key, value in flag.config.items()}:
             import yaml
 
-            words += ["--config", yaml.safe_dump(config, sort_keys=False)]
+            words += ["--config", yaml.safe_dump(config, sort_keys=False, width=math.inf)]
         return words
 
     def by_name(self) -> dict[str, Any]:
@@ -110,7 +115,8 @@ class Flags:
             counts[name] += 1
             if counts[name] > 1:
                 name += f" ({counts[name]})"
-            if flag.member:  # it may be a secret, and of JSON the lookup key shows only a digest
+            if flag.member or _SECRET_NAME.search(flag.name):
+                # The value may be a secret, and the lookup key shows only a digest of a mapping.
                 named[name] = {flag.member: flag.values}
             else:
                 named[name] = flag.values[0] if len(flag.values) == 1 else flag.values or True
@@ -164,7 +170,9 @@ def _from_config(key: Any, value: Any, table: FlagTable) -> Flag:
     if isinstance(value, list):
         values = [str(item) for item in value]
     elif isinstance(value, dict):
-        values = [msgspec.json.encode(value).decode()]
+        import json
+
+        values = [json.dumps(value, default=repr)]  # unlike msgspec, it tells .inf from null
     else:
         values = [] if value is True else [str(value)]
     field = _field(flag_for(str(key).partition(".")[0]), table)

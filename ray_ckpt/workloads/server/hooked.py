@@ -67,7 +67,9 @@ class HookedServer(Server):
         plan = self._plan
         self._progress.step(f"Starting {self.kind}")
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
-        obstacle = self._until_done(tree, self.frontend.start, list(map(tree.inside, plan.flags)))
+        # One of the words may be the text of a --config file, in which each line can end in a path.
+        flags = ["\n".join(map(tree.inside, word.split("\n"))) for word in plan.flags]
+        obstacle = self._until_done(tree, self.frontend.start, flags)
         obstacle = obstacle or tree.main.call(hub_client.obstacle)
         if not obstacle and self.attach_workers(tree) != plan.ranks:
             obstacle = "its workers were not hooked"

@@ -153,9 +153,10 @@ def _is_relative_path(value: Any) -> bool:
         return any(map(_is_relative_path, value))
     if not isinstance(value, str):
         return False
-    if value.lstrip().startswith("{"):
-        return any(map(_is_relative_path, value.split('"')[1::2]))
+    # The path may be the whole value, or follow "NAME=", or be a string within JSON.
+    candidates = [value, *value.split('"')[1::2]]
+    candidates += [text.partition("=")[2] for text in candidates]
     return any(
         path.startswith(".") or (not os.path.isabs(path) and os.path.exists(path))
-        for path in (value, value.partition("=")[2])
+        for path in candidates
     )
