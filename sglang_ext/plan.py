@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ray_ckpt.workloads.server import hub, plan
+from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.flags import Flags
-from ray_ckpt.workloads.server.installation import Installation
 from ray_ckpt.workloads.server.plan import Plan
 from sglang_ext import flags as sglang_flags
 from sglang_ext import plugin, refusals
 
-SGLANG = Installation(name="SGLang", package="sglang")
+SGLANG = Backend(
+    kind="sglang", name="SGLang", main_module="sglang.cli.main", versions="0.5.17 and 1.0.1"
+)
 WARMUP_PATHS = {"text": "/generate", "input_ids": "/generate"}
 
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
@@ -22,8 +24,7 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
     env = dict(os.environ)
     flags = sglang_flags.parse(argv)
     refusals.check(flags, env, multi_gpu)
-    tls_settings = {field: flags.text(field) for field in sglang_flags.TLS}
-    tls = plan.tls(tls_settings, sglang_flags.TLS)
+    tls = plan.tls(flags, sglang_flags.TLS)
     repos = hub.resolve(models(flags), env)
 
     model = flags.model()

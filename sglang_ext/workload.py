@@ -9,6 +9,7 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Unimported
 from ray_ckpt.rpc.peer import T
 from ray_ckpt.workloads.server.hooked import HookedServer
+from sglang_ext import plan
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.tree import Tree
@@ -19,22 +20,24 @@ else:
 
 
 class SGLangServer(HookedServer):
-    kind, versions, frontend = "SGLang", "0.5.17 and 1.0.1", frontend
+    backend = plan.SGLANG
+    frontend = frontend
+    make_plan = staticmethod(plan.make)
 
     def attach_workers(self, tree: Tree) -> int:
         return sum(_in_each_process(tree, barrier.attached))
 
-    def hold(self, tree: Tree, keep_cache: bool) -> None:
+    def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
         _in_each_process(tree, barrier.prepare)
         try:
-            tree.main.call(frontend.hold, keep_cache)
-            _in_each_process(tree, barrier.wait_held)
+            tree.main.call(frontend.pause_gpu_work, keep_cache)
+            _in_each_process(tree, barrier.wait_until_paused)
         except CheckpointError:
-            self.unhold(tree)
+            self.unpause_gpu_work(tree)
             raise
 
-    def unhold(self, tree: Tree) -> None:
-        _in_each_process(tree, barrier.resume)
+    def unpause_gpu_work(self, tree: Tree) -> None:
+        _in_each_process(tree, barrier.unpause)
 
 
 def _in_each_process(tree: Tree, function: Callable[[], T]) -> list[T]:

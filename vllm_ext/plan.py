@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ray_ckpt.workloads.server import hub, plan
+from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.flags import Flags
-from ray_ckpt.workloads.server.installation import Installation
 from ray_ckpt.workloads.server.plan import Plan
 from vllm_ext import flags as vllm_flags
 from vllm_ext import refusals
 
-VLLM = Installation(name="vLLM", package="vllm")
+VLLM = Backend(
+    kind="vllm", name="vLLM", main_module="vllm.entrypoints.cli.main", versions="0.26.0 and 0.35.0"
+)
 
 _API_KEY = "VLLM_API_KEY"
 # With these, ranks share no GPU memory and talk through NCCL's sockets.
@@ -26,10 +28,7 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
     # Without a value, --hf-token means the token that is stored on this node.
     if any(flag.values for flag in flags.given("hf_token")):
         env["HF_TOKEN"] = flags.text("hf_token") or ""
-    tls_settings = {field: flags.text(field) for field in vllm_flags.TLS}
-    if tls_settings["ssl_cert_reqs"] == "0":  # the default, which does not ask for TLS
-        tls_settings["ssl_cert_reqs"] = None
-    tls = plan.tls(tls_settings, vllm_flags.TLS)
+    tls = plan.tls(flags, vllm_flags.TLS)
     repos = hub.resolve(models(flags), env)
 
     model = flags.model()

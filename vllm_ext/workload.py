@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ray_ckpt.rpc.calls import Unimported
 from ray_ckpt.workloads.server.hooked import HookedServer
+from vllm_ext import plan
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.tree import Tree
@@ -16,12 +17,14 @@ else:
 
 
 class VLLMServer(HookedServer):
-    kind, versions, frontend = "vLLM", "0.26.0 and 0.35.0", frontend
+    backend = plan.VLLM
+    frontend = frontend
+    make_plan = staticmethod(plan.make)
 
     def attach_workers(self, tree: Tree) -> int:
         tree.call_all(worker.install)
         return tree.main.call(frontend.count_workers)
 
-    def hold(self, tree: Tree, keep_cache: bool) -> None:
+    def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
         """There is nothing to undo: without requests, vLLM only waits for one."""
-        tree.main.call(frontend.hold, keep_cache, timeout=150)
+        tree.main.call(frontend.pause_gpu_work, keep_cache, timeout=150)

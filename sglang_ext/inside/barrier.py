@@ -22,7 +22,7 @@ _PAUSE_TIMEOUT = 120
 _backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
 _schedulers: list[Any] = []  # this process's scheduler, once it is ready
 _paused = threading.Event()
-_resumed = threading.Event()
+_unpaused = threading.Event()
 _failures: list[Exception] = []
 _process_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -47,21 +47,21 @@ def attached() -> bool:
 
 def prepare() -> None:
     symmetric_memory.refuse_if_used()
-    # Clear `_resumed` first, or a stale pause request could report "paused" without blocking.
-    _resumed.clear()
+    # Clear `_unpaused` first, or a stale pause request could report "paused" without blocking.
+    _unpaused.clear()
     _paused.clear()
     _failures.clear()
 
 
-def wait_held() -> None:
+def wait_until_paused() -> None:
     if _schedulers and not _paused.wait(_PAUSE_TIMEOUT):
         raise NotCapturable(f"SGLang's scheduler was still busy after {_PAUSE_TIMEOUT} s.")
     if _failures:
         raise NotCapturable(f"Cannot empty SGLang's KV cache: {_failures[0]!r}.")
 
 
-def resume() -> None:
-    _resumed.set()
+def unpause() -> None:
+    _unpaused.set()
 
 
 def _attach(original: Callable[..., Any], scheduler: Any) -> Any:
@@ -94,7 +94,7 @@ def _sleep(original: Callable[..., None], scheduler: Any) -> None:
 def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
     if order["do"] == "flush":
         private.flush_prefix_cache(scheduler)
-    elif order["do"] == "hold":
+    elif order["do"] == "pause":
         _pause(scheduler, order["keep_cache"])
     else:
         private.set_fields(order["fields"])
@@ -112,7 +112,7 @@ def _pause(scheduler: Any, keep_cache: bool) -> None:
     except Exception as error:
         _failures.append(error)
     _paused.set()
-    _resumed.wait()
+    _unpaused.wait()
 
 
 def _note_handle(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:

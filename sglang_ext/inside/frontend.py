@@ -7,11 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import (
-    Activation,
-    HttpServer,
-    check_names,
-)
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names
 from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
 
@@ -47,10 +43,6 @@ def start(flags: list[str]) -> str | None:
         return f"its settings cannot be replaced ({error})"
 
 
-def send(method: str, path: str, headers: dict[str, str], body: bytes | None) -> tuple[int, bytes]:
-    return _http.send(method, path, headers, body)
-
-
 def warm_up() -> None:
     name, generates, on_cpu = private.model_facts()
     _http.warm_up(traffic.warmup(name, generates, on_cpu), traffic.canaries(generates, on_cpu))
@@ -64,13 +56,14 @@ def canary() -> str:
         _order({"do": "flush"})
 
 
-def hold(keep_cache: bool) -> None:
-    _order({"do": "hold", "keep_cache": keep_cache})
+def pause_gpu_work(keep_cache: bool) -> None:
+    _order({"do": "pause", "keep_cache": keep_cache})
 
 
+send = _http.send
 wait_until_disconnected = _http.wait_until_disconnected
-close_gate = _http.close_gate
-open_gate = _http.open_gate
+pause_requests = _http.pause_requests
+unpause_requests = _http.unpause_requests
 
 
 def activate(launch: Activation, fds: Fds) -> None:

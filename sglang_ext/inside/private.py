@@ -22,8 +22,10 @@ _COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 GATHERS_LOGITS = f"{_COMMUNICATORS}.triton_symm_mem_ag.MultimemAllGatherer.__init__"
 PROBES_MULTICAST = f"{_COMMUNICATORS}.symm_workspace.is_multicast_supported"
 SHARES_MEMORY = "torch.distributed._symmetric_memory.rendezvous"
-READY_LOGGER, READY_LINE = _HTTP_MODULE, "The server is fired up and ready to roll!"
-LISTENING_LOGGER, LISTENING_LINE = "uvicorn.error", "Uvicorn running on"
+READY_LOGGER = _HTTP_MODULE
+READY_LINE = "The server is fired up and ready to roll!"
+LISTENING_LOGGER = "uvicorn.error"
+LISTENING_LINE = "Uvicorn running on"
 
 NEEDED = (
     REPORTS_READY,
@@ -113,7 +115,8 @@ def set_frontend_fields(fields: dict[str, Any]) -> None:
     layer = sys.modules[_HTTP_MODULE].app.middleware_stack
     while layer is not None:
         if hasattr(layer, "admin_api_key"):  # before 1.0, the middleware has its own copy
-            layer.api_key, layer.admin_api_key = fields["api_key"], fields["admin_api_key"]
+            layer.api_key = fields["api_key"]
+            layer.admin_api_key = fields["admin_api_key"]
         layer = getattr(layer, "app", None)
 
 

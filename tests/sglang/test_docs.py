@@ -9,7 +9,7 @@ from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.workloads.server import warmup
 from ray_ckpt.workloads.server.launcher import usage
 from ray_ckpt.workloads.server.spec import ServerSpec
-from sglang_ext import launcher, refusals
+from sglang_ext import plan, refusals
 from tests.support.servers import PROJECT
 
 MANUAL = (PROJECT / "docs/sglang.md").read_text()
@@ -50,6 +50,6 @@ def test_every_flag_of_ours_and_every_refusal_is_listed():
     names = [f"--{field.replace('_', '-')}" for field in fields]
     names += [
         *refusals.VARIABLES,
-        *re.findall(r"--snapshot-[a-z-]+", usage(launcher.SGLangBackend())),
+        *re.findall(r"--snapshot-[a-z-]+", usage(plan.SGLANG)),
     ]
     assert [name for name in names if f"`{name}" not in MANUAL] == []

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
-from ray_ckpt.workloads.server.installation import Installation
 from sglang_ext import plan
 from sglang_ext.flags import TABLE
 from tests.sglang.servers import BIN
@@ -14,7 +14,7 @@ from tests.support.compare_parsers import compare
 
 @pytest.fixture
 def make(monkeypatch):
-    monkeypatch.setattr(Installation, "version", lambda _: "1.0.1")
+    monkeypatch.setattr(Backend, "version", lambda _: "1.0.1")
 
     def make(*argv, multi_gpu=False):
         return plan.make(["--model-path=/m", *argv], None, multi_gpu, roots={})

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from ray_ckpt.lifecycle import seeds
+from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
-from ray_ckpt.workloads.server.installation import Installation
 from tests.support.compare_parsers import compare
 from tests.vllm.servers import BIN
 from vllm_ext import flags, plan, refusals
@@ -15,7 +15,7 @@ from vllm_ext import flags, plan, refusals
 
 @pytest.fixture
 def make(monkeypatch):
-    monkeypatch.setattr(Installation, "version", lambda _: "0.35.0")
+    monkeypatch.setattr(Backend, "version", lambda _: "0.35.0")
 
     def make(line, model="/m", multi_gpu=False):
         return plan.make([model, *line.split()], None, multi_gpu, roots={})

@@ -10,11 +10,7 @@ from typing import Any
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server.inside import kv_cache
-from ray_ckpt.workloads.server.inside.frontend import (
-    Activation,
-    HttpServer,
-    check_names,
-)
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names
 from vllm_ext.flags import TABLE
 from vllm_ext.inside import private, traffic, worker
 
@@ -58,10 +54,6 @@ def count_workers() -> int:
     return len(missing)
 
 
-def send(method: str, path: str, headers: dict[str, str], body: bytes | None) -> tuple[int, bytes]:
-    return _http.send(method, path, headers, body)
-
-
 def warm_up() -> None:
     name, generates, on_cpu = _State.api.model_facts()
     _http.warm_up(traffic.warmup(name, generates, on_cpu), traffic.canaries(name, generates))
@@ -74,20 +66,22 @@ def canary() -> str:
     return traffic.result(answer)
 
 
-def hold(keep_cache: bool) -> None:
+def pause_gpu_work(keep_cache: bool) -> None:
     _http.run(_State.api.drain())
     # Reset the prefix cache first, or a later request would reuse blocks that we have zeroed.
     _reset_prefix_cache()
     _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
 
 
+send = _http.send
 wait_until_disconnected = _http.wait_until_disconnected
-close_gate = _http.close_gate
-open_gate = _http.open_gate
+pause_requests = _http.pause_requests
+unpause_requests = _http.unpause_requests
 
 
 def activate(launch: Activation, fds: Fds) -> None:
-    api, fields = _State.api, launch["fields"]
+    api = _State.api
+    fields = launch["fields"]
 
     async def configure() -> None:
         await api.in_workers(worker.activate, fields["seed"], launch["env"])

@@ -27,7 +27,8 @@ ENTRY_LOGGERS = (
     "vllm.entrypoints.launchers.api_server.entry",
     "vllm.entrypoints.openai.api_server",
 )
-ADDRESS_LINE, READY_LINE = "Starting vLLM server on", "Application startup complete."
+ADDRESS_LINE = "Starting vLLM server on"
+READY_LINE = "Application startup complete."
 READY_LOGGER = "uvicorn.error"
 
 
@@ -84,7 +85,8 @@ class Api:
         """The served name, whether the model generates text, and whether it runs on a CPU."""
         from vllm.platforms import current_platform
 
-        args, runner = self._app.state.args, self._engine.model_config.runner_type
+        args = self._app.state.args
+        runner = self._engine.model_config.runner_type
         name = (args.served_model_name or [args.model])[0]
         return name, runner == "generate", bool(current_platform.is_cpu())
 
@@ -99,7 +101,8 @@ class Api:
         self._app.state.args.api_key = keys or None
 
     def set_address(self, host: str, port: int) -> None:
-        self._app.state.args.host, self._app.state.args.port = host, port
+        self._app.state.args.host = host
+        self._app.state.args.port = port
 
     def add_route(self, path: str, answer: Callable[[], Any]) -> None:
         self._app.add_api_route(path, answer, methods=["GET"], include_in_schema=False)

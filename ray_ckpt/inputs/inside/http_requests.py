@@ -1,7 +1,11 @@
-"""Tells requests to the Hugging Face hub, whose revisions we can follow, from other network use.
+"""Records the requests that initialisation sends to the Hugging Face hub.
 
-native/trace logs every connection with its thread. A connection is accounted for if that thread
-opened it between REQUEST_BEGAN and REQUEST_ENDED.
+What a program reads from the network cannot usually be checked before a restore. The hub is an
+exception: we record each repository's revision and commit, and can later ask whether it has moved.
+
+native/trace logs every connection with the thread that opened it. This module logs REQUEST_BEGAN
+and REQUEST_ENDED around each request to the hub, and around each request of an exempt library. A
+connection that the same thread opens between the two does not count as unknown network use.
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 # The HTTP libraries that releases of huggingface_hub use, and the class that sends their requests.
 _CLIENTS = {"httpx": "Client", "httpx2": "Client", "requests": "Session"}
 _REPOSITORY = r"(?P<name>[^/]+(?:/[^/]+)??)"
+# The forms of a path on the hub that refers to one revision of a repository.
 _PATHS = (
     rf"/api/resolve-cache/(?P<kind>models|datasets|spaces)/{_REPOSITORY}/(?P<revision>\w{{40}})/.*",
     rf"/api/(?P<kind>models|datasets|spaces)/{_REPOSITORY}"
@@ -39,7 +44,8 @@ def _watch_library(library: Any) -> None:
     original = client.send
 
     def send(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if not log.folder or getattr(_thread, "is_sending", False):  # as it is for a redirect
+        # A client calls `send` again from within `send` to follow a redirect.
+        if not log.folder or getattr(_thread, "is_sending", False):
             return original(self, request, *args, **kwargs)
         endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
         url = str(request.url).partition("?")[0]
@@ -47,7 +53,9 @@ def _watch_library(library: Any) -> None:
         if _is_exempt():
             revision = None
         elif not (revision or _is_part_of_download()):
-            if url.startswith(f"{endpoint}/"):  # it may reuse a connection that is accounted for
+            # Another kind of request to the hub may reuse an open connection, and native/trace
+            # would then not see it. So it is logged here.
+            if url.startswith(f"{endpoint}/"):
                 log.write(log.FETCHED, url.rpartition("@")[2])
             return original(self, request, *args, **kwargs)
         response = None
@@ -78,7 +86,7 @@ def _revision_in(path: str) -> tuple[str, str, str] | None:
 
 
 def _commit_in(response: Any, is_streamed: bool) -> str:
-    """The commit that the hub answered with. "?" if it did not say, and empty for no answer."""
+    """Return the commit in the hub's answer: "?" if it names none, and "" if the request failed."""
     if response is None or response.status_code >= 500 or response.status_code in (401, 403, 429):
         return ""
     for answer in (*response.history, response):
@@ -91,11 +99,15 @@ def _commit_in(response: Any, is_streamed: bool) -> str:
 
 
 def _is_exempt() -> bool:
+    """Whether the caller is a library whose requests exemptions.py does not count as inputs."""
     from ray_ckpt.inputs import exemptions
 
     return not {*exemptions.names("request")}.isdisjoint(map(callers.module, callers.frames()))
 
 
 def _is_part_of_download() -> bool:
-    """The hub's client fetches a file's bytes from another host, once it has asked the hub."""
+    """Whether huggingface_hub is fetching a file's content, which comes from another host.
+
+    It has asked the hub about that file first, so the file's commit is already recorded.
+    """
     return "huggingface_hub.file_download" in map(callers.module, callers.frames())

@@ -82,7 +82,7 @@ class Relay:
             self._lock.wait_for(lambda: not self._ends, timeout)
             return len(self._ends) // 2
 
-    def proceed(self) -> None:
+    def unpause(self) -> None:
         with self._lock:
             self._is_paused = False
             self._watch_listeners()
@@ -215,7 +215,7 @@ class Relay:
             self._epoll.unregister(end.sock)
 
     def _disconnect_idle(self) -> None:
-        """Closes the server's end of each idle connection, and keeps the client's for `proceed`.
+        """Closes the server's end of each idle connection, and keeps the client's for `unpause`.
 
         If that end stayed open, the server could close it as idle when the pause ends, and so drop
         a request that had been waiting on it.

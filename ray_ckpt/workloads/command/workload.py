@@ -119,7 +119,7 @@ class CommandServer(Server):
         if self.serving:
             signals.forward(self.serving, self._spec.port, number)
 
-    def drain(self, tree: Tree, timeout: float | None) -> int:
+    def pause_requests(self, tree: Tree, timeout: float | None) -> int:
         if not (self.public and self.public.relay):
             raise CheckpointError(
                 f"Cannot suspend {self.name}: it has no private network here, so its requests do "
@@ -127,9 +127,9 @@ class CommandServer(Server):
             )
         return self.public.relay.pause(timeout)
 
-    def proceed(self, tree: Tree) -> None:
+    def unpause_requests(self, tree: Tree) -> None:
         if self.public and self.public.relay:
-            self.public.relay.proceed()
+            self.public.relay.unpause()
 
     def output(self, stream: int, data: bytes) -> bool:
         self._output.add(stream, data)

@@ -1,20 +1,26 @@
-"""The interfaces that a kind of server, such as SGLang, implements for every front end."""
+"""`Server` is one launch of any server. `Backend` describes the installed SGLang or vLLM."""
 
+import importlib.util
 import os
 import socket
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
+import msgspec
+
+from ray_ckpt.errors import ConfigError
+from ray_ckpt.inputs.own_code import code_digest
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.lifecycle.workload import Workload
-from ray_ckpt.workloads.server.progress import Progress
-from ray_ckpt.workloads.server.spec import Kind, ServerSpec
+from ray_ckpt.node import kernel
+from ray_ckpt.workloads.server.spec import Kind
 
 
 class Server(Workload):
     """One launch of a server that can be snapshotted."""
 
     can_suspend = True
+    backend: "Backend | None" = None  # a command has none
 
     # The address that the flags ask for. A front end may change `host`, and then sets `sockets`.
     host: str
@@ -28,33 +34,55 @@ class Server(Workload):
             self.serving.signal(number)
 
     @abstractmethod
-    def drain(self, tree: Tree, timeout: float | None) -> int:
+    def pause_requests(self, tree: Tree, timeout: float | None) -> int:
         """Make new requests wait, and let the others finish.
 
-        Returns how many have not finished in time. `proceed` must follow in any case.
+        Returns how many have not finished in time. `unpause_requests` must follow in any case.
         """
 
     @abstractmethod
-    def proceed(self, tree: Tree) -> None:
-        """Undo `drain`."""
+    def unpause_requests(self, tree: Tree) -> None:
+        """Undo `pause_requests`."""
 
-    def hold(self, tree: Tree, keep_cache: bool) -> None:
+    def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
         """Stop all use of the GPU, and empty the KV cache unless `keep_cache` is true."""
 
-    def unhold(self, tree: Tree) -> None:
-        """Undo `hold`. It may be called without one."""
+    def unpause_gpu_work(self, tree: Tree) -> None:
+        """Undo `pause_gpu_work`. It may be called when nothing is paused."""
 
 
-class Backend(ABC):
-    """An installed server whose processes we hook: SGLang or vLLM."""
+class Backend(msgspec.Struct, frozen=True, kw_only=True):
+    """The installed SGLang or vLLM. Nothing here imports it, since that takes seconds."""
 
-    kind: Kind
+    kind: Kind  # also the name of its package, and of our extra that installs it
     name: str  # the server's name in messages
-    program: str  # the name of our launcher for it
     main_module: str  # the module that has the main function of the server's own command
+    versions: str  # the server's versions that are known to work
 
-    @abstractmethod
-    def require_installed(self) -> None: ...
+    @property
+    def program(self) -> str:
+        """The name of our launcher for this server."""
+        return f"{self.kind}-fast-launch"
+
+    def locate(self) -> str:
+        """Return the folder of the server's package, or raise an error if it is not installed."""
+        spec = importlib.util.find_spec(self.kind)
+        if spec is None or spec.origin is None:
+            raise ConfigError(
+                f"{self.name} is not installed for {sys.executable}.",
+                fix=f"Run: pip install 'ray-ckpt[{self.kind}]'",
+            )
+        return os.path.dirname(spec.origin)
+
+    def version(self) -> str:
+        for line in kernel.read(os.path.join(self.locate(), "_version.py")).splitlines():
+            if line.startswith("__version__ ="):
+                return line.rpartition("=")[2].strip(" '\"")
+        return "of unknown version"
+
+    def launcher_code(self) -> str:
+        """Return a digest of our own package for this server, such as sglang_ext."""
+        return code_digest(sys.modules[f"{self.kind}_ext"].__path__[0])
 
     def plain_command(self, flags: list[str]) -> list[str]:
         """Return the command that runs the server's own launcher, from the same installation."""
@@ -62,10 +90,6 @@ class Backend(ABC):
             f"import sys; from {self.main_module} import main; sys.argv[0] = {self.kind!r}; main()"
         )
         return [sys.executable, "-P", "-c", code, "serve", *flags]
-
-    @abstractmethod
-    def prepare(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> Server:
-        """Raises WrongFlags or Declined if only the server's own launcher can run this."""
 
 
 def fresh_sys_path() -> list[str]:

@@ -17,7 +17,7 @@ from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
 from ray_ckpt.workloads.server import hub
-from ray_ckpt.workloads.server.backend import Server
+from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
 from ray_ckpt.workloads.server.plan import with_hub
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside.frontend import Activation, Frontend
     from ray_ckpt.workloads.server.plan import Plan
     from ray_ckpt.workloads.server.progress import Progress
+    from ray_ckpt.workloads.server.spec import ServerSpec
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
 
@@ -39,11 +40,15 @@ _CANARY_SECONDS = 150
 
 
 class HookedServer(Server):
-    kind: str  # the server's name
-    versions: str  # the server's versions that are known to work
+    # Each subclass sets these three.
+    backend: Backend
     frontend: Frontend
+    make_plan: Callable[[list[str], str | None, bool, dict[str, str]], Plan]
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> None:
+        """Raises WrongFlags or Declined if only the server's own launcher can run this."""
+        plan = self.make_plan(spec.words, spec.warmup, spec.multi_gpu, roots)
+        self.kind = self.backend.name
         self.name = f"{self.kind} {plan.model}"
         self.host = plan.fields["host"]
         self.port = plan.fields["port"]
@@ -76,7 +81,7 @@ class HookedServer(Server):
         if obstacle:
             raise Declined(
                 f"Snapshots do not work with {self.kind} {plan.identity[self.kind]}: {obstacle}. "
-                f"They are known to work with {self.versions}."
+                f"They are known to work with {self.backend.versions}."
             )
 
     def warmup(self, tree: Tree) -> None:
@@ -109,7 +114,7 @@ class HookedServer(Server):
         self._progress.step("Taking a snapshot")
         self._hub.unlink(tree.sandbox.folder)
         tree.main.call(self.frontend.wait_until_disconnected)
-        self.hold(tree, keep_cache=False)
+        self.pause_gpu_work(tree, keep_cache=False)
 
     def resume(self, tree: Tree, info: CheckpointInfo) -> None:
         if self._reaches_hub() and os.path.exists(f"{tree.sandbox.folder}/{_WITHOUT_HUB}"):
@@ -119,13 +124,13 @@ class HookedServer(Server):
             )
         self._first_answers = []
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
-        self.unhold(tree)
+        self.unpause_gpu_work(tree)
 
-    def drain(self, tree: Tree, timeout: float | None) -> int:
-        return tree.main.call(self.frontend.close_gate, timeout, timeout=None)
+    def pause_requests(self, tree: Tree, timeout: float | None) -> int:
+        return tree.main.call(self.frontend.pause_requests, timeout, timeout=None)
 
-    def proceed(self, tree: Tree) -> None:
-        tree.main.call(self.frontend.open_gate)
+    def unpause_requests(self, tree: Tree) -> None:
+        tree.main.call(self.frontend.unpause_requests)
 
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
         self._progress.done()

@@ -1,8 +1,8 @@
 """Sends a server's requests to the Hugging Face hub from the owner's process.
 
-The server decides what it downloads, and writes its own cache. The owner has the token, the host's
-network and its proxies, so the token stays out of the snapshot, and a private network is no
-obstacle. The server's end is `inside/hub_client.py`.
+The server decides what it downloads, and writes its own cache. But only the owner has the user's
+token, which therefore stays out of the snapshot. The owner also uses the host's network and
+proxies, so downloads work from a private network too. The server's end is `inside/hub_client.py`.
 """
 
 import os
@@ -26,7 +26,7 @@ Headers = list[tuple[bytes, bytes]]
 
 SOCKET_NAME = "hub"  # in the sandbox's run folder
 _CHUNK_BYTES = 1 << 20
-_RETRY_STATUSES = (408, 429)  # like 5xx, these do not say whether the file exists
+_RETRY_STATUSES = (408, 429)  # like 5xx, these count as a failure, and not as a missing file
 
 
 class HubRelay:
@@ -34,7 +34,7 @@ class HubRelay:
         """Without a `token`, huggingface_hub looks for one in its usual places."""
         self.token = token
         self.progress = progress
-        # Why a request for a model's files failed, by its path, unless a later one succeeded.
+        # The reason for each failed request for a model's files. A successful retry removes it.
         self.failures: dict[str, str] = {}
 
     def listen(self, run_folder: str, exit_fd: int) -> None:
@@ -74,20 +74,23 @@ class HubRelay:
 class Transfer:
     """One request of the server, which calls these methods over a connection of its own.
 
-    A failure is a CheckpointError whose text is the name of the HTTP client's exception, a colon
-    and its message. The exception itself holds the request, and so the token.
+    A failure reaches the server as a CheckpointError with the name and the message of the HTTP
+    client's exception. The exception itself is not sent, because it contains the token.
     """
 
     def __init__(self, relay: HubRelay) -> None:
         self._relay = relay
         self._cleanup = ExitStack()
-        self._subject: str | None = None  # the key in `relay.failures`, if a failure matters
+        self._subject: str | None = None  # its name in `relay.failures`, if it is for a model
         self._chunks: Iterator[bytes] = iter(())
 
     def send(
         self, method: str, url: str, headers: Headers, body: bytes, timeout: dict[str, float | None]
     ) -> tuple[int, Headers]:
-        """Returns the status and the headers. The server's own client follows redirects."""
+        """Send the request, and return the status and the headers of the answer.
+
+        A redirect is returned as it is, and the server's own client follows it.
+        """
         from huggingface_hub import get_session
 
         parts = urlsplit(url)
@@ -106,7 +109,9 @@ class Transfer:
         self._cleanup.callback(response.close)
         self._chunks = response.iter_raw(_CHUNK_BYTES)
         status = response.status_code
-        self._note(f"status {status}" if status >= 500 or status in _RETRY_STATUSES else None)
+        self._record_outcome(
+            f"status {status}" if status >= 500 or status in _RETRY_STATUSES else None
+        )
         return status, list(response.headers.raw)
 
     def read(self) -> bytes:
@@ -119,7 +124,10 @@ class Transfer:
     def download_from_xet(
         self, name: str, size: int | None, file: dict[str, str], headers: dict[str, str], fds: Fds
     ) -> None:
-        """Fill the file in `fds`. The hub's Xet storage has an HTTP client of its own."""
+        """Download a file from Xet, the hub's storage for large files, into the one in `fds`.
+
+        Xet's library has an HTTP client of its own, so these downloads cannot go through `send`.
+        """
         from huggingface_hub import file_download, utils
 
         self._subject = name
@@ -136,7 +144,7 @@ class Transfer:
             )
         except Exception as error:
             raise self._failed(error) from None
-        self._note(None)
+        self._record_outcome(None)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -151,12 +159,12 @@ class Transfer:
                 headers["authorization"] = f"Bearer {token}"
 
     def _failed(self, error: Exception) -> CheckpointError:
-        self._note(type(error).__name__)
+        self._record_outcome(type(error).__name__)
         failure = CheckpointError(f"{type(error).__name__}: {error}")
         failure.cause = type(error).__name__  # the engine raises httpx's exception of this name
         return failure
 
-    def _note(self, failure: str | None) -> None:
+    def _record_outcome(self, failure: str | None) -> None:
         if self._subject and failure:
             self._relay.failures[self._subject] = failure
         elif self._subject:

@@ -13,9 +13,9 @@ from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Unimported, name_of
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.server import hub
-from ray_ckpt.workloads.server.backend import fresh_sys_path
+from ray_ckpt.workloads.server.backend import Backend, fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
-from ray_ckpt.workloads.server.installation import Installation
+from ray_ckpt.workloads.server.flags import Flags
 
 if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside import hub_client
@@ -63,7 +63,7 @@ def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> l
 
 
 def identity(
-    server: Installation,
+    server: Backend,
     values: Mapping[str, Any],
     repos: list[hub.Repo],
     launch: Launch,
@@ -87,9 +87,11 @@ def identity(
     return parts
 
 
-def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
-    """Return the arguments of tls.context, from the server's --ssl-* fields."""
-    given = {name.removeprefix("ssl_"): str(values[name]) for name in fields if values.get(name)}
+def tls(flags: Flags, fields: Collection[str]) -> dict[str, str]:
+    """Return the arguments of tls.context, from the server's --ssl-* flags."""
+    given = {name.removeprefix("ssl_"): text for name in fields if (text := flags.text(name))}
+    if given.get("cert_reqs") == "0":  # this is the default, so it does not ask for TLS
+        del given["cert_reqs"]
     if given and not given.keys() >= {"certfile", "keyfile"}:
         raise WrongFlags("TLS needs both --ssl-certfile and --ssl-keyfile")
     for name in given.keys() & _TLS_FILES:

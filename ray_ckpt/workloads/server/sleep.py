@@ -35,7 +35,7 @@ class ServerSleeper(Sleeper):
         return self.replica
 
     def _pause(self, tree: Tree, timeout: float | None) -> None:
-        if running := self._server.drain(tree, timeout):
+        if running := self._server.pause_requests(tree, timeout):
             raise CheckpointError(
                 f"Cannot suspend {self.name}: {running} of its requests or connections did not "
                 f"end within {timeout:g} s. Try a longer --timeout. It goes on serving."
@@ -44,17 +44,17 @@ class ServerSleeper(Sleeper):
             self._canary_before = self._repeatable_canary(tree)
         # The KV cache is kept if no canary can show that the model works without its content.
         can_be_checked = self._has_passed_wake or self._canary_before is not None
-        self._server.hold(tree, keep_cache=not can_be_checked)
+        self._server.pause_gpu_work(tree, keep_cache=not can_be_checked)
 
     def _unpause(self, tree: Tree) -> None:
         """A server that fails its canary is ended before any request reaches it."""
-        self._server.unhold(tree)
+        self._server.unpause_gpu_work(tree)
         expected, self._canary_before = self._canary_before, None
         if expected is not None:
             self._require_canary(tree, expected)
             # After a sleep that failed, the KV cache was never discarded, so this proves nothing.
             self._has_passed_wake = self.is_sleeping
-        self._server.proceed(tree)
+        self._server.unpause_requests(tree)
 
     def _repeatable_canary(self, tree: Tree) -> str | None:
         """Run the canary anew, because the weights may have been updated since the capture."""

@@ -17,7 +17,12 @@ from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.spec import ServerSpec
 
-_BACKENDS = {"sglang": "sglang_ext.launcher:SGLangBackend", "vllm": "vllm_ext.launcher:VLLMBackend"}
+# The class of each kind of server. Only the one that is needed gets imported.
+_SERVER_CLASSES = {
+    "sglang": "sglang_ext.workload:SGLangServer",
+    "vllm": "vllm_ext.workload:VLLMServer",
+    "command": "ray_ckpt.workloads.command.workload:CommandServer",
+}
 
 
 class Starter(ABC):
@@ -27,19 +32,14 @@ class Starter(ABC):
         self.spec = spec
         self.progress = progress
         self.roots = roots
-        self.backend: Backend | None = None  # a command has none
-        if spec.kind in _BACKENDS:
-            backend: Backend = calls.find(_BACKENDS[spec.kind])()
-            backend.require_installed()
-            self.backend = backend
+        self._server_class = calls.find(_SERVER_CLASSES[spec.kind])
+        self.backend: Backend | None = self._server_class.backend
+        if self.backend:
+            self.backend.locate()
 
     def workload(self) -> Server:
         """Raises WrongFlags or Declined if only the plain server can run with these flags."""
-        if self.backend:
-            return self.backend.prepare(self.spec, self.progress, self.roots)
-        from ray_ckpt.workloads.command.workload import CommandServer
-
-        return CommandServer(self.spec, self.progress, self.roots)
+        return self._server_class(self.spec, self.progress, self.roots)
 
     def start(self) -> Replica:
         """Return as soon as the server serves, or as soon as a build job has its snapshot.

@@ -1,1 +1,1 @@
-"""What runs in the processes of a server that we hook, such as SGLang or vLLM."""
+"""The code that runs in the processes of both SGLang and vLLM. Start reading at frontend.py."""

@@ -10,7 +10,11 @@ from ray_ckpt.workloads.server.listen import LOOPBACK
 async def request(
     app: Any, state: dict[str, Any], method: str, url: str, headers: dict[str, str], body: bytes
 ) -> tuple[int, bytes]:
-    """Returns the status and the body. `state` is what the application's lifespan set up."""
+    """Send the request, and return the status and the body of the answer.
+
+    `state` is the dictionary that the application filled at start-up, through ASGI's lifespan
+    protocol. A real HTTP server gives each request a copy of it too.
+    """
     headers = {**headers, "Host": LOOPBACK, "Content-Length": str(len(body))}
     path, _, query = url.partition("?")
     scope = {
@@ -36,6 +40,7 @@ async def request(
     async def receive() -> dict[str, Any]:
         if unread:
             return unread.pop()
+        # An application cancels a request whose client has left, so stay until it has answered.
         await finished.wait()
         return {"type": "http.disconnect"}
 

@@ -1,6 +1,10 @@
-"""The HTTP process of a hooked server, and every use of uvicorn's internals.
+"""Controls the HTTP server of SGLang or vLLM from within its own process.
 
-Until it is activated, the server listens on a loopback port with a key that only this module knows.
+The server starts on a private loopback port, with a temporary API key that only this module knows,
+and it is warmed up and captured in that state. To "activate" it is to give it one launch's public
+sockets, API keys and other settings. An "obstacle" is a reason why the server cannot be captured.
+
+This file has every use of uvicorn's internals.
 """
 
 import asyncio
@@ -20,31 +24,35 @@ from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server import tls
 from ray_ckpt.workloads.server.flags import FlagTable
 from ray_ckpt.workloads.server.inside import asgi_call, credentials, flag_check
-from ray_ckpt.workloads.server.inside.gate import Gate
+from ray_ckpt.workloads.server.inside.request_pauser import RequestPauser
 from ray_ckpt.workloads.server.inside.traffic import Request
 from ray_ckpt.workloads.server.listen import LOOPBACK, adopt, free_port
 
 T = TypeVar("T")
 
-_WARMUP_TIMEOUT, _CANARY_TIMEOUT = 1800, 120
+_WARMUP_TIMEOUT = 1800
+_CANARY_TIMEOUT = 120
 
 
 class Activation(TypedDict):
     """The settings that belong to one launch, and are therefore kept out of the snapshot."""
 
-    fields: dict[str, Any]
-    url: str
-    tls: dict[str, str]
-    env: dict[str, str | None]
-    flags: list[str]
-    snapshot: dict[str, Any]
+    fields: dict[str, Any]  # the host, the port, the API keys and the seed
+    url: str  # the public address, for the log
+    tls: dict[str, str]  # the arguments of tls.context. Empty means plain HTTP
+    env: dict[str, str | None]  # the variables that contain credentials. None means not set
+    flags: list[str]  # the command line without its secrets, for the server to report
+    snapshot: dict[str, Any]  # the CheckpointInfo, for the server to report
 
 
 class Frontend(Protocol):
-    """A server's module that the owner calls in this process, each function on a new thread."""
+    """The functions of sglang_ext.inside.frontend and vllm_ext.inside.frontend.
+
+    The owner calls them in the HTTP server's process, and each call runs on a new thread.
+    """
 
     def start(self, flags: list[str]) -> str | None:
-        """Returns when the server is up, or with the reason why this version cannot be hooked."""
+        """Start the server with these flags. Return None once it is up, or else an obstacle."""
 
     def send(
         self, method: str, path: str, headers: dict[str, str], body: bytes | None
@@ -55,26 +63,31 @@ class Frontend(Protocol):
         """Send the built-in requests, and leave the prefix cache empty."""
 
     def canary(self) -> str:
-        """Leaves the prefix cache empty, so that the next one computes everything again too."""
+        """Return the canary's result, and empty the prefix cache so that no run reuses another."""
 
     def activate(self, launch: Activation, fds: Fds) -> None:
-        """Take on this launch's settings, and then its sockets."""
+        """Apply this launch's settings, and then accept clients on the sockets in `fds`."""
 
     def wait_until_disconnected(self) -> None: ...
 
-    def close_gate(self, timeout: float | None) -> int:
+    def pause_requests(self, timeout: float | None) -> int:
         """Make new requests wait. Returns how many others have not finished in time."""
 
-    def open_gate(self) -> None: ...
+    def unpause_requests(self) -> None: ...
 
 
 class HttpServer:
+    """The part of a `Frontend` that is the same for SGLang and vLLM."""
+
     uvicorn: Any
     key: str  # an API key that the server accepts now
-    gate: Gate  # set when the server is activated
+    pauser: RequestPauser  # set when the server is activated
 
     def __init__(self, name: str, loggers: Iterable[str], ready_lines: tuple[str, ...]) -> None:
-        """Users' scripts connect once the log shows `ready_lines`, so we hide those until then."""
+        """`ready_lines` are the starts of the lines with which `loggers` announce the server.
+
+        Users' scripts connect as soon as they see those, so we hide them until it is activated.
+        """
         self._name = name
         self._loggers = list(loggers)
         self._ready_lines = ready_lines
@@ -103,7 +116,7 @@ class HttpServer:
         # Given any API key, the server installs the middleware that will later check the real ones.
         self.key = secrets.token_hex(16)
         for name in self._loggers:
-            logging.getLogger(name).addFilter(self._not_premature)
+            logging.getLogger(name).addFilter(self._hide_ready_lines)
         ours = [f"--host={LOOPBACK}", f"--port={self._port}", f"--api-key={self.key}"]
         self._flags.put([*flags, *ours])
         return self._obstacle.get()
@@ -114,10 +127,14 @@ class HttpServer:
         self._loop = asyncio.get_running_loop()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the server's event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def status(self, path: str, key: str) -> int:
-        return self._send("GET", path, _authorization(key), None, _CANARY_TIMEOUT)[0]
+        """Return the HTTP status that a GET with this API key gets on the private port."""
+        return self._send_to_private_port("GET", path, _authorization(key), None, _CANARY_TIMEOUT)[
+            0
+        ]
 
     def send(
         self,
@@ -128,17 +145,18 @@ class HttpServer:
         timeout: float = _WARMUP_TIMEOUT,
     ) -> tuple[int, bytes]:
         headers = headers | _authorization(self.key)
-        if not hasattr(self, "gate"):
-            return self._send(method, path, headers, body, timeout)
-        # An activated server has no private port, and its gate may be closed.
+        if not hasattr(self, "pauser"):
+            return self._send_to_private_port(method, path, headers, body, timeout)
+        # An activated server has no private port any more, and its requests may be paused. So call
+        # the application directly, behind the pauser.
         state = self.uvicorn.lifespan.state
-        request = asgi_call.request(self.gate.app, state, method, path, headers, body or b"")
+        request = asgi_call.request(self.pauser.app, state, method, path, headers, body or b"")
         return self.run(asyncio.wait_for(request, _CANARY_TIMEOUT))
 
     def warm_up(self, built_in: Iterable[Request], canaries: Iterable[Request]) -> None:
-        """The first of `canaries` that the server accepts becomes the canary."""
+        """Send the built-in requests, and choose the first of `canaries` that is accepted."""
         for request in built_in:
-            self._post(request)  # a model without a chat template, say, turns some of these down
+            self._post(request)  # a failure is normal, as for chat if the model has no template
         for self._canary in canaries:
             if self._post(self._canary)[0] == 200:
                 break
@@ -151,18 +169,18 @@ class HttpServer:
         return answer
 
     def wait_until_disconnected(self) -> None:
-        """uvicorn takes a moment to see that our last connection has closed."""
+        """Wait until uvicorn has closed our last connection, which a snapshot cannot keep."""
         deadline = time.monotonic() + 30
         while self.uvicorn.server_state.connections:
             if time.monotonic() > deadline:
                 raise NotCapturable(f"{self._name} has an HTTP connection open after its warm-up.")
             time.sleep(0.01)
 
-    def close_gate(self, timeout: float | None) -> int:
-        return self.run(self.gate.close(timeout))
+    def pause_requests(self, timeout: float | None) -> int:
+        return self.run(self.pauser.pause(timeout))
 
-    def open_gate(self) -> None:
-        self.run(self.gate.open())
+    def unpause_requests(self) -> None:
+        self.run(self.pauser.unpause())
 
     def activate(
         self, launch: Activation, fds: Fds, configure: Callable[[], Coroutine[Any, Any, None]]
@@ -171,8 +189,9 @@ class HttpServer:
         sockets = list(map(adopt, fds))
         secure = tls.context(**launch["tls"]) if launch["tls"] else None
         credentials.set_environment(launch["env"])
-        server, config = self.uvicorn, self.uvicorn.config
-        config.loaded_app = self.gate = Gate(config.loaded_app)
+        server = self.uvicorn
+        config = server.config
+        config.loaded_app = self.pauser = RequestPauser(config.loaded_app)
 
         def protocol() -> Any:
             return config.http_protocol_class(
@@ -196,9 +215,9 @@ class HttpServer:
         except OSError as error:
             raise ConfigError(f"Cannot listen on {launch['url']}: {error.strerror}.") from None
         for name in self._loggers:
-            logging.getLogger(name).removeFilter(self._not_premature)
+            logging.getLogger(name).removeFilter(self._hide_ready_lines)
 
-    def _not_premature(self, record: logging.LogRecord) -> bool:
+    def _hide_ready_lines(self, record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith(self._ready_lines)
 
     def _post(self, request: Request, timeout: float = _WARMUP_TIMEOUT) -> tuple[int, bytes]:
@@ -206,7 +225,7 @@ class HttpServer:
         headers = {"Content-Type": "application/json"}
         return self.send("POST", path, headers, json.dumps(body).encode(), timeout)
 
-    def _send(
+    def _send_to_private_port(
         self, method: str, path: str, headers: dict[str, str], body: bytes | None, timeout: float
     ) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection(LOOPBACK, self._port, timeout=timeout)

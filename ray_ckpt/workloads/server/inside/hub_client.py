@@ -26,17 +26,17 @@ else:
     Transfer = calls.Unimported("ray_ckpt.workloads.server.hub_relay").Transfer
 
 _SOCKET = f"{os.environ.get('RAY_CKPT_RUN_DIR')}/hub"
-_missing: list[str] = []
+_missing: list[str] = []  # the error for each private name that this huggingface_hub lacks
 
 
 def install() -> None:
-    """Most of a server's processes never import huggingface_hub, so wait until one does."""
+    """Patch huggingface_hub when it is imported. Most of a server's processes never import it."""
     after_import.call("huggingface_hub.utils", partial(_patch, _replace_http_client))
     after_import.call("huggingface_hub.file_download", partial(_patch, _replace_xet_download))
 
 
 def obstacle() -> str | None:
-    """Why this huggingface_hub cannot use the owner, if it cannot."""
+    """Return the reason why huggingface_hub could not be patched, or None if it could."""
     if not _missing:
         return None
     return f"its huggingface_hub, which must be 1.0 or later, is not as expected ({_missing[0]})"
@@ -60,7 +60,7 @@ def _connect() -> Channel:
 
 
 def _call(channel: Channel, method: Callable[[Transfer, *Args], T], *args: *Args) -> T:
-    """Raises OSError for any failure."""
+    """Call a method of this connection's Transfer in the owner. Any failure is an OSError."""
     try:
         return calls.call(channel, method, *args, callee="the server's owner")
     except CheckpointError as error:
@@ -68,12 +68,16 @@ def _call(channel: Channel, method: Callable[[Transfer, *Args], T], *args: *Args
 
 
 def _replace_http_client(utils: Any) -> None:
+    """Give huggingface_hub an httpx client that passes each request to the owner."""
     internals = utils._http
     httpx = getattr(internals, "httpx2", None) or internals.httpx
     hooks = {"request": [internals.hf_request_event_hook]}
 
     def translated(error: OSError) -> Any:
-        """The exception that a direct request would have raised, which decides about retries."""
+        """Return the exception that httpx raised in the owner.
+
+        huggingface_hub goes by its class to decide whether to retry, or to use its cache instead.
+        """
         kind = getattr(httpx, getattr(error.__cause__, "cause", ""), None)
         if isinstance(kind, type) and issubclass(kind, httpx.TransportError):
             return kind(str(error))
@@ -122,6 +126,8 @@ def _replace_http_client(utils: Any) -> None:
 
 
 def _replace_xet_download(file_download: Any) -> None:
+    """Have the owner fetch the files that the hub keeps in Xet, its storage for large files."""
+
     def xet_get(
         *,
         incomplete_path: Path,
