@@ -61,8 +61,8 @@ def check(flags: Flags, env: Mapping[str, str], multi_gpu: bool) -> None:
         raise Declined(f"--load-format {load_format} takes its weights from elsewhere.")
     if flags.given("middleware") and env.get("VLLM_API_KEY"):
         raise Declined(
-            "--middleware may read VLLM_API_KEY at start-up, and a snapshot is taken without it. "
-            "Pass the key as --api-key."
+            "--middleware may read VLLM_API_KEY at start-up, and a snapshot is taken without it.",
+            fix="Pass the key as --api-key.",
         )
     if on_several_gpus(flags) and not multi_gpu:
         raise refusals.several_gpus(flags, "tensor_parallel_size")

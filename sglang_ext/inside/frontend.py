@@ -32,7 +32,7 @@ def wait_for_flags() -> list[str]:
 
 def start(flags: list[str]) -> str | None:
     # SGLang would draw its seed from 0 to 2**30. A small one cannot be told from a constant, and
-    # lifecycle/seeds.py would then initialise the server twice. Each launch sets its own seed later.
+    # lifecycle/seeds.py would then initialise the server twice. `activate` replaces this seed.
     seed = secrets.SystemRandom().randrange(1 << 29, 1 << 30)
     if obstacle := _http.start([*flags, f"--random-seed={seed}"]):
         return obstacle

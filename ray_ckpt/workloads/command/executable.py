@@ -18,12 +18,13 @@ def find_executable(name: str) -> str:
     if runnable := [path for path in files if os.access(path, os.X_OK)]:
         return runnable[0]
     if files:
-        raise ConfigError(f"Cannot run {files[0]}: it is not executable. Use chmod +x.")
+        raise ConfigError(f"Cannot run {files[0]}: it is not executable.", fix="Use chmod +x.")
     first, *rest = re.split(r"[\s=]", name)
     if rest:
         raise ConfigError(
-            f"Cannot run '{first}...': there is no such program. Give each argument by itself, "
-            "and put `env` before variables or `sh -c` before a shell command."
+            f"Cannot run '{first}...': there is no such program.",
+            fix="Give each argument by itself, and put `env` before variables or `sh -c` before "
+            "a shell command.",
         )
     where = "there is no such file" if os.sep in name else "it is not on PATH"
     raise ConfigError(f"Cannot run {name!r}: {where}.")

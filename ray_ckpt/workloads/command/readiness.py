@@ -49,12 +49,12 @@ def wait(tree: Tree, spec: ServerSpec) -> Upstream:
         if tree.wait(min(0.02 + waited / 50, 0.5)) is not None:
             raise EngineDied("the command has ended")
         if waited > (limit := spec.timeout or _LONGEST):
-            raise NotReady(f"is not ready after {limit:g} s: {state} Or raise the timeout.")
+            raise NotReady(f"is not ready after {limit:g} s: {state}", fix="Or raise the timeout.")
         limit = IDLE_IF_MISTAKEN if mistaken else IDLE
         if not spec.timeout and idle.seconds(running) > limit:
             raise NotReady(
-                f"has been idle for {limit:g} s, and {state} If it is waiting for something, "
-                "set a timeout."
+                f"has been idle for {limit:g} s, and {state}",
+                fix="If it is waiting for something, set a timeout.",
             )
 
 

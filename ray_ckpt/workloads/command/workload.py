@@ -123,7 +123,8 @@ class CommandServer(Server):
         if not (self.public and self.public.relay):
             raise CheckpointError(
                 f"Cannot suspend {self.name}: it has no private network here, so its requests do "
-                "not pass through the launcher. Give --listen another port than --port."
+                "not pass through the launcher.",
+                fix="Give --listen another port than --port.",
             )
         return self.public.relay.pause(timeout)
 

@@ -90,7 +90,9 @@ class Launcher:
 
     def _call(self, method: Callable[[SleepCalls, *Args], T], *args: *Args) -> T:
         if "\nState:\tT" in kernel.read(f"/proc/{self._pid}/status"):
-            raise Unsupported(f"Cannot reach process {self._pid}, which is stopped. Send SIGCONT.")
+            raise Unsupported(
+                f"Cannot reach process {self._pid}, which is stopped.", fix="Send SIGCONT."
+            )
         try:
             return calls.call(self._channel, method, *args, callee=f"process {self._pid}")
         except calls.ConnectionLost:

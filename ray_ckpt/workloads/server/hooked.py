@@ -93,7 +93,7 @@ class HookedServer(Server):
             for request in self._plan.warmup:
                 request.run(lambda *parts: self._until_done(tree, self.frontend.send, *parts))
         except BadAnswer as error:
-            raise ConfigError(f"{self.kind} {error}") from None
+            raise ConfigError(f"{self.kind} {error.problem}", fix=error.fix) from None
         self._until_done(tree, self.frontend.warm_up)  # last, since it empties the prefix cache
 
     def canary(self, tree: Tree) -> str:
@@ -119,8 +119,9 @@ class HookedServer(Server):
     def resume(self, tree: Tree, info: CheckpointInfo) -> None:
         if self._reaches_hub() and os.path.exists(f"{tree.sandbox.folder}/{_WITHOUT_HUB}"):
             raise RestoreFailed(
-                "the snapshot was taken without access to the hub, so it may lack files that this "
-                "launch would download. Take it again with the hub, or set HF_HUB_OFFLINE=1."
+                "the snapshot was taken without access to the hub, so it may lack files that "
+                "this launch would download.",
+                fix="Take it again with the hub, or set HF_HUB_OFFLINE=1.",
             )
         self._first_answers = []
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
@@ -178,8 +179,8 @@ class HookedServer(Server):
             request, why = failures[0]
             raise InputsChanged(
                 f"a request to the hub failed ({request}: {why}), so {self.kind} may have started "
-                "without a file. A later start captures again. Where the hub cannot be reached, "
-                "set HF_HUB_OFFLINE=1."
+                "without a file. A later start captures again.",
+                fix="Where the hub cannot be reached, set HF_HUB_OFFLINE=1.",
             )
 
     def _until_done(self, tree: Tree, function: Callable[[*Args], T], *args: *Args) -> T:

@@ -48,8 +48,8 @@ def check_loaded(repos: Iterable[Repo], env: dict[str, str], download_dir: str |
             cached = commit_in_cache(repo.name, repo.revision, {"HF_HUB_CACHE": download_dir})
             if cached not in (None, repo.commit):
                 raise InputsChanged(
-                    f"{repo.name} is at commit {repo.commit}, but --download-dir has {cached}. "
-                    f"Remove the model from {download_dir}, or pass a commit as --revision."
+                    f"{repo.name} is at commit {repo.commit}, but --download-dir has {cached}.",
+                    fix=f"Remove the model from {download_dir}, or pass a commit as --revision.",
                 )
 
 
@@ -76,6 +76,7 @@ def _commit(name: str, revision: str, env: dict[str, str]) -> tuple[str, bool]:
     if not commit:
         raise Declined(
             f"{name} is not a folder here, and neither the hub nor its cache says which commit "
-            f"{revision!r} is. Check the name and HF_TOKEN, or pass the commit as --revision."
+            f"{revision!r} is.",
+            fix="Check the name and HF_TOKEN, or pass the commit as --revision.",
         )
     return commit, False

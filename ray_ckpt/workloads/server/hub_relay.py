@@ -109,9 +109,8 @@ class Transfer:
         self._cleanup.callback(response.close)
         self._chunks = response.iter_raw(_CHUNK_BYTES)
         status = response.status_code
-        self._record_outcome(
-            f"status {status}" if status >= 500 or status in _RETRY_STATUSES else None
-        )
+        has_failed = status >= 500 or status in _RETRY_STATUSES
+        self._record_outcome(f"status {status}" if has_failed else None)
         return status, list(response.headers.raw)
 
     def read(self) -> bytes:

@@ -37,7 +37,7 @@ def bind(host: str, port: int, fix: str = "Change --host or --port.") -> list[so
             sock.close()
         why = getattr(error, "strerror", None) or error
         address_text = f"{host}:{port}" if host else f"port {port}"
-        raise CannotBind(f"Cannot listen on {address_text}: {why}. {fix}") from None
+        raise CannotBind(f"Cannot listen on {address_text}: {why}.", fix=fix) from None
     return sockets
 
 

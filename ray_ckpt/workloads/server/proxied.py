@@ -25,7 +25,7 @@ class ProxiedStarter(Starter):
         server = super().workload()
         if self.backend:
             if server.tls:
-                raise ConfigError(f"{NO_TLS} Take it out of the --config file.")
+                raise ConfigError(NO_TLS, fix="Take it out of the --config file.")
             server.host = listen.LOOPBACK
         return server
 

@@ -42,6 +42,7 @@ def check_variables(env: Mapping[str, str], reasons: Mapping[str, str]) -> None:
 
 def several_gpus(flags: Flags, field: str) -> Declined:
     return Declined(
-        f"{flags.given(field)[-1].name} {flags.text(field)} uses several GPUs, where snapshots are "
-        "untested. Add --snapshot-multi-gpu to try them."
+        f"{flags.given(field)[-1].name} {flags.text(field)} uses several GPUs, where snapshots "
+        "are untested.",
+        fix="Add --snapshot-multi-gpu to try them.",
     )

@@ -31,14 +31,17 @@ class ServerSleeper(Sleeper):
 
     def _running(self) -> Replica:
         if self.replica is None:
-            raise CheckpointError(f"{self.name} is still starting. Try again once it serves.")
+            raise CheckpointError(
+                f"{self.name} is still starting.", fix="Try again once it serves."
+            )
         return self.replica
 
     def _pause(self, tree: Tree, timeout: float | None) -> None:
         if running := self._server.pause_requests(tree, timeout):
             raise CheckpointError(
                 f"Cannot suspend {self.name}: {running} of its requests or connections did not "
-                f"end within {timeout:g} s. Try a longer --timeout. It goes on serving."
+                f"end within {timeout:g} s.",
+                fix="Try a longer --timeout. It goes on serving.",
             )
         if not self._has_passed_wake:
             self._canary_before = self._repeatable_canary(tree)
@@ -80,10 +83,10 @@ class ServerSleeper(Sleeper):
             problem = "gave another result"
         except Exception as error:
             problem = f"failed ({error})"
-        message = (
-            f"{self.name} was ended, because its canary {problem} after a sleep. Start it "
-            "again. If this recurs, do not suspend this model, and report it."
+        ended = EngineDied(
+            f"{self.name} was ended, because its canary {problem} after a sleep.",
+            fix="Start it again. If this recurs, do not suspend this model, and report it.",
         )
-        log.error("%s", message)  # log first, since the launcher exits as soon as its server does
+        log.error("%s", ended)  # log first, since the launcher exits as soon as its server does
         tree.sandbox.kill()
-        raise EngineDied(message)
+        raise ended

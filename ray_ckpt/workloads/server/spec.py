@@ -93,17 +93,19 @@ class ServerSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.options.network != "private":
             raise ConfigError(
                 "A server needs a private network, since a snapshot cannot keep a port of the "
-                f"host's. Leave out `{front_end.spell('network')}`, or use the mode off."
+                "host's.",
+                fix=f"Leave out `{front_end.spell('network')}`, or use the mode off.",
             )
         if front_end in _COMMAND_LINES:
             return
         if self.options.publishing:
             raise ConfigError(
                 "--snapshot-mode create never serves, so leave it out behind the gateway or Ray "
-                "Serve. Take the snapshot with the server's launcher, or with `ray-ckpt build`."
+                "Serve.",
+                fix="Take the snapshot with the server's launcher, or with `ray-ckpt build`.",
             )
         if self.kind != "command" and any(word.startswith("--ssl-") for word in self.words):
-            raise ConfigError(f"{NO_TLS} Leave out the --ssl-* flags.")
+            raise ConfigError(NO_TLS, fix="Leave out the --ssl-* flags.")
 
 
 FIELDS = fields.of(ServerSpec)
@@ -139,10 +141,11 @@ def _as_arguments(kind: Kind, words: object, may_be_empty: bool) -> list[str]:
         what = "The command" if kind == "command" else "The flags"
         raise ConfigError(
             f"{what} must be a list that is not empty, with one argument in each item, such as "
-            "[..., '--port', '8000']. In YAML, quote JSON, true and false."
+            "[..., '--port', '8000'].",
+            fix="In YAML, quote JSON, true and false.",
         )
     if any("\0" in str(item) for item in items):
-        raise ConfigError("An argument contains a NUL character. Take it out.")
+        raise ConfigError("An argument contains a NUL character.", fix="Take it out.")
     return list(map(str, items))
 
 

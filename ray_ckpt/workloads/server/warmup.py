@@ -54,7 +54,7 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise BadAnswer(f"did not answer {subject}: {error.strerror or error}.") from None
         if not 200 <= status < 300:
             said = " ".join(answer[:500].decode(errors="replace").split())
-            raise BadAnswer(f"answered {status} to {subject} ({said}). Correct it.")
+            raise BadAnswer(f"answered {status} to {subject} ({said}).", fix="Correct it.")
         if not isinstance(self.canary, str):
             return answer
         try:
@@ -63,8 +63,8 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 value = value[int(part) if isinstance(value, list) else part]
         except (ValueError, LookupError, TypeError):
             raise BadAnswer(
-                f'answered {subject} without the JSON field "{self.canary}". Name one that it '
-                'has, or set "canary" to true.'
+                f'answered {subject} without the JSON field "{self.canary}".',
+                fix='Name one that it has, or set "canary" to true.',
             ) from None
         return json.dumps(value, sort_keys=True)
 
@@ -78,14 +78,15 @@ def run_canaries(requests: list[Request], send: Send, first_answers: list[object
     try:
         answers = [request.run(send) for request in canaries]
     except BadAnswer as error:
-        raise CheckpointError(f"it {error}") from None
+        raise CheckpointError(f"it {error.problem}", fix=error.fix) from None
     if not first_answers:
         first_answers += answers
     for request, first, answer in zip(canaries, first_answers, answers, strict=True):
         if answer != first:
             raise NotCapturable(
-                f"the request in {request.custom_id} got two different answers. Make it "
-                'deterministic, or name a field with no id or time, as in "canary": "choices".'
+                f"the request in {request.custom_id} got two different answers.",
+                fix='Make it deterministic, or name a field with no id or time, as in "canary": '
+                '"choices".',
             )
     return repr(answers).encode()
 
@@ -122,7 +123,7 @@ def read(
             del value[name]
         requests.append(_checked(where, value))
     if not requests:
-        raise ConfigError(f"{path} contains no request. Write one JSON object on each line.")
+        raise ConfigError(f"{path} contains no request.", fix="Write one JSON object on each line.")
     return requests
 
 
@@ -135,7 +136,7 @@ def _json_values(path: str) -> Iterator[tuple[int, Any]]:
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise ConfigError(f"{path} is not UTF-8 text.", fix="Save it as UTF-8.") from None
     data = text.replace("\n\ufeff", "\n").encode()  # joined files have byte-order marks inside
     line = 1
     position = 0
@@ -152,7 +153,7 @@ def _json_values(path: str) -> Iterator[tuple[int, Any]]:
         problem = problem.removeprefix("JSON is malformed: ")
         line = 1 + data.rstrip().count(b"\n", 0, int(offset or len(data)))
         raise ConfigError(
-            f"{path}, line {line}: not JSON ({problem}). Write one JSON object on each line."
+            f"{path}, line {line}: not JSON ({problem}).", fix="Write one JSON object on each line."
         ) from None
 
 
@@ -163,8 +164,9 @@ def _with_endpoint(where: str, body: dict[str, Any], endpoints: dict[str, str]) 
             ours: dict[str, Any] = {name: body.pop(name) for name in _NOT_OF_BODY if name in body}
             return {"url": url, "body": body, **ours}
     raise ConfigError(
-        f"{where}: cannot tell which endpoint this is for. Give it one of the keys "
-        f'{", ".join(endpoints)}, or write {{"url": "/path", "body": {{...}}}}.'
+        f"{where}: cannot tell which endpoint this is for.",
+        fix=f"Give it one of the keys {', '.join(endpoints)}, or write "
+        '{"url": "/path", "body": {...}}.',
     )
 
 
@@ -173,8 +175,8 @@ def _checked(where: str, value: dict[str, Any]) -> Request:
         request = msgspec.convert(value, Request)
     except msgspec.ValidationError as error:
         raise ConfigError(
-            f'{where}: {error}. A request has a "url", and may have "method", "headers", "body" '
-            'and "canary".'
+            f"{where}: {error}.",
+            fix='A request has a "url", and may have "method", "headers", "body" and "canary".',
         ) from None
     if not re.fullmatch("/[!-~]*", request.url):
         raise ConfigError(f'{where}: "url" must be a path such as "/v1/completions".')

@@ -132,9 +132,7 @@ class HttpServer:
 
     def status(self, path: str, key: str) -> int:
         """Return the HTTP status that a GET with this API key gets on the private port."""
-        return self._send_to_private_port("GET", path, _authorization(key), None, _CANARY_TIMEOUT)[
-            0
-        ]
+        return self._send_privately("GET", path, _authorization(key), None, _CANARY_TIMEOUT)[0]
 
     def send(
         self,
@@ -146,7 +144,7 @@ class HttpServer:
     ) -> tuple[int, bytes]:
         headers = headers | _authorization(self.key)
         if not hasattr(self, "pauser"):
-            return self._send_to_private_port(method, path, headers, body, timeout)
+            return self._send_privately(method, path, headers, body, timeout)
         # An activated server has no private port any more, and its requests may be paused. So call
         # the application directly, behind the pauser.
         state = self.uvicorn.lifespan.state
@@ -225,7 +223,7 @@ class HttpServer:
         headers = {"Content-Type": "application/json"}
         return self.send("POST", path, headers, json.dumps(body).encode(), timeout)
 
-    def _send_to_private_port(
+    def _send_privately(
         self, method: str, path: str, headers: dict[str, str], body: bytes | None, timeout: float
     ) -> tuple[int, bytes]:
         connection = http.client.HTTPConnection(LOOPBACK, self._port, timeout=timeout)

@@ -17,7 +17,8 @@ def require_found(server: str, missing_field: str | None) -> None:
     if missing_field:
         raise Declined(
             f"Snapshots do not work with this version of {server}: it has no {missing_field}, "
-            "where ray-ckpt looks for its KV cache. Use a version that ray-ckpt supports."
+            "where ray-ckpt looks for its KV cache.",
+            fix="Use a version that ray-ckpt supports.",
         )
 
 
