@@ -86,6 +86,12 @@ def test_a_config_file_counts_by_its_content(make, tmp_path):
         planned("nnodes: 2")
 
 
+def test_a_config_file_may_name_the_working_folder_itself(make, tmp_path):
+    (config := tmp_path / "c.yaml").write_text(f"tokenizer-path: {tmp_path}\ndtype: half")
+    chosen = plan.make(["/m", "--config", str(config)], None, False, {"app": str(tmp_path)})
+    assert str(tmp_path) not in repr(chosen.flags_for_engine(chosen.launch.inside))
+
+
 @pytest.mark.parametrize(
     "flag", ["--model-path=model", "--lora-paths=a=model", "--model=./absent", "--chat-templ=model"]
 )

@@ -48,7 +48,7 @@ def start(flags: list[str]) -> str | None:
 
 def count_workers() -> int:
     """Raises an error if a worker's KV cache is not where we look for it."""
-    missing = _http.run(_State.api.in_workers(worker.missing_kv_field))
+    missing = _http.run(_State.api.in_workers(private.missing_kv_field))
     for field in missing:
         kv_cache.require_found("vLLM", field)
     return len(missing)

@@ -8,12 +8,8 @@ from vllm_ext.inside import private
 
 def install() -> None:
     """The owner calls this in every process."""
-    for function in (missing_kv_field, clear_cache, activate):
+    for function in (private.missing_kv_field, clear_cache, activate):
         private.add_to_workers(function)
-
-
-def missing_kv_field(worker: Any) -> str | None:
-    return private.missing_kv_field(worker)
 
 
 def clear_cache(worker: Any, keep: bool) -> None:

@@ -14,13 +14,13 @@ import xxhash
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied, RestoreFailed
 from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
 from ray_ckpt.workloads.server import hub
 from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
-from ray_ckpt.workloads.server.plan import with_hub
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
@@ -63,7 +63,15 @@ class HookedServer(Server):
         """Returns how many of the server's ranks are hooked."""
 
     def launch(self) -> Launch:
-        return with_hub(self._plan.launch, self._plan.repos, self._plan.withheld)
+        """Add what the check of the inputs needs to ask the hub about further repositories."""
+        plan = self._plan
+        return msgspec.structs.replace(
+            plan.launch,
+            revisions_in_key=tuple((repo.name, repo.revision) for repo in plan.repos),
+            hub_credentials={
+                name: plan.withheld[name] or "" for name in (*TOKEN_VARIABLES, "HF_TOKEN_PATH")
+            },
+        )
 
     def identity(self) -> dict[str, str]:
         return self._plan.identity
@@ -72,9 +80,7 @@ class HookedServer(Server):
         plan = self._plan
         self._progress.step(f"Starting {self.kind}")
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
-        # One of the words may be the text of a --config file, in which each line can end in a path.
-        flags = ["\n".join(map(tree.inside, word.split("\n"))) for word in plan.flags]
-        obstacle = self._until_done(tree, self.frontend.start, flags)
+        obstacle = self._until_done(tree, self.frontend.start, plan.flags_for_engine(tree.inside))
         obstacle = obstacle or tree.main.call(hub_client.obstacle)
         if not obstacle and self.attach_workers(tree) != plan.ranks:
             obstacle = "its workers were not hooked"

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -44,6 +44,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     tls: dict[str, str]
     withheld: dict[str, str | None]
     shown_flags: list[str] = []
+
+    def flags_for_engine(self, inside: Callable[[str], str]) -> list[str]:
+        """Return `flags` with each path changed by `inside` to where the engine sees it."""
+        # One of the words may be the text of a --config file, in which each line can end in a path.
+        return ["\n".join(map(inside, word.split("\n"))) for word in self.flags]
 
 
 def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> list["Request"]:
@@ -123,17 +128,6 @@ def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str
         host_ports=loopback_ports([collector or ""]),
         sys_path=fresh_sys_path(),
         roots=roots,
-    )
-
-
-def with_hub(launch: Launch, repos: list[hub.Repo], withheld: dict[str, str | None]) -> Launch:
-    """Add what the check of the inputs needs to ask the hub about repositories not in the flags."""
-    return msgspec.structs.replace(
-        launch,
-        revisions_in_key=tuple((repo.name, repo.revision) for repo in repos),
-        hub_credentials={
-            name: withheld[name] or "" for name in (*TOKEN_VARIABLES, "HF_TOKEN_PATH")
-        },
     )
 
 

@@ -5,6 +5,7 @@ front end starts its server here. A subclass only decides how clients reach it.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.lifecycle import startup
@@ -32,14 +33,15 @@ class Starter(ABC):
         self.spec = spec
         self.progress = progress
         self.roots = roots
-        self._server_class = calls.find(_SERVER_CLASSES[spec.kind])
-        self.backend: Backend | None = self._server_class.backend
+        server_class = calls.find(_SERVER_CLASSES[spec.kind])
+        self._new_server: Callable[[ServerSpec, Progress, dict[str, str]], Server] = server_class
+        self.backend: Backend | None = server_class.backend
         if self.backend:
             self.backend.locate()
 
     def workload(self) -> Server:
         """Raises WrongFlags or Declined if only the plain server can run with these flags."""
-        return self._server_class(self.spec, self.progress, self.roots)
+        return self._new_server(self.spec, self.progress, self.roots)
 
     def start(self) -> Replica:
         """Return as soon as the server serves, or as soon as a build job has its snapshot.
