@@ -9,7 +9,7 @@ from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.workloads.server import warmup
 from ray_ckpt.workloads.server.launcher import usage
 from ray_ckpt.workloads.server.spec import ServerSpec
-from sglang_ext import launcher, refusals
+from sglang_ext import plan, refusals
 from tests.support.manual import PROJECT, blocks, commands, opening_example, text_of
 
 
@@ -50,7 +50,7 @@ def test_serve_config():
 
 
 def test_every_flag_of_ours_is_listed():
-    flags = re.findall(r"--snapshot-[a-z-]+", usage(launcher.SGLangBackend()))
+    flags = re.findall(r"--snapshot-[a-z-]+", usage(plan.SGLANG))
     page = text_of("docs/options.md")
     assert [flag for flag in flags if f"`{flag}`" not in page] == []
 

@@ -14,13 +14,13 @@ import xxhash
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied, RestoreFailed
 from ray_ckpt.inputs.errors import InputsChanged
+from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
 from ray_ckpt.workloads.server import hub
-from ray_ckpt.workloads.server.backend import Server
+from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
-from ray_ckpt.workloads.server.plan import with_hub
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside.frontend import Activation, Frontend
     from ray_ckpt.workloads.server.plan import Plan
     from ray_ckpt.workloads.server.progress import Progress
+    from ray_ckpt.workloads.server.spec import ServerSpec
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
 
@@ -39,11 +40,15 @@ _CANARY_SECONDS = 150
 
 
 class HookedServer(Server):
-    kind: str  # the server's name
-    versions: str  # the server's versions that are known to work
+    # Each subclass sets these three.
+    backend: Backend
     frontend: Frontend
+    make_plan: Callable[[list[str], str | None, bool, dict[str, str]], Plan]
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> None:
+        """Raises WrongFlags or Declined if only the server's own launcher can run this."""
+        plan = self.make_plan(spec.words, spec.warmup, spec.multi_gpu, roots)
+        self.kind = self.backend.name
         self.name = f"{self.kind} {plan.model}"
         self.host = plan.fields["host"]
         self.port = plan.fields["port"]
@@ -58,7 +63,15 @@ class HookedServer(Server):
         """Returns how many of the server's ranks are hooked."""
 
     def launch(self) -> Launch:
-        return with_hub(self._plan.launch, self._plan.repos, self._plan.withheld)
+        """Add what the check of the inputs needs to ask the hub about further repositories."""
+        plan = self._plan
+        return msgspec.structs.replace(
+            plan.launch,
+            revisions_in_key=tuple((repo.name, repo.revision) for repo in plan.repos),
+            hub_credentials={
+                name: plan.withheld[name] or "" for name in (*TOKEN_VARIABLES, "HF_TOKEN_PATH")
+            },
+        )
 
     def identity(self) -> dict[str, str]:
         return self._plan.identity
@@ -67,14 +80,14 @@ class HookedServer(Server):
         plan = self._plan
         self._progress.step(f"Starting {self.kind}")
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
-        obstacle = self._until_done(tree, self.frontend.start, list(map(tree.inside, plan.flags)))
+        obstacle = self._until_done(tree, self.frontend.start, plan.flags_for_engine(tree.inside))
         obstacle = obstacle or tree.main.call(hub_client.obstacle)
         if not obstacle and self.attach_workers(tree) != plan.ranks:
             obstacle = "its workers were not hooked"
         if obstacle:
             raise Declined(
                 f"Snapshots do not work with {self.kind} {plan.identity[self.kind]}: {obstacle}. "
-                f"They are known to work with {self.versions}."
+                f"They are known to work with {self.backend.versions}."
             )
 
     def warmup(self, tree: Tree) -> None:
@@ -86,7 +99,7 @@ class HookedServer(Server):
             for request in self._plan.warmup:
                 request.run(lambda *parts: self._until_done(tree, self.frontend.send, *parts))
         except BadAnswer as error:
-            raise ConfigError(f"{self.kind} {error}") from None
+            raise ConfigError(f"{self.kind} {error.problem}", fix=error.fix) from None
         self._until_done(tree, self.frontend.warm_up)  # last, since it empties the prefix cache
 
     def canary(self, tree: Tree) -> str:
@@ -107,23 +120,24 @@ class HookedServer(Server):
         self._progress.step("Taking a snapshot")
         self._hub.unlink(tree.sandbox.folder)
         tree.main.call(self.frontend.wait_until_disconnected)
-        self.hold(tree, keep_cache=False)
+        self.pause_gpu_work(tree, keep_cache=False)
 
     def resume(self, tree: Tree, info: CheckpointInfo) -> None:
         if self._reaches_hub() and os.path.exists(f"{tree.sandbox.folder}/{_WITHOUT_HUB}"):
             raise RestoreFailed(
-                "the snapshot was taken without access to the hub, so it may lack files that this "
-                "launch would download. Take it again with the hub, or set HF_HUB_OFFLINE=1."
+                "the snapshot was taken without access to the hub, so it may lack files that "
+                "this launch would download.",
+                fix="Take it again with the hub, or set HF_HUB_OFFLINE=1.",
             )
         self._first_answers = []
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
-        self.unhold(tree)
+        self.unpause_gpu_work(tree)
 
-    def drain(self, tree: Tree, timeout: float | None) -> int:
-        return tree.main.call(self.frontend.close_gate, timeout, timeout=None)
+    def pause_requests(self, tree: Tree, timeout: float | None) -> int:
+        return tree.main.call(self.frontend.pause_requests, timeout, timeout=None)
 
-    def proceed(self, tree: Tree) -> None:
-        tree.main.call(self.frontend.open_gate)
+    def unpause_requests(self, tree: Tree) -> None:
+        tree.main.call(self.frontend.unpause_requests)
 
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
         self._progress.done()
@@ -171,8 +185,8 @@ class HookedServer(Server):
             request, why = failures[0]
             raise InputsChanged(
                 f"a request to the hub failed ({request}: {why}), so {self.kind} may have started "
-                "without a file. A later start captures again. Where the hub cannot be reached, "
-                "set HF_HUB_OFFLINE=1."
+                "without a file. A later start captures again.",
+                fix="Where the hub cannot be reached, set HF_HUB_OFFLINE=1.",
             )
 
     def _until_done(self, tree: Tree, function: Callable[[*Args], T], *args: *Args) -> T:

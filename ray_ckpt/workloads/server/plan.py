@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -13,9 +13,9 @@ from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Unimported, name_of
 from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.workloads.server import hub
-from ray_ckpt.workloads.server.backend import fresh_sys_path
+from ray_ckpt.workloads.server.backend import Backend, fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
-from ray_ckpt.workloads.server.installation import Installation
+from ray_ckpt.workloads.server.flags import Flags
 
 if TYPE_CHECKING:
     from ray_ckpt.workloads.server.inside import hub_client
@@ -45,6 +45,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     withheld: dict[str, str | None]
     shown_flags: list[str] = []
 
+    def flags_for_engine(self, inside: Callable[[str], str]) -> list[str]:
+        """Return `flags` with each path changed by `inside` to where the engine sees it."""
+        # One of the words may be the text of a --config file, in which each line can end in a path.
+        return ["\n".join(map(inside, word.split("\n"))) for word in self.flags]
+
 
 def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> list["Request"]:
     """Read the user's requests, without the API keys that their headers may have.
@@ -63,7 +68,7 @@ def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> l
 
 
 def identity(
-    server: Installation,
+    server: Backend,
     values: Mapping[str, Any],
     repos: list[hub.Repo],
     launch: Launch,
@@ -87,9 +92,11 @@ def identity(
     return parts
 
 
-def tls(values: Mapping[str, Any], fields: Collection[str]) -> dict[str, str]:
-    """Return the arguments of tls.context, from the server's --ssl-* fields."""
-    given = {name.removeprefix("ssl_"): str(values[name]) for name in fields if values.get(name)}
+def tls(flags: Flags, fields: Collection[str]) -> dict[str, str]:
+    """Return the arguments of tls.context, from the server's --ssl-* flags."""
+    given = {name.removeprefix("ssl_"): text for name in fields if (text := flags.text(name))}
+    if given.get("cert_reqs") == "0":  # this is the default, so it does not ask for TLS
+        del given["cert_reqs"]
     if given and not given.keys() >= {"certfile", "keyfile"}:
         raise WrongFlags("TLS needs both --ssl-certfile and --ssl-keyfile")
     for name in given.keys() & _TLS_FILES:
@@ -124,17 +131,6 @@ def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str
     )
 
 
-def with_hub(launch: Launch, repos: list[hub.Repo], withheld: dict[str, str | None]) -> Launch:
-    """Add what the check of the inputs needs to ask the hub about repositories not in the flags."""
-    return msgspec.structs.replace(
-        launch,
-        revisions_in_key=tuple((repo.name, repo.revision) for repo in repos),
-        hub_credentials={
-            name: withheld[name] or "" for name in (*TOKEN_VARIABLES, "HF_TOKEN_PATH")
-        },
-    )
-
-
 def loopback_ports(addresses: Iterable[str]) -> list[int]:
     """Return the ports of the loopback addresses. A private network reaches only listed ones."""
     ports = set()
@@ -153,9 +149,10 @@ def _is_relative_path(value: Any) -> bool:
         return any(map(_is_relative_path, value))
     if not isinstance(value, str):
         return False
-    if value.lstrip().startswith("{"):
-        return any(map(_is_relative_path, value.split('"')[1::2]))
+    # The path may be the whole value, or follow "NAME=", or be a string within JSON.
+    candidates = [value, *value.split('"')[1::2]]
+    candidates += [text.partition("=")[2] for text in candidates]
     return any(
         path.startswith(".") or (not os.path.isabs(path) and os.path.exists(path))
-        for path in (value, value.partition("=")[2])
+        for path in candidates
     )

@@ -31,30 +31,33 @@ class ServerSleeper(Sleeper):
 
     def _running(self) -> Replica:
         if self.replica is None:
-            raise CheckpointError(f"{self.name} is still starting. Try again once it serves.")
+            raise CheckpointError(
+                f"{self.name} is still starting.", fix="Try again once it serves."
+            )
         return self.replica
 
     def _pause(self, tree: Tree, timeout: float | None) -> None:
-        if running := self._server.drain(tree, timeout):
+        if running := self._server.pause_requests(tree, timeout):
             raise CheckpointError(
                 f"Cannot suspend {self.name}: {running} of its requests or connections did not "
-                f"end within {timeout:g} s. Try a longer --timeout. It goes on serving."
+                f"end within {timeout:g} s.",
+                fix="Try a longer --timeout. It goes on serving.",
             )
         if not self._has_passed_wake:
             self._canary_before = self._repeatable_canary(tree)
         # The KV cache is kept if no canary can show that the model works without its content.
         can_be_checked = self._has_passed_wake or self._canary_before is not None
-        self._server.hold(tree, keep_cache=not can_be_checked)
+        self._server.pause_gpu_work(tree, keep_cache=not can_be_checked)
 
     def _unpause(self, tree: Tree) -> None:
         """A server that fails its canary is ended before any request reaches it."""
-        self._server.unhold(tree)
+        self._server.unpause_gpu_work(tree)
         expected, self._canary_before = self._canary_before, None
         if expected is not None:
             self._require_canary(tree, expected)
             # After a sleep that failed, the KV cache was never discarded, so this proves nothing.
             self._has_passed_wake = self.is_sleeping
-        self._server.proceed(tree)
+        self._server.unpause_requests(tree)
 
     def _repeatable_canary(self, tree: Tree) -> str | None:
         """Run the canary anew, because the weights may have been updated since the capture."""
@@ -80,10 +83,10 @@ class ServerSleeper(Sleeper):
             problem = "gave another result"
         except Exception as error:
             problem = f"failed ({error})"
-        message = (
-            f"{self.name} was ended, because its canary {problem} after a sleep. Start it "
-            "again. If this recurs, do not suspend this model, and report it."
+        ended = EngineDied(
+            f"{self.name} was ended, because its canary {problem} after a sleep.",
+            fix="Start it again. If this recurs, do not suspend this model, and report it.",
         )
-        log.error("%s", message)  # log first, since the launcher exits as soon as its server does
+        log.error("%s", ended)  # log first, since the launcher exits as soon as its server does
         tree.sandbox.kill()
-        raise EngineDied(message)
+        raise ended

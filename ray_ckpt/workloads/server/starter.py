@@ -5,6 +5,7 @@ front end starts its server here. A subclass only decides how clients reach it.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.lifecycle import startup
@@ -17,7 +18,12 @@ from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.progress import Progress
 from ray_ckpt.workloads.server.spec import ServerSpec
 
-_BACKENDS = {"sglang": "sglang_ext.launcher:SGLangBackend", "vllm": "vllm_ext.launcher:VLLMBackend"}
+# The class of each kind of server. Only the one that is needed gets imported.
+_SERVER_CLASSES = {
+    "sglang": "sglang_ext.workload:SGLangServer",
+    "vllm": "vllm_ext.workload:VLLMServer",
+    "command": "ray_ckpt.workloads.command.workload:CommandServer",
+}
 
 
 class Starter(ABC):
@@ -27,19 +33,15 @@ class Starter(ABC):
         self.spec = spec
         self.progress = progress
         self.roots = roots
-        self.backend: Backend | None = None  # a command has none
-        if spec.kind in _BACKENDS:
-            backend: Backend = calls.find(_BACKENDS[spec.kind])()
-            backend.require_installed()
-            self.backend = backend
+        server_class = calls.find(_SERVER_CLASSES[spec.kind])
+        self._new_server: Callable[[ServerSpec, Progress, dict[str, str]], Server] = server_class
+        self.backend: Backend | None = server_class.backend
+        if self.backend:
+            self.backend.locate()
 
     def workload(self) -> Server:
         """Raises WrongFlags or Declined if only the plain server can run with these flags."""
-        if self.backend:
-            return self.backend.prepare(self.spec, self.progress, self.roots)
-        from ray_ckpt.workloads.command.workload import CommandServer
-
-        return CommandServer(self.spec, self.progress, self.roots)
+        return self._new_server(self.spec, self.progress, self.roots)
 
     def start(self) -> Replica:
         """Return as soon as the server serves, or as soon as a build job has its snapshot.
