@@ -87,11 +87,12 @@ def test_code_that_the_lookup_key_covers_imports_no_other_code():
         for other in GRAPH[module] | packages_above[module]
         if not is_covered(other)
     ]
-    assert escapes == []
+    # The shell runs only in the owner. It hands what the decorator made to serve/workload.py.
+    assert escapes == ["ray_ckpt.serve.decorator imports ray_ckpt.serve.shell"]
 
 
 def test_the_lookup_key_covers_the_lifecycle_the_workloads_and_all_that_runs_in_an_engine():
-    needed = r"\.(lifecycle|workloads?|inside|supervisor|loader)(\.|$)"
+    needed = r"\.(lifecycle|workloads?|decorator|inside|supervisor|loader)(\.|$)"
     assert [
         module for module in FILES if re.search(needed, module) and not is_covered(module)
     ] == []

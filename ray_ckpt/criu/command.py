@@ -26,8 +26,9 @@ def find() -> str:
     if path := find_program(chosen or "criu"):
         return path
     if chosen:
-        raise Unsupported(f"RAY_CKPT_CRIU is {chosen}, which is not a program. Unset it. {_FIX}")
-    raise Unsupported(f"CRIU is not installed. {_FIX}")
+        problem = f"RAY_CKPT_CRIU is {chosen}, which is not a program."
+        raise Unsupported(problem, fix=f"Unset it. {_FIX}")
+    raise Unsupported("CRIU is not installed.", fix=_FIX)
 
 
 def checked_version(path: str) -> str:
@@ -35,12 +36,12 @@ def checked_version(path: str) -> str:
     try:
         said = subprocess.run([path, "--version"], capture_output=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Unsupported(f"{path} does not run ({error}). {_FIX}") from None
+        raise Unsupported(f"{path} does not run ({error}).", fix=_FIX) from None
     found = re.search(r"Version: ((\d+)\.(\d+)\S*)", said.decode(errors="replace"))
     if not found:
-        raise Unsupported(f"{path} does not report a CRIU version. {_FIX}")
+        raise Unsupported(f"{path} does not report a CRIU version.", fix=_FIX)
     if (int(found[2]), int(found[3])) < OLDEST:
-        raise Unsupported(f"{path} is CRIU {found[1]}, which is too old. {_FIX}")
+        raise Unsupported(f"{path} is CRIU {found[1]}, which is too old.", fix=_FIX)
     return found[1]
 
 

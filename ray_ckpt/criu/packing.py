@@ -157,7 +157,8 @@ class Unpacker:
                 if info.st_dev != device or not stat.S_ISDIR(info.st_mode):
                     raise RestoreFailed(
                         f"the snapshot has its own /dev/shm/{entry.path}, but this host has a "
-                        "folder of that name too. Remove the host's."
+                        "folder of that name too.",
+                        fix="Remove the host's.",
                     )
                 folders.add(entry.path)
             elif entry.kind == "symlink":

@@ -62,9 +62,9 @@ def encode(fields: Mapping[int, int | bytes]) -> bytes:
 
 
 def _encode_varint(value: int) -> bytes:
-    return (
-        bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _encode_varint(value >> 7)
-    )
+    if value < 128:
+        return bytes([value])
+    return bytes([value & 127 | 128]) + _encode_varint(value >> 7)
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

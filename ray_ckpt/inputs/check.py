@@ -77,7 +77,8 @@ def _changes(inputs: Inputs, launch: Launch) -> Generator[Change, None, None]:
         if (now_at := where.new_path(path)) != path:
             yield Change(
                 f"initialisation kept the path {shown(path)}, which would be {shown(now_at)} in "
-                "this launch. Start from the same folder, or work the path out when it is needed"
+                "this launch",
+                fix="Start from the same folder, or work the path out when it is needed.",
             )
     yield from on_hub.changes()
 

@@ -5,6 +5,7 @@ import stat
 import time
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -35,34 +36,23 @@ from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 _MAX_EXCLUDED = 100  # the most files listed for each reason; a compile cache has thousands
 
 
+@dataclass
 class Classifier:
     """After `run`, the results are in `entries` (the inputs), `outputs` and `excluded`."""
 
-    def __init__(
-        self,
-        log: Log,
-        launch: Launch,
-        copies: str,
-        exclusions: Exclusions,
-        necessity: Necessity,
-        overrides: Mapping[str, str | None],
-    ) -> None:
-        """`copies` is the folder in which native/trace saved files before the engine changed them.
-
-        `overrides` replaces the exemption of some paths: with a reason, or with None for an input.
-        """
-        self._log = log
-        self._launch = launch
-        self._copies = copies
-        self._necessity = necessity
-        self._overrides = overrides
-        self._exclusions = exclusions
-        self._reasons = Counter[str]()
-        self.entries: set[FileInput] = set()
-        self.outputs: dict[str, Output] = {}  # by path
-        self.excluded: dict[str, Excluded] = {}
-        # The files to hash, each with the reads whose stamps must still match the file.
-        self._files: list[tuple[str, Kind, list[Event]]] = []
+    _log: Log
+    _launch: Launch
+    _copies: str  # the folder in which native/trace saved files before the engine changed them
+    _exclusions: Exclusions
+    _necessity: Necessity
+    # Replaces the exemption of some paths: with a reason, or with None for an input.
+    _overrides: Mapping[str, str | None]
+    _reasons: Counter[str] = field(default_factory=Counter)
+    # The files to hash, each with the reads whose stamps must still match the file.
+    _files: list[tuple[str, Kind, list[Event]]] = field(default_factory=list)
+    entries: set[FileInput] = field(default_factory=set)
+    outputs: dict[str, Output] = field(default_factory=dict)  # by path
+    excluded: dict[str, Excluded] = field(default_factory=dict)
 
     def run(self, loaded: set[str], mapped: set[str]) -> None:
         """`loaded` has the libraries that the engine loaded, and `mapped` the files it maps now."""
@@ -312,7 +302,11 @@ class Classifier:
         if path.endswith(" (deleted)"):
             path = path.removesuffix(" (deleted)")
             unknown = not self._log.paths[path].of(*events.READS, *events.CHANGES)
-            if unknown and places.is_library(path) and not self._exclusions.is_cache(path):
+            if (
+                unknown
+                and places.is_library(path)
+                and not self._exclusions.is_exempt_location(path)
+            ):
                 raise changed(path)
         elif info and stat.S_ISREG(info.st_mode) and (info.st_ino, info.st_ctime_ns) not in known:
             stamp = info.st_ino, info.st_size, info.st_ctime_ns, info.st_dev

@@ -94,8 +94,8 @@ def collect(
         if not log.began:
             raise NotCapturable(
                 "What the engine reads could not be recorded, because LD_PRELOAD had no effect on "
-                f"{launch.argv[0]}. Use a dynamically linked Python, without setuid or "
-                "capabilities."
+                f"{launch.argv[0]}.",
+                fix="Use a dynamically linked Python, without setuid or capabilities.",
             )
         if not isinstance(opened, str):
             witness.add(log, opened, os.listdir(copies), launch)
@@ -235,7 +235,8 @@ def _end_recording(folder: str) -> Iterator[tuple[bytes, str]]:
         if os.path.exists(f"{ended}/lost"):
             raise NotCapturable(
                 "The record of what the engine read is incomplete, because it ran out of file "
-                "descriptors or /dev/shm was full. Raise `ulimit -n`, or free some memory."
+                "descriptors or /dev/shm was full.",
+                fix="Raise `ulimit -n`, or free some memory.",
             )
         yield data, ended
     finally:

@@ -67,7 +67,7 @@ class Digests:
     """The node's cache of digests. Leaving the `with` block saves it. Losing it only costs time."""
 
     def __init__(self) -> None:
-        self._path = os.path.join(settings.cache_dir(), "verdicts")
+        self._path = os.path.join(settings.cache_dir(), "digests")
         self._known = self._load()
         self._used: list[bytes] = []
         self._changed = False

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from ray_ckpt import settings
 from ray_ckpt.inputs import exemptions
 from ray_ckpt.inputs.exemptions import CACHE, HOST, OURS
 from ray_ckpt.inputs.homes import homes
@@ -27,10 +28,9 @@ _MODEL_FILE = (
     r"|/(\w+_)?(config|tokenizer|vocab)\.json$"
 )
 # The entries that ray-ckpt makes in a store or a node cache. A user's files there still count.
-_OURS = (
-    r"$|([0-9a-f]{32}|_limbo|_logs|_notes|snapshots|notes|verdicts|(gpu\.)?lock"
-    r"|\w+-flags-\w+\.json)/"
-)
+_OURS = r"$|([0-9a-f]{32}|_limbo|_logs|snapshots|lock)/"
+# These are ours only in the node cache. In a store's folder, the same names are the user's.
+_OURS_IN_CACHE = rf"{_OURS}|(notes|digests|(GPU|MIG)-[\w-]+\.lock)/"
 _LOG = r"\.(log(\.\d+)?|lock|incomplete)$|/nohup\.out$"
 
 
@@ -47,8 +47,11 @@ class Exclusions:
         self._chosen_caches = self._prefixes(os.path.join(known["cwd"], it) for it in chosen)
         self._caches = _any_of(_usual_caches(launch, known))
         self._host = _any_of(exemptions.names("path", HOST))
-        self._ours = {
-            f"{it}/" for path in launch.own_folders for it in (path, os.path.realpath(path))
+        node_cache = os.path.realpath(settings.cache_dir())
+        self._ours = {  # by each of ray-ckpt's folders, the pattern for its own entries
+            f"{it}/": _OURS_IN_CACHE if os.path.realpath(path) == node_cache else _OURS
+            for path in launch.own_folders
+            for it in (path, os.path.realpath(path))
         }
         temporary = {"/tmp", env.get("RAY_TMPDIR") or launch.temporary}
         self._ray = tuple(f"{os.path.normpath(folder)}/ray/" for folder in temporary)
@@ -67,7 +70,7 @@ class Exclusions:
         is_ignored = any(fnmatch.fnmatchcase(path, pattern) for pattern in self._ignored)
         return IGNORED if is_ignored and not code else None
 
-    def is_cache(self, path: str) -> bool:
+    def is_exempt_location(self, path: str) -> bool:
         """Whether the path is exempt by its location: a cache, a host file or one of ray-ckpt's."""
         return self._why_by_location(path) is not None
 
@@ -86,7 +89,8 @@ class Exclusions:
         return CACHE if is_cache or _is_folder_of_shared_blobs(path) else None
 
     def _is_ours(self, path: str) -> bool:
-        return any(path.startswith(it) and re.match(_OURS, path[len(it) :]) for it in self._ours)
+        above = (folder for folder in self._ours if path.startswith(folder))
+        return any(re.match(self._ours[folder], path.removeprefix(folder)) for folder in above)
 
     def _prefixes(self, folders: Iterable[str]) -> tuple[str, ...]:
         both = {it for path in folders for it in (os.path.normpath(path), os.path.realpath(path))}

@@ -99,10 +99,8 @@ class Listings:
         self._add_library_searches()
         on_path = set(map(self._launch.inside, modules.search_path(self._launch)))
         for folder, patterns in self._log.searched.items():
-            is_exempt = self._exclusions.is_cache(os.path.normpath(folder)) or is_covered_by_key(
-                folder
-            )
-            if is_exempt or not patterns:
+            is_exempt = self._exclusions.is_exempt_location(os.path.normpath(folder))
+            if is_exempt or is_covered_by_key(folder) or not patterns:
                 continue
             watched = set(map(os.fsencode, patterns))
             names = self._as_found(folder, self._log.searched_at.get(folder))

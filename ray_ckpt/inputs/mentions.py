@@ -47,7 +47,10 @@ class Mentions:
             for path, history in log.paths.items()
             if any(event.type == REGULAR for event in history.of(*events.READS))
             and not (places.is_software(path, launch) or places.in_hub(path) or is_own_code(path))
-            and not (exclusions.is_cache(os.path.normpath(path)) or re.search(_VOCABULARY, path))
+            and not (
+                exclusions.is_exempt_location(os.path.normpath(path))
+                or re.search(_VOCABULARY, path)
+            )
         ]
 
     def in_arguments(self) -> set[str]:

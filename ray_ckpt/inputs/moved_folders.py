@@ -36,14 +36,24 @@ class Locations:
             for row in table.rows_under(old):
                 if table.kinds[row] != Kind.MAPPED:
                     paths[row] = new + table.paths[row][len(old) :]
-        must_move = _Project(inputs, launch).must_have_moved
+        on_path = modules.search_path_inside(launch)
+        left = {folder.rstrip(b"/") for folder in inputs.search_path if folder not in on_path}
+        software = map(os.fsencode, (sys.prefix, sys.base_prefix, PACKAGE))
+        staying = [folder + b"/" for folder in (*on_path, *software)]
         for old, new in self.moves:
+            # If a folder has left sys.path, its code must exist in the new location. Installed
+            # software, and subfolders that are still on sys.path, are excepted.
+            excepted = tuple(folder for folder in staying if len(folder) > len(old))
             for row in table.rows_under(old):
                 kind = table.kinds[row]
                 path = table.paths[row]
                 if kind in (Kind.CODE, Kind.SEARCHED) and paths[row] != path:
                     continue  # it belongs to a module, whose new location is the only one
-                if kind in (Kind.CODE, Kind.MAPPED) and not must_move(old, path):
+                if kind in (Kind.CODE, Kind.MAPPED) and (
+                    old not in left
+                    or path.startswith(excepted)
+                    or places.is_system(os.fsdecode(path))
+                ):
                     self.optional.add(len(self.rows))
                 self.rows.append(row)
                 paths.append(new + path[len(old) :])
@@ -83,21 +93,3 @@ def _on_host(paths: list[bytes], cwd: bytes, launch: Launch) -> list[bytes]:
         while old + b"\0" in joined:  # adjacent matches share a NUL, so one pass misses some
             joined = joined.replace(old + b"\0", new + b"\0")
     return joined.split(b"\0")[1:-1]
-
-
-class _Project:
-    """The folders that have left sys.path since the capture. Their code must have moved too."""
-
-    def __init__(self, inputs: Inputs, launch: Launch) -> None:
-        now = modules.search_path_inside(launch)
-        self._left = {folder.rstrip(b"/") for folder in inputs.search_path if folder not in now}
-        software = map(os.fsencode, (sys.prefix, sys.base_prefix, PACKAGE))
-        self._staying = [folder + b"/" for folder in (*now, *software)]
-
-    def must_have_moved(self, folder: bytes, path: bytes) -> bool:
-        """Whether the code file `path` in `folder` must exist in that folder's new location."""
-        return (
-            folder in self._left
-            and not any(len(it) > len(folder) and path.startswith(it) for it in self._staying)
-            and not places.is_system(os.fsdecode(path))
-        )

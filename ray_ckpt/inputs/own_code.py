@@ -15,9 +15,11 @@ PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 _CODE_SUFFIXES = (".py", ".so", ".ptx", ".cjs")
 _LEFT_OUT = {"bench", "cli", "gateway", "pool", "serve"}
-# The exceptions in serve/: the workload of a deployment, and what its engine runs.
+# The exceptions in serve/: the workload of a deployment, what its engine runs, and the decorator.
+# The decorator decides how the user's class is pickled and described, even for an engine that never
+# imports it.
 _COVERED_IN_SERVE = {
-    *("__init__", "inside", "internals", "workload"),
+    *("__init__", "inside", "internals", "workload", "decorator"),
     *("asgi", "blueprint", "grpc_calls", "services", "surface"),
 }
 

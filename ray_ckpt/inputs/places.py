@@ -78,7 +78,7 @@ def is_installed(path: str, launch: Launch, exclusions: Exclusions) -> bool:
         _SYSTEM.match(path)
         or (vendored and re.search(r"/lib(64)?/", path))
         or path.startswith(tuple(f"{folder}/" for folder in folders))
-    ) and not exclusions.is_cache(os.path.normpath(path))
+    ) and not exclusions.is_exempt_location(os.path.normpath(path))
 
 
 def ancestors(path: str) -> list[str]:

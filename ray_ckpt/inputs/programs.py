@@ -76,7 +76,9 @@ class Programs:
     def _belongs_to_user(self, path: str) -> bool:
         if path.startswith(("/etc/", "/usr/share/")) or is_own_code(path):
             return False
-        return not (self._exclusions.is_cache(path) or places.is_software(path, self._launch))
+        return not (
+            self._exclusions.is_exempt_location(path) or places.is_software(path, self._launch)
+        )
 
     def _contains(self, path: str, text: bytes) -> bool:
         return elf.contains(self._launch.outside(path), text)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 else:
     Supervisor = calls.Unimported("ray_ckpt.sandbox.supervisor.main").Supervisor
 
-PRIVILEGE_FIX = (
+_PRIVILEGE_FIX = (
     "Run as root or as a user with passwordless sudo; a container also needs the settings in "
     "docs/containers.md."
 )
@@ -52,7 +52,6 @@ class Sandbox:
         self.run_dir = RUN_DIR if isolated else _plain_run_dir()  # as the engine sees it
         self.shared: list[str] = []  # the folders of the host's /dev/shm that the engine sees
         self.settings = process_settings.read()
-        self._temporary = temporary
         self._pasta = find_program("pasta") if self.private_network else None
         self._folder: int | None = None
         self._status: int | None = None
@@ -64,7 +63,7 @@ class Sandbox:
         if isolated and os.geteuid() != 0:
             if not (sudo := find_program("sudo")):
                 raise Unsupported(
-                    f"snapshots need privileges, and this user is not root. {PRIVILEGE_FIX}"
+                    "snapshots need privileges, and this user is not root.", fix=_PRIVILEGE_FIX
                 )
             argv = [sudo, "--non-interactive", "--", *argv]
         ours, theirs = socket.socketpair()
@@ -82,26 +81,22 @@ class Sandbox:
         self.pipes = [f"pipe:[{os.fstat(fd).st_ino}]" for fd in self._output.write_ends]
         self.exit_fd, exit_end = os.pipe()
         fds = Fds([libc.pidfd_open(os.getpid()), *self._output.write_ends, exit_end])
-        with suppress(ConnectionError):  # the supervisor died, and `wait_until_ready` will say why
-            calls.send_call(
-                self._channel, Supervisor.set_up, (self._config(roots or {}, host_ports), fds)
-            )
-        close_all(fds)
-
-    def _config(self, roots: Mapping[str, str], host_ports: Sequence[int]) -> Config:
-        return {
+        config: Config = {
             "isolated": self.isolated,
             "private_network": self.private_network,
             "pasta": self._pasta,
             "host_ports": list(host_ports),
             "run_dir": self.run_dir,
-            "roots": dict(roots),
-            "temporary": self._temporary,
+            "roots": dict(roots or {}),
+            "temporary": temporary,
             "uid": os.getuid(),
             "gid": os.getgid(),
             "groups": os.getgroups(),
             "settings": self.settings,
         }
+        with suppress(ConnectionError):  # the supervisor died, and `wait_until_ready` will say why
+            calls.send_call(self._channel, Supervisor.set_up, (config, fds))
+        close_all(fds)
 
     def wait_until_ready(self) -> int:
         """Return a descriptor of the run folder.
@@ -121,7 +116,7 @@ class Sandbox:
                 except TimeoutError:
                     error = "its first process does not answer"
                 if error:
-                    raise Unsupported(f"cannot make a sandbox ({error}). {PRIVILEGE_FIX}")
+                    raise Unsupported(f"cannot make a sandbox ({error}).", fix=_PRIVILEGE_FIX)
                 self.shared, (self._folder,) = result
             assert self._folder is not None
             return self._folder

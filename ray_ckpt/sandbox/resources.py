@@ -203,7 +203,9 @@ def _is_lock(file: File, exclusions: Exclusions) -> bool:
     """Whether it is an empty lock file. Other empty files may be output, which must not be lost."""
     if file.size or file.flags & os.O_APPEND or file.path.endswith(".log"):
         return False
-    return bool(_LOCK.search(os.path.basename(file.path))) or exclusions.is_cache(file.path)
+    return bool(_LOCK.search(os.path.basename(file.path))) or exclusions.is_exempt_location(
+        file.path
+    )
 
 
 def _is_udp_client(sock: Socket, table: Table) -> bool:

@@ -1,4 +1,4 @@
-"""The verdict cache saves reading, and never hides a change."""
+"""The cache of digests saves reading, and never hides a change."""
 
 import os
 import subprocess
@@ -29,7 +29,7 @@ def settled(tmp_path):
     return path
 
 
-def test_a_verdict_is_kept_until_the_file_is_touched(settled):
+def test_a_digest_is_kept_until_the_file_is_touched(settled):
     first = digest(settled)
     assert remembered(settled) == first
     before = settled.stat()
@@ -48,7 +48,7 @@ def test_a_file_written_within_this_tick_of_the_clock_is_not_remembered(settled,
 @pytest.mark.parametrize("harm", ["flip", "truncate", "writable"])
 def test_a_cache_that_cannot_be_trusted_is_not_used(settled, harm):
     first = digest(settled)
-    cache = Path(settings.cache_dir(), "verdicts")
+    cache = Path(settings.cache_dir(), "digests")
     data = cache.read_bytes()
     if harm == "writable":
         cache.chmod(0o666)

@@ -21,7 +21,11 @@ from hypothesis import strategies as st
 
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.inputs.key import identity
-from ray_ckpt.inputs.key.identity import describe, describe_class, differences, encode, key_of
+from ray_ckpt.inputs.key.identity import describe, describe_class, differences, key_of
+
+
+def encode(value):
+    return identity.describe_arguments(None, [value], {})["argument 0"]
 
 
 class Colour(enum.Enum):

@@ -562,6 +562,17 @@ def test_a_store_inside_a_folder_that_initialisation_walks(options):
     assert script.restore("value") == ["one"]
 
 
+def test_the_users_files_count_in_a_store_even_if_they_are_named_like_the_node_caches():
+    write("notes/a.txt")
+    write("digests")
+    source = "value = Path('notes/a.txt').read_text() + Path('digests').read_text()"
+    script = captured(source, store=".")
+    write("digests", "two")
+    assert script.miss("value")[1] == "onetwo"
+    write("notes/a.txt", "two")
+    assert script.miss("value")[1] == "twotwo"
+
+
 @pytest.mark.slow
 def test_weights_that_were_saved_again_in_shards_are_a_miss(tiny_model, tmp_path, monkeypatch):
     import transformers

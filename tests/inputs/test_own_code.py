@@ -9,6 +9,8 @@ import pytest
 
 from ray_ckpt.inputs.own_code import PACKAGE, code_digest, is_covered_by_key
 
+SUFFIXES = (".py", ".so", ".ptx", ".cjs")
+
 
 @pytest.fixture
 def package(tmp_path):
@@ -23,8 +25,7 @@ def test_an_edit_to_any_covered_file_changes_the_digest(package):
     files = [
         path
         for path in package.rglob("*")
-        if path.suffix in (".py", ".so", ".ptx", ".cjs")
-        and is_covered_by_key(str(path), str(package))
+        if path.suffix in SUFFIXES and is_covered_by_key(str(path), str(package))
     ]
     assert {package / "sandbox/supervisor/main.py", package / "serve/inside/runner.py"} < {*files}
     digests = {code_digest.__wrapped__(str(package))}
@@ -33,6 +34,13 @@ def test_an_edit_to_any_covered_file_changes_the_digest(package):
         edit(path)
         digests.add(code_digest.__wrapped__(str(package)))
     assert len(digests) == len(files) + 1
+
+
+def test_a_covered_folder_has_no_file_that_the_digest_leaves_out():
+    """Such a file would be neither part of the lookup key nor an input."""
+    files = (path for path in Path(PACKAGE).rglob("*") if path.is_file())
+    covered = (it for it in files if is_covered_by_key(str(it)) and "__pycache__" not in it.parts)
+    assert [it.name for it in covered if it.suffix not in SUFFIXES] == ["py.typed"]
 
 
 def test_an_edit_is_a_miss_only_if_the_file_is_covered_or_the_engine_imported_it(package, tmp_path):
@@ -47,10 +55,10 @@ except ray_ckpt.CheckpointError as error:
     print(error)
 """
 
-    def start(mode):
+    def start(mode, folder=tmp_path):
         command = [sys.executable, "-c", script, mode]
-        file, result = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
-        assert Path(file).parent == package
+        file, result = subprocess.check_output(command, cwd=folder, text=True).splitlines()
+        assert Path(file).parent == folder / "ray_ckpt"
         return result
 
     assert start("auto") == "captured"
@@ -59,6 +67,11 @@ except ray_ckpt.CheckpointError as error:
         for path in {*(package / folder).rglob("*.py")} - {imported}:
             edit(path)
     assert start("require") == "restored"
+    # Another installation has the same lookup key, and the first one's file is still unchanged.
+    other = shutil.copytree(package, tmp_path / "other/ray_ckpt")
+    shutil.copy(tmp_path / "model.py", other.parent)
+    edit(other / "cli/__init__.py")
+    assert start("require", other.parent).endswith(f"the file {other}/cli/__init__.py changed")
     edit(imported)
     assert start("require").endswith(f"the file {imported} changed")
     edit(package / "sandbox/supervisor/namespaces.py")

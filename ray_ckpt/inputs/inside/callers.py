@@ -13,13 +13,8 @@ if TYPE_CHECKING:
 _STANDARD = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
 _PROJECT = os.path.abspath(f"{__file__}/../../../..")
 _OURS = tuple(f"{_PROJECT}/{package}/" for package in ("ray_ckpt", "sglang_ext", "vllm_ext"))
-_SKIPPED_MODULES = (
-    "os",
-    "posixpath",
-    "collections",
-    "collections.abc",
-    "string",
-)  # helpers, not readers
+# These modules read a variable only on behalf of their caller.
+_SKIPPED_MODULES = ("os", "posixpath", "collections", "collections.abc", "string")
 
 _own_packages: set[str] = set()
 _installed: dict[str, bool] = {}  # by file

@@ -19,17 +19,10 @@ _MAX_PATHS = 1000
 # How many nested library objects to search, as from a web application to its static folder.
 _MAX_DEPTH = 4
 # Objects from these packages refer to the whole process, so they are not searched.
-_NOT_SEARCHED = [
-    "builtins",
-    "os",
-    "sys",
-    "ray",
-    "ray_ckpt",
-    "asyncio",
-    "threading",
-    "_frozen_importlib",
-    "_frozen_importlib_external",
-]
+_NOT_SEARCHED = {
+    *("builtins", "os", "sys", "asyncio", "threading", "ray", "ray_ckpt"),
+    *("_frozen_importlib", "_frozen_importlib_external"),
+}
 _SHORTEST_VALUE = 4  # a shorter one, such as "0", is found in many texts by chance
 
 instances: list[object] = []  # the engine's object, which no module refers to

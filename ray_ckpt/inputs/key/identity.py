@@ -77,12 +77,6 @@ def _bind(
     }
 
 
-def encode(value: object) -> str:
-    """A digest that is equal, in any process, for values that an engine cannot tell apart."""
-    with _naming("A value"):
-        return _encode(value, sentinels=False)
-
-
 def host_facts() -> dict[str, str]:
     """Return the parts of the lookup key that describe this node and its software."""
     return {

@@ -4,5 +4,5 @@ Start with main.py, whose `Supervisor` has the methods that the owner calls. Eve
 this process to start, so it imports only the standard library and small modules of ray-ckpt.
 
 In a "private network", the engine has a network namespace of its own. egress.py connects it to the
-outside, and ingress.py lets the owner connect to it.
+outside, and the owner connects to it through `Supervisor.new_sockets`.
 """

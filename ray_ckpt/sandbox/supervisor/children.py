@@ -57,27 +57,6 @@ class Children:
             self.changed.wait_for(lambda: pid in self.statuses, timeout)
             return self.statuses.pop(pid, None)
 
-    def run_as(
-        self,
-        ids: tuple[int, int],
-        argv: Sequence[str],
-        env: dict[str, str],
-        streams: tuple[int, int, int],
-        timeout: float,
-    ) -> None:
-        """Run a program with the user and group id in `ids`. Kill it after `timeout` seconds."""
-
-        def prepare() -> None:
-            os.dup2(streams[0], 0)
-            if os.getuid() != ids[0]:
-                os.setgid(ids[1])
-                os.setuid(ids[0])
-
-        pid = self.start(argv, env, streams[1:], prepare)
-        if self.wait(pid, timeout) is None:
-            signal_if_alive(pid, signal.SIGKILL)
-            self.wait(pid, 60)
-
     def end_all(self) -> None:
         """Kill all descendants, as the kernel does when a PID namespace ends.
 

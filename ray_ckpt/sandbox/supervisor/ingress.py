@@ -1,19 +1,12 @@
-"""Lets the owner connect to a server in a private network."""
+"""Gives a private network the address from which the owner connects for remote clients."""
 
 import fcntl
 import socket
 import struct
 
-from ray_ckpt.rpc.calls import Fds
-
 # Servers trust clients on loopback, so a client from another host is given this source address.
 REMOTE_CLIENT = "169.254.3.1"
 _SET_ADDRESS, _SET_NETMASK = 0x8916, 0x891C  # SIOCSIFADDR and SIOCSIFNETMASK
-
-
-def new_sockets(family: int, count: int) -> Fds:
-    """Make sockets for the owner. They stay in this network, whichever process connects them."""
-    return Fds(socket.socket(family).detach() for _ in range(count))
 
 
 def add_remote_client_address() -> None:

@@ -167,9 +167,7 @@ class Supervisor:
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             soft = settings["limits"][resource.RLIMIT_NOFILE][0]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard), hard))
-            if os.getuid() != config["uid"]:
-                os.setgid(config["gid"])
-                os.setuid(config["uid"])
+            self._become_owner()
             os.chdir(cwd)
 
         pid = self.children.start(argv, env, (self.stdout, self.stderr), prepare)
@@ -184,14 +182,29 @@ class Supervisor:
         os.kill(self.main, number)
 
     def new_sockets(self, family: int, count: int) -> Fds:
-        return ingress.new_sockets(family, count)
+        """Make sockets for the owner. They stay in this network, whoever connects them."""
+        return Fds(socket.socket(family).detach() for _ in range(count))
 
     def add_remote_client_address(self) -> None:
         ingress.add_remote_client_address()
 
     def run_helper(self, argv: list[str], env: dict[str, str], stdin: Fds, timeout: float) -> None:
-        ids = self.config["uid"], self.config["gid"]
-        self.children.run_as(ids, argv, env, (stdin[0], self.stdout, self.stderr), timeout)
+        """Run a program as the owner's user, and kill it after `timeout` seconds."""
+
+        def prepare() -> None:
+            os.dup2(stdin[0], 0)
+            self._become_owner()
+
+        pid = self.children.start(argv, env, (self.stdout, self.stderr), prepare)
+        if self.children.wait(pid, timeout) is None:
+            signal_if_alive(pid, signal.SIGKILL)
+            self.children.wait(pid, 60)
+
+    def _become_owner(self) -> None:
+        """In a forked child, take the owner's user and group."""
+        if os.getuid() != self.config["uid"]:
+            os.setgid(self.config["gid"])
+            os.setuid(self.config["uid"])
 
     def read_processes(self, skipped: list[int]) -> ProcessTable:
         from ray_ckpt.sandbox.supervisor import procfs

@@ -14,6 +14,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
+from ray_ckpt.node import kernel
 from ray_ckpt.sandbox.supervisor import linux
 
 # One process's use of one file, with the fields of inputs.witness.Opened.
@@ -97,11 +98,8 @@ class Opens:
 
 
 def _mark_mounts(group: int) -> None:
-    with open("/proc/self/mounts", "rb") as mounts:
-        points = {line.split()[1] for line in mounts if line.split()[2] != b"autofs"}
-    for escaped in sorted(points):
-        point = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped)
-        if not _NOT_FILES.match(os.fsdecode(point)):
+    for point in sorted({mount.path for mount in kernel.mounts() if mount.kind != "autofs"}):
+        if not _NOT_FILES.match(point):
             with suppress(FileNotFoundError, PermissionError):  # hidden, or not ours to read
                 mask = _ACCESS | _MODIFY | _CLOSE_WRITE | _OPEN | _FOLDERS
-                linux.fanotify_mark_mount(group, point, mask)
+                linux.fanotify_mark_mount(group, os.fsencode(point), mask)
