@@ -70,7 +70,7 @@ def measure(decorated: bool, drains: int, kills: int, folder: str) -> dict[str, 
 
     def is_ready(node: str) -> bool:
         cache = nodes.caches[node]
-        return not decorated or ((cache / "verdicts").exists() and ray_nodes.is_cached(cache))
+        return not decorated or ((cache / "digests").exists() and ray_nodes.is_cached(cache))
 
     def is_alive(node: str) -> bool:
         return any(it["Alive"] for it in ray.nodes() if it["NodeID"] == node)

@@ -73,7 +73,7 @@ def test_a_joining_node_fills_its_cache_and_takes_over_from_a_drained_one(bucket
         token = handle.remote().result()[2]
         unfit, second = nodes.add(other=1), nodes.add(spot=1)
         eventually(lambda: is_cached(nodes.caches[second]))
-        eventually((nodes.caches[second] / "verdicts").exists)  # its inputs are hashed too
+        eventually((nodes.caches[second] / "digests").exists)  # its inputs are hashed too
 
         nodes.drain(first, 120)
         moved = ("restored", "disk", token, str(nodes.caches[second]))
