@@ -43,7 +43,7 @@ class Capture:
         self._start = start
         self._key = start.key
         self._original = original
-        self._replaces = replaces  # the ids of the snapshots to which this one is a successor
+        self._replaces = replaces  # the ids of the snapshots that failed to restore on this node
         self._draft: Draft | None = None
         self._quiesced = False
         self._canary = ""
@@ -76,13 +76,14 @@ class Capture:
             tree.call_all(process_state.prepare_for_dump)
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
-            # After the inspection, so that an engine which it refuses is not initialised twice.
+            # This may ask for a second initialisation. It comes after `inspect`, so that none is
+            # wasted on an engine that `inspect` refuses.
             if second_run := seeds.choose_generators(tree, start.launch, earlier_seeds):
                 return second_run
             self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))
 
         self._written = OpenBlobs(draft)
-        with phases("park"):
+        with phases("park"):  # save the GPU memory, and take the processes off the GPU
             saved = gpu.save(peers_on_gpu, self._written, start.launch.env, phases, pack=True)
             self._device, self._device_blobs = saved
         # The recording goes on through the dump, since a background thread may read until then.

@@ -13,7 +13,7 @@ from ray_ckpt.node import notes
 
 
 def try_cold_start(start: Start, needed: NeedsColdStart) -> Replica | NeedsColdStart:
-    """Return the replica, unless our GPU allocator library was in the engine's way.
+    """Return the replica, or ask for another attempt if the allocator library made this one fail.
 
     Any other error in the workload's initialisation or warm-up is raised.
     """
@@ -25,8 +25,8 @@ def try_cold_start(start: Start, needed: NeedsColdStart) -> Replica | NeedsColdS
         if not tree.private_network:
             start.workload.use_host_network()
         if tree.isolated:
-            # This library records nothing here, since it has no log. It is loaded because it
-            # also lets the engine see the host's temporary files.
+            # The library that records inputs has no log here, so it records nothing. It is loaded
+            # because it also links the host's temporary files into the sandbox's private TMPDIR.
             libraries.insert(0, library_path("trace"))
         tree.spawn(libraries, {})
         try:

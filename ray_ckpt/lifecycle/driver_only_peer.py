@@ -1,4 +1,7 @@
-"""Takes the GPU steps for a process that is not Python, through gpu/driver_only.py."""
+"""Saves and restores the GPU state of a process that is not Python, and so has no agent.
+
+A helper process, gpu/driver_only.py, calls the NVIDIA driver's checkpoint for it.
+"""
 
 import socket
 from collections.abc import Callable
@@ -55,7 +58,11 @@ class DriverOnlyPeer:
             )
 
     def _helper_environment(self) -> dict[str, str]:
-        """The allocator library moved the driver's socket. The helper needs it to find that."""
+        """The engine's environment, with the same GPU libraries preloaded as in the engine.
+
+        The allocator library moves the socket on which the driver listens into the sandbox's own
+        folder (native/alloc/socket.c). Without that library, the helper would not find the socket.
+        """
         names = (path.rpartition("/")[2] for path in devices.preload(self._env))
         links = [f"{self._sandbox.run_dir}/{name}" for name in names]
         # On a host with one GPU, the driver cannot restore the process to a wrong one.

@@ -41,7 +41,7 @@ class Candidate(msgspec.Struct):
     snapshot: Snapshot
     state: State
     is_checked: bool  # whether its inputs have been found unchanged
-    avoided: tuple[Manifest, ...] = ()  # see NotRestored
+    avoided: tuple[Manifest, ...] = ()  # those passed over because they failed here recently
 
     def require_unchanged_inputs(self) -> None:
         """Check the inputs now, if the lookup deferred that."""
@@ -87,7 +87,9 @@ def search(
     `defer_checks`, a likely snapshot is returned unchecked, to be checked while CRIU runs.
     """
     changes: list[Change] = []
-    per_replica: list[Change] = []  # those of the last day's snapshots that are `per_replica`
+    # The changes of a value that each replica may have its own of, such as a credential. Only
+    # snapshots of the last 24 hours count.
+    per_replica: list[Change] = []
     avoided: list[Manifest] = []
     last_failure = None
     if start.options.publishing:
@@ -107,7 +109,8 @@ def search(
                 return Candidate(start, snapshot, state, not is_deferred, tuple(avoided))
             elif not snapshot.was_removed():
                 last_failure = failure
-                if not isinstance(failure, Misread):  # a faulty node must capture no successor
+                # Misread means that this node is at fault, so it must not capture a replacement.
+                if not isinstance(failure, Misread):
                     avoided.append(manifest)
         except Damaged as error:
             changes.append(Change(f"a snapshot is damaged: {error.problem}", error.fix_for))
@@ -140,7 +143,7 @@ def _failure_topic(start: Start, manifest: Manifest) -> str:
 
 
 def _check(start: Start, manifest: Manifest, state: State) -> Change | None:
-    # A deferred check pays for this import while it waits for CRIU anyway.
+    # Import it here, so that a deferred check does the import while CRIU runs.
     from ray_ckpt.inputs.check import check
 
     change = check(state.inputs, start.launch)

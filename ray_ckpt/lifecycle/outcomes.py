@@ -14,7 +14,7 @@ class RestoreAgain(NamedTuple):
     """The restore was stopped by something that a second attempt avoids.
 
     Either the snapshot turned out to be outdated after its restore had begun, or the driver
-    refused the GPU pairs (see gpu/devices.py).
+    refused the list that says which new GPU replaces each old one (see gpu/devices.py).
     """
 
     reason: CheckpointError
@@ -29,21 +29,21 @@ class SnapshotFailed(NamedTuple):
 
 
 class NotRestored(NamedTuple):
-    """There is nothing more to try: no snapshot fits, or the store or this node is the obstacle."""
+    """No restore is left to try: no snapshot is usable, or the store or this node prevents it."""
 
     reason: CheckpointError
-    # The snapshots that fit, but that the lookup passed over because they failed here recently.
+    # Snapshots whose inputs are unchanged, but that were passed over as they failed here recently.
     avoided: tuple[Manifest, ...] = ()
 
 
 class NeedsSecondRun(NamedTuple):
-    """A generator has a computed seed. Only a second initialisation shows whether it is random."""
+    """The engine must be initialised again, to see whether a random seed differs; see seeds.py."""
 
     seeds: set[int]  # those of the first initialisation
 
 
 class NeedsColdStart(NamedTuple):
-    """A new engine must start cold. The flags leave out what has just proved not to work."""
+    """A new engine must start cold. A flag is False if that part has just failed to work."""
 
     reason: CheckpointError
     with_sandbox: bool = True

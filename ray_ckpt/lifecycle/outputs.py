@@ -50,7 +50,8 @@ def put_back(state: State, launch: Launch, umask: int, unpacker: Unpacker) -> No
         try:
             outputs.put_back(state.inputs.outputs[at], path, partial(unpacker.write, entry), umask)
         except OSError as error:
-            if needed:  # the others are only second copies, at the place where the original wrote
+            # If a folder has moved, its outputs are also put at their old path, which may fail.
+            if needed:
                 raise RestoreFailed(
                     f"cannot make {path}, which initialisation made: {error.strerror}"
                 ) from None

@@ -36,13 +36,16 @@ class Recording:
         return self._inputs
 
     def refuse_unpinned_servers(self) -> None:
-        """Fail before the dump if it is already clear that `finish` would refuse the inputs."""
+        """Raise if the engine took data from a server, and has no `version` or `depends_on`.
+
+        `finish` checks that too, but only after the dump.
+        """
         if not self._is_pinned():
             folder = self._original.recording_folder
             self._refuse_unseen(collect.servers_so_far(folder, self._start.launch))
 
     def survey(self) -> None:
-        """Have each Python process log what it learns from its own stacks and objects."""
+        """Have each Python process log which files it needed, and what its objects have kept."""
         self._original.call_all(recorder.survey)
 
     def note_dump(self, resources: Resources) -> None:
@@ -122,7 +125,7 @@ class Recording:
         return None
 
     def _is_pinned(self) -> bool:
-        """Whether the user has undertaken to say when data from a server changes."""
+        """Whether the user gave `version` or `depends_on`, which say when fetched data changes."""
         return self._start.options.version is not None or bool(self._start.options.depends_on)
 
     def _refuse_unseen(self, servers: list[str]) -> None:

@@ -144,11 +144,14 @@ def restore(
         load()
         _restore_processes(start, tree, candidate, meanwhile=lambda: None)
     else:
-        # The check of the inputs may outlast CRIU, and the page fill need not wait for it.
+        # The check of the inputs may outlast CRIU. Queue the writing of the processes' memory
+        # pages now, so that it does not wait for that check.
         with phases("sandbox"):
             pages.queue()
         _restore_processes(start, tree, candidate, meanwhile=load)
-    with phases("store"):  # the store was asked during the lookup, and the copy has not run yet
+    # The lookup asked the store whether it still has the snapshot. Wait for that answer before any
+    # code of the copy runs.
+    with phases("store"):
         candidate.require_stored()
     _fill_and_attach(tree, candidate, pages, loader, phases)
 

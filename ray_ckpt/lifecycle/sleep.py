@@ -45,7 +45,10 @@ class _DevicePart(msgspec.Struct):
 
 
 class Sleeper(ABC):
-    """Any number of threads may call it. A subclass says how the engine's requests are paused."""
+    """Puts one engine to sleep and wakes it.
+
+    Any number of threads may call it. A subclass says how the engine's requests are paused.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -134,7 +137,7 @@ class Sleeper(ABC):
 
     @contextmanager
     def _locked_replica(self) -> Iterator[Replica]:
-        """Keep other changes out of the block, and word its errors as those of the start."""
+        """Keep out other sleeps and wakes, and word errors for the replica's front end."""
         with self.changing:
             replica = self._running()
             with errors_worded_for(replica.front_end):
@@ -168,13 +171,17 @@ class Sleeper(ABC):
             self._allocations = sizes.unmapped(device.processes)
             self._contexts = sizes.checkpointed(device.processes)
         elif not listed and devices.find(tree.launch.env):
-            # Take the largest process, since a forked child has a copy of its parent's table.
+            # Take the largest process, not the sum: a forked child reports its parent's
+            # allocations too.
             for allocated in tree.call_all(allocator.allocated):
                 self._allocations |= sizes.BytesByGpu(allocated)
         self._allocations |= listed - self._contexts
 
     def _snapshot_chunks(self, replica: Replica) -> SnapshotChunks | None:
-        """The snapshot's GPU memory, if it has fingerprints and is on this node."""
+        """The snapshot's GPU memory, which lets a sleep skip the chunks that have not changed.
+
+        None unless the snapshot is on this node and has fingerprints (keyed hashes) of its chunks.
+        """
         from ray_ckpt.gpu.unchanged import SnapshotChunks
 
         snapshot = replica.snapshot

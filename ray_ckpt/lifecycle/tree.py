@@ -79,7 +79,7 @@ class Tree:
         self.main = Agent(self.sandbox, pid, is_main=True)
 
     def peers(self) -> list[Agent]:
-        """Every Python process. The main process is first, if it is one."""
+        """The agent of every Python process. The main process is first, if it is Python."""
         pids = sorted(map(int, os.listdir(f"{self.sandbox.folder}/agents")))
         others = (Agent(self.sandbox, pid) for pid in pids if pid != self.main.pid)
         self._main_is_python = self._main_is_python or self.main.listens()

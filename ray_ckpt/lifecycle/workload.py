@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 
 class Workload(ABC):
-    """The owner's side of an engine. One object may be given several trees, one after the other.
+    """How the owner starts, warms up and checks one kind of engine, such as a class or a server.
 
-    Its methods are called in these orders:
+    Each attempt to start has a new Tree of processes, so one object may be given several trees,
+    one after the other. Its methods are called in these orders:
 
     cold:     initialize, warmup, activate
     capture:  initialize, warmup, canary twice, quiesce; then a copy is restored
@@ -63,7 +64,10 @@ class Workload(ABC):
         """Called before a cold start that has no private network, to give up reserved ports."""
 
     def sources(self) -> list[str]:
-        """What the owner has consulted on the engine's behalf, which no input records."""
+        """Name the data sources that the owner called for the engine, such as other deployments.
+
+        Their answers are not recorded as inputs, so a capture then needs `version` or `depends_on`.
+        """
         return []
 
     def output(self, stream: int, data: bytes) -> bool:

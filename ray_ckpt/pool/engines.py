@@ -1,4 +1,4 @@
-"""`Pool`: more Engines than fit at once."""
+"""`Pool`, which lets more Engines than fit on the GPUs take turns on them."""
 
 import atexit
 import functools
@@ -18,7 +18,7 @@ from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.engine import Engine, checked_target
 
 _DEFAULT = Limits()
-_DRAIN_SECONDS = 60  # for calls that outlast the `use` block in which they began
+_DRAIN_SECONDS = 60  # how long a sleep waits for calls that outlast their `use` block
 
 
 class Pool:
@@ -71,8 +71,9 @@ class Pool:
     def use(self, name: str, *, changes: bool = False) -> "_Use":
         """Under `with` or `async with`, gives the model's Engine, and keeps it awake meanwhile.
 
-        With `changes`, the engine is from then on never replaced by its snapshot. If it ends all
-        the same, `use` raises until `restart` is called.
+        Pass `changes=True` if the block changes the engine, as by loading new weights. The pool
+        then never replaces it with a copy from its snapshot, which would lack the change. If the
+        engine ends anyway, as in a crash, `use` raises until `restart` is called.
         """
         return _Use(self._scheduler.use(name), changes)
 
@@ -112,7 +113,8 @@ class _Member(Member):
 
     def start(self, env: Mapping[str, str]) -> CheckpointInfo:
         self.engine = self._start(env)
-        atexit.unregister(self.engine.close)  # the pool would mistake that for a crash
+        # At exit the pool closes the engine. If it closed itself first, the pool would see a crash.
+        atexit.unregister(self.engine.close)
         return self.engine.info
 
     def sleep(self, plan: SleepPlan) -> None:

@@ -12,7 +12,7 @@ class QueueFull(CheckpointError):
 
 
 class ChangesLost(CheckpointError):
-    """A server that was changed has ended, and a new start would answer as before the change."""
+    """A model has ended after a change such as new weights, which a new start would lack."""
 
     cause = "changes_lost"
 

@@ -12,8 +12,8 @@ from ray_ckpt.lifecycle.info import CheckpointInfo
 class Member(ABC):
     """A model from one start to its stop. The pool makes one blocking call to it at a time."""
 
-    # How often those who use it have changed it in a way that a new start would not have, such as
-    # by replacing its weights. Change this only within a lease.
+    # Counts the changes that a new start would lack, such as replaced weights. Update it only
+    # while you have a `scheduler.Lease` on the model.
     changes = 0
 
     @abstractmethod
@@ -36,7 +36,7 @@ class Member(ABC):
 
     @abstractmethod
     def ending(self) -> str | None:
-        """How it has ended, if it has. Each request asks, so this must not block."""
+        """Say how it ended, or return None if it runs. Each request asks, so it must not block."""
 
     @abstractmethod
     def pids(self) -> list[int]:

@@ -24,7 +24,8 @@ class Meter:
     def node(self) -> Node:
         for gpu in self.gpus:
             assert self._nvml is not None
-            # Keep the last figures of a GPU in trouble. Its models fail with the driver's reason.
+            # If NVML cannot read a GPU, keep its last figures. Models on that GPU then fail by
+            # themselves, with the driver's error.
             with suppress(Unsupported):
                 memory = self._nvml.memory(gpu)
                 self._free[gpu] = memory.free

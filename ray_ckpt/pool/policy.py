@@ -1,7 +1,8 @@
 """Decides where each model should be. It is a pure function of its arguments.
 
-A plan contains only the next step of each swap, such as putting a victim to sleep. The caller takes
-those steps, measures the free memory again, and asks for a new plan.
+Waking one model may first need others, its "victims", to go to sleep. A plan contains only the next
+step of each such swap. The caller takes those steps, measures the free memory again, and asks for a
+new plan.
 
 Any number of models on a GPU may go to sleep at once. Only one wakes at a time, or two would count
 on the same free memory. A start has its GPUs to itself, because a server that starts cold measures
@@ -24,10 +25,11 @@ from ray_ckpt.sizes import show_size
 # processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
 State = Literal["awake", "standby", "asleep", "stopped"]
 
-# For the contexts of two loaders: one wakes a model, and its victim on standby keeps one ready.
+# GPU memory that is left free for the CUDA contexts of two loaders, the processes that refill GPU
+# memory in a wake. One serves the model that wakes, and one waits for the victim on standby.
 GPU_RESERVE = 2 * CONTEXT_SIZE
 RAM_RESERVE = 1 << 30
-_UNMEASURED_RAM = 2 << 30
+_UNMEASURED_RAM = 2 << 30  # what a model is assumed to need until its RAM has been measured
 # A model still counts as busy this long after a request, since its client may send the next one.
 _BETWEEN_REQUESTS_SECONDS = 0.1
 
@@ -40,7 +42,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Node(msgspec.Struct, frozen=True):
-    """In bytes. GPUs are named by UUID."""
+    """This machine's memory, in bytes. GPUs are named by UUID."""
 
     gpu_free: dict[str, int]
     gpu_capacity: dict[str, int]
@@ -58,14 +60,14 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     must_stop: bool = False  # it has crashed, or was replaced or removed
     has_snapshot: bool = False
     is_changed: bool = False  # stopping it would lose something, such as new weights
-    has_lost_changes: bool = False  # it does not start until an operator says so
+    has_lost_changes: bool = False  # it ended while changed, and stays stopped until a restart
     not_before: float = 0  # the earliest time for its next start or wake
 
     running: int = 0
     waiting_since: float | None = None
     awake_since: float = 0
     last_used: float = 0
-    draining_since: float | None = None
+    draining_since: float | None = None  # since when its new requests wait, so that it can leave
 
     # In bytes, as the model last reported them. A model of unknown size gets a whole GPU.
     size: int | None = None  # on each of its GPUs, while it is awake
@@ -96,7 +98,7 @@ class _Placement(NamedTuple):
     """What it takes to fit a model on one GPU. Placements sort from the best to the worst."""
 
     busy_victims: int
-    is_changing: bool
+    is_changing: bool  # whether a model on this GPU is changing its state now
     victim_count: int
     shortfall: int  # the bytes that must be freed; negative if there is memory to spare
     gpu: str
@@ -114,10 +116,10 @@ class _Planner:
         self._limits = limits
         self._now = now
         self._plan = Plan()
-        self._moving: set[str] = set()  # models
-        self._changing: set[str] = set()  # GPUs on which any model changes
-        self._filling: set[str] = set()  # those of them on which a model may take memory
-        self._exclusive: set[str] = set()  # those of them on which no other model may change
+        self._moving: set[str] = set()  # the names of the models that are changing their state
+        self._changing: set[str] = set()  # the GPUs of those models
+        self._filling: set[str] = set()  # those GPUs on which a model may take memory
+        self._exclusive: set[str] = set()  # those GPUs on which no other move may begin
         for model in models:
             if model.target:
                 self._note_move(model, model.target, model.gpus)
@@ -235,7 +237,7 @@ class _Planner:
         return self._node.gpu_free[gpu] + sum(it.on_gpu for it in movable) + loaders
 
     def _most_room(self, gpu: str) -> int:
-        """The same if all the memory that no model has reported belongs to those that can leave."""
+        """An upper bound for `_reported_room`: all the memory but that of awake pinned models."""
         pinned = (it for it in self._on(gpu) if it.pinned and it.state == "awake")
         return self._node.gpu_capacity[gpu] - sum(it.on_gpu for it in pinned)
 
@@ -386,7 +388,11 @@ class _Planner:
 
 
 def _needs_gpus_alone(model: Model, to: State) -> bool:
-    """A start does. So does stopping a sleeper, which may first be woken to save its state."""
+    """Whether no other move may run on the model's GPUs during this one.
+
+    That is so for a start. It is also so for stopping a sleeper, since a server command is woken
+    first so that it can shut down cleanly.
+    """
     return model.state == "stopped" or (to == "stopped" and model.state != "awake")
 
 

@@ -33,7 +33,7 @@ class ModelRecord(Generic[M]):
         self._failure: Unavailable | None = None  # its requests get copies of this error
         self._has_crashed = False
         self._is_replaced = False
-        self._given_up: M | None = None  # a member whose changes need not be kept
+        self._given_up: M | None = None  # the member whose changes `restart` has discarded
         self.failures_in_a_row = 0
 
     @property

@@ -110,7 +110,8 @@ class Scheduler(Generic[M]):
         self._threads.wait()
         with self._lock:
             records, self._records = self._records, {}
-        # A sleeper may be woken to save its state, so stop it after the others have left the GPU.
+        # A sleeping server command is woken so that it can shut down cleanly. That takes GPU
+        # memory, so stop the sleeping models after the others have left the GPU.
         sleepers = []
         for record in records.values():
             if record.member and record.model.gpus and record.model.state != "awake":
@@ -172,7 +173,9 @@ class Scheduler(Generic[M]):
         for name, reason in plan.refusals.items():
             record = self._records[name]
             record.fail(NoRoom(reason))
-            if record.failures_in_a_row % 4 == 0:  # now and then, try whether less is enough
+            # The model may fit in less memory than it last used. So now and then forget its size,
+            # which makes the policy clear a GPU and try it there.
+            if record.failures_in_a_row % 4 == 0:
                 record.model.size = None
         for move in plan.moves:
             record = self._records[move.name]

@@ -1,4 +1,6 @@
-"""Finds the generators of Abseil, from which Ray and gRPC draw identifiers. They ignore forks.
+"""Finds the generators of Abseil, from which Ray and gRPC draw identifiers.
+
+They do not reseed after a fork, so imitating one would not renew them. We overwrite their state.
 
 Each absl::BitGen, and each entry of the pool that seeds them, is 256 random bytes, a small number,
 and a pointer to the round keys of the Randen cipher. Abseil salts every seed with entropy, so none

@@ -1,4 +1,6 @@
-"""Finds the ChaCha generators of Rust's `rand` crate and of Go's runtime, which ignore forks.
+"""Finds the ChaCha generators of Rust's `rand` crate and of Go's runtime.
+
+They do not reseed after a fork, so imitating one would not renew them.
 
 Each has a key, a block counter and a buffer of output. A candidate counts only if its buffer is
 what its key produces, so no other data is taken for a generator. It then gets a new key and buffer.
@@ -32,7 +34,10 @@ _GO_THREAD_SIZE = 4096  # more than the runtime's `m`, which has a thread's id a
 
 
 def in_rust(process: DumpedProcess, found: Found, sites: Sequence[Site]) -> Iterator[Generator]:
-    """ThreadRng, and a StdRng or ChaChaRng from the system's entropy, keep the seed as the key."""
+    """Find each ThreadRng, and each StdRng or ChaChaRng that the system's entropy has seeded.
+
+    These use their seed as their key, so we look wherever a draw of 32 bytes is still in memory.
+    """
     for site in sites:
         for key in (at for it in site.samples if it[1] == KEY_SIZE for at in found[it]):
             if writes := _rust_writes(process, key):
@@ -55,7 +60,7 @@ def _rust_writes(process: DumpedProcess, address: int) -> list[Write]:
 
 
 def in_go(process: DumpedProcess, found: Found, threads: Collection[int]) -> Iterator[Generator]:
-    """The generators behind the functions of math/rand: one for each thread, and one to seed those.
+    """Find the generators of Go's math/rand: one for each thread, and one that seeds the others.
 
     A rand.ChaCha8 that the program has made has the same form, and must keep its seed.
     """

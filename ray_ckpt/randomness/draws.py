@@ -1,4 +1,8 @@
-"""Reads the table in which native/entropy has noted who in a process asked for entropy."""
+"""Reads the table of a process's requests for entropy from the dump.
+
+The library in native/entropy is preloaded into the process. It intercepts calls such as getrandom,
+and records each caller in a table in that process's memory.
+"""
 
 import enum
 import struct
@@ -31,7 +35,7 @@ class Action(enum.IntEnum):
 
 
 class Site(NamedTuple):
-    """One place in a program or library that did one thing, however often."""
+    """All the calls of one kind (an `Action`) from one place in a program or library."""
 
     path: str
     action: Action
@@ -52,7 +56,7 @@ class Draws(NamedTuple):
 
     @property
     def stop_flag(self) -> int:
-        """The address of a byte that ends the noting once it is set."""
+        """The address of a byte that, once set, stops the library from adding to the table."""
         return self.addresses.start + _STOPPED_AT
 
 

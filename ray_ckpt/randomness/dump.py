@@ -50,7 +50,10 @@ class _Run(NamedTuple):
 
 
 class DumpedProcess:
-    """A page that the dump leaves out, because it is unused or a file's own, reads as zeros."""
+    """The saved memory of one process.
+
+    CRIU leaves out unused pages, and the unchanged pages of mapped files. Those read as zeros.
+    """
 
     def __init__(self, folder: str, pid: int, paths: Mapping[int, str]) -> None:
         self.pid = pid
@@ -116,7 +119,10 @@ class DumpedProcess:
 
 
 def processes(folder: str, held: Mapping[str, str], launch: Launch) -> Iterator[DumpedProcess]:
-    """`held` has the paths of the files that CRIU knows by another name."""
+    """Yield each process of the dump in `folder`.
+
+    `held` maps the names under which CRIU has recorded some open files to their real paths.
+    """
     paths = {}
     for file in map(decode, protobuf.read_image(f"{folder}/files.img")[1]):
         if _REGULAR_FILE in file:
@@ -136,7 +142,7 @@ def _readable(path: str, folder: str) -> str:
 
 
 def thread_ids(folder: str) -> set[int]:
-    """Those of all dumped processes. A process's PID is among them."""
+    """The ids of all threads in the dump. A process's PID is the id of its main thread."""
     return set(_numbered(folder, "core"))
 
 

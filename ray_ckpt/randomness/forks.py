@@ -1,4 +1,8 @@
-"""Makes generators that watch for a fork by a page or a handler believe that there was one."""
+"""Renews the generators that reseed after a fork, by making a copy look like a forked child.
+
+They notice a fork in one of two ways: the kernel clears a marked page in the child, or their
+pthread_atfork handler changes a variable. We make the same change to the copy's memory.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

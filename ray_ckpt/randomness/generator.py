@@ -12,5 +12,7 @@ class Write(NamedTuple):
 class Generator(NamedTuple):
     """A generator in the memory of a process, and the writes that renew it."""
 
-    path: str  # of the program or library whose use of entropy it explains, if any
+    # The program or library that the generator belongs to, or "". plan.py uses it to decide
+    # whether the entropy which that code took went into a generator that is renewed.
+    path: str
     writes: list[Write]

@@ -11,7 +11,8 @@ from ray_ckpt.randomness.dump import Found
 LIBRARY = "libjava"
 
 _CLASS = b"sun/security/provider/SeedGenerator$URLSeedGenerator"
-NEEDLES = [needle_for(_CLASS[skipped:]) for skipped in range(4)]  # it may lie at any address
+# The search finds only addresses that are multiples of four, and the name may begin at any address.
+NEEDLES = [needle_for(_CLASS[skipped:]) for skipped in range(4)]
 
 
 def has_seeded_generator(found: Found) -> bool:

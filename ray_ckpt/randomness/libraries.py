@@ -9,7 +9,8 @@ _NVIDIA = (
     "libcuda* libcublas* libcudnn* libcufft* libcufile* libcupti* libcurand* libcusolver* "
     "libcusparse* libcutensor* libnccl* libnv* nvidia-* nvshmem*"
 )
-# Why the entropy that these take is no reason to start cold. Patterns with a slash match paths.
+# Programs and libraries that may take entropy without preventing a snapshot, listed under the
+# reason why that is harmless. A pattern with a slash matches the path, and any other the name.
 _ACCEPTED = {
     "They name their own handles and sockets with it.": (
         f"{_NVIDIA} */nvidia/* */nvidia_*/* libtorch* libshm libgloo* libgomp* libomp* libiomp* "
@@ -79,7 +80,7 @@ def has_cuda_runtime(path: str) -> bool:
 
 
 def has_unwatched_random_device(path: str) -> bool:
-    """Whether a copy of C++'s std::random_device is linked into it, where no hook can reach."""
+    """Whether it has its own copy of C++'s std::random_device, which we cannot intercept."""
     message = b"random_device::random_device(const std::string&)"
     return not is_accepted(path) and contains(path, message) and not has_cuda_runtime(path)
 

@@ -1,4 +1,8 @@
-"""Finds the blocks of memory through which node_random.cjs learns of a restore."""
+"""Renews the random state of Node.js, with the help of the script node_random.cjs.
+
+Node loads that script into each thread, where it keeps a marked block of memory. Each copy gets new
+bytes in that block. They seed Math.random(), and make the script empty Node's caches of entropy.
+"""
 
 import os
 import shutil
@@ -11,7 +15,8 @@ from ray_ckpt.randomness.generator import Generator, Write
 
 _SCRIPT = os.path.join(os.path.dirname(__file__), "node_random.cjs")
 
-# A block is the marker, the state, and a table of pools, each as a needle.
+# A block is the marker, the state, and a table with a needle for each "pool": a buffer of random
+# bytes from which the packages nanoid and uuid cut their identifiers.
 _MARKER = b"ray-ckpt node.js"
 _STATE_SIZE = 24
 _POOL = struct.Struct("<III")

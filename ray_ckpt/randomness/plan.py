@@ -89,7 +89,7 @@ def renewals(
 
 
 class _Survey:
-    """The generators in one process, and the uses of entropy that they leave unexplained."""
+    """The generators found in one process, and the entropy that may have seeded unknown ones."""
 
     def __init__(self, process: DumpedProcess, threads: set[int], *, has_agent: bool) -> None:
         self._process = process
@@ -149,6 +149,7 @@ class _Survey:
                 yield site.path, _PYTHON if libraries.is_python(site.path) else _UNKNOWN
 
     def _is_explained(self, site: Site) -> bool:
+        """Whether the entropy that this site took is harmless, or seeded a generator we renew."""
         if libraries.is_accepted(site.path):
             return True
         if libraries.name_of(site.path) == java.LIBRARY:

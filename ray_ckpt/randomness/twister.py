@@ -1,7 +1,8 @@
 """Finds the Mersenne Twisters of C++, std::mt19937 and std::mt19937_64, that entropy has seeded.
 
-A twister computes all of its state from its seed, and computes it anew each time that it has used
-it up. So we can work out the states that follow from each 32-bit draw, and search for them.
+A twister computes its first state from its seed, and each further state from the one before, once
+it has output all the words of that one. So we can take each 32-bit draw of entropy as a seed, work
+out the states that follow from it, and search the memory for them.
 """
 
 import itertools
