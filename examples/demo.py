@@ -123,7 +123,8 @@ def main() -> None:
             log_to_driver=False,
             logging_level="WARNING",
             object_store_memory=200 << 20,
-            _temp_dir=f"{folder}/ray",  # Ray lets everyone write there, so the store lies beside it
+            # Ray makes its folder writable by everyone, so the store must not be inside it.
+            _temp_dir=f"{folder}/ray",
         )
         try:
             reports = scale_to_two(options.model)

@@ -26,7 +26,8 @@ class Retriever:
     def __init__(self, name: str, passages: list[str], writer: DeploymentHandle) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModel.from_pretrained(name)
-        self.passages, self.index = passages, self.embed(passages)  # the index is restored too
+        self.passages = passages
+        self.index = self.embed(passages)  # the snapshot contains the index too
         self.writer = writer  # after a restore, the handle routes to the current replicas
 
     def canary(self) -> torch.Tensor:

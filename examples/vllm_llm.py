@@ -26,13 +26,15 @@ class Completions(CheckpointMixin):
         from vllm.v1.engine.async_llm import AsyncLLM
 
         if hasattr(AsyncEngineArgs, "enable_extensible_kv_cache"):
-            options["enable_extensible_kv_cache"] = False  # or the empty KV cache is stored too
-        # vLLM's default seed is a constant. One from entropy is renewed in each copy.
+            # With this on, the snapshot would contain the empty KV cache too.
+            options["enable_extensible_kv_cache"] = False
+        # vLLM's default seed is a constant, so every copy would sample alike. A seed that comes
+        # from the operating system's randomness is renewed in each copy.
         options.setdefault("seed", secrets.randbits(31))
         self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=model, **options))
 
     async def canary(self) -> str:
-        await self.llm.reset_prefix_cache()  # so that the model computes all of it
+        await self.llm.reset_prefix_cache()  # so that no part of the answer comes from a cache
         return await self.generate("Count to five:", temperature=0, max_tokens=4)
 
     def origin(self) -> str:

@@ -99,7 +99,7 @@ def check_name(name: str, known: Collection[str], problem: str) -> None:
 
         similar = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
         advice = f"Did you mean {similar[0]}?" if similar else f"Use: {', '.join(known)}."
-        raise ConfigError(f"{problem} {advice}")
+        raise ConfigError(problem, fix=advice)
 
 
 def _parts_of(annotation: Any) -> Iterator[Any]:

@@ -164,7 +164,9 @@ def trusts_store() -> bool:
     """Whether a remote or shared store may be used without a sealing key."""
     word = os.environ.get("RAY_CKPT_TRUST_STORE", "").strip().lower() or "0"
     if word not in _SWITCH_WORDS:
-        raise ConfigError(f"RAY_CKPT_TRUST_STORE is {word!r}. Use 1 to trust the store, or 0.")
+        raise ConfigError(
+            f"RAY_CKPT_TRUST_STORE is {word!r}.", fix="Use 1 to trust the store, or 0."
+        )
     return _SWITCH_WORDS[word]
 
 

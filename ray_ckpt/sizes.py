@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 def parse_size(name: str, text: str) -> int:
     if not (match := _SIZE.fullmatch(text.strip())):
-        raise ConfigError(f"{name} is {text!r}. Give a size such as 500MB or 40GiB.")
+        raise ConfigError(f"{name} is {text!r}.", fix="Give a size such as 500MB or 40GiB.")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 

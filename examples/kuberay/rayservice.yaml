@@ -11,7 +11,7 @@ spec:
         deployments:
           - name: Chat
             ray_actor_options: {num_gpus: 1}
-            # Well under a drain's notice: Serve stops the replica this long before the deadline.
+            # Keep this far below the drain's 110 s. Serve stops the replica this long before they end.
             graceful_shutdown_timeout_s: 30
             autoscaling_config: {min_replicas: 1, max_replicas: 8}
   rayClusterConfig:
@@ -76,7 +76,7 @@ spec:
                 volumeMounts:
                   - {name: cache, mountPath: /cache}
                   - {name: ram, mountPath: /ram}
-            # On the node, so that its pods share one download and it outlives them.
+            # The caches are on the node, so that its pods share one download, which outlives them.
             volumes:
               - name: cache
                 hostPath: {path: /var/cache/ray-ckpt, type: DirectoryOrCreate}

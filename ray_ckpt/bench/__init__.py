@@ -1,1 +1,4 @@
-"""The measurements of `ray-ckpt bench`. The benchmarks package in the repository uses them too."""
+"""The measurements of `ray-ckpt bench`. Start with measure.py.
+
+The benchmarks package in the repository uses them too.
+"""

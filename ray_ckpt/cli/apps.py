@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from ray_ckpt.serve.commands.targets import Target
 
 App = Annotated[
-    str,
-    typer.Argument(help="An import path such as main:app, a Serve config, or a models file."),
+    str, typer.Argument(help="An import path such as main:app, a Serve config, or a models file.")
 ]
 Arguments = Annotated[
     list[str] | None, typer.Argument(help="KEY=VALUE for an application builder.")
@@ -31,6 +30,8 @@ RuntimeEnv = Annotated[str | None, typer.Option(help="A YAML file, as in `serve 
 RuntimeEnvJson = Annotated[str | None, typer.Option(help="As in `serve run`.")]
 
 
+# A build always captures, so it has no --mode.
+@with_flags({name: field for name, field in OPTIONS.items() if name != "mode"})
 def build(
     app: App,
     arguments: Arguments = None,
@@ -46,36 +47,36 @@ def build(
     An option such as --store overrides the application's own.
     """
     changes = read_flags(flags, OPTIONS)
-    if models := models_file(app, changes, arguments, working_dir, runtime_env, runtime_env_json):
+    serve_flags = arguments, working_dir, runtime_env, runtime_env_json
+    if models := models_file(app, changes, *serve_flags):
         results = models.build()
     else:
-        with loaded(app, arguments, app_dir, working_dir, runtime_env, runtime_env_json) as targets:
+        with loaded(app, app_dir, *serve_flags) as targets:
             from ray_ckpt.serve.commands import apps
 
             results = apps.build(targets, changes)
-    rows: list[dict[str, Any]] = []
-    for application, deployment, result in results:
-        info = {"origin": "cold", "reason": result} if isinstance(result, str) else result
-        outcome = {"captured": "built", "restored": "present", "cold": "failed"}[info["origin"]]
-        row: dict[str, Any] = {
-            "application": application,
-            "deployment": deployment,
-            "outcome": outcome,
-        }
-        rows.append(row | {name: info.get(name) for name in ("key", "size", "reason")})
+    rows = [_build_row(*result) for result in results]
     if as_json:
         common.print_json(rows)
     else:
         header = ("application", "deployment", "outcome", "key")
-        common.print_table(
-            [name.upper() for name in header], [[row[n] or "-" for n in header] for row in rows]
-        )
+        cells = [[row[name] or "-" for name in header] for row in rows]
+        common.print_table([name.upper() for name in header], cells)
     if failed := [row for row in rows if row["outcome"] == "failed"]:
         for row in failed:
             print(f"ray-ckpt: {row['deployment']}: {row['reason']}", file=sys.stderr)
         raise typer.Exit(1)
 
 
+def _build_row(application: str, deployment: str, result: dict[str, Any] | str) -> dict[str, Any]:
+    """`result` has the fields of CheckpointInfo, or is the reason why the start failed."""
+    info = {"origin": "cold", "reason": result} if isinstance(result, str) else result
+    outcome = {"captured": "built", "restored": "present", "cold": "failed"}[info["origin"]]
+    details = {name: info.get(name) for name in ("key", "size", "reason")}
+    return {"application": application, "deployment": deployment, "outcome": outcome, **details}
+
+
+@with_flags(OPTIONS)
 def explain(
     app: Annotated[str, typer.Argument(help="As for `build`, or the module:Class of an Engine.")],
     arguments: Arguments = None,
@@ -96,11 +97,11 @@ def explain(
     from ray_ckpt.lifecycle import startup
 
     changes = read_flags(flags, OPTIONS)
-    for_serve = arguments or working_dir or runtime_env or runtime_env_json
+    serve_flags = arguments, working_dir, runtime_env, runtime_env_json
     for_engine = (args, kwargs) != ("[]", "{}")
-    if models := models_file(app, changes, for_serve, for_engine):
+    if models := models_file(app, changes, *serve_flags, for_engine):
         results = models.explain()
-    elif not for_serve and (cls := engine_class.find(app, app_dir)):
+    elif not any(serve_flags) and (cls := engine_class.find(app, app_dir)):
         options = Options().updated(changes)
         results = [("-", cls.__name__, engine_class.explain(app, cls, args, kwargs, options))]
     elif for_engine:
@@ -109,25 +110,19 @@ def explain(
             f"from {app_dir}. A deployment has its own arguments."
         )
     else:
-        with loaded(app, arguments, app_dir, working_dir, runtime_env, runtime_env_json) as targets:
+        with loaded(app, app_dir, *serve_flags) as targets:
             from ray_ckpt.serve.commands import apps
 
             results = apps.each(targets, changes, startup.explain)
+    rows = [(application, deployment, *answer) for application, deployment, answer in results]
     if as_json:
         names = ("application", "deployment", "restores", "reason")
-        common.print_json([dict(zip(names, (a, d, *it), strict=True)) for a, d, it in results])
+        common.print_json([dict(zip(names, row, strict=True)) for row in rows])
     else:
-        common.print_table(
-            ("APPLICATION", "DEPLOYMENT", "RESTORES", "WHY"),
-            [(a, d, "yes" if restores else "no", why) for a, d, (restores, why) in results],
-        )
-    if not all(restores for _, _, (restores, _) in results):
+        cells = [(*where, "yes" if restores else "no", why) for *where, restores, why in rows]
+        common.print_table(("APPLICATION", "DEPLOYMENT", "RESTORES", "WHY"), cells)
+    if not all(restores for _, _, restores, _ in rows):
         raise typer.Exit(common.NOT_FOUND)
-
-
-def store_changes(store: str | None, storage_options: str | None) -> dict[str, Any]:
-    """Return the options that these two flags override in an application."""
-    return read_flags({"store": store, "storage_options": storage_options}, OPTIONS)
 
 
 def models_file(app: str, changes: dict[str, Any], *others: object) -> "ModelsFile | None":
@@ -147,27 +142,17 @@ def models_file(app: str, changes: dict[str, Any], *others: object) -> "ModelsFi
 @contextlib.contextmanager
 def loaded(
     app: str,
-    arguments: list[str] | None = None,
-    app_dir: str = ".",
-    working_dir: str | None = None,
-    runtime_env: str | None = None,
-    runtime_env_json: str | None = None,
+    app_dir: str,
+    arguments: list[str] | None,
+    working_dir: str | None,
+    runtime_env: str | None,
+    runtime_env_json: str | None,
 ) -> Iterator[list["Target"]]:
-    """Yield the applications that APP names, while a Ray cluster of our own is running."""
-    try:
+    """Yield the Serve applications that APP names, while a Ray cluster of our own is running."""
+    with common.importing_extra("ray", "This command needs Ray Serve"):
         from ray_ckpt.serve.commands import apps, targets
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"This command needs Ray Serve ({error}). Run: pip install 'ray-ckpt[ray]'"
-        ) from None
     found = targets.read(app, arguments or ())
     env = targets.runtime_env(runtime_env, runtime_env_json, working_dir)
     # Ray forwards its workers' output to stdout, which would corrupt --json.
     with contextlib.redirect_stdout(sys.stderr), apps.own_cluster(app_dir, env):
         yield found
-
-
-def register(app: typer.Typer) -> None:
-    # A build always captures, so it has no --mode.
-    app.command()(with_flags(build, {name: it for name, it in OPTIONS.items() if name != "mode"}))
-    app.command()(with_flags(explain, OPTIONS))

@@ -1,7 +1,6 @@
 """ray-ckpt bench: how fast this node restores."""
 
 import importlib.util
-import json
 import os
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ray_ckpt.cli.store_options import AsJson, print_json
 from ray_ckpt.errors import ConfigError, Unsupported
 
 _MODEL = "ray_ckpt.bench.model:Weights"
@@ -31,7 +31,7 @@ def bench(
             help="A folder for the temporary snapshots. The default is /dev/shm, if they fit.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     model: Annotated[str, typer.Option(hidden=True)] = _MODEL,
 ) -> None:
     """Time a cold start and restores of a model with random weights, on the GPU if there is one."""
@@ -42,17 +42,13 @@ def bench(
     if gb is None:
         gb = 12 if devices.facts(os.environ) else 0.5
     if not 0 < gb < 1e4:
-        raise ConfigError(f"--gb is {gb:g}. Give the size of the weights, such as 12.")
+        raise ConfigError(f"--gb is {gb:g}.", fix="Give the size of the weights, such as 12.")
     if model == _MODEL and not importlib.util.find_spec("torch"):
-        raise Unsupported("The benchmark's model needs PyTorch. Run: pip install torch")
+        raise Unsupported("The benchmark's model needs PyTorch.", fix="Run: pip install torch")
     size = round(gb * 1e9)
     setup = Setup(model, size, os.path.abspath(folder or measure.default_folder(size)))
     results = measure.measure(setup, runs, stock, lambda step: print(step, file=sys.stderr))
     if as_json:
-        print(json.dumps(results, indent=2))
+        print_json(results)
     else:
         report.show(results)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(bench)

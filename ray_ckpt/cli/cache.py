@@ -49,7 +49,3 @@ def clear(
     print(f"Removed {len(removed)} snapshot(s) from the cache, and freed {show_size(freed)}.")
     if in_use := sum(entry.state == "in use" for entry in removed):
         print(f"The files of {in_use} stay until their replicas end.")
-
-
-def register(app: typer.Typer) -> None:
-    app.add_typer(cache, name="cache")

@@ -1,4 +1,4 @@
-"""What `doctor` checks. Each check returns what it found, or raises with the fix."""
+"""What `doctor` checks. Each check returns what it found, or raises an error with the fix."""
 
 import os
 import platform
@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from importlib import metadata
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -42,9 +42,10 @@ class Limited(CheckpointError):
     """Reported as a warning: snapshots work, with a limitation."""
 
 
-def run_checks(options: Options) -> Iterator[CheckResult]:
+def run_checks(changes: dict[str, Any]) -> Iterator[CheckResult]:
+    """Run each check in turn. `changes` are the options from the command line."""
     passed: set[str] = set()
-    trial = StoreTrial(options)
+    trial = StoreTrial(Options().updated(changes))
     basics = ["kernel", "CRIU", "privileges"]
     # Each check has a name, a function, and the checks that must have passed before it runs.
     checks: list[tuple[str, Callable[[], str], list[str]]] = [
@@ -90,13 +91,15 @@ def _kernel() -> str:
     found = f"{platform.system()} {platform.release()} on {platform.machine()}"
     version = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
     if platform.machine() != "x86_64" or version < _OLDEST_KERNEL:
-        raise Unsupported(f"{found}. Use Linux 5.11 or later on x86-64.")
+        raise Unsupported(f"{found}.", fix="Use Linux 5.11 or later on x86-64.")
     for feature, path in (
         ("CONFIG_CHECKPOINT_RESTORE", "/proc/sys/kernel/ns_last_pid"),
         ("CONFIG_TIME_NS", "/proc/self/ns/time"),
     ):
         if not os.path.exists(path):
-            raise Unsupported(f"{found} lacks {feature}. Use a kernel that is built with it.")
+            raise Unsupported(
+                f"{found} lacks {feature}.", fix="Use a kernel that is built with it."
+            )
     return found
 
 
@@ -124,14 +127,16 @@ def _driver() -> str:
     except Unsupported:
         raise Skipped("no NVIDIA driver; CPU replicas need none") from None
     if int(version.partition(".")[0]) < _OLDEST_DRIVER:
-        raise Unsupported(f"{version} cannot checkpoint. Install 580 or later.")
+        raise Unsupported(f"{version} cannot checkpoint.", fix="Install 580 or later.")
     return version
 
 
 def _gpu() -> str:
     host = Devices(os.environ)
     if not host.visible:
-        raise Limited("none is visible. Check CUDA_VISIBLE_DEVICES and the container's devices.")
+        raise Limited(
+            "none is visible.", fix="Check CUDA_VISIBLE_DEVICES and the container's devices."
+        )
     gpus = zip(host.visible, host.free(), strict=True)
     return "; ".join(f"{gpu.model}, {show_size(free)} free" for gpu, free in gpus)
 
@@ -152,7 +157,7 @@ def _store(trial: StoreTrial) -> str:
     found = f"{location} is new or empty" if is_empty else str(location)
     trial.require_sealing_key()
     if is_empty and mode in ("restore", "require"):
-        raise StoreError(f'{found}, and the mode "{mode}" captures nothing. Check its name.')
+        raise StoreError(f'{found}, and the mode "{mode}" captures nothing.', fix="Check its name.")
     if problem := trial.write_problem():
         if is_empty:
             raise StoreError(f"{found}, and cannot be written: {problem}")

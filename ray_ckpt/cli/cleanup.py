@@ -31,10 +31,8 @@ def rm(
 ) -> None:
     """Delete a key's snapshots, or one of them, from the store and this node's cache."""
     from ray_ckpt.store import garbage
-    from ray_ckpt.store.inventory import select
 
-    with common.opened(store, storage_options) as repository:
-        items = select(repository.catalog, key)
+    with common.selected(key, store, storage_options) as (repository, items):
         if not force and (pinned := [item.folder for item in items if item.pinned]):
             message = f"{pinned[0]} is pinned, so nothing was deleted. Unpin it, or add --force."
             raise common.fail(common.PINNED, message)
@@ -91,10 +89,8 @@ def pin(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
     """Protect snapshots from gc and rm, for example for a rollback."""
-    from ray_ckpt.store.inventory import select
-
-    with common.opened(store, storage_options) as repository:
-        items = [item for item in select(repository.catalog, key) if item.state == "ready"]
+    with common.selected(key, store, storage_options) as (repository, matches):
+        items = [item for item in matches if item.state == "ready"]
         if not items:
             raise NoSnapshot(f"No snapshot that matches {key!r} is ready for use.")
         for item in items:
@@ -106,10 +102,7 @@ def unpin(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
     """Allow gc and rm to delete pinned snapshots again."""
-    from ray_ckpt.store.inventory import select
-
-    with common.opened(store, storage_options) as repository:
-        items = select(repository.catalog, key)
+    with common.selected(key, store, storage_options) as (repository, items):
         for item in items:
             repository.catalog.files.delete(f"{item.folder}/{layout.PIN}")
     _confirm("Unpinned", [item.folder for item in items], as_json)
@@ -118,7 +111,9 @@ def unpin(
 def _size(name: str, text: str) -> int:
     """Parse a size, and require a unit: `--max-size 500` would mean bytes and empty the store."""
     if (size := parse_size(name, text)) and text.strip()[-1].isdigit():
-        raise ConfigError(f"{name} is {text!r}, which has no unit. Give a size such as 500GB.")
+        raise ConfigError(
+            f"{name} is {text!r}, which has no unit.", fix="Give a size such as 500GB."
+        )
     return size
 
 
@@ -126,7 +121,9 @@ def _duration(name: str, text: str) -> float:
     if text.strip() == "0":
         return 0
     if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *([smhdw])", text.strip())):
-        raise ConfigError(f"{name} is {text!r}. Give a time such as 90s, 15m, 12h, 30d or 2w.")
+        raise ConfigError(
+            f"{name} is {text!r}.", fix="Give a time such as 90s, 15m, 12h, 30d or 2w."
+        )
     return float(match[1]) * _SECONDS[match[2]]
 
 
@@ -145,13 +142,11 @@ def _finish(repository: "Repository", report: "Report", dry_run: bool, as_json: 
     if not removals and not report.freed:
         return print("Nothing to remove.")
     if removals:
-        common.print_table(
-            ("KEY", "ID", "NAME", "SIZE", "ACTION", "REASON"),
-            [
-                (v.item.key, v.item.id, v.item.name, show_size(v.item.size), v.action, v.reason)
-                for v in removals
-            ],
-        )
+        rows = [
+            (it.item.key, it.item.id, it.item.name, show_size(it.item.size), it.action, it.reason)
+            for it in removals
+        ]
+        common.print_table(("KEY", "ID", "NAME", "SIZE", "ACTION", "REASON"), rows)
     print(f"{'Would free' if dry_run else 'Freed'} {show_size(report.freed)}.")
     if report.in_use:
         print(f"Replicas still use {report.in_use} of them. A gc after they end frees the rest.")
@@ -162,8 +157,3 @@ def _confirm(verb: str, folders: list[str], as_json: bool) -> None:
         common.print_json({verb.lower(): folders})
     else:
         print(*(f"{verb} {folder}" for folder in folders), sep="\n")
-
-
-def register(app: typer.Typer) -> None:
-    for command in (rm, gc, pin, unpin):
-        app.command()(command)

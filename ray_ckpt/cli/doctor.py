@@ -1,4 +1,4 @@
-"""ray-ckpt doctor: can this node take and restore snapshots?"""
+"""ray-ckpt doctor: checks whether this node can capture and restore snapshots."""
 
 import typer
 
@@ -13,7 +13,7 @@ def doctor(
     from ray_ckpt.cli.checks import run_checks
 
     results = []
-    for result in run_checks(common.parse_options(store, storage_options)):
+    for result in run_checks(common.store_changes(store, storage_options)):
         results.append(result)
         if not as_json:
             print(f"{result.state:8} {result.check:16} {result.detail}", flush=True)
@@ -21,7 +21,3 @@ def doctor(
         common.print_json(results)
     if any(result.state == "failed" for result in results):
         raise typer.Exit(1)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(doctor)

@@ -30,7 +30,7 @@ def find(path: str, app_dir: str) -> type | None:
 
 
 def explain(path: str, cls: type, args: str, kwargs: str, options: Options) -> tuple[bool, str]:
-    """Try the class and its name: `Engine.start` takes either, and their lookup keys differ."""
+    """Explain the class and its name, since `Engine.start` takes either, with two lookup keys."""
     arguments = _parse("--args", args, tuple), _parse("--kwargs", kwargs, dict)
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         answers = [

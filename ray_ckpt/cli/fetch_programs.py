@@ -49,7 +49,7 @@ def install(mirror: str | None) -> Path:
                 _replace(link, debian_packages.download(pins, mirrors))
     except OSError as error:
         raise CheckpointError(
-            f"Cannot write {link}: {error}. Set XDG_DATA_HOME to a folder that you can write."
+            f"Cannot write {link}: {error}.", fix="Set XDG_DATA_HOME to a writable folder."
         ) from None
     return link
 
@@ -59,8 +59,8 @@ def _as_url(mirror: str) -> str:
         return mirror.rstrip("/")
     if not os.path.isdir(mirror):
         raise ConfigError(
-            f"--mirror is {hide_secrets(mirror)!r}. Give a folder, or a URL. "
-            "Debian lists its mirrors at www.debian.org/mirror/list."
+            f"--mirror is {hide_secrets(mirror)!r}.",
+            fix="Give a folder, or a URL. Debian lists its mirrors at www.debian.org/mirror/list.",
         )
     return Path(mirror).resolve().as_uri()
 

@@ -1,10 +1,10 @@
-"""ray-ckpt serve."""
+"""ray-ckpt serve: runs the gateway for a models file."""
 
 from typing import Annotated
 
 import typer
 
-from ray_ckpt.errors import ConfigError
+from ray_ckpt.cli.store_options import importing_extra
 
 
 def serve(
@@ -20,12 +20,6 @@ def serve(
     ] = False,
 ) -> None:
     """Serve more models than fit at once behind one OpenAI endpoint. SIGHUP reloads the file."""
-    try:
+    with importing_extra("gateway", "This command needs the gateway's packages"):
         from ray_ckpt.gateway import server
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"{error}. Run: pip install 'ray-ckpt[gateway]'") from None
     server.main(file, host, port, allow_unauthenticated)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(serve)

@@ -49,7 +49,7 @@ def _state(row: Status) -> str:
 
 
 def _fetch(url: str) -> list[Status]:
-    """Use no proxy and follow no redirect, so that the API key goes only to the given URL."""
+    """Get the status. Use no proxy and follow no redirect, so the API key goes only to `url`."""
     kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -66,7 +66,7 @@ def _fetch(url: str) -> list[Status]:
             response = connection.getresponse()
             if response.status == 401:
                 fix = f"Set {ADMIN_VARIABLE} or {CLIENT_VARIABLE} as the gateway has it."
-                raise CheckpointError(f"{where} wants a key. {fix}")
+                raise CheckpointError(f"{where} wants a key.", fix=fix)
             return msgspec.json.decode(response.read(), type=_Answer).models
     except OSError as error:
         raise CheckpointError(f"Cannot reach {where}: {error.strerror or error}.") from None

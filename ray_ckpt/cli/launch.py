@@ -13,6 +13,7 @@ from ray_ckpt.workloads.server.spec import ServerSpec, settings_for
 _SETTINGS = settings_for("command", FrontEnd.COMMAND)
 
 
+@with_flags(_SETTINGS)
 def launch(
     command: Annotated[list[str], typer.Argument(help="After --, the server and its arguments.")],
     listen: Annotated[
@@ -32,10 +33,6 @@ def parse_address(text: str) -> tuple[str, int]:
     found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s/]+)):([0-9]{1,5})", text)
     if not found or int(found[3]) > 0xFFFF:
         raise ConfigError(
-            f"--listen is {text!r}. Give HOST:PORT, such as 127.0.0.1:8001 or [::]:8001."
+            f"--listen is {text!r}.", fix="Give HOST:PORT, such as 127.0.0.1:8001 or [::]:8001."
         )
     return found[1] or found[2], int(found[3])
-
-
-def register(app: typer.Typer) -> None:
-    app.command(context_settings={"allow_interspersed_args": False})(with_flags(launch, _SETTINGS))

@@ -1,5 +1,6 @@
-"""The ray-ckpt command. Each module that is registered here adds its own subcommands."""
+"""The ray-ckpt command: lists its subcommands, and turns our errors into an exit status."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -13,7 +14,6 @@ from ray_ckpt.cli import (
     cleanup,
     doctor,
     gateway,
-    keygen,
     launch,
     prefetch,
     setup,
@@ -23,6 +23,9 @@ from ray_ckpt.cli import (
     suspend,
 )
 from ray_ckpt.errors import CheckpointError, ConfigError
+
+# For a subcommand that runs a program. The flags after the program's name are the program's own.
+_RUNS_A_PROGRAM = {"allow_interspersed_args": False}
 
 app = typer.Typer(
     help="Snapshot warm inference replicas and restore them.",
@@ -44,23 +47,37 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    """Takes the options that come before a subcommand."""
 
 
-setup.register(app)
-doctor.register(app)
-keygen.register(app)
-launch.register(app)
-gateway.register(app)
-apps.register(app)
-status.register(app)
-snapshots.register(app)
-cleanup.register(app)
-prefetch.register(app)
-cache.register(app)
-suspend.register(app)
-bench.register(app)
-simulate.register(app)
+def keygen() -> None:
+    """Print a new sealing key for RAY_CKPT_KEY. Give every replica and build job the same one."""
+    print(os.urandom(32).hex())
+
+
+# `ray-ckpt --help` lists the subcommands in this order.
+app.command()(setup.setup)
+app.command()(doctor.doctor)
+app.command()(keygen)
+app.command(context_settings=_RUNS_A_PROGRAM)(launch.launch)
+app.command()(gateway.serve)
+app.command()(apps.build)
+app.command()(apps.explain)
+app.command()(status.status)
+app.command()(snapshots.ls)
+app.command()(snapshots.inspect)
+app.command()(snapshots.verify)
+app.command()(cleanup.rm)
+app.command()(cleanup.gc)
+app.command()(cleanup.pin)
+app.command()(cleanup.unpin)
+app.command()(prefetch.prefetch)
+app.command()(suspend.suspend)
+app.command()(suspend.resume)
+app.command(context_settings=_RUNS_A_PROGRAM)(suspend.run)
+app.command()(bench.bench)
+app.command()(simulate.simulate)
+app.add_typer(cache.cache, name="cache")
 
 
 def main() -> None:

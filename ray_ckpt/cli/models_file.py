@@ -37,24 +37,27 @@ class ModelsFile:
         ]
 
     def requests(self) -> list[Request]:
+        """Find the snapshot that each model would restore, in order to prefetch it."""
         found = []
         for spec in self._specs:
             try:
                 place: dict[str, Any] = self._call(spec, Owner.locate)
             except CheckpointError as error:
-                raise type(error)(f"{spec.name}: {error}") from None
+                raise error.restated(f"{spec.name}: {error.problem}") from None
             found.append(Request(storage_options=spec.options.storage_options, **place))
         return found
 
     def _try(
         self, spec: ServerSpec, method: Callable[[Owner], T], failed: Callable[[str], Any]
     ) -> Any:
+        """Like `_call`, but after an error return what `failed` makes of its message."""
         try:
             return self._call(spec, method)
         except CheckpointError as error:
             return failed(str(error))
 
     def _call(self, spec: ServerSpec, method: Callable[[Owner], T]) -> T:
+        """Start a launcher for this model, as the gateway would, and call one method in it."""
         launcher = Launcher(ServerRecipe(spec))
         try:
             launcher.open(self._meter.environment(self._meter.gpus[: spec.gpus]))

@@ -28,7 +28,10 @@ _USES = {
 
 
 def describe(manifest: Manifest) -> dict[str, Any] | None:
-    """Names only, never values. None for a snapshot whose release recorded them differently."""
+    """Return the names of a snapshot's inputs, and never their values, which may be secret.
+
+    Returns None for a snapshot whose release recorded its inputs in another form.
+    """
     try:
         inputs = State.of(manifest).inputs
     except Damaged:
@@ -55,14 +58,14 @@ def describe(manifest: Manifest) -> dict[str, Any] | None:
 
 
 def rows(described: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Installed software is counted, not listed: torch alone has thousands of files."""
-    files, variables = described["files"], described["variables"]
+    """Yield the rows of a table. Installed files are only counted: torch alone has thousands."""
+    files = described["files"]
     own = {path: ", ".join(uses) for path, uses in files.items() if not _is_software(path)}
     if installed := len(files) - len(own):
         own["installed software"] = f"{installed} paths, which --json lists"
     sections = {
         "files": own,
-        "variables": variables,
+        "variables": described["variables"],
         "revisions on the hub": described["revisions"],
         "facts of the launch": dict.fromkeys(described["facts"], "unchanged"),
         "left on disk": described["outputs"],

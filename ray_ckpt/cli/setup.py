@@ -21,7 +21,3 @@ def setup(
     print(f"CRIU {version} and pasta are in {folder}/bin. Next, run `ray-ckpt doctor`.")
     if chosen := settings.criu_override():
         print(f"RAY_CKPT_CRIU is {chosen}, which takes precedence. Unset it to use this CRIU.")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(setup)

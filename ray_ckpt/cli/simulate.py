@@ -138,7 +138,3 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         table.add_row(*(format(row[key], spec) for key, (_, spec) in COLUMNS.items()))
     Console(width=120).print(table)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(simulate)

@@ -34,7 +34,7 @@ def ls(
         sizes = shared_sizes(repository.catalog, every := list_items(repository.catalog))
     items = [pair for pair in zip(every, sizes, strict=True) if name in (None, pair[0].name)]
     if as_json:
-        common.print_json([msgspec.to_builtins(i) | s for i, s in items])
+        common.print_json([msgspec.to_builtins(item) | size for item, size in items])
     elif not items:
         location = repository.location
         absent = location.is_local and not os.path.isdir(location.url)
@@ -54,11 +54,9 @@ def inspect(
 ) -> None:
     """Show what a snapshot was made from and what it contains."""
     from ray_ckpt.cli import recorded
-    from ray_ckpt.store.inventory import select
 
-    with common.opened(store, storage_options) as repository:
-        catalog = repository.catalog
-        found = [(item, _details(catalog, item)) for item in select(catalog, key)]
+    with common.selected(key, store, storage_options) as (repository, items):
+        found = [(item, _details(repository.catalog, item)) for item in items]
     if as_json:
         return common.print_json([msgspec.to_builtins(item) | details for item, details in found])
     for index, (item, details) in enumerate(found):
@@ -92,27 +90,24 @@ def verify(
     key: Key, store: Store = None, storage_options: StorageOptions = None, as_json: AsJson = False
 ) -> None:
     """Read every byte of a snapshot in the store, and check it. Exits with 4 if it is damaged."""
-    from ray_ckpt.store.inventory import select
     from ray_ckpt.store.verify import find_problems
 
     results: list[dict[str, Any]] = []
-    with common.opened(store, storage_options) as repository:
-        items = select(repository.catalog, key)
+    with common.selected(key, store, storage_options) as (repository, items):
         published = [item for item in items if item.state not in ("unfinished", "retired")]
         for item in published or items:
             try:
                 problems = find_problems(repository, item.folder)
                 result = "damaged" if problems else "ok"
             except Unsupported as error:
-                problems, result = [str(error)], "refused"
+                problems = [str(error)]
+                result = "refused"
             results.append({"key": item.key, "id": item.id, "result": result, "problems": problems})
     if as_json:
         common.print_json(results)
     else:
-        common.print_table(
-            ("KEY", "ID", "RESULT", "PROBLEMS"),
-            [(one["key"], one["id"], one["result"], " ".join(one["problems"])) for one in results],
-        )
+        rows = [(it["key"], it["id"], it["result"], " ".join(it["problems"])) for it in results]
+        common.print_table(("KEY", "ID", "RESULT", "PROBLEMS"), rows)
     if any(one["result"] != "ok" for one in results):
         raise typer.Exit(common.DAMAGED)
 
@@ -122,10 +117,7 @@ def _state(item: "Item") -> str:
 
 
 def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
-    """Read what only the manifest says.
-
-    `hidden` gives the reason if its sealed part is unreadable.
-    """
+    """Read the snapshot's manifest. If its sealed part cannot be read, `hidden` says why."""
     from ray_ckpt.cli import recorded
     from ray_ckpt.snapshot import manifest_file
     from ray_ckpt.store.catalog import open_record
@@ -133,9 +125,8 @@ def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
     try:
         manifest = manifest_file.decode(data := catalog.read(item.folder))
     except (FileNotFoundError, Damaged, Unsupported):
-        return {"identity": {}, "facts": {}, "blobs": []} | dict.fromkeys(
-            ("format", "inputs", "hidden")
-        )
+        unknown = dict.fromkeys(("format", "inputs", "hidden"))
+        return {"identity": {}, "facts": {}, "blobs": [], **unknown}
     hidden = None
     if item.sealed:
         try:
@@ -150,8 +141,3 @@ def _details(catalog: "Catalog", item: "Item") -> dict[str, Any]:
         "inputs": None if hidden else recorded.describe(manifest),
         "hidden": hidden,
     }
-
-
-def register(app: typer.Typer) -> None:
-    for command in (ls, inspect, verify):
-        app.command()(command)

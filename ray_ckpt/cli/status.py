@@ -1,6 +1,5 @@
-"""ray-ckpt status: how each replica of a Serve cluster started, or what a gateway holds."""
+"""ray-ckpt status: how each replica of a Serve cluster started, or a gateway's models' states."""
 
-import os
 from collections import Counter
 from typing import Annotated
 
@@ -26,14 +25,8 @@ def status(
         from ray_ckpt.cli import gateway_status
 
         return gateway_status.show(url, as_json)
-    _show_cluster(address or os.environ.get("RAY_ADDRESS") or "auto", as_json)
-
-
-def _show_cluster(address: str, as_json: bool) -> None:
-    try:
+    with common.importing_extra("ray", "status needs Ray Serve"):
         from ray_ckpt.serve.commands.status import replicas
-    except ModuleNotFoundError:
-        raise ConfigError("status needs Ray Serve. Run: pip install 'ray-ckpt[ray]'") from None
     found = replicas(address)
     if as_json:
         return common.print_json(found)
@@ -57,7 +50,3 @@ def _show_cluster(address: str, as_json: bool) -> None:
 
 def _seconds(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f} s"
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(status)

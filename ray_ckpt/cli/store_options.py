@@ -1,4 +1,4 @@
-"""Options and output helpers shared by the commands that use a store."""
+"""The options, exit statuses and ways of printing that several subcommands share."""
 
 import json
 import sys
@@ -11,10 +11,11 @@ import msgspec
 import typer
 
 from ray_ckpt.cli.setting_flags import read_flags
-from ray_ckpt.errors import NoSnapshot
+from ray_ckpt.errors import ConfigError, NoSnapshot
 from ray_ckpt.settings import OPTIONS, Options
 
 if TYPE_CHECKING:
+    from ray_ckpt.store.inventory import Item
     from ray_ckpt.store.repository import Repository
 
 # Exit statuses. main() uses 1 for any other failure, and 2 for a wrong command line.
@@ -30,20 +31,42 @@ StorageOptions = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 
 
-def parse_options(store: str | None, storage_options: str | None) -> Options:
-    flags = {"store": store, "storage_options": storage_options}
-    return Options().updated(read_flags(flags, OPTIONS))
+def store_changes(store: str | None, storage_options: str | None) -> dict[str, Any]:
+    """Return the options that --store and --storage-options override."""
+    return read_flags({"store": store, "storage_options": storage_options}, OPTIONS)
 
 
 @contextmanager
 def opened(store: str | None, storage_options: str | None) -> Iterator["Repository"]:
+    """Yield the store. If the block finds no snapshot, exit with the status NOT_FOUND."""
     from ray_ckpt.store.repository import Repository
 
-    options = parse_options(store, storage_options)
+    options = Options().updated(store_changes(store, storage_options))
     try:
         yield Repository(options.effective_store, options.storage_options)
     except NoSnapshot as error:
         raise fail(NOT_FOUND, str(error)) from None
+
+
+@contextmanager
+def selected(
+    key: str, store: str | None, storage_options: str | None
+) -> Iterator[tuple["Repository", list["Item"]]]:
+    """Like `opened`, and also yield the snapshots that match a KEY or KEY/ID argument."""
+    from ray_ckpt.store.inventory import select
+
+    with opened(store, storage_options) as repository:
+        yield repository, select(repository.catalog, key)
+
+
+@contextmanager
+def importing_extra(extra: str, need: str) -> Iterator[None]:
+    """Encloses imports that need an optional package. `need` says what needs which package."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        fix = f"Run: pip install 'ray-ckpt[{extra}]'"
+        raise ConfigError(f"{need} ({error}).", fix=fix) from None
 
 
 def warn(message: str) -> None:
@@ -51,6 +74,7 @@ def warn(message: str) -> None:
 
 
 def fail(status: int, message: str) -> typer.Exit:
+    """Print the message, and return the exception that exits with this status."""
     warn(message)
     return typer.Exit(status)
 

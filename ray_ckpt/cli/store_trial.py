@@ -60,11 +60,12 @@ class StoreTrial:
                 prefix="doctor-", dir=private.local_folder(settings.cache_dir())
             )
             folder = cleanup.enter_context(scratch)
-            store, options = self.options.effective_store, self.options.storage_options
+            store = self.options.effective_store
+            options = self.options.storage_options
             if not self._writable:
-                store, options = f"{folder}/store", {}
-                # Seal the temporary store, since an unsealed one may be refused in the cache's
-                # folder.
+                store = f"{folder}/store"
+                options = {}
+                # An unsealed store may be refused in the cache's folder, so seal this one.
                 cleanup.enter_context(_environment({"RAY_CKPT_KEY": os.urandom(32).hex()}))
             repository = Repository(store, options)
             # The folder's random name gives this run a lookup key that no other has.
@@ -84,7 +85,9 @@ class StoreTrial:
                 raise StoreError(said[-1] if said else "the store lost the snapshot") from None
             with _environment(restore_env), start(mode="require") as second:
                 if second.call("canary") != token:
-                    raise CheckpointError("the restored process lost its state. Report this.")
+                    raise CheckpointError(
+                        "the restored process lost its state.", fix="Report this."
+                    )
                 where = repository.location if self._writable else "a temporary store"
                 return f"captured into {where}, restored in {second.info.timings['total']:.2f} s"
 

@@ -31,7 +31,7 @@ def suspend(
     from ray_ckpt.sizes import show_size
 
     if not 0 < timeout < 1e6:
-        raise ConfigError(f"--timeout is {timeout:g}. Give a number of seconds, such as 30.")
+        raise ConfigError(f"--timeout is {timeout:g}.", fix="Give a number of seconds, such as 30.")
     with _target(pid) as target:
         name = target.name
         began = time.monotonic()
@@ -75,9 +75,3 @@ def run(command: Annotated[list[str], typer.Argument(help="A program and its arg
         reason = getattr(error, "strerror", "it has no name")
         print(f"ray-ckpt: Cannot run {command[0]!r}: {reason}.", file=sys.stderr)
         raise typer.Exit(126 if isinstance(error, PermissionError) else 127) from None
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(suspend)
-    app.command()(resume)
-    app.command(context_settings={"allow_interspersed_args": False})(run)

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, Unpack, overload
 
-from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.errors import ConfigError, NotCapturable, PlainError
 from ray_ckpt.serve.blueprint import Blueprint
 from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.inside import main as engine_main
@@ -46,11 +46,12 @@ def checkpointable(cls: Any = None, /, **options: Unpack[OptionKeywords]) -> Any
 def _decorate(options: Options, cls: Any) -> Any:
     if hasattr(cls, "func_or_class"):
         order = _ORDER.format(name=getattr(cls.func_or_class, "__name__", "Model"))
-        raise ConfigError(f"@checkpointable is above @serve.deployment. {order}")
+        raise ConfigError("@checkpointable is above @serve.deployment.", fix=order)
     if not isinstance(cls, type):
         raise ConfigError(
-            f"@checkpointable takes a class, not {cls!r}. Load the model in the class's __init__, "
-            "and give options by name: @checkpointable(store=...)."
+            f"@checkpointable takes a class, not {cls!r}.",
+            fix="Load the model in the class's __init__, and give options by name: "
+            "@checkpointable(store=...).",
         )
     if engine_main.running():
         return cls  # the engine is importing the user's module
@@ -58,17 +59,17 @@ def _decorate(options: Options, cls: Any) -> Any:
         from ray_ckpt.serve.internals import ray_classes
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"@checkpointable needs Ray Serve ({error}). Run: pip install 'ray-ckpt[ray]'"
+            f"@checkpointable needs Ray Serve ({error}).", fix="Run: pip install 'ray-ckpt[ray]'"
         ) from None
     cls = StandInType.unwrap(cls)
     bases, marks = ray_classes.marks_of(cls)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     return StandInType(
-        cls.__name__, (_StandIn, *bases), {**names, **marks, "_blueprint": _Live(cls, options)}
+        cls.__name__, (_StandIn, *bases), {**names, **marks, "_blueprint": _LiveClass(cls, options)}
     )
 
 
-class _Live:
+class _LiveClass:
     """The user's class in the process that defined it.
 
     It becomes a Blueprint only when Serve pickles it. By then, the globals that its module defines
@@ -88,14 +89,14 @@ class _Live:
         from ray_ckpt.serve.internals import ray_classes
 
         packed, class_ids = ray_classes.codec().define(self._cls, _reduce_to_wrapped)
-        described: dict[str, str] | str
+        described: dict[str, str] | PlainError
         try:
             if _is_imported(self._cls):  # its file is among the inputs that the engine records
                 described = {"class": f"{self._cls.__module__}.{self._cls.__qualname__}"}
             else:
                 described = identity.describe_class(self._cls)
         except NotCapturable as error:
-            described = str(error)
+            described = error.to_plain()
         return Blueprint(
             name=self._cls.__name__,
             options=self.options,
@@ -111,7 +112,8 @@ class _Live:
         return _on_unpickle, (self.freeze(),)
 
     def __ray_ckpt_identity__(self) -> type:
-        return self._cls  # a method that names its own class finds the stand-in
+        # If a method uses its own class's name, the lookup key's walk finds the stand-in there.
+        return self._cls
 
 
 class StandInType(abc.ABCMeta):
@@ -122,7 +124,7 @@ class StandInType(abc.ABCMeta):
             return super().__new__(mcs, name, bases, body, **kw)
         if any(base.__name__ == "ASGIAppReplicaWrapper" for base in bases):
             order = _ORDER.format(name=bases[0].__name__)
-            raise ConfigError(f"@serve.ingress is above @checkpointable. {order}")
+            raise ConfigError("@serve.ingress is above @checkpointable.", fix=order)
         return type(name, tuple(map(StandInType.unwrap, bases)), body, **kw)
 
     @staticmethod
@@ -146,12 +148,14 @@ class StandInType(abc.ABCMeta):
     def __setattr__(cls, name: str, value: Any) -> None:
         if name.startswith(("__", "_abc_")) or (wrapped := _live_class(cls)) is None:
             super().__setattr__(name, value)
-        elif name not in vars(cls):  # cloudpickle sets those again when it loads its own pickle
+        # When cloudpickle loads a class that it has pickled, it sets the stand-in's own attributes
+        # again. Those must not reach the wrapped class.
+        elif name not in vars(cls):
             setattr(wrapped, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        # A test tool takes a wrapped attribute for an inherited one, so it undoes a patch by
-        # deleting the attribute. Put the original back in that case.
+        # A tool such as unittest.mock thinks that a wrapped attribute is inherited, so it undoes a
+        # patch by deleting the attribute. Put the original back in that case.
         if name in vars(cls) or (wrapped := _live_class(cls)) is None:
             super().__delattr__(name)
         elif name in (original := vars(cls)["_blueprint"].original):
@@ -161,6 +165,8 @@ class StandInType(abc.ABCMeta):
 
 
 class _StandIn:
+    """The base class of every stand-in. Serve's call of `__new__` turns it into a Shell."""
+
     def __new__(cls) -> Any:
         # Serve calls __new__, and then __init__ on whatever that returned.
         from ray_ckpt.serve import shell
@@ -181,8 +187,9 @@ def with_options(cls: Any, changes: Mapping[str, Any]) -> Any:
 
 
 def _live_class(cls: type) -> type | None:
+    """Return the class that a stand-in wraps, or None if this process has only its pickle."""
     blueprint = vars(cls).get("_blueprint")
-    return blueprint.load() if isinstance(blueprint, _Live) else None
+    return blueprint.load() if isinstance(blueprint, _LiveClass) else None
 
 
 def _reduce_to_wrapped(obj: Any) -> Any:
@@ -196,7 +203,10 @@ def _reduce_to_wrapped(obj: Any) -> Any:
 
 
 def _is_imported(cls: type) -> bool:
-    """Whether the engine can import the class. Here, its name in its module is the stand-in's."""
+    """Whether the engine can import this wrapped class by its module and name.
+
+    In this process, that name is bound to the stand-in, and not to the class itself.
+    """
     from ray_ckpt.serve.internals import ray_classes
 
     named: Any = sys.modules.get(cls.__module__)

@@ -23,7 +23,7 @@ from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.pool.status import Status
 from ray_ckpt.serve import forwarding, telemetry
-from ray_ckpt.serve.internals import proxy_address, ray_worker
+from ray_ckpt.serve.internals import ray_worker
 
 __all__ = ["build"]
 
@@ -41,7 +41,9 @@ _inboxes: dict[str, Callable[[Message], object]] = {}
 def build(args: Mapping[str, Any]) -> Any:
     """In `args`, `file` is the models file, and `pool` has options for the deployment Pool."""
     if unknown := sorted(map(str, args.keys() - set(_SETTINGS))):
-        raise ConfigError(f"There is no setting {unknown[0]}. They are: {', '.join(_SETTINGS)}.")
+        raise ConfigError(
+            f"There is no setting {unknown[0]}.", fix=f"They are: {', '.join(_SETTINGS)}."
+        )
     if not isinstance(args.get("file"), str) or not isinstance(args.get("pool", {}), Mapping):
         raise ConfigError("Give `file`, the path of a models file, and `pool` as a mapping.")
     is_open = args.get("allow_unauthenticated", False)
@@ -219,5 +221,7 @@ class _Ingress:
     def __init__(self, models: Config, access: Access, pool: Any) -> None:
         telemetry.log_to_serve()
         access = access.with_keys_from_environment()
-        access.check_addresses(proxy_address.hosts(), "the argument `allow_unauthenticated: true`")
+        access.check_addresses(
+            ray_worker.proxy_hosts(), "the argument `allow_unauthenticated: true`"
+        )
         self.forwarder = App(_Replicas(models, pool), access)

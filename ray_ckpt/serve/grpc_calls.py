@@ -1,6 +1,7 @@
-"""A gRPC request, carried by one call.
+"""Carries a gRPC request between a @checkpointable replica and its engine, as one remote call.
 
-The method changes its `grpc_context` in the engine, so each answer brings the context's state.
+The user's method may change its `grpc_context` in the engine. So each message from the engine has a
+kind, a value and the context's current state.
 """
 
 from __future__ import annotations
@@ -15,15 +16,18 @@ from ray.serve import grpc_util
 from ray_ckpt.errors import EngineDied
 from ray_ckpt.rpc.link import Call, CallEnded
 
-STATE, ITEM, GENERATOR = "state", "item", "generator"
-_InputStream: Any = getattr(grpc_util, "gRPCInputStream", ())  # not in every Ray
+STATE = "state"  # the message only updates the context
+GENERATOR = "generator"  # the method returned a generator, whose items follow
+ITEM = "item"
+_InputStream: Any = getattr(grpc_util, "gRPCInputStream", ())  # older Ray releases lack it
 
 
 def is_direct(args: tuple[Any, ...]) -> bool:
-    """A handle call made while serving gRPC has the context too, but any arguments."""
-    return len(args) == 1 and (
-        isinstance(args[0], _InputStream) or hasattr(args[0], "SerializeToString")
-    )
+    """Whether these arguments are those of a gRPC request itself.
+
+    A handle call that is made while serving gRPC has a `grpc_context` too, but other arguments.
+    """
+    return len(args) == 1 and (is_stream(args[0]) or hasattr(args[0], "SerializeToString"))
 
 
 def is_stream(request: object) -> bool:
@@ -31,7 +35,7 @@ def is_stream(request: object) -> bool:
 
 
 async def forward(call: Call, context: Any, request: Any) -> Any:
-    """The shell's half."""
+    """Runs in the Serve replica. Returns the method's result, or a generator of its items."""
     answers = _answers(call, context, request if is_stream(request) else None)
     kind, first = await anext(answers)
     if kind == GENERATOR:
@@ -63,17 +67,19 @@ async def _items(answers: AsyncGenerator[tuple[str, Any], None]) -> AsyncGenerat
 
 
 async def _upload(call: Call, stream: Any) -> None:
+    """Send the client's messages to the engine, and then None and whether it cancelled."""
     with contextlib.suppress(CallEnded, EngineDied):
         try:
             async for message in stream:
                 await call.send((message, False))
-        except Exception:  # the proxy is gone
+        # Serve's proxy has died
+        except Exception:
             stream.cancel()
         await call.send((None, stream.is_cancelled()))
 
 
 def input_stream(call: Call) -> Any:
-    """The engine's half of a stream of requests."""
+    """Runs in the engine, and returns the stream of requests for the user's method."""
     cancelled = asyncio.Event()
 
     async def messages() -> AsyncGenerator[Any, None]:

@@ -15,7 +15,8 @@ from ray_ckpt.serve import prefetcher, starts, telemetry
 from ray_ckpt.serve.autoscaling.deployed import refuse_bad_policy
 from ray_ckpt.serve.internals import ray_worker
 
-after_start: list[Callable[[], None]] = []  # see spare_worker
+# Functions to call after each successful start. spare_worker.py adds one.
+after_start: list[Callable[[], None]] = []
 
 
 async def start_and_report(start: Callable[[], Replica]) -> Replica:
@@ -37,7 +38,10 @@ async def start_and_report(start: Callable[[], Replica]) -> Replica:
 
 
 def is_autoscaled() -> bool:
-    """Otherwise a replica must not have `record_autoscaling_stats`: older Ray fails on it."""
+    """Whether the deployment has an autoscaling config.
+
+    Only then may a replica have `record_autoscaling_stats`, or older Ray releases fail.
+    """
     return bool(ray_worker.autoscaling_config())
 
 

@@ -1,15 +1,31 @@
-"""Makes the Serve deployment and the Serve application of SGLang, vLLM or a command."""
+"""The Serve deployment of SGLang, vLLM or a command.
 
+Each replica starts the server, and forwards HTTP requests and WebSockets to its port.
+"""
+
+import asyncio
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from ray import serve
 
+from ray_ckpt.errors import CheckpointError
 from ray_ckpt.front_end import FrontEnd
-from ray_ckpt.serve import forwarding
-from ray_ckpt.serve.server_proxy import ServerProxy, parse_arguments
-from ray_ckpt.workloads.server.spec import Kind
+from ray_ckpt.lifecycle.replica import Replica
+from ray_ckpt.serve import forwarding, starts, telemetry
+from ray_ckpt.serve.forwarding import Forwarder
+from ray_ckpt.serve.internals import ray_worker
+from ray_ckpt.serve.replica import end_actor, is_autoscaled, start_and_report
+from ray_ckpt.workloads.command.workload import CommandServer
+from ray_ckpt.workloads.server import listen
+from ray_ckpt.workloads.server.backend import Backend, Server
+from ray_ckpt.workloads.server.progress import Progress
+from ray_ckpt.workloads.server.proxied import ProxiedStarter
+from ray_ckpt.workloads.server.spec import Kind, ServerSpec
 
+log = logging.getLogger("ray_ckpt")
 # A server batches and queues requests itself, so it takes far more at once than Serve's default.
 _MAX_ONGOING_REQUESTS = 256
 
@@ -25,3 +41,79 @@ def application(of_deployment: Any, kind: Kind, args: Mapping[str, Any]) -> Any:
     arguments = {str(name): value for name, value in args.items()} | {"front_end": FrontEnd.FILE}
     parse_arguments(kind, **arguments)
     return of_deployment.bind(**arguments)
+
+
+class ServerProxy:
+    """The object in each replica. `deployment` makes a subclass that sets `kind`."""
+
+    kind: Kind
+    forwarder: Forwarder
+    _replica: Replica | None = None
+
+    async def __init__(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[misc]
+        """Takes the arguments of `parse_arguments`, except for the kind."""
+        telemetry.log_to_serve()
+        if is_autoscaled():
+            self.record_autoscaling_stats = self._autoscaling_stats
+
+        def start() -> Replica:
+            spec = parse_arguments(self.kind, *args, **kwargs)
+            self._starter = _ServeStarter(spec, _Logged(), ray_worker.roots())
+            return self._starter.start()
+
+        replica = await start_and_report(start)
+        self.forwarder = self._starter.new_forwarder()
+        self._replica = replica
+        asyncio.get_running_loop().add_reader(replica.tree.exit_fd, self._exited, replica)
+
+    async def _autoscaling_stats(self) -> dict[str, float]:
+        return starts.autoscaling_stats()
+
+    async def __del__(self) -> None:
+        """Serve calls this once the replica's requests have finished."""
+        if replica := self._replica:
+            self._replica = None
+            asyncio.get_running_loop().remove_reader(replica.tree.exit_fd)
+            await self.forwarder.close()
+            await asyncio.to_thread(replica.close)
+
+    def _exited(self, replica: Replica) -> None:
+        end_actor(f"{self._starter.server.name} exited with status {replica.tree.wait(5)}.")
+
+
+def parse_arguments(
+    kind: Kind, words: object = None, /, *, front_end: FrontEnd = FrontEnd.BIND, **settings: Any
+) -> ServerSpec:
+    """Check the arguments of `bind`. The first may also be named `command` or `flags`."""
+    words = settings.pop("command" if kind == "command" else "flags", words)
+    if settings.get("mode") is False:  # Serve's YAML parser reads a bare `off` as False
+        settings["mode"] = "off"
+    return ServerSpec.parse(kind, words, front_end, settings)
+
+
+class _Logged(Progress):
+    def say(self, text: str) -> None:
+        log.info("%s", text)
+
+
+class _ServeStarter(ProxiedStarter):
+    def connect(self, server: Server) -> None:
+        server.application = serve.get_replica_context().app_name
+        if not isinstance(server, CommandServer):
+            server.sockets = listen.bind(listen.LOOPBACK, 0)
+            self._port: int = server.sockets[0].getsockname()[1]
+
+    def start_plain(self, backend: Backend, failure: CheckpointError | None) -> Replica:
+        """Run the plain server in the host's network, as it would run without ray-ckpt."""
+        if failure:
+            log.warning("%s starts cold. %s", backend.name, failure)
+            telemetry.record_failure(failure.cause)
+        options = msgspec.structs.replace(self.spec.options, mode="off", network="host")
+        return self.run(self.plain_workload(backend, 'the mode is "off"'), options)
+
+    def new_forwarder(self) -> Forwarder:
+        """Call this on the replica's event loop, once the server has started."""
+        if isinstance(self.server, CommandServer):
+            upstream = self.server.upstream
+            return Forwarder(upstream.host, upstream.port, upstream.new_socket)
+        return Forwarder(listen.LOOPBACK, self._port)

@@ -1,4 +1,4 @@
-"""What the shell does for its engine, which has no connection to Ray."""
+"""What a Serve replica does with Ray on behalf of its engine, which is not connected to Ray."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def ask_runtime(name: str, args: Any = ()) -> Any:
 
 
 class Services:
-    """The engine calls these methods, through its Bridge."""
+    """The engine calls these methods through its Bridge. See inside/bridge.py."""
 
     async def on_log(self, _: Call, fields: dict[str, Any], request: dict[str, Any]) -> None:
         ray_context.enter_request(request)
@@ -38,6 +38,7 @@ class Services:
     async def on_metric(
         self, _: Call, spec: tuple[Any, ...], value: float, tags: dict[str, str]
     ) -> None:
+        """`spec` has the name of a class of ray.util.metrics, and then its arguments."""
         record = {"Counter": "inc", "Gauge": "set", "Histogram": "observe"}[spec[0]]
         getattr(_metric(spec), record)(value, tags)
 
@@ -50,6 +51,7 @@ class Services:
         args: Any,
         kwargs: Any,
     ) -> Any:
+        """Make a call that the user's code made on a DeploymentHandle."""
         ray_context.enter_request(request)
         args, kwargs = _arguments(args, kwargs)
         response = _handle(target).options(**options).remote(*args, **kwargs)
@@ -67,9 +69,8 @@ class Services:
     ) -> Any:
         ray_context.enter_request(request)
         args, kwargs = _arguments(args, kwargs)
-        response = (
-            _handle(target).options(**options).broadcast(options["method_name"], *args, **kwargs)
-        )
+        handle = _handle(target).options(**options)
+        response = handle.broadcast(options["method_name"], *args, **kwargs)
         return await response.results_async(return_exceptions=True)
 
     async def on_find_deployment(self, _: Call, name: str, app: str, must_exist: bool) -> None:
@@ -85,7 +86,7 @@ class Services:
         return ask_runtime(name, args)
 
     async def on_sync(self, _: Call) -> None:
-        """Its answer shows that the notifications before it have been handled."""
+        """Does nothing. Its answer tells the engine that all earlier messages were handled."""
 
 
 @functools.cache
@@ -101,6 +102,8 @@ def _handle(target: Target) -> Any:
 
 
 def _arguments(args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Unpack a handle call's arguments. Those that would need an import stay pickled."""
+
     def value(plain: bool, data: bytes, buffers: Any) -> Any:
         unopened = Unopened(data, buffers)
         return unopened.load() if plain else unopened

@@ -1,4 +1,4 @@
-"""The object that Serve runs in place of the user's. It passes every call on to the engine."""
+"""The object that a Serve replica has in place of the user's. It passes calls to the engine."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ from ray_ckpt.serve.workload import ServeWorkload
 from ray_ckpt.workloads.python import mixin
 
 logger = logging.getLogger("ray_ckpt")
-PUBLISHED = "_ray_ckpt_published"  # the method that `ray-ckpt build` calls
+# The name of the method that `ray-ckpt build` calls, to wait until the snapshot is in the store.
+PUBLISHED = "_ray_ckpt_published"
+# The methods that Serve itself calls on a deployment. They are not requests.
 _HOOKS = (
     "reconfigure",
     "record_autoscaling_stats",
@@ -42,7 +44,7 @@ _HOOKS = (
 
 
 def new_replica(blueprint: Blueprint) -> Any:
-    """The object on which Serve goes on to call `__init__`."""
+    """Return the object on which Serve then calls `__init__`: a Shell, if one can be used."""
     if not ray_worker.in_replica():
         return _undecorated(blueprint, "it does not run in a Ray actor")
     telemetry.log_to_serve()
@@ -57,6 +59,7 @@ def new_replica(blueprint: Blueprint) -> Any:
 
 
 def _undecorated(blueprint: Blueprint, reason: str) -> Any:
+    """Return an object of the user's own class, to run in this process without snapshots."""
     logger.warning("%s runs undecorated, without snapshots: %s.", blueprint.name, reason)
     info = CheckpointInfo(origin="cold", reason=reason, cause=Unsupported.cause)
     mixin.set_info(info)
@@ -66,7 +69,10 @@ def _undecorated(blueprint: Blueprint, reason: str) -> Any:
 
 
 class Shell:
-    """Has the user's methods and no others, since Serve finds hooks and methods by name."""
+    """Has only the user's methods, since Serve finds hooks and methods by their names.
+
+    All of our own state and logic is in `_Relay`.
+    """
 
     _relay: _Relay
 
@@ -74,7 +80,8 @@ class Shell:
         relay = self._relay
         vars(self)["__del__"] = relay.close
         await relay.start(args, kwargs)
-        # What the engine's object has from Serve's own base classes is not to be forwarded.
+        # The engine's object also inherits methods from Serve's base classes, as this one does.
+        # Those run here, and are not forwarded.
         own = {name for name in dir(self) if name != "__call__"}
         vars(self).update({name: it for name, it in relay.methods().items() if name not in own})
         if isinstance(self, ray_context.asgi_wrapper()):
@@ -83,27 +90,36 @@ class Shell:
 
 @functools.cache
 def _ingress_shell() -> type[Shell]:
+    """Return the Shell for @serve.ingress. Ray's private base class is looked up only now."""
+
     class IngressShell(Shell, ray_context.asgi_wrapper()):  # type: ignore[misc]
         @property
         def docs_path(self) -> str | None:
             return self._relay.workload.surface.docs_path
 
         def __del__(self) -> None:
-            """Serve calls the instance's own. The garbage collector must not call Serve's."""
+            """Hides the base class's async `__del__` from the garbage collector.
+
+            Serve does not call this, but the `__del__` that `__init__` puts on the instance.
+            """
 
     return IngressShell
 
 
 class _Relay:
+    """Starts and stops a Shell's engine, and makes the methods that forward calls to it."""
+
     workload: ServeWorkload
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._replica: Replica | None = None
-        self._probe: tuple[float, asyncio.Future[Any]] | None = None
+        # When the user's event loop was last pinged, and the future of its answer.
+        self._loop_ping: tuple[float, asyncio.Future[Any]] | None = None
 
     async def start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        loop, app_name = asyncio.get_running_loop(), serve.get_replica_context().app_name
+        loop = asyncio.get_running_loop()
+        app_name = serve.get_replica_context().app_name
         self.workload = ServeWorkload(self._blueprint, args, kwargs, loop, app_name)
         options = self._blueprint.options
         self._replica = await start_and_report(lambda: startup.start(self.workload, options))
@@ -112,7 +128,7 @@ class _Relay:
 
     def methods(self) -> dict[str, Callable[..., Any]]:
         found = self.workload.surface.methods
-        methods = {name: self._method(name, wanted) for name, wanted in found.items()}
+        methods = {name: self._method(name, parameters) for name, parameters in found.items()}
         if self._blueprint.ingress:
             methods["__call__"] = self._asgi
         if is_autoscaled():
@@ -122,7 +138,8 @@ class _Relay:
     async def close(self) -> None:
         if (replica := self._replica) is None:
             return
-        self._replica, connection = None, self.workload.connection
+        self._replica = None
+        connection = self.workload.connection
         assert connection is not None
         connection.on_death = None
         try:
@@ -133,7 +150,12 @@ class _Relay:
             connection.close(f"The replica of {self.workload.name} has shut down.")
             await asyncio.to_thread(replica.close)
 
-    def _method(self, name: str, wanted: tuple[str, ...]) -> Callable[..., Any]:
+    def _method(self, name: str, parameters: tuple[str, ...]) -> Callable[..., Any]:
+        """Make the stub of one of the user's methods.
+
+        Serve looks in a method's signature for certain `parameters`, so the stub declares them too.
+        """
+
         async def method(*args: Any, **kwargs: Any) -> Any:
             if len(args) == 1 and isinstance(args[0], Request):
                 return asgi.Forwarded(functools.partial(self._http, name))
@@ -152,7 +174,7 @@ class _Relay:
         stub.__name__ = stub.__qualname__ = name
         stub.__signature__ = inspect.Signature(
             [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
-            + [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in wanted]
+            + [inspect.Parameter(each, inspect.Parameter.KEYWORD_ONLY) for each in parameters]
         )
         return stub  # type: ignore[no-any-return]
 
@@ -162,6 +184,7 @@ class _Relay:
         return link.open(link.request(method, *args))
 
     async def _call(self, name: str, request: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        """Forward a handle's call. Return its result, or its items if the method is a generator."""
         call = self._open(ServeRunner.on_request, name, request, args, kwargs)
         try:
             message = await call.receive()
@@ -171,7 +194,8 @@ class _Relay:
         if message.last:
             return _pass_on(message)
         items = _items(call)
-        # Serve drops it unstarted if the caller did not ask for a stream.
+        # If the caller did not ask for a stream, Serve drops the generator without starting it. The
+        # call must be cancelled then too.
         weakref.finalize(items, self.workload.loop.call_soon_threadsafe, call.cancel).atexit = False
         return items
 
@@ -179,6 +203,7 @@ class _Relay:
         await self._http(None, scope, receive, send)
 
     async def _http(self, name: str | None, scope: Scope, receive: Receive, send: Send) -> None:
+        """Forward a request to the method with this name, or to the ASGI application if None."""
         starts.report_request()
         call = self._open(ServeRunner.on_http, name, ray_context.request_state(), scope)
         await asgi.forward(call, scope, receive, send)
@@ -190,16 +215,15 @@ class _Relay:
     async def _check_health(self) -> Any:
         if "check_health" in self.workload.surface.methods:
             return await self._hook("check_health")
-        # As in Serve itself: the process must answer at once, but its loop may be busy for long.
+        # Check what Serve checks in an ordinary replica. The process must answer at once, but the
+        # user's event loop may be blocked for a long time before it counts as stuck.
         assert self.workload.connection is not None
         self.workload.follow_replica()
         await self.workload.connection.links[1].call(Bridge.on_ping)
-        if self._probe is None or self._probe[1].done():
-            self._probe = (
-                time.monotonic(),
-                asyncio.ensure_future(self.workload.link.call(ServeRunner.on_ping)),
-            )
-        elif 0 < ray_worker.stuck_after() < (blocked := time.monotonic() - self._probe[0]):
+        if self._loop_ping is None or self._loop_ping[1].done():
+            answer = asyncio.ensure_future(self.workload.link.call(ServeRunner.on_ping))
+            self._loop_ping = (time.monotonic(), answer)
+        elif 0 < ray_worker.stuck_after() < (blocked := time.monotonic() - self._loop_ping[0]):
             raise EngineDied(f"The event loop of {self.workload.name} is stuck ({blocked:.0f} s).")
         return None
 
@@ -216,14 +240,18 @@ class _Relay:
 
 async def _items(call: Call) -> AsyncGenerator[Any, None]:
     with call:
-        await call.send(None)  # the generator starts only now
+        await call.send(None)  # tells the engine to start the generator
         while not (message := await call.receive()).last:
             yield _pass_on(message)
         message.value()
 
 
 def _pass_on(message: Message) -> Any:
-    """A tensor or an object of the user's is loaded by the caller, so that we import nothing."""
+    """Return a message's value for Serve to send to the caller.
+
+    A tensor or an object of the user's stays pickled until the caller loads it, so that this
+    process does not have to import its module.
+    """
     if message.failed or message.packed.plain:
         return message.value()
     return Unopened(b"".join(message.packed.chunks), message.packed.buffers)

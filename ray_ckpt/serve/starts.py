@@ -6,11 +6,13 @@ import msgspec
 
 from ray_ckpt.lifecycle.info import CheckpointInfo
 
+# The names of the custom metrics that the autoscaling policies read.
 START_SECONDS = "ray_ckpt_start_s"
 CAPTURED = "ray_ckpt_captured"
 REQUESTS = "ray_ckpt_requests"
 
-_stats: dict[str, float] = {}  # a replica has a process to itself
+# These can be global, because each replica has a process to itself.
+_stats: dict[str, float] = {}
 _start: dict[str, Any] = {}
 
 
@@ -22,6 +24,7 @@ def report_start(info: CheckpointInfo, seconds: float) -> None:
 
 
 def last_start() -> dict[str, Any]:
+    """Return the fields of this replica's CheckpointInfo. It is empty until it has started."""
     return _start
 
 
@@ -31,5 +34,5 @@ def report_request() -> None:
 
 
 def autoscaling_stats() -> dict[str, float]:
-    """The entries to merge into `record_autoscaling_stats`."""
+    """Return the custom metrics, to be merged into the result of `record_autoscaling_stats`."""
     return dict(_stats)

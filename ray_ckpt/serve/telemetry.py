@@ -21,7 +21,7 @@ class _ToServe(logging.Handler):
 
 
 def log_to_serve() -> None:
-    """Put our lines in the replica's own log, in its format."""
+    """Send ray-ckpt's log records to the replica's own log, in Serve's format."""
     logger = logging.getLogger("ray_ckpt")
     logger.handlers[:] = [_ToServe()]
     logger.propagate = False
@@ -52,12 +52,13 @@ def record_failure(cause: str) -> None:
 
 @functools.cache
 def _instruments() -> tuple[Any, Any, Any, Any]:
-    how: Any = ("origin", "tier")
-    phased: Any = (*how, "phase")
+    """Create the metrics on first use, since Serve tags them with the current replica."""
+    tag_names: Any = ("origin", "tier")
+    with_phase: Any = (*tag_names, "phase")
     return (
-        metrics.Counter("ckpt_starts", "Replica starts.", how),
-        metrics.Histogram("ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, phased),
-        # Ray forgets a gauge that is not set again within seconds.
-        metrics.Counter("ckpt_snapshot_bytes", "Size of the replica's snapshot.", how),
+        metrics.Counter("ckpt_starts", "Replica starts.", tag_names),
+        metrics.Histogram("ckpt_start_seconds", "Time of a start, by phase.", _SECONDS, with_phase),
+        # The size is a counter, because Ray forgets a gauge that is not set every few seconds.
+        metrics.Counter("ckpt_snapshot_bytes", "Size of the replica's snapshot.", tag_names),
         metrics.Counter("ckpt_failures", "Starts that did not restore, by cause.", ("cause",)),
     )

@@ -1,4 +1,4 @@
-"""The class workload of a Serve replica."""
+"""The workload of a @checkpointable deployment: the owner's side of its engine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ray_ckpt.errors import ConfigError, NotCapturable
+from ray_ckpt.errors import ConfigError, from_plain
 from ray_ckpt.inputs.key import identity
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.lifecycle.tree import Tree
@@ -26,7 +26,8 @@ from ray_ckpt.workloads.python.workload import ClassWorkload
 class ServeWorkload(ClassWorkload):
     can_suspend = False
     runner = ServeRunner
-    sockets = 2  # the second keeps logs, metrics and handles moving while the user's loop is busy
+    # The second socket carries logs, metrics and handle calls, even while the user's loop is busy.
+    sockets = 2
 
     def __init__(
         self,
@@ -47,19 +48,18 @@ class ServeWorkload(ClassWorkload):
 
     def launch(self) -> Launch:
         launch = super().launch()
-        folder = ray_worker.runtime_resources()
         return msgspec.structs.replace(
             launch,
             # Child processes of the engine must not start a cluster of their own either.
             env=launch.env | {"RAY_ENABLE_AUTO_CONNECT": "0"},
-            roots={"ray": folder} if folder else {},
+            roots=ray_worker.roots(),
             replica=_describe_replica(),
         )
 
     def identity(self) -> dict[str, str]:
         described = self._blueprint.identity
-        if isinstance(described, str):
-            raise NotCapturable(described)
+        if not isinstance(described, dict):
+            raise from_plain(described)
         arguments = identity.describe_arguments(None, self.args, self.kwargs)
         return {**described, **arguments, "host": "Ray Serve"}
 
@@ -78,29 +78,30 @@ class ServeWorkload(ClassWorkload):
         return [f"the deployment {name}" for name in sorted(services.called)]
 
     def connected(self) -> None:
-        async def tell() -> None:
-            await self.link.call(
-                ServeRunner.on_replica, *self._replica(ray_context.replica_context())
-            )
-
-        self.wait(tell())
+        self.ask(ServeRunner.on_replica, *self._replica_update(ray_context.replica_context()))
 
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
         super().activate(tree, info)
         self.surface = self.ask(ServeRunner.on_surface)
 
     def follow_replica(self) -> None:
-        """Serve makes a new context when the rank or the configuration changes."""
-        if (context := ray_context.replica_context()) is not self._context:
-            self.link.notify(self.link.request(ServeRunner.on_replica, *self._replica(context)))
+        """Send the replica's context to the engine if it has changed.
 
-    def _replica(self, context: Any) -> tuple[dict[str, Any], int, bool]:
+        Serve makes a new context when the replica's rank or configuration changes.
+        """
+        if (context := ray_context.replica_context()) is not self._context:
+            update = self._replica_update(context)
+            self.link.notify(self.link.request(ServeRunner.on_replica, *update))
+
+    def _replica_update(self, context: Any) -> tuple[dict[str, Any], int, bool]:
+        """Return the arguments of `on_replica`, and remember which context the engine was sent."""
         self._context = context
         level = logging.getLogger("ray.serve").getEffectiveLevel()
         return ray_worker.replica_state(context), level, ray_context.sync_in_threads()
 
 
 def _describe_replica() -> dict[str, str]:
+    """Return the facts about this replica that are inputs if initialisation reads them."""
     context = ray_context.replica_context()
     described = {field: str(getattr(context, field, "")) for field in FIELDS}
     for getter in GETTERS:

@@ -23,7 +23,7 @@ from ray_ckpt.gateway import config
 from ray_ckpt.lifecycle import startup
 from ray_ckpt.serve import launch
 from ray_ckpt.serve.decorator import blueprint_of, with_options
-from ray_ckpt.serve.server_proxy import parse_arguments
+from ray_ckpt.serve.server_deployment import parse_arguments
 from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.command import launcher as command_launcher
 from ray_ckpt.workloads.server import launcher

@@ -1,4 +1,4 @@
-"""Ray Serve autoscaling policies that know how long a start takes.
+"""Ray Serve autoscaling policies that know how long a start takes. Start with policy.py.
 
 Serve pickles a policy's code for its controller, which may not have ray-ckpt or its dependencies
 installed. So the policies, and all that they call, use only the standard library and each other.

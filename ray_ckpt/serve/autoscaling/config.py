@@ -93,8 +93,7 @@ def _config(
             downscale_delay_s=0,
             metrics_interval_s=0.25,
             look_back_period_s=0.5,
-            # Name the policy through the package, so that Serve pickles the code of all its
-            # modules.
+            # Naming the policy through its package makes Serve pickle the whole package.
             policy=AutoscalingPolicy(  # type: ignore[no-untyped-call]
                 policy_function=f"{PACKAGE}:{policy.__name__}", policy_kwargs=settings
             ),
@@ -108,5 +107,7 @@ def check_number(name: str, value: Any, kind: type, least: float, most: float = 
         msgspec.convert(plain, Annotated[kind, msgspec.Meta(ge=least, le=most)])
     except msgspec.ValidationError:
         wanted = "a whole number" if kind is int else "a number"
-        raise ConfigError(f"{name} is {value!r}. Give {wanted} from {least} to {most}.") from None
+        raise ConfigError(
+            f"{name} is {value!r}.", fix=f"Give {wanted} from {least} to {most}."
+        ) from None
     return value

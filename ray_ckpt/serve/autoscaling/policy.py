@@ -166,10 +166,7 @@ class Policy:
         return round(float(ctx.total_num_requests / config.target_ongoing_requests), 6)
 
     def is_queueing(self, ctx: AutoscalingContext, now: float) -> bool:
-        """Whether requests are queued.
-
-        Metrics from before the replicas last changed do not count.
-        """
+        """Whether requests are queued, going by metrics since the replicas last changed."""
         return now - self._changed_at > self.lag(ctx) and ctx.total_queued_requests >= 1
 
     def lag(self, ctx: AutoscalingContext) -> float:

@@ -1,1 +1,5 @@
-"""The Ray side of `ray-ckpt build`, `explain` and `prefetch`."""
+"""The parts of the subcommands that need Ray. Start with apps.py.
+
+They serve `ray-ckpt build`, `explain`, `prefetch` and `status`, whose flags and output are in
+ray_ckpt/cli.
+"""

@@ -1,7 +1,8 @@
-"""Works on an application's deployments outside production, on a Ray cluster of its own.
+"""Builds or examines an application's deployments, on a Ray cluster that we start for that.
 
-A key and a snapshot's inputs depend on what Ray sets up for a replica: its runtime environment, its
-GPUs, OMP_NUM_THREADS. Only Ray gets all that right, so the work is done in Ray's workers.
+A lookup key and a snapshot's inputs depend on what Ray sets up for a replica, such as its runtime
+environment, its GPUs and OMP_NUM_THREADS. Only Ray gets all of that right, so the work is done in
+Ray's workers.
 """
 
 from __future__ import annotations
@@ -30,28 +31,28 @@ from ray_ckpt.serve.workload import ServeWorkload
 from ray_ckpt.settings import Options, cache_dir
 
 T = TypeVar("T")
-_CPUS = 1024  # only counted, so that what a deployment asks for never has to wait
-_QUIET: dict[str, Any] = {"graceful_shutdown_wait_loop_s": 0.1, "max_constructor_retry_count": 1}
+# Ray only counts CPUs. With this many, no deployment has to wait for one.
+_CPUS = 1024
+_FAIL_AND_STOP_FAST: dict[str, Any] = {
+    "graceful_shutdown_wait_loop_s": 0.1,
+    "max_constructor_retry_count": 1,
+}
 
 
-class Part(msgspec.Struct, frozen=True, kw_only=True):
-    """A deployment, with what a config file overrides."""
+class Deployment(msgspec.Struct, frozen=True, kw_only=True):
+    """One deployment of an application, with the overrides of a config file applied."""
 
     name: str
     cls: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    actor: dict[str, Any]  # ray_actor_options, less those that choose a node
+    actor: dict[str, Any]  # its ray_actor_options, without those that choose a node
     config: dict[str, Any]
-
-    @property
-    def checkpointable(self) -> bool:
-        return isinstance(self.cls, decorator.StandInType)
 
 
 @contextlib.contextmanager
 def own_cluster(app_dir: str, runtime_env: dict[str, Any]) -> Iterator[None]:
-    """Never the cluster of RAY_ADDRESS, whose applications a build would replace."""
+    """Run a new Ray cluster. A build would replace the applications on that of RAY_ADDRESS."""
     if why := ray_names.missing():
         raise Unsupported(f"{why}.")
     if not runtime_env.get("working_dir"):
@@ -80,8 +81,11 @@ def each(
 
 
 def build(targets: Sequence[Target], changes: dict[str, Any]) -> list[tuple[str, str, Any]]:
-    """Start each @checkpointable deployment once. A result is CheckpointInfo's fields, or text."""
-    # With the node's own cache, a snapshot that the store has lost would pass for built.
+    """Start each @checkpointable deployment once.
+
+    Each result has the fields of CheckpointInfo, or is the reason why the start failed.
+    """
+    # Use an empty node cache. Otherwise a snapshot that the store has lost would count as built.
     make_folder(cache_dir())
     with tempfile.TemporaryDirectory(prefix="build-", dir=cache_dir()) as cache:
         serve.start(proxy_location="Disabled")
@@ -89,11 +93,11 @@ def build(targets: Sequence[Target], changes: dict[str, Any]) -> list[tuple[str,
 
 
 def _per_target(targets: Sequence[Target], task: Any, *args: Any) -> list[tuple[str, str, Any]]:
+    """Run `task` for each application, in a worker that has its runtime environment."""
     results = []
     for target in targets:
         options = {"num_cpus": 0, "runtime_env": target.runtime_env}
-        found = _run(task, options, target, *args)
-        results += [(target.name, name, result) for name, result in found]
+        results += _run(task, options, target, *args)
     if not results:
         paths = ", ".join(target.import_path for target in targets)
         raise ConfigError(f"No deployment of {paths} is @checkpointable.")
@@ -101,6 +105,7 @@ def _per_target(targets: Sequence[Target], task: Any, *args: Any) -> list[tuple[
 
 
 def _run(function: Callable[..., T], options: dict[str, Any], *args: Any) -> T:
+    """Call a function in a new Ray worker, and raise its CheckpointError here."""
     task: Any = ray.remote(max_retries=0, max_calls=1)(_returning_errors)
     try:
         result: T | CheckpointError = ray.get(task.options(**options).remote(function, args))
@@ -117,10 +122,10 @@ def _returning_errors(function: Callable[..., T], args: tuple[Any, ...]) -> T | 
     try:
         return function(*args)
     except CheckpointError as error:
-        return error  # raised, it would come back wrapped in a traceback
+        return error  # if it were raised, Ray would add a traceback to its message
 
 
-def _parts(target: Target, changes: dict[str, Any]) -> list[Part]:
+def _import_deployments(target: Target, changes: dict[str, Any]) -> list[Deployment]:
     try:
         deployments = ray_cluster.import_application(target.import_path, target.args, target.name)
     except Exception as error:
@@ -128,27 +133,22 @@ def _parts(target: Target, changes: dict[str, Any]) -> list[Part]:
         raise ConfigError(f"Cannot import {target.import_path}: {why}") from None
     if unknown := target.overrides.keys() - {each.name for each in deployments}:
         raise ConfigError(f"{target.import_path} has no deployment named {min(unknown)!r}.")
-    parts = []
-    for deployment in deployments:
-        override = target.overrides.get(deployment.name, {})
-        actor = override.get("ray_actor_options", deployment.ray_actor_options) or {}
-        env = _merged(dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env") or {})
-        resources = {"num_cpus": actor.get("num_cpus", 1), "num_gpus": actor.get("num_gpus") or 0}
-        config = {
-            name: override.get(name, getattr(deployment, name))
-            for name in ("user_config", "max_ongoing_requests")
-        }
-        parts.append(
-            Part(
-                name=deployment.name,
-                cls=decorator.with_options(deployment.func_or_class, changes),
-                args=deployment.init_args,
-                kwargs=deployment.init_kwargs,
-                actor={**resources, "runtime_env": env},
-                config=config,
-            )
-        )
-    return parts
+    return [_with_overrides(it, target.overrides.get(it.name, {}), changes) for it in deployments]
+
+
+def _with_overrides(given: Any, override: dict[str, Any], changes: dict[str, Any]) -> Deployment:
+    actor = override.get("ray_actor_options", given.ray_actor_options) or {}
+    env = _merged(dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env") or {})
+    resources = {"num_cpus": actor.get("num_cpus", 1), "num_gpus": actor.get("num_gpus") or 0}
+    settings = ("user_config", "max_ongoing_requests")
+    return Deployment(
+        name=given.name,
+        cls=decorator.with_options(given.func_or_class, changes),
+        args=given.init_args,
+        kwargs=given.init_kwargs,
+        actor={**resources, "runtime_env": env},
+        config={name: override.get(name, getattr(given, name)) for name in settings},
+    )
 
 
 def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
@@ -156,24 +156,26 @@ def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     return {**parent, **child, "env_vars": variables}
 
 
-def _require_gpus(part: Part) -> None:
-    if (wanted := part.actor["num_gpus"]) > (found := ray.cluster_resources().get("GPU", 0)):
-        raise Unsupported(
-            f"{part.name} asks for {wanted:g} GPUs and this node has {found:g}. "
-            "Run this on a node like those that serve it."
-        )
+def _checkpointable(deployments: list[Deployment]) -> Iterator[Deployment]:
+    """Yield the @checkpointable ones. Raise if one needs more GPUs than this node has."""
+    for part in deployments:
+        if isinstance(part.cls, decorator.StandInType):
+            if (wanted := part.actor["num_gpus"]) > (gpus := ray.cluster_resources().get("GPU", 0)):
+                raise Unsupported(
+                    f"{part.name} asks for {wanted:g} GPUs and this node has {gpus:g}.",
+                    fix="Run this on a node like those that serve it.",
+                )
+            yield part
 
 
-def _each(target: Target, changes: dict[str, Any], function: Any) -> list[tuple[str, Any]]:
-    results = []
-    for part in _parts(target, changes):
-        if part.checkpointable:
-            _require_gpus(part)
-            results.append((part.name, _run(_apply, part.actor, target.name, part, function)))
-    return results
+def _each(target: Target, changes: dict[str, Any], function: Any) -> list[tuple[str, str, Any]]:
+    return [
+        (target.name, it.name, _run(_call_with_workload, it.actor, target.name, it, function))
+        for it in _checkpointable(_import_deployments(target, changes))
+    ]
 
 
-def _apply(app_name: str, part: Part, function: Callable[[Workload, Options], T]) -> T:
+def _call_with_workload(app_name: str, part: Deployment, function: Callable[..., T]) -> T:
     blueprint = decorator.blueprint_of(part.cls)
     if blueprint.obstacle:
         raise Unsupported(f"{part.name} has no snapshots: {blueprint.obstacle}.")
@@ -182,23 +184,25 @@ def _apply(app_name: str, part: Part, function: Callable[[Workload, Options], T]
         return function(workload, blueprint.options)
 
 
-def _build(target: Target, changes: dict[str, Any], cache: str) -> list[tuple[str, Any]]:
-    # Production may well be set never to capture.
-    parts, results = _parts(target, {**changes, "mode": "auto"}), []
-    for part in parts:
-        if part.checkpointable:
-            _require_gpus(part)
-            deployments = [_deployment(each, each is part, cache) for each in parts]
-            results.append((part.name, _start_once(target.name, part.name, deployments)))
+def _build(target: Target, changes: dict[str, Any], cache: str) -> list[tuple[str, str, Any]]:
+    # A build must capture, even if the application's own mode never does.
+    parts = _import_deployments(target, {**changes, "mode": "auto"})
+    results = []
+    for part in _checkpointable(parts):
+        deployments = [_for_build(each, each is part, cache) for each in parts]
+        results.append((target.name, part.name, _start_once(target.name, part.name, deployments)))
     return results
 
 
-def _deployment(part: Part, wanted: bool, cache: str) -> Any:
-    """The others start only if the wanted one calls them, so they hold no GPU meanwhile."""
+def _for_build(part: Deployment, wanted: bool, cache: str) -> Any:
+    """Make a Serve deployment. Only the `wanted` one has a replica at first.
+
+    The others start if it calls them, and use no GPU until then.
+    """
     idle = {"autoscaling_config": {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}}
     empty_cache = {"RAY_CKPT_CACHE_DIR": cache, "RAY_CKPT_RAM_CACHE_SIZE": "0"}
     env = _merged(part.actor["runtime_env"], {"env_vars": empty_cache})
-    options = {**part.config, **_QUIET, **({} if wanted else idle)}
+    options = {**part.config, **_FAIL_AND_STOP_FAST, **({} if wanted else idle)}
     deployment = serve.deployment(
         part.cls, name=part.name, ray_actor_options={**part.actor, "runtime_env": env}, **options
     )
@@ -206,6 +210,7 @@ def _deployment(part: Part, wanted: bool, cache: str) -> Any:
 
 
 def _start_once(app_name: str, name: str, deployments: list[Any]) -> Any:
+    """Deploy, wait until the snapshot of `name` is in the store, and delete the application."""
     try:
         handle = ray_cluster.deploy(app_name, name, deployments)
         return getattr(handle, PUBLISHED).remote().result()

@@ -1,24 +1,25 @@
 """Finds what an application would restore, and fills the cache of each node of a Ray cluster."""
 
-from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.serve.commands.shutdown import connected
+from ray_ckpt.serve.prefetcher import node_task
 from ray_ckpt.settings import Options
 from ray_ckpt.store.prefetch import Request, Result, fill_cache
 
-# What of a runtime environment decides a replica's cache, key and credentials, or brings ray-ckpt.
+# The parts of a runtime environment that a download needs. They set the node cache, the sealing key
+# and the store's credentials, or they install ray-ckpt.
 _SETTINGS = ("env_vars", "pip", "uv")
 
 
 def request_for(workload: Workload, options: Options) -> Request:
-    """For apps.each, whose workers are set up as the replicas are."""
+    """Find the snapshot that a replica would restore. Run this through `apps.each`."""
     from ray_ckpt.lifecycle import lookup
     from ray_ckpt.lifecycle.start import Start
 
@@ -36,12 +37,14 @@ def request_for(workload: Workload, options: Options) -> Request:
 
 
 def fill_here(workload: Workload, options: Options) -> Result:
-    """For apps.each."""
+    """Download the snapshot that a replica would restore. Run this through `apps.each`."""
     return fill_cache(request_for(workload, options))
 
 
-def fill_cluster(requests: Sequence[Request], address: str, resource: str | None) -> list[Result]:
-    """Every node downloads at once. One that fails does not stop the others."""
+def fill_cluster(
+    requests: list[Request], address: str | None, resource: str | None
+) -> list[Result]:
+    """Download on all nodes at once. A node that fails does not stop the others."""
     with connected(address):
         known: Any = ray.nodes
         nodes = [node for node in known() if node["Alive"]]
@@ -50,15 +53,8 @@ def fill_cluster(requests: Sequence[Request], address: str, resource: str | None
             raise CheckpointError(f"No node of the cluster has the resource {resource!r}.")
         results = []
         for request in requests:
-            # It takes no CPU of Ray's, so it runs on a node that is fully booked.
-            task: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(fill_cache)
-            running = [
-                task.options(
-                    scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-                    runtime_env=request.runtime_env,
-                ).remote(request)
-                for node in nodes
-            ]
+            task = partial(node_task, fill_cache, runtime_env=request.runtime_env)
+            running = [task(node["NodeID"]).remote(request) for node in nodes]
             results += [_result(request, *pair) for pair in zip(nodes, running, strict=True)]
         return results
 

@@ -1,7 +1,8 @@
-"""A command's connection to Ray, which ends so that its exit status can be trusted."""
+"""Connects a command to Ray, and disconnects it so that Ray cannot spoil its exit status."""
 
 import ctypes
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,8 +12,9 @@ from ray_ckpt.errors import CheckpointError
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
-    """To a running cluster."""
+def connected(address: str | None) -> Iterator[None]:
+    """Connect to a running cluster. The default is RAY_ADDRESS, or else this node's cluster."""
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
@@ -24,12 +26,14 @@ def connected(address: str) -> Iterator[None]:
 
 
 def disconnect() -> None:
-    """For a program of our own, never a user's: native exit handlers will not run.
+    """Disconnect from Ray, and make this process skip its C exit handlers.
 
-    Ray stops its metrics exporter only at a process's first shutdown. A later one runs on, and
-    crashes if it logs while those handlers destroy the logger. Python's own exit is unchanged.
+    Call this only in a program of our own, never in a user's. Ray stops its metrics exporter only
+    at a process's first shutdown. A later exporter keeps running, and crashes if it logs while the
+    C exit handlers destroy the logger. Python's own clean-up at exit still runs.
     """
     ray.shutdown()
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)  # the newest handler runs first, and is given the status
+        # The handler that was registered last runs first, and is passed the exit status.
+        libc.on_exit(libc._exit, None)

@@ -17,23 +17,26 @@ class ReplicaStatus(msgspec.Struct, kw_only=True):
     deployment: str
     replica: str
     node: str | None
-    state: str  # Serve's
-    origin: str | None = None  # None: it is not ours, has not started yet, or does not answer
+    state: str  # as Serve reports it
+    # None if the replica does not use ray-ckpt, has not started yet, or does not answer.
+    origin: str | None = None
     tier: str | None = None
     key: str | None = None
     start_seconds: float | None = None
-    saved_seconds: float | None = None  # against the cold start that its snapshot records
+    saved_seconds: float | None = None  # compared with the cold start that its snapshot records
     cause: str | None = None
     reason: str | None = None
 
 
-def replicas(address: str) -> list[ReplicaStatus]:
-    def read_start(actor: object) -> Any:  # sent by value, since a replica may lack ray-ckpt
+def replicas(address: str | None) -> list[ReplicaStatus]:
+    # A nested function is pickled by value, so it also runs in a replica that lacks ray-ckpt.
+    def read_start(actor: object) -> Any:
         module = sys.modules.get("ray_ckpt.serve.starts")
         return module.last_start() if module else None
 
     with connected(address):
-        found, asked = [], {}
+        found = []
+        asked = {}  # for each pending answer, the status that it will complete
         for application, deployment, details in ray_cluster.replicas():
             status = ReplicaStatus(
                 application=application,
@@ -55,7 +58,7 @@ def _fill_in(status: ReplicaStatus, answer: Any) -> None:
     try:
         info = ray.get(answer)
     except ray.exceptions.RayError:
-        return  # it ended meanwhile
+        return  # the replica has ended since it was listed
     if info:
         for name in ("origin", "tier", "key", "cause", "reason"):
             setattr(status, name, info[name])

@@ -1,4 +1,4 @@
-"""Reads the APP of a command: an import path, or a Serve config file."""
+"""Reads the APP argument of a subcommand: an import path, or a Serve config file."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read(app: str, arguments: Sequence[str] = ()) -> list[Target]:
+    """`arguments` are KEY=VALUE words for the function that builds the application."""
     if os.path.isfile(app) or app.endswith((".yaml", ".yml")):
         if arguments:
             raise ConfigError("A config file gives its own arguments, under `args`.")
@@ -38,7 +39,7 @@ def read(app: str, arguments: Sequence[str] = ()) -> list[Target]:
 
 
 def runtime_env(file: str | None, text: str | None, working_dir: str | None) -> dict[str, Any]:
-    """The options of `serve run` that have these names."""
+    """Combine --runtime-env, --runtime-env-json and --working-dir, as `serve run` does."""
     if file and text:
         raise ConfigError("Give either --runtime-env or --runtime-env-json.")
     try:
@@ -57,7 +58,7 @@ def _read_config(path: str) -> list[Target]:
 
     document = _load_yaml(path)
     if not isinstance(document, dict) or not document.get("applications"):
-        raise ConfigError(f"{path} has no `applications`. `serve build` writes such a file.")
+        raise ConfigError(f"{path} has no `applications`.", fix="`serve build` writes such a file.")
     try:
         ServeDeploySchema(**document)
     except (ValueError, TypeError) as error:
@@ -82,7 +83,8 @@ def _load_yaml(path: str) -> Any:
             return yaml.safe_load(file)
     except (OSError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
-    except (ValueError, RecursionError) as error:  # PyYAML lets these through
+    # PyYAML does not wrap these in a YAMLError
+    except (ValueError, RecursionError) as error:
         raise ConfigError(
-            f"Cannot read {path}: {error}. Quote text that looks like a date or a number."
+            f"Cannot read {path}: {error}.", fix="Quote text that looks like a date or a number."
         ) from None

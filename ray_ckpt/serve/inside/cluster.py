@@ -1,4 +1,4 @@
-"""Stands in for Ray in an engine: some things are asked of the shell, the rest is refused."""
+"""Stands in for the Ray cluster in an engine. The owner answers some calls; the rest raise."""
 
 from __future__ import annotations
 
@@ -10,28 +10,35 @@ import ray
 
 from ray_ckpt.errors import Unsupported
 from ray_ckpt.serve.inside.bridge import Bridge
-from ray_ckpt.serve.inside.context import Replica
+from ray_ckpt.serve.inside.context import ReplicaView
 from ray_ckpt.serve.inside.handles import Handles
 from ray_ckpt.serve.internals import ray_patches
 from ray_ckpt.serve.services import Services
 
-_OURS = (os.path.dirname(ray.__file__) + os.sep, __file__)
+_NOT_THE_USERS_FILES = (os.path.dirname(ray.__file__) + os.sep, __file__)
 
 
 def refuse(*_: Any, **__: Any) -> NoReturn:
-    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(_OURS)]
+    """Raise an error that quotes the line of the user's code that tried to use Ray."""
+    frames = [
+        frame
+        for frame in traceback.extract_stack()
+        if not frame.filename.startswith(_NOT_THE_USERS_FILES)
+    ]
     raise Unsupported(
         f"`{frames[-1].line or 'This call'}` needs a connection to Ray, which a @checkpointable "
-        "class does not have: tasks, actors and object references cannot be used in it. "
-        "Do this in another deployment, and call that through a DeploymentHandle."
+        "class does not have: tasks, actors and object references cannot be used in it.",
+        fix="Do this in another deployment, and call that through a DeploymentHandle.",
     )
 
 
 class Client:
-    """The part of Serve's controller client that a replica uses."""
+    """Replaces Serve's client of its controller. It has the methods that a replica uses."""
 
-    def __init__(self, bridge: Bridge, handles: Handles, replica: Replica) -> None:
-        self._bridge, self._handles, self._replica = bridge, handles, replica
+    def __init__(self, bridge: Bridge, handles: Handles, replica: ReplicaView) -> None:
+        self._bridge = bridge
+        self._handles = handles
+        self._replica = replica
         self._routing_info: Any = None
         ray_patches.replace_cluster(
             refuse,
@@ -50,7 +57,10 @@ class Client:
         self.announce_models()
 
     def announce_models(self) -> None:
-        """A copy holds the multiplexed models that were loaded before capture."""
+        """Tell Serve which multiplexed models are loaded.
+
+        A restored copy has to do so again, for the models that were loaded before the capture.
+        """
         if self._routing_info is not None:
             self._bridge.notify(Services.on_routing, self._routing_info)
 
@@ -66,8 +76,11 @@ class Client:
 
 
 class _RuntimeContext:
-    def __init__(self, bridge: Bridge, replica: Replica) -> None:
-        self._bridge, self._replica = bridge, replica
+    """Replaces the result of `ray.get_runtime_context()`, and asks the owner for each value."""
+
+    def __init__(self, bridge: Bridge, replica: ReplicaView) -> None:
+        self._bridge = bridge
+        self._replica = replica
 
     def __getattr__(self, name: str) -> Any:
         if name in ("current_actor", "worker"):

@@ -1,4 +1,4 @@
-"""`serve.get_replica_context()` in an engine."""
+"""Provides `serve.get_replica_context()` in an engine, and records what is read from it."""
 
 from __future__ import annotations
 
@@ -9,16 +9,21 @@ from ray_ckpt.inputs.facts import OF_REPLICA
 from ray_ckpt.inputs.inside import log
 from ray_ckpt.serve.internals import ray_patches
 
-# What replicas differ in on purpose, as when each loads its own shard.
+# Replicas differ in these on purpose, for example so that each loads its own shard. If
+# initialisation reads one, the engine cannot be captured.
 PLACEMENT = frozenset({"rank", "gang_context"})
-# These are inputs if initialisation reads them: fields of the context, and Ray's getters.
+# These fields of the context, and these functions of Ray, are inputs if initialisation uses them.
 FIELDS = ("replica_id", "replica_tag", "app_name", "deployment", "world_size", "code_version")
 GETTERS = ("get_node_id", "get_actor_id", "get_worker_id", "get_gpu_ids", "get_accelerator_ids")
 _WATCHED = PLACEMENT.union(FIELDS, GETTERS)
 
 
-class Replica:
-    """Holds one context object, changed in place, so that a reference to it stays current."""
+class ReplicaView:
+    """The engine's view of its Serve replica.
+
+    There is only one context object, which is updated in place. So a reference to it that the
+    user's code took before the capture is still right in a copy.
+    """
 
     def __init__(self) -> None:
         self.read = set[str]()  # the fields that the user's code has looked at
@@ -31,10 +36,14 @@ class Replica:
 
         self.context: Any = ReplicaContext.__new__(ReplicaContext)
         self.context.servable_object = self.context._handle_registration_callback = None
-        self.tags: set[str] = set()  # every replica that this engine has been
+        # The tags of all the replicas that this engine has served, before and after a restore.
+        self.tags: set[str] = set()
 
     def note_read(self, name: str) -> None:
-        """To be called by the very function that the reader calls."""
+        """Record that the user's code read this name, if that happens during initialisation.
+
+        Call this directly from the function that the reader called: it looks two frames up.
+        """
         if name in _WATCHED and log.folder:
             reader = str(sys._getframe(2).f_globals.get("__name__"))
             if not reader.startswith(("ray.", "ray_ckpt.")):

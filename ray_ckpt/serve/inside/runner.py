@@ -33,10 +33,12 @@ logger = logging.getLogger("ray.serve")
 
 
 class ServeRunner(Runner):
+    """The owner calls the `on_*` methods. See serve/shell.py and serve/workload.py."""
+
     def __init__(self, threads: ThreadPool) -> None:
         super().__init__(threads, ray_classes.codec(), _new_loop())
         self._sync_in_threads = True
-        self._replica = context.Replica()
+        self._replica = context.ReplicaView()
         self._bridge = Bridge(self.codec)
         self._handles = Handles(self._bridge, self._replica)
         self._client = Client(self._bridge, self._handles, self._replica)
@@ -53,7 +55,7 @@ class ServeRunner(Runner):
         await self._bridge.attach(None)
 
     async def in_thread(self, function: Callable[[], Any]) -> Any:
-        # Serve's sync methods share this limit with FastAPI's.
+        # In Serve, sync methods and FastAPI's sync routes share this limit on threads.
         async with anyio.to_thread.current_default_thread_limiter():
             return await super().in_thread(function)
 
@@ -71,6 +73,7 @@ class ServeRunner(Runner):
                 await call.send((pack or self.codec.pack)(item))
 
     async def run_like_init(self, function: Callable[[], Any]) -> None:
+        """Run it on the event loop even if it is not async, as Serve runs `__init__`."""
         if inspect.isawaitable(result := function()):
             await result
 
@@ -90,6 +93,7 @@ class ServeRunner(Runner):
             await self._flush()
 
     async def on_replica(self, _: Call, state: Any, log_level: int, sync_in_threads: bool) -> None:
+        """Take on the replica's context and settings, at a start or after they have changed."""
         self._replica.update(state)
         self._handles.follow_replica()
         self._sync_in_threads = sync_in_threads
@@ -108,8 +112,9 @@ class ServeRunner(Runner):
         name = type(self.instance).__name__
         if read := sorted(self._replica.read & context.PLACEMENT):
             raise NotCapturable(
-                f"{name} reads the replica's {read[0]} while it starts, so every copy would act "
-                "as this replica. Read it in after_restore() or reconfigure()."
+                f"{name} reads the replica's {read[0]} while it starts, so every copy would act as "
+                "this replica.",
+                fix="Read it in after_restore() or reconfigure().",
             )
         await super().on_before_snapshot(call)
         await self._flush()
@@ -123,22 +128,26 @@ class ServeRunner(Runner):
         return surface_of(self.instance)
 
     async def on_ping(self, _: Call) -> None:
-        pass
+        """Its answer shows the owner that the user's event loop is not blocked."""
 
     async def on_hook(self, _: Call, name: str, args: Any, kwargs: Any) -> Any:
         return await self.run(getattr(self.instance, name), *args, **kwargs)
 
     async def on_request(self, call: Call, name: str, request: Any, args: Any, kwargs: Any) -> Any:
+        """Run a method for a handle call."""
         ray_context.enter_request(request)
         with Children():
             result = await self.run(getattr(self.instance, name), *args, **kwargs)
             if not is_generator(result):
                 return result
+            # Say that this is a generator, and start it only once Serve asks for an item. Only
+            # Serve knows whether the caller wants a stream.
             await call.send(None)
-            await call.receive()  # only Serve knows whether the caller asked for a stream
+            await call.receive()
             await self.send_items(call, result)
 
     async def on_http(self, call: Call, name: str | None, request: Any, scope: Any) -> None:
+        """Serve an HTTP request with the named method, or with the ASGI application if None."""
         ray_context.enter_request(request)
         receive, send = asgi.channels(call, scope)
         with Children():
@@ -156,6 +165,8 @@ class ServeRunner(Runner):
             await respond(scope, receive, send)
 
     async def on_grpc(self, call: Call, name: str, request: Any, message: Any, kwargs: Any) -> Any:
+        """Serve a gRPC request. `message` is None if the client sends a stream of them."""
+
         def answer(kind: str, value: Any = None) -> Any:
             return self.codec.pack((kind, value, vars(request["grpc_context"])))
 
@@ -172,7 +183,7 @@ class ServeRunner(Runner):
                 await call.send(answer(grpc_calls.STATE))
 
     async def _flush(self) -> None:
-        """Wait until the shell has the logs and metrics so far."""
+        """Wait until the owner has received all logs and metrics so far."""
         await asyncio.wrap_future(self._bridge.submit(self._bridge.answer(Services.on_sync)))
 
 

@@ -15,13 +15,18 @@ def codec() -> Codec:
 
 
 def pickled_by_value(module: str) -> bool:
+    """Whether Ray pickles the code of this module's classes, instead of only their names."""
     roots = ("__main__", *find(f"{PICKLER}:list_registry_pickle_by_value")())
     return any(module == root or module.startswith(f"{root}.") for root in roots)
 
 
 def marks_of(cls: type) -> tuple[tuple[type, ...], dict[str, Any]]:
-    """The bases and attributes by which Serve recognises kinds of deployments."""
-    wrapper, marks = optional(NAMES["ASGIWrapper"]), dict[str, Any]()
+    """Return the base classes and attributes by which Serve recognises kinds of deployments.
+
+    A stand-in copies them, so that Serve treats it as it would treat the user's class.
+    """
+    wrapper = optional(NAMES["ASGIWrapper"])
+    marks: dict[str, Any] = {}
     multiplexed = optional("ray.serve._private.utils:MULTIPLEXED_FUNCTION_MARKER_ATTR")
     if multiplexed and find("ray.serve._private.utils:_callable_uses_multiplexing")(cls):
         marks["_multiplexed"] = types.SimpleNamespace(**{multiplexed: True})
@@ -32,6 +37,7 @@ def marks_of(cls: type) -> tuple[tuple[type, ...], dict[str, Any]]:
 
 
 def obstacle_in(cls: type) -> str | None:
+    """Say why this class cannot run in an engine, or return None if it can."""
     if any(base.__name__ == "TaskConsumerWrapper" for base in cls.__mro__):
         return "a @task_consumer cannot run in an engine"
     return None

@@ -1,4 +1,4 @@
-"""What our commands need of a cluster: to start a private one, deploy, and find replicas."""
+"""What our subcommands do with a cluster: start a private one, deploy, and find replicas."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def start_cluster(**settings: Any) -> None:
 
 
 def import_application(import_path: str, args: dict[str, Any], name: str) -> list[Any]:
-    """Its deployments, each after those that it calls, with handles among their arguments."""
+    """Return an application's deployments. Each comes after the deployments that it calls.
+
+    Among their arguments, the bound deployments have already been replaced by handles.
+    """
     module, _, attribute = import_path.rpartition(":" if ":" in import_path else ".")
     make = find("ray.serve._private.api:call_user_app_builder_with_args_if_necessary")
     application = make(find(f"{module}:{attribute}"), args)
@@ -24,7 +27,7 @@ def import_application(import_path: str, args: dict[str, Any], name: str) -> lis
 
 
 def replicas() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """The application, the deployment and Serve's details of each."""
+    """Yield each replica's application, its deployment, and Serve's details of it."""
     client = get("client")(raise_if_no_controller_running=False)
     applications = client.get_serve_details()["applications"] if client else {}
     for app, application in applications.items():
@@ -33,7 +36,7 @@ def replicas() -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 
 def call_in_replica(details: dict[str, Any], function: Callable[[Any], Any]) -> Any:
-    """A reference to the function's result, or None if the replica has no process."""
+    """Return an ObjectRef of the function's result, or None if the replica has no process."""
     if not details.get("pid"):
         return None
     try:
@@ -48,7 +51,7 @@ def with_arguments(deployment: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def deploy(name: str, ingress: str, deployments: list[Any]) -> Any:
-    """Run deployments that have their handles already, and return a handle to one."""
+    """Run deployments that `import_application` returned, and return a handle to `ingress`."""
     built = find("ray.serve._private.build_app:BuiltApplication")(
         name=name,
         route_prefix=None,

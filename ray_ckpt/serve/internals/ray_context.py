@@ -1,4 +1,4 @@
-"""Serve's replica and request contexts, for the shell and the engine."""
+"""Serve's contexts of the replica and of a request. Both the owner and the engine use this."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from ray_ckpt.serve.internals.ray_names import get
 
 
 def asgi_wrapper() -> Any:
+    """Return the base class that @serve.ingress gives a deployment's class."""
     return get("ASGIWrapper")
 
 
@@ -16,6 +17,7 @@ def replica_context() -> Any:
 
 
 def request_state() -> dict[str, Any]:
+    """Return the current request's context as a dict, for `enter_request` in another process."""
     context = get("request_variable").get()
     return vars(context) if context else {}
 
@@ -25,4 +27,5 @@ def enter_request(state: dict[str, Any]) -> None:
 
 
 def sync_in_threads() -> bool:
+    """Whether Serve runs a deployment's sync methods in threads, and not on its event loop."""
     return bool(getattr(get("constants"), "RAY_SERVE_RUN_SYNC_IN_THREADPOOL", False))

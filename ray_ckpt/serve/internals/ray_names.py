@@ -1,6 +1,7 @@
-"""Finds Ray's private names.
+"""Finds the private classes, functions and variables of Ray that we use.
 
-Nothing is looked up at import, so a Ray that lacks a name can still run the deployment undecorated.
+Nothing is looked up at import time. So with a Ray release that lacks one of them, a deployment can
+still run, undecorated.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 import ray
 
 PICKLER = "ray.cloudpickle.cloudpickle"
+# For each short name that `get` takes, where it is in Ray, as "module:attribute".
 NAMES = {
     "ASGIWrapper": "ray.serve._private.http_util:ASGIAppReplicaWrapper",
     "PlainResponse": "ray.serve._private.http_util:Response",
@@ -26,6 +28,7 @@ NAMES = {
     "DeploymentID": "ray.serve._private.common:DeploymentID",
     "constants": "ray.serve._private:constants",
 }
+# Other private names that we use or replace. `missing` checks that these exist too.
 _ALSO_NEEDED = (
     f"{PICKLER}:_DYNAMIC_CLASS_TRACKER_BY_CLASS",
     f"{PICKLER}:_DYNAMIC_CLASS_TRACKER_BY_ID",
@@ -62,7 +65,7 @@ def get(name: str) -> Any:
 
 
 def missing() -> str | None:
-    """Why this Ray cannot run a deployment in an engine, if it cannot."""
+    """Say why this Ray release cannot run a deployment in an engine, or return None if it can."""
     for path in (*NAMES.values(), *_ALSO_NEEDED):
         try:
             find(path)

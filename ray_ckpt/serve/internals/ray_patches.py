@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ray_ckpt.serve.internals.ray_names import find, get, optional
+from ray_ckpt.serve.internals.ray_names import get, optional
 
 _ROUTE_PATTERNS = "ray.serve._private.thirdparty.get_asgi_route_name:extract_route_patterns"
 
@@ -18,6 +18,7 @@ def context_class() -> Any:
 
 
 def install_context(context: Any) -> None:
+    """Make `serve.get_replica_context()` return this."""
     sys.modules["ray.serve.context"]._INTERNAL_REPLICA_CONTEXT = context  # type: ignore[attr-defined]
 
 
@@ -26,10 +27,12 @@ def max_ongoing_requests(context: Any) -> int:
 
 
 def plain_response(result: Any) -> Any:
+    """Return an ASGI application that sends a method's result as Serve would send it."""
     return get("PlainResponse")(result).send
 
 
 async def start_asgi_app(instance: Any) -> None:
+    """Do what Serve does for an ingress after `__init__`: build its app, and start its lifespan."""
     if build := getattr(instance, "__serve_build_asgi_app__", None):
         app = build()
         instance._set_asgi_app(await app if inspect.iscoroutine(app) else app)
@@ -55,7 +58,10 @@ async def unload_multiplexed(instance: Any) -> None:
 
 
 def replace_cluster(refuse: Callable[..., Any], client: Any, **forwarded: Any) -> None:
-    """Make whatever would connect to Ray call `refuse`, and give Serve another client."""
+    """Make whatever would connect to Ray call `refuse`, and give Serve `client` as its client.
+
+    `forwarded` has replacements for public functions of Ray and Serve, by name.
+    """
     for module in ("ray", "ray._private.worker"):
         sys.modules[module].init = refuse  # type: ignore[attr-defined]
     sys.modules["ray._private.auto_init_hook"].enable_auto_connect = True  # type: ignore[attr-defined]
@@ -66,7 +72,10 @@ def replace_cluster(refuse: Callable[..., Any], client: Any, **forwarded: Any) -
 
 
 def replace_routers(make: Callable[..., Any], made: Callable[[Any], None]) -> None:
-    """`make` gets a handle's id, deployment and options. `made` is shown every new handle."""
+    """Make handles get their routers from `make`, and call `made` with every new handle.
+
+    `make` is called with a handle's id, its deployment and its options.
+    """
     base = get("HandleBase")
     construct = base.__init__
 
@@ -80,30 +89,30 @@ def replace_routers(make: Callable[..., Any], made: Callable[[Any], None]) -> No
 
 
 def replace_metrics(make: Callable[..., Any]) -> None:
-    """`make` gets the name of a class of ray.util.metrics, then its native arguments."""
+    """Make Ray's metrics get their native objects from `make`.
+
+    It is called with the name of a class of ray.util.metrics, and then the native arguments.
+    """
     kinds = {"Count": "Counter", "Sum": "Counter", "Gauge": "Gauge", "Histogram": "Histogram"}
     for native, kind in kinds.items():
         setattr(sys.modules["ray.util.metrics"], f"Cython{native}", functools.partial(make, kind))
 
 
-def new_handle(name: str, app: str) -> Any:
-    return find("ray.serve.handle:DeploymentHandle")(name, app)
-
-
 def move_handle(handle: Any, app: str) -> None:
+    """Point a handle at the deployment of the same name in another application."""
     handle.deployment_id = get("DeploymentID")(name=handle.deployment_name, app_name=app)
 
 
 def router_options(options: Any) -> tuple[bool, bool]:
-    """Whether it prefers its own node, and whether handles expect futures of another thread."""
+    """Return whether a handle prefers its own node, and whether its router has its own thread."""
     return options._prefer_local_routing, getattr(options, "_run_router_in_separate_loop", True)
 
 
 def call_options(metadata: Any) -> dict[str, Any]:
-    """The arguments of `handle.options` that led to this request."""
+    """Return the arguments of `handle.options` that led to the request with this metadata."""
     options = {"method_name": metadata.call_method, "stream": metadata.is_streaming}
-    names = ("multiplexed_model_id", "session_id", "_by_reference")
-    names += ("request_serialization", "response_serialization")  # type: ignore[assignment]
+    names = ["multiplexed_model_id", "session_id", "_by_reference"]
+    names += ["request_serialization", "response_serialization"]
     return options | {name: getattr(metadata, name) for name in names if hasattr(metadata, name)}
 
 
@@ -112,5 +121,5 @@ def is_response(value: object) -> bool:
 
 
 async def result_of(response: Any) -> Any:
-    """What the router gave for this response."""
+    """Return the object that the router's `assign_request` gave for this DeploymentResponse."""
     return await response._fetch_future_result_async()

@@ -1,4 +1,4 @@
-"""Ray's idle workers, which it does not replace by itself once actors have taken them."""
+"""Asks Ray for an idle worker. Ray does not replace idle workers once actors have taken them."""
 
 import importlib
 import logging
@@ -9,9 +9,11 @@ import ray
 
 from ray_ckpt.serve.internals.ray_names import find
 
-_DELAY_SECONDS = 0.5  # a worker's imports would slow the replica's first request
-_KEEP_SECONDS = 86400  # so long it outlives a deployment that is deleted or changed
-_OF_A_REPLICA = (
+# If the worker started at once, its imports would slow down the replica's first request.
+_DELAY_SECONDS = 0.5
+# Long enough that the worker is still there after its deployment is deleted or changed.
+_KEEP_SECONDS = 86400
+_REPLICA_MODULES = (
     "ray.serve._private.replica",
     "ray.serve._private.controller",
     "ray._common.pydantic_compat",
@@ -21,8 +23,8 @@ _OF_A_REPLICA = (
 
 
 def import_replica() -> None:
-    """What Ray would import between getting a replica and calling its constructor."""
-    for name in _OF_A_REPLICA:
+    """Import what Ray would import between being given a replica and calling its constructor."""
+    for name in _REPLICA_MODULES:
         with suppress(ImportError):
             importlib.import_module(name)
 
@@ -38,7 +40,8 @@ def _ask() -> None:
         worker = find("ray._private.worker:global_worker")
         env = ray.runtime_env.RuntimeEnv.deserialize(worker.runtime_env)
         info = find("ray._private.utils:get_runtime_env_info")(env)
-        info.serialized_runtime_env = worker.runtime_env  # Ray matches workers by this very text
+        # Ray gives an actor to an idle worker only if this text is exactly the same.
+        info.serialized_runtime_env = worker.runtime_env
         request = find("ray.core.generated.node_manager_pb2:PrestartWorkersRequest")(
             language="PYTHON",
             job_id=worker.current_job_id.binary(),

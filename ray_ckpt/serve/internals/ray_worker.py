@@ -1,4 +1,4 @@
-"""What the shell needs from the Ray worker that it runs in."""
+"""What a Serve replica of ours needs from the Ray worker that it runs in."""
 
 from __future__ import annotations
 
@@ -24,10 +24,14 @@ def in_replica() -> bool:
 
 @functools.cache
 def run_on_main_loop(wanted: Callable[[Any], bool]) -> None:
-    """Give the `wanted` classes what RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 gives all."""
+    """Make Serve run the classes that `wanted` accepts on the replica's main event loop.
+
+    RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 would do that for every class.
+    """
     if not (wrapper := optional(NAMES["CallableWrapper"])):
         return
-    construct, flag = wrapper.__init__, "run_user_code_in_separate_thread"
+    construct = wrapper.__init__
+    flag = "run_user_code_in_separate_thread"
 
     @functools.wraps(construct)
     def choosing(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -39,6 +43,7 @@ def run_on_main_loop(wanted: Callable[[Any], bool]) -> None:
 
 
 def replica_state(context: Any) -> dict[str, Any]:
+    """Return the fields of a replica's context that can be sent to its engine."""
     return {k: v for k, v in vars(context).items() if k not in _STAYS_IN_THE_REPLICA}
 
 
@@ -48,25 +53,32 @@ def autoscaling_config() -> Any:
 
 
 def stuck_after() -> float:
-    """For how many seconds Serve lets the user's event loop be blocked; 0 is for ever."""
+    """Return for how many seconds Serve lets the user's event loop block. 0 means no limit."""
     seconds = getattr(get("constants"), "USER_HEALTH_CHECK_PROBE_TIMEOUT_S", 300)
     return float(seconds * getattr(get("constants"), "USER_HEALTH_CHECK_PROBE_MAX_FAIL", 3))
 
 
-def runtime_resources() -> str | None:
-    """The folder of `working_dir`, `py_modules` and `pip`. It moves when the cluster restarts."""
+def roots() -> dict[str, str]:
+    """Name the folder in which Ray keeps `working_dir`, `py_modules` and `pip`, if there is one.
+
+    That folder moves when the cluster restarts, which must not cause a miss.
+    """
     node = optional("ray._private.worker:_global_node")
     folder = node.get_runtime_env_dir_path() if hasattr(node, "get_runtime_env_dir_path") else None
-    return folder if folder and os.path.isdir(folder) else None
+    return {"ray": folder} if folder and os.path.isdir(folder) else {}
 
 
-def roots() -> dict[str, str]:
-    folder = runtime_resources()
-    return {"ray": folder} if folder else {}
+def proxy_hosts() -> list[str]:
+    """Return the address that Serve's proxies listen on, or nothing if Serve runs none."""
+    host = get("client")().http_config.host
+    return [] if host is None else [host]
 
 
 def identify_handles(own_app: str) -> None:
-    """Give handles an identity in which their application's name is no part, if it is ours."""
+    """Say how a handle among a deployment's arguments appears in the lookup key.
+
+    The name of our own application is left out, so that applications can share a snapshot.
+    """
 
     def identity(handle: Any) -> Any:
         app = None if handle.app_name == own_app else handle.app_name
@@ -82,11 +94,12 @@ def make_handle(name: str, app: str, prefer_local: bool) -> Any:
 
 
 def check_deployment(name: str, app: str, must_exist: bool) -> None:
-    """Also tells Serve that this replica calls that deployment."""
+    """Raise if the deployment must exist and does not. Serve also notes that we call it."""
     serve.get_deployment_handle(name, app, _check_exists=must_exist)
 
 
 def push_routing_info(info: Any) -> None:
+    """Tell Serve's controller which multiplexed models this replica has."""
     info = dataclasses.replace(info, replica_id=replica_context().replica_id)
     get("client")().record_request_routing_info(info)
 
@@ -98,7 +111,7 @@ def advertise_models(names: list[str]) -> None:
 
 
 def adopt_asgi_app(shell: Any, app: Any) -> None:
-    """The lifespan runs in the engine, so the shell's has nothing to do."""
+    """Give a Shell its app. The lifespan runs in the engine, so the Shell's does nothing."""
 
     async def started() -> None:
         pass

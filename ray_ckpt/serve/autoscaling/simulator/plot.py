@@ -15,7 +15,9 @@ FORMATS = (".png", ".svg", ".pdf")
 def check_plot(path: str | os.PathLike[str]) -> None:
     """Raise now if the chart cannot be drawn, rather than after a long simulation."""
     if os.path.splitext(path)[1].lower() not in FORMATS:
-        raise ConfigError(f"--plot is {path}. Give a name that ends in {', '.join(FORMATS)}.")
+        raise ConfigError(
+            f"--plot is {path}.", fix=f"Give a name that ends in {', '.join(FORMATS)}."
+        )
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise ConfigError(f"Cannot write {path}: its folder does not exist.")
     _figure()

@@ -41,7 +41,7 @@ def read_trace(
 ) -> list[Request]:
     """Return the file's requests in order of arrival, with the first at time 0."""
     if time_unit not in (None, *UNITS):
-        raise ConfigError(f"--time-unit is {time_unit!r}. Use one of: {', '.join(UNITS)}.")
+        raise ConfigError(f"--time-unit is {time_unit!r}.", fix=f"Use one of: {', '.join(UNITS)}.")
     try:
         with fsspec.filesystem("file").open(os.path.abspath(path), compression="infer") as file:
             data = file.read()
