@@ -1,7 +1,7 @@
 """ray-ckpt prefetch: fills the node cache of this node, or of every node of a Ray cluster."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -47,10 +47,11 @@ def prefetch(
                 from ray_ckpt.serve.commands.prefetch import fill_here, request_for
 
                 # Without --cluster, a worker that has the deployment's credentials downloads it.
-                found = apps.each(targets, changes, request_for if cluster else fill_here)
+                task: Any = request_for if cluster else fill_here
+                found = [result for _, _, result in apps.each(targets, changes, task)]
             if not cluster:
-                return _report([result for _, _, result in found], as_json)
-            requests = [request for _, _, request in found]
+                return _report(found, as_json)
+            requests = found
         elif arguments:
             raise ConfigError("Give one key at a time.")
         else:

@@ -3,10 +3,11 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from logging.handlers import BufferingHandler
+from unittest.mock import patch
 
 from ray_ckpt import Engine, settings
 from ray_ckpt.errors import CheckpointError, NoSnapshot, StoreError
@@ -17,7 +18,7 @@ from ray_ckpt.store.inventory import select
 from ray_ckpt.store.repository import Repository
 
 _NO_SUCH_KEY = "0" * 32
-Environment = dict[str, str] | None
+Environment = Mapping[str, str]
 
 
 class StoreTrial:
@@ -49,7 +50,7 @@ class StoreTrial:
         return None
 
     def round_trip(
-        self, probe: str, capture_env: Environment = None, restore_env: Environment = None
+        self, probe: str, capture_env: Environment = {}, restore_env: Environment = {}
     ) -> str:
         """Capture and restore a class of cli/probe.py, and return a line that describes the result.
 
@@ -66,12 +67,14 @@ class StoreTrial:
                 store = f"{folder}/store"
                 options = {}
                 # An unsealed store may be refused in the cache's folder, so seal this one.
-                cleanup.enter_context(_environment({"RAY_CKPT_KEY": os.urandom(32).hex()}))
+                cleanup.enter_context(
+                    patch.dict(os.environ, {"RAY_CKPT_KEY": os.urandom(32).hex()})
+                )
             repository = Repository(store, options)
             # The folder's random name gives this run a lookup key that no other has.
             target = f"ray_ckpt.cli.probe:{probe}"
             start = partial(Engine.start, target, [folder], store=store, storage_options=options)
-            with _environment(capture_env), start(mode="auto") as first:
+            with patch.dict(os.environ, capture_env), start(mode="auto") as first:
                 if first.info.origin != "captured" or not (key := first.info.key):
                     raise CheckpointError(first.info.reason)
                 cleanup.callback(_remove, repository, key)
@@ -83,7 +86,7 @@ class StoreTrial:
             except NoSnapshot:  # The upload failed, which a replica only logs.
                 said = [record.getMessage() for record in self._log.buffer]
                 raise StoreError(said[-1] if said else "the store lost the snapshot") from None
-            with _environment(restore_env), start(mode="require") as second:
+            with patch.dict(os.environ, restore_env), start(mode="require") as second:
                 if second.call("canary") != token:
                     raise CheckpointError(
                         "the restored process lost its state.", fix="Report this."
@@ -98,17 +101,3 @@ def _remove(repository: Repository, key: str) -> None:
             repository.forget(key, item.id)
             repository.catalog.remove(item.folder)
             delete_chunks_written_by(repository.catalog, [item.id])
-
-
-@contextmanager
-def _environment(changes: Environment) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes or {}}
-    os.environ.update(changes or {})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

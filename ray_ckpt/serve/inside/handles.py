@@ -62,7 +62,8 @@ class Handles:
         own = app is self._replica.context.app_name
         key = (name, None if own else app)
         if key not in self._made:
-            self._made[key] = handle = DeploymentHandle(name, app)
+            handle: Any = DeploymentHandle(name, app)
+            self._made[key] = handle
             if own:
                 self._own_ids.add(handle.handle_id)
                 self._track(handle)
