@@ -18,7 +18,6 @@ from ray_ckpt.store.inventory import select
 from ray_ckpt.store.repository import Repository
 
 _NO_SUCH_KEY = "0" * 32
-Environment = Mapping[str, str]
 
 
 class StoreTrial:
@@ -50,7 +49,7 @@ class StoreTrial:
         return None
 
     def round_trip(
-        self, probe: str, capture_env: Environment = {}, restore_env: Environment = {}
+        self, probe: str, capture_env: Mapping[str, str] = {}, restore_env: Mapping[str, str] = {}
     ) -> str:
         """Capture and restore a class of cli/probe.py, and return a line that describes the result.
 
