@@ -3,10 +3,11 @@
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from logging.handlers import BufferingHandler
+from unittest.mock import patch
 
 from ray_ckpt import Engine, settings
 from ray_ckpt.errors import CheckpointError, NoSnapshot, StoreError
@@ -17,7 +18,6 @@ from ray_ckpt.store.inventory import select
 from ray_ckpt.store.repository import Repository
 
 _NO_SUCH_KEY = "0" * 32
-Environment = dict[str, str] | None
 
 
 class StoreTrial:
@@ -49,7 +49,7 @@ class StoreTrial:
         return None
 
     def round_trip(
-        self, probe: str, capture_env: Environment = None, restore_env: Environment = None
+        self, probe: str, capture_env: Mapping[str, str] = {}, restore_env: Mapping[str, str] = {}
     ) -> str:
         """Capture and restore a class of cli/probe.py, and return a line that describes the result.
 
@@ -60,17 +60,20 @@ class StoreTrial:
                 prefix="doctor-", dir=private.local_folder(settings.cache_dir())
             )
             folder = cleanup.enter_context(scratch)
-            store, options = self.options.effective_store, self.options.storage_options
+            store = self.options.effective_store
+            options = self.options.storage_options
             if not self._writable:
-                store, options = f"{folder}/store", {}
-                # Seal the temporary store, since an unsealed one may be refused in the cache's
-                # folder.
-                cleanup.enter_context(_environment({"RAY_CKPT_KEY": os.urandom(32).hex()}))
+                store = f"{folder}/store"
+                options = {}
+                # An unsealed store may be refused in the cache's folder, so seal this one.
+                cleanup.enter_context(
+                    patch.dict(os.environ, {"RAY_CKPT_KEY": os.urandom(32).hex()})
+                )
             repository = Repository(store, options)
             # The folder's random name gives this run a lookup key that no other has.
             target = f"ray_ckpt.cli.probe:{probe}"
             start = partial(Engine.start, target, [folder], store=store, storage_options=options)
-            with _environment(capture_env), start(mode="auto") as first:
+            with patch.dict(os.environ, capture_env), start(mode="auto") as first:
                 if first.info.origin != "captured" or not (key := first.info.key):
                     raise CheckpointError(first.info.reason)
                 cleanup.callback(_remove, repository, key)
@@ -82,9 +85,11 @@ class StoreTrial:
             except NoSnapshot:  # The upload failed, which a replica only logs.
                 said = [record.getMessage() for record in self._log.buffer]
                 raise StoreError(said[-1] if said else "the store lost the snapshot") from None
-            with _environment(restore_env), start(mode="require") as second:
+            with patch.dict(os.environ, restore_env), start(mode="require") as second:
                 if second.call("canary") != token:
-                    raise CheckpointError("the restored process lost its state. Report this.")
+                    raise CheckpointError(
+                        "the restored process lost its state.", fix="Report this."
+                    )
                 where = repository.location if self._writable else "a temporary store"
                 return f"captured into {where}, restored in {second.info.timings['total']:.2f} s"
 
@@ -95,17 +100,3 @@ def _remove(repository: Repository, key: str) -> None:
             repository.forget(key, item.id)
             repository.catalog.remove(item.folder)
             delete_chunks_written_by(repository.catalog, [item.id])
-
-
-@contextmanager
-def _environment(changes: Environment) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes or {}}
-    os.environ.update(changes or {})
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
