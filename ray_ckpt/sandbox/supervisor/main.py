@@ -150,14 +150,17 @@ class Supervisor:
             with open(f"{self.run_dir}/environment", "wb") as file:
                 os.fchmod(file.fileno(), 0o644)
                 marshal.dump(env, file)
-            last_pid = _skip_pids()
+            _skip_pids()
+            pid_reader, pid_writer = os.pipe()
 
         def prepare() -> None:
             if config["isolated"]:
                 # Only a child can enter a new time namespace, so fork again. CRIU needs that
                 # namespace to keep the monotonic clock from going back in a copy.
                 linux.unshare(linux.NEWTIME)
-                if os.fork():
+                if engine := os.fork():
+                    # Its PID cannot be predicted, because pasta may be starting processes too.
+                    os.write(pid_writer, str(engine).encode())
                     os._exit(0)
                 linux.refuse_io_uring_and_mptcp()
             else:
@@ -174,7 +177,9 @@ class Supervisor:
         if config["isolated"]:
             if self.children.wait(pid, 60) != 0:
                 raise OSError("cannot make a time namespace, which needs Linux 5.6 or later")
-            pid = last_pid + 2  # the first child has last_pid + 1, and forked this one
+            pid = int(os.read(pid_reader, 16))
+            os.close(pid_reader)
+            os.close(pid_writer)
         self.main = pid
         return pid
 
@@ -299,12 +304,11 @@ class Supervisor:
             signal_if_alive(pid, signal.SIGCONT)  # pasta's first process may just have ended
 
 
-def _skip_pids() -> int:
-    """Move the namespace's PID counter to a random value, and return that value."""
+def _skip_pids() -> None:
+    """Move the namespace's PID counter to a random value."""
     pid = _FIRST_PIDS[int.from_bytes(os.urandom(4)) % len(_FIRST_PIDS)]
     with open("/proc/sys/kernel/ns_last_pid", "w") as last:
         last.write(str(pid))
-    return pid
 
 
 def _remove(folder: str) -> None:
