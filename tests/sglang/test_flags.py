@@ -23,6 +23,7 @@ def make(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_table_agrees_with_sglangs_parser(installed, make, tmp_path):
     (config := tmp_path / "c.yaml").write_text("dtype: half\nsleep-on-idle: false\ntp-size: 2")
     line = f"m --config {config} --log-requests --tp 1"

@@ -24,6 +24,7 @@ def make(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_table_agrees_with_vllms_parser(program, make, tmp_path):
     (config := tmp_path / "c.yaml").write_text("dtype: half\nenforce_eager: false\nseed: 2")
     line = f"m --config {config} -O3 -cc.mode=0 --no-numa-bind --no-enable-extensible-kv-cache"
