@@ -122,8 +122,8 @@ class _Survey:
             *node.find(process, found),
         ]
         self._twister_seeds = set()
-        for candidate, generator in twister.find(process, found, twisters):
-            self._twister_seeds.add(candidate.draw)
+        for draw, generator in twister.find(process, found, twisters):
+            self._twister_seeds.add(draw)
             self._generators.append(generator)
 
     def writes(self) -> Iterator[Write]:

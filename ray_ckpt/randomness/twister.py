@@ -25,7 +25,6 @@ _NEEDLE_SIZE = 16
 class Candidate(NamedTuple):
     """A state that a twister has at some time, if it was seeded with a certain draw."""
 
-    site: Site
     draw: Needle
     state: bytes
 
@@ -37,13 +36,14 @@ def candidates(sites: Sequence[Site]) -> dict[Needle, Candidate]:
         draws = [draw for draw in site.samples[-_MOST_SEEDS:] if draw[1] == _SEED_SIZE]
         for draw, states in itertools.product(draws, (_states_32, _states_64)):
             for state in itertools.islice(states(draw[0]), _MOST_STATES // len(draws)):
-                wanted[needle_for(state[:_NEEDLE_SIZE])] = Candidate(site, draw, state)
+                wanted[needle_for(state[:_NEEDLE_SIZE])] = Candidate(draw, state)
     return wanted
 
 
 def find(
     process: DumpedProcess, found: Found, wanted: Mapping[Needle, Candidate]
-) -> Iterator[tuple[Candidate, Generator]]:
+) -> Iterator[tuple[Needle, Generator]]:
+    """Yield each twister that is in the memory, with the draw that seeded it."""
     for needle, candidate in wanted.items():
         size = len(candidate.state)
         for address in found.get(needle, ()):
@@ -53,7 +53,7 @@ def find(
                 writes = [Write(address, size)]
             else:  # libstdc++ keeps each 32-bit word in 64 bits, and the upper half must stay zero
                 writes = [Write(word, 4) for word in range(address, address + size, 8)]
-            yield candidate, Generator("", writes)
+            yield candidate.draw, Generator("", writes)
 
 
 def _states_32(seed: int) -> Iterator[bytes]:
