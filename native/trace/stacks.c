@@ -9,6 +9,8 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "checksum.h"
+
 // Functions of Python's C API. They are null if this program is not Python.
 static struct {
     void *(*own_thread)(void);
@@ -26,6 +28,7 @@ static struct {
     int (*offset_in)(void *);
     void *(*build)(const char *, ...);
     int (*append)(void *, void *);
+    int (*set_item)(void *, void *, void *);
     void (*keep)(void *);
     void (*drop)(void *);
 } python;
@@ -55,6 +58,7 @@ void find_python(void) {
     FIND(offset_in, "PyFrame_GetLasti");
     FIND(build, "Py_BuildValue");
     FIND(append, "PyList_Append");
+    FIND(set_item, "PyDict_SetItem");
     FIND(keep, "Py_IncRef");
     FIND(drop, "Py_DecRef");
     python.thread_with_gil = dlsym(RTLD_DEFAULT, "PyThreadState_GetUnchecked");  // since 3.13
@@ -65,8 +69,10 @@ void find_python(void) {
     note_process();
 }
 
-// Skip installed software, which is always needed and is most of what a program opens.
+// Skip installed software, which is always needed and is most of what a program opens, and the
+// log, which Python opens for each event.
 static int may_be_data(const char *path) {
+    if (!strncmp(path, log_folder(), strlen(log_folder()))) return 0;
     const char *suffix = strrchr(path, '.');
     if (suffix && (!strcmp(suffix, ".py") || !strcmp(suffix, ".pyc"))) return 0;
     return !strstr(path, "-packages/") && !strstr(path, "/lib/python3") &&
@@ -82,18 +88,27 @@ static void append_new(void *list, void *item) {
     python.drop(item);
 }
 
+// `stacks` is a dict, so that a loop which repeats one use leaves one entry. Otherwise the stacks of
+// a server's imports take over 100 MB, which then stay in the snapshot as freed memory.
 static void save_stack(void *stacks, enum use use, const char *path, const struct stat *info) {
     void *frames = python.build("[]"), *frame = python.current_frame();
     if (!frames) return;
+    unsigned long long digest = 0;  // of the code objects' addresses, which `frames` keeps in use
     python.keep(frame);
     while (frame) {
-        append_new(frames, python.build("(Ni)", python.code_of(frame), python.offset_in(frame)));
+        void *code = python.code_of(frame);
+        int offset = python.offset_in(frame);
+        digest = rc_mix(rc_mix(digest + (uintptr_t)code) + offset);
+        append_new(frames, python.build("(Ni)", code, offset));
         void *caller = python.caller_of(frame);
         python.drop(frame);
         frame = caller;
     }
     unsigned long long device = info->st_dev, inode = info->st_ino;
-    append_new(stacks, python.build("(iyKKN)", use, path, device, inode, frames));
+    void *key = python.build("(iyKKK)", use, path, device, inode, digest);
+    if (key) python.set_item(stacks, key, frames);
+    python.drop(key);
+    python.drop(frames);
 }
 
 void note_stack(enum use use, int folder, const char *path, const void *caller) {

@@ -72,15 +72,17 @@ class Capture:
             with tree.time_limit(step, NotCapturable):
                 start.workload.quiesce(tree)
             tree.call_all(prometheus.close_files)
+        with phases("survey"):
             self.recording.survey()
             tree.call_all(process_state.prepare_for_dump)
             peers_on_gpu = tree.gpu_peers()
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
+        with phases("seeds"):
             # This may ask for a second initialisation. It comes after `inspect`, so that none is
             # wasted on an engine that `inspect` refuses.
             if second_run := seeds.choose_generators(tree, start.launch, earlier_seeds):
                 return second_run
-            self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))
+        self._draft = draft = self._new_draft(resources, gpu.estimate(peers_on_gpu))
 
         self._written = OpenBlobs(draft)
         with phases("park"):  # save the GPU memory, and take the processes off the GPU
@@ -118,6 +120,7 @@ class Capture:
     def _dump(self, draft: Draft) -> tuple[image.Image, list[Blob], Resources]:
         start = self._start
         tree = self._original
+        tree.call_all(process_state.shrink)
         resources = inspect(tree.sandbox, start.launch)
         for sock in resources.outbound:
             tree.sandbox.call(Supervisor.disconnect, sock.pid, sock.fd)

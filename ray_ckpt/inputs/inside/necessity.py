@@ -13,7 +13,7 @@ import dis
 import functools
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import CodeType
 
 from ray_ckpt.inputs.inside import callers, log
@@ -33,12 +33,12 @@ _suppressors = {"suppress"}  # the names of context managers that may swallow an
 
 
 def log_verdicts(
-    uses: Iterable[tuple[int, bytes, int, int, Stack]], own_code: Iterable[CodeType]
+    uses: Mapping[tuple[int, bytes, int, int, int], Stack], own_code: Iterable[CodeType]
 ) -> None:
-    """Each use has its kind, the path, the file's device and inode, and the stack."""
+    """A use is its kind, the path, the file's device and inode, and a digest of its stack."""
     _suppressors.update(filter(None, map(_name_as_suppressor, own_code)))
     _catches.cache_clear()
-    for use, path, device, inode, stack in uses:
+    for (use, path, device, inode, _), stack in uses.items():
         if verdict := _verdict(use, stack):
             log.write(verdict, f"{device}:{inode}")
         if verdict == log.NEEDED and _is_certain(os.fsdecode(os.path.basename(path)), stack):

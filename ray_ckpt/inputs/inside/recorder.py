@@ -43,7 +43,7 @@ def start() -> None:
     for name, module in list(sys.modules.items()):
         if "." not in name and getattr(getattr(module, "__spec__", None), "has_location", False):
             log.write(log.IMPORTED, name)
-    sys._ray_ckpt_stacks = []  # type: ignore[attr-defined]  # native/trace/stacks.c fills it
+    sys._ray_ckpt_stacks = {}  # type: ignore[attr-defined]  # native/trace/stacks.c fills it
     environment.watch()
     entropy.watch()
     http_requests.watch()
@@ -58,9 +58,10 @@ def survey() -> None:
     if log.folder:
         from ray_ckpt.inputs.inside import kept, necessity
 
-        stacks = vars(sys).pop("_ray_ckpt_stacks", [])
+        stacks = vars(sys).pop("_ray_ckpt_stacks", {})
         own_code = kept.log_values()
         necessity.log_verdicts(stacks, own_code)
+        log.forget_logged()  # or each restored copy would spend time on freeing these records
 
 
 def start_afresh() -> None:

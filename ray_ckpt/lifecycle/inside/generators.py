@@ -15,9 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ray_ckpt.inputs.inside import entropy
-from ray_ckpt.lifecycle.inside.seed_origins import Origins, number_of
-
-IsRandom = Callable[[Any], bool]  # tells whether a seed came from entropy
+from ray_ckpt.lifecycle.inside.seed_origins import IsRandom, Origins, number_of
 
 
 class Generator(NamedTuple):

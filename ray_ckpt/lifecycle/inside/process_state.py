@@ -24,12 +24,16 @@ _DENSE = 0.8  # the share of an area that must be in use, or huge pages would wa
 
 
 def prepare_for_dump() -> None:
-    """Make the process small, and drop what a copy should not inherit."""
+    """Drop what a copy should not inherit."""
     gc.collect()  # garbage may have files and connections open
     sqlite.list_databases()
     for stream in (sys.stdout, sys.stderr):  # or every copy would print the buffered text again
         if stream and not stream.closed:
             stream.flush()
+
+
+def shrink() -> None:
+    """Give freed memory back, so that it is not saved. Call it after the steps that allocate."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     _advise_huge_pages()
