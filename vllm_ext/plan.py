@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
 from ray_ckpt.workloads.server import hub, plan
 from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.flags import Flags
@@ -43,10 +45,9 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
     env["VLLM_HOST_IP"] = "127.0.0.1"
     # Sending usage statistics would count as a download, and all copies would report under one id.
     env["VLLM_NO_USAGE_STATS"] = "1"
-    if seed := flags.number("seed", 0):
-        # This shows lifecycle/seeds.py that the seed is a constant, as it cannot see the flags.
-        env["RAY_CKPT_VLLM_SEED"] = str(seed)
     launch = plan.launch("vllm_ext.inside.boot", env, roots, flags.text("otlp_traces_endpoint"))
+    if seed := flags.number("seed", 0):
+        launch = msgspec.structs.replace(launch, seeds=(seed,))
 
     keyed = fixed
     if any(repo.name == model for repo in repos):  # its commit takes the place of the revision

@@ -26,7 +26,7 @@ def choose_generators(
     """Tell each process which generators to reseed in a copy, unless that cannot be known yet."""
     seeds = _union(tree.call_all(generators.list_seeds))
     literals = _union(tree.call_all(generators.list_literal_seeds))
-    others = seeds - literals - _CUSTOMARY_SEEDS - _numbers_in(launch)
+    others = seeds - literals - _CUSTOMARY_SEEDS - _seeds_set_by(launch)
     random_seeds = _union(tree.call_all(generators.find_drawn, others))
     if computed := others - random_seeds:
         if earlier_seeds is None:
@@ -36,11 +36,11 @@ def choose_generators(
     return None
 
 
-def _numbers_in(launch: Launch) -> set[int]:
+def _seeds_set_by(launch: Launch) -> set[int]:
     """Return the seeds that the launch sets, as in `--seed 7`, `--seed=7` or `SEED=7`."""
     words = [*launch.argv, *(f"{name}={value}" for name, value in launch.env.items())]
     settings = re.findall(r"seed[= ]([0-9]{1,40})\b", " ".join(words), re.IGNORECASE)
-    return set(map(int, settings))
+    return {*launch.seeds, *map(int, settings)}
 
 
 def _union(sets: Iterable[set[int]]) -> set[int]:

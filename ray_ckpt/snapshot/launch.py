@@ -28,6 +28,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     revisions_in_key: tuple[tuple[str, str], ...] = ()
     hub_credentials: dict[str, str] = {}  # variables that the owner keeps out of `env`
     own_folders: tuple[str, ...] = ()  # ray-ckpt's own: a local store and the node cache
+    # The random seeds that the user has set by other means than `argv` or `env`.
+    seeds: tuple[int, ...] = ()
 
     @property
     def temporary(self) -> str:

@@ -105,7 +105,7 @@ def test_secrets_stay_out_of_the_engine_and_of_errors(make, monkeypatch):
 
 
 def test_a_given_seed_is_known_to_be_a_constant(make):
-    assert seeds._numbers_in(make("--seed 7").launch) == {7}
+    assert seeds._seeds_set_by(make("--seed 7").launch) == {7}
 
 
 def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):
