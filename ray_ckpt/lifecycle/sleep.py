@@ -9,10 +9,11 @@ Requests are paused before the engine leaves "awake", and go on once it is back.
 
 from __future__ import annotations
 
+import signal
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -79,8 +80,10 @@ class Sleeper(ABC):
         """Returns the bytes of GPU memory that it freed, or None if there was nothing to do.
 
         After an error other than EngineDied, the engine is in the state that it was in before.
+        After Ctrl-C it is in that state too, unless its GPU memory had begun to move. The sleep is
+        then completed first.
         """
-        with self._locked_replica() as replica:
+        with self._locked_replica() as replica, ExitStack() as until_done:
             if self._saved and not plan.goes_beyond(self._saved.plan):
                 return None
             phases = Phases()
@@ -89,6 +92,7 @@ class Sleeper(ABC):
                     with phases("drain"):
                         self._pause(replica.tree, timeout)
                 with gpu_lock(replica.tree.launch.env, exclusive=False), phases("gpu"):
+                    until_done.enter_context(_ctrl_c_delayed())
                     freed = self._give_up(replica, plan, phases)
             except EngineDied:
                 replica.tree.sandbox.kill()  # it must not serve, as it may have lost GPU memory
@@ -103,12 +107,13 @@ class Sleeper(ABC):
 
     def wake(self) -> bool:
         """False if it was awake. After an error other than EngineDied it can be tried again."""
-        with self._locked_replica() as replica:
+        with self._locked_replica() as replica, ExitStack() as until_done:
             tree = replica.tree
             if not self._saved:
                 return False
             phases = Phases()
             with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
+                until_done.enter_context(_ctrl_c_delayed())
                 self._saved.restore(phases)
             with phases("hooks"):
                 self._unpause(tree)
@@ -196,6 +201,27 @@ class Sleeper(ABC):
         report = phases.report()
         shown = " ".join(describe_phases(report))
         log.info("%s %s in %.2f s [%s]", self.name, what, report["total"], shown)
+
+
+@contextmanager
+def _ctrl_c_delayed() -> Iterator[None]:
+    """Run the handler of a SIGINT only when the block has ended.
+
+    The engine's processes go on moving GPU memory even if we stop waiting for them. So an
+    interrupted sleep or wake could be neither undone nor repeated safely.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield  # Python runs signal handlers only on the main thread
+        return
+    arrived: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(signal.SIGINT, None)
 
 
 def _snapshot_device(replica: Replica) -> Device | None:
