@@ -35,6 +35,8 @@ class CheckpointError(Exception):
 
     def __str__(self) -> str:
         problem = super().__str__()
+        if problem.endswith("\n"):  # it ends with quoted output, so the fix gets its own line
+            return problem + self.fix
         full_stop = "" if problem.endswith((".", ".)")) else "."
         return f"{problem}{full_stop} {self.fix}" if self.fix else problem
 

@@ -133,7 +133,7 @@ def _finish(repository: "Repository", report: "Report", dry_run: bool, as_json: 
     for removal in [] if dry_run else removals:
         repository.forget(removal.item.key, removal.item.id)
     if report.problem:
-        common.warn(f"No shared chunk was deleted, since {report.problem}.")
+        common.warn(f"No shared chunk was deleted, since {report.problem.rstrip('.')}.")
     if as_json:
         removed = [
             msgspec.to_builtins(v.item) | {"action": v.action, "reason": v.reason} for v in removals

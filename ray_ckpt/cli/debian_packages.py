@@ -86,8 +86,10 @@ def download(pins: Pins, mirrors: list[str]) -> Downloads:
             notice = f"{problems[0]}\nUsing the current packages of {mirror}, which apt verified."
             print(hide_secrets(notice), file=sys.stderr)
             return current
-    fix = "Nothing was changed. Check the network, or name a Debian mirror with --mirror."
-    raise CheckpointError(hide_secrets("\n".join([*problems, fix])))
+    raise CheckpointError(
+        hide_secrets("\n".join([*problems, "Nothing was changed."])),
+        fix="Check the network, or name a Debian mirror with --mirror.",
+    )
 
 
 def _download_pinned(package: Package, sources: list[str]) -> bytes:

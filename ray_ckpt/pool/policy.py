@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ray_ckpt.errors import NoRoom
 from ray_ckpt.fields import PositiveCount, Seconds
 from ray_ckpt.gpu.staging import CONTEXT_SIZE
 from ray_ckpt.sizes import show_size
@@ -91,7 +92,7 @@ class Move(NamedTuple):
 class Plan(msgspec.Struct):
     moves: list[Move] = []
     draining: set[str] = set()  # awake models whose new requests must wait
-    refusals: dict[str, str] = {}  # why each of these cannot be woken
+    refusals: dict[str, NoRoom] = {}  # by name, why a model cannot be woken
 
 
 class _Placement(NamedTuple):
@@ -177,12 +178,16 @@ class _Planner:
         if has_slot and not must_wait and (model.state != "stopped" or self._take_ram(model)):
             self._move(model, "awake", gpus)
 
-    def _why_it_can_never_wake(self, model: Model) -> str | None:
+    def _why_it_can_never_wake(self, model: Model) -> NoRoom | None:
         pins = [it.name for it in self._models if it.pinned and it is not model]
         if len(pins) >= (self._limits.max_awake or len(self._models)):
-            return f"max_awake is taken up by pinned models ({', '.join(pins)}). Raise it."
+            return NoRoom(
+                f"max_awake is taken up by pinned models ({', '.join(pins)}).", fix="Raise it."
+            )
         if 0 < len(self._node.gpu_free) < model.gpu_count:
-            return f"it takes {model.gpu_count} GPUs, and {len(self._node.gpu_free)} are visible."
+            return NoRoom(
+                f"it takes {model.gpu_count} GPUs, and {len(self._node.gpu_free)} are visible."
+            )
         return None
 
     def _place(self, model: Model) -> list[_Placement] | None:
@@ -205,7 +210,7 @@ class _Planner:
         must_move = bool(set(model.gpus) - set(possible))
         if model.is_changed:
             if must_move and not self._changing:
-                reason = "its GPU is taken, and moving it would lose its changes."
+                reason = NoRoom("its GPU is taken, and moving it would lose its changes.")
                 self._plan.refusals[model.name] = reason
         elif must_move or (own_are_busy and best_are_idle and model.has_snapshot):
             self._move(model, "stopped")
@@ -223,7 +228,7 @@ class _Planner:
         if len(possible) >= model.gpu_count:
             return possible
         if not self._changing:
-            self._plan.refusals[model.name] = (
+            self._plan.refusals[model.name] = NoRoom(
                 f"it needs {show_size(size)} of GPU memory, and pinned models and other programs "
                 f"leave {show_size(sorted(room.values())[-model.gpu_count])}."
             )

@@ -172,7 +172,7 @@ class Scheduler(Generic[M]):
         plan = policy.plan(models, node, self.limits, now)
         for name, reason in plan.refusals.items():
             record = self._records[name]
-            record.fail(NoRoom(reason))
+            record.fail(reason)
             # The model may fit in less memory than it last used. So now and then forget its size,
             # which makes the policy clear a GPU and try it there.
             if record.failures_in_a_row % 4 == 0:

@@ -48,10 +48,10 @@ def new_replica(blueprint: Blueprint) -> Any:
     if not ray_worker.in_replica():
         return _undecorated(blueprint, "it does not run in a Ray actor")
     telemetry.log_to_serve()
-    if obstacle := blueprint.obstacle or ray_names.missing():
+    if obstacle := Unsupported(blueprint.obstacle) if blueprint.obstacle else ray_names.missing():
         if blueprint.options.effective_mode == "require":
-            raise Unsupported(f"Cannot restore {blueprint.name}: {obstacle}.")
-        return _undecorated(blueprint, obstacle)
+            raise obstacle.restated(f"Cannot restore {blueprint.name}: {obstacle.problem}.")
+        return _undecorated(blueprint, str(obstacle).removesuffix("."))
     kind = _ingress_shell() if blueprint.ingress else Shell
     shell = kind.__new__(kind)
     shell._relay = _Relay(blueprint)

@@ -78,7 +78,7 @@ class ChunkMap(msgspec.Struct, frozen=True):
     def decode(data: bytes) -> "ChunkMap":
         header = _HEADER.match(data)
         if header and int(header[1]) > FORMAT:
-            raise Unsupported(f"its chunk map has format {int(header[1])}: upgrade ray-ckpt")
+            raise Unsupported(f"its chunk map has format {int(header[1])}", fix="Upgrade ray-ckpt.")
         body = memoryview(data)[header.end() if header else 0 :]
         if not header or header[2] != f"{hashlib.sha256(body).hexdigest()}\n".encode():
             raise Damaged("the chunk map does not match its checksum")

@@ -106,7 +106,8 @@ def stated_size(start: bytes) -> int:
 def _header(data: bytes) -> re.Match[bytes]:
     if (version := _FORMAT.match(data)) and int(version[1]) > FORMAT:
         raise Unsupported(
-            f"it has format {int(version[1])}, and this release reads {FORMAT}: upgrade ray-ckpt"
+            f"it has format {int(version[1])}, and this release reads {FORMAT}",
+            fix="Upgrade ray-ckpt.",
         )
     if not (header := _HEADER.match(data)):
         raise Damaged("the manifest has no valid header")

@@ -42,7 +42,7 @@ def open_record(data: bytes, folder: str, sealing_key: str | None) -> Record:
     """
     sealed = manifest_file.is_sealed(data)
     if sealed and sealing_key is None:
-        raise Unsupported("it is sealed: set RAY_CKPT_KEY to the key that sealed it")
+        raise Unsupported("it is sealed", fix="Set RAY_CKPT_KEY to the key that sealed it.")
     if sealing_key is None:
         record = Record(manifest_file.decode(data), data)
     elif not sealed:
@@ -107,7 +107,7 @@ class Catalog:
                 continue  # The snapshot is still being uploaded, or is being deleted.
             except (Damaged, Unsupported) as error:
                 if skipped is not None:
-                    skipped[folder] = f"Snapshot {folder} is not used: {error}."
+                    skipped[folder] = f"Snapshot {folder} is not used: {str(error).rstrip('.')}."
         return sorted(found, key=lambda record: record.manifest.created, reverse=True)
 
     def equivalents(self, manifest: Manifest) -> list[str]:

@@ -36,7 +36,7 @@ def test_format_1_is_listed_inspected_verified_and_deleted(cli, store, monkeypat
     listed = [(i["key"], i["name"], i["size"], i["sealed"]) for i in cli("ls", "--json").json]
     assert listed == [("sealed", "Model", 166, True), ("plain", "Model", 166, False)]
     assert cli("verify", "sealed", "--json").json[0]["result"] == "refused"
-    assert "set RAY_CKPT_KEY" in cli("inspect", "sealed").out
+    assert "Set RAY_CKPT_KEY" in cli("inspect", "sealed").out
     for key, secret in (("plain", ""), ("sealed", "the key of the format 1 fixture")):
         monkeypatch.setenv("RAY_CKPT_KEY", secret)
         (details,) = cli("inspect", key, "--json").json

@@ -107,10 +107,10 @@ def test_a_sleeper_moves_to_a_free_gpu_rather_than_wait_for_a_busy_one():
 
 def test_a_model_that_cannot_fit_is_refused_and_disturbs_no_other():
     found = decide(awake("pin", 50, pinned=True), awake("a", 9), wanted(sleeping("b", 40)))
-    assert found.moves == [] and "needs 40.0 GiB" in found.refusals["b"]
-    assert "takes 2 GPUs" in decide(wanted(Model(name="b", gpu_count=2))).refusals["b"]
+    assert found.moves == [] and "needs 40.0 GiB" in found.refusals["b"].problem
+    assert "takes 2 GPUs" in decide(wanted(Model(name="b", gpu_count=2))).refusals["b"].problem
     full = decide(awake("pin", 1, pinned=True), wanted(Model(name="b")), max_awake=1)
-    assert "pinned models (pin)" in full.refusals["b"]
+    assert "pinned models (pin)" in full.refusals["b"].problem
 
 
 def test_no_model_is_refused_because_another_has_reported_too_little():
@@ -119,7 +119,10 @@ def test_no_model_is_refused_because_another_has_reported_too_little():
         found = decide(sleeping("a", 1, state), b, unreported=60)
         assert (found.moves, found.refusals) == ([("a", "asleep", ("0",))], {})
     # The memory was another program's after all.
-    assert "leave 20.0 GiB" in decide(sleeping("a", 1, "asleep"), b, unreported=60).refusals["b"]
+    assert (
+        "leave 20.0 GiB"
+        in decide(sleeping("a", 1, "asleep"), b, unreported=60).refusals["b"].problem
+    )
     assert moves(sleeping("a", 1, context=0), wanted(Model(name="new"))) == [("a", "asleep")]
 
 

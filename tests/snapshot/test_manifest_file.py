@@ -171,7 +171,7 @@ def test_a_large_manifest_is_read_whole():
 
 
 def test_a_later_format_asks_for_an_upgrade():
-    with pytest.raises(Unsupported, match=r"format 3.*upgrade"):
+    with pytest.raises(Unsupported, match=r"format 3.*Upgrade"):
         decode(b"ray-ckpt 3 anything at all")
 
 

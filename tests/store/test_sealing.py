@@ -102,7 +102,7 @@ def test_a_node_without_the_key_writes_nothing_into_a_sealed_store(store, node, 
     monkeypatch.delenv("RAY_CKPT_KEY")
     before, repository = store.files(), node("b")
     assert ids(repository) == []
-    assert "set RAY_CKPT_KEY" in next(iter(repository.skipped.values()))
+    assert "Set RAY_CKPT_KEY" in next(iter(repository.skipped.values()))
     with pytest.raises(StoreError, match="is sealed, and this node has no RAY_CKPT_KEY"):
         repository.draft(key, 1)
     assert store.files() == before

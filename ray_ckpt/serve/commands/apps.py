@@ -53,8 +53,8 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
 @contextlib.contextmanager
 def own_cluster(app_dir: str, runtime_env: dict[str, Any]) -> Iterator[None]:
     """Run a new Ray cluster. A build would replace the applications on that of RAY_ADDRESS."""
-    if why := ray_names.missing():
-        raise Unsupported(f"{why}.")
+    if error := ray_names.missing():
+        raise error
     if not runtime_env.get("working_dir"):
         folders = [os.path.abspath(app_dir), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

@@ -12,6 +12,8 @@ from typing import Any
 
 import ray
 
+from ray_ckpt.errors import Unsupported
+
 PICKLER = "ray.cloudpickle.cloudpickle"
 # For each short name that `get` takes, where it is in Ray, as "module:attribute".
 NAMES = {
@@ -64,14 +66,14 @@ def get(name: str) -> Any:
     return find(NAMES[name])
 
 
-def missing() -> str | None:
+def missing() -> Unsupported | None:
     """Say why this Ray release cannot run a deployment in an engine, or return None if it can."""
     for path in (*NAMES.values(), *_ALSO_NEEDED):
         try:
             find(path)
         except (ImportError, AttributeError):
-            return (
-                f"Ray {ray.__version__} lacks {path.replace(':', '.')}. "
-                "Upgrade ray-ckpt, or use a Ray release that it supports"
+            return Unsupported(
+                f"Ray {ray.__version__} lacks {path.replace(':', '.')}",
+                fix="Upgrade ray-ckpt, or use a Ray release that it supports.",
             )
     return None

@@ -6,6 +6,7 @@ still loading uses the CPU or moves data; one that does neither has finished.
 
 import time
 from contextlib import closing
+from typing import NamedTuple
 
 from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.lifecycle.tree import Tree
@@ -26,6 +27,14 @@ _BUSY_CPU_SECONDS = 0.05
 _BUSY_BYTES = 64 << 10
 
 
+class ProbeFailure(NamedTuple):
+    """What one probe has found out about a command that does not serve yet."""
+
+    state: str
+    fix: str = ""
+    is_mistaken: bool = False  # whether it seems to serve, on another port or path
+
+
 class NotReady(CheckpointError):
     cause = "engine_died"
 
@@ -44,44 +53,56 @@ def wait(tree: Tree, spec: ServerSpec) -> Upstream:
             upstream.close()
         else:
             problem = _not_listening(spec.port, {sock.port for sock in listening})
-        state, mistaken = problem
         waited = time.monotonic() - began
         if tree.wait(min(0.02 + waited / 50, 0.5)) is not None:
             raise EngineDied("the command has ended")
         if waited > (limit := spec.timeout or _LONGEST):
-            raise NotReady(f"is not ready after {limit:g} s: {state}", fix="Or raise the timeout.")
-        limit = IDLE_IF_MISTAKEN if mistaken else IDLE
+            raise NotReady(
+                f"is not ready after {limit:g} s: {problem.state}",
+                fix=f"{problem.fix} If it needs more time, raise the timeout.".lstrip(),
+            )
+        limit = IDLE_IF_MISTAKEN if problem.is_mistaken else IDLE
         if not spec.timeout and idle.seconds(running) > limit:
             raise NotReady(
-                f"has been idle for {limit:g} s, and {state}",
-                fix="If it is waiting for something, set a timeout.",
+                f"has been idle for {limit:g} s, and {problem.state}",
+                fix=f"{problem.fix} If it is waiting for something, set a timeout.".lstrip(),
             )
 
 
-def probe(upstream: Upstream, path: str | None, timeout: float) -> tuple[str, bool] | None:
-    """Return None if the command is ready, or else its state and whether an option seems wrong."""
+def probe(upstream: Upstream, path: str | None, timeout: float) -> ProbeFailure | None:
+    """Return None if the command is ready."""
     try:
         if not path:
             with closing(upstream.connect(timeout)):
                 return None
         status, _ = http_client.send(upstream, timeout, "GET", path, {}, None)
     except http_client.NotHttp:
-        return f"port {upstream.port} does not speak plain HTTP. Leave out the ready path.", True
+        return ProbeFailure(
+            f"port {upstream.port} does not speak plain HTTP.",
+            "Leave out the ready path.",
+            is_mistaken=True,
+        )
     except OSError as error:
-        return f"port {upstream.port} does not answer ({error.strerror or error}).", False
+        return ProbeFailure(f"port {upstream.port} does not answer ({error.strerror or error}).")
     if status == 200:
         return None
-    return f"{path} answers {status}, not 200. Check the ready path.", status < 500
+    return ProbeFailure(
+        f"{path} answers {status}, not 200.", "Check the ready path.", is_mistaken=status < 500
+    )
 
 
-def _not_listening(port: int, others: set[int]) -> tuple[str, bool]:
+def _not_listening(port: int, others: set[int]) -> ProbeFailure:
     state = f"it does not listen on port {port}"
     if not others:
-        return f"{state}, or on any other. Check that it starts a TCP server.", False
+        return ProbeFailure(f"{state}, or on any other.", "Check that it starts a TCP server.")
     # Workers talk to each other on ports that the kernel chose, long before a server is up.
     ephemeral = int(read("/proc/sys/net/ipv4/ip_local_port_range").partition("\t")[0] or 32768)
     listed = ", ".join(map(str, sorted(others)[:8]))
-    return f"{state}, but on {listed}. Give the port that it serves on.", min(others) < ephemeral
+    return ProbeFailure(
+        f"{state}, but on {listed}.",
+        "Give the port that it serves on.",
+        is_mistaken=min(others) < ephemeral,
+    )
 
 
 class _IdleClock:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.lifecycle.agent_client import describe_exit
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.elf import is_static
@@ -86,7 +87,7 @@ class CommandServer(Server):
 
     def canary(self, tree: Tree) -> str:
         if problem := readiness.probe(self.upstream, self._spec.ready, 60):
-            raise CheckpointError(f"it is no longer ready: {problem[0]}")
+            raise CheckpointError(f"it is no longer ready: {problem.state}", fix=problem.fix)
         answers = warmup.run_canaries(self._requests, self._send, self._first_answers)
         return hashlib.sha256(answers).hexdigest()
 
@@ -153,18 +154,18 @@ class CommandServer(Server):
             status = tree.wait(0 if isinstance(error, readiness.NotReady) else 1)
             if status is not None:
                 tree.sandbox.wait_for_output()
-                what = f"{self.name} {_ending(status, moment)}"
+                what = _early_exit(status, moment)
             elif isinstance(error, EngineDied):
                 raise
             else:
-                what = f"{self.name} {error}"
-            failure = StartFailed(what + self._output.show())
+                what = error
+            problem = f"{self.name} {what.problem}{self._output.show()}"
+            failure = StartFailed(f"{problem}\n" if what.fix else problem, fix=what.fix_for)
             failure.status = status or 1
             raise failure from None
 
 
-def _ending(status: int, moment: str) -> str:
-    if status < 0:
-        return f"was killed by signal {-status} before {moment}."
-    advice = "" if status else " If it runs as a daemon, keep it in the foreground."
-    return f"exited with status {status} before {moment}.{advice}"
+def _early_exit(status: int, moment: str) -> CheckpointError:
+    """Say how the command ended. The caller puts the command's name before the message."""
+    fix = "" if status else "If it runs as a daemon, keep it in the foreground."
+    return CheckpointError(f"{describe_exit(status)} before {moment}.", fix=fix)

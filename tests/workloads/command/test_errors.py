@@ -68,7 +68,8 @@ def test_an_early_exit_gives_its_status_and_last_output(port):
     assert status == 9
     assert error.startswith("sh exited with status 9 before it was ready. Its last output:\n  8")
     assert "\n  unknown: --api-key ***\n" in error
-    assert "foreground. It printed nothing" in failure(["sh", "-c", "sleep 60 &"], port)
+    said = failure(["sh", "-c", "sleep 60 &"], port)
+    assert said.endswith("It printed nothing.\nIf it runs as a daemon, keep it in the foreground.")
 
 
 def test_much_output_on_one_stream_does_not_push_out_the_other(port):
@@ -79,7 +80,7 @@ def test_much_output_on_one_stream_does_not_push_out_the_other(port):
 def test_a_command_that_never_listens(port, impatient):
     said = failure(["sh", "-c", "echo waiting; sleep 600"], port)
     assert f"does not listen on port {port}, or on any other" in said
-    assert said.endswith("Its last output:\n  waiting")
+    assert "Its last output:\n  waiting\nCheck that it starts a TCP server." in said
     assert "not ready after 0.2 s" in failure(["sleep", "600"], port, timeout=0.2)
 
 
