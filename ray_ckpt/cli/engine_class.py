@@ -30,7 +30,10 @@ def find(path: str, app_dir: str) -> type | None:
 
 
 def explain(path: str, cls: type, args: str, kwargs: str, options: Options) -> tuple[bool, str]:
-    """Explain the class and its name, since `Engine.start` takes either, with two lookup keys."""
+    """Say whether `Engine.start` would restore this class.
+
+    It takes the class itself or "module:Class", which have different lookup keys. Both are tried.
+    """
     arguments = _parse("--args", args, tuple), _parse("--kwargs", kwargs, dict)
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         answers = [

@@ -65,7 +65,7 @@ class StoreTrial:
             if not self._writable:
                 store = f"{folder}/store"
                 options = {}
-                # An unsealed store may be refused in the cache's folder, so seal this one.
+                # Use a sealing key, or a store inside the cache's folder may be refused.
                 cleanup.enter_context(
                     patch.dict(os.environ, {"RAY_CKPT_KEY": os.urandom(32).hex()})
                 )

@@ -55,7 +55,7 @@ class Catalog:
         raise unknown_model(name)
 
     def find_server(self, name: str) -> Target:
-        """Finds the NAME of /models/NAME. An adapter is refused: the server would not be told."""
+        """Finds the NAME of /models/NAME. An adapter is refused, or its base model would answer."""
         if model := self._config().names.get(name):
             return self._target(name, model)
         if target := self._find_known(name):

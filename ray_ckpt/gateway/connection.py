@@ -61,7 +61,7 @@ class Connection:
         return [name for name in self._listed_adapters if name not in self._applied]
 
     def inherit_adapters(self, earlier: "Connection") -> None:
-        """Until this server is asked, assume it has the adapters of its previous, equal start."""
+        """Until this server is asked, assume it has the same adapters as at its previous start."""
         self._listed_adapters = sorted(earlier._adapters_from_start or earlier.own_adapters)
 
     async def close(self) -> None:

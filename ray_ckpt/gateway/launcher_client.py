@@ -149,7 +149,7 @@ class Launcher(Member):
         reaper.start()
         reaper.join(1)
 
-    def ending(self) -> str | None:
+    def why_ended(self) -> str | None:
         with self._ending_lock, suppress(BlockingIOError):
             if not self._ending:
                 how = os.read(self._ended, select.PIPE_BUF).decode() or "lost its launcher"

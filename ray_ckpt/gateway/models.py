@@ -144,7 +144,7 @@ class Models:
     async def _ask_if_awake(self, name: str) -> None:
         """Asks a server for its models, but once: polling /v1/models must not keep it awake."""
         latest = self._latest.get(name)
-        if latest and latest.has_been_asked and not latest.server.ending():
+        if latest and latest.has_been_asked and not latest.server.why_ended():
             return
         with suppress(CheckpointError, *CONNECTION_ERRORS):
             async with self._pool.use(name, only_if_awake=True) as server:
@@ -156,7 +156,7 @@ class Models:
             # Close the connections to servers that have ended. One that is still in use is left for
             # later, since closing it would leave its readers waiting for ever.
             for old in [it for it in self._connections.values() if not it.users]:
-                if old.server.ending():
+                if old.server.why_ended():
                     del self._connections[old.server]
                     task = asyncio.create_task(old.close())
                     self._closing.add(task)
@@ -172,7 +172,7 @@ class Models:
 async def _ending_of(server: Launcher) -> str | None:
     """How the server ended, or None. This waits, since a connection breaks before that is known."""
     for _ in range(100):
-        if ending := server.ending():
+        if ending := server.why_ended():
             return ending
         await asyncio.sleep(0.02)
     return None

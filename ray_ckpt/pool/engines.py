@@ -130,8 +130,8 @@ class _Member(Member):
         if hasattr(self, "engine"):  # it has none if its start failed
             self.engine.close()
 
-    def ending(self) -> str | None:
-        return self.engine._closed_text() if self.engine._closed else self.engine._ended
+    def why_ended(self) -> str | None:
+        return self.engine._why_ended()
 
     def pids(self) -> list[int]:
         return self.engine._replica.tree.host_pids() if hasattr(self, "engine") else []

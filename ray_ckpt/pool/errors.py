@@ -1,4 +1,7 @@
-"""Why a pool turns a request down."""
+"""Why a pool turns a request down.
+
+An error's `cause` is one fixed word for its kind of failure, which metrics and API errors show.
+"""
 
 from ray_ckpt.errors import CheckpointError, ConfigError
 

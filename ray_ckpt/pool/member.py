@@ -35,7 +35,7 @@ class Member(ABC):
         """End it, and return once its memory is free."""
 
     @abstractmethod
-    def ending(self) -> str | None:
+    def why_ended(self) -> str | None:
         """Say how it ended, or return None if it runs. Each request asks, so it must not block."""
 
     @abstractmethod

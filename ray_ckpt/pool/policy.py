@@ -26,8 +26,9 @@ from ray_ckpt.sizes import show_size
 # processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
 State = Literal["awake", "standby", "asleep", "stopped"]
 
-# GPU memory that is left free for the CUDA contexts of two loaders, the processes that refill GPU
-# memory in a wake. One serves the model that wakes, and one waits for the victim on standby.
+# A loader is a helper process that refills a model's GPU memory in a wake, and it needs a CUDA
+# context of its own. Room is left for two: the loader of the model that wakes now, and the one that
+# a model on standby keeps ready for its next wake.
 GPU_RESERVE = 2 * CONTEXT_SIZE
 RAM_RESERVE = 1 << 30
 _UNMEASURED_RAM = 2 << 30  # what a model is assumed to need until its RAM has been measured
@@ -119,8 +120,8 @@ class _Planner:
         self._plan = Plan()
         self._moving: set[str] = set()  # the names of the models that are changing their state
         self._changing: set[str] = set()  # the GPUs of those models
-        self._filling: set[str] = set()  # those GPUs on which a model may take memory
-        self._exclusive: set[str] = set()  # those GPUs on which no other move may begin
+        self._filling: set[str] = set()  # GPUs on which a model may be starting or waking
+        self._exclusive: set[str] = set()  # GPUs on which no other move may begin
         for model in models:
             if model.target:
                 self._note_move(model, model.target, model.gpus)
@@ -134,8 +135,9 @@ class _Planner:
         self._free_slots = (limits.max_awake or len(models)) - awake
         starting = [it for it in models if it.state == "stopped" and it.target]
         self._spare_ram = node.ram_free - RAM_RESERVE
+        # The RAM that starts under way are expected to take.
         self._promised_ram = sum(map(_ram_of, starting))
-        self._ram_is_coming = any(it.target == "stopped" for it in models)
+        self._is_freeing_ram = any(it.target == "stopped" for it in models)
 
     def run(self) -> Plan:
         for model in self._models:
@@ -223,7 +225,7 @@ class _Planner:
         room = {gpu: self._reported_room(gpu) for gpu in self._node.gpu_free}
         if model.is_changed or sum(it >= size for it in room.values()) < model.gpu_count:
             # Before refusing it, allow for models that use more than they have reported.
-            room |= {gpu: self._most_room(gpu) for gpu in room if self._can_leave(gpu, model)}
+            room |= {gpu: self._room_at_best(gpu) for gpu in room if self._can_leave(gpu, model)}
         possible = [gpu for gpu in room if room[gpu] >= size]
         if len(possible) >= model.gpu_count:
             return possible
@@ -241,7 +243,7 @@ class _Planner:
         loaders = sum(CONTEXT_SIZE for it in self._on(gpu) if it.state == "standby")
         return self._node.gpu_free[gpu] + sum(it.on_gpu for it in movable) + loaders
 
-    def _most_room(self, gpu: str) -> int:
+    def _room_at_best(self, gpu: str) -> int:
         """An upper bound for `_reported_room`: all the memory but that of awake pinned models."""
         pinned = (it for it in self._on(gpu) if it.pinned and it.state == "awake")
         return self._node.gpu_capacity[gpu] - sum(it.on_gpu for it in pinned)
@@ -252,10 +254,12 @@ class _Planner:
         if model.size is None:
             # Servers size their KV cache by the free memory, so a first start gets all of it.
             others = self._can_leave(gpu, model)
+            # The shortfall is at least 1, so that even a model that reports 0 bytes has to leave.
             shortfall = max(sum(it.on_gpu for it in others), 1) if others else -free
         else:
             shortfall = model.size - model.on_gpu + GPU_RESERVE - free
             contexts = sum(it.context for it in self._on_standby(gpu, model))
+            # Spare each victim without which enough is freed, from the last in eviction order.
             for spared in reversed(victims.copy()):
                 if contexts + sum(it.on_gpu for it in victims if it is not spared) >= shortfall:
                     victims.remove(spared)
@@ -267,13 +271,16 @@ class _Planner:
         victims = placement.victims
         on_standby = self._on_standby(placement.gpu, model)
         missing = placement.shortfall - sum(it.on_gpu - it.context for it in victims)
-        # If a victim's context turns out larger than it has reported, the next plan releases it.
+        # Victims keep their CUDA contexts if the model fits beside those. If a context is larger
+        # than reported, the next plan still finds too little memory, and moves its model to asleep.
         can_stand_by = model.size is not None and missing <= sum(it.context for it in on_standby)
         for victim in victims:
             self._evict(victim, "standby" if can_stand_by else "asleep")
         if not can_stand_by:
             missing -= sum(it.context for it in victims)
-        if missing > 0 and on_standby:  # one at a time, since its loader may free memory too
+        if missing > 0 and on_standby:
+            # Take only one model off standby, and then measure again. The loader that it kept ready
+            # frees its context too, which may be enough.
             self._move(min(on_standby, key=lambda it: it.last_used), "asleep")
         return bool(self._can_leave(placement.gpu, model))
 
@@ -293,7 +300,7 @@ class _Planner:
                 return False
             # Do not stop an awake model for one whose RAM use is not measured yet.
             if model.ram is not None and self._evict_next("stopped"):
-                self._ram_is_coming = True
+                self._is_freeing_ram = True
                 return False
         self._promised_ram += need
         return True
@@ -302,18 +309,19 @@ class _Planner:
         """Stop one at a time, and then measure again. Returns whether RAM is about to be freed."""
         sleepers = [it for it in self._models if it.state in ("standby", "asleep")]
         sleepers = [it for it in sleepers if even_if_changed or not it.is_changed]
-        if sleepers and not self._ram_is_coming:
+        if sleepers and not self._is_freeing_ram:
             oldest = min(
                 sleepers, key=lambda it: (it.is_changed, it.waiting_since is not None, it.last_used)
             )
             self._move(oldest, "stopped")
-            self._ram_is_coming = True
-        return self._ram_is_coming
+            self._is_freeing_ram = True
+        return self._is_freeing_ram
 
     def _evict_next(self, to: State) -> bool:
         """Evict the next candidate, if there is one.
 
-        If a long request has delayed its drain by a whole time slice, the one after it drains too.
+        If that model has drained for a whole time slice and a request still runs on it, begin to
+        evict the following candidate too, which may leave sooner.
         """
         found = bool(self._candidates)
         while self._candidates:
@@ -395,8 +403,8 @@ class _Planner:
 def _needs_gpus_alone(model: Model, to: State) -> bool:
     """Whether no other move may run on the model's GPUs during this one.
 
-    That is so for a start. It is also so for stopping a sleeper, since a server command is woken
-    first so that it can shut down cleanly.
+    That is so for a start. It is also so for stopping a sleeper, since the gateway wakes a model of
+    the kind `command` before it stops it, so that the command can shut down cleanly.
     """
     return model.state == "stopped" or (to == "stopped" and model.state != "awake")
 

@@ -27,7 +27,7 @@ class ModelRecord(Generic[M]):
         self.recipe: Recipe[M] | None = recipe  # None once the model is removed
         self.member: M | None = None
         self.report = Status(name=name, state="stopped")
-        self.saved_in_ram = 0  # the bytes of its GPU memory, while it sleeps
+        self.saved_in_ram = 0  # the bytes that its sleep has moved from the GPU to RAM
         self._waiting: dict[Future[M], None] = {}  # an ordered set
         self._running: set[Future[M]] = set()
         self._failure: Unavailable | None = None  # its requests get copies of this error
@@ -58,7 +58,7 @@ class ModelRecord(Generic[M]):
         self.model.not_before = 0
         self.forget_failures()
         self.interrupt_start()
-        self.settle()
+        self.allow_start_if_stopped()
 
     def note_changes(self) -> None:
         member = self.member
@@ -84,7 +84,7 @@ class ModelRecord(Generic[M]):
         if self.member and self.model.state == "stopped":
             self.member.interrupt()
 
-    def settle(self) -> None:
+    def allow_start_if_stopped(self) -> None:
         """If a model that had to stop has done so, allow it to start again."""
         model = self.model
         if model.must_stop and model.state == "stopped" and not model.target:
@@ -102,9 +102,9 @@ class ModelRecord(Generic[M]):
         model = self.model
         if self._has_crashed or model.target or not self.member:
             return self._has_crashed
-        if ending := self.member.ending():
-            log.error("%s", ending)
-            self._count_failure(ending)
+        if reason := self.member.why_ended():
+            log.error("%s", reason)
+            self._count_failure(reason)
             self._has_crashed = model.must_stop = True
             model.not_before = model.awake_since + _RESTART_SECONDS
             self._running.clear()  # these requests fail by themselves, so do not wait for them
@@ -173,8 +173,9 @@ class ModelRecord(Generic[M]):
 
     def _changes_lost(self) -> ChangesLost:
         return ChangesLost(
-            f"The model {self.model.name} was changed while it ran, and has since ended.",
-            fix="It needs a restart, because a new start answers without that change.",
+            f"The model {self.model.name} was changed while it ran, and has since ended, which "
+            "lost the change.",
+            fix="It needs a restart, which confirms that it may answer without that change.",
         )
 
     def _unavailable(self, failure: Unavailable) -> Unavailable:

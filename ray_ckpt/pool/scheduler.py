@@ -110,8 +110,8 @@ class Scheduler(Generic[M]):
         self._threads.wait()
         with self._lock:
             records, self._records = self._records, {}
-        # A sleeping server command is woken so that it can shut down cleanly. That takes GPU
-        # memory, so stop the sleeping models after the others have left the GPU.
+        # Stopping a sleeping model may wake it first, so that its server can shut down cleanly.
+        # That takes GPU memory, so stop the sleeping models after the others have left the GPU.
         sleepers = []
         for record in records.values():
             if record.member and record.model.gpus and record.model.state != "awake":
@@ -231,7 +231,7 @@ class Scheduler(Generic[M]):
                 _woke(record, info, time.monotonic() - began)
             else:
                 log.info("%s is %s after %.2f s", model.name, reached, time.monotonic() - began)
-            record.settle()
+            record.allow_start_if_stopped()
             self._moves_done += 1
         self._replan.set()
 
@@ -246,7 +246,7 @@ class Scheduler(Generic[M]):
             log.warning("%s could not sleep, and was stopped: %s", model.name, reason)
         elif model.size is not None and (was == "stopped" or isinstance(error, NoRoom)):
             log.warning("%s did not wake. Trying again on an empty GPU: %s", model.name, reason)
-            model.size = None
+            model.size = None  # the policy gives a model of unknown size a whole GPU
         elif was == "stopped" or isinstance(error, NoRoom):
             record.fail(error if isinstance(error, CheckpointError) else CheckpointError(reason))
         else:
@@ -307,7 +307,8 @@ def _woke(record: ModelRecord[M], info: CheckpointInfo | None, seconds: float) -
         report.problem = None if model.has_snapshot else f"It has no snapshot: {info.reason}"
     log.info("%s is awake after %.2f s", model.name, seconds)
     record.forget_failures()
-    record.admit_waiting()  # now, or the next plan could evict it before they have run
+    # Admit its waiting requests now, or the next plan could evict it before any has run.
+    record.admit_waiting()
 
 
 def _status(record: ModelRecord[M]) -> Status:

@@ -48,7 +48,8 @@ def new_replica(blueprint: Blueprint) -> Any:
     if not ray_worker.in_replica():
         return _undecorated(blueprint, "it does not run in a Ray actor")
     telemetry.log_to_serve()
-    if obstacle := Unsupported(blueprint.obstacle) if blueprint.obstacle else ray_names.missing():
+    obstacle = Unsupported(blueprint.obstacle) if blueprint.obstacle else ray_names.missing()
+    if obstacle:
         if blueprint.options.effective_mode == "require":
             raise obstacle.restated(f"Cannot restore {blueprint.name}: {obstacle.problem}.")
         return _undecorated(blueprint, str(obstacle).removesuffix("."))

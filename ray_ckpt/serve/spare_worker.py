@@ -9,7 +9,7 @@ from ray_ckpt.inputs import check
 from ray_ckpt.serve import decorator, replica, shell
 from ray_ckpt.serve.internals import ray_spares
 
-__all__ = ["check", "decorator", "shell"]  # imported now, so that a start need not
+__all__ = ["check", "decorator", "shell"]  # imported now, to spare a start the time
 
 ray_spares.import_replica()
 replica.after_start.append(ray_spares.ask_soon)

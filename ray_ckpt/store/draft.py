@@ -22,7 +22,7 @@ from ray_ckpt.store.folder import Folder, TempArea
 from ray_ckpt.store.snapshot import FolderSnapshot, Snapshot
 
 _SMALLEST_SHARED = 1 << 20
-# So many files are hashed together, so that threads seldom idle while the last one finishes.
+# How many files are hashed in one batch. In a large one, threads seldom wait for the last file.
 _HASHED_AT_ONCE = 32
 
 

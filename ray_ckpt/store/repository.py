@@ -147,7 +147,7 @@ class Repository:
 
         with suppress(StoreError):
             cache = Cache(self._cache_dir, self.location, self._sealing_key)
-            (cache.discard if damaged else cache.forget)(key, snapshot_id)
+            (cache.forget_damaged if damaged else cache.forget)(key, snapshot_id)
 
     def draft(self, key: str, expected_size: int) -> Draft:
         """Begin a snapshot. The size must cover its blobs and its scratch folder together."""

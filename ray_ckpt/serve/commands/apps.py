@@ -31,7 +31,7 @@ from ray_ckpt.serve.workload import ServeWorkload
 from ray_ckpt.settings import Options, cache_dir
 
 T = TypeVar("T")
-# Ray only counts CPUs. With this many, no deployment has to wait for one.
+# To Ray, CPUs are only a number, which need not be real. With this many, no deployment has to wait.
 _CPUS = 1024
 _FAIL_AND_STOP_FAST: dict[str, Any] = {
     "graceful_shutdown_wait_loop_s": 0.1,
@@ -52,7 +52,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
 
 @contextlib.contextmanager
 def own_cluster(app_dir: str, runtime_env: dict[str, Any]) -> Iterator[None]:
-    """Run a new Ray cluster. A build would replace the applications on that of RAY_ADDRESS."""
+    """Run a new Ray cluster, since a build on the one at RAY_ADDRESS would replace its apps."""
     if error := ray_names.missing():
         raise error
     if not runtime_env.get("working_dir"):

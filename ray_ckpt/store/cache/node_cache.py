@@ -47,7 +47,7 @@ class Cache:
     """The part of the node cache that belongs to one store and one sealing key.
 
     An entry is named STORE.SEAL.KEY.ID. STORE is a digest of the store's URL, and SEAL is derived
-    from the sealing key.
+    from the sealing key. KEY is the snapshot's lookup key, and ID is its id.
     """
 
     def __init__(self, folder: str, store: Location, sealing_key: str | None) -> None:
@@ -105,7 +105,10 @@ class Cache:
             set_reserved(folder, _size(shared))
 
     def reserve(self, size: int) -> tuple[Tier, Folder]:
-        """Create a draft's folder. It may exceed the cache's size limit until its upload ends."""
+        """Create the folder that a capture writes its snapshot into, with room for `size` bytes.
+
+        It may exceed the cache's size limit until the snapshot's upload ends.
+        """
         tiers = self._writable_tiers()
         if not tiers:
             raise StoreError(
@@ -135,7 +138,7 @@ class Cache:
                     with suppress(OSError):
                         tier.temp.delete_when_unused(path)
 
-    def discard(self, key: str, snapshot_id: str) -> None:
+    def forget_damaged(self, key: str, snapshot_id: str) -> None:
         """Delete a damaged snapshot's entries, and the entries that share a file with them."""
         for tier in self._safe_tiers():
             with suppress(OSError):
@@ -147,13 +150,13 @@ class Cache:
         paths = (self.path(tier, key, snapshot_id) for tier in self._tiers)
         return any(os.path.exists(os.path.join(path, layout.UPLOADING)) for path in paths)
 
-    def write_beside(self, key: str, snapshot_id: str, name: str, data: bytes) -> None:
+    def write_small_file(self, key: str, snapshot_id: str, name: str, data: bytes) -> None:
         """Keep a small file in the snapshot's cache entry, if it has one."""
         for tier in self._safe_tiers():
             with suppress(OSError):
                 private.write_file(os.path.join(self.path(tier, key, snapshot_id), name), data)
 
-    def read_beside(self, key: str, snapshot_id: str, name: str) -> bytes | None:
+    def read_small_file(self, key: str, snapshot_id: str, name: str) -> bytes | None:
         for tier in self._safe_tiers():
             path = os.path.join(self.path(tier, key, snapshot_id), name)
             with suppress(OSError), open(private.open_plain(path), "rb") as file:
@@ -184,7 +187,7 @@ class Cache:
             return None
         with suppress(OSError):
             os.utime(folder.fd)
-        on_damage = partial(self.discard, key, snapshot_id)
+        on_damage = partial(self.forget_damaged, key, snapshot_id)
         return FolderSnapshot(manifest, tier.name, folder, tier.temp, on_damage, chunks=chunks)
 
     def _join(self, tier: Tier, manifest: Manifest) -> DownloadTarget | None:
@@ -195,10 +198,12 @@ class Cache:
         names = {blob.name for blob in manifest.blobs}
         with suppress(CheckpointError, OSError):
             chunks = folder.read_chunks(manifest)
+            # A file that is not named after a blob is a hard link to another entry's chunks. A
+            # download does not fetch those, so they must all be there.
             links = (layout.blob_file(it.name) for it in chunks.files if it.name not in names)
             usable = private.is_trusted(os.fstat(folder.fd)) and all(map(folder.has, links))
-            # If nobody is using the entry, its missing bytes are not reserved, so make room for
-            # them again.
+            # If nobody is using the entry, nobody has made room for the bytes that it still
+            # lacks. Now that we have it open, `evict_to_fit` counts those bytes.
             if usable and (in_use or tier.evict_to_fit(0)):
                 return DownloadTarget(tier, folder, chunks)
         folder.close()

@@ -1,5 +1,8 @@
 """Lets the entries of a node cache share chunks, through hard links to each other's files.
 
+A chunk is a part of a snapshot's data, and its address is a hash of its bytes. A blob is one of the
+snapshot's data files. If `blob.shared` is true, it is stored as chunks that others may use too.
+
 Each entry stays complete by itself, so evicting one never breaks another.
 """
 
@@ -36,8 +39,9 @@ class CachedChunks:
             with suppress(OSError, CheckpointError), closing(Folder(path)) as folder:
                 if private.is_trusted(os.fstat(folder.fd)):
                     self._add(folder)
+        # For each address that was found: an entry that has the chunk, and where in that entry.
         self._places = {
-            it.address: (path, it) for path, some in self._files.values() for it in some
+            chunk.address: (path, chunk) for path, found in self._files.values() for chunk in found
         }
 
     def _add(self, folder: Folder) -> None:
@@ -60,7 +64,7 @@ class CachedChunks:
                     lacking.difference_update(chunks)
 
     def link(
-        self, folder: Folder, check: Callable[[list[Chunk]], bool] = bool
+        self, folder: Folder, check: Callable[[list[Chunk]], bool] = lambda chunks: True
     ) -> dict[bytes, Chunk]:
         """Hard-link other entries' files into `folder`, and return the chunks gained, by address.
 
@@ -139,7 +143,8 @@ def plan_entry(manifest: Manifest, chunks: BlobChunks, linked: dict[bytes, Chunk
 
 def _place(name: str, chunks: list[Chunk], linked: dict[bytes, Chunk]) -> list[Chunk]:
     """Give each chunk its linked place, or else a place in a new file called `name`."""
-    rest = iter(in_one_file(name, (it[:2] for it in chunks if it.address not in linked)))
+    unlinked = ((it.address, it.size) for it in chunks if it.address not in linked)
+    rest = iter(in_one_file(name, unlinked))
     return [linked.get(chunk.address) or next(rest) for chunk in chunks]
 
 
@@ -148,7 +153,7 @@ def _write_rest(folder: Folder, sources: list[Chunk], targets: list[Chunk]) -> N
     if not targets:
         return
     with open(private.create(layout.blob_file(targets[0].file.name), folder.fd), "r+b") as file:
-        bulk.make_huge(file.fileno(), targets[0].file.size)
+        bulk.make_huge(file.fileno(), targets[0].file.size)  # in RAM, it gets huge pages
         for chunk in sources:
             file.writelines(piece for _, piece in read_pieces(folder.open_blob, chunk))
 

@@ -16,7 +16,8 @@ from ray_ckpt.store import layout
 from ray_ckpt.store.folder import IN_USE, WRITER, Folder, TempArea, is_locked
 
 _RESERVED = "reserved"  # A file with the size that the entry will reach.
-_NOT_COUNTED = (layout.MANIFEST, layout.CHUNK_MAP, layout.HEAD_REQUEST, _RESERVED)
+# Files that describe an entry. Only its data counts towards its size.
+_METADATA_FILES = (layout.MANIFEST, layout.CHUNK_MAP, layout.HEAD_REQUEST, _RESERVED)
 _DISK_MARGIN = 1 << 30
 # The folder may contain other files, even a store. Only names of this form are evicted.
 _ENTRY = re.compile(rf"[0-9a-f]{{16}}\.(plain|[0-9a-f]{{16}})\.{KEY.pattern}\.{ID.pattern}")
@@ -71,9 +72,9 @@ class Tier:
 
     def is_safe(self) -> bool:
         """Whether no other user can write the tier's folders."""
-        private.learn_owner(self.root)
+        private.learn_owner(self.root)  # on NFS, our own files may have another user id
         for path in (self.root, self.entries, self.temp.path):
-            # Check the owner of a symlink too, since they could point it elsewhere at any time.
+            # A symlink must be ours too, since its owner could point it elsewhere at any time.
             with suppress(OSError):
                 if not private.is_ours(os.lstat(path)):
                     return False
@@ -120,6 +121,9 @@ class Tier:
 
         Returns whether they fit. Entries that were used in the last `min_idle` seconds stay. If
         evicting all the others would not be enough, nothing is evicted.
+
+        The bytes that entries in use have reserved but not yet written must fit too. So a `size` of
+        0 makes room for just those.
         """
         for path in filter(is_orphan, self.paths()):
             self.temp.delete_when_unused(path)
@@ -146,7 +150,9 @@ class Tier:
         limit = capacity // 2 if self._limit is None else self._limit
         free = disk.free_space(self.root) + freed - min(capacity // 20, _DISK_MARGIN)
         if self.name == "ram":
-            # Leave RAM for the restored process, and for one more replica.
+            # A restored replica may need as much RAM as its snapshot. So new data takes at most
+            # half of the free RAM, which leaves room to restore it. The whole cache takes at most a
+            # third of what would be free without it, which leaves room for a second replica.
             headroom = memory.ram_headroom() + freed
             free = min(free, headroom // 2)
             limit = min(limit, (headroom + taken) // 3)
@@ -166,6 +172,6 @@ def _measure(path: str) -> Usage | None:
         for name in names:
             with suppress(OSError):
                 status = os.lstat(os.path.join(folder, name))
-                if name not in _NOT_COUNTED:
+                if name not in _METADATA_FILES:
                     files[status.st_ino] = min(status.st_blocks * 512, status.st_size)
     return Usage(path, reserved, files, last_used, is_locked(path, IN_USE))

@@ -77,13 +77,13 @@ class Download(Snapshot):
             confirmed = Snapshot.confirms_damage(uncached)
         if not confirmed and self._cache is not None:
             with suppress(CheckpointError):
-                self._cache.discard(self.manifest.key, self.manifest.id)
+                self._cache.forget_damaged(self.manifest.key, self.manifest.id)
         return confirmed
 
     def discard(self) -> None:
         with suppress(CheckpointError):
             if self._cache is not None:
-                self._cache.discard(self.manifest.key, self.manifest.id)
+                self._cache.forget_damaged(self.manifest.key, self.manifest.id)
             # The damage may be in blobs cached earlier, so keep the store's copy for a retry.
             if not self._reused_cached_blobs:
                 self._catalog.discard_damaged(self._record.folder)

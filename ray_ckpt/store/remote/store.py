@@ -100,7 +100,7 @@ class CachedStore:
             path = f"{key}/{snapshot_id}/{layout.MANIFEST}"
             if self.cache.has(key, snapshot_id) and (head := self.catalog.files.head_request(path)):
                 saved = msgspec.msgpack.encode(_SavedRequest(self._settings_digest(), head))
-                self.cache.write_beside(key, snapshot_id, layout.HEAD_REQUEST, saved)
+                self.cache.write_small_file(key, snapshot_id, layout.HEAD_REQUEST, saved)
         return True
 
     def _is_stored(self, key: str, snapshot_id: str) -> bool:
@@ -127,7 +127,7 @@ class CachedStore:
         return False
 
     def _saved_request(self, key: str, snapshot_id: str) -> HeadRequest | None:
-        data = self.cache.read_beside(key, snapshot_id, layout.HEAD_REQUEST)
+        data = self.cache.read_small_file(key, snapshot_id, layout.HEAD_REQUEST)
         try:
             saved = msgspec.msgpack.decode(data or b"", type=_SavedRequest)
         except (msgspec.DecodeError, UnicodeDecodeError):

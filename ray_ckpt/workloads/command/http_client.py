@@ -1,4 +1,7 @@
-"""Sends our own HTTP requests to a command: readiness probes, the warm-up and the canary."""
+"""Sends our own HTTP requests to a command.
+
+Those are readiness probes, warm-up requests, and canaries, whose answers check a restore.
+"""
 
 from contextlib import closing
 

@@ -11,13 +11,17 @@ from ray_ckpt.workloads.server import warmup
 from ray_ckpt.workloads.server.spec import ServerSpec
 
 # A restored command cannot be given the new value of a variable. So the lookup key contains every
-# variable, except for these groups.
+# variable, except for those that describe the terminal, those that say which pod or GPU the replica
+# has, and ray-ckpt's own.
 _NOT_COUNTED = (exemptions.TERMINAL, exemptions.REPLICA, exemptions.OURS)
 
 
 def describe(spec: ServerSpec, launch: Launch, requests: list[warmup.Request]) -> dict[str, str]:
+    # `launch.inside` gives paths as the sandbox shows them, where a folder that differs between
+    # launches, such as a Ray runtime environment, has a fixed path.
     program, *arguments = map(launch.inside, spec.words)
     parts = {"program": _digest(program), "working folder": _digest(launch.inside(launch.cwd))}
+    # The program may be a symbolic link, which can be pointed at another file.
     parts["program's target"] = _digest(launch.inside(os.path.realpath(spec.words[0])))
     parts |= {f"argument {at}": _digest(word) for at, word in enumerate(arguments, 1)}
     parts |= {"port": str(spec.port), "ready path": _digest(spec.ready or "")}

@@ -14,7 +14,8 @@ _DRAIN_SECONDS = 30
 
 class _CommandStarter(ForegroundStarter):
     address: tuple[str, int] | None  # from --listen
-    public: PublicPort | None = None  # a build job has none
+    # None if this launch only captures and publishes a snapshot, and so serves no clients.
+    public: PublicPort | None = None
 
     def bind(self, server: Server) -> None:
         assert isinstance(server, CommandServer)
@@ -24,6 +25,7 @@ class _CommandStarter(ForegroundStarter):
 
 def main(spec: ServerSpec, address: tuple[str, int] | None) -> NoReturn:
     def run(progress: Progress) -> int:
+        # `roots` are folders whose path changes between launches. Only Ray Serve has any.
         starter = _CommandStarter(spec, progress, roots={})
         starter.address = address
         try:

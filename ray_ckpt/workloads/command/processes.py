@@ -31,11 +31,15 @@ class Activity(NamedTuple):
 
 
 class Processes:
-    """The processes of a tree at this moment, by their PIDs on the host."""
+    """The processes of one run of a command at this moment, by their PIDs on the host."""
 
     def __init__(self, tree: Tree) -> None:
-        self._all = tree.host_pids()  # parents first, with the supervisor and daemons
+        # All processes of the sandbox, with parents before their children. That includes
+        # ray-ckpt's own first process, and any that have detached from the command.
+        self._all = tree.host_pids()
         self._private = tree.private_network
+        # `tree.main.pid` is a PID inside the sandbox. Find the process that has it in the PID
+        # namespace directly below ours.
         depth = len(_pids(os.getpid()))
         found = (pid for pid in self._all if _pids(pid)[depth:] == [tree.main.pid])
         self._main = next(found, None) if tree.isolated else tree.main.pid
@@ -60,9 +64,9 @@ class Processes:
         waits = False
         for pid in self._all:
             if fields := read(f"/proc/{pid}/stat").rpartition(")")[2].split():
-                ticks += sum(map(int, fields[11:15]))
+                ticks += sum(map(int, fields[11:15]))  # utime, stime, cutime and cstime
                 waits = waits or fields[0] == "D"
-            moved += sum(map(int, read(f"/proc/{pid}/io").split()[1:4:2]))
+            moved += sum(map(int, read(f"/proc/{pid}/io").split()[1:4:2]))  # rchar and wchar
         return Activity(ticks / os.sysconf("SC_CLK_TCK"), moved, waits)
 
     def path_to_listener(self, port: int) -> list[int]:
@@ -106,6 +110,7 @@ def _socket(row: list[str]) -> TcpSocket:
 def _hides_descriptors(pid: int) -> bool:
     """Whether we may not read its descriptors, as with a program that has file capabilities."""
     is_running = not status(pid).get("State", "Z").startswith("Z")
+    # Read the status again, since `access` also fails if the process has just ended.
     return is_running and not os.access(f"/proc/{pid}/fd", os.R_OK) and bool(status(pid))
 
 

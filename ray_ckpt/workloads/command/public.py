@@ -11,14 +11,17 @@ from ray_ckpt.workloads.server.listen import CannotBind
 
 _CHOOSE_FREE_PORT = "Give --listen a free HOST:PORT."
 _SHARED_PORT = (
-    "The command has no private network here, and has taken that port. Have it bind this address "
-    "itself, or give --listen another port."
+    "The command has no private network here, and has taken that port. Make the command "
+    "listen on the address in --listen, or give --listen another port."
 )
 
 
 class PublicPort:
     def __init__(self, address: tuple[str, int] | None, own_port: int) -> None:
-        """Without an `address`, reserve `own_port` on all hosts until the command has bound it."""
+        """Without an `address`, reserve the command's own port on all of this host's addresses.
+
+        `open` later narrows that to the addresses on which the command listens.
+        """
         self._host, port = address or ("", own_port)
         self._sockets = listen.bind(self._host, port, _CHOOSE_FREE_PORT)
         self._port = self._sockets[0].getsockname()[1]

@@ -1,7 +1,8 @@
 """Waits until a command serves, or says promptly why it will not.
 
 A start may take half an hour, so no fixed time limit is both safe and prompt. A command that is
-still loading uses the CPU or moves data; one that does neither has finished.
+still loading uses the CPU or moves data. One that does neither has stopped loading, so if it does
+not serve by then, it probably never will.
 """
 
 import time

@@ -1,6 +1,7 @@
 """A TCP relay from the public address to a command's own port. It works for any protocol.
 
-It runs in the owner, which outlives the command, so a slow client still gets a last response.
+It runs in the process that started the command. That process outlives the command, so a slow client
+still gets a last response.
 """
 
 import errno
@@ -185,6 +186,7 @@ class Relay:
             end.was_reset = True
             end.other.reads = False
             rest = data[:0]
+        # The next read overwrites our shared buffer, so copy what is still unsent out of it.
         end.unsent = memoryview(bytes(rest)) if data.obj is self._buffer.obj else rest
 
     def _watch(self, end: _End) -> None:

@@ -1,4 +1,4 @@
-"""Passes a signal on so that the server can drain, also behind a shell script."""
+"""Passes a signal on to the server, even if the command is a script that started the server."""
 
 import os
 import select

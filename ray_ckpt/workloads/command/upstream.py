@@ -49,7 +49,11 @@ class Upstream:
             file.write(" ".join(self.hosts))
 
     def new_socket(self, for_remote_client: bool = False) -> socket.socket:
-        """An unconnected socket that can reach `host`. Raises EngineDied once the command ends."""
+        """An unconnected socket that can reach `host`. Raises EngineDied once the command ends.
+
+        Servers may trust connections from loopback. So in a private IPv4 network, a socket that
+        relays for a client on another machine gets the source address REMOTE_CLIENT instead.
+        """
         sandbox = self._tree.sandbox
         if not sandbox.private_network:
             return socket.socket(self._family)

@@ -1,4 +1,4 @@
-"""Any server command, as the lifecycle sees it."""
+"""The steps by which ray_ckpt.lifecycle starts, captures and restores any server command."""
 
 import functools
 import hashlib
@@ -39,7 +39,7 @@ class StartFailed(CheckpointError):
 
 
 class CommandServer(Server):
-    upstream: Upstream  # of the latest tree
+    upstream: Upstream  # the port of the command's latest run, whether started or restored
 
     def __init__(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> None:
         self._progress = progress
@@ -48,9 +48,11 @@ class CommandServer(Server):
         self.name = os.path.basename(argv[0])  # the arguments may contain secrets
         if is_static(argv[0]) and "=" not in argv[0] and (env := find_program("env")):
             # Inputs are recorded by a preloaded library, which a static program would not load.
+            # So start it through `env`, which loads that library and so records the program's
+            # start. `env` would mistake a path that contains "=" for a variable.
             argv = [env, *argv]
-        # The command may use another Python, whose sys.path we do not know. With an empty one, its
-        # modules are checked folder by folder.
+        # The command may use another Python, whose sys.path we do not know. So we give none. A new
+        # module is then noticed as a new entry in one of the folders that its imports searched.
         self._launch = Launch(
             argv=argv,
             env=dict(os.environ),
@@ -142,7 +144,7 @@ class CommandServer(Server):
             self.upstream.close()
         self.upstream = upstream
         self._send = functools.partial(http_client.send, upstream, _REQUEST_SECONDS)
-        self._first_answers: list[object] = []  # of the canaries
+        self._first_answers: list[object] = []  # what each canary request answered first
 
     @contextmanager
     def _explained(self, tree: Tree, moment: str) -> Iterator[None]:

@@ -13,7 +13,10 @@ from ray_ckpt.rpc.link import Link
 
 
 class Connection:
-    """The links to one engine. Its exit fails every call, even if a child has a socket open."""
+    """The links to one engine. If the engine exits, every call fails.
+
+    That is so even if a child of the engine still has one of the sockets open.
+    """
 
     def __init__(
         self, name: str, tree: Tree, sockets: list[socket.socket], codec: Codec, services: object

@@ -171,9 +171,13 @@ class Engine:
     def _closed_text(self) -> str:
         return f"The engine of {self._workload.name} is closed."
 
+    def _why_ended(self) -> str | None:
+        """Say that the engine was closed, or how it died. None while it runs."""
+        return self._closed_text() if self._closed else self._ended
+
     def _check_open(self) -> None:
-        if self._closed or self._ended:
-            raise EngineDied(self._closed_text() if self._closed else self._ended)
+        if reason := self._why_ended():
+            raise EngineDied(reason)
 
     def _allow_calls(self) -> None:
         self._loop.loop.call_soon_threadsafe(self._may_call.set)
@@ -245,7 +249,10 @@ class _EngineSleeper(Sleeper):
 
 
 class _Stream:
-    """Its first read opens the call, on the loop, so an interrupted reader leaves none open."""
+    """A call of a generator method.
+
+    Its first read opens the call, on the loop, so an interrupted reader leaves no call open.
+    """
 
     def __init__(self, engine: Engine, request: Packed) -> None:
         self._engine = engine

@@ -30,7 +30,7 @@ class CheckpointMixin:
         return None
 
     def after_restore(self) -> Awaitable[object] | None:
-        """Reopen it. Follows every `before_snapshot`, also when the capture fails."""
+        """Reopen what `before_snapshot` closed. It also runs if the capture fails."""
         return None
 
 

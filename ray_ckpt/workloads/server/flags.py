@@ -33,7 +33,7 @@ class FlagTable(msgspec.Struct, frozen=True, kw_only=True):
 
     fields: Collection[str]  # all that the launcher reads
     aliases: dict[str, str]  # the field of each flag that is not named after its field
-    model_field: str  # which a first argument without a flag sets
+    model_field: str  # the field that is set by a first argument without a flag
     # Flags that the launcher adds, with their fields. A version without the field does not get one.
     added_if_supported: dict[str, str]
     none_words: Collection[str] = ()  # values that the server reads as "not set"
@@ -165,7 +165,7 @@ def _from_command_line(words: list[str], table: FlagTable) -> Flag:
 
 
 def _from_config(key: Any, value: Any, table: FlagTable) -> Flag:
-    if value is False:  # each version of a server has its own idea of this, so leave it unread
+    if value is False:  # versions of a server differ in what false means, so leave it unread
         return Flag(name=f"--config {key}: false", field=None, values=[], config={key: value})
     if isinstance(value, list):
         values = [str(item) for item in value]

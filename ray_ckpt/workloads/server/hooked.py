@@ -1,4 +1,4 @@
-"""A server whose processes we hook, such as SGLang or vLLM, as the lifecycle sees it."""
+"""The steps that start, capture and restore SGLang or vLLM, whose processes run our hooks."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class HookedServer(Server):
         self.tls = plan.tls
         self._plan = plan
         self._progress = progress
-        self._first_answers: list[object] = []  # of the user's canaries, in the latest tree
+        self._first_answers: list[object] = []  # what the user's canaries answered first
         self._hub = HubRelay(plan.withheld["HF_TOKEN"], progress)
 
     @abstractmethod
