@@ -1,4 +1,4 @@
-"""Any server command, as the lifecycle sees it."""
+"""The steps by which ray_ckpt.lifecycle starts, captures and restores any server command."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.lifecycle.agent_client import describe_exit
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node.elf import is_static
@@ -38,7 +39,7 @@ class StartFailed(CheckpointError):
 
 
 class CommandServer(Server):
-    upstream: Upstream  # of the latest tree
+    upstream: Upstream  # the port of the command's latest run, whether started or restored
 
     def __init__(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> None:
         self._progress = progress
@@ -47,9 +48,11 @@ class CommandServer(Server):
         self.name = os.path.basename(argv[0])  # the arguments may contain secrets
         if is_static(argv[0]) and "=" not in argv[0] and (env := find_program("env")):
             # Inputs are recorded by a preloaded library, which a static program would not load.
+            # So start it through `env`, which loads that library and so records the program's
+            # start. `env` would mistake a path that contains "=" for a variable.
             argv = [env, *argv]
-        # The command may use another Python, whose sys.path we do not know. With an empty one, its
-        # modules are checked folder by folder.
+        # The command may use another Python, whose sys.path we do not know. So we give none. A new
+        # module is then noticed as a new entry in one of the folders that its imports searched.
         self._launch = Launch(
             argv=argv,
             env=dict(os.environ),
@@ -86,7 +89,7 @@ class CommandServer(Server):
 
     def canary(self, tree: Tree) -> str:
         if problem := readiness.probe(self.upstream, self._spec.ready, 60):
-            raise CheckpointError(f"it is no longer ready: {problem[0]}")
+            raise CheckpointError(f"it is no longer ready: {problem.state}", fix=problem.fix)
         answers = warmup.run_canaries(self._requests, self._send, self._first_answers)
         return hashlib.sha256(answers).hexdigest()
 
@@ -141,7 +144,7 @@ class CommandServer(Server):
             self.upstream.close()
         self.upstream = upstream
         self._send = functools.partial(http_client.send, upstream, _REQUEST_SECONDS)
-        self._first_answers: list[object] = []  # of the canaries
+        self._first_answers: list[object] = []  # what each canary request answered first
 
     @contextmanager
     def _explained(self, tree: Tree, moment: str) -> Iterator[None]:
@@ -153,18 +156,18 @@ class CommandServer(Server):
             status = tree.wait(0 if isinstance(error, readiness.NotReady) else 1)
             if status is not None:
                 tree.sandbox.wait_for_output()
-                what = f"{self.name} {_ending(status, moment)}"
+                what = _early_exit(status, moment)
             elif isinstance(error, EngineDied):
                 raise
             else:
-                what = f"{self.name} {error}"
-            failure = StartFailed(what + self._output.show())
+                what = error
+            problem = f"{self.name} {what.problem}{self._output.show()}"
+            failure = StartFailed(f"{problem}\n" if what.fix else problem, fix=what.fix_for)
             failure.status = status or 1
             raise failure from None
 
 
-def _ending(status: int, moment: str) -> str:
-    if status < 0:
-        return f"was killed by signal {-status} before {moment}."
-    advice = "" if status else " If it runs as a daemon, keep it in the foreground."
-    return f"exited with status {status} before {moment}.{advice}"
+def _early_exit(status: int, moment: str) -> CheckpointError:
+    """Say how the command ended. The caller puts the command's name before the message."""
+    fix = "" if status else "If it runs as a daemon, keep it in the foreground."
+    return CheckpointError(f"{describe_exit(status)} before {moment}.", fix=fix)
