@@ -37,7 +37,7 @@ class SGLangServer(HookedServer):
             raise
 
     def unpause_gpu_work(self, tree: Tree) -> None:
-        _in_each_process(tree, barrier.unpause)
+        tree.call_all(barrier.unpause)
 
 
 def _in_each_process(tree: Tree, function: Callable[[], T]) -> list[T]:

@@ -16,6 +16,7 @@ from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.settings import Options
 from ray_ckpt.store.repository import Repository, Snapshot
+from ray_ckpt.threads import Group
 from ray_ckpt.timing import Phases
 
 log = logging.getLogger("ray_ckpt")
@@ -51,8 +52,13 @@ class Start:
     def identify(self) -> str:
         """Compute and return the lookup key."""
         options = self.options
+        # The driver takes tens of milliseconds to list the GPUs, so ask it on another thread.
+        found: list[devices.Devices | None] = []
+        asking = Group("ray-ckpt-gpus")
+        asking.spawn(lambda: found.append(devices.find(self.launch.env)))
         parts = {**self.workload.identity(), **identity.host_facts(), "network": options.network}
-        if gpus := devices.find(self.launch.env):
+        asking.join()
+        if gpus := found[0]:
             parts |= gpus.facts()
             self.gpus = gpus.uuids
         if options.version is not None:

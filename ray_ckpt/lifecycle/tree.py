@@ -80,10 +80,14 @@ class Tree:
 
     def peers(self) -> list[Agent]:
         """The agent of every Python process. The main process is first, if it is Python."""
+        return [agent for agent in self._agents() if agent is self.main or agent.listens()]
+
+    def _agents(self) -> list[Agent]:
+        """`peers`, and the agents of processes that have ended and left their socket behind."""
         pids = sorted(map(int, os.listdir(f"{self.sandbox.folder}/agents")))
-        others = (Agent(self.sandbox, pid) for pid in pids if pid != self.main.pid)
+        others = [Agent(self.sandbox, pid) for pid in pids if pid != self.main.pid]
         self._main_is_python = self._main_is_python or self.main.listens()
-        return [self.main] * self._main_is_python + list(filter(Agent.listens, others))
+        return [self.main, *others] if self._main_is_python else others
 
     def gpu_peers(self) -> list[Peer]:
         """`peers`, and the processes that use a GPU and are not Python."""
@@ -103,7 +107,7 @@ class Tree:
     def call_all(self, function: Callable[[*Args], T], *args: *Args) -> list[T]:
         """Call a function in every process at once, and return the results in any order.
 
-        A process that ends meanwhile is skipped.
+        A process that has ended, or ends meanwhile, is skipped.
         """
         results: list[T] = []
 
@@ -115,7 +119,7 @@ class Tree:
                     raise
 
         threads = Group("ray-ckpt-call")
-        for peer in self.peers():
+        for peer in self._agents():
             threads.spawn(call, peer)
         threads.join()
         return results
