@@ -1,12 +1,14 @@
 """vllm-fast-launch: `vllm serve`, restoring a snapshot when there is one."""
 
+import gc
 from typing import NoReturn
-
-from ray_ckpt.workloads.server import launcher
-from vllm_ext.plan import VLLM
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # collections during the imports would slow every restore
+    from ray_ckpt.workloads.server import launcher
+    from vllm_ext.plan import VLLM
+
     launcher.main(VLLM)
 
 
