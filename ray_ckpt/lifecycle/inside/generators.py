@@ -5,6 +5,8 @@ After a restore, `reseed` gives the chosen generators their new seeds. `save` an
 called before and after each canary.
 """
 
+from __future__ import annotations
+
 import ctypes
 import hashlib
 import io
@@ -12,10 +14,13 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ray_ckpt.inputs.inside import entropy
-from ray_ckpt.lifecycle.inside.seed_origins import IsRandom, Origins, number_of
+from ray_ckpt.lifecycle.inside.seed_origins import Origins, number_of
+
+if TYPE_CHECKING:
+    from ray_ckpt.lifecycle.inside.numpy_generators import IsRandom
 
 
 class Generator(NamedTuple):

@@ -6,15 +6,15 @@ such a seed leads to.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy
 
 from ray_ckpt.inputs.inside import entropy
-from ray_ckpt.lifecycle.inside.seed_origins import IsRandom
 
+IsRandom = Callable[[Any], bool]  # tells whether a seed came from entropy
 _Origin = tuple[Any, bool]  # a bit generator just after its seeding, and whether the seed is random
 
 _MOST_DRAWS = 4096  # this many recent draws are tried as seeds whose SeedSequence is gone

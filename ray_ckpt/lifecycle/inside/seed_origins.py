@@ -5,7 +5,6 @@ import hashlib
 import io
 import sys
 import time
-from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,6 @@ from ray_ckpt.inputs.inside import entropy
 
 if TYPE_CHECKING:
     from ray_ckpt.lifecycle.inside.numpy_generators import NumpyGenerators
-
-IsRandom = Callable[[Any], bool]  # tells whether a seed came from entropy
 
 _LARGEST_SHARED_INT = 256  # CPython has one object for each int up to this
 _SMALLEST_UNIQUE = 1 << 24  # a constant seed this large is unlikely to equal a draw by chance
