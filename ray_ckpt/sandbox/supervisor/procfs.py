@@ -18,9 +18,11 @@ Record = dict[str, Any]
 
 def read_processes(main: int, ours: set[int]) -> ProcessTable:
     """The processes, files and sockets of the sandbox, leaving out the processes in `ours`."""
+    # The tree is read second. A child that starts in between would otherwise pass for an orphan.
+    in_sandbox = descendants(1)
     tree = {main, *descendants(main)}
     found: ProcessTable = {"processes": [], "files": [], "sockets": []}
-    for pid in descendants(1):
+    for pid in in_sandbox:
         with suppress(FileNotFoundError, ProcessLookupError):  # it ended meanwhile
             status = _fields(f"/proc/{pid}/status")
             if pid in ours or status["State"].startswith("Z"):
