@@ -225,6 +225,19 @@ class Log:
         return on_host, Event(MISSED) if is_private and not os.path.isdir(on_host) else event
 
 
+def only_network(data: bytes) -> bytes:
+    """The part of a log that says which servers were used. It is far quicker to parse than all."""
+    kept = []
+    at = 0
+    while at + python_log.HEADER.size <= len(data):
+        what, _, base, name, target = python_log.HEADER.unpack_from(data, at)[:5]
+        end = at + python_log.HEADER.size + base + name + target
+        if what in _NETWORK_EVENTS or what == python_log.FETCHED:
+            kept.append(data[at:end])
+        at = end
+    return b"".join(kept)
+
+
 def _events(data: bytes) -> Iterator[Event]:
     at = 0
     while at + python_log.HEADER.size <= len(data):
