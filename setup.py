@@ -6,9 +6,21 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 
 class BuildLibraries(build_ext):
+    def run(self) -> None:
+        self.parallel = True
+        if self.editable_mode:
+            # All environments of one clone share the libraries in its source tree.
+            self.extensions = [it for it in self.extensions if self._is_out_of_date(it)]
+        super().run()
+
+    def _is_out_of_date(self, library: Extension) -> bool:
+        sources = [*library.sources, *library.depends, "setup.py"]
+        return newer_group(sources, self.get_ext_fullpath(library.name))
+
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
 
