@@ -1,5 +1,7 @@
 # Every target installs what it needs: Debian packages, and the rest in .venv and .tools.
-export PYTHON ?= python3
+# Debian 12's own Python comes first. It is built with profile-guided optimisation, which makes it
+# faster than one that pyenv compiles.
+export PYTHON ?= $(if $(filter python3.11,$(shell readlink /usr/bin/python3)),/usr/bin/)python3
 export RAY_CKPT_CRIU ?= $(CURDIR)/.tools/criu/bin/criu
 BIN := .venv/bin
 OFFLINE := $(BIN)/python scripts/loopback.py
@@ -35,15 +37,17 @@ demo: .tools/criu.done .tools/demo.done
 quick: lint .tools/criu.done
 	$(OFFLINE) $(BIN)/pytest -m "not slow and not long"
 
+# It may run beside the tests, whose engines can notice a new entry in the project's top folder.
 lint: .tools/test.done
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check --quiet .
-	$(BIN)/mypy
+	$(BIN)/ruff check --no-cache .
+	$(BIN)/ruff format --check --quiet --no-cache .
+	$(BIN)/mypy --cache-dir=.tools/mypy
 
 # Set-up ends before any test starts: it rebuilds the native libraries, which the lookup key covers.
+# A group waits for servers and time limits for much of its time, so two cores need five jobs.
 test:
-	$(PARALLEL) lint .tools/slow.done
-	$(PARALLEL) --jobs=3 --keep-going $(GROUPS)
+	$(PARALLEL) .tools/slow.done
+	$(PARALLEL) --jobs=5 --keep-going $(GROUPS) lint
 
 test-long:
 	$(PARALLEL) .tools/slow.done .tools/long.done
@@ -96,7 +100,12 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 
 .tools/models.done: | .tools/test.done
 	$(BIN)/python scripts/get-models.py $(TEST_MODELS)
-	@# Quick tests write no bytecode, so each of their engines would compile these again.
+	touch $@
+
+# An import writes the bytecode of the modules that it needs. Otherwise all groups would compile
+# them at the same time, and so would each engine of a quick test, which writes no bytecode.
+.tools/bytecode.done: .tools/test.done | .tools/s3.done
+	$(OFFLINE) $(BIN)/python -c "import aiohttp.web, hypothesis, openai, pytest, ray.serve, s3fs"
 	$(OFFLINE) $(BIN)/python -c "from transformers import AutoModelForCausalLM, LlamaForCausalLM"
 	touch $@
 
@@ -110,7 +119,7 @@ $(SERVER_STAMPS): .tools/%.done: scripts/get-%.sh requirements/%.txt pyproject.t
 	$< .tools/$*
 	touch $@
 
-.tools/slow.done: .tools/criu.done .tools/test.done .tools/s3.done .tools/models.done $(SERVER_STAMPS)
+.tools/slow.done: .tools/criu.done .tools/bytecode.done .tools/s3.done .tools/models.done $(SERVER_STAMPS)
 	touch $@
 
 .tools/oldest-ray.done: requirements/oldest-ray.txt | .tools/package.done

@@ -9,6 +9,8 @@ import pytest
 TOOLS = Path(__file__).parent.parent / ".tools"
 # Frequent garbage collection takes a quarter of the time of a large import. See scripts/install.sh.
 GC_THRESHOLD = 50_000
+# Each new HTTP client parses all trusted certificates, and no test can reach a public server.
+ONE_CERTIFICATE = "/etc/ssl/certs/ISRG_Root_X1.pem"
 RAY_ON_A_BUSY_MACHINE = {
     "RAY_worker_niceness": "0",  # or the other groups of tests starve its workers
     "RAY_worker_register_timeout_seconds": "300",
@@ -29,6 +31,8 @@ def pytest_configure(config):
         os.environ.setdefault("RAY_CKPT_CRIU", str(TOOLS / "criu/bin/criu"))
         os.environ["PATH"] = f"{TOOLS}/criu/bin:{os.environ['PATH']}"  # for the fetched pasta
     os.environ.update(RAY_ON_A_BUSY_MACHINE, TESTS_GC_THRESHOLD=str(GC_THRESHOLD))
+    if os.path.exists(ONE_CERTIFICATE):
+        os.environ["SSL_CERT_FILE"] = ONE_CERTIFICATE
     gc.set_threshold(GC_THRESHOLD)
     # A shell's background job ignores Ctrl-C, and the servers under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

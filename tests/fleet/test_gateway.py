@@ -15,6 +15,7 @@ from tests.support.gateway import bearer, error_of, small
 from tests.support.ports import free_port
 from tests.support.proxy_behaviours import BEHAVIOURS, Proxied, refusal_of
 from tests.support.ray_cluster import deploy
+from tests.support.ray_nodes import patient_start
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,7 @@ def url(request, tmp_path, monkeypatch):
         cluster = Cluster()
         stack.callback(cluster.shutdown)
         for name, extra in (("one", {"include_dashboard": False}), ("two", {})):
-            with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(tmp_path / name)):
+            with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(tmp_path / name)), patient_start():
                 cluster.add_node(
                     num_cpus=0, resources={"slot": 1}, object_store_memory=80 << 20, **extra
                 )

@@ -1,9 +1,12 @@
 """A Ray cluster takes seconds to start and to stop, so the modules in this folder share one."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support import ray_cluster
 from tests.support.ray_cluster import PROJECT
+from tests.support.ray_nodes import patient_start
 from tests.support.waiting import eventually
 
 SERVICER = "ray.serve.generated.serve_pb2_grpc.add_UserDefinedServiceServicer_to_server"
@@ -19,8 +22,11 @@ SETTINGS = {
 @pytest.fixture(scope="package")
 def shared_cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with ray_cluster.cluster(folder, grpc_servicers=[SERVICER], env=SETTINGS, num_gpus=1) as it:
-        yield it
+    starting = ray_cluster.cluster(folder, grpc_servicers=[SERVICER], env=SETTINGS, num_gpus=1)
+    with ExitStack() as stack:
+        with patient_start():
+            started = stack.enter_context(starting)
+        yield started
 
 
 @pytest.fixture(scope="module")

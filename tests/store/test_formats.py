@@ -1,11 +1,9 @@
 """Stores of each format. The fixtures stand for stores that exist, so never make them anew."""
 
-import io
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
@@ -56,8 +54,8 @@ def test_the_first_releases_gc_leaves_format_2_alone(store, tmp_path):
     )
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(old := tmp_path / "old", filter="data")
+    (old := tmp_path / "old").mkdir()
+    subprocess.run(["tar", "--extract"], input=archive.stdout, cwd=old, check=True)
     shutil.copy(ray_ckpt.native.library_path("bulk"), old / "ray_ckpt/native/libray_ckpt_host.so")
     copy(store, 2)
     kept = store.files()

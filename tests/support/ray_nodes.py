@@ -28,7 +28,7 @@ def is_cached(folder):
 
 
 @contextlib.contextmanager
-def _patient():
+def patient_start():
     """On a busy machine, a node would miss Ray's fixed 30 s for its start.
 
     So Ray gets a slower clock, and each node a session, by which Linux shares the cores.
@@ -50,7 +50,7 @@ class Nodes:
         """Returns its id."""
         self._count += 1
         cache = self._folder / f"node-{self._count}"
-        with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(cache)), _patient():
+        with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(cache)), patient_start():
             node = self._cluster.add_node(resources=resources, **_SMALL)
         self.caches[node.node_id] = cache
         return node.node_id
@@ -100,7 +100,7 @@ def cluster(folder, env=None, **serve_options):
         stack.enter_context(mock.patch.dict(os.environ, settings))
         nodes = Cluster()
         stack.callback(nodes.shutdown)
-        with _patient():
+        with patient_start():
             nodes.add_node(include_dashboard=False, **_SMALL)
         ray.init(address=nodes.address, log_to_driver=False)
         stack.callback(disconnect)
