@@ -16,7 +16,7 @@ LONG_MODELS := HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
 SERVERS := sglang vllm
 SERVER_STAMPS := $(SERVERS:%=.tools/%.done)
 
-# Groups of tests that run side by side, each in a network of its own. The longest start first.
+# Groups of tests that run side by side, each in a network of its own.
 GROUPS := test-servers test-ray test-gpu test-inputs test-store test-rest
 servers_TESTS := $(SERVERS:%=tests/%)
 ray_TESTS := tests/fleet tests/serve tests/test_demo.py
@@ -44,10 +44,10 @@ lint: .tools/test.done
 	$(BIN)/mypy --cache-dir=.tools/mypy
 
 # Set-up ends before any test starts: it rebuilds the native libraries, which the lookup key covers.
-# A group waits for servers and time limits for much of its time, so two cores need five jobs.
+# A group spends much of its time waiting, so all run at once. The lint starts when one has ended.
 test:
 	$(PARALLEL) .tools/slow.done
-	$(PARALLEL) --jobs=5 --keep-going $(GROUPS) lint
+	$(PARALLEL) --jobs=$(words $(GROUPS)) --keep-going $(GROUPS) lint
 
 test-long:
 	$(PARALLEL) .tools/slow.done .tools/long.done

@@ -38,6 +38,10 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python spend seconds on collecting garbage before they exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.path.exists("/dev/nvidiactl"):
         pytest.skip("needs a real NVIDIA GPU")

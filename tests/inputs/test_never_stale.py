@@ -535,10 +535,11 @@ def config_map(folder, pod, **files):
         ("os.chdir('map/..data'); value = open('f.py').read()", {}),
         ("value = open('map/f.py').read()", {"depends_on": "map"}),
         ("import f; value = f'x = {f.x}'", {}),
+        ("import f, inspect; inspect.stack(); value = f'x = {f.x}'", {}),
         pytest.param(
             "import f, inspect, torch; inspect.stack(); value = f'x = {f.x}'",
             {},
-            marks=pytest.mark.slow,
+            marks=[pytest.mark.slow, pytest.mark.long],
         ),
     ],
 )
@@ -574,6 +575,7 @@ def test_the_users_files_count_in_a_store_even_if_they_are_named_like_the_node_c
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_weights_that_were_saved_again_in_shards_are_a_miss(tiny_model, tmp_path, monkeypatch):
     import transformers
 
