@@ -18,7 +18,8 @@ class BuildLibraries(build_ext):
         super().run()
 
     def _is_out_of_date(self, library: Extension) -> bool:
-        sources = [*library.sources, *library.depends, "setup.py"]
+        folder = os.path.dirname(library.sources[0])  # its time changes when a source is deleted
+        sources = [*library.sources, *library.depends, folder, "setup.py"]
         return newer_group(sources, self.get_ext_fullpath(library.name))
 
     def get_ext_filename(self, fullname: str) -> str:

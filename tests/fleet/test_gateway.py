@@ -37,7 +37,8 @@ def url(request, tmp_path, monkeypatch):
         cluster = Cluster()
         stack.callback(cluster.shutdown)
         for name, extra in (("one", {"include_dashboard": False}), ("two", {})):
-            with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=str(tmp_path / name)), patient_start():
+            cache = str(tmp_path / name)
+            with mock.patch.dict(os.environ, RAY_CKPT_CACHE_DIR=cache), patient_start():
                 cluster.add_node(
                     num_cpus=0, resources={"slot": 1}, object_store_memory=80 << 20, **extra
                 )
