@@ -120,7 +120,8 @@ class _Planner:
         self._plan = Plan()
         self._moving: set[str] = set()  # the names of the models that are changing their state
         self._changing: set[str] = set()  # the GPUs of those models
-        self._filling: set[str] = set()  # GPUs on which a model may be starting or waking
+        # GPUs on which a model is possibly taking memory: it is starting, waking or being stopped.
+        self._filling: set[str] = set()
         self._exclusive: set[str] = set()  # GPUs on which no other move may begin
         for model in models:
             if model.target:

@@ -16,7 +16,8 @@ from ray_ckpt.store import layout
 from ray_ckpt.store.folder import IN_USE, WRITER, Folder, TempArea, is_locked
 
 _RESERVED = "reserved"  # A file with the size that the entry will reach.
-# Files that describe an entry. Only its data counts towards its size.
+# Files that describe an entry. Only its data counts towards its size. HEAD_REQUEST is a saved HTTP
+# request, which asks the store whether it still has the snapshot.
 _METADATA_FILES = (layout.MANIFEST, layout.CHUNK_MAP, layout.HEAD_REQUEST, _RESERVED)
 _DISK_MARGIN = 1 << 30
 # The folder may contain other files, even a store. Only names of this form are evicted.

@@ -14,9 +14,10 @@ _SCRIPT_SECONDS = 2  # how long a wrapper script may go on after its server has 
 
 
 def forward(tree: Tree, port: int, number: int) -> None:
-    """Signal the first process, on the way from the main one to the server, that handles it.
+    """Send a signal to the server, or to a wrapper script that has a handler for that signal.
 
-    A wrapper script that does not handle the signal would die at once, and the server with it.
+    The search goes from the command's top process down to the one that listens on `port`. A wrapper
+    without a handler is passed over, since it would die at once and take the server with it.
     """
     chain = processes.Processes(tree).path_to_listener(port)
     target = next((pid for pid in chain if pid == chain[-1] or _handles(pid, number)), None)

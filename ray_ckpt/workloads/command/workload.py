@@ -162,7 +162,10 @@ class CommandServer(Server):
             else:
                 what = error
             problem = f"{self.name} {what.problem}{self._output.show()}"
-            failure = StartFailed(f"{problem}\n" if what.fix else problem, fix=what.fix_for)
+            if what.fix:
+                problem += "\n"  # so that the advice does not continue the command's last line
+            # `fix_for` is a function that words the advice for whichever front end is in use.
+            failure = StartFailed(problem, fix=what.fix_for)
             failure.status = status or 1
             raise failure from None
 
