@@ -239,3 +239,18 @@ def test_a_child_whose_path_is_made_from_sys_path_does_not_make_the_folder_an_in
     script.capture()
     (folder / "notes.txt").write_text("")
     assert script.restore("value") == 0
+
+
+def test_a_loop_that_repeats_one_use_of_a_file_saves_no_stack_twice(folder):
+    """Saved stacks stay in a snapshot as freed memory, and imports repeat thousands of uses."""
+    (folder / "weights").write_text("one")
+    script = Script(
+        "import sys\n"
+        "for _ in range(1000):\n"
+        "    os.stat('weights')\n"
+        "os.stat('weights')\n"
+        "value = sum(use[1] == b'weights' for use in sys._ray_ckpt_stacks)"
+    )
+    script.capture()
+    # Python 3.11 optimises the loop's call after a few rounds, which gives it a second position.
+    assert script.restore("value") in (2, 3)
