@@ -35,6 +35,8 @@ def test_a_server_knows_its_path_and_runs_itself_again(way, folder):
     (folder / "current").symlink_to(program)
     port = free_port()
     words = ["--port", port, "--listen=127.0.0.1:0", "--", *COMMANDS.get(way, [program]), port]
+    if way == "static":  # its random generators cannot be seen, so it would be started cold
+        words.insert(0, "--ignore=random:server")
     with Launch(*words) as first, Launch("--mode=require", *words) as copy:
         assert first.origin == "captured", first.log
         born, *paths = ask(first)

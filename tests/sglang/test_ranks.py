@@ -51,14 +51,14 @@ def test_two_ranks_restore_and_sample_in_step(installed, launch, tmp_path):
     env = node(tmp_path, SGLANG_CPU_OMP_THREADS_BIND=f"{cores[0]}|{cores[-1]}")
     env[plugin.SEVERAL_GPUS] = "1"  # its hooks must do no harm in real ranks
     model = ["--model-path", str(cached("openai-community/gpt2")), "--served-model-name", "gpt2"]
-    flags = [*model, *ON_CPU, "--chat-template", "chatml"]
+    flags = [*model, *ON_CPU, "--chat-template", "chatml", "--tp-size", "2"]
 
-    built = servers.run([*flags, "--tp-size", "2", "--snapshot-mode", "create"], env)
+    built = servers.run([*flags, "--snapshot-mode", "create"], env)
     assert built.returncode == 0, built.stderr[-3000:]
     assert "origin=captured" in built.stderr and "is in the store" in built.stderr
     assert "fired up" not in built.stderr
 
-    server = launch([*flags, "--tp=2", "--snapshot-mode=require", "--random-seed=3"], env).ready()
+    server = launch([*flags, "--snapshot-mode=require", "--random-seed=3"], env).ready()
     assert sum("sglang::scheduler" in name for name in server.family().values()) == 2
     assert complete(server, temperature=0, max_tokens=4) == " five, six,"
 
