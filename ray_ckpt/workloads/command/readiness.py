@@ -66,7 +66,7 @@ def wait(tree: Tree, spec: ServerSpec) -> Upstream:
         if not spec.timeout and idle.seconds(running) > limit:
             raise NotReady(
                 f"has been idle for {limit:g} s, and {problem.state}",
-                fix=f"{problem.fix} If it is waiting for something, set a timeout.".lstrip(),
+                fix=f"{problem.fix} To let it wait for longer, set the timeout option.".lstrip(),
             )
 
 

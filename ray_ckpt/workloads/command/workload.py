@@ -144,7 +144,8 @@ class CommandServer(Server):
             self.upstream.close()
         self.upstream = upstream
         self._send = functools.partial(http_client.send, upstream, _REQUEST_SECONDS)
-        self._first_answers: list[object] = []  # what each canary request answered first
+        # The first answers to the canary requests since this start. Later ones must equal them.
+        self._first_answers: list[object] = []
 
     @contextmanager
     def _explained(self, tree: Tree, moment: str) -> Iterator[None]:
