@@ -28,7 +28,7 @@ def create(path: str, dir_fd: int | None = None) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=dir_fd)
 
 
-def open_plain(path: str, dir_fd: int | None = None) -> int:
+def open_regular(path: str, dir_fd: int | None = None) -> int:
     """Open a regular file for reading. A FIFO raises instead of blocking."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd)
     if not stat.S_ISREG(os.fstat(fd).st_mode):

@@ -39,10 +39,10 @@ def limits_of(pid: int | str) -> Limits:
 def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSettings) -> None:
     """Give a restored process the settings of this launch (`new`), except the umask.
 
-    `old` has the settings of the launch that was captured. If the process has a different value,
-    the program set it itself, so that value stays. Its limits are taken from `captured` and not
-    from the process, because CRIU skips a limit that it may not raise. A change that the kernel
-    refuses is skipped.
+    `old` has the settings that the process inherited when it was first launched. If it had another
+    value by the time of the capture, the program set that itself, so that value stays. `captured`
+    has the process's limits at the capture. They cannot be read from the restored process, because
+    CRIU skips a limit that it may not raise. A change that the kernel refuses is skipped.
     """
     for kind, (then, now) in enumerate(zip(old["limits"], new["limits"], strict=True)):
         if then != now:

@@ -2,7 +2,8 @@
 
 An address is a digest of the chunk's content. Addresses never change, and the manifest has a digest
 of them all. Garbage collection may move chunks to other files, so the places are only hints: a
-reader that finds a file gone looks the addresses up in the indexes of the store's files.
+reader that finds a file gone looks the addresses up again. For that, the store keeps an index for
+each file of shared chunks, which lists the addresses in that file.
 
 The map is stored as the line `ray-ckpt-chunks 2 SHA256_OF_THE_REST`, then ChunkMap in MessagePack.
 """

@@ -12,8 +12,12 @@ class Region(msgspec.Struct, frozen=True, kw_only=True):
     allocations: list[tuple[int, int]]  # address and size
     stored: bytes  # one byte for each chunk: 1 if it is stored, or 0 if it was all zeros
     blobs: list[str]  # their names, in order; all but the last have the same number of chunks
-    fingerprints: bytes = b""  # of the stored chunks, under a random key that the process keeps
-    stack_size: int = 0  # GPU memory for thread stacks, which the context freed and takes again
+    # A hash of each stored chunk, computed on the GPU with a random key that the process keeps. A
+    # sleep compares these to find the chunks that still equal the snapshot, and need no copying.
+    fingerprints: bytes = b""
+    # The bytes that the CUDA context reserves for the stacks of all GPU threads together. They are
+    # freed before the capture, and allocated again in a restore.
+    stack_size: int = 0
 
     @property
     def size(self) -> int:
@@ -27,7 +31,8 @@ class Process(msgspec.Struct, kw_only=True):
     # The driver's checkpoint saves the CUDA contexts, and memory that native/alloc did not
     # allocate.
     driver_bytes: int = 0  # how many bytes that added to the process's memory
-    driver_memory: dict[int, int] = {}  # by GPU, the free memory needed to restore that
+    # The free GPU memory that the driver needs to restore its checkpoint, by index into `visible`.
+    driver_memory: dict[int, int] = {}
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):

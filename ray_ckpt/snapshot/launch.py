@@ -4,7 +4,9 @@ import os
 
 import msgspec
 
-# The sandbox's run folder and its mounted roots, which are in its private /dev/shm.
+# The run folder, as the engine sees it in the sandbox's private /dev/shm. It has the files and
+# sockets that the owner and the engine share. The owner reaches it as `Sandbox.folder`. The
+# folders in `Launch.roots` are mounted below ROOTS_DIR.
 RUN_DIR = "/dev/shm/.ray-ckpt"
 ROOTS_DIR = f"{RUN_DIR}/roots"
 
@@ -26,9 +28,12 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     replica: dict[str, str] = {}
     # The hub repositories and revisions whose commits are already part of the lookup key.
     revisions_in_key: tuple[tuple[str, str], ...] = ()
-    hub_credentials: dict[str, str] = {}  # variables that the owner keeps out of `env`
+    # Variables such as HF_TOKEN. The owner needs them to ask the hub whether a revision has moved.
+    # They are not in `env`, so that they reach neither the engine nor its snapshot.
+    hub_credentials: dict[str, str] = {}
     own_folders: tuple[str, ...] = ()  # ray-ckpt's own: a local store and the node cache
-    # The random seeds that the user has set by other means than `argv` or `env`.
+    # Seeds that the user set and that `argv` and `env` do not show, such as vLLM's --seed. A
+    # restored copy does not reseed the generators that were given one of these.
     seeds: tuple[int, ...] = ()
 
     @property

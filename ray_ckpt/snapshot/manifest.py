@@ -40,7 +40,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     id: str  # distinguishes the snapshots that have one lookup key
     name: str  # the workload's display name
     application: str = ""  # the Serve application that captured it
-    model_id: str = ""  # equal for the versions of one model; empty if an earlier release wrote it
+    # Equal for snapshots that `gc --keep` counts as older and newer versions of the same model (see
+    # lifecycle/model_id.py). It is empty if an earlier release wrote the snapshot.
+    model_id: str = ""
     created: float
     identity: dict[str, str]
     inputs_digest: str  # equal for snapshots with the same inputs, which are interchangeable

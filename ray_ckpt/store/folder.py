@@ -42,7 +42,7 @@ def set_lock(fd: int, byte: int, kind: int) -> bool:
 
 def is_locked(path: str, byte: int) -> bool:
     try:
-        with open(private.open_plain(os.path.join(path, layout.LOCK)), "rb") as file:
+        with open(private.open_regular(os.path.join(path, layout.LOCK)), "rb") as file:
             query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
             kind: int = _FLOCK.unpack(fcntl.fcntl(file, libc.F_OFD_GETLK, query))[0]
             return kind != fcntl.F_UNLCK
@@ -57,7 +57,7 @@ def open_chunk_file(file: ChunkFile, folder: str, dir_fd: int | None = None) -> 
     """
     name = layout.blob_file(file.name)
     try:
-        fd = private.open_plain(os.path.join(folder, name) if dir_fd is None else name, dir_fd)
+        fd = private.open_regular(os.path.join(folder, name) if dir_fd is None else name, dir_fd)
     except FileNotFoundError:
         raise Damaged(f"The blob {file.name} is missing from {folder}.") from None
     if (size := os.fstat(fd).st_size) != file.size:
@@ -124,7 +124,7 @@ class Folder:
 
     def read_map(self) -> ChunkMap:
         try:
-            with open(private.open_plain(layout.CHUNK_MAP, self.fd), "rb") as file:
+            with open(private.open_regular(layout.CHUNK_MAP, self.fd), "rb") as file:
                 size = min(os.fstat(file.fileno()).st_size, chunk_map.MAX_BYTES)
                 return ChunkMap.decode(file.read(size))
         except FileNotFoundError:

@@ -39,13 +39,13 @@ class LocalFiles(Files):
         return found
 
     def read(self, path: str, start: int, end: int) -> bytes:
-        with self._errors(), open(private.open_plain(self.path(path)), "rb") as file:
+        with self._errors(), open(private.open_regular(self.path(path)), "rb") as file:
             file.seek(start)
             return file.read(max(min(end, os.fstat(file.fileno()).st_size) - start, 0))
 
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
         buffer = memoryview(bytearray(PIECE))
-        with self._errors(), open(private.open_plain(self.path(path)), "rb") as file:
+        with self._errors(), open(private.open_regular(self.path(path)), "rb") as file:
             file.seek(start)
             for offset in range(start, end, PIECE):
                 yield buffer[: file.readinto(buffer[: min(PIECE, end - offset)])]

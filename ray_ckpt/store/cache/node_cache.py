@@ -159,7 +159,7 @@ class Cache:
     def read_small_file(self, key: str, snapshot_id: str, name: str) -> bytes | None:
         for tier in self._safe_tiers():
             path = os.path.join(self.path(tier, key, snapshot_id), name)
-            with suppress(OSError), open(private.open_plain(path), "rb") as file:
+            with suppress(OSError), open(private.open_regular(path), "rb") as file:
                 return file.read()
         return None
 
@@ -172,7 +172,7 @@ class Cache:
         try:
             if is_orphan(folder.path) or not private.is_trusted(os.fstat(folder.fd)):
                 raise Damaged
-            with open(private.open_plain(layout.MANIFEST, folder.fd), "rb") as file:
+            with open(private.open_regular(layout.MANIFEST, folder.fd), "rb") as file:
                 data = read_manifest(lambda start, end: file.read(end - start))
             manifest = open_record(data, f"{key}/{snapshot_id}", self._sealing_key).manifest
             chunks = folder.read_chunks(manifest)

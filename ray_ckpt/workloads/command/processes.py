@@ -38,8 +38,8 @@ class Processes:
         # ray-ckpt's own first process, and any that have detached from the command.
         self._all = tree.host_pids()
         self._private = tree.private_network
-        # `tree.main.pid` is a PID inside the sandbox. Find the process that has it in the PID
-        # namespace directly below ours.
+        # An isolated tree runs in a sandbox with its own PID namespace, and `tree.main.pid` is a
+        # PID in there. Find the process that has it in the namespace directly below ours.
         depth = len(_pids(os.getpid()))
         found = (pid for pid in self._all if _pids(pid)[depth:] == [tree.main.pid])
         self._main = next(found, None) if tree.isolated else tree.main.pid

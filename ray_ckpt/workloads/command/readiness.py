@@ -37,7 +37,9 @@ class ProbeFailure(NamedTuple):
 
 
 class NotReady(CheckpointError):
-    cause = "engine_died"
+    """The command runs, but does not serve."""
+
+    cause = "engine_died"  # its label in metrics, which count it with the commands that exited
 
 
 def wait(tree: Tree, spec: ServerSpec) -> Upstream:

@@ -152,7 +152,8 @@ class Relay:
         except OSError:
             return self._close(end, reset=True)
         server = end if end.is_server else end.other
-        # Once the command has ended, an idle client is not waited for.
+        # The server has nothing more to send. Keep the connection only if the client may still
+        # send, and the command still runs, which it does as long as we have listeners.
         if not server.reads and not (server.other.reads and self._listeners):
             return self._close(end, reset=False)
         self._watch(end)
@@ -170,7 +171,7 @@ class Relay:
             raise ConnectionResetError
         else:
             end.reads = False
-            with suppress(OSError):  # if it was reset, reading from it will tell
+            with suppress(OSError):  # if the other socket was reset, its next read reports that
                 end.other.sock.shutdown(socket.SHUT_WR)
 
     def _send(self, end: _End, data: memoryview) -> None:

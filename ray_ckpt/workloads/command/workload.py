@@ -48,11 +48,13 @@ class CommandServer(Server):
         self.name = os.path.basename(argv[0])  # the arguments may contain secrets
         if is_static(argv[0]) and "=" not in argv[0] and (env := find_program("env")):
             # Inputs are recorded by a preloaded library, which a static program would not load.
-            # So start it through `env`, which loads that library and so records the program's
-            # start. `env` would mistake a path that contains "=" for a variable.
+            # So start it through `env`, which does load the library. That tells us which program
+            # ran, so that its file becomes an input. `env` would mistake a path that contains "="
+            # for a variable.
             argv = [env, *argv]
-        # The command may use another Python, whose sys.path we do not know. So we give none. A new
-        # module is then noticed as a new entry in one of the folders that its imports searched.
+        # The command may use another Python, whose sys.path we do not know. So we give none. The
+        # check of the inputs then lists the folders that the command's imports searched, to find
+        # modules that were installed after the capture.
         self._launch = Launch(
             argv=argv,
             env=dict(os.environ),
@@ -125,9 +127,9 @@ class CommandServer(Server):
     def pause_requests(self, tree: Tree, timeout: float | None) -> int:
         if not (self.public and self.public.relay):
             raise CheckpointError(
-                f"Cannot suspend {self.name}: it has no private network here, so its requests do "
-                "not pass through the launcher.",
-                fix="Give --listen another port than --port.",
+                f"Cannot suspend {self.name}: it has no private network here, so clients reach its "
+                "port directly, and ray-ckpt cannot make their requests wait.",
+                fix="Give --listen another port than --port, so that ray-ckpt relays them.",
             )
         return self.public.relay.pause(timeout)
 
@@ -165,7 +167,8 @@ class CommandServer(Server):
             problem = f"{self.name} {what.problem}{self._output.show()}"
             if what.fix:
                 problem += "\n"  # so that the advice does not continue the command's last line
-            # `fix_for` is a function that words the advice for whichever front end is in use.
+            # Advice spells an option as the user's front end does, which is known only when the
+            # error is shown. So pass on `fix_for`, the function that gives the text for each one.
             failure = StartFailed(problem, fix=what.fix_for)
             failure.status = status or 1
             raise failure from None
