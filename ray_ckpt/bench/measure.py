@@ -25,7 +25,8 @@ from ray_ckpt.sizes import show_size
 from ray_ckpt.store.repository import Repository
 
 Results = dict[str, Any]
-# The phases from having a CUDA context to having loaded and verified all GPU memory.
+# The phases from having a CUDA context to having loaded and verified all GPU memory: making
+# the ring of transfer buffers, copying through it, and verifying the checksums.
 LOADING = ("gpu.ring", "gpu.fill", "gpu.check")
 # Room for a process that has imported torch, its snapshot, and the restore that verifies it.
 _PROCESS_BYTES = 6 << 30

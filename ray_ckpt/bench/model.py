@@ -73,7 +73,7 @@ class Weights:
 
 
 class RandomBytes(Weights):
-    """Weights that cannot be packed."""
+    """Weights that cannot be compressed."""
 
     def _draw(self, weight: Any) -> Any:
         return weight.view(self._torch.uint8).random_(0, 256).view(self._torch.int64)

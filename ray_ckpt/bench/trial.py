@@ -23,7 +23,7 @@ class Setup(msgspec.Struct, frozen=True):
     size: int
     store: str
     # "ray-ckpt"; "stock" for the driver and CRIU alone; "plain" for a cold start without our
-    # allocator library.
+    # allocator library, which is otherwise preloaded into the engine to take over cudaMalloc.
     method: str = "ray-ckpt"
 
 

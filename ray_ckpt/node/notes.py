@@ -31,7 +31,7 @@ def remember(topic: str, content: Any, seconds: float) -> None:
     with suppress(OSError, StoreError):
         path = _path(topic)
         private.make_folder(folder())
-        # A note may quote a file name that is not valid UTF-8. MessagePack would reject that.
+        # Notes use marshal, which can also store a file name that is not valid UTF-8.
         private.write_file(path, marshal.dumps((content, time.time(), seconds)))
         for entry in os.scandir(folder()):
             if re.fullmatch("[0-9a-f]{32}", entry.name) and _read(entry.path) is None:

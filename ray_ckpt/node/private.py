@@ -76,7 +76,7 @@ def learn_owner(folder: str) -> None:
 def local_folder(preferred: str) -> str:
     """Make a private folder that root can use too, and return it.
 
-    That is `preferred`, unless it is on a file server, which may deny root access.
+    That is `preferred`, unless it is on a file server, which may refuse the user root, as NFS does.
     """
     make_folder(preferred)
     if not disk.is_remote(preferred):
@@ -99,8 +99,8 @@ def check_cache(path: str) -> None:
         raise StoreError(
             f"Another user can write the cache {path} (owner {status.st_uid}, mode "
             f"{stat.S_IMODE(status.st_mode):o}), so it is not used.",
-            fix="Make it yours with mode 700, "
-            "or set RAY_CKPT_CACHE_DIR to a new folder, which may be inside it.",
+            fix="Make it yours with mode 700, or set RAY_CKPT_CACHE_DIR to a new folder. "
+            "A new subfolder of this one will do.",
         )
 
 

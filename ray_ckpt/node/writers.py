@@ -1,6 +1,7 @@
-"""Finds out whether a user other than this one, or root, could change what a path leads to.
+"""Finds out whether anyone except this user and root could change what a path leads to.
 
-An ACL that lets another user write shows as the group's write permission, which is its mask.
+Access control lists need no check of their own. If one lets another user write a file, the kernel
+sets the group's write bit in that file's mode, and that bit is checked.
 """
 
 import errno

@@ -43,7 +43,8 @@ class Unimported:
         self.__module__, self.__name__ = module, name
 
     def __getattr__(self, name: str) -> Unimported:
-        # Python itself looks for such names, as for __isabstractmethod__ when it creates a class.
+        # Python probes objects for special names, and must not find any here. For example, a class
+        # that has one of these objects as an attribute would seem to have an abstract method.
         if name.startswith("__"):
             raise AttributeError(name)
         return Unimported(self.__module__, name)

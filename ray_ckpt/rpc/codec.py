@@ -23,7 +23,9 @@ class Packed(NamedTuple):
 
     chunks: Sequence[Buffer]
     buffers: Sequence[Buffer]
-    plain: bool  # Whether the value contains only built-in and NumPy types.
+    # True if the value is known to contain only built-in and NumPy types, so that the receiver may
+    # pass it on without unpickling it. False if it has other types, or if that was not checked.
+    plain: bool
 
     @property
     def size(self) -> int:

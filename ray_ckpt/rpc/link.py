@@ -237,4 +237,4 @@ class Link:
             name, args = request.load()
             await getattr(self._receiver, name)(call, *args)
         except Exception as error:
-            print(f"ray-ckpt: a message was dropped: {error!r}", file=sys.stderr)
+            print(f"ray-ckpt: a one-way call failed: {error!r}", file=sys.stderr)

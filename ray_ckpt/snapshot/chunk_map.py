@@ -20,7 +20,7 @@ from ray_ckpt.errors import Damaged, Unsupported
 from ray_ckpt.snapshot.manifest import FORMAT, Blob, Manifest
 from ray_ckpt.snapshot.manifest_file import BLOB_NAME, MAX_BLOB_SIZE
 
-MAX_BYTES = 256 << 20
+MAX_BYTES = 256 << 20  # of an encoded map, which therefore has fewer chunks than that
 _CONTENT = struct.Struct("<32sQ")
 _PLACE = struct.Struct("<IQ")
 _HEADER = re.compile(rb"ray-ckpt-chunks ([0-9]{1,6}) ([0-9a-f]{64}\n)?")

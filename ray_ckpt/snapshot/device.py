@@ -28,16 +28,18 @@ class Process(msgspec.Struct, kw_only=True):
     pid: int
     gpus: list[int]  # for each of its CUDA device numbers, an index into Device.visible
     regions: list[Region]
-    # The driver's checkpoint saves the CUDA contexts, and memory that native/alloc did not
-    # allocate.
-    driver_bytes: int = 0  # how many bytes that added to the process's memory
+    # NVIDIA's checkpoint API copies the CUDA contexts, and any GPU memory that native/alloc did not
+    # allocate, into the process's RAM. This is the size of that copy.
+    driver_bytes: int = 0
     # The free GPU memory that the driver needs to restore its checkpoint, by index into `visible`.
     driver_memory: dict[int, int] = {}
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):
     visible: list[str]  # UUIDs, in the order in which the engine was given them
-    hidden: dict[str, str]  # the host's other GPUs: UUID and model
+    # The model of each GPU that CUDA_VISIBLE_DEVICES left out, by UUID. To restore onto other GPUs,
+    # the driver must be told a replacement for every GPU of the host.
+    hidden: dict[str, str]
     processes: list[Process]
     kernels: dict[str, bytes]  # our GPU kernels, compiled, so that a restore needs no compiler
 

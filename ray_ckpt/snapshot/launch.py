@@ -21,7 +21,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     # Folders whose path changes between launches, such as Ray's runtime environments. The sandbox
     # sees each at ROOTS_DIR/<its name>, so that a snapshot contains no path that changes.
     roots: dict[str, str] = {}
-    host_ports: list[int] = []  # TCP ports of the host's loopback that a private network reaches
+    # The TCP ports of the host's loopback that the engine may connect to from a private network.
+    host_ports: list[int] = []
     ignore: tuple[str, ...] = ()  # patterns for the variables and paths that are not inputs
     is_command: bool = False  # the engine is any command, and the lookup key covers its variables
     # What the engine can ask its owner about this replica, such as its deployment's name.
@@ -31,7 +32,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     # Variables such as HF_TOKEN. The owner needs them to ask the hub whether a revision has moved.
     # They are not in `env`, so that they reach neither the engine nor its snapshot.
     hub_credentials: dict[str, str] = {}
-    own_folders: tuple[str, ...] = ()  # ray-ckpt's own: a local store and the node cache
+    # A local store and the node cache. What ray-ckpt itself keeps in these is not an input.
+    own_folders: tuple[str, ...] = ()
     # Seeds that the user set and that `argv` and `env` do not show, such as vLLM's --seed. A
     # restored copy does not reseed the generators that were given one of these.
     seeds: tuple[int, ...] = ()

@@ -7,6 +7,8 @@ import msgspec
 
 FORMAT = 2
 
+# CRIU's files, memory pages, files that the engine had open or had put in its private /dev/shm, and
+# GPU memory.
 BlobKind = Literal["image", "pages", "files", "device"]
 
 
@@ -46,7 +48,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     created: float
     identity: dict[str, str]
     inputs_digest: str  # equal for snapshots with the same inputs, which are interchangeable
-    replaces: tuple[str, ...] = ()  # equivalent snapshots that failed on the capturing node
+    # If this is a successor: the ids of the snapshots that failed to restore on the capturing node.
+    replaces: tuple[str, ...] = ()
     facts: dict[str, int | str]  # for display: sizes, process count
     blobs: tuple[Blob, ...]
     chunks: str = ""  # the chunk map's digest, if any blob is shared

@@ -89,7 +89,10 @@ class ClientSide:
         deadline.reschedule(asyncio.get_running_loop().time() + grace_seconds)
 
     async def _read_body(self) -> None:
-        """Reads as fast as the client sends, since ASGI reports a disconnect after the body."""
+        """Reads the body as fast as the client sends it, to notice at once if the client leaves.
+
+        ASGI reports a disconnect only after all the earlier parts of the body have been read.
+        """
         self._check_size(self._request.length or 0)
         size = 0
         has_more = True

@@ -149,7 +149,11 @@ class _HandshakeRefused(Exception):
 async def _raise_if_handshake_is_refused(
     request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """`ws_connect` would discard the refusal's body, and follow a redirect to an unchecked path."""
+    """Handle a server's refusal of a WebSocket before aiohttp's `ws_connect` sees it.
+
+    `ws_connect` would discard the refusal's body. It would also follow a redirect, which could take
+    the client to a path that the gateway does not allow it to use.
+    """
     response = await handler(request)
     if "Upgrade" in request.headers and response.status != 101:
         raise _HandshakeRefused(response)

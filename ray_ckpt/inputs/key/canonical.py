@@ -28,7 +28,9 @@ class Encoder:
     """Computes digests. It remembers the objects that it has seen, so it can follow cycles."""
 
     def __init__(self, *, sentinels: bool = True) -> None:
-        self.sentinels = sentinels  # whether a bare object() is acceptable
+        # Whether a bare object() is acceptable. In a default or a global it is a marker, such as
+        # _MISSING, that means the same in every run. As an argument it could stand for anything.
+        self.sentinels = sentinels
         # The globals that encoded functions use, for the caller to encode in this order.
         self.globals: list[tuple[str, Any]] = []
         # The digest of each object by its id. The object is kept too, so its id is not used again.
@@ -153,7 +155,7 @@ class Encoder:
         if issubclass(kind, enum.Enum):
             return self._tagged("member", [kind, value._name_, value._value_])
         if special_types.is_remote(value) or (kind is object and not self.sentinels):
-            raise NoEncoding(f"{kind.__qualname__} has an address and no value")
+            raise NoEncoding(f"{kind.__qualname__} is known only by its identity, not its content")
         if (parts := special_types.parts_of(value)) is not None:
             return self._tagged("stand-in", parts)
         try:

@@ -32,6 +32,7 @@ def fingerprint(
         if scheme == "file":
             state = _local(_path(location), ours)
         else:
+            # The options are for the store's kind of URL or, with no store, for any kind of bucket.
             shared = _scheme(store) == scheme if store else scheme not in ("hf", "http", "https")
             state = _remote(location, storage_options if shared else {})
         name = f"depends_on {_shown(location)}"

@@ -39,7 +39,7 @@ class ProbeFailure(NamedTuple):
 class NotReady(CheckpointError):
     """The command runs, but does not serve."""
 
-    cause = "engine_died"  # its label in metrics, which count it with the commands that exited
+    cause = "engine_died"  # in metrics, it has the same label as a command that exited
 
 
 def wait(tree: Tree, spec: ServerSpec) -> Upstream:

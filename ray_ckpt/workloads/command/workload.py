@@ -53,8 +53,8 @@ class CommandServer(Server):
             # for a variable.
             argv = [env, *argv]
         # The command may use another Python, whose sys.path we do not know. So we give none. The
-        # check of the inputs then lists the folders that the command's imports searched, to find
-        # modules that were installed after the capture.
+        # check of the inputs then cannot look modules up itself. Instead it looks for new entries
+        # in the folders that the command's imports searched, to find modules installed since.
         self._launch = Launch(
             argv=argv,
             env=dict(os.environ),
