@@ -33,6 +33,9 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+# For tests in which other requests must succeed. On a busy machine, a healthy one can take 4 s.
+SHORT_TIMEOUT = "10"
+
 
 def fail_first(times, fault, method, part):
     """For Relay.on_request."""
@@ -85,7 +88,7 @@ def test_a_policy_against_presigned_urls_only_costs_speed(bucket, node):
 
 def test_one_frozen_connection_is_replaced(bucket, node, monkeypatch):
     publish(node("a"), blobs := contents())
-    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "4")
+    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", SHORT_TIMEOUT)
     bucket.relay.on_request = fail_first(1, "stall", "GET", ".blob")
     assert restore(node("b"))[1] == blobs
 
@@ -101,7 +104,7 @@ def test_an_upload_outlasts_passing_faults(bucket, node, fault):
 @pytest.mark.parametrize("state", ["down", "stalled"])
 def test_a_store_that_fails_is_an_error_and_never_a_hang(bucket, node, monkeypatch, state):
     publish(node("a"), blobs := contents())
-    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "3")
+    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", SHORT_TIMEOUT)
     repository = node("b")
     with closing(next(repository.candidates(KEY))) as snapshot:
         bucket.relay.state = state
@@ -113,6 +116,7 @@ def test_a_store_that_fails_is_an_error_and_never_a_hang(bucket, node, monkeypat
         ids(node("c"))
     with pytest.raises(StoreError, match="Check that it is up"):
         node("c").draft(KEY, 1)
+    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", SHORT_TIMEOUT)
     assert restore(node("a"))[1] == blobs, "a cached snapshot needs no store"
     bucket.relay.state = "up"
     assert restore(repository)[1] == blobs
@@ -192,7 +196,7 @@ def test_a_download_is_taken_over(bucket, node, python, monkeypatch, tmp_path, f
     first = python("restore(repository)")
     eventually(lambda: bucket.relay.count("GET", ".blob") == 3)
     first.send_signal(fate)
-    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", "4")
+    monkeypatch.setenv("RAY_CKPT_STORE_TIMEOUT", SHORT_TIMEOUT)
     assert restore(node("b")) == ("store", blobs)
     assert [path.suffix for path in cached_blobs(tmp_path / "b")] == [".blob"] * 3
 
