@@ -39,8 +39,8 @@ def limits_of(pid: int | str) -> Limits:
 def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSettings) -> None:
     """Give a restored process the settings of this launch (`new`), except the umask.
 
-    `old` has the settings that the process inherited when it was first launched. If it had another
-    value by the time of the capture, the program set that itself, so that value stays. `captured`
+    `old` has the settings that the process inherited when it was first launched. A setting that
+    differed from `old` at the capture was changed by the process itself, so it is kept. `captured`
     has the process's limits at the capture. They cannot be read from the restored process, because
     CRIU skips a limit that it may not raise. A change that the kernel refuses is skipped.
     """

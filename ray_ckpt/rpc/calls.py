@@ -1,6 +1,7 @@
 """Calls over a Channel. The caller names a function by the function itself, so mypy checks them.
 
-Arguments and results are plain data. One argument, or a result or one item of it, may be `Fds`.
+Arguments and results are plain data. To pass file descriptors, one of the arguments may be `Fds`.
+The result may be `Fds` too, or a tuple that contains one.
 """
 
 from __future__ import annotations

@@ -88,7 +88,10 @@ class _ByName(pickle.Pickler):
 
 
 class _BuiltIn(pickle.Pickler):
-    """Pickles only built-in values. Ray's cloudpickle may have its own serializer for any other."""
+    """The quick first try when the codec uses Ray's cloudpickle. It pickles only built-in values.
+
+    Any other value is left to Ray's cloudpickle, which may have a serializer registered for it.
+    """
 
     def reducer_override(self, obj: Any) -> Any:
         raise _ByValue  # pickle never calls this for numbers, text or plain containers.
@@ -115,9 +118,10 @@ class Codec:
     def define(
         self, value: Any, reducer: Callable[[Any], Any] | None = None
     ) -> tuple[Packed, dict[str, str]]:
-        """Pack `value` in the owner.
+        """In the owner, pack what the engine is made from: the user's class and its arguments.
 
-        Also return the ids of the classes pickled with it, by name.
+        `reducer` lets the caller pickle some objects its own way, as pickle's `reducer_override`
+        does. Also return cloudpickle's ids of the classes that were pickled by value, by name.
         """
         packed, seen = self._pack(value, reducer)
         ids: dict[str, str] = {}
@@ -133,7 +137,7 @@ class Codec:
     def adopt(self, ids: dict[str, str]) -> None:
         """Give the engine's classes the ids that `define` returned in the owner.
 
-        Call this once the defined value is loaded, and again with the ids of each later owner.
+        Call this once that packed value is loaded, and again with the ids of each later owner.
         """
         for name, class_id in ids.items():
             module = importlib.import_module(self._module)

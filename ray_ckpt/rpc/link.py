@@ -68,7 +68,8 @@ class Call:
         self._number = number
         self._inbox: deque[Message] = deque()
         self._waiters: list[asyncio.Future[None]] = []
-        self._ahead = self._unreported = 0
+        self._ahead = 0
+        self._unreported = 0  # the bytes that we have consumed, and not yet told the sender of
         self._ended = False
         self._task: asyncio.Task[None] | None = None
 

@@ -12,7 +12,8 @@ from ray_ckpt.gateway.proxy.server_side import CLOSE_SECONDS
 from ray_ckpt.gateway.responses import ApiError, Message
 from ray_ckpt.sizes import show_size
 
-# A request that makes no progress for this long is cancelled, since it keeps its model in use.
+# A request that makes no progress for this long is cancelled, since its model cannot sleep while
+# the request is open.
 STALL_SECONDS = 60
 _MAX_CLOSE_REASON_BYTES = 123  # set by the WebSocket protocol
 
@@ -41,7 +42,8 @@ class ClientSide:
         `respond` may raise an ApiError at any time, and the client is told of it.
         """
         try:
-            # The reader cancels `respond` by making this timeout expire, which saves a second task.
+            # The reader cancels `respond` by making this timeout expire. So `respond` can run in
+            # this task, and needs none of its own.
             async with asyncio.timeout(None) as deadline:
                 reader = asyncio.create_task(self._read(deadline))
                 try:
@@ -142,7 +144,10 @@ class ClientSide:
 
 
 def _is_event_stream(start: Message) -> bool:
-    """Whether the response consists of server-sent events, and has room for one more."""
+    """Whether the response is a stream of server-sent events to which we may add an event.
+
+    We may not if the response has declared its length.
+    """
     headers = dict(start.get("headers", ()))
     is_events: bool = headers.get(b"content-type", b"").startswith(b"text/event-stream")
     return is_events and b"content-length" not in headers
