@@ -23,8 +23,9 @@ class Packed(NamedTuple):
 
     chunks: Sequence[Buffer]
     buffers: Sequence[Buffer]
-    # True if the value is known to contain only built-in and NumPy types, so that the receiver may
-    # pass it on without unpickling it. False if it has other types, or if that was not checked.
+    # True if the value is known to contain only built-in and NumPy types. Any process can load
+    # those, so a Serve replica forwards such a result to its caller without unpickling it. False
+    # if the value has other types, or if that was not checked.
     plain: bool
 
     @property
@@ -121,7 +122,7 @@ class Codec:
         """In the owner, pack what the engine is made from: the user's class and its arguments.
 
         `reducer` lets the caller pickle some objects its own way, as pickle's `reducer_override`
-        does. Also return cloudpickle's ids of the classes that were pickled by value, by name.
+        does. Also return a dict with cloudpickle's id for each class whose code was pickled.
         """
         packed, seen = self._pack(value, reducer)
         ids: dict[str, str] = {}

@@ -179,6 +179,7 @@ class Link:
         return call
 
     async def answer(self, request: Packed) -> Message:
+        """Send a request, and return the first message that comes back, still pickled."""
         with self.open(request) as call:
             return await call.receive()
 
