@@ -65,8 +65,8 @@ def stop(peers: Iterable[Peer]) -> set[str]:
 
 def servers_so_far(folder_outside: str, launch: Launch) -> list[str]:
     """The servers that the engine has connected to so far. The recording goes on."""
-    data = events.only_network(_read_log(folder_outside))
-    return network.servers(events.Log(data, launch.cwd), launch)
+    log = events.Log(_read_log(folder_outside), launch.cwd, only=events.ABOUT_SERVERS)
+    return network.servers(log, launch)
 
 
 def collect(

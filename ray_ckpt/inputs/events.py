@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ CHANGES = (UPDATED, APPENDED, WROTE, MOVED, LINKED, MADE, REMOVED)
 
 _DISTRIBUTIONS = ("*.dist-info", "*.egg-info", "*.egg-link", "*.egg")
 _NETWORK_EVENTS = (CONNECTED, LISTENED, python_log.REQUEST_BEGAN, python_log.REQUEST_ENDED)
+ABOUT_SERVERS = (*_NETWORK_EVENTS, python_log.FETCHED)  # all that `network.servers` needs
 # The names in these events may look like paths, but are not accesses to files.
 _TEXT_EVENTS = (python_log.KEPT_PATH, python_log.KEPT_NAME, python_log.SCANNED)
 
@@ -82,7 +83,14 @@ class Run:
 class Log:
     """The parsed log. Paths are as the sandbox sees them."""
 
-    def __init__(self, data: bytes, cwd: str, private: PrivateShm | None = None) -> None:
+    def __init__(
+        self,
+        data: bytes,
+        cwd: str,
+        private: PrivateShm | None = None,
+        only: Container[bytes] | None = None,
+    ) -> None:
+        """With `only`, all other kinds of event are skipped, which is far quicker."""
         self.cwd = cwd
         self._private = private
         self._own_files: set[str] = set()  # the files that the engine made in the private /dev/shm
@@ -109,7 +117,7 @@ class Log:
         # A starting Python lists folders before the recorder runs in it. So a process's listings
         # wait here until we know whether it is Python, in which case they are module searches.
         early: dict[int, list[Event]] = {}
-        for event in _events(data):
+        for event in _events(data, only):
             self._add_to_run(event)
             if event.what == LISTED:
                 self.listed.add((event.device, event.inode))
@@ -225,24 +233,14 @@ class Log:
         return on_host, Event(MISSED) if is_private and not os.path.isdir(on_host) else event
 
 
-def only_network(data: bytes) -> bytes:
-    """The part of a log that says which servers were used. It is far quicker to parse than all."""
-    kept = []
-    at = 0
-    while at + python_log.HEADER.size <= len(data):
-        what, _, base, name, target = python_log.HEADER.unpack_from(data, at)[:5]
-        end = at + python_log.HEADER.size + base + name + target
-        if what in _NETWORK_EVENTS or what == python_log.FETCHED:
-            kept.append(data[at:end])
-        at = end
-    return b"".join(kept)
-
-
-def _events(data: bytes) -> Iterator[Event]:
+def _events(data: bytes, only: Container[bytes] | None) -> Iterator[Event]:
     at = 0
     while at + python_log.HEADER.size <= len(data):
         what, kind, *numbers = python_log.HEADER.unpack_from(data, at)
         at += python_log.HEADER.size
+        if only is not None and what not in only:
+            at += sum(numbers[:3])
+            continue
         texts = []
         for length in numbers[:3]:  # the lengths of base, name and target
             texts.append(os.fsdecode(data[at : at + length]))
