@@ -27,6 +27,7 @@ class Sizes(msgspec.Struct, frozen=True):
     standby: int = 0  # the part of that which it keeps on standby
     saved_in_ram: int = 0  # GPU memory that is now in the owner's RAM, where no process maps it
     left_out: int = 0  # GPU memory that this sleep did not save as it is unused, like cache pools
+    must_keep_context: bool = False  # if so, every sleep ends on standby
 
 
 def listed_by_nvml(env: Mapping[str, str], pids: Collection[int]) -> BytesByGpu:

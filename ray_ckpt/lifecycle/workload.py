@@ -27,6 +27,9 @@ class Workload(ABC):
     name: str
     application = ""  # the name of its Ray Serve application, if it has one
     can_suspend = False  # whether it may sleep. If so, a cold start gets the allocator library
+    # Whether its processes may map each other's GPU memory, as the ranks of a server do by default.
+    # In a cold start, the allocator library then leaves such memory to the CUDA runtime.
+    shares_gpu_memory = False
 
     @abstractmethod
     def launch(self) -> Launch:
