@@ -46,6 +46,10 @@ class Files(Protocol):
         """
         return None
 
+    def url(self, path: str) -> str | None:
+        """Return a URL from which a plain GET reads this file for a while. Only S3 has one."""
+        return None
+
     def names(self, folder: str) -> list[str]:
         """List the names in a folder, never from a cache. A missing folder is empty."""
 

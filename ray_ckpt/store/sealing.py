@@ -46,12 +46,12 @@ def aes_gcm(key: bytes, nonce: bytes) -> Cipher[modes.GCM]:
     return Cipher(algorithms.AES(key), modes.GCM(nonce))
 
 
-def require_tag(cipher: AEADDecryptionContext, tag: bytes, blob: Blob) -> None:
+def require_tag(cipher: AEADDecryptionContext, tag: bytes, blob_name: str) -> None:
     """Raise Damaged unless `tag` authenticates all that the cipher was given."""
     try:
         cipher.finalize_with_tag(tag)
     except InvalidTag:
-        raise Damaged(f"The blob {blob.name} was altered after it was sealed.") from None
+        raise Damaged(f"The blob {blob_name} was altered after it was sealed.") from None
 
 
 def wrap(sealing_key: str, data: bytes, context: bytes, salt: bytes | None = None) -> bytes:
@@ -121,7 +121,7 @@ class Seal:
             cipher.authenticate_additional_data(piece)
         else:
             piece = cipher.update(piece)
-        require_tag(cipher, bytes(self._tags[tag_slice]), blob)
+        require_tag(cipher, bytes(self._tags[tag_slice]), blob.name)
         return [piece]
 
     def _locate(self, blob: Blob, offset: int) -> tuple[bytes, slice]:

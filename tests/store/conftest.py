@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from ray_ckpt.store.remote.workers import Workers
 from ray_ckpt.store.repository import Repository
 from tests.support.cli import cli  # noqa: F401
 from tests.support.s3 import bucket, s3_server  # noqa: F401
@@ -60,6 +61,22 @@ def node(tmp_path, monkeypatch, own_store_and_cache):
         return Repository(os.environ["RAY_CKPT_STORE"], options)
 
     return on
+
+
+@pytest.fixture
+def worker_results(monkeypatch):
+    """Has two worker processes download any snapshot, and lists whether each request succeeded."""
+    results = []
+
+    class Noted(Workers):
+        def copy(self, *args):
+            results.append(result := super().copy(*args))
+            return result
+
+    monkeypatch.setattr(
+        Workers, "if_worthwhile", lambda catalog, _, stall: Noted(catalog, 2, stall)
+    )
+    return results
 
 
 @pytest.fixture

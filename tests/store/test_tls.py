@@ -63,6 +63,13 @@ def certificate(bucket, tmp_path, monkeypatch):
     thread.join()
 
 
+def test_workers_use_https_too(certificate, node, monkeypatch, worker_results):
+    monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
+    publish(node("a"), blobs := {"pages-0": os.urandom(2 * MIB)})
+    assert restore(node("b")) == ("store", blobs)
+    assert worker_results == [True]
+
+
 def test_https_works_and_its_certificate_is_checked(certificate, bucket, node, monkeypatch):
     monkeypatch.setenv("AWS_CA_BUNDLE", certificate)
     manifest = publish(node("a"), blobs := {"pages-0": os.urandom(12 * MIB)})

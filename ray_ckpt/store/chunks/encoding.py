@@ -13,13 +13,12 @@ can be twelve zero bytes. Equal chunks give equal ciphertext, which snapshots ca
 import hmac
 import threading
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import zstandard
 
 from ray_ckpt.errors import Damaged
-from ray_ckpt.snapshot.chunk_map import Chunk
 from ray_ckpt.snapshot.chunks import CHUNK
-from ray_ckpt.snapshot.manifest import Blob
 
 _TAG = 16
 _NONCE = bytes(12)
@@ -27,6 +26,13 @@ _LEVEL = 3  # Higher levels save a few percent more of a process's memory, at a 
 # A chunk that compression would leave larger than this share stays as it is. Weights shrink about
 # that much, and are downloaded faster than they would be decompressed.
 _WORTHWHILE = 0.75
+
+
+class EncodedChunk(NamedTuple):
+    blob_name: str
+    address: bytes
+    stored_size: int
+    decoded_size: int
 
 
 class _Workspace(threading.local):
@@ -65,15 +71,17 @@ class Codec:
         return cipher.update(payload) + cipher.finalize() + cipher.tag
 
     def decode(
-        self, blob: Blob, chunk: Chunk, size: int, stored: Iterable[memoryview]
+        self, chunk: EncodedChunk, stored: Iterable[memoryview]
     ) -> Iterable[bytes | memoryview]:
-        """Turn a stored chunk, which arrives in pieces, into its `size` bytes of the blob.
+        """Turn a stored chunk, which arrives in pieces, into its bytes of the blob.
 
         The result is valid until this thread's next call.
         """
-        payload_size = chunk.size - self.overhead
+        blob = chunk.blob_name
+        size = chunk.decoded_size
+        payload_size = chunk.stored_size - self.overhead
         if not 0 < payload_size <= size:
-            raise Damaged(f"A chunk of the blob {blob.name} has an impossible size.")
+            raise Damaged(f"A chunk of the blob {blob} has an impossible size.")
         if self._key is not None:
             key = hmac.digest(self._key, chunk.address, "sha256")
             payload = self._decrypt(blob, key, payload_size, stored)
@@ -84,7 +92,7 @@ class Codec:
         return [payload if payload_size == size else self._decompress(blob, payload, size)]
 
     def _decrypt(
-        self, blob: Blob, key: bytes, size: int, stored: Iterable[memoryview]
+        self, blob: str, key: bytes, size: int, stored: Iterable[memoryview]
     ) -> memoryview:
         """Decrypt each piece as it arrives, while it is still in the CPU's cache."""
         from ray_ckpt.store.sealing import aes_gcm, require_tag
@@ -100,11 +108,11 @@ class Codec:
         require_tag(cipher, tag, blob)
         return buffer[:size]
 
-    def _decompress(self, blob: Blob, frame: memoryview, size: int) -> bytes:
+    def _decompress(self, blob: str, frame: memoryview, size: int) -> bytes:
         try:
             # The frame states how much memory it needs, so check that first.
             if zstandard.frame_content_size(frame) == size:
                 return self._workspace.decompressor.decompress(frame)
         except zstandard.ZstdError:
             pass
-        raise Damaged(f"A chunk of the blob {blob.name} cannot be decompressed.")
+        raise Damaged(f"A chunk of the blob {blob} cannot be decompressed.")

@@ -12,9 +12,11 @@ from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.store import layout
 from ray_ckpt.store.catalog import Catalog, Record
 from ray_ckpt.store.chunks.directory import LOOKUPS, path_of
-from ray_ckpt.store.chunks.encoding import Codec
+from ray_ckpt.store.chunks.encoding import Codec, EncodedChunk
 from ray_ckpt.store.files import PIECE
-from ray_ckpt.store.remote.ranges import Range, Ranges
+from ray_ckpt.store.remote.ranges import Ranges
+from ray_ckpt.store.remote.requests import Range
+from ray_ckpt.store.remote.workers import Workers
 
 # For the index of each wanted chunk of a decoded blob: its offset in the local file.
 Targets = Mapping[int, int]
@@ -22,7 +24,8 @@ Targets = Mapping[int, int]
 
 class StoreReader:
     def __init__(self, record: Record, catalog: Catalog, stall_seconds: float) -> None:
-        self.ranges = Ranges(catalog.files, stall_seconds)
+        workers = Workers.if_worthwhile(catalog, record.manifest.size, stall_seconds)
+        self.ranges = Ranges(catalog.files, stall_seconds, workers)
         self._record = record
         self._is_encoded = bool(record.manifest.encoded_chunks)
         self._sealing_key = catalog.sealing_key
@@ -106,8 +109,10 @@ class StoreReader:
             targets = dict(enumerate(accumulate(sizes[:-1], initial=targets[0])))
         ranges = []
         for index, target in targets.items():
-            decode = partial(self._codec.decode, blob, chunks[index], sizes[index])
-            ranges.append(_range_of(chunks[index], target)._replace(decode=decode))
+            chunk = chunks[index]
+            encoded = EncodedChunk(blob.name, chunk.address, chunk.size, sizes[index])
+            decode = partial(self._codec.decode, encoded)
+            ranges.append(_range_of(chunk, target)._replace(decode=decode, chunk=encoded))
         self._copy(blob, ranges, fd)
 
     def _copy_chunks(self, blob: Blob, chunks: list[Chunk], targets: Targets, fd: int) -> None:

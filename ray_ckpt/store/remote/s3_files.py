@@ -103,6 +103,10 @@ class S3Files(RemoteFiles):
     def head_request(self, path: str) -> HeadRequest | None:
         return super().request(partial(self._reader.head_request, self.path(path)))
 
+    def url(self, path: str) -> str | None:
+        with self.errors():
+            return self._reader.url(self.path(path))
+
     def pieces(self, path: str, start: int, end: int) -> Iterator[memoryview]:
         with self.errors():
             body = self.outwait_throttling(partial(self._reader.get, self.path(path), start, end))

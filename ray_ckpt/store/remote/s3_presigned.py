@@ -5,11 +5,8 @@ This is faster than s3fs, which moves every byte through one event loop and copi
 
 import http.client
 import logging
-import os
 import re
-import socket
 import ssl
-import struct
 import threading
 import time
 import urllib.request
@@ -19,90 +16,21 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 from xml.etree import ElementTree
 
-from ray_ckpt.errors import StoreError
-from ray_ckpt.store.files import PIECE
 from ray_ckpt.store.location import Location
 from ray_ckpt.store.remote.head_request import HeadRequest
+from ray_ckpt.store.remote.http_streams import Streams, range_header
 from ray_ckpt.store.remote.s3_signer import KeySigner
 
 log = logging.getLogger("ray_ckpt")
 
 _URL_SECONDS = 900
 _HEAD_SECONDS = 7 * 86400  # This is the longest validity that S3 allows.
-# A wait that has got some bytes still lasts to its end, so a time limit is split into several.
-_WAITS = 8
 
 
 class _Unavailable(ConnectionError):
     def __init__(self, response: http.client.HTTPResponse) -> None:
         super().__init__(f"it answered {response.status} {response.reason}")
         self.status = response.status
-
-
-class _FillingSocket(socket.socket):
-    """Fills a large buffer with one system call, however small the packets are.
-
-    Each call gives up the GIL and takes it again. With a call for each packet, dozens of download
-    threads would keep the GIL from each other, and from the rest of the restore.
-    """
-
-    def limit_waits(self, seconds: float) -> None:
-        # MSG_WAITALL waits only on a blocking socket, so the kernel has to apply the time limit.
-        self.setblocking(True)
-        limit = struct.pack("ll", *divmod(round(seconds / _WAITS * 1e6), 10**6))
-        self.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-        self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-
-    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
-        # http.client reads ahead only into its own small buffer. A large one is for a known body.
-        if len(buffer) >= PIECE // 2:
-            flags |= socket.MSG_WAITALL
-        for _ in range(_WAITS):
-            with suppress(BlockingIOError):
-                return super().recv_into(buffer, nbytes, flags)
-        raise TimeoutError("timed out")
-
-
-class _PlainConnection(http.client.HTTPConnection):
-    def connect(self) -> None:
-        super().connect()
-        self.sock = _FillingSocket(fileno=self.sock.detach())
-        self.sock.limit_waits(self.timeout or 0)
-
-
-class _Stream:
-    """One thread's connection, and the buffer that it reads into."""
-
-    def __init__(self, host: str, connection: http.client.HTTPConnection) -> None:
-        self.host = host
-        self.connection = connection
-        self.buffer = memoryview(bytearray(PIECE))
-
-    def get(self, url: SplitResult, headers: dict[str, str]) -> http.client.HTTPResponse:
-        try:
-            self.connection.request("GET", f"{url.path}?{url.query}".rstrip("?"), headers=headers)
-            return self.connection.getresponse()
-        except (OSError, http.client.HTTPException) as error:
-            self.connection.close()
-            if isinstance(error, ssl.SSLCertVerificationError):
-                raise
-            # The store's URL does not say which server this is.
-            raise ConnectionError(f"no answer from {url.scheme}://{self.host}: {error}") from error
-
-    def pieces(self, response: http.client.HTTPResponse, size: int) -> Iterator[memoryview]:
-        try:
-            for offset in range(0, size, PIECE):
-                piece = self.buffer[: min(PIECE, size - offset)]
-                if response.readinto(piece) != len(piece):
-                    raise ConnectionError("the response was truncated")
-                yield piece
-        finally:
-            if not response.isclosed():
-                response.close()
-                self.connection.close()
-
-    def __del__(self) -> None:
-        self.connection.close()
 
 
 class PresignedReader:
@@ -124,8 +52,13 @@ class PresignedReader:
         self._asked_for_region = False
         self._mutex = threading.RLock()
         self._urls: dict[str, tuple[float, SplitResult]] = {}
-        self._tls: ssl.SSLContext | None = None
-        self._local = threading.local()
+        self._streams = Streams(timeout)
+
+    def url(self, path: str) -> str | None:
+        """Return the file's presigned URL, or None if only s3fs can read it."""
+        with self._mutex:
+            url = self._sign(path)
+        return url.geturl() if url else None
 
     def get(self, path: str, start: int, end: int) -> Iterator[memoryview] | None:
         """Return the range's pieces, or None if the caller must use s3fs instead.
@@ -137,9 +70,9 @@ class PresignedReader:
             url = self._sign(path)
         if url is None:
             return None
-        stream = self._stream(url)
+        stream = self._streams.of_this_thread(url)
         try:
-            response = stream.get(url, _range_header(start, end))
+            response = stream.get(url, range_header(start, end))
         except ssl.SSLCertVerificationError:
             self._fall_back_to_s3fs(
                 "its certificate is not one that the system or AWS_CA_BUNDLE trusts"
@@ -162,7 +95,7 @@ class PresignedReader:
         """Return a small range, truncated at the file's end, or None if s3fs must read it."""
         assert self._key_signer is not None
         url = self._key_signer.url(path, _URL_SECONDS)
-        status, body = self._exchange(url, _range_header(start, end))
+        status, body = self._exchange(url, range_header(start, end))
         if status == 404 and b"<Code>NoSuchKey</Code>" in body:
             raise FileNotFoundError(path)
         return body if status == 206 and len(body) <= end - start else None
@@ -187,7 +120,7 @@ class PresignedReader:
         url = urlsplit(address)
         if self._obstacle(url):
             return 0, b""
-        stream = _Stream(url.netloc, self._connect(url))
+        stream = self._streams.new(url)
         with closing(stream.connection), suppress(ssl.SSLCertVerificationError):
             response = stream.get(url, headers)
             return response.status, response.read()
@@ -255,34 +188,6 @@ class PresignedReader:
         if proxy and not urllib.request.proxy_bypass(url.netloc):
             return f"it is reached through a proxy, since NO_PROXY lacks {url.hostname}"
         return None
-
-    def _stream(self, url: SplitResult) -> _Stream:
-        stream: _Stream | None = getattr(self._local, "stream", None)
-        if stream is None or stream.host != url.netloc:
-            stream = self._local.stream = _Stream(url.netloc, self._connect(url))
-        return stream
-
-    def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
-        if url.scheme == "http":
-            return _PlainConnection(url.netloc, timeout=self._timeout)
-        with self._mutex:
-            self._tls = self._tls or _tls_context()
-        return http.client.HTTPSConnection(url.netloc, timeout=self._timeout, context=self._tls)
-
-
-def _tls_context() -> ssl.SSLContext:
-    bundle = os.environ.get("AWS_CA_BUNDLE")
-    try:
-        return ssl.create_default_context(cafile=bundle)
-    except OSError as error:  # A FileNotFoundError would be taken for a file that the store lacks.
-        raise StoreError(
-            f"Cannot read the certificates in {bundle} ({error.strerror}).",
-            fix="Set AWS_CA_BUNDLE to a PEM file, or unset it.",
-        ) from None
-
-
-def _range_header(start: int, end: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{end - 1}"}
 
 
 def _region_of(fs: Any, path: str) -> str | None:
