@@ -19,7 +19,7 @@ static char *staging;
 static size_t staged;
 
 static int checkpoint(void) {
-  REQUIRE(!process.shares && !flag("refuse"), NOT_SUPPORTED);
+  REQUIRE(!maps_peers() && !process.multicast_objects && !flag("refuse"), NOT_SUPPORTED);
   staged = 4096;
   for (struct mapping *m = process.mappings; m; m = m->next) {
     REQUIRE(!m->managed && !m->memory->imported && !m->memory->exported, NOT_SUPPORTED);
@@ -35,6 +35,7 @@ static int checkpoint(void) {
   }
   close(process.control);
   process.control = 0;
+  note("checkpoint");
   return 0;
 }
 
@@ -60,6 +61,7 @@ static int restore(const struct request *request) {
   note("restore");
   REQUIRE(read_host(&now) && !destinations(request, &now, moved), INVALID_VALUE);
   process.host = now;
+  process.was_restored = true;
   for (int i = 0; i < process.count; i++) process.gpus[i] = moved[process.gpus[i]];
   open_control();
   char *at = staging;
@@ -72,22 +74,39 @@ static int restore(const struct request *request) {
   return munmap(staging, staged);
 }
 
+/* All ranks must be locked before one is checkpointed, and restored before one is unlocked. */
+static bool is_too_early(int verb) {
+  bool early = verb == CHECKPOINT ? another_rank_is(RUNNING)
+               : verb == UNLOCK   ? another_rank_is(CHECKPOINTED)
+                                  : false;
+  if (early) note("too-early");
+  return early;
+}
+
+/* Takes the process's lock. For LOCK, it first waits until no kernel runs, or returns false. */
+static bool take_lock(const struct request *request) {
+  for (unsigned waited = 10;; waited += 10) {
+    pthread_mutex_lock(&process.lock);
+    if (request->verb != LOCK || !(flag("busy") || process.waiting_kernels)) return true;
+    pthread_mutex_unlock(&process.lock);
+    if (request->timeout && waited >= request->timeout && !flag("deaf")) return false;
+    usleep(10000);
+  }
+}
+
 /* Returns an error, or for GET_STATE the negated state. */
 static int perform(const struct request *request) {
   static const int from[] = {0, RUNNING, LOCKED, CHECKPOINTED, LOCKED};
   static const int to[] = {0, LOCKED, CHECKPOINTED, LOCKED, RUNNING};
   int verb = request->verb, status = 0;
   if (verb == GET_STATE) return -process.state;
-  for (unsigned waited = 10; verb == LOCK && flag("busy"); waited += 10) {
-    REQUIRE(!request->timeout || waited < request->timeout || flag("deaf"), NOT_READY);
-    usleep(10000);
-  }
-  pthread_mutex_lock(&process.lock);
-  if (process.state != from[verb]) status = ILLEGAL_STATE;
+  REQUIRE(take_lock(request), NOT_READY);
+  if (process.state != from[verb] || is_too_early(verb)) status = ILLEGAL_STATE;
   else if (verb == LOCK) run_all_streams();
   else if (verb == CHECKPOINT) status = checkpoint();
   else if (verb == RESTORE && (status = restore(request))) process.state = FAILED; /* for good */
   if (!status) process.state = to[verb];
+  tell_ranks_our_state();
   pthread_cond_broadcast(&process.changed);
   pthread_mutex_unlock(&process.lock);
   return status;

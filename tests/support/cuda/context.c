@@ -84,7 +84,8 @@ EXPORT int cuDeviceGetUuid_v2(char *uuid, int ordinal) {
 
 EXPORT int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
   DEVICE(ordinal);
-  enum { MULTIPROCESSORS = 16, THREADS_EACH = 39 };
+  enum { MULTIPROCESSORS = 16, THREADS_EACH = 39, MULTICAST = 132 };
+  if (attribute == MULTICAST) return *value = process.host.links == NVSWITCH, 0;
   if (attribute == MULTIPROCESSORS || attribute == THREADS_EACH) return *value = 8, 0;
   REQUIRE(attribute == CU_VIRTUAL_RDMA, INVALID_VALUE);
   *value = !flag("no-rdma");
@@ -118,6 +119,13 @@ EXPORT int cuDevicePrimaryCtxRetain(struct context **out, int ordinal) {
   if (!context->references) context->stack = 1024;
   context->references += !status;
   return status;
+}
+
+EXPORT int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *active) {
+  DEVICE(ordinal);
+  *flags = 0;
+  *active = process.contexts[ordinal].references > 0;
+  return 0;
 }
 
 EXPORT int cuDevicePrimaryCtxRelease_v2(int ordinal) {

@@ -27,8 +27,8 @@ bool read_host(struct host *host) {
   bool valid = read(fd, text, sizeof text - 1) > 0;
   close(fd);
   *host = (struct host){0};
-  if (!valid || sscanf(text, "%31s %lu%n", host->version, &host->capacity, &length) != 2)
-    return false;
+  int fields = sscanf(text, "%31s %lu %d%n", host->version, &host->capacity, &host->links, &length);
+  if (!valid || fields != 3) return false;
   for (at = text + length; host->count < MAX_GPUS; host->count++)
     if (!(host->gpus[host->count] = strtol(at, &at, 10))) break;
   return true;
@@ -136,8 +136,8 @@ int adopt_memory(struct memory *memory, int fd) {
   return 0;
 }
 
-enum { NVML_INVALID_ARGUMENT = 2, NVML_NOT_FOUND = 6, NVML_INSUFFICIENT_SIZE = 7,
-       NVML_DRIVER_NOT_LOADED = 9 };
+enum { NVML_INVALID_ARGUMENT = 2, NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6,
+       NVML_INSUFFICIENT_SIZE = 7, NVML_DRIVER_NOT_LOADED = 9 };
 
 #define READ_HOST \
   struct host host; \
@@ -189,6 +189,37 @@ EXPORT int nvmlDeviceGetHandleByUUID(const char *uuid, intptr_t *gpu) {
 EXPORT int nvmlDeviceGetName(intptr_t gpu, char *text, unsigned size) {
   REQUIRE(gpu, NVML_INVALID_ARGUMENT);
   snprintf(text, size, "Simulated GPU");
+  return 0;
+}
+
+/* A bit for each level of the machine at which two GPUs' places differ, or 0 for a bad pair. */
+static int distance(const struct host *host, intptr_t one, intptr_t other) {
+  int found = 0, bits = 0;
+  for (int i = 0; i < host->count; i++)
+    if (host->gpus[i] == one || host->gpus[i] == other) found++, bits ^= i;
+  return found == 2 ? bits : 0;
+}
+
+/* Two GPUs share a PCIe switch, and four a processor. */
+EXPORT int nvmlDeviceGetTopologyCommonAncestor(intptr_t one, intptr_t other, int *level) {
+  enum { ONE_SWITCH = 10, PROCESSOR = 40, SYSTEM = 50 };
+  READ_HOST;
+  int bits = distance(&host, one, other);
+  REQUIRE(bits, NVML_INVALID_ARGUMENT);
+  REQUIRE(!flag("no-topology"), NVML_NOT_SUPPORTED);
+  *level = bits < 2 ? ONE_SWITCH : bits < 4 ? PROCESSOR : SYSTEM;
+  return 0;
+}
+
+EXPORT int nvmlDeviceGetP2PStatus(intptr_t one, intptr_t other, int capability, int *status) {
+  enum { OVER_NVLINK = 2, OK = 0, TOPOLOGY_NOT_SUPPORTED = 3, UNSUPPORTED = 5 };
+  READ_HOST;
+  int bits = distance(&host, one, other);
+  REQUIRE(bits && capability >= 0 && capability <= 4, NVML_INVALID_ARGUMENT);
+  REQUIRE(!flag("no-topology"), NVML_NOT_SUPPORTED);
+  bool has_nvlink = host.links == NVSWITCH || (host.links == BRIDGES && bits < 2);
+  if (capability == OVER_NVLINK) *status = has_nvlink ? OK : UNSUPPORTED;
+  else *status = has_nvlink || bits < 4 ? OK : TOPOLOGY_NOT_SUPPORTED;
   return 0;
 }
 

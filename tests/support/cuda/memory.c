@@ -70,7 +70,8 @@ static int create(struct memory **out, size_t size, int ordinal) {
 
 static void drop(struct memory *memory) {
   if (--memory->references) return;
-  munmap(memory->anchor, 4096);
+  if (memory->multicast) process.multicast_objects--;
+  else munmap(memory->anchor, 4096);
   free(memory);
 }
 
@@ -96,25 +97,30 @@ static int unmap(uint64_t address, size_t size) {
   return 0;
 }
 
-int allocate(int ordinal, size_t size, uint64_t *address) {
-  struct memory *memory;
-  REQUIRE(size < 1ull << 48, OUT_OF_MEMORY);
-  size = (size + HUGE_PAGE - 1) & -HUGE_PAGE;
-  int status = create(&memory, size, ordinal);
-  if (status) return status;
-  if (!(status = reserve(address, size)) && !(status = map(*address, size, memory)))
-    process.mappings->readers = 1 << ordinal, process.mappings->plain = true;
+/* Map the memory at new addresses, as cuMemAlloc does, and drop the caller's reference to it. */
+static int map_plain(struct memory *memory, int ordinal, uint64_t *address) {
+  int status = reserve(address, memory->size) ?: map(*address, memory->size, memory);
+  if (!status) process.mappings->readers = 1 << ordinal, process.mappings->plain = true;
   drop(memory);
   return status;
 }
 
-int release(uint64_t address) {
+int allocate(int ordinal, size_t size, uint64_t *address) {
+  struct memory *memory;
+  REQUIRE(size < 1ull << 48, OUT_OF_MEMORY);
+  size = (size + HUGE_PAGE - 1) & -HUGE_PAGE;
+  return create(&memory, size, ordinal) ?: map_plain(memory, ordinal, address);
+}
+
+static int unmap_plain(uint64_t address, bool imported) {
   struct mapping *m = overlapping(address, 1);
-  REQUIRE(m && m->plain && m->address == address, INVALID_VALUE);
+  REQUIRE(m && m->plain && m->memory->imported == imported && m->address == address, INVALID_VALUE);
   size_t size = m->size;
   run_all_streams();
   return unmap(address, size) || unreserve(address, size);
 }
+
+int release(uint64_t address) { return unmap_plain(address, false); }
 
 EXPORT int cuMemAlloc_v2(uint64_t *address, size_t size) {
   ENTER(true);
@@ -138,8 +144,31 @@ EXPORT int cuIpcGetMemHandle(char *handle, uint64_t address) {
   struct mapping *m = overlapping(address, 1);
   REQUIRE(m && m->plain, INVALID_VALUE); /* virtual memory cannot be shared this way */
   memcpy(handle, m->memory->name, sizeof m->memory->name);
-  process.shares = true;
+  m->memory->exported = true;
   return 0;
+}
+
+struct ipc_handle {
+  char name[64];
+};
+
+EXPORT int cuIpcOpenMemHandle_v2(uint64_t *address, struct ipc_handle handle, unsigned flags) {
+  ENTER(true);
+  struct memory memory = {.references = 1, .imported = true}, *copy;
+  int gpu, pid;
+  REQUIRE(flags <= 1 && sscanf(handle.name, "%d-%d-", &gpu, &pid) == 2, INVALID_VALUE);
+  REQUIRE(pid != getpid(), INVALID_CONTEXT);
+  memcpy(memory.name, handle.name, sizeof memory.name - 1);
+  int fd = open_memory(&memory), status = adopt_memory(&memory, fd);
+  close(fd);
+  if (status) return status;
+  *(copy = malloc(sizeof memory)) = memory;
+  return map_plain(copy, current - process.contexts, address);
+}
+
+EXPORT int cuIpcCloseMemHandle(uint64_t address) {
+  ENTER(true);
+  return unmap_plain(address, true);
 }
 
 EXPORT int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {

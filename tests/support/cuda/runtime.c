@@ -3,10 +3,15 @@
 
 #include "driver.h"
 
+struct ipc_handle {
+  char bytes[64];
+};
+
 int cuInit(unsigned), cuCtxGetDevice(int *), cuCtxSetCurrent(void *), cuMemFree_v2(void *);
 int cuDevicePrimaryCtxRetain(void **, int), cuDevicePrimaryCtxRelease_v2(int);
 int cuMemAlloc_v2(void **, size_t), cuMemAllocManaged(void **, size_t, unsigned);
 int cuIpcGetMemHandle(void *, void *), simulated_capture(bool);
+int cuIpcOpenMemHandle_v2(void **, struct ipc_handle, unsigned), cuIpcCloseMemHandle(void *);
 int simulated_copy(char *, char *, size_t, bool);
 
 static void *contexts[8];
@@ -47,6 +52,12 @@ EXPORT int cudaFree(void *pointer) { return CALL(pointer ? cuMemFree_v2(pointer)
 EXPORT int cudaIpcGetMemHandle(void *handle, void *pointer) {
   return CALL(cuIpcGetMemHandle(handle, pointer));
 }
+
+EXPORT int cudaIpcOpenMemHandle(void **out, struct ipc_handle handle, unsigned flags) {
+  return CALL(cuIpcOpenMemHandle_v2(out, handle, flags));
+}
+
+EXPORT int cudaIpcCloseMemHandle(void *pointer) { return CALL(cuIpcCloseMemHandle(pointer)); }
 
 EXPORT int cudaDeviceEnablePeerAccess(int peer, unsigned flags) { return CALL(peer < 0 || flags); }
 

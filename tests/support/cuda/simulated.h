@@ -15,6 +15,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "communicator.h"
 #include "driver.h"
 
 #define MAX_GPUS 8
@@ -32,25 +33,27 @@ enum {
   NOT_FOUND = 500,
   NOT_READY = 600,
   ILLEGAL_ADDRESS = 700,
+  LAUNCH_FAILED = 719,
   NOT_SUPPORTED = 801,
   CAPTURE_UNSUPPORTED = 900,
   CAPTURE_INVALIDATED = 901,
 };
 
-enum { RUNNING, LOCKED, CHECKPOINTED, FAILED };
+enum { RUNNING, LOCKED, CHECKPOINTED, FAILED, NOT_A_RANK };
+enum { NVSWITCH, BRIDGES, PCIE }; /* how the GPUs are linked; see LINKS in __init__.py */
 
 /* A GPU is a number from 1 to 255, and its UUID is that byte 16 times. */
 struct host {
   char version[32];
   uint64_t capacity;
-  int count, gpus[MAX_GPUS];
+  int links, count, gpus[MAX_GPUS];
 };
 
 struct memory {
   char name[48];
   int gpu, references;
   size_t size;
-  bool exportable, exported, imported;
+  bool exportable, exported, imported, multicast;
   void *anchor; /* a mapping that keeps the file in use */
 };
 
@@ -71,8 +74,9 @@ struct context {
 extern struct process {
   pthread_mutex_t lock;
   pthread_cond_t changed;
-  int state, count, gpus[MAX_GPUS], control, capture;
-  bool initialised, forked, shares;
+  int state, count, gpus[MAX_GPUS], control, capture, multicast_objects;
+  _Atomic int waiting_kernels; /* collectives that have begun and not ended */
+  bool initialised, forked, was_restored;
   struct host host;
   struct context contexts[MAX_GPUS];
   struct mapping *mappings;
@@ -97,7 +101,13 @@ void *map_memory(const struct memory *, uint64_t address, size_t size);
 int open_memory(const struct memory *);
 int adopt_memory(struct memory *, int fd);
 
+/* ranks.c */
+bool maps_peers(void);
+bool another_rank_is(int state);
+void tell_ranks_our_state(void);
+
 /* Elsewhere */
+int cuStreamSynchronize(struct stream *);
 int enter(bool needs_context);
 void leave(int *);
 int ordinal_of(int gpu);
