@@ -13,11 +13,10 @@
 bool memory_has_context(void);
 bool memory_allocate(void **out, size_t size); /* false: leave this request to the runtime */
 bool memory_free(void *pointer, int *status); /* false: not allocated by this library */
-bool memory_contains(const void *pointer);
 void memory_note_managed(void *pointer); /* the driver cannot checkpoint managed memory */
-void memory_note_shared(void);           /* nor memory that is shared through CUDA IPC */
 void memory_allow_peer(int owner);       /* let the current device access the memory of `owner` */
 void memory_forget_device(void);         /* free all memory of the current device */
 void memory_count_capture(int change);   /* 1: a CUDA graph capture began; -1: one ended */
+bool memory_is_capturing(void);
 
 #endif

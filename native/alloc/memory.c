@@ -39,13 +39,13 @@ static size_t count, capacity;
 static uint64_t generation;           /* changes with every allocation and free */
 static uint64_t readers[MAX_DEVICES]; /* for each device, a bit for each peer with access */
 static int captures;                  /* streams that are being captured into graphs */
-static bool deferring, shared, ready;
+static bool deferring, ready;
 
 /* The child of a fork cannot use its parent's GPU memory, so it starts with an empty table. */
 static void forget_parent(void) {
   pthread_mutex_init(&lock, NULL);
   blocks = NULL;
-  count = capacity = captures = deferring = shared = 0;
+  count = capacity = captures = deferring = 0;
 }
 
 static void find_driver(void) {
@@ -162,7 +162,8 @@ bool memory_free(void *pointer, int *status) {
   return ours;
 }
 
-bool memory_contains(const void *pointer) {
+/* Called by native/sharing. */
+EXPORT bool rc_alloc_contains(const void *pointer) {
   bool found = false;
   pthread_mutex_lock(&lock);
   for (size_t i = 0; i < count; i++)
@@ -177,8 +178,6 @@ void memory_note_managed(void *pointer) {
   add((struct block){.address = (uint64_t)pointer, .device = device, .managed = true});
   pthread_mutex_unlock(&lock);
 }
-
-void memory_note_shared(void) { __atomic_store_n(&shared, true, __ATOMIC_RELAXED); }
 
 /* cudaDeviceEnablePeerAccess does not cover virtual memory, so grant access to each range. */
 void memory_allow_peer(int owner) {
@@ -213,16 +212,18 @@ void memory_count_capture(int change) {
   settle_and_unlock();
 }
 
+bool memory_is_capturing(void) { return __atomic_load_n(&captures, __ATOMIC_RELAXED); }
+
 /* The functions below are called by ray_ckpt/gpu/inside/allocator.py. */
 
 struct summary {
-  uint64_t generation, blocks, managed, shared;
+  uint64_t generation, blocks, managed;
 };
 
 /* Fill in `summary`, and write the address, size and device of up to `room` blocks to `rows`. */
 EXPORT void rc_alloc_list(struct summary *summary, uint64_t (*rows)[3], size_t room) {
   pthread_mutex_lock(&lock);
-  *summary = (struct summary){generation, 0, 0, __atomic_load_n(&shared, __ATOMIC_RELAXED)};
+  *summary = (struct summary){generation, 0, 0};
   for (const struct block *block = blocks; block < blocks + count; block++) {
     if (block->managed) summary->managed++;
     else if (summary->blocks++ < room) {

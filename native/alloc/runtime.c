@@ -1,13 +1,9 @@
 /* The CUDA runtime calls that this preloaded library intercepts. */
 #define _GNU_SOURCE
-#include <fcntl.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "alloc.h"
+#include "marker.h"
 #include "runtime.h"
 
 enum {
@@ -24,14 +20,15 @@ enum {
     function ? ((__typeof__(&name))function)(__VA_ARGS__) : NO_RUNTIME; \
   })
 
-/* Create an empty file, which `allocator_conflict` in ray_ckpt/gpu/devices.py looks for. This uses
- * the system call directly, so that the file is not recorded as one that the engine wrote. */
-static void leave_marker(const char *name) {
-  const char *folder = getenv("RAY_CKPT_RUN_DIR");
-  char path[PATH_MAX];
-  if (!folder || snprintf(path, sizeof path, "%s/%s", folder, name) >= (int)sizeof path) return;
-  int fd = syscall(SYS_open, path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-  if (fd >= 0) close(fd);
+/* Whether this request may be for memory that another process will map, which ours cannot be.
+ *
+ * RAY_CKPT_ONLY_TORCH_MEMORY says that the engine's processes do share memory. The servers' own
+ * all-reduce kernels share buffers that they allocate themselves, and the tensors of CUDA graphs,
+ * which PyTorch allocates while it captures them. That leaves us the weights and the KV cache. */
+static bool may_be_shared(const void *caller) {
+  if (!getenv("RAY_CKPT_ONLY_TORCH_MEMORY")) return false;
+  const char *library = object_at(caller);
+  return !library || !strstr(library, "libc10_cuda") || memory_is_capturing();
 }
 
 EXPORT int cudaFree(void *pointer) {
@@ -40,10 +37,11 @@ EXPORT int cudaFree(void *pointer) {
 }
 
 /* Small requests, which would waste most of a page, and those that we cannot serve go to the
- * runtime. The runtime then reports any failure, so cudaGetLastError sees it. */
+ * runtime. The runtime then reports any failure, so cudaGetLastError sees it. The marker is for
+ * `allocator_conflict` in ray_ckpt/gpu/devices.py. */
 EXPORT int cudaMalloc(void **out, size_t size) {
   static bool marked;
-  if (out && size >= HUGE_PAGE) {
+  if (out && size >= HUGE_PAGE && !may_be_shared(__builtin_return_address(0))) {
     if (!memory_has_context()) ORIGINAL(cudaFree, NULL); /* makes the thread's context current */
     if (memory_allocate(out, size)) {
       if (!__atomic_exchange_n(&marked, true, __ATOMIC_RELAXED)) leave_marker("cuda-allocated");
@@ -57,22 +55,6 @@ EXPORT int cudaMallocManaged(void **out, size_t size, unsigned flags) {
   int status = ORIGINAL(cudaMallocManaged, out, size, flags);
   if (!status && *out) memory_note_managed(*out);
   return status;
-}
-
-/* CUDA IPC fails on virtual memory, so the owner starts the engine again without this library. */
-EXPORT int cudaIpcGetMemHandle(void *handle, void *pointer) {
-  memory_note_shared();
-  if (memory_contains(pointer)) leave_marker("cuda-ipc");
-  return ORIGINAL(cudaIpcGetMemHandle, handle, pointer);
-}
-
-struct ipc_handle {
-  char bytes[64];
-};
-
-EXPORT int cudaIpcOpenMemHandle(void **out, struct ipc_handle handle, unsigned flags) {
-  memory_note_shared();
-  return ORIGINAL(cudaIpcOpenMemHandle, out, handle, flags);
 }
 
 EXPORT int cudaDeviceEnablePeerAccess(int peer, unsigned flags) {

@@ -27,6 +27,7 @@ def suspend(
     keep_context: KeepContext = False,
 ) -> None:
     """Move a program's GPU state to RAM. Its requests or CUDA calls wait until `resume`."""
+    from ray_ckpt.gpu.any_program import Program
     from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
     from ray_ckpt.sizes import show_size
 
@@ -36,10 +37,15 @@ def suspend(
         name = target.name
         began = time.monotonic()
         freed = target.sleep(STANDBY if keep_context else ASLEEP, timeout)
+        seconds = time.monotonic() - began
+        sizes = None if isinstance(target, Program) else target.sizes()
     if freed is None:
         return print(f"Nothing to do: {name} is suspended.")
     gave_back = f"; it gave back {show_size(freed)}" if freed else ""
-    print(f"Suspended {name} in {time.monotonic() - began:.2f} s{gave_back}.")
+    print(f"Suspended {name} in {seconds:.2f} s{gave_back}.")
+    if sizes and sizes.must_keep_context and not keep_context:
+        size = f" (up to {show_size(sizes.standby)} on each GPU)" if sizes.standby else ""
+        print(f"Its CUDA contexts and the memory that its ranks share stay on the GPUs{size}.")
 
 
 def resume(pid: Pid) -> None:

@@ -1,16 +1,17 @@
 """Puts a CUDA program that we did not start to sleep, and wakes it, given only its PID."""
 
+import glob
 import os
 from contextlib import suppress
 
 from ray_ckpt.errors import ConfigError, NoRoom, NotCapturable, Unsupported
-from ray_ckpt.gpu import driver, staging
+from ray_ckpt.gpu import driver, guard, staging, ties
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.driver_only import DriverOnlyProcess
 from ray_ckpt.gpu.lock import gpu_lock
 from ray_ckpt.gpu.sizes import listed_by_nvml, used_by_anyone
 from ray_ckpt.gpu.sleep_plan import SleepPlan
-from ray_ckpt.node import notes
+from ray_ckpt.node import kernel, notes
 from ray_ckpt.node.memory import ram_headroom
 
 _YEARS = 1e8  # in seconds
@@ -35,6 +36,7 @@ class Program(DriverOnlyProcess):
             raise ConfigError(
                 f"There is no process {pid}.", fix="nvidia-smi lists the PIDs."
             ) from None
+        self._parent = int(fields[1])
         # A note says how much GPU memory its wake needs. PIDs are reused, so add its start time.
         self._note = f"suspended {pid} {fields[19]}"
         if fields[0] in "Tt":  # the driver would wait for it for ever
@@ -57,6 +59,7 @@ class Program(DriverOnlyProcess):
         with gpu_lock(self._env, exclusive=True):
             if (state := self.state()) == driver.CHECKPOINTED:
                 return None
+            self._require_no_ranks()
             self._require_ram()
             before = self._devices.free()
             try:
@@ -82,6 +85,15 @@ class Program(DriverOnlyProcess):
             self.run_again(self._require_gpu_memory)
             notes.forget(self._note)
         return True
+
+    def _require_no_ranks(self) -> None:
+        found = ties.seen_from_outside(self.pid, self.name)
+        # Rank 0 looks like the only rank of its communicator, but its relatives have the others.
+        if ties.nccl_ranks(self.pid):
+            relatives = [self._parent, *_children(self._parent), *_children(self.pid)]
+            found["has_other_communicators"] |= any(any(ties.nccl_ranks(it)) for it in relatives)
+        if obstacle := guard.obstacle([found], are_all=False):
+            raise obstacle.restated(f"Cannot suspend {self.name}: {obstacle.problem}")
 
     def _require_ram(self) -> None:
         # If NVML does not list the program, assume that it has all that is used on the fullest GPU.
@@ -109,3 +121,8 @@ class Program(DriverOnlyProcess):
             sizes = (int(line.split()[1]) for line in smaps if line.startswith("Anonymous:"))
             return max(sizes, default=0) << 10
         return 0
+
+
+def _children(pid: int) -> list[int]:
+    lists = map(kernel.read, glob.glob(f"/proc/{pid}/task/*/children"))
+    return [int(child) for children in lists for child in children.split()]

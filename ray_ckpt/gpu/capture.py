@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
 from ray_ckpt.front_end import if_hooks
-from ray_ckpt.gpu import staging
+from ray_ckpt.gpu import guard, restore, staging
 from ray_ckpt.gpu.devices import Devices
-from ray_ckpt.gpu.inside import inherited, steps
+from ray_ckpt.gpu.inside import inherited, sharing, steps
 from ray_ckpt.gpu.region_save import RegionSave
-from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.gpu.sizes import BytesByGpu, listed_by_nvml
+from ray_ckpt.gpu.ties import Ties
+from ray_ckpt.gpu.together import together
 from ray_ckpt.gpu.unchanged import SnapshotChunks
 from ray_ckpt.node import limits
 from ray_ckpt.rpc.calls import Fds
@@ -41,27 +42,34 @@ class Estimate(NamedTuple):
     stored: int  # what we write to files, after packing
     by_driver: int  # what the driver copies into the processes' RAM; it may be too low
     unused: int  # what is left out because it was declared unused, such as cache pools
+    uses_nccl: bool  # whether it would suspend the communicators of several ranks
 
 
 def estimate(peers: Sequence[Peer], env: Mapping[str, str], host_pids: Collection[int]) -> Estimate:
     """Raises NotCapturable where `save` would. `host_pids` are the PIDs that the owner sees."""
-    stored = 0
+    users = gpu_users(peers)
+    ties = ties_of(users)
+    if obstacle := guard.obstacle(ties):
+        raise obstacle
+
+    def stored_by(index: int) -> int:
+        size = _stored(usages[index])
+        if size >= _WORTH_SAMPLING and _can_pack(Devices(env), usages):
+            return users[index].call(steps.packed_size, _SAMPLES)
+        return size
+
     with ExitStack() as afterwards:
-        users = gpu_users(peers)
         for peer in users:
             afterwards.callback(_allow_frees, peer)
-        usages = [_inspect(peer) for peer in users]
-        for peer, usage in zip(users, usages, strict=True):
-            size = _stored(usage)
-            if size >= _WORTH_SAMPLING and _can_pack(Devices(env), usages):
-                size = peer.call(steps.packed_size, _SAMPLES)
-            stored += size
+        usages = together(_inspect, users)
+        stored = sum(together(stored_by, range(len(users))))
     regions = (region for usage in usages for region in usage["regions"])
     # The threads' stacks are freed before the driver's checkpoint, like our own allocations.
     ours = sum(len(region["stored"]) * CHUNK + region["stack_size"] for region in regions)
     listed = listed_by_nvml(env, host_pids).total() if users else 0
     by_driver = max(listed - ours, sum(usage["unseen"] for usage in usages))
-    return Estimate(stored, by_driver, sum(usage["unused"] for usage in usages))
+    unused = sum(usage["unused"] for usage in usages)
+    return Estimate(stored, by_driver, unused, guard.use_nccl(ties))
 
 
 def save(
@@ -79,6 +87,8 @@ def save(
     if not (users := gpu_users(peers)):
         return None, []
     saving = MemorySave(users, files, env, phases)
+    if obstacle := guard.obstacle(saving.ties):
+        raise obstacle
     with saving.unmapped(pack=pack) as device:
         saving.checkpoint(device, phases)
     return device, saving.blobs
@@ -90,6 +100,7 @@ class MemorySave:
     def __init__(
         self, users: Sequence[Peer], files: OpenBlobs, env: Mapping[str, str], phases: Phases
     ) -> None:
+        self.ties = ties_of(users)
         self._users = users
         self._files = files
         self._env = env
@@ -121,11 +132,11 @@ class MemorySave:
             for peer in self._users:
                 undo.callback(_allow_frees, peer)
             with self._phases("gpu.scan"):
-                usages = [_inspect(peer) for peer in self._users]
-                saves = [
-                    self._plan(*pair, pack, snapshot)
-                    for pair in zip(self._users, usages, strict=True)
-                ]
+                usages = together(_inspect, self._users)
+                saves = self._plan(usages, pack, snapshot)
+            for ties, usage in zip(self.ties, usages, strict=True):
+                if usage["regions"]:
+                    guard.require_private_memory(ties)
             self.unused = sum(usage["unused"] for usage in usages)
             self.unseen = sum(usage["unseen"] for usage in usages)
             self._check_space(usages, [save for some in saves for save in some], headroom)
@@ -138,13 +149,18 @@ class MemorySave:
                 self._unmap_and_lock(processes, touched)
                 yield self._describe(processes)
             except Exception as error:
-                if touched:
+                if touched and not isinstance(error, EngineDied):
                     self._undo(self._describe(touched), error)
                 raise
             undo.pop_all()
 
     def checkpoint(self, device: Device, phases: Phases) -> None:
         """After `unmapped`, have the driver move the contexts into the processes' RAM."""
+        if obstacle := guard.obstacle(self.ties):
+            raise obstacle
+        if guard.use_nccl(self.ties):
+            with phases("gpu.nccl"):
+                self._suspend_communicators(device.processes)
         with phases("gpu.checkpoint"):
             for peer, process in zip(self._users, device.processes, strict=True):
                 if process.driver_memory:
@@ -156,14 +172,38 @@ class MemorySave:
                     before, self._devices.free(), process.driver_bytes, used
                 )
 
+    def _suspend_communicators(self, processes: Sequence[Process]) -> None:
+        """The Loader resumes them, also after an error here."""
+
+        def suspend(index: int) -> None:
+            process = processes[index]
+            for communicator in self.ties[index]["communicators"]:
+                process.communicator_memory.setdefault(process.gpus[communicator["ordinal"]], 0)
+            limit = restore.COLLECTIVE_SECONDS
+            freed = self._users[index].call(steps.suspend_communicators, timeout=limit)
+            process.communicator_memory |= {process.gpus[at]: size for at, size in freed.items()}
+
+        ranks = [index for index, ties in enumerate(self.ties) if ties["communicators"]]
+        together(suspend, ranks, collective=True)
+
     def _plan(
-        self, peer: Peer, usage: steps.Usage, pack: bool, snapshot: SnapshotChunks | None
-    ) -> list[RegionSave]:
-        found = usage["regions"]
-        wanted = found and (pack or snapshot)
-        prints = peer.call(steps.fingerprints) if wanted else [b""] * len(found)
-        pairs = zip(found, prints, strict=True)
-        return [RegionSave(peer.pid, *pair, snapshot, self._file_numbers) for pair in pairs]
+        self, usages: list[steps.Usage], pack: bool, snapshot: SnapshotChunks | None
+    ) -> list[list[RegionSave]]:
+        """For each process, what to write of each of its regions."""
+
+        def fingerprints(index: int) -> list[bytes]:
+            if (found := usages[index]["regions"]) and (pack or snapshot):
+                return self._users[index].call(steps.fingerprints)
+            return [b""] * len(found)
+
+        prints = together(fingerprints, range(len(usages)))
+        return [
+            [
+                RegionSave(peer.pid, *pair, snapshot, self._file_numbers)
+                for pair in zip(usage["regions"], of_process, strict=True)
+            ]
+            for peer, usage, of_process in zip(self._users, usages, prints, strict=True)
+        ]
 
     def _describe(self, processes: list[Process]) -> Device:
         gpus = self._devices
@@ -244,24 +284,31 @@ class MemorySave:
 
     def _unmap_and_lock(self, processes: list[Process], touched: list[Process]) -> None:
         """Adds to `touched` the processes whose memory must be put back after an error."""
+
+        def unmap(index: int) -> None:
+            peer = self._users[index]
+            touched.append(processes[index])
+            if not peer.call(steps.unmap, LOCK_SECONDS, timeout=4 * LOCK_SECONDS + 60):
+                touched.remove(processes[index])
+                raise NotCapturable(
+                    f"Process {peer.pid} allocated or freed GPU memory during capture, or began "
+                    "long work.",
+                    fix=if_hooks("Stop its GPU threads in before_snapshot()."),
+                )
+
+        def lock(peer: Peer) -> None:
+            peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
+
+        # A rank whose kernel waits for one that is locked reaches its time limit, which undoes all.
         with self._phases("gpu.unmap"):
-            for peer, process in zip(self._users, processes, strict=True):
-                touched.append(process)
-                if not peer.call(steps.unmap, LOCK_SECONDS, timeout=4 * LOCK_SECONDS + 60):
-                    touched.pop()
-                    raise NotCapturable(
-                        f"Process {peer.pid} allocated or freed GPU memory during capture, or "
-                        "began long work.",
-                        fix=if_hooks("Stop its GPU threads in before_snapshot()."),
-                    )
+            together(unmap, range(len(processes)))
         with self._phases("gpu.checkpoint"):
             # Lock all before any is checkpointed, since one may wait for another's GPU work.
-            for peer in self._users:
-                peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
+            together(lock, self._users)
 
     def _undo(self, device: Device, cause: Exception) -> None:
         try:
-            with closing(Loader(self._env)) as loader:
+            with closing(restore.Loader(self._env)) as loader:
                 loader.load(device, self.blobs, self._files, Phases())
                 loader.attach(self._users, Phases())
         except Exception as error:
@@ -273,7 +320,12 @@ class MemorySave:
 
 
 def gpu_users(peers: Sequence[Peer]) -> list[Peer]:
-    return [peer for peer in peers if peer.call(inherited.needs_checkpoint)]
+    uses_gpu = together(lambda peer: peer.call(inherited.needs_checkpoint), peers)
+    return list(itertools.compress(peers, uses_gpu))
+
+
+def ties_of(users: Sequence[Peer]) -> list[Ties]:
+    return together(lambda peer: peer.call(sharing.ties), users)
 
 
 def require_ram(size: int, headroom: int) -> None:

@@ -15,6 +15,7 @@ from time import perf_counter
 
 from ray_ckpt.errors import NotCapturable, RestoreFailed, Unsupported
 from ray_ckpt.gpu import driver
+from ray_ckpt.gpu.ties import Ties, seen_from_outside
 from ray_ckpt.node import memory
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
@@ -82,6 +83,9 @@ class _EngineSteps(DriverOnlyProcess):
         self._folder = os.environ["RAY_CKPT_RUN_DIR"]
         self._gpus_file = f"{self._folder}/gpus-{pid}"
 
+    def ties(self) -> Ties:
+        return seen_from_outside(self.pid, self.name, self._folder)
+
     def inspect(self, lock_seconds: float) -> dict[str, object]:
         with driver.reported_as(NotCapturable, f"Cannot list the GPUs of {self.name}"):
             uuids = driver.uuids()
@@ -91,8 +95,9 @@ class _EngineSteps(DriverOnlyProcess):
         return {"uuids": uuids, "regions": [], "unseen": 0, "unused": 0, "allocated": {}}
 
     def restore(
-        self, pairs: list[tuple[str, str]], expected: list[str], fds: Fds
+        self, pairs: list[tuple[str, str]], expected: list[str], stay_locked: bool, fds: Fds
     ) -> dict[str, float]:
+        """`stay_locked` is for ranks, and the guard lets no such process be a rank."""
         began = perf_counter()
         self._link_socket()
         self.run_again(lambda: self._require_same_gpus(pairs, expected), pairs)

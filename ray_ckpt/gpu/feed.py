@@ -15,7 +15,7 @@ from ray_ckpt.snapshot.manifest import Blob
 
 # How many blobs are sent to the loader before it has read them.
 _AHEAD = 64
-_AHEAD_NAMELESS = 6  # fewer for files without a name, which take up RAM until they are read
+_AHEAD_NAMELESS = 6  # for each GPU. Files without a name take up RAM until they are read
 _FILES_AHEAD = 512  # the limit on their open files; one blob lies in at most 128
 
 
@@ -43,12 +43,12 @@ def send_plan(
     return [by_name[name] for name in names]
 
 
-def send_blobs(loader: LoaderClient, blobs: Sequence[Blob], source: BlobSource) -> None:
+def send_blobs(loader: LoaderClient, blobs: Sequence[Blob], source: BlobSource, gpus: int) -> None:
     loader.fetching = True
     with closing(source.fetch_extents(blobs)) as arrivals:
         for blob, extents in arrivals:
             with closing(extents):
-                ahead = _AHEAD if os.fstat(extents.fds[0]).st_nlink else _AHEAD_NAMELESS
+                ahead = _AHEAD if os.fstat(extents.fds[0]).st_nlink else _AHEAD_NAMELESS * gpus
                 ahead = min(ahead, _FILES_AHEAD // len(extents.fds))
                 loader.unread.add(blob.name)
                 loader.send(LoaderProcess.load, blob.name, extents.ranges, Fds(extents.fds))

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -62,9 +62,9 @@ class LoaderClient(Reports):
         self.checked = True
         self._listener = self.threads.spawn(self._listen)
 
-    def make_context(self, delay: float = 0) -> None:
+    def make_context(self, delay: float = 0, gpus: Sequence[str] = ()) -> None:
         self.has_context = True
-        self.send(LoaderProcess.make_context, delay)
+        self.send(LoaderProcess.make_context, delay, list(gpus))
 
     def send(self, order: Callable[[LoaderProcess, *Args], None], *args: *Args) -> None:
         with self._sending, suppress(OSError):  # the listener reports a loader that is gone

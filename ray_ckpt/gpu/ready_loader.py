@@ -6,7 +6,7 @@ can be used again. After one that fails or is cancelled it is ended, which frees
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from ray_ckpt.gpu.loader_client import LoaderClient, LoaderProcess
@@ -19,21 +19,28 @@ _CONTEXT_DELAY = 0.4
 
 _mutex = threading.Lock()
 _wanted: Counter[tuple[Key, bool]] = Counter()  # by GPUs, and whether with a context
+_wanted_gpus: Counter[tuple[Key, str]] = Counter()  # where those contexts are, by UUID
 _ready: dict[Key, LoaderClient] = {}
 _working: Counter[Key] = Counter()
 
 
 @contextmanager
-def kept(env: Mapping[str, str], with_context: bool) -> Iterator[None]:
-    """Keep a loader ready for this environment's GPUs until the last such block has been left."""
+def kept(env: Mapping[str, str], with_context: bool, gpus: Collection[str]) -> Iterator[None]:
+    """Keep a loader ready for this environment's GPUs until the last such block has been left.
+
+    `gpus` are the UUIDs of those that it will fill.
+    """
+    contexts = [(_key(env), uuid) for uuid in gpus if with_context]
     with _mutex:
         _wanted[_key(env), with_context] += 1
+        _wanted_gpus.update(contexts)
     try:
         _update(env)
         yield
     finally:
         with _mutex:
             _wanted[_key(env), with_context] -= 1
+            _wanted_gpus.subtract(contexts)
         _update(env)
 
 
@@ -50,7 +57,8 @@ def _update(env: Mapping[str, str]) -> None:
                 _ready[key] = LoaderClient(env)
                 _ready[key].wait_for_job()
         if needs_context and key in _ready:
-            _ready[key].make_context(_CONTEXT_DELAY)
+            gpus = [uuid for of_key, uuid in +_wanted_gpus if of_key == key]
+            _ready[key].make_context(_CONTEXT_DELAY, gpus)
 
 
 def take(env: Mapping[str, str]) -> LoaderClient:

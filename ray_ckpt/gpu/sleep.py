@@ -6,10 +6,11 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 
-from ray_ckpt.gpu import ready_loader, sizes
+from ray_ckpt.gpu import guard, ready_loader, sizes
 from ray_ckpt.gpu.capture import MemorySave, gpu_users, require_ram
 from ray_ckpt.gpu.restore import Loader
-from ray_ckpt.gpu.sleep_plan import SleepPlan
+from ray_ckpt.gpu.sleep_plan import STANDBY, SleepPlan
+from ray_ckpt.gpu.ties import Ties
 from ray_ckpt.gpu.unchanged import SnapshotChunks
 from ray_ckpt.node import libc
 from ray_ckpt.node.memory import ram_headroom
@@ -44,6 +45,7 @@ class SavedGpuState:
 
     `host_pids` are the engine's PIDs as the owner sees them, and `headroom` is the free RAM.
     `last_context_size` is what the driver copied at the engine's last checkpoint, if it had one.
+    `is_copy` says that the engine was restored from a snapshot; see `must_keep_context`.
     """
 
     def __init__(
@@ -56,8 +58,10 @@ class SavedGpuState:
         headroom: int | None = None,
         snapshot: SnapshotChunks | None = None,
         last_context_size: int = 0,
+        is_copy: bool = False,
     ) -> None:
         self.plan = plan
+        self.must_keep_context = False  # if so, `plan` is STANDBY whatever is asked for
         self.unmapped = sizes.BytesByGpu()
         self.contexts = sizes.BytesByGpu()  # empty while their size is not known
         self.bytes_in_ram = 0
@@ -71,6 +75,7 @@ class SavedGpuState:
             self._files = undo.enter_context(closing(OpenBlobs(sink)))
             if self._users:
                 self._save = MemorySave(self._users, self._files, env, phases)
+                self.must_keep_context = must_keep_context(self._save.ties, is_copy)
                 with self._save.unmapped(headroom=headroom, snapshot=snapshot) as self._device:
                     # Only the contexts are left now, so this is the moment to measure them.
                     self.contexts = sizes.listed_by_nvml(env, host_pids)
@@ -95,6 +100,8 @@ class SavedGpuState:
 
     def give_up(self, plan: SleepPlan, phases: Phases) -> None:
         """Go on to a plan that gives up more."""
+        if self.must_keep_context:
+            plan = STANDBY
         if self._device and plan.gives_up_context:
             require_ram(self._driver_copy_size, ram_headroom())
             self._save.checkpoint(self._device, phases)
@@ -102,8 +109,10 @@ class SavedGpuState:
         self.plan = plan
         with self._ready_loader.pop_all():  # keep the old loader until the new one is asked for
             if self._device:
-                loader = ready_loader.kept(self._env, with_context=not plan.gives_up_context)
-                self._ready_loader.enter_context(loader)
+                device = self._device
+                gpus = {device.visible[it.gpu] for one in device.processes for it in one.regions}
+                with_context = not plan.gives_up_context
+                self._ready_loader.enter_context(ready_loader.kept(self._env, with_context, gpus))
 
     def restore(self, phases: Phases) -> None:
         """After NoRoom nothing is lost, and it can be tried again."""
@@ -123,6 +132,15 @@ class SavedGpuState:
             self._device = None
             self._ready_loader.close()
             self._files.close()
+
+
+def must_keep_context(processes: Sequence[Ties], is_copy: bool) -> bool:
+    """Whether the driver must not checkpoint these processes for a sleep.
+
+    A failure to bring ranks back would end the engine. So only a copy's ranks are checkpointed,
+    since they have come back from a checkpoint once already.
+    """
+    return bool(guard.obstacle(processes)) or (guard.use_nccl(processes) and not is_copy)
 
 
 def _huge_mount() -> int:

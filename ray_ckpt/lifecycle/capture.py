@@ -7,9 +7,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from ray_ckpt.criu import image
-from ray_ckpt.errors import NoRoom, NotCapturable
+from ray_ckpt.errors import EngineDied, NoRoom, NotCapturable
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import capture as gpu
+from ray_ckpt.gpu.nccl_settings import FOR_SNAPSHOTS
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle import lookup, outputs, read_ahead, seeds
 from ray_ckpt.lifecycle.inside import generators, process_state, prometheus
@@ -24,6 +25,7 @@ from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node import disk
 from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.randomness import plan as randomness
+from ray_ckpt.rpc.peer import Peer
 from ray_ckpt.sandbox.client import Supervisor
 from ray_ckpt.sandbox.resources import Resources, inspect
 from ray_ckpt.sizes import show_size
@@ -57,6 +59,7 @@ class Capture:
         self._device_blobs: list[Blob] = []
         self._unused_gpu_bytes = 0
         self._written: OpenBlobs | None = None
+        self._loss: EngineDied | None = None  # why the original cannot serve any more
 
     def run(self, earlier_seeds: set[int] | None) -> Replica | NeedsSecondRun:
         """Make the snapshot, and return the copy that was restored from it."""
@@ -87,14 +90,11 @@ class Capture:
             # wasted on an engine that `inspect` refuses.
             if second_run := seeds.choose_generators(tree, start.launch, earlier_seeds):
                 return second_run
-        estimate = gpu.estimate(peers_on_gpu, start.launch.env, tree.host_pids())
-        self._unused_gpu_bytes = estimate.unused
-        self._draft = draft = self._new_draft(resources, estimate)
-
-        self._written = OpenBlobs(draft)
-        with phases("park"):  # save the GPU memory, and take the processes off the GPU
-            saved = gpu.save(peers_on_gpu, self._written, start.launch.env, phases, pack=True)
-            self._device, self._device_blobs = saved
+        try:
+            draft = self._save_gpu(peers_on_gpu, resources)
+        except EngineDied as error:
+            self._loss = error
+            raise
         # The recording goes on through the dump, since a background thread may read until then.
         process_image, blobs, resources = self._dump(draft)
         with phases("inputs"):
@@ -107,6 +107,26 @@ class Capture:
         manifest = self._manifest(draft, state, blobs, resources)
 
         return self._restore_copy(draft, manifest, resources)
+
+    def _save_gpu(self, peers: list[Peer], resources: Resources) -> Draft:
+        """Begin the snapshot, save the GPU memory in it, and take the processes off the GPU."""
+        start = self._start
+        env = start.launch.env
+        estimate = gpu.estimate(peers, env, self._original.host_pids())
+        added = [f"{name}={value}" for name, value in FOR_SNAPSHOTS.items() if name not in env]
+        if estimate.uses_nccl and added:
+            log.warning(
+                "%s runs with %s, so that a snapshot can keep its NCCL communicators.",
+                start.workload.name,
+                " ".join(added),
+            )
+        self._unused_gpu_bytes = estimate.unused
+        self._draft = self._new_draft(resources, estimate)
+        self._written = OpenBlobs(self._draft)
+        with start.phases("park"):
+            saved = gpu.save(peers, self._written, env, start.phases, pack=True)
+            self._device, self._device_blobs = saved
+        return self._draft
 
     def _repeatable_canary(self) -> tuple[str, float]:
         """Run the canary twice. Return its result, and the seconds that one run takes."""
@@ -220,6 +240,8 @@ class Capture:
         """Undo the steps that `run` took. Raises if the original then must not serve."""
         start = self._start
         tree = self._original
+        if self._loss:  # its other ranks would wait for ever in the canary
+            raise self._loss
         if self._device and self._written:
             with closing(Loader(start.launch.env)) as loader:
                 loader.load(self._device, self._device_blobs, self._written, Phases())

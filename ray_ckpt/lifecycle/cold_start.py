@@ -1,9 +1,11 @@
 """One attempt to start a replica cold: without a snapshot, and without capturing one."""
 
 from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
 
 from ray_ckpt.errors import NotCapturable, Unsupported
-from ray_ckpt.gpu import devices
+from ray_ckpt.gpu import devices, preloads
+from ray_ckpt.gpu.preloads import AllocatorUse, Preloads
 from ray_ckpt.lifecycle.outcomes import NeedsColdStart
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import RETRY_SECONDS, Start
@@ -12,13 +14,19 @@ from ray_ckpt.native import library_path
 from ray_ckpt.node import notes
 
 
+class AllocatorConflict(NamedTuple):
+    reason: NotCapturable
+    next_use: AllocatorUse
+
+
 def try_cold_start(start: Start, needed: NeedsColdStart) -> Replica | NeedsColdStart:
     """Return the replica, or ask for another attempt if the allocator library made this one fail.
 
     Any other error in the workload's initialisation or warm-up is raised.
     """
     start.reason = needed.reason
-    libraries = _allocator_libraries(start) if needed.with_allocator else []
+    use = min(needed.allocator_use, _allocator_use(start))
+    libraries, variables = _preloads(start, use)
     with ExitStack() as on_failure:
         tree = on_failure.enter_context(closing(_new_tree(start, needed.with_sandbox)))
         start.open_network(tree)
@@ -28,32 +36,34 @@ def try_cold_start(start: Start, needed: NeedsColdStart) -> Replica | NeedsColdS
             # The library that records inputs has no log here, so it records nothing. It is loaded
             # because it also links the host's temporary files into the sandbox's private TMPDIR.
             libraries.insert(0, library_path("trace"))
-        tree.spawn(libraries, {})
+        tree.spawn(libraries, variables)
         try:
             start.initialize(tree)
         except Exception as error:
-            if not needed.with_allocator:
+            if needed.allocator_use is AllocatorUse.NONE:
                 _forget_allocator_conflict(start)
-            if not note_allocator_conflict(start, tree, error):
+            if not (conflict := note_allocator_conflict(start, tree, use, error)):
                 raise
         else:
-            if not note_allocator_conflict(start, tree):
+            if not (conflict := note_allocator_conflict(start, tree, use)):
                 on_failure.pop_all()
                 return Replica(start, tree).activate("cold")
-    return needed._replace(with_allocator=False)
+    return needed._replace(allocator_use=conflict.next_use)
 
 
 def note_allocator_conflict(
-    start: Start, tree: Tree, failure: Exception | None = None
-) -> NotCapturable | None:
-    """Return why the engine cannot run with the allocator library, if that is so.
+    start: Start, tree: Tree, use: AllocatorUse, failure: Exception | None = None
+) -> AllocatorConflict | None:
+    """Return why the engine cannot run with this `use` of the allocator library, if that is so.
 
-    A note then makes the next cold starts on this node leave the library out.
+    A note then makes the next cold starts on this node begin with what is tried next.
     """
-    conflict = devices.allocator_conflict(tree.sandbox.folder, failure)
-    if conflict and start.key:
-        notes.remember(_conflict_topic(start), conflict.problem, RETRY_SECONDS)
-    return conflict
+    if not (reason := devices.allocator_conflict(tree.sandbox.folder, failure)):
+        return None
+    next_use = preloads.after_conflict(use, tree.sandbox.folder)
+    if start.key:
+        notes.remember(_conflict_topic(start), next_use.name, RETRY_SECONDS)
+    return AllocatorConflict(reason, next_use)
 
 
 def _forget_allocator_conflict(start: Start) -> None:
@@ -64,16 +74,22 @@ def _forget_allocator_conflict(start: Start) -> None:
     failed_capture.forget(start)
 
 
-def _allocator_libraries(start: Start) -> list[str]:
-    """A cold engine needs these only to sleep fast. The driver alone copies GPU memory slowly."""
-    if start.workload.can_suspend and not (start.key and notes.recall(_conflict_topic(start))):
+def _allocator_use(start: Start) -> AllocatorUse:
+    if start.key and (noted := notes.recall(_conflict_topic(start))):
+        return AllocatorUse[noted]
+    return AllocatorUse.ONLY_TORCH if start.workload.shares_gpu_memory else AllocatorUse.ALL
+
+
+def _preloads(start: Start, use: AllocatorUse) -> Preloads:
+    """A cold engine needs these only to sleep. The driver alone copies GPU memory slowly."""
+    if start.workload.can_suspend:
         with suppress(Unsupported):
-            return devices.preload(start.launch.env)
-    return []
+            return preloads.for_sleep(start.launch.env, use)
+    return Preloads([], {})
 
 
 def _conflict_topic(start: Start) -> str:
-    return f"allocator {start.key}"
+    return f"allocator use {start.key}"
 
 
 def _new_tree(start: Start, with_sandbox: bool) -> Tree:

@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 
 from ray_ckpt.criu import command as criu
 from ray_ckpt.errors import CheckpointError, NoRoom, NotCapturable, StoreError, Unsupported
-from ray_ckpt.gpu import devices
+from ray_ckpt.gpu import preloads
+from ray_ckpt.gpu.preloads import AllocatorUse
 from ray_ckpt.inputs import collect
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.lifecycle import failed_capture
@@ -47,8 +48,9 @@ def try_capture(
             try:
                 start.initialize(original)
             except Exception as error:
-                if conflict := note_allocator_conflict(start, original, error):
-                    return NeedsColdStart(_give_up(start, capture, conflict), with_allocator=False)
+                if conflict := note_allocator_conflict(start, original, AllocatorUse.ALL, error):
+                    reason = _give_up(start, capture, conflict.reason)
+                    return NeedsColdStart(reason, allocator_use=conflict.next_use)
                 raise
             try:
                 copy = capture.run(earlier_seeds)
@@ -75,9 +77,10 @@ def _spawn_recorded(start: Start, tree: Tree) -> None:
     start.open_network(tree)
     os.mkdir(tree.recording_folder)
     libraries = randomness.preload(tree.sandbox.folder) + collect.preload()
-    libraries += devices.preload(start.launch.env)
+    for_gpu = preloads.for_capture(start.launch.env, tree.private_network)
+    variables = collect.environment(f"{tree.sandbox.run_dir}/inputs") | for_gpu.variables
     tree.sandbox.call(Supervisor.watch_opens)
-    tree.spawn(libraries, collect.environment(f"{tree.sandbox.run_dir}/inputs"))
+    tree.spawn(libraries + for_gpu.libraries, variables)
 
 
 def _give_up(start: Start, capture: Capture, failure: CheckpointError) -> CheckpointError:

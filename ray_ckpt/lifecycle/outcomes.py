@@ -7,6 +7,7 @@ startup.py decides what is tried next.
 from typing import NamedTuple
 
 from ray_ckpt.errors import CheckpointError
+from ray_ckpt.gpu.preloads import AllocatorUse
 from ray_ckpt.snapshot.manifest import Manifest
 
 
@@ -44,8 +45,8 @@ class NeedsSecondRun(NamedTuple):
 
 
 class NeedsColdStart(NamedTuple):
-    """A new engine must start cold. A flag is False if that part has just failed to work."""
+    """A new engine must start cold. Its fields leave out what has just failed to work."""
 
     reason: CheckpointError
     with_sandbox: bool = True
-    with_allocator: bool = True
+    allocator_use: AllocatorUse = AllocatorUse.ALL  # at most

@@ -31,6 +31,7 @@ class Replica:
         self.snapshot = snapshot
         self.info = CheckpointInfo(origin="cold")
         self.front_end = start.options.front_end
+        self.shares_gpu_memory = start.workload.shares_gpu_memory
         self._start = start
         self._name = start.workload.name
         self._upload = upload

@@ -23,6 +23,7 @@ from ray_ckpt.errors import (
     Unsupported,
 )
 from ray_ckpt.front_end import if_hooks
+from ray_ckpt.gpu import nccl_settings
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle import lookup
@@ -231,7 +232,9 @@ def _adopt_launch(start: Start, tree: Tree, state: State, stop_recording: bool) 
         tree.call_all(relocation.relocate, moved)
     with open(f"{tree.sandbox.folder}/environment", "rb") as file:
         then = marshal.load(file)
-    now = tree.environment()
+    # The copy keeps the settings for its ranks that the capture added to the environment.
+    added = (nccl_settings.FOR_SNAPSHOTS | nccl_settings.ON_LOOPBACK).items() & then.items()
+    now = dict(added) | tree.environment()
     changes = {k: (then.get(k), now.get(k)) for k in {*then, *now} if then.get(k) != now.get(k)}
     umasks = state.image.settings["umask"], tree.sandbox.settings["umask"]
     nonce = os.urandom(32)

@@ -4,7 +4,8 @@
     awake --sleep(ASLEEP)--> asleep
     standby or asleep --wake()--> awake
 
-Requests are paused before the engine leaves "awake", and go on once it is back.
+Requests are paused before the engine leaves "awake", and go on once it is back. An engine that must
+keep its CUDA contexts (see gpu/sleep.py) goes to standby whichever plan it is given.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.gpu import devices, sizes
 from ray_ckpt.gpu.lock import gpu_lock
 from ray_ckpt.gpu.sizes import Sizes
-from ray_ckpt.gpu.sleep_plan import SleepPlan
+from ray_ckpt.gpu.sleep_plan import STANDBY, SleepPlan
+from ray_ckpt.lifecycle.driver_only_peer import DriverOnlyPeer
 from ray_ckpt.lifecycle.start import errors_worded_for, log
 from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.rpc.calls import Unimported
@@ -58,6 +60,7 @@ class Sleeper(ABC):
         self._allocations = sizes.BytesByGpu()  # what every sleep frees
         self._contexts = sizes.BytesByGpu()  # what stays on standby
         self._chunks: SnapshotChunks | None = None
+        self._must_keep_context = False
 
     @abstractmethod
     def _running(self) -> Replica:
@@ -84,6 +87,8 @@ class Sleeper(ABC):
         then completed first.
         """
         with self._locked_replica() as replica, ExitStack() as until_done:
+            if replica.shares_gpu_memory or (self._saved and self._saved.must_keep_context):
+                plan = STANDBY
             if self._saved and not plan.goes_beyond(self._saved.plan):
                 return None
             phases = Phases()
@@ -95,8 +100,7 @@ class Sleeper(ABC):
                     until_done.enter_context(_ctrl_c_delayed())
                     freed = self._give_up(replica, plan, phases)
             except EngineDied:
-                replica.tree.sandbox.kill()  # it must not serve, as it may have lost GPU memory
-                replica.tree.wait(30)
+                _end(replica.tree)
                 raise
             except BaseException:
                 if not self._saved:
@@ -114,7 +118,11 @@ class Sleeper(ABC):
             phases = Phases()
             with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
                 until_done.enter_context(_ctrl_c_delayed())
-                self._saved.restore(phases)
+                try:
+                    self._saved.restore(phases)
+                except EngineDied:
+                    _end(tree)
+                    raise
             with phases("hooks"):
                 self._unpause(tree)
             self._saved = None
@@ -131,6 +139,7 @@ class Sleeper(ABC):
                 standby=max(self._contexts.values(), default=0),
                 saved_in_ram=self._saved.bytes_in_ram if self._saved else 0,
                 left_out=self._saved.bytes_left_out if self._saved else 0,
+                must_keep_context=self._must_keep_context,
             )
 
     def close(self) -> None:
@@ -167,13 +176,15 @@ class Sleeper(ABC):
                 headroom=ram_headroom(),
                 snapshot=chunks,
                 last_context_size=self._last_context_size(replica),
+                is_copy=replica.snapshot is not None,
             )
+            self._must_keep_context = replica.shares_gpu_memory or self._saved.must_keep_context
             self._allocations = self._saved.unmapped
             freed = self._allocations.total()
             if chunks and replica.snapshot and replica.snapshot.destination() != "ram":
                 threading.Thread(target=chunks.read_ahead, daemon=True).start()
         self._contexts = self._saved.contexts or self._contexts
-        return freed + self._contexts.total() if plan.gives_up_context else freed
+        return freed + self._contexts.total() if self._saved.plan.gives_up_context else freed
 
     def _last_context_size(self, replica: Replica) -> int:
         """The contexts' size at the last sleep, or else at the capture. It is 0 if unknown."""
@@ -194,6 +205,7 @@ class Sleeper(ABC):
             for allocated in tree.call_all(allocator.allocated):
                 self._allocations |= sizes.BytesByGpu(allocated)
         self._allocations |= listed - self._contexts
+        self._must_keep_context = replica.shares_gpu_memory or _has_tied_processes(replica)
 
     def _snapshot_chunks(self, replica: Replica) -> SnapshotChunks | None:
         """The snapshot's GPU memory, which lets a sleep skip the chunks that have not changed.
@@ -214,6 +226,25 @@ class Sleeper(ABC):
         report = phases.report()
         shown = " ".join(describe_phases(report))
         log.info("%s %s in %.2f s [%s]", self.name, what, report["total"], shown)
+
+
+def _end(tree: Tree) -> None:
+    """End an engine that has lost a process or GPU memory, so that the rest does not serve."""
+    tree.sandbox.kill()
+    tree.wait(30)
+
+
+def _has_tied_processes(replica: Replica) -> bool:
+    """Whether the first sleep will find that this awake engine must keep its contexts."""
+    tree = replica.tree
+    if replica.snapshot or not devices.find(tree.launch.env):  # a copy's capture has found no ties
+        return False
+    from ray_ckpt.gpu.inside import sharing
+    from ray_ckpt.gpu.sleep import must_keep_context
+
+    others = [peer for peer in tree.gpu_peers() if isinstance(peer, DriverOnlyPeer)]
+    ties = tree.call_all(sharing.ties) + [peer.call(sharing.ties) for peer in others]
+    return must_keep_context(ties, is_copy=False)
 
 
 @contextmanager

@@ -33,6 +33,9 @@ class Process(msgspec.Struct, kw_only=True):
     driver_bytes: int = 0
     # The free GPU memory that the driver needs to restore its checkpoint, by index into `visible`.
     driver_memory: dict[int, int] = {}
+    # The free GPU memory that its suspended NCCL communicators need to resume, likewise. It has an
+    # entry for each GPU on which the process is one of several ranks.
+    communicator_memory: dict[int, int] = {}
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):

@@ -18,14 +18,14 @@ class Table:
     """The current allocations. Without the library it is empty, and the driver saves them all."""
 
     def __init__(self) -> None:
-        summary = (U64 * 4)()
+        summary = (U64 * 3)()
         rows = (U64 * 0)()
         while _preloaded:
             _process.rc_alloc_list(summary, rows, U64(len(rows) // 3))
             if 3 * summary[1] <= len(rows):
                 break
             rows = (U64 * (3 * summary[1]))()
-        self.generation, count, self.managed, self.shared = summary
+        self.generation, count, self.managed = summary
         self.allocations: dict[int, list[tuple[int, int]]] = {}  # by ordinal
         for address, size, ordinal in sorted(rows[3 * i : 3 * i + 3] for i in range(count)):
             self.allocations.setdefault(ordinal, []).append((address, size))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.gpu import driver, stack
-from ray_ckpt.gpu.inside import allocator
+from ray_ckpt.gpu.inside import allocator, sharing
 from ray_ckpt.gpu.layout import Run
 from ray_ckpt.rpc.channel import Channel, close_all
 
@@ -22,7 +22,7 @@ def unmap(ordinals: Sequence[int], generation: int) -> bool:
             return False
     for ordinal in ordinals:
         with driver.Context(ordinal):
-            _stack_limits[ordinal] = stack.limit()
+            _stack_limits.setdefault(ordinal, stack.limit())  # a failed wake may have left it at 0
             stack.set_limit(0)
     return True
 
@@ -31,7 +31,7 @@ def map_from(loader: Channel, ordinal: int, allocations: Sequence[Run], check_gp
     """Returns whether the memory is filled and checked already."""
     addresses = [address for address, _ in reversed(allocations)]
     is_whole = False
-    with driver.Context(ordinal):
+    with driver.Context(ordinal), sharing.importing_own_memory():
         while addresses:
             try:
                 is_whole, fds = loader.receive()

@@ -2,6 +2,9 @@
 
 The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, resume.
 `restore` undoes whichever of the steps before it were taken.
+
+Several ranks take each step together, and have more of them: suspend_communicators before
+checkpoint, restore_context before restore, and resume_communicators after resume.
 """
 
 import os
@@ -9,16 +12,17 @@ import random
 import socket
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import ClassVar, TypedDict
 
-from ray_ckpt.errors import NotCapturable, RestoreFailed
+from ray_ckpt.errors import EngineDied, NotCapturable, RestoreFailed
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import driver, layout, stack
-from ray_ckpt.gpu.inside import allocator, device_files, inherited, mapping, unused
+from ray_ckpt.gpu.inside import allocator, device_files, inherited, mapping, nccl, sharing, unused
 from ray_ckpt.gpu.inside import checkpoint as own
 from ray_ckpt.gpu.inside.save import write_files
+from ray_ckpt.gpu.inside.sharing import process_name as _me
 from ray_ckpt.gpu.kernels import fingerprint
 from ray_ckpt.gpu.kernels.module import Kernel, compile_kernel
 from ray_ckpt.gpu.kernels.packing import Packer
@@ -32,6 +36,7 @@ from ray_ckpt.threads import Group
 _ARRIVAL_SECONDS = 0.003  # for a busy thread to reach its next CUDA call, and wait there
 _IDLE_SECONDS = 20  # to lock a process that has had no time to start GPU work
 _STOP_WORK = if_hooks("Stop the threads that use the GPU in before_snapshot().")
+_NCCL_LOG = "With NCCL_DEBUG=WARN, NCCL logs the cause."
 _SPAWN = (
     "If it was forked, start it with 'spawn' instead (in vLLM, set "
     "VLLM_WORKER_MULTIPROC_METHOD=spawn)."
@@ -74,6 +79,7 @@ class _State:
     uuids: Sequence[str] = ()  # as the driver reported them at capture
     current: Sequence[str] = ()  # where the last restore put them
     regions: Sequence[Scan] = ()
+    has_loaders_memory = False  # from `restore` until `resume`
 
 
 def inspect(lock_seconds: float) -> Usage:
@@ -201,6 +207,25 @@ def lock(seconds: float) -> None:
             )
 
 
+def suspend_communicators() -> dict[int, int]:
+    """Have NCCL unmap the other ranks' memory. Returns the bytes that it freed, by ordinal."""
+    try:
+        communicators = [it for it in sharing.communicators() if it.size > 1]
+        if running := [it for it in communicators if not it.is_suspended]:
+            with driver.reported_as(NotCapturable, f"Cannot suspend NCCL in {_me()}"), _unlocked():
+                nccl.suspend(running)
+    except nccl.NcclError as error:
+        problem = f"Cannot suspend the NCCL communicators of {_me()}: {error}."
+        if error.code != nccl.INVALID_USAGE:
+            raise EngineDied(problem, fix=_NCCL_LOG) from None
+        raise NotCapturable(
+            problem,
+            fix="Communicators must not share resources (splitShare), and "
+            "NCCL_DISABLE_MEM_MANAGER must not be set.",
+        ) from None
+    return nccl.freed(communicators)
+
+
 def checkpoint() -> int:
     """Returns the bytes that the driver moved into this process's memory."""
     doing = f"The driver cannot checkpoint {_me()}"
@@ -216,16 +241,19 @@ def checkpoint() -> int:
     return max(memory.resident(os.getpid()) - before, 0)
 
 
-def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict[str, float]:
+def restore_context(pairs: list[tuple[str, str]]) -> None:
+    """Bring the driver's state back, if it was checkpointed. The process stays locked."""
+    with _restoring(), driver.needing_memory(f"The driver cannot restore {_me()}"):
+        own.restore(pairs)
+
+
+def restore(
+    pairs: list[tuple[str, str]], expected: list[str], stay_locked: bool, fds: Fds
+) -> dict[str, float]:
     """Bring the driver's state back, and map the memory that the loader sends. Returns times."""
     began = time.perf_counter()
-    advice = _SPAWN if _State.closed_inherited else ""  # it may have used the inherited files
-    with (
-        closing(Channel(socket.socket(fileno=os.dup(fds[0])))) as loader,
-        driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}", advice),
-    ):
-        with driver.needing_memory(f"The driver cannot restore {_me()}"):
-            own.restore(pairs)
+    with closing(Channel(socket.socket(fileno=os.dup(fds[0])))) as loader, _restoring():
+        restore_context(pairs)
         restored = time.perf_counter()
         # Other threads may use CUDA once it is unlocked, so wait until the memory is offered.
         loader.socket.settimeout(None)
@@ -234,24 +262,64 @@ def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict
         offered = time.perf_counter()
         with allocator.other_threads_paused():
             own.unlock()
-            if not _map_all(loader, pairs, expected):
+            _State.has_loaders_memory = True
+            try:
+                is_whole = _map_all(loader, pairs, expected)
+            except Exception:
+                with suppress(NotCapturable):
+                    lock(_IDLE_SECONDS)
+                raise
+            if stay_locked or not is_whole:
                 lock(_IDLE_SECONDS)
     unused.forget()
     _State.current = expected
     return {"driver": restored - began, "map": time.perf_counter() - offered}
 
 
+def unmap_again() -> None:
+    """Give up the memory that `restore` has mapped, because another rank did not get its own."""
+    if _State.has_loaders_memory:
+        unmap(_IDLE_SECONDS)
+        _State.has_loaders_memory = False
+
+
 def resume() -> None:
     """Let the process use CUDA again. Call it once the memory is filled and checked."""
     with driver.reported_as(RestoreFailed, f"The driver cannot unlock {_me()}"):
         own.unlock()
+    _State.has_loaders_memory = False
     allow_frees()
+
+
+def resume_communicators() -> None:
+    """Undo `suspend_communicators`, as far as it got. A failure cannot be repaired."""
+    try:
+        nccl.resume(sharing.communicators())
+    except (nccl.NcclError, driver.DriverError) as error:
+        problem = f"Cannot resume the NCCL communicators of {_me()}: {error}."
+        raise EngineDied(problem, fix=_NCCL_LOG) from None
 
 
 def allow_frees() -> None:
     """Carry out the frees that were deferred since `inspect`."""
     _State.regions = ()
     allocator.defer_frees(False)
+
+
+@contextmanager
+def _unlocked() -> Iterator[None]:
+    """Let this thread use the locked driver. The threads that wait for it go on waiting."""
+    with allocator.other_threads_paused():
+        own.unlock()
+        try:
+            yield
+        finally:
+            lock(_IDLE_SECONDS)
+
+
+def _restoring() -> AbstractContextManager[None]:
+    advice = _SPAWN if _State.closed_inherited else ""  # it may have used the inherited files
+    return driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}", advice)
 
 
 def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str]) -> bool:
@@ -288,12 +356,6 @@ def _refuse_unsupported(table: allocator.Table) -> None:
                 "Use plain device memory, or free it in before_snapshot().",
                 otherwise="Use plain device memory.",
             ),
-        )
-    if table.shared:
-        raise NotCapturable(
-            f"{_me()} shares GPU memory with another process (CUDA IPC), which the driver "
-            "cannot checkpoint.",
-            fix="Pass the data through host memory instead.",
         )
 
 
@@ -333,8 +395,3 @@ def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
 
 def _devices() -> str:
     return ", ".join(device_files.devices())
-
-
-def _me() -> str:
-    with open("/proc/self/comm", errors="replace") as name:
-        return f"process {os.getpid()} ({name.read().strip()})"

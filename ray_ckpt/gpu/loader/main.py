@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
@@ -19,6 +19,7 @@ from ray_ckpt.gpu import driver, stack
 from ray_ckpt.gpu.loader.protocol import RegionPlan, Reports
 from ray_ckpt.gpu.loader.region import RegionLoad
 from ray_ckpt.gpu.loader.ring import Ring, Sources
+from ray_ckpt.gpu.together import together
 from ray_ckpt.node import libc, limits
 from ray_ckpt.rpc import calls, failures
 from ray_ckpt.rpc.calls import Fds
@@ -60,9 +61,12 @@ class LoaderProcess:
         while True:
             self._jobs.get()()
 
-    def make_context(self, delay: float) -> None:
-        """Make the CUDA context before the plan comes, after `delay` seconds without an order."""
-        self._jobs.put(lambda: self._make_context(delay))
+    def make_context(self, delay: float, gpus: list[str]) -> None:
+        """Make CUDA contexts before the plan comes, after `delay` seconds without an order.
+
+        `gpus` has the UUIDs of the GPUs that the plan will need, if they are known.
+        """
+        self._jobs.put(lambda: self._make_context(delay, gpus))
 
     def plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
         """Allocate these regions, which are listed by PID. It precedes `load` and `hand_over`."""
@@ -93,39 +97,43 @@ class LoaderProcess:
         else:
             self._unpaused.set()
 
-    def _make_context(self, delay: float) -> None:
-        if len(self._uuids) != 1:  # with several, the plan says which are needed
+    def _make_context(self, delay: float, gpus: list[str]) -> None:
+        if not gpus and len(self._uuids) != 1:  # with several, the plan says which are needed
             return
         try:
             job = self._jobs.get(timeout=delay)
         except queue.Empty:
-            self._open(self._uuids[0], 1)
-            if delay:  # a ready loader may be idle for long, so let it use less memory
-                stack.set_limit(0)
+            self._open(gpus := gpus or self._uuids)
+            for uuid in gpus if delay else []:
+                self._gpus[uuid][0].use()
+                stack.set_limit(0)  # a ready loader may be idle for long, so let it use less memory
         else:
             job()
 
-    def _open(self, uuid: str, gpus: int) -> tuple[driver.Context, Ring]:
-        if uuid not in self._uuids:
+    def _open(self, gpus: Collection[str]) -> None:
+        """Give each of these GPUs a context and a ring, unless it has them."""
+        if unknown := set(gpus) - set(self._uuids):
             raise RestoreFailed(
-                f"CUDA does not offer {uuid}.",
+                f"CUDA does not offer {min(unknown)}.",
                 fix="On a host with several GPU models, set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
             )
-        if uuid not in self._gpus:
+
+        def make(uuid: str) -> None:
+            ring = Ring(self._uuids.index(uuid), self.threads, len(gpus))
+            self._gpus[uuid] = driver.Context(self._uuids.index(uuid)), ring
+
+        if new := [uuid for uuid in gpus if uuid not in self._gpus]:
             with self._timed("context"), driver.needing_memory(_NO_CONTEXT):
-                ring = Ring(self._uuids.index(uuid), self.threads, gpus)
-                context = driver.Context(self._uuids.index(uuid))
+                together(make, new)
             with self._timed("ring"):
-                ring.start(context)
-            self._gpus[uuid] = context, ring
-        return self._gpus[uuid]
+                together(lambda gpu: gpu[1].start(gpu[0]), [self._gpus[uuid] for uuid in new])
 
     def _plan(self, processes: dict[int, list[RegionPlan]], kernels: dict[str, bytes]) -> None:
         self._seconds = {} if self._checked.is_set() else self._seconds
         self._checked.clear()
-        gpus = {region["uuid"] for regions in processes.values() for region in regions}
+        self._open({region["uuid"] for regions in processes.values() for region in regions})
         for pid, regions in processes.items():
-            self._regions[pid] = [RegionLoad(r, *self._open(r["uuid"], len(gpus))) for r in regions]
+            self._regions[pid] = [RegionLoad(it, *self._gpus[it["uuid"]]) for it in regions]
             self._by_blob |= {name: one for one in self._regions[pid] for name in one.blobs}
         self.threads.spawn(self._fill, kernels)
 
@@ -134,22 +142,13 @@ class LoaderProcess:
         with self._timed("fill"):
             with driver.needing_memory("Cannot allocate the snapshot's GPU memory"):
                 with self._timed("create"):
-                    creating = Group("create")  # so that every GPU's copies begin at once
-                    for region in regions:
-                        creating.spawn(region.create, kernels)
-                    creating.join()
+                    together(lambda region: region.create(kernels), regions)
                 with self._timed("clear"):
-                    for region in regions:
-                        region.prepare(kernels)
+                    together(lambda region: region.prepare(kernels), regions)
             self._send(Reports.on_allocated)
-            for region in regions:  # check most of it while the rest is still being copied
-                region.wait_until_read(0.9)
-                region.check_blobs()
-            for region in regions:
-                region.wait_until_read()
+            together(_check_most, regions)
         with self._timed("check"):  # it first waits for the last copies
-            for region in regions:
-                region.check_blobs()
+            together(RegionLoad.check_blobs, regions)
         self._checked.set()
         self._send(Reports.on_checked, self._seconds)
 
@@ -200,6 +199,13 @@ class LoaderProcess:
     def _send(self, report: Callable[[Reports, *Args], None], *args: *Args) -> None:
         with self._sending, suppress(OSError):
             calls.send_call(self._owner, report, args)
+
+
+def _check_most(region: RegionLoad) -> None:
+    """Check most of a region while the rest is still being copied, and wait for that rest."""
+    region.wait_until_read(0.9)
+    region.check_blobs()
+    region.wait_until_read()
 
 
 def main() -> None:

@@ -1,0 +1,124 @@
+"""Suspends and resumes this process's NCCL communicators, each through the library that made it.
+
+A suspended communicator has unmapped its peers' memory and freed its own buffers. It keeps their
+addresses, so CUDA graphs stay valid. Both calls are collective: they wait for the other ranks.
+"""
+
+import ctypes as C
+import functools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from ray_ckpt.gpu import driver
+from ray_ckpt.gpu.together import together
+
+INVALID_USAGE = 5
+_IN_PROGRESS = 7
+_SUSPEND_MEMORY = 1  # NCCL_SUSPEND_MEM
+_SUSPENDABLE_BYTES = 0  # ncclStatGpuMemSuspend
+_POLL_SECONDS = 0.001
+
+_freed: dict[
+    int, int
+] = {}  # for each suspended communicator's handle, the GPU memory that it freed
+
+
+class NcclError(Exception):
+    def __init__(self, library: C.CDLL, name: str, code: int) -> None:
+        describe = library.ncclGetErrorString
+        describe.restype = C.c_char_p
+        super().__init__(f"{name} failed: {describe(code).decode()} ({code})")
+        self.code = code
+
+
+class Communicator:
+    def __init__(self, handle: int, library_path: str) -> None:
+        self.handle = handle
+        self._library = _loaded(library_path)
+        self.size = self._ask("ncclCommCount")
+        self.rank = self._ask("ncclCommUserRank")
+        self.ordinal = self._ask("ncclCommCuDevice")
+
+    @property
+    def can_suspend(self) -> bool:
+        return hasattr(self._library, "ncclCommSuspend")
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.handle in _freed
+
+    def version(self) -> str:
+        self._library.ncclGetVersion(C.byref(code := C.c_int()))
+        return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+    def suspend(self) -> None:
+        self._call("ncclCommMemStats", _SUSPENDABLE_BYTES, C.byref(size := driver.U64()))
+        self._call("ncclCommSuspend", _SUSPEND_MEMORY)
+        _freed[self.handle] = size.value
+
+    def resume(self) -> None:
+        self._call("ncclCommResume")
+        del _freed[self.handle]
+
+    def _ask(self, name: str) -> int:
+        self._call(name, C.byref(answer := C.c_int()))
+        return answer.value
+
+    def _call(self, name: str, *args: object) -> None:
+        code = getattr(self._library, name)(C.c_void_p(self.handle), *args)
+        while code == _IN_PROGRESS:  # the communicator was made not to block
+            time.sleep(_POLL_SECONDS)
+            code = self._ask("ncclCommGetAsyncError")
+        if code:
+            raise NcclError(self._library, name, code)
+
+
+def suspend(communicators: Sequence[Communicator]) -> None:
+    """After an error with the code INVALID_USAGE, `resume` undoes it. After others, nothing can."""
+    refusals: list[NcclError] = []
+
+    def suspend_one(communicator: Communicator) -> None:
+        try:
+            communicator.suspend()
+        except NcclError as error:
+            if error.code != INVALID_USAGE:
+                raise
+            refusals.append(error)  # go on, since other ranks may wait for us in the next one
+
+    _on_each(communicators, suspend_one)
+    if refusals:
+        raise refusals[0]
+
+
+def freed(communicators: Sequence[Communicator]) -> dict[int, int]:
+    """The bytes that they have freed, and need in order to resume, by ordinal."""
+    sizes: Counter[int] = Counter()
+    for communicator in communicators:
+        sizes[communicator.ordinal] += _freed.get(communicator.handle, 0)
+    return dict(sizes)
+
+
+def resume(communicators: Sequence[Communicator]) -> None:
+    _on_each([it for it in communicators if it.is_suspended], Communicator.resume)
+
+
+def _on_each(communicators: Sequence[Communicator], step: Callable[[Communicator], None]) -> None:
+    """Making a communicator is collective too, so oldest first is the same order in all ranks.
+
+    One process may be several ranks of a communicator, so each of its GPUs has its own thread.
+    """
+
+    def on_gpu(ordinal: int) -> None:
+        with driver.Context(ordinal):  # without a current context, NCCL would make one on GPU 0
+            for communicator in communicators:
+                if communicator.ordinal == ordinal:
+                    step(communicator)
+
+    together(on_gpu, sorted({it.ordinal for it in communicators}))
+
+
+@functools.cache
+def _loaded(path: str) -> C.CDLL:
+    return C.CDLL(path or None, os.RTLD_NOLOAD)
