@@ -9,7 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* It uses the system call directly, so that the file is not recorded as one that the engine wrote. */
+/* A direct system call keeps the file from being recorded as one that the engine wrote. */
 static inline void leave_marker(const char *name) {
   const char *folder = getenv("RAY_CKPT_RUN_DIR");
   char path[PATH_MAX];

@@ -25,8 +25,9 @@ static find_symbol *next_dlsym(void) {
 #undef dlsym
 
 enum { IN_PROGRESS = 7, NO_COLOUR = -1 }; /* of NCCL */
+enum { INVALID_VALUE = 1 }; /* of CUDA */
 enum { NO_LIBRARY = 3 }; /* an internal error to NCCL, and "not initialised" to CUDA */
-#define COPIES 4         /* how many copies of one library get wrappers */
+#define COPIES 4 /* how many copies of one library get wrappers */
 
 struct unique_id {
   char bytes[128];
@@ -114,8 +115,9 @@ static int looked_up(int status, const char *name, void **out) {
 
 /* For each function: its name, its parameters, and the result of our version, which calls `real`.
  *
- * The peers of a rank map a buffer that it has registered, and would keep the old memory after a
- * wake. So the allocator library's memory is not registered, as with NCCL_LOCAL_REGISTER=0. */
+ * No other process may map the allocator library's memory, since it would keep the old memory after
+ * a wake. So that memory is not registered with NCCL, as with NCCL_LOCAL_REGISTER=0. And it has no
+ * handle that a program could export, like the memory of the real cudaMalloc. */
 #define FUNCTIONS(X)                                                                             \
   X(ncclCommInitRank, (void **out, int size, struct unique_id id, int rank),                     \
     made(call, real(out, size, id, rank), out, size))                                            \
@@ -146,6 +148,10 @@ static int looked_up(int status, const char *name, void **out) {
   X(cudaGetDriverEntryPointByVersion,                                                            \
     (const char *name, void **out, unsigned version, uint64_t flags, int *found),                \
     looked_up(real(name, out, version, flags, found), name, out))                                \
+  X(cuGetProcAddress_v2, (const char *name, void **out, int version, uint64_t flags, int *found), \
+    looked_up(real(name, out, version, flags, found), name, out))                                \
+  X(cuMemRetainAllocationHandle, (uint64_t *out, void *address),                                 \
+    is_from_allocator(address) ? INVALID_VALUE : real(out, address))                             \
   X(cuMemImportFromShareableHandle, (uint64_t *out, void *shareable, int type),                  \
     shared(call, real(out, shareable, type)))                                                    \
   X(cuMulticastCreate, (uint64_t *out, void *properties), multicast(real(out, properties)))      \
@@ -217,18 +223,26 @@ static void *wrapper_for(const char *name, void *real) {
   return real;
 }
 
+static bool is_driver_binding(const char *library) {
+  const char *in_package = library ? strstr(library, "/cuda/bindings/") : NULL;
+  return in_package && strstr(in_package, "driver");
+}
+
 /* dlsym for a function that we intercept. It fails if only our library has the function, because
  * programs use dlsym to learn whether NCCL is there, and how new it is. */
 static void *find_hooked(void *library, const char *name) {
+  const char *caller = object_at(__builtin_return_address(0));
   void *found = next_dlsym()(library, name);
   if (found && object_at(found) == object_at(find_hooked)) {
-    const char *caller = library == RTLD_DEFAULT ? object_at(__builtin_return_address(0)) : NULL;
-    void *of_caller = seen_from(caller, name);
+    void *of_caller = library == RTLD_DEFAULT ? seen_from(caller, name) : NULL;
     void *global = next_dlsym()(RTLD_NEXT, name); /* last, so that dlerror describes a failure */
     if (!global && of_caller) dlerror();
     found = global ?: of_caller;
   }
-  return found ? wrapper_for(name, found) : NULL;
+  /* Every CUDA runtime finds the driver's functions through this one, and is left alone. Only the
+   * Python package cuda-bindings, with which the servers share memory, gets its wrapper. */
+  bool is_for_runtime = !strcmp(name, "cuGetProcAddress_v2") && !is_driver_binding(caller);
+  return found && !is_for_runtime ? wrapper_for(name, found) : found;
 }
 
 __attribute__((used)) void *before_dlsym(void *library, const char *name) {

@@ -7,7 +7,7 @@
 
 #include <stdbool.h>
 
-/* The bits of rc_sharing_kinds. ray_ckpt/gpu/ties.py has the same, and the names of their markers. */
+/* The bits of rc_sharing_kinds. ray_ckpt/gpu/ties.py has the same, and names their markers. */
 enum kind {
   NCCL_RANKS = 1,    /* it has made a communicator with several ranks */
   SHARED_MEMORY = 2, /* it has offered GPU memory to another process, or mapped another's */

@@ -48,9 +48,7 @@ class Estimate(NamedTuple):
 def estimate(peers: Sequence[Peer], env: Mapping[str, str], host_pids: Collection[int]) -> Estimate:
     """Raises NotCapturable where `save` would. `host_pids` are the PIDs that the owner sees."""
     users = gpu_users(peers)
-    ties = ties_of(users)
-    if obstacle := guard.obstacle(ties):
-        raise obstacle
+    guard.require_no_obstacle(ties := ties_of(users))
 
     def stored_by(index: int) -> int:
         size = _stored(usages[index])
@@ -87,8 +85,7 @@ def save(
     if not (users := gpu_users(peers)):
         return None, []
     saving = MemorySave(users, files, env, phases)
-    if obstacle := guard.obstacle(saving.ties):
-        raise obstacle
+    guard.require_no_obstacle(saving.ties)
     with saving.unmapped(pack=pack) as device:
         saving.checkpoint(device, phases)
     return device, saving.blobs
@@ -156,8 +153,7 @@ class MemorySave:
 
     def checkpoint(self, device: Device, phases: Phases) -> None:
         """After `unmapped`, have the driver move the contexts into the processes' RAM."""
-        if obstacle := guard.obstacle(self.ties):
-            raise obstacle
+        guard.require_no_obstacle(self.ties)
         if guard.use_nccl(self.ties):
             with phases("gpu.nccl"):
                 self._suspend_communicators(device.processes)

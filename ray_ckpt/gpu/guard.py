@@ -24,6 +24,11 @@ def obstacle(processes: Sequence[Ties], *, are_all: bool = True) -> NotCapturabl
     return next(_obstacles([it for it in processes if it["uses_gpu"]], are_all), None)
 
 
+def require_no_obstacle(processes: Sequence[Ties]) -> None:
+    if error := obstacle(processes):
+        raise error
+
+
 def use_nccl(processes: Sequence[Ties]) -> bool:
     """Whether they have a communicator with several ranks that we can suspend."""
     return any(it["communicators"] for it in processes)

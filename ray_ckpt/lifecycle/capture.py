@@ -10,6 +10,7 @@ from ray_ckpt.criu import image
 from ray_ckpt.errors import EngineDied, NoRoom, NotCapturable
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import capture as gpu
+from ray_ckpt.gpu import guard
 from ray_ckpt.gpu.nccl_settings import FOR_SNAPSHOTS
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle import lookup, outputs, read_ahead, seeds
@@ -84,6 +85,9 @@ class Capture:
             self.recording.survey()
             tree.call_all(process_state.prepare_for_dump)
             peers_on_gpu = tree.gpu_peers()
+            # Without a private network, the first thing that ranks need is one; `inspect` says so.
+            if tree.private_network:
+                guard.require_no_obstacle(gpu.ties_of(gpu.gpu_users(peers_on_gpu)))
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
         with phases("seeds"):
             # This may ask for a second initialisation. It comes after `inspect`, so that none is

@@ -9,10 +9,12 @@ import pytest
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.gpu import guard
 from ray_ckpt.gpu.sleep_plan import ASLEEP
-from ray_ckpt.native import library_path
 from tests.gpu.rank_programs import Prepared, Unconnected
+from tests.gpu.test_commands import IN_PYTHON
 from tests.gpu.test_ranks import SUMS, start
 from tests.support.cuda.ranks import Ranks
+from tests.support.ports import free_port
+from tests.workloads.command.launches import Launch
 
 STATIC_NCCL = "__import__('tests.gpu.rank_programs', fromlist='_').bind_as_nccl(self.rank)"
 MULTICAST = "self.cuda.driver.cuMulticastCreate(C.byref(U64()), C.byref(C.c_uint(2)))"
@@ -62,6 +64,7 @@ def test_ranks_on_one_gpu_are_neither_captured_nor_checkpointed_for_a_sleep(simu
     assert (simulated.driver_checkpoints, simulated.faults) == (0, 0)
 
 
+@pytest.mark.long
 def test_processes_on_one_gpu_are_captured_until_they_become_ranks(simulated, monkeypatch):
     monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
     with start(Prepared, (0, 0), "None", False) as engine:
@@ -120,6 +123,7 @@ def test_no_memory_is_unmapped_if_nccl_may_have_shared_it(simulated, monkeypatch
         assert engine.call("canary") == SUMS
 
 
+@pytest.mark.long
 def test_ranks_that_are_not_python_are_refused(simulated, tmp_path):
     simulated.equip(gpus=(1, 2))
     (tmp_path / "ranks.c").write_text(COMPILED_RANK)
@@ -163,6 +167,24 @@ def test_any_program_that_may_be_such_a_rank_is_not_suspended(simulated, variabl
     assert simulated.driver_checkpoints == 0
 
 
+@pytest.mark.long
+def test_the_suspend_command_says_what_stayed(simulated):
+    port = free_port()
+    server = IN_PYTHON.replace("import Buffers", "import Sharing").replace(
+        "Buffers()", "Sharing(4096)"
+    )
+    words = ["--port", port, "--", sys.executable, "-c", server, port]
+    with Launch("--mode=off", "--listen=127.0.0.1:0", *words) as launch:
+        line = launch.line()
+        command = [os.path.join(os.path.dirname(sys.executable), "ray-ckpt")]
+        pid = str(launch.process.pid)
+        said = subprocess.check_output([*command, "suspend", pid], text=True)
+        assert "Its CUDA contexts and the memory that its ranks share stay" in said
+        subprocess.run([*command, "resume", pid], check=True)
+        assert launch.line() == line
+    assert simulated.driver_checkpoints == 0
+
+
 def process(name, *communicators):
     return {
         "name": name,
@@ -192,16 +214,3 @@ def process(name, *communicators):
 def test_the_guard_counts_ranks_and_gpus(processes, cause):
     obstacle = guard.obstacle(processes)
     assert cause in str(obstacle) if cause else obstacle is None
-
-
-def test_a_program_finds_only_the_functions_that_its_nccl_has(simulated):
-    script = f"""
-import ctypes as C
-assert not hasattr(C.CDLL(None), "ncclCommInitRank")
-nccl = C.CDLL({simulated.old_nccl!r}, C.RTLD_GLOBAL)
-for library in (nccl, C.CDLL(None)):
-    assert library.ncclCommDestroy(None) == 0
-    assert not hasattr(library, "ncclCommShrink")
-"""
-    env = os.environ | {"LD_PRELOAD": f"{library_path('trace')}:{library_path('sharing')}"}
-    subprocess.run([sys.executable, "-c", script], env=env, check=True)

@@ -78,7 +78,7 @@ def assert_no_process_is_left():
     eventually(lambda: not any(map(is_rank, psutil.Process().children(recursive=True))))
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long), 8])
+@pytest.mark.parametrize("count", [2, *(pytest.param(it, marks=pytest.mark.long) for it in (4, 8))])
 def test_ranks_restore_onto_other_gpus_and_sleep_there(node, caplog, count):
     node.equip(gpus=cuda.EIGHT_GPUS[:count])
     is_linked = count == 2
@@ -137,7 +137,9 @@ def test_ranks_without_a_snapshot_keep_their_contexts_and_wake_all_or_none(node)
     assert node.driver_checkpoints == 0
 
 
-@pytest.mark.parametrize("is_declared", [True, False], ids=["declared", "found"])
+@pytest.mark.parametrize(
+    "is_declared", [pytest.param(True, marks=pytest.mark.long), False], ids=["declared", "found"]
+)
 def test_memory_that_a_peer_has_mapped_stays_and_the_weights_go(
     node, tmp_path, monkeypatch, is_declared
 ):
@@ -157,6 +159,7 @@ def test_memory_that_a_peer_has_mapped_stays_and_the_weights_go(
     assert node.driver_checkpoints == 0
 
 
+@pytest.mark.long
 def test_the_original_serves_if_the_driver_refuses_after_nccl_was_suspended(node):
     with node.behaving("refuse"), start(Ranks) as engine:
         assert "cuCheckpointProcessCheckpoint failed" in engine.info.reason
@@ -177,7 +180,7 @@ SAVING = ["inspect", "fingerprints", "save", "unmap", "lock", "suspend_communica
 RESTORING = ["restore_context", "restore", "resume", "resume_communicators"]
 
 
-def steps_of(names, in_ci):
+def steps_of(names, in_ci=None):
     return [pytest.param(name, marks=[] if name == in_ci else pytest.mark.long) for name in names]
 
 
@@ -191,7 +194,7 @@ def test_a_rank_that_is_killed_in_a_capture_ends_in_a_cold_start(node, step):
     assert_no_process_is_left()
 
 
-@pytest.mark.parametrize("step", steps_of(RESTORING, None))
+@pytest.mark.parametrize("step", steps_of(RESTORING))
 def test_a_rank_that_is_killed_in_a_restore_fails_it(node, step):
     start(Ranks).close()
     with in_one_rank(step, kill), pytest.raises(CheckpointError, match="has ended"):
@@ -199,7 +202,7 @@ def test_a_rank_that_is_killed_in_a_restore_fails_it(node, step):
     assert_no_process_is_left()
 
 
-@pytest.mark.parametrize("step", steps_of(SAVING + RESTORING, "resume_communicators"))
+@pytest.mark.parametrize("step", steps_of(SAVING + RESTORING))
 def test_a_rank_that_is_killed_in_a_sleep_or_a_wake_ends_the_engine(node, step):
     with start(Ranks) as engine:
         assert engine.info.origin == "captured"

@@ -7,18 +7,22 @@ addresses, so CUDA graphs stay valid. Both calls are collective: they wait for t
 import ctypes as C
 import functools
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.together import together
+from ray_ckpt.threads import within
 
 INVALID_USAGE = 5
 _IN_PROGRESS = 7
 _SUSPEND_MEMORY = 1  # NCCL_SUSPEND_MEM
 _SUSPENDABLE_BYTES = 0  # ncclStatGpuMemSuspend
 _POLL_SECONDS = 0.001
+_WATCHDOG_SECONDS = 5
 
 _freed: dict[
     int, int
@@ -102,6 +106,24 @@ def freed(communicators: Sequence[Communicator]) -> dict[int, int]:
 
 def resume(communicators: Sequence[Communicator]) -> None:
     _on_each([it for it in communicators if it.is_suspended], Communicator.resume)
+
+
+def wait_for_torch_watchdog() -> None:
+    """Wait until PyTorch's watchdog threads have seen that the last collectives have ended.
+
+    They ask CUDA about each collective ten times a second. If the driver were locked before that,
+    they would take a long sleep for a collective that hangs, and end the process.
+    """
+    if not (torch := sys.modules.get("torch.distributed.distributed_c10d")):
+        return
+
+    def wait() -> None:
+        for group in list(torch._world.pg_map):
+            with suppress(RuntimeError):  # it does not use NCCL
+                group._wait_for_pending_works()
+
+    with suppress(TimeoutError):  # a thread keeps starting collectives, which a later step finds
+        within(_WATCHDOG_SECONDS, wait)
 
 
 def _on_each(communicators: Sequence[Communicator], step: Callable[[Communicator], None]) -> None:

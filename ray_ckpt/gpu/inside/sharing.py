@@ -30,6 +30,11 @@ def communicators() -> list[Communicator]:
     ]
 
 
+def has_had_ranks() -> bool:
+    """Whether this process has made a communicator with several ranks."""
+    return _preloaded and bool(_process.rc_sharing_kinds() & kinds.NCCL_RANKS)
+
+
 def ties() -> Ties:
     """It may call the driver, so the process must not be locked."""
     recorded = _process.rc_sharing_kinds() if _preloaded else 0

@@ -95,6 +95,8 @@ def inspect(lock_seconds: float) -> Usage:
     lock(lock_seconds)
     with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
         own.unlock()
+        if sharing.has_had_ranks():
+            nccl.wait_for_torch_watchdog()
         reserved = _empty_torch_cache()
         allocator.defer_frees(True)
         table = allocator.Table()

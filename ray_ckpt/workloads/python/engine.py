@@ -122,6 +122,7 @@ class Engine:
         """Wait for running calls, then give the GPU back. New calls wait until `resume`.
 
         `keep_context` leaves the CUDA context on the GPU, which makes both steps quicker.
+        Ranks that the driver must not checkpoint keep their contexts in any case.
         """
         self._sleeper.sleep(STANDBY if keep_context else ASLEEP, timeout)
 
