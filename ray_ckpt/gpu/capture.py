@@ -1,6 +1,7 @@
 """Takes an engine off the GPU. We write its memory to files, and the driver saves its contexts."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -333,16 +334,19 @@ def require_ram(size: int, headroom: int) -> None:
         )
 
 
-def _gpus(devices: Devices, usages: list[steps.Usage]) -> set[int]:
-    used = {usage["uuids"][one["ordinal"]] for usage in usages for one in usage["regions"]}
-    return {gpu for gpu, uuid in enumerate(devices.uuids) if uuid in used}
+def _gpus(devices: Devices, usages: list[steps.Usage]) -> Counter[int]:
+    """How many regions lie on each GPU that has any."""
+    used = Counter(usage["uuids"][one["ordinal"]] for usage in usages for one in usage["regions"])
+    return Counter({gpu: used[uuid] for gpu, uuid in enumerate(devices.uuids) if uuid in used})
 
 
 def _can_pack(devices: Devices, usages: list[steps.Usage]) -> bool:
     """Whether the GPUs have room for the buffers that pack and unpack the memory."""
     free = devices.free()
-    needed = staging.CONTEXT_SIZE + _PACKING_MEMORY * sum(bool(it["regions"]) for it in usages)
-    return all(free[gpu] >= needed for gpu in _gpus(devices, usages))
+    regions = _gpus(devices, usages).items()
+    return all(
+        free[gpu] >= staging.CONTEXT_SIZE + _PACKING_MEMORY * count for gpu, count in regions
+    )
 
 
 def _inspect(peer: Peer) -> steps.Usage:

@@ -10,7 +10,7 @@ from ray_ckpt.gpu import structures
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
 RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
-CHECKPOINT_LIMITS = "It cannot checkpoint managed memory, or GPU memory that processes share."
+CHECKPOINT_LIMITS = "Managed memory, and GPU memory that processes share, cannot be checkpointed."
 
 _PINNED = _ON_DEVICE = _POSIX_FD = 1
 _READ_WRITE = 3

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import struct
 
 from tests.gpu.programs import MIB, U64, Cuda
 from tests.support.cuda.ranks import Ranks, UniqueId
@@ -51,6 +52,19 @@ class Prepared(Ranks):
     def canary(self):
         has_joined = self.one(0, "evaluate", "bool(self.communicators)")
         return self.each("all_reduce") if has_joined else None
+
+
+class SharingResources(Ranks):
+    """Beside its plain communicator, it has two that NCCL refuses to suspend."""
+
+    def __init__(self):
+        super().__init__()
+        config = struct.pack("QIIiiiiPi", 48, 0xCAFEBEEF, 0, 1, 0, 0, 0, 0, 1)  # splitShare is 1
+        for parent, settings in ((0, config), (1, None)):
+            split = (
+                f"self.communicators[{parent}], 0, self.rank, C.byref(made := U64()), {settings}"
+            )
+            self.each("evaluate", f"self._keep(self.nccl('ncclCommSplit', {split}), made)")
 
 
 class Mapping:

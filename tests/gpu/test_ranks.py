@@ -9,19 +9,25 @@ import pytest
 
 from ray_ckpt import Engine
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
-from ray_ckpt.gpu import restore
+from ray_ckpt.gpu import driver, restore
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.inside import steps
 from ray_ckpt.lifecycle.agent_client import Agent
 from ray_ckpt.workloads.python.workload import ClassWorkload
 from tests.gpu.programs import MIB, driver_stage
-from tests.gpu.rank_programs import Grouped, Mapping, Prepared, die, has_loaders_memory
+from tests.gpu.rank_programs import (
+    Grouped,
+    Mapping,
+    Prepared,
+    SharingResources,
+    die,
+    has_loaders_memory,
+)
 from tests.support import cuda
 from tests.support.cuda.ranks import Ranks
 from tests.support.waiting import eventually
 
 SUMS = [3.0] * 4  # of two ranks, directly and in a graph
-LOCKED = 1
 TORCH = """
 int cudaMalloc(void **, unsigned long);
 __attribute__((visibility("default"))) int allocate(void **out, unsigned long size) {
@@ -79,7 +85,8 @@ def assert_no_process_is_left():
 
 
 @pytest.mark.parametrize("count", [2, *(pytest.param(it, marks=pytest.mark.long) for it in (4, 8))])
-def test_ranks_restore_onto_other_gpus_and_sleep_there(node, caplog, count):
+def test_ranks_restore_onto_other_gpus_and_sleep_there(node, caplog, monkeypatch, count):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "0" if count == 4 else "1")
     node.equip(gpus=cuda.EIGHT_GPUS[:count])
     is_linked = count == 2
     with start(Grouped, count, is_linked) as engine:
@@ -102,7 +109,7 @@ def test_ranks_restore_onto_other_gpus_and_sleep_there(node, caplog, count):
 
 
 def test_ranks_without_a_snapshot_keep_their_contexts_and_wake_all_or_none(node):
-    # Rank 1 also has a context and memory on the GPU of rank 0.
+    # Rank 1 also has a context and memory on the GPU of rank 0, and does not compute there.
     visit = "[(self.cuda.cudaSetDevice(gpu), self.cuda.malloc(2 * MIB)) for gpu in (0, self.rank)]"
     visit = f"(lambda self: {visit})(self)"
     with start(Prepared, (0, 1), visit, mode="off") as engine:
@@ -130,7 +137,7 @@ def test_ranks_without_a_snapshot_keep_their_contexts_and_wake_all_or_none(node)
 
         with in_one_rank("restore", lack_room), pytest.raises(NoRoom):
             engine.resume()
-        assert [peer.call(driver_stage) for peer in peers] == [LOCKED, LOCKED]
+        assert [peer.call(driver_stage) for peer in peers] == [driver.LOCKED] * 2
         assert [peer.call(has_loaders_memory) for peer in peers] == [False, False]
         engine.resume()
         assert engine.call("canary") == SUMS[:2]
@@ -165,6 +172,14 @@ def test_the_original_serves_if_the_driver_refuses_after_nccl_was_suspended(node
         assert "cuCheckpointProcessCheckpoint failed" in engine.info.reason
         assert "quiesce" in engine.info.timings and "gpu.nccl" in engine.info.timings
         assert engine.call("canary") == SUMS
+
+
+@pytest.mark.long
+def test_the_original_serves_if_nccl_refuses_to_suspend_some_communicators(node):
+    with start(SharingResources) as engine:
+        assert "must not share resources" in engine.info.reason
+        assert engine.call("canary") == SUMS
+    assert node.driver_checkpoints == 0
 
 
 @pytest.mark.long

@@ -20,12 +20,12 @@ def communicators() -> list[Communicator]:
     """This process's communicators, oldest first. Raises NcclError if one is not usable now."""
     if not _preloaded:
         return []
-    rows = (C.c_void_p * (2 * _MOST_COMMUNICATORS))()
+    rows = (driver.U64 * (2 * _MOST_COMMUNICATORS))()
     count = _process.rc_sharing_list(rows, C.c_size_t(_MOST_COMMUNICATORS))
     library_at = _process.rc_sharing_library_at
     library_at.restype = C.c_char_p
     return [
-        Communicator(rows[2 * at], os.fsdecode(library_at(C.c_void_p(rows[2 * at + 1])) or b""))
+        Communicator(rows[2 * at], os.fsdecode(library_at(driver.U64(rows[2 * at + 1])) or b""))
         for at in range(count)
     ]
 
