@@ -36,8 +36,7 @@ def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) ->
     """Return results in seconds and bytes. The cold start and the stock restore run only once."""
     facts = devices.facts(os.environ)
     gpu = Gpu() if facts else None
-    host = {"ray-ckpt": __version__, "kernel": os.uname().release, "cores": limits.cores(), **facts}
-    results: Results = {"host": host, "weights": setup.size, "runs": runs}
+    results: Results = {"host": host_facts() | facts, "weights": setup.size, "runs": runs}
     if gpu:
         results["pinned_copy_rate"] = link.rates()[0]
     say("Starting cold")
@@ -57,6 +56,11 @@ def measure(setup: Setup, runs: int, stock: bool, say: Callable[[str], None]) ->
     if rate := results["restored"].get("transfer_rate"):
         results["share_of_link"] = rate / results["pinned_copy_rate"]
     return results
+
+
+def host_facts() -> Results:
+    """Users publish these, so they must not include a name, an address or a path."""
+    return {"ray-ckpt": __version__, "kernel": os.uname().release, "cores": limits.cores()}
 
 
 def default_folder(size: int) -> str:

@@ -14,11 +14,11 @@ from ray_ckpt.node.memory import resident
 
 
 def main() -> None:
-    model, size, store, mode, method, fd = sys.argv[1:]
+    model, arguments, store, mode, network, method, fd = sys.argv[1:]
     imported = time.monotonic()
     with open(int(fd), "w", buffering=1) as answers:
         try:
-            with _start(model, int(size), store, mode, method) as engine:
+            with _start(model, json.loads(arguments), store, mode, network, method) as engine:
                 started = time.monotonic()
                 result = engine.call("infer")
                 times = {"imported": imported, "started": started, "answered": time.monotonic()}
@@ -30,20 +30,24 @@ def main() -> None:
             print(json.dumps({"error": str(error)}), file=answers)
 
 
-def _start(model: str, size: int, store: str, mode: Any, method: str) -> Engine:
+def _start(
+    model: str, arguments: list[Any], store: str, mode: Any, network: Any, method: str
+) -> Engine:
     if method != "ray-ckpt":
         from ray_ckpt.bench import baseline
 
         baseline.stock()
-    # Without our allocator library, the driver opens an abstract socket, which can only be
-    # restored in a private network.
-    network: Any = "private" if method == "stock" else "host"
-    return Engine.start(model, args=(size,), store=store, mode=mode, network=network)
+    return Engine.start(model, args=arguments, store=store, mode=mode, network=network)
 
 
 def _answer(engine: Engine, request: str) -> Any:
     if request == "resident":
         return sum(map(resident, [os.getpid(), *engine._replica.tree.host_pids()]))
+    if request in ("sleep", "wake"):
+        change = engine.suspend if request == "sleep" else engine.resume
+        began = time.monotonic()
+        change()
+        return time.monotonic() - began
     return engine.call(request)
 
 

@@ -37,12 +37,7 @@ def show(results: dict[str, Any]) -> None:
             table.add_row(label, *cells)
     console.print(table, "")
 
-    phases = Table("phase of the restore", "seconds", box=None)
-    seconds = results["restored"]["phases"]
-    for name in sorted(seconds, key=lambda name: "." in name):
-        phases.add_row(name, f"{seconds[name]:.3f}")
-    console.print(phases)
-    console.print("Names with a dot are parts of a phase, or run beside the others.\n")
+    _show_phases(console, results["restored"]["phases"])
 
     if "speedup" in results:
         console.print(f"The restore is {results['speedup']:.1f} times as fast as the stock way.")
@@ -53,3 +48,33 @@ def show(results: dict[str, Any]) -> None:
             f"The transfer reaches {results['share_of_link']:.0%} of the pinned-copy rate, "
             f"{results['pinned_copy_rate'] / 1e9:.1f} GB/s."
         )
+
+
+def show_ranks(results: dict[str, Any]) -> None:
+    """Show the results of `ray-ckpt bench --gpus N`."""
+    console = Console(highlight=False, markup=False)
+    for name, value in results["host"].items():
+        console.print(f"{name}: {value}", soft_wrap=True)
+    console.print(
+        f"\n{results['ranks']} ranks with {results['weights'] / 1e9:g} GB of weights in all. "
+        f"The restore is the median of {results['runs']}.\n"
+    )
+    times = Table("step", "seconds", box=None)
+    for step, seconds in results["seconds"].items():
+        times.add_row(step, f"{seconds:.2f}")
+    console.print(times, "")
+    size = show_size(results["all_reduce_bytes"])
+    rates = Table(f"all-reduce of {size}", "bus bandwidth", box=None)
+    for moment, rate in results["bus_bandwidth"].items():
+        rates.add_row(moment, f"{rate / 1e9:.1f} GB/s")
+    console.print(rates, "")
+    _show_phases(console, results["phases"])
+    console.print("Every sum was right, also in a CUDA graph.")
+
+
+def _show_phases(console: Console, seconds: dict[str, float]) -> None:
+    phases = Table("phase of the restore", "seconds", box=None)
+    for name in sorted(seconds, key=lambda name: "." in name):
+        phases.add_row(name, f"{seconds[name]:.3f}")
+    console.print(phases)
+    console.print("Names with a dot are parts of a phase, or run beside the others.\n")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import threading
@@ -25,6 +26,10 @@ class Setup(msgspec.Struct, frozen=True):
     # "ray-ckpt"; "stock" for the driver and CRIU alone; "plain" for a cold start without our
     # allocator library, which is otherwise preloaded into the engine to take over cudaMalloc.
     method: str = "ray-ckpt"
+    arguments: tuple[Any, ...] = ()  # for the model's class, after `size`
+    private_network: bool = False
+    env: dict[str, str] | None = None  # of the timed command, if it is not to have ours
+    timeout: float | None = None  # seconds for the start, and for each later request
 
 
 class Trial:
@@ -33,18 +38,28 @@ class Trial:
     def __init__(self, setup: Setup, mode: str) -> None:
         read, write = os.pipe()
         self._answers = open(read)  # noqa: SIM115 (closed in `close`)
-        words = [setup.model, setup.size, setup.store, mode, setup.method, write]
+        self._timeout = setup.timeout
+        # Without our allocator library, the driver opens an abstract socket, which can only be
+        # restored in a private network.
+        network = "private" if setup.private_network or setup.method == "stock" else "host"
+        arguments = json.dumps([setup.size, *setup.arguments])
+        words = [setup.model, arguments, setup.store, mode, network, setup.method, write]
         command = [sys.executable, "-m", "ray_ckpt.bench.replica", *map(str, words)]
         try:
             with _watching_ram() as levels:
                 began = time.monotonic()
                 try:
                     self._process = subprocess.Popen(
-                        command, stdin=subprocess.PIPE, stdout=2, pass_fds=[write], text=True
+                        command,
+                        stdin=subprocess.PIPE,
+                        stdout=2,
+                        pass_fds=[write],
+                        text=True,
+                        env=setup.env,
                     )
                 finally:
                     os.close(write)
-                first = self._receive()
+                first = self._receive("restore" if mode == "require" else "first start")
             if first["origin"] != _ORIGINS[mode]:
                 raise CheckpointError(f"The model was not {_ORIGINS[mode]}: {first['reason']}")
         except BaseException:
@@ -64,9 +79,12 @@ class Trial:
         self.phases["not accounted for"] = self.seconds - counted
 
     def ask(self, request: str) -> Any:
-        """Call a method of the model. "resident" returns the bytes of RAM in use instead."""
+        """Call a method of the model. "resident" returns the bytes of RAM in use instead.
+
+        "sleep" and "wake" do that with the engine, and return the seconds that it took.
+        """
         print(request, file=self._process.stdin, flush=True)
-        return self._receive()
+        return self._receive(f"step '{request}'")
 
     def close(self) -> None:
         if process := getattr(self, "_process", None):
@@ -76,7 +94,13 @@ class Trial:
             process.wait()
         self._answers.close()
 
-    def _receive(self) -> Any:
+    def _receive(self, step: str) -> Any:
+        if not select.select([self._answers], [], [], self._timeout)[0]:
+            self._process.kill()  # its supervisor then exits, which ends all of the engine
+            raise CheckpointError(
+                f"The {step} did not end within {self._timeout:g} s.",
+                fix="Look for Xid errors in `dmesg`. If the node is only slow, raise --timeout.",
+            )
         answer = json.loads(self._answers.readline() or "{}")
         if "value" not in answer:
             raise CheckpointError(answer.get("error", "The model's process ended; see above."))

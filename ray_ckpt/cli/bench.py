@@ -3,11 +3,13 @@
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ray_ckpt.cli.doctor import TIMEOUT_SECONDS, Gpus, Timeout
 from ray_ckpt.cli.store_options import AsJson, print_json
 from ray_ckpt.errors import ConfigError, Unsupported
 
@@ -31,11 +33,16 @@ def bench(
             help="A folder for the temporary snapshots. The default is /dev/shm, if they fit.",
         ),
     ] = None,
+    gpus: Gpus = None,
+    timeout: Timeout = TIMEOUT_SECONDS,
     as_json: AsJson = False,
     model: Annotated[str, typer.Option(hidden=True)] = _MODEL,
 ) -> None:
-    """Time a cold start and restores of a model with random weights, on the GPU if there is one."""
-    from ray_ckpt.bench import measure, report
+    """Time a cold start and restores of a model with random weights, on the GPU if there is one.
+
+    With --gpus, time the capture, restore, sleep and wake of several ranks, and their all-reduce.
+    """
+    from ray_ckpt.bench import measure, ranks_trial, report
     from ray_ckpt.bench.trial import Setup
     from ray_ckpt.gpu import devices
 
@@ -43,15 +50,23 @@ def bench(
         gb = 12 if devices.facts(os.environ) else 0.5
     if not 0 < gb < 1e4:
         raise ConfigError(f"--gb is {gb:g}.", fix="Give the size of the weights, such as 12.")
-    if model == _MODEL and not importlib.util.find_spec("torch"):
+    if not gpus and model == _MODEL and not importlib.util.find_spec("torch"):
         raise Unsupported("The benchmark's model needs PyTorch.", fix="Run: pip install torch")
     # A sealed snapshot would be read from the node cache, and could evict real ones there.
     if os.environ.pop("RAY_CKPT_KEY", None):
         print("Ignoring RAY_CKPT_KEY, to time restores straight from the folder", file=sys.stderr)
     size = round(gb * 1e9)
-    setup = Setup(model, size, os.path.abspath(folder or measure.default_folder(size)))
-    results = measure.measure(setup, runs, stock, lambda step: print(step, file=sys.stderr))
+    store = os.path.abspath(folder or measure.default_folder(size))
+    say = partial(print, file=sys.stderr)
+    if gpus:
+        results = ranks_trial.run(
+            os.environ, gpus, size, store, runs=runs, timeout=timeout, say=say
+        )
+    else:
+        results = measure.measure(Setup(model, size, store), runs, stock, say)
     if as_json:
         print_json(results)
+    elif gpus:
+        report.show_ranks(results)
     else:
         report.show(results)

@@ -13,9 +13,11 @@ import msgspec
 
 import ray_ckpt
 from ray_ckpt import settings
+from ray_ckpt.bench import measure, ranks_trial
 from ray_ckpt.cli.store_trial import StoreTrial
 from ray_ckpt.criu import command as criu
 from ray_ckpt.errors import CheckpointError, StoreError, Unsupported
+from ray_ckpt.gpu import proof
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.node import disk, private
 from ray_ckpt.node.programs import find_program
@@ -25,6 +27,7 @@ from ray_ckpt.sizes import show_size
 
 _OLDEST_KERNEL = (5, 11)
 _OLDEST_DRIVER = 570
+_WEIGHTS_PER_RANK = 4 << 20
 _PACKAGES = ("ray", "torch", "sglang", "vllm", "fsspec", "s3fs", "gcsfs")
 
 
@@ -42,8 +45,11 @@ class Limited(CheckpointError):
     """Reported as a warning: snapshots work, with a limitation."""
 
 
-def run_checks(changes: dict[str, Any]) -> Iterator[CheckResult]:
-    """Run each check in turn. `changes` are the options from the command line."""
+def run_checks(changes: dict[str, Any], ranks: int | None, timeout: float) -> Iterator[CheckResult]:
+    """Run each check in turn. `changes` are the options from the command line.
+
+    With `ranks`, the last check is a trial of that many, in which each step has `timeout` seconds.
+    """
     passed: set[str] = set()
     trial = StoreTrial(Options().updated(changes))
     basics = ["kernel", "CRIU", "privileges"]
@@ -62,6 +68,16 @@ def run_checks(changes: dict[str, Any]) -> Iterator[CheckResult]:
         ("GPU snapshot", lambda: trial.round_trip("GpuProbe"), ["snapshot", "GPU"]),
         ("across GPUs", lambda: _across_gpus(trial), ["GPU snapshot"]),
     ]
+    if ranks:
+        checks += [
+            ("GPU count", lambda: _gpu_count(ranks), []),
+            ("NCCL", lambda: ranks_trial.require_nccl(os.environ), ["GPU count"]),
+            (
+                "several ranks",
+                lambda: _several_ranks(ranks, timeout),
+                [*basics, "cache", "driver", "NCCL"],
+            ),
+        ]
     for name, check, needs in checks:
         try:
             if unmet := [need for need in needs if need not in passed]:
@@ -171,3 +187,25 @@ def _across_gpus(trial: StoreTrial) -> str:
     if len(same_model) < 2:
         raise Skipped("needs two visible GPUs of one model")
     return trial.round_trip("GpuProbe", *({"CUDA_VISIBLE_DEVICES": it} for it in same_model[:2]))
+
+
+def _gpu_count(ranks: int) -> str:
+    gpus = ranks_trial.require_gpus(os.environ, ranks)
+    return f"{len(gpus.visible)} visible, linked by {gpus.facts()['GPU links']}"
+
+
+def _several_ranks(ranks: int, timeout: float) -> str:
+    size = ranks * _WEIGHTS_PER_RANK
+    folder = measure.default_folder(size)
+    outcomes = []
+    for indexes, env in proof.trials(os.environ, ranks).items():
+        where = f"GPUs {','.join(map(str, indexes))}"
+        try:
+            results = ranks_trial.run(env, ranks, size, folder, runs=1, timeout=timeout)
+        except CheckpointError as error:
+            raise error.restated(f"{where}: {error.problem}") from None
+        outcomes.append(f"{where} restored in {results['seconds']['restore']:.2f} s")
+    return (
+        f"{'; '.join(outcomes)}; every sum was right with NCCL {results['host']['NCCL']}. "
+        f"Launchers now capture servers with up to {ranks} ranks."
+    )

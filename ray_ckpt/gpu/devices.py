@@ -4,6 +4,7 @@ A snapshot may be restored onto other GPUs than it was captured on. The driver i
 of an old and a new GPU UUID.
 """
 
+import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 from ray_ckpt.errors import DriverRefusedRestore, NoRoom, NotCapturable, RestoreFailed, Unsupported
 from ray_ckpt.gpu.nvml import Gpu, Nvml
 from ray_ckpt.native import library_path
-from ray_ckpt.node import notes
+from ray_ckpt.node import kernel, notes
 
 _FIRST_DRIVER_WITH_PAIRS = 580
 _SETTLE_SECONDS = 1.0  # a process that has just ended takes a moment to give its memory back
@@ -100,11 +101,28 @@ class Devices:
 
     def facts(self) -> dict[str, str]:
         """Return the parts of the lookup key that describe the GPUs."""
-        return {
+        facts = {
             "NVIDIA driver": self.version,
             "GPU model": ", ".join(dict.fromkeys(gpu.model for gpu in self.visible)),
             "GPU count": f"{len(self.visible)} of {len(self.visible) + len(self.hidden)}",
         }
+        if len(self.visible) > 1:
+            facts["GPU links"] = _describe_links(self.links())
+        return facts
+
+    def links(self) -> dict[tuple[int, int], str]:
+        """Return how each two visible GPUs are linked, by their indexes.
+
+        NVML may take milliseconds for each pair, and eight GPUs have 28, so a note keeps them.
+        """
+        uuids = self.uuids
+        topic = f"links {kernel.boot_id()} {self.version} {uuids}"
+        links: dict[tuple[int, int], str] | None = notes.recall(topic)
+        if links is None:
+            pairs = itertools.combinations(range(len(uuids)), 2)
+            links = {pair: self._nvml.link(uuids[pair[0]], uuids[pair[1]]) for pair in pairs}
+            notes.remember(topic, links, notes.DAY)
+        return links
 
 
 def find(env: Mapping[str, str]) -> Devices | None:
@@ -148,6 +166,16 @@ def allocator_conflict(run_dir: str, failure: Exception | None = None) -> NotCap
             fix="If that recurs, report it.",
         )
     return None
+
+
+def _describe_links(links: Mapping[tuple[int, int], str]) -> str:
+    """Return "NVLink" if all links are of that kind, or else "NVLink: 0-1; PCIe SYS: 0-2 1-2"."""
+    pairs: dict[str, list[str]] = {}
+    for (one, other), link in links.items():
+        pairs.setdefault(link, []).append(f"{one}-{other}")
+    if len(pairs) == 1:
+        return next(iter(pairs))
+    return "; ".join(f"{link}: {' '.join(names)}" for link, names in pairs.items())
 
 
 def _choose(gpus: Sequence[Gpu], selection: str | None) -> list[Gpu]:

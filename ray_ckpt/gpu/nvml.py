@@ -15,6 +15,11 @@ from ray_ckpt.gpu.structures import NvmlMemory, NvmlProcess
 _NAME = "libnvidia-ml.so.1"
 _MOST_PROCESSES = 1024  # on one GPU
 _NOT_AVAILABLE = 2**64 - 1
+_PEER_READS = 0  # NVML_P2P_CAPS_INDEX_READ
+_PEER_NVLINK = 2  # NVML_P2P_CAPS_INDEX_NVLINK
+_PEER_OK = 0  # NVML_P2P_STATUS_OK
+# Each nvmlGpuTopologyLevel_t, under the name that `nvidia-smi topo -m` has for it.
+_PCIE_PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -71,6 +76,25 @@ class Nvml:
             return 0
         sizes = (row.usedGpuMemory for row in rows[: count.value] if row.pid in pids)
         return sum(size for size in sizes if size != _NOT_AVAILABLE)
+
+    def link(self, one: str, other: str) -> str:
+        """Describe how two GPUs are linked, in words that do not say which GPUs they are.
+
+        NCCL does not use PCIe between GPUs that have NVLink, so their PCIe path is left out.
+        """
+        pair = self._handle(one), self._handle(other)
+        if self._number("nvmlDeviceGetP2PStatus", *pair, _PEER_NVLINK) == _PEER_OK:
+            return "NVLink"
+        level = self._number("nvmlDeviceGetTopologyCommonAncestor", *pair)
+        path = "PCIe" if level is None else f"PCIe {_PCIE_PATHS.get(level, level)}"
+        if self._number("nvmlDeviceGetP2PStatus", *pair, _PEER_READS) == _PEER_OK:
+            return path
+        return f"{path} without peer access"
+
+    def _number(self, name: str, *args: object) -> int | None:
+        """Return None if NVML cannot answer, as in some virtual machines."""
+        number = C.c_int()
+        return None if getattr(self._library, name)(*args, C.byref(number)) else number.value
 
     def _handle(self, uuid: str) -> C.c_void_p:
         handle = C.c_void_p()

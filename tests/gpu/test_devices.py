@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.gpu import devices, layout, staging
 from ray_ckpt.snapshot.chunks import CHUNK
-from tests.support.cuda import Simulated
+from tests.support.cuda import EIGHT_GPUS, EIGHT_OTHER_GPUS, Simulated
 
 uuid = Simulated.uuid
 
@@ -40,6 +40,24 @@ def test_facts_name_the_driver_and_model_but_not_which_gpu(simulated):
     assert devices.facts(first | {"CUDA_VISIBLE_DEVICES": ""}) == {}
     (simulated.folder / "host").unlink()  # the library is there, the kernel's driver is not
     assert (devices.facts(first), devices.preload(first)) == ({}, [])
+
+
+def test_facts_name_the_links_between_several_gpus_and_nvml_is_asked_once(simulated):
+    simulated.equip(gpus=EIGHT_GPUS, links="bridges")
+    for selection, links in {
+        "0,1": "NVLink",
+        "7,6": "NVLink",
+        "1,2": "PCIe NODE",
+        "3,4": "PCIe SYS without peer access",
+        "0,1,2": "NVLink: 0-1; PCIe NODE: 0-2 1-2",
+    }.items():
+        assert seeing(selection).facts()["GPU links"] == links
+    here = devices.facts(os.environ)
+    with simulated.behaving("no-topology"):
+        assert devices.facts(os.environ) == here
+        assert seeing("2,3").facts()["GPU links"] == "PCIe without peer access"
+    simulated.equip(gpus=EIGHT_OTHER_GPUS, links="bridges")
+    assert devices.facts(os.environ) == here
 
 
 def test_pairs_are_a_whole_permutation_that_moves_as_little_as_it_can(simulated):

@@ -45,7 +45,8 @@ class Rank:
         return (preloaded or getattr(self.library, name))(*args)
 
     def unique_id(self):
-        assert self.nccl("ncclGetUniqueId", C.byref(unique := UniqueId())) == 0
+        unique = UniqueId()
+        assert self.nccl("ncclGetUniqueId", C.byref(unique)) == 0
         return bytes(unique)
 
     def join(self, unique):
