@@ -3,15 +3,17 @@
 `ray-ckpt doctor --gpus N` and `ray-ckpt bench --gpus N` both run this trial.
 """
 
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from pathlib import Path
 
 from ray_ckpt.bench import ranks as model
-from ray_ckpt.bench.measure import Gpu, Results, host_facts, median_phases
+from ray_ckpt.bench.measure import Gpu, Results, default_folder, host_facts, median_phases
 from ray_ckpt.bench.trial import Setup, Trial
-from ray_ckpt.errors import CheckpointError, RestoreFailed, Unsupported
+from ray_ckpt.errors import CheckpointError, NoRoom, RestoreFailed, Unsupported
 from ray_ckpt.gpu import devices, nccl_library, nccl_settings, proof
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.staging import CONTEXT_SIZE
@@ -44,10 +46,10 @@ def run(
     env: Mapping[str, str],
     ranks: int,
     size: int,
-    folder: str,
     *,
     runs: int,
     timeout: float,
+    folder: Path | None = None,
     say: Callable[[str], None] = lambda step: None,
 ) -> Results:
     """Try the first GPUs that `env` makes visible, and have the node remember the outcome.
@@ -59,9 +61,10 @@ def run(
     env = {**env, "CUDA_VISIBLE_DEVICES": selection}
     library = require_nccl(env)
     gpus = Devices(env)
-    # Check this first, because GPUs that are in use are no reason to forget an earlier pass.
+    # A rank that finds no GPU memory would look like a failure of the node, so check this first.
     gpus.require(dict.fromkeys(range(ranks), size // ranks + _SPARE_BYTES), "the trial")
-    with tempfile.TemporaryDirectory(prefix="ray-ckpt-bench-", dir=folder) as scratch:
+    parent = os.path.abspath(folder or default_folder(size + ranks * _SPARE_BYTES))
+    with tempfile.TemporaryDirectory(prefix="ray-ckpt-bench-", dir=parent) as scratch:
         setup = Setup(
             f"{model.__name__}:Ranks",
             size,
@@ -73,8 +76,9 @@ def run(
         )
         try:
             results = _measure(setup, runs, say)
-        except CheckpointError:
-            proof.forget_pass(env, ranks)
+        except CheckpointError as error:
+            if not isinstance(error, NoRoom):
+                proof.forget_pass(env, ranks)
             raise
     proof.remember_pass(env, ranks)
     host = host_facts() | gpus.facts() | {"NCCL": results.pop("NCCL")}
@@ -86,7 +90,7 @@ def _engine_environment(env: Mapping[str, str], scratch: str) -> dict[str, str]:
     return {
         **env,
         **nccl_settings.FOR_SNAPSHOTS,
-        "NCCL_SOCKET_IFNAME": "lo",  # as for a server
+        **nccl_settings.ON_LOOPBACK,
         "RAY_CKPT_KEY": "",
         # In the node's own cache, the note of a failed capture would stop the next trial.
         "RAY_CKPT_CACHE_DIR": f"{scratch}/cache",

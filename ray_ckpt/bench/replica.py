@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any
 
 from ray_ckpt import CheckpointError, Engine
@@ -16,7 +17,8 @@ from ray_ckpt.node.memory import resident
 def main() -> None:
     model, arguments, store, mode, network, method, fd = sys.argv[1:]
     imported = time.monotonic()
-    with open(int(fd), "w", buffering=1) as answers:
+    # The command that started us gets the same Ctrl-C, and reports it.
+    with suppress(KeyboardInterrupt), open(int(fd), "w", buffering=1) as answers:
         try:
             with _start(model, json.loads(arguments), store, mode, network, method) as engine:
                 started = time.monotonic()
@@ -27,7 +29,7 @@ def main() -> None:
                 for request in sys.stdin:
                     print(json.dumps({"value": _answer(engine, request.strip())}), file=answers)
         except CheckpointError as error:
-            print(json.dumps({"error": str(error)}), file=answers)
+            print(json.dumps({"error": error.to_plain()}), file=answers)
 
 
 def _start(

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from ray_ckpt.errors import CheckpointError
+from ray_ckpt.errors import CheckpointError, NoRoom, from_plain
 from ray_ckpt.node.memory import ram_headroom
 
 _ORIGINS = {"off": "cold", "auto": "captured", "require": "restored"}
@@ -61,7 +61,8 @@ class Trial:
                     os.close(write)
                 first = self._receive("restore" if mode == "require" else "first start")
             if first["origin"] != _ORIGINS[mode]:
-                raise CheckpointError(f"The model was not {_ORIGINS[mode]}: {first['reason']}")
+                kind = NoRoom if first["cause"] == NoRoom.cause else CheckpointError
+                raise kind(f"The model was not {_ORIGINS[mode]}: {first['reason']}")
         except BaseException:
             self.close()
             raise
@@ -102,8 +103,10 @@ class Trial:
                 fix="Look for Xid errors in `dmesg`. If the node is only slow, raise --timeout.",
             )
         answer = json.loads(self._answers.readline() or "{}")
+        if "error" in answer:
+            raise from_plain(answer["error"])
         if "value" not in answer:
-            raise CheckpointError(answer.get("error", "The model's process ended; see above."))
+            raise CheckpointError("The model's process ended; see above.")
         return answer["value"]
 
 

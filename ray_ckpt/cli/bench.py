@@ -56,14 +56,14 @@ def bench(
     if os.environ.pop("RAY_CKPT_KEY", None):
         print("Ignoring RAY_CKPT_KEY, to time restores straight from the folder", file=sys.stderr)
     size = round(gb * 1e9)
-    store = os.path.abspath(folder or measure.default_folder(size))
     say = partial(print, file=sys.stderr)
     if gpus:
         results = ranks_trial.run(
-            os.environ, gpus, size, store, runs=runs, timeout=timeout, say=say
+            os.environ, gpus, size, runs=runs, timeout=timeout, folder=folder, say=say
         )
     else:
-        results = measure.measure(Setup(model, size, store), runs, stock, say)
+        setup = Setup(model, size, os.path.abspath(folder or measure.default_folder(size)))
+        results = measure.measure(setup, runs, stock, say)
     if as_json:
         print_json(results)
     elif gpus:

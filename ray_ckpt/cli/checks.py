@@ -13,7 +13,7 @@ import msgspec
 
 import ray_ckpt
 from ray_ckpt import settings
-from ray_ckpt.bench import measure, ranks_trial
+from ray_ckpt.bench import ranks_trial
 from ray_ckpt.cli.store_trial import StoreTrial
 from ray_ckpt.criu import command as criu
 from ray_ckpt.errors import CheckpointError, StoreError, Unsupported
@@ -196,12 +196,11 @@ def _gpu_count(ranks: int) -> str:
 
 def _several_ranks(ranks: int, timeout: float) -> str:
     size = ranks * _WEIGHTS_PER_RANK
-    folder = measure.default_folder(size)
     outcomes = []
     for indexes, env in proof.trials(os.environ, ranks).items():
         where = f"GPUs {','.join(map(str, indexes))}"
         try:
-            results = ranks_trial.run(env, ranks, size, folder, runs=1, timeout=timeout)
+            results = ranks_trial.run(env, ranks, size, runs=1, timeout=timeout)
         except CheckpointError as error:
             raise error.restated(f"{where}: {error.problem}") from None
         outcomes.append(f"{where} restored in {results['seconds']['restore']:.2f} s")

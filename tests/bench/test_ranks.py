@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from ray_ckpt.gpu import proof
 from tests.cli.test_doctor import doctor
 from tests.gpu.test_suspend import cli
 from tests.support.cuda import EIGHT_GPUS
-from tests.support.manual import commands, opening_example
+from tests.support.manual import blocks, commands, opening_example
 from tests.support.waiting import eventually
 
 
@@ -112,3 +113,13 @@ def test_bench_reports_eight_ranks_and_nothing_private(simulated, tmp_path, caps
         assert fact in shown
     for private in (socket.gethostname(), "GPU-0", str(tmp_path), sys.prefix, simulated.nccl):
         assert private not in shown + json.dumps(results)
+
+
+@pytest.mark.long
+def test_the_manuals_class_with_torch_distributed_is_restored(folder):
+    (example,) = blocks("docs/several-gpus.md", "python")
+    (folder / "sharded.py").write_text(example)
+    command = [sys.executable, "sharded.py"]
+    first, second = (subprocess.check_output(command, text=True).splitlines()[-1] for _ in range(2))
+    assert first.startswith("captured [")
+    assert second == first.replace("captured", "restored")
