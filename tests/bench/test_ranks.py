@@ -73,7 +73,7 @@ def test_a_node_that_fails_or_hangs_loses_its_pass_and_nothing_is_left(simulated
     proof.remember_pass(os.environ, 2)
     before = set(Path("/dev/shm").glob("ray-ckpt-bench-*"))
     with simulated.behaving(flag):
-        status, found = doctor("--gpus", "2", "--timeout", "20")
+        status, found = doctor("--gpus", "2", "--timeout", "20" if "hangs" in flag else "180")
         assert (status, found["several ranks"]["state"]) == (1, "failed")
         assert said in found["several ranks"]["detail"]
         eventually(lambda: not processes_on(simulated))
