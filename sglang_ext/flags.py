@@ -29,7 +29,7 @@ TABLE = FlagTable(
         *refusals.FIELDS_ON_SEVERAL_GPUS,
         *("model_path", "tokenizer_path", "speculative_draft_model_path", "lora_paths"),
         *("download_dir", "tp_size", "device", "enable_trace", "otlp_traces_endpoint"),
-        *("mm_feature_transport", "log_requests_target"),
+        *("mm_feature_transport", "log_requests_target", "base_gpu_id", "gpu_id_step"),
         "log_requests",  # or it would be taken for an abbreviation of --log-requests-target
     },
     aliases={
@@ -60,3 +60,28 @@ def parse(argv: Sequence[str]) -> Flags:
         elif (kind := kind if equals else next(rest, "")) not in ("auto", "llm"):
             raise Declined(f"--model-type {kind} is not SGLang's language model server.")
     return read(words, TABLE)
+
+
+def gpus_needed(words: Sequence[str]) -> int:
+    """How many GPUs of a node these flags need to see. Raises WrongFlags if they are unclear.
+
+    That includes the GPUs which --base-gpu-id and --gpu-id-step make SGLang skip.
+    """
+    flags = read(words, TABLE)
+    stages = flags.number("pp_size", 1)
+    nodes = max(flags.number("nnodes", 1), 1)
+    ranks_per_stage = flags.number("tp_size", 1) // max(nodes // max(stages, 1), 1)
+    stages_here = max(stages // nodes, 1)
+    step = flags.number("gpu_id_step", 1)
+    last_gpu = (
+        flags.number("base_gpu_id", 0)
+        + (replicas(flags) - 1) * ranks_per_stage * stages_here * step
+        + (stages_here - 1) * ranks_per_stage
+        + (ranks_per_stage - 1) * step
+    )
+    return max(last_gpu + 1, 1)
+
+
+def replicas(flags: Flags) -> int:
+    """How many whole models SGLang runs. With DP attention, --dp-size divides the ranks of one."""
+    return 1 if flags.given("enable_dp_attention") else flags.number("dp_size", 1)
