@@ -35,6 +35,9 @@ LOGS = "_logs"
 TEMP = "_limbo"  # Contains drafts, and snapshots that were deleted while in use.
 
 SMALLEST_IN_CHUNKS = 1 << 20  # A smaller blob always has a file of its own.
+# If less than this share of a new snapshot's file is stored elsewhere already, the file is kept
+# whole. That stores a few chunks twice, but copies nothing.
+MOST_DUPLICATED = 1 / 16
 
 # A writer with no heartbeat for this long is considered dead.
 ABANDONED_SECONDS = 3600.0

@@ -11,6 +11,7 @@ from ray_ckpt.errors import Damaged
 from ray_ckpt.store.chunks import collector, writer
 from ray_ckpt.store.chunks.directory import Directory
 from ray_ckpt.store.remote import download
+from ray_ckpt.store.remote.ranges import Ranges
 from tests.store.conftest import cached_blobs, stores
 from tests.support.snapshots import (
     CHUNK,
@@ -62,6 +63,47 @@ def test_a_new_release_stores_only_what_is_new(store, node, tmp_path):
     assert (restore(node("b"), "old")[1], restore(node("b"), "new")[1]) == (old, new)
     assert restore(node("a"), "new")[1] == new
     assert {cached_chunks(tmp_path / name) for name in "ab"} in ({0}, {8 + 4 + 1})
+
+
+def ranks():
+    """The GPU memory of four ranks, with 14 distinct chunks. The last has none of its own."""
+    seeds = [
+        (0, 1, 2, 3, 4, 4, 5, 6),
+        (10, 2, 11, 12, 0, 13, 1, 14),
+        (15, 16, 0, 1),
+        (16, 13, 6, 0),
+    ]
+    return {f"device-{at}": weights(*some) for at, some in enumerate(seeds)}
+
+
+@stores()
+def test_what_ranks_have_in_common_is_stored_and_downloaded_once(
+    store, node, tmp_path, monkeypatch
+):
+    publish(node("a"), blobs := ranks(), "key")
+    assert stored_chunks(store) == 14
+    downloaded = []
+    copy = Ranges.copy
+
+    def counted(self, ranges, *args, **kwargs):
+        downloaded.extend(one.size for one in ranges)
+        copy(self, ranges, *args, **kwargs)
+
+    monkeypatch.setattr(Ranges, "copy", counted)
+    for name in "abb":
+        assert restore(node(name), "key")[1] == blobs
+    expected = 0 if node("b").location.is_local and not os.environ.get("RAY_CKPT_KEY") else 14
+    assert [cached_chunks(tmp_path / name) for name in "ab"] == [expected] * 2
+    assert sum(downloaded) // CHUNK == expected
+
+
+@stores("local-sealed")
+def test_a_blob_downloads_the_files_of_other_blobs_that_it_needs(store, node, tmp_path):
+    manifest = publish(node("a"), blobs := ranks(), "key")
+    with closing(next(node("b").candidates("key"))) as snapshot:
+        snapshot.check([blob for blob in manifest.blobs if blob.name == "device-3"])
+    assert cached_chunks(tmp_path / "b") == 14
+    assert restore(node("b"), "key")[1] == blobs
 
 
 @stores("s3", "s3-sealed")

@@ -3,7 +3,8 @@
 A chunk is a part of a snapshot's data, and its address is a hash of its bytes. A blob is one of the
 snapshot's data files. If `blob.shared` is true, it is stored as chunks that others may use too.
 
-Each entry stays complete by itself, so evicting one never breaks another.
+Each entry stays complete by itself, so evicting one never breaks another. A chunk that recurs in
+one snapshot, as the weights that its ranks have in common do, has one place in the entry.
 """
 
 import os
@@ -110,7 +111,7 @@ class CachedChunks:
         return set(_intact(Addresses(self._sealing_key), kind, copied, fd))
 
     def share(self, folder: Folder, manifest: Manifest, own: BlobChunks) -> BlobChunks:
-        """Rewrite a newly captured entry to store only the chunks that the others lack."""
+        """Rewrite a newly captured entry to store only the chunks that others lack, each once."""
         kinds = {it.address: blob.kind for blob in manifest.blobs for it in own.of(blob)}
         hasher = Addresses(self._sealing_key)
 
@@ -119,13 +120,17 @@ class CachedChunks:
                 return _intact(hasher, kinds[chunks[0].address], chunks, file.fileno()) == chunks
 
         linked = self.link(folder, check)
+        places = dict(linked)
         placed = list[Chunk]()
         for blob in (blob for blob in manifest.blobs if blob.shared):
             chunks = own.of(blob)
-            if any(chunk.address in linked for chunk in chunks):
-                rest = [chunk for chunk in chunks if chunk.address not in linked]
-                chunks = _place(f"{blob.name}-rest", chunks, linked)
-                _write_rest(folder, rest, [it for it in chunks if it.address not in linked])
+            rest = _without_a_place(chunks, places)
+            recurring = 1 - sum(chunk.size for chunk in rest) / blob.size
+            if recurring >= layout.MOST_DUPLICATED or any(it.address in linked for it in chunks):
+                chunks = _place(f"{blob.name}-rest", chunks, places)
+                _write_rest(folder, rest, [places[it.address] for it in rest])
+            else:
+                places.update((it.address, it) for it in rest)
             placed += chunks
         folder.write_map(shared := ChunkMap.of(placed))
         for file in set(own.map.files).difference(shared.files):
@@ -136,22 +141,28 @@ class CachedChunks:
 def plan_entry(manifest: Manifest, chunks: BlobChunks, linked: dict[bytes, Chunk]) -> BlobChunks:
     """Decide which file of a new entry each chunk is in.
 
-    A chunk that is not linked goes into a file with its blob's name.
+    A chunk that is not linked goes into a file with the name of the first blob that has it.
     """
+    places = dict(linked)
     blobs = (blob for blob in manifest.blobs if blob.shared)
-    placed = (chunk for blob in blobs for chunk in _place(blob.name, chunks.of(blob), linked))
+    placed = (chunk for blob in blobs for chunk in _place(blob.name, chunks.of(blob), places))
     return BlobChunks(manifest, ChunkMap.of(placed))
 
 
-def _place(name: str, chunks: list[Chunk], linked: dict[bytes, Chunk]) -> list[Chunk]:
-    """Give each chunk its linked place, or else a place in a new file called `name`."""
-    unlinked = ((it.address, it.size) for it in chunks if it.address not in linked)
-    rest = iter(in_one_file(name, unlinked))
-    return [linked.get(chunk.address) or next(rest) for chunk in chunks]
+def _place(name: str, chunks: list[Chunk], places: dict[bytes, Chunk]) -> list[Chunk]:
+    """Return each chunk's place. Those that `places` lacks are added, in a new file `name`."""
+    new = in_one_file(name, ((it.address, it.size) for it in _without_a_place(chunks, places)))
+    places.update((it.address, it) for it in new)
+    return [places[chunk.address] for chunk in chunks]
+
+
+def _without_a_place(chunks: list[Chunk], places: dict[bytes, Chunk]) -> list[Chunk]:
+    """Return one chunk for each address that `places` lacks."""
+    return list({it.address: it for it in chunks if it.address not in places}.values())
 
 
 def _write_rest(folder: Folder, sources: list[Chunk], targets: list[Chunk]) -> None:
-    """Copy the chunks that could not be linked into their new file."""
+    """Copy the chunks that the entry has nowhere else into their new file."""
     if not targets:
         return
     with open(private.create(layout.blob_file(targets[0].file.name), folder.fd), "r+b") as file:

@@ -14,10 +14,6 @@ from ray_ckpt.store.chunks.directory import ListedChunkFile, path_of, places
 from ray_ckpt.store.folder import Folder
 from ray_ckpt.store.transfers import Transfers
 
-# If the store already has less than this share of a draft's file, the whole file is hard-linked
-# into the store. That stores a few chunks twice, but copies nothing.
-_MOST_DUPLICATED = 1 / 16
-
 
 class ChunkWriter:
     """`read` yields the bytes that the store is to have for one of `chunks`, in pieces."""
@@ -80,7 +76,7 @@ class ChunkWriter:
             new = list({it.address: it for it in chunks if it.address not in seen}.values())
             seen.update(chunk.address for chunk in new)
             new_share = sum(chunk.size for chunk in new) / chunks[0].file.size
-            if self._link_from and new_share > 1 - _MOST_DUPLICATED:
+            if self._link_from and new_share > 1 - layout.MOST_DUPLICATED:
                 self._linked[add(kind, chunks)] = chunks[0].file.name
             elif kind in rest:
                 rest[kind] += new
