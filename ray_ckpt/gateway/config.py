@@ -15,8 +15,10 @@ from ray_ckpt.gateway import document, routes
 from ray_ckpt.gateway.document import Value
 from ray_ckpt.gateway.routes import Routing
 from ray_ckpt.pool.policy import Limits
+from ray_ckpt.rpc import calls
 from ray_ckpt.settings import OPTIONS
 from ray_ckpt.sizes import parse_size
+from ray_ckpt.workloads.server.errors import WrongFlags
 from ray_ckpt.workloads.server.spec import FIELDS, Kind, ServerSpec, settings_for
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -30,6 +32,7 @@ _PATH = Field(Annotated[Nonblank, Setting("a path")])
 _PIN = Field(Annotated[bool, Setting("true or false")])
 _SIZE = Field(Annotated[Text, Setting("a size such as 64MiB")])
 _ADAPTER_FLAGS = {"sglang": "--lora-paths", "vllm": "--lora-modules"}
+_RANKS_SHARE_GPUS = "NCCL_MULTI_RANK_GPU_ENABLE"  # if it is 1, NCCL lets ranks share a GPU
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -109,12 +112,35 @@ def _server(
         if not variable or "=" in variable:
             value.refuse("write a variable as `NAME: value`.")
         if variable == "CUDA_VISIBLE_DEVICES":
-            value.refuse("the gateway chooses among its own GPUs.", fix="Say how many with `gpus`.")
+            how = "with `gpus`" if kind == "command" else "in the flags, as --tensor-parallel-size"
+            value.refuse("the gateway chooses among its own GPUs.", fix=f"Say how many {how}.")
     if "python" in more:
         more["python"] = os.path.expanduser(more["python"])
     if "adapters" in given and given["adapters"].is_mapping:
         more["words"] = spec.words + _adapter_flags(spec, given["adapters"])
-    return msgspec.structs.replace(spec, name=name, **more)
+    spec = msgspec.structs.replace(spec, name=name, **more)
+    return msgspec.structs.replace(spec, gpus=_gpu_count(spec, given.get("gpus")))
+
+
+def _gpu_count(spec: ServerSpec, given: Value | None) -> int:
+    """Return how many GPUs a model takes, and refuse a `gpus` that contradicts its flags."""
+    # `gpus: 0` contradicts no flags, since the ranks of a server can run on the CPU.
+    if spec.kind == "command" or spec.gpus == 0:
+        return spec.gpus
+    try:
+        needed: int = calls.find(f"{spec.kind}_ext.flags:gpus_needed")(spec.words)
+    except WrongFlags:
+        return spec.gpus  # the server's own parser says what is wrong, when the model starts
+    if given is None:
+        return needed
+    may_share = {**os.environ, **spec.env}.get(_RANKS_SHARE_GPUS) == "1"
+    if spec.gpus > needed or (spec.gpus < needed and not may_share):
+        given.refuse(
+            f"this is {spec.gpus}, but the flags of {spec.name} need {needed}.",
+            fix="Take out `gpus`, since the flags decide. To use another number of GPUs, change "
+            "--tensor-parallel-size or the other flags for parallelism.",
+        )
+    return spec.gpus
 
 
 def _adapter_flags(spec: ServerSpec, adapters: Value) -> list[str]:

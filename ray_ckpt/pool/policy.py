@@ -10,6 +10,9 @@ the free memory to size its KV cache.
 
 A model may report less GPU memory than it uses. So no model is refused for lack of memory while
 others could still leave its GPU.
+
+A model that must keep its CUDA contexts never goes further than standby. Only stopping it frees
+them, which is the last resort, since it then needs a cold start.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,13 +28,14 @@ from ray_ckpt.sizes import show_size
 # What a model has on the GPU: everything, only its CUDA context, or nothing. A stopped model has no
 # processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
 State = Literal["awake", "standby", "asleep", "stopped"]
+_SLEEPING = ("standby", "asleep")
 
 # A loader is a helper process that refills a model's GPU memory in a wake, and it needs a CUDA
 # context of its own. Room is left for two: the loader of the model that wakes now, and the one that
 # a model on standby keeps ready for its next wake.
 GPU_RESERVE = 2 * CONTEXT_SIZE
 RAM_RESERVE = 1 << 30
-_UNMEASURED_RAM = 2 << 30  # what a model is assumed to need until its RAM has been measured
+_UNMEASURED_RAM = 2 << 30  # what a model is assumed to need for each GPU, until it is measured
 # A model still counts as busy this long after a request, since its client may send the next one.
 _BETWEEN_REQUESTS_SECONDS = 0.1
 
@@ -61,6 +65,9 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     gpus: tuple[str, ...] = ()
     must_stop: bool = False  # it has crashed, or was replaced or removed
     has_snapshot: bool = False
+    must_keep_context: bool = False  # it can go on standby, but never be asleep
+    # It has failed to start or wake beside the contexts that other models must keep.
+    needs_empty_gpus: bool = False
     is_changed: bool = False  # stopping it would lose something, such as new weights
     has_lost_changes: bool = False  # it ended while changed, and stays stopped until a restart
     not_before: float = 0  # the earliest time for its next start or wake
@@ -75,6 +82,7 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     size: int | None = None  # on each of its GPUs, while it is awake
     context: int = 0  # the part of `size` that it keeps on standby
     ram: int | None = None  # what its processes used after its last start
+    sleep_ram: int = 0  # the RAM that its next sleep is expected to take, if it has no snapshot
 
     @property
     def on_gpu(self) -> int:
@@ -82,6 +90,11 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
         if self.state == "standby":
             return self.context
         return (self.size or 0) if self.state == "awake" else 0
+
+    @property
+    def freed_by_sleep(self) -> int:
+        """The bytes on each of its GPUs that it can give up without being stopped."""
+        return max(self.on_gpu - self.context, 0) if self.must_keep_context else self.on_gpu
 
 
 class Move(NamedTuple):
@@ -99,12 +112,17 @@ class Plan(msgspec.Struct):
 class _Placement(NamedTuple):
     """What it takes to fit a model on one GPU. Placements sort from the best to the worst."""
 
+    stops_a_model: bool  # whether contexts that another model must keep are in the way
     busy_victims: int
     is_changing: bool  # whether a model on this GPU is changing its state now
     victim_count: int
     shortfall: int  # the bytes that must be freed; negative if there is memory to spare
     gpu: str
     victims: list[Model]  # the awake models that must make room
+
+    @property
+    def is_costly(self) -> bool:
+        return self.stops_a_model or self.busy_victims > 0
 
 
 def plan(models: Sequence[Model], node: Node, limits: Limits, now: float) -> Plan:
@@ -135,9 +153,11 @@ class _Planner:
         awake = sum("awake" in (it.state, it.target) for it in models)
         self._free_slots = (limits.max_awake or len(models)) - awake
         starting = [it for it in models if it.state == "stopped" and it.target]
+        falling_asleep = [it for it in models if it.state == "awake" and it.target in _SLEEPING]
         self._spare_ram = node.ram_free - RAM_RESERVE
-        # The RAM that starts under way are expected to take.
+        # The RAM that the starts and sleeps under way are expected to take.
         self._promised_ram = sum(map(_ram_of, starting))
+        self._promised_ram += sum(it.sleep_ram for it in falling_asleep)
         self._is_freeing_ram = any(it.target == "stopped" for it in models)
 
     def run(self) -> Plan:
@@ -154,7 +174,7 @@ class _Planner:
             if model.state in ("awake", "standby") and self._has_expired(model):
                 self._evict(model, "asleep")
         if self._spare_ram < 0:
-            self._stop_a_sleeper(even_if_changed=True)
+            self._stop_a_sleeper(self._models)
         return self._plan
 
     def _make_room_and_wake(self, model: Model) -> None:
@@ -189,7 +209,8 @@ class _Planner:
             )
         if 0 < len(self._node.gpu_free) < model.gpu_count:
             return NoRoom(
-                f"it takes {model.gpu_count} GPUs, and {len(self._node.gpu_free)} are visible."
+                f"it takes {model.gpu_count} GPUs, and {len(self._node.gpu_free)} are visible.",
+                fix="Give the pool more GPUs, or run the model on fewer.",
             )
         return None
 
@@ -205,11 +226,12 @@ class _Planner:
         placements = sorted(self._placement(model, gpu) for gpu in unclaimed)
         best = placements[:count] if len(placements) >= count else None
         if model.state == "stopped":
-            return best
+            # Ranks get their GPUs in the node's order, as they do in `ray-ckpt build`.
+            return best and sorted(best, key=lambda it: possible.index(it.gpu))
         # A sleeper can wake only on the GPUs that it had. Its snapshot can be restored on any.
         own = [it for gpu in model.gpus for it in placements if it.gpu == gpu]
-        own_are_busy = len(own) < count or any(it.busy_victims for it in own)
-        best_are_idle = best and not any(it.busy_victims or it.is_changing for it in best)
+        own_are_busy = len(own) < count or any(it.is_costly for it in own)
+        best_are_idle = best and not any(it.is_costly or it.is_changing for it in best)
         must_move = bool(set(model.gpus) - set(possible))
         if model.is_changed:
             if must_move and not self._changing:
@@ -252,37 +274,51 @@ class _Planner:
     def _placement(self, model: Model, gpu: str) -> _Placement:
         free = self._node.gpu_free[gpu]
         victims = [it for it in self._candidates if gpu in it.gpus]
+        others = self._can_leave(gpu, model)
         if model.size is None:
             # Servers size their KV cache by the free memory, so a first start gets all of it.
-            others = self._can_leave(gpu, model)
             # The shortfall is at least 1, so that even a model that reports 0 bytes has to leave.
             shortfall = max(sum(it.on_gpu for it in others), 1) if others else -free
+            is_tight = model.needs_empty_gpus
         else:
             shortfall = model.size - model.on_gpu + GPU_RESERVE - free
-            contexts = sum(it.context for it in self._on_standby(gpu, model))
+            surplus = _freed_by_sleep(victims + self._on_standby(gpu, model)) - shortfall
+            is_tight = surplus < 0
             # Spare each victim without which enough is freed, from the last in eviction order.
             for spared in reversed(victims.copy()):
-                if contexts + sum(it.on_gpu for it in victims if it is not spared) >= shortfall:
+                if surplus >= spared.freed_by_sleep:
+                    surplus -= spared.freed_by_sleep
                     victims.remove(spared)
-        busy = sum(map(self._is_busy, victims))
-        return _Placement(busy, gpu in self._changing, len(victims), shortfall, gpu, victims)
+        return _Placement(
+            stops_a_model=is_tight and any(it.must_keep_context for it in others),
+            busy_victims=sum(map(self._is_busy, victims)),
+            is_changing=gpu in self._changing,
+            victim_count=len(victims),
+            shortfall=shortfall,
+            gpu=gpu,
+            victims=victims,
+        )
 
     def _free_memory(self, model: Model, placement: _Placement) -> bool:
         """Make room on one GPU, keeping the contexts that fit. False if no model can leave it."""
         victims = placement.victims
         on_standby = self._on_standby(placement.gpu, model)
+        can_sleep_deeper = [it for it in on_standby if not it.must_keep_context]
         missing = placement.shortfall - sum(it.on_gpu - it.context for it in victims)
         # Victims keep their CUDA contexts if the model fits beside those. If a context is larger
         # than reported, the next plan still finds too little memory, and moves its model to asleep.
-        can_stand_by = model.size is not None and missing <= sum(it.context for it in on_standby)
+        can_stand_by = model.size is not None and missing <= _freed_by_sleep(on_standby)
         for victim in victims:
             self._evict(victim, "standby" if can_stand_by else "asleep")
         if not can_stand_by:
-            missing -= sum(it.context for it in victims)
-        if missing > 0 and on_standby:
+            missing = placement.shortfall - _freed_by_sleep(victims)
+        if missing > 0 and can_sleep_deeper:
             # Take only one model off standby, and then measure again. The loader that it kept ready
             # frees its context too, which may be enough.
-            self._move(min(on_standby, key=lambda it: it.last_used), "asleep")
+            self._move(min(can_sleep_deeper, key=lambda it: it.last_used), "asleep")
+        elif missing > 0 and on_standby and not victims:
+            # All others have left, and the memory that was measured since is still too little.
+            self._move(min(on_standby, key=_cost_of_stopping), "stopped")
         return bool(self._can_leave(placement.gpu, model))
 
     def _take_slot(self) -> bool:
@@ -297,7 +333,8 @@ class _Planner:
         """Whether a start may begin now. If no more RAM can be freed, it begins and may fail."""
         need = _ram_of(model)
         if need > self._spare_ram - self._promised_ram:
-            if self._promised_ram or self._stop_a_sleeper(even_if_changed=False):
+            unchanged = [it for it in self._models if not it.is_changed]
+            if self._promised_ram or self._stop_a_sleeper(unchanged):
                 return False
             # Do not stop an awake model for one whose RAM use is not measured yet.
             if model.ram is not None and self._evict_next("stopped"):
@@ -306,15 +343,24 @@ class _Planner:
         self._promised_ram += need
         return True
 
-    def _stop_a_sleeper(self, even_if_changed: bool) -> bool:
+    def _take_ram_for_sleep(self, model: Model) -> bool:
+        """Whether an awake model may go to sleep now.
+
+        A model without a snapshot moves all of its weights to RAM. If they do not fit, it is
+        stopped and needs a cold start. So sleepers that can be restored are stopped to make room.
+        """
+        if model.sleep_ram > max(self._spare_ram - self._promised_ram, 0):
+            restorable = [it for it in self._models if it.has_snapshot and not it.is_changed]
+            if self._promised_ram or self._stop_a_sleeper(restorable):
+                return False
+        self._promised_ram += model.sleep_ram
+        return True
+
+    def _stop_a_sleeper(self, among: Sequence[Model]) -> bool:
         """Stop one at a time, and then measure again. Returns whether RAM is about to be freed."""
-        sleepers = [it for it in self._models if it.state in ("standby", "asleep")]
-        sleepers = [it for it in sleepers if even_if_changed or not it.is_changed]
+        sleepers = [it for it in among if it.state in _SLEEPING]
         if sleepers and not self._is_freeing_ram:
-            oldest = min(
-                sleepers, key=lambda it: (it.is_changed, it.waiting_since is not None, it.last_used)
-            )
-            self._move(oldest, "stopped")
+            self._move(min(sleepers, key=_cost_of_stopping), "stopped")
             self._is_freeing_ram = True
         return self._is_freeing_ram
 
@@ -324,14 +370,16 @@ class _Planner:
         If that model has drained for a whole time slice and a request still runs on it, begin to
         evict the following candidate too, which may leave sooner.
         """
-        found = bool(self._candidates)
-        while self._candidates:
-            victim = self._candidates.pop(0)
+        victims = self._candidates.copy()
+        if to == "stopped":  # spare those that would need a cold start
+            victims.sort(key=lambda it: (it.target is None, not it.has_snapshot))
+        for victim in victims:
+            self._candidates.remove(victim)
             self._evict(victim, to)
             since = victim.draining_since
             if since is None or self._now < since + self._limits.time_slice or not victim.running:
                 break
-        return found
+        return bool(victims)
 
     def _evict(self, model: Model, to: State, at_once: bool = False) -> None:
         """Running requests finish first. Unless `at_once`, a busy model gets its time slice."""
@@ -348,6 +396,12 @@ class _Planner:
             to = "asleep"  # its processes have the only copy of its changes
         elif not model.gpus:
             to = "stopped"  # without a GPU, a sleep would free nothing
+        if to == "asleep" and model.must_keep_context:
+            to = "standby"
+        if to == model.state or model.name in self._moving:
+            return
+        if model.state == "awake" and to in _SLEEPING and not self._take_ram_for_sleep(model):
+            return
         self._move(model, to)
 
     def _move(self, model: Model, to: State, gpus: tuple[str, ...] | None = None) -> None:
@@ -374,7 +428,9 @@ class _Planner:
         return (it for it in self._models if gpu in it.gpus)
 
     def _on_standby(self, gpu: str, besides: Model) -> list[Model]:
-        return [it for it in self._on(gpu) if it.state == "standby" and it is not besides]
+        """The models on standby here whose contexts may be freed to make room for `besides`."""
+        others = (it for it in self._on(gpu) if it.state == "standby" and it is not besides)
+        return [it for it in others if not it.must_keep_context or _may_stop(it, besides)]
 
     def _can_leave(self, gpu: str, besides: Model) -> list[Model]:
         """The models that could free memory here, including those that are doing so already."""
@@ -414,5 +470,23 @@ def _is_leaving(model: Model) -> bool:
     return model.target is not None or (model.must_stop and not model.running)
 
 
+def _may_stop(sleeper: Model, wanted: Model) -> bool:
+    """Whether a sleeper that must keep its contexts may be stopped to make room for `wanted`.
+
+    A model of unknown size is first tried beside the contexts, which are small.
+    """
+    return not sleeper.is_changed and (wanted.size is not None or wanted.needs_empty_gpus)
+
+
+def _cost_of_stopping(model: Model) -> tuple[bool, bool, bool, float]:
+    """Lost changes cost the most, then a delay to waiting requests, then a cold start."""
+    is_waited_for = model.waiting_since is not None
+    return model.is_changed, is_waited_for, not model.has_snapshot, model.last_used
+
+
+def _freed_by_sleep(models: Sequence[Model]) -> int:
+    return sum(it.freed_by_sleep for it in models)
+
+
 def _ram_of(model: Model) -> int:
-    return _UNMEASURED_RAM if model.ram is None else model.ram
+    return _UNMEASURED_RAM * max(model.gpu_count, 1) if model.ram is None else model.ram

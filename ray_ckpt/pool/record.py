@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Generic
 
 from ray_ckpt.errors import CheckpointError
+from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.pool.errors import ChangesLost, Unavailable
 from ray_ckpt.pool.member import M, Recipe
 from ray_ckpt.pool.policy import Model
@@ -78,7 +79,20 @@ class ModelRecord(Generic[M]):
         self.member = self._given_up = None
         self.model.is_changed = False
         self.model.gpus = ()
+        self.model.must_keep_context = False
         self.saved_in_ram = 0
+
+    def note_sizes(self, sizes: Sizes) -> None:
+        """Call it with the member's report, once the model has its new state."""
+        model = self.model
+        model.size = sizes.awake
+        model.context = sizes.standby
+        model.must_keep_context = sizes.must_keep_context
+        self.saved_in_ram = sizes.saved_in_ram
+        if model.has_snapshot:
+            model.sleep_ram = 0  # a sleep saves only what differs from the snapshot
+        elif model.state != "awake":
+            model.sleep_ram = sizes.saved_in_ram
 
     def interrupt_start(self) -> None:
         if self.member and self.model.state == "stopped":
@@ -91,6 +105,7 @@ class ModelRecord(Generic[M]):
             if self.recipe and self._is_replaced:
                 model.gpu_count = self.recipe.gpus
                 model.size = model.ram = None
+                model.sleep_ram = 0
             model.must_stop = self._has_crashed = self._is_replaced = False
 
     def admits(self) -> bool:
@@ -144,10 +159,12 @@ class ModelRecord(Generic[M]):
     def forget_failures(self) -> None:
         self._failure = None
         self.failures_in_a_row = 0
+        self.model.needs_empty_gpus = False
 
     def fail(self, reason: CheckpointError) -> None:
         """Fail the model's requests for a time that doubles with each failure in a row."""
         self.failures_in_a_row += 1
+        self.model.needs_empty_gpus = False
         seconds = min(2 ** min(self.failures_in_a_row, 10), _LONGEST_RETRY_SECONDS)
         self.model.not_before = time.monotonic() + seconds
         problem = f"The model {self.model.name} is not available: {reason.problem}"

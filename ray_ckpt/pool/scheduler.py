@@ -10,13 +10,13 @@ from typing import Generic
 
 import msgspec
 
-from ray_ckpt.errors import CheckpointError, NoRoom
+from ray_ckpt.errors import CheckpointError, ConfigError, NoRoom
 from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool import meter, policy
 from ray_ckpt.pool.errors import QueueFull, Unavailable, UnknownModel
 from ray_ckpt.pool.member import M, Member, Recipe
-from ray_ckpt.pool.policy import Limits, Move, Node, State
+from ray_ckpt.pool.policy import Limits, Model, Move, Node, State
 from ray_ckpt.pool.record import ModelRecord
 from ray_ckpt.pool.status import Status
 from ray_ckpt.threads import Group
@@ -207,11 +207,14 @@ class Scheduler(Generic[M]):
                 member.sleep(STANDBY if move.to == "standby" else ASLEEP)
             if move.gpus and move.to != "stopped":
                 sizes = member.sizes()
+                if move.to == "asleep" and sizes.must_keep_context:
+                    reached = "standby"
         except Exception as error:
             failure = error
-            # A wake that lacked memory has lost nothing. Any other failure may leave it unusable.
-            is_intact = move.to == "awake" and isinstance(error, NoRoom)
-            reached = was if is_intact else "stopped"
+            # A sleep or wake that lacked memory has lost nothing. Any other failure may leave the
+            # model unusable.
+            is_worth_retrying = move.to == "awake" or _may_sleep_with_more_ram(model)
+            reached = was if isinstance(error, NoRoom) and is_worth_retrying else "stopped"
         ram = meter.ram_of([member])[0] if info else model.ram
         if reached == "stopped":
             _stop(member)
@@ -219,14 +222,14 @@ class Scheduler(Generic[M]):
             model.state = reached
             model.target = None
             model.ram = ram
+            if info:
+                model.has_snapshot = info.origin != "cold"
             if sizes:
-                model.size = sizes.awake
-                model.context = sizes.standby
-                record.saved_in_ram = sizes.saved_in_ram
+                record.note_sizes(sizes)
             if reached == "stopped":
                 record.forget_member()
             if failure:
-                self._failed(record, was, move.to, failure)
+                self._failed(record, was, move, failure)
             elif reached == "awake":
                 _woke(record, info, time.monotonic() - began)
             else:
@@ -235,22 +238,49 @@ class Scheduler(Generic[M]):
             self._moves_done += 1
         self._replan.set()
 
-    def _failed(self, record: ModelRecord[M], was: State, wanted: State, error: Exception) -> None:
+    def _failed(self, record: ModelRecord[M], was: State, move: Move, error: Exception) -> None:
         model = record.model
+        wanted = move.to
         reason = str(error) or repr(error)
         if self._is_closed or model.must_stop:
             return
         if model.has_lost_changes:
             log.warning("%s could not become %s, and was stopped: %s", model.name, wanted, reason)
+        elif wanted != "awake" and model.state == "awake":
+            log.warning("%s could not sleep. Trying again with more RAM: %s", model.name, reason)
+            model.sleep_ram = _most_sleep_ram(model)  # the policy frees this much, if it can
         elif wanted != "awake":
             log.warning("%s could not sleep, and was stopped: %s", model.name, reason)
         elif model.size is not None and (was == "stopped" or isinstance(error, NoRoom)):
             log.warning("%s did not wake. Trying again on an empty GPU: %s", model.name, reason)
             model.size = None  # the policy gives a model of unknown size a whole GPU
-        elif was == "stopped" or isinstance(error, NoRoom):
-            record.fail(error if isinstance(error, CheckpointError) else CheckpointError(reason))
-        else:
+        elif was != "stopped" and not isinstance(error, NoRoom):
             log.warning("%s did not wake, and is started anew: %s", model.name, reason)
+        elif self._may_fit_without_kept_contexts(record, move.gpus, error):
+            log.warning(
+                "%s did not wake. Trying again without the contexts of other models: %s",
+                model.name,
+                reason,
+            )
+            model.needs_empty_gpus = True
+        else:
+            record.fail(error if isinstance(error, CheckpointError) else CheckpointError(reason))
+
+    def _may_fit_without_kept_contexts(
+        self, record: ModelRecord[M], gpus: tuple[str, ...], error: Exception
+    ) -> bool:
+        """Whether to try a failed model again, after stopping those that must keep their contexts.
+
+        A server that lacks GPU memory fails with an error of its own, which we cannot tell from
+        others. That gets one such try, so that a broken model does not stop others again and again.
+        """
+        if record.model.needs_empty_gpus or isinstance(error, ConfigError):
+            return False
+        if record.failures_in_a_row and not isinstance(error, NoRoom):
+            return False
+        others = (it.model for it in self._records.values() if it is not record)
+        on_standby = (it for it in others if it.state == "standby" and set(it.gpus) & set(gpus))
+        return any(it.must_keep_context and not it.is_changed for it in on_standby)
 
 
 class Lease(Generic[M]):
@@ -287,6 +317,17 @@ class Lease(Generic[M]):
         self.__exit__()
 
 
+def _most_sleep_ram(model: Model) -> int:
+    """A sleep saves no more than the model has on its GPUs."""
+    return model.on_gpu * len(model.gpus)
+
+
+def _may_sleep_with_more_ram(model: Model) -> bool:
+    """Whether to try a sleep again that lacked memory, because a stop would cost a cold start."""
+    has_had_most = model.sleep_ram >= _most_sleep_ram(model)
+    return model.state == "awake" and not model.has_snapshot and not has_had_most
+
+
 def _stop(member: Member) -> None:
     try:
         member.stop()
@@ -302,7 +343,6 @@ def _woke(record: ModelRecord[M], info: CheckpointInfo | None, seconds: float) -
     report.wakes += 1
     report.last_wake_seconds = seconds
     if info:
-        model.has_snapshot = info.origin != "cold"
         report.origin = info.origin
         report.problem = None if model.has_snapshot else f"It has no snapshot: {info.reason}"
     log.info("%s is awake after %.2f s", model.name, seconds)
@@ -322,6 +362,7 @@ def _status(record: ModelRecord[M]) -> Status:
         needs_restart=model.has_lost_changes,
         gpus=model.gpus,
         gpu_bytes=model.on_gpu * len(model.gpus),
+        must_keep_context=model.must_keep_context,
         host_bytes=record.saved_in_ram,
         running=model.running,
         queued=record.queued,

@@ -54,6 +54,26 @@ def test_lines_may_be_continued_as_in_a_shell(read):
 
 
 @pytest.mark.parametrize(
+    ("model", "gpus"),
+    [
+        ("vllm: m", 1),
+        ("vllm: m -tp 2 --pipeline_parallel_size=2", 4),
+        ("sglang: --model-path m --tp 8, gpus: 8", 8),
+        ("sglang: --model-path m --config two.yaml", 2),
+        ("vllm: m -tp 2, gpus: 0", 0),
+        ("vllm: m -tp 2, gpus: 1, env: {NCCL_MULTI_RANK_GPU_ENABLE: 1}", 1),
+        ("vllm: m -tp 2, env: {NCCL_MULTI_RANK_GPU_ENABLE: 1}", 2),
+        ("vllm: m --config absent.yaml, gpus: 4", 4),
+        ("command: c --tp 2, port: 1, gpus: 3", 3),
+    ],
+)
+def test_a_model_takes_as_many_gpus_as_its_flags_say(read, tmp_path, monkeypatch, model, gpus):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "two.yaml").write_text("tp-size: 2")
+    assert read(f"models:\n  a: {{{model}}}").servers["a"].gpus == gpus
+
+
+@pytest.mark.parametrize(
     ("text", "said"),
     [
         ("", "is empty"),
@@ -83,7 +103,17 @@ def test_lines_may_be_continued_as_in_a_shell(read):
         ),
         ("models:\n  a: {vllm: m, mode: on}", "models.a.mode: mode is 'on'"),
         ("models:\n  a: {vllm: m, env: [A=SECRET]}", "models.a.env: env takes a mapping"),
-        ("models:\n  a: {vllm: m, env: {CUDA_VISIBLE_DEVICES: 1}}", "Say how many with `gpus`"),
+        ("models:\n  a: {vllm: m, env: {CUDA_VISIBLE_DEVICES: 1}}", "Say how many in the flags"),
+        ("models:\n  a: {command: c, port: 1, env: {CUDA_VISIBLE_DEVICES: 1}}", "many with `gpus`"),
+        (
+            "models:\n  a:\n    vllm: m -tp 4 --api-key SECRET\n    gpus: 2",
+            "line 4, models.a.gpus: this is 2, but the flags of a need 4. Take out `gpus`",
+        ),
+        ("models:\n  a: {sglang: m, gpus: 2}", "this is 2, but the flags of a need 1"),
+        (
+            "models:\n  a: {vllm: m -tp 2, gpus: 3, env: {NCCL_MULTI_RANK_GPU_ENABLE: 1}}",
+            "this is 3, but the flags of a need 2",
+        ),
         ("models:\n  a: {vllm: m, aliases: [b]}\n  b: {vllm: m}", "b names the model b already"),
         ("max_awake: 1\nmodels:\n  a: {vllm: m, pin: true}\n  b: {vllm: m}", "must be 2 or more"),
         ("models:\n  a: {vllm: m, aliases: b, adapters: b}", "adapters: b names the model a"),

@@ -16,6 +16,12 @@ def sleeping(name, size, state="standby", **more):
     return awake(name, size, state=state, has_snapshot=True, **more)
 
 
+def ranks(name, size, state="standby", **more):
+    """A server on two GPUs, which has no snapshot and must keep its contexts."""
+    place = {"gpus": ("0", "1"), "gpu_count": 2, "must_keep_context": True}
+    return awake(name, size, state=state, **{**place, **more})
+
+
 def wanted(model, since=NOW - 1):
     model.waiting_since = since
     return model
@@ -156,6 +162,63 @@ def test_sleepers_become_snapshots_when_ram_is_short():
     assert moves(coming, ram=8 * GB) == [("c", "awake")]
 
 
+def test_a_model_on_two_gpus_takes_turns_with_models_on_one():
+    left, right = awake("left", 70), awake("right", 70, gpu="1")
+    found = moves(left, right, wanted(ranks("big", 70)), gpus=(80, 80))
+    assert found == [("left", "standby"), ("right", "standby")]
+    found = moves(ranks("big", 70, "awake"), wanted(sleeping("a", 70)), gpus=(80, 80))
+    assert found == [("big", "standby")]
+    new = wanted(Model(name="new", gpu_count=2))
+    found = decide(awake("a", 9, gpu="1"), new, gpus=(60, 80, 80)).moves
+    assert found == [("new", "awake", ("0", "2"))]
+
+
+def test_contexts_that_must_stay_are_left_alone_while_they_are_not_in_the_way():
+    two = {"gpus": (80, 80)}
+    assert moves(ranks("big", 70, "awake"), idle_seconds=5, **two) == [("big", "standby")]
+    assert moves(ranks("big", 70), idle_seconds=5, **two) == []
+    new = wanted(Model(name="new"))
+    assert moves(ranks("big", 70, "awake"), new, **two) == [("big", "standby")]
+    assert moves(ranks("big", 70), new, **two) == [("new", "awake")]
+
+
+def test_a_model_is_stopped_for_its_contexts_only_when_nothing_else_is_left():
+    two = {"gpus": (80, 80)}
+    big, b = ranks("big", 70, last_used=1), wanted(sleeping("b", 78, "asleep"))
+    b.has_snapshot = False  # so that it cannot move to another GPU
+    assert moves(big, sleeping("a", 9), b, **two) == [("a", "asleep")]
+    assert moves(big, awake("a", 9), b, **two) == [("a", "asleep")]
+    assert moves(ranks("big", 70, "awake"), b, **two) == [("big", "standby")]
+    assert moves(big, b, **two) == [("big", "stopped")]
+    assert moves(ranks("big", 70, is_changed=True), b, **two) == [("b", "awake")]
+    failed = wanted(Model(name="failed", needs_empty_gpus=True))
+    assert moves(big, failed, **two) == [("big", "stopped")]
+
+    elsewhere = awake("a", 9, gpu="2")
+    stopped = wanted(Model(name="c", size=78 * GB))
+    assert moves(big, elsewhere, stopped, gpus=(80, 80, 80)) == [("a", "asleep")]
+
+
+def test_a_model_without_a_snapshot_is_the_last_to_be_stopped_for_ram():
+    two = {"gpus": (80, 80)}
+    big, a = ranks("big", 70, last_used=1), sleeping("a", 9, "asleep")
+    assert moves(big, a, ram=0, **two) == [("a", "stopped")]
+    assert moves(big, ram=0, **two) == [("big", "stopped")]
+    cold, restorable = awake("cold", last_used=NOW - 50), awake("a", has_snapshot=True)
+    coming = wanted(Model(name="c", ram=8 * GB))
+    assert moves(cold, restorable, coming, gpus=(), ram=8 * GB) == [("a", "stopped")]
+
+
+def test_ram_is_freed_for_the_weights_of_a_model_without_a_snapshot():
+    node = {"gpus": (80, 80), "idle_seconds": 5}
+    big, a = ranks("big", 70, "awake", sleep_ram=60 * GB), sleeping("a", 9, "asleep")
+    assert moves(big, a, ram=70 * GB, **node) == [("big", "standby")]
+    assert moves(big, a, ram=50 * GB, **node) == [("a", "stopped")]
+    assert moves(big, ranks("other", 5), ram=50 * GB, **node) == [("big", "standby")]
+    second = ranks("second", 5, "awake", sleep_ram=20 * GB)
+    assert moves(big, second, ram=70 * GB, **node) == [("big", "standby")]
+
+
 @pytest.mark.parametrize("seed", [*range(10), 29, 33])  # these two have a victim on two GPUs
 def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
     draw = random.Random(seed)
@@ -167,6 +230,8 @@ def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
     rates = {name: draw.choice([0.01, 0.1, 1]) for name in models}
     if draw.random() < 0.3:
         models["0"].pinned, sizes["0"] = True, 5 * GB
+    for model in models.values():
+        model.must_keep_context = model.gpu_count == 2 and seed % 2 == 0
     capacity = dict.fromkeys(gpus, 80 * GB)
     ends, done_at = {name: [] for name in models}, {}
 
@@ -201,6 +266,8 @@ def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
         for name, to, places in found.moves:
             assert not (models[name].running or models[name].target)
             assert to == "awake" or not models[name].pinned
+            assert to != models[name].state
+            assert to != "asleep" or not models[name].must_keep_context
             beside = [it for it in models.values() if it.target and set(it.gpus) & set(places)]
             assert not any("stopped" in (it.state, models[name].state) for it in beside)
             assert not any(it.target == to == "awake" for it in beside)
