@@ -1,12 +1,14 @@
 """What benchmarks of several kinds need. It uses the standard library alone."""
 
+import fcntl
 import multiprocessing
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,15 @@ def wait_for(condition: Callable[[], object], what: str, every: float, limit: fl
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {limit:g} s for {what}.")
         time.sleep(every)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Let only one of several benchmarks that run side by side make the file or folder `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:

@@ -4,6 +4,10 @@ The first runs on vLLM and the others on SGLang. They have different weights and
 of GPU memory, so only one fits at a time. A swap is timed from the request to its first token, and
 includes putting an idle model to sleep. Without a GPU, give --shape tiny: the gateway then restores
 snapshots instead of waking them.
+
+With --ranks, the first two models have that many ranks, and any others have one. No model then has
+a snapshot. Those with several ranks go no further than standby, so the driver never checkpoints
+them. The normal launches run at the same time as the gateway, so give --small on a GPU.
 """
 
 import argparse
@@ -17,12 +21,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
+from benchmarks.report import Report, add_time_limit
 from benchmarks.servers import served_model
 from benchmarks.servers.kinds import KINDS
 from benchmarks.servers.process import ON_GPU, Server, wait_for_an_empty_gpu
 from benchmarks.servers.served_model import ServedModel
 from benchmarks.shared import PROJECT, Results, say
 
+CLI = [sys.executable, "-m", "ray_ckpt.cli"]
 FIRST_PATH, FIRST_BODY = KINDS["vllm"].first_request
 
 
@@ -39,15 +45,38 @@ class ServerBehindGateway:
 
 def models_file_entry(model: ServedModel) -> Results:
     env = {name: value for name, value in model.env.items() if os.environ.get(name) != value}
-    return {model.kind.package: model.flags, "python": model.python, "env": env}
+    entry = {model.kind.package: model.flags, "python": model.python, "env": env}
+    return entry | {"gpus": 1} if model.args.one_gpu else entry
 
 
-def time_swaps(gateway: Server, models: dict[str, ServedModel], args: Any) -> Results:
-    expected = {name: model.reference()["sample"] for name, model in models.items()}
+def write_models_file(models: dict[str, ServedModel], args: Any, **settings: Any) -> str:
+    entries = {name: models_file_entry(model) for name, model in models.items()}
+    file = args.work.resolve() / f"models-{args.label}.yaml"
+    file.write_text(json.dumps({**settings, "models": entries}))
+    return str(file)
+
+
+def serving(file: str, mode: str, args: Any) -> closing[Server]:
+    env = {**os.environ, "RAY_CKPT_MODE": mode}
+    log = args.work / f"gateway-{args.label}.log"
+    return closing(Server([*CLI, "serve", file], env, log, args.step_limit))
+
+
+def require_standby_only(model: ServedModel, status: Results) -> None:
+    """Stop before the pool can ask a model with several ranks to give up its contexts."""
+    if ON_GPU and model.ranks > 1 and not status["must_keep_context"]:
+        raise SystemExit(f"The pool would let the driver checkpoint this model: {status}")
+
+
+def time_swaps(
+    gateway: Server, models: dict[str, ServedModel], expected: Results, args: Any, report: Report
+) -> None:
+    """`expected` has each model's sample. For a model that it lacks, its first sample is added."""
 
     def check(name: str) -> None:
-        if models[name].sample(ServerBehindGateway(gateway, name)) != expected[name]:
-            raise SystemExit(f"WRONG: the tokens of {name} are not a normal launch's.")
+        sample = models[name].sample(ServerBehindGateway(gateway, name))
+        if sample != expected.setdefault(name, sample):
+            raise SystemExit(f"WRONG: {name} gave {sample}, and not {expected[name]}.")
 
     def keep_busy(name: str) -> int:
         end = time.monotonic() + args.seconds
@@ -59,29 +88,84 @@ def time_swaps(gateway: Server, models: dict[str, ServedModel], args: Any) -> Re
 
     gateway.first_token("/health", None)
     seconds: dict[str, list[float]] = {name: [] for name in models}
-    # Two rounds are not counted: the first restores each model, and the second is its first wake.
+    # Two rounds are not counted: the first starts each model, and the second is its first wake.
     for name in list(models) * (2 + args.runs):
         time.sleep(1)
         began = time.perf_counter()
         gateway.call(FIRST_PATH, {**FIRST_BODY, "model": name})
         seconds[name].append(time.perf_counter() - began)
-        states = [it["state"] for it in gateway.call("/status")["models"]]
+        status = {it["name"]: it for it in gateway.call("/status")["models"]}
+        states = [it["state"] for it in status.values()]
         say(f"{name}: {seconds[name][-1]:.3f} s {states}")
+        require_standby_only(models[name], status[name])
         if states.count("awake") != 1:
             raise SystemExit("More than one model fits on the GPU, so no swap took place.")
         check(name)
-    with ThreadPoolExecutor() as threads:
-        rounds = list(threads.map(keep_busy, models))
-    return {
-        "swap": statistics.median(it for each in seconds.values() for it in each[2:]),
-        "each swap": {name: each[2:] for name, each in seconds.items()},
-        "right answers under load": rounds,
-        "wakes": [it["wakes"] for it in gateway.call("/status")["models"]],
-    }
+        counted = [it for each in seconds.values() for it in each[2:]]
+        report.add(
+            {
+                "swap": statistics.median(counted) if counted else None,
+                "each swap": {name: each[2:] for name, each in seconds.items()},
+                "start and first wake": {name: each[:2] for name, each in seconds.items()},
+                "states": states,
+            }
+        )
+    threads = ThreadPoolExecutor()
+    try:
+        report.add({"right answers under load": list(threads.map(keep_busy, models))})
+    finally:
+        threads.shutdown(wait=False)  # after an error, they end once the gateway has
+    rows = gateway.call("/status")["models"]
+    report.add({"wakes": [it["wakes"] for it in rows]})
+    report.add({"GPU bytes": [it["gpu_bytes"] for it in rows]})
+
+
+def require_distinct(samples: list[Any]) -> None:
+    if len(set(map(str, samples))) < len(samples):
+        raise SystemExit("WRONG: two models give the same tokens, so a misroute would not show.")
+
+
+def swap_with_snapshots(models: dict[str, ServedModel], args: Any, report: Report) -> None:
+    max_awake = None if ON_GPU and not args.small else 1
+    file = write_models_file(models, args, store=served_model.store(args), max_awake=max_awake)
+    subprocess.run([*CLI, "build", file], cwd="/", stdout=sys.stderr, check=True)
+    normal = [model.reference() for model in models.values()]
+    expected = {name: launch["sample"] for name, launch in zip(models, normal, strict=True)}
+    require_distinct(list(expected.values()))
+    # A restart ends the previous model's server, and launches the next.
+    restarts = [normal[at - 1]["exit"] + launch["first_token"] for at, launch in enumerate(normal)]
+
+    wait_for_an_empty_gpu()
+    with serving(file, "require", args) as gateway:
+        time_swaps(gateway, models, expected, args, report)
+    report.add({"restart with warm compile caches": restarts})
+
+
+def swap_several_ranks(models: dict[str, ServedModel], args: Any, report: Report) -> None:
+    store = served_model.empty_store(args)
+    file = write_models_file(
+        models, args, store=store, mode="restore", max_awake=1, idle_seconds="never"
+    )
+    args.step_limit = report.seconds_left()
+    samples: Results = {}
+    report.add({"ranks": [model.ranks for model in models.values()], "samples": samples})
+    report.add({"equal to a normal launch": "not compared"})
+    with ThreadPoolExecutor(len(models)) as threads:
+        normal = {name: threads.submit(model.normal_sample) for name, model in models.items()}
+        with report.guarded(), serving(file, "restore", args) as gateway:
+            time_swaps(gateway, models, samples, args, report)
+        with report.guarded():
+            equal = {name: normal[name].result() == samples[name] for name in samples}
+            report.add({"equal to a normal launch": equal})
+            require_distinct(list(samples.values()))
+            if not all(equal.values()):
+                report.fail("WRONG: the tokens are not a normal launch's.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     served_model.add_model_arguments(parser)
+    served_model.add_rank_arguments(parser)
+    add_time_limit(parser)
     for package in KINDS:
         parser.add_argument(f"--{package}-python", default=f"{PROJECT}/.tools/{package}/bin/python")
         parser.add_argument(f"--{package}-pythonpath", help="PYTHONPATH for that server")
@@ -91,31 +175,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Results:
+    report = Report(args)
     options = vars(args)
     models = {}
     for seed in range(args.models):
         package = "sglang" if seed else "vllm"
         python = options[f"{package}_python"]
         pythonpath = options[f"{package}_pythonpath"]
-        models[f"{package}-{seed}"] = ServedModel(package, args, seed, python, pythonpath)
-    config = {
-        "store": served_model.store(args),
-        "max_awake": None if ON_GPU else 1,
-        "models": {name: models_file_entry(model) for name, model in models.items()},
-    }
-    file = args.work.resolve() / "models.yaml"
-    file.write_text(json.dumps(config))
-
-    cli = [sys.executable, "-m", "ray_ckpt.cli"]
-    subprocess.run([*cli, "build", file], cwd="/", stdout=sys.stderr, check=True)
-    normal = [model.reference() for model in models.values()]
-    if len({str(launch["sample"]) for launch in normal}) < len(models):
-        raise SystemExit("WRONG: two models give the same tokens, so a misroute would not show.")
-    # A restart ends the previous model's server, and launches the next.
-    restarts = [normal[at - 1]["exit"] + launch["first_token"] for at, launch in enumerate(normal)]
-
-    wait_for_an_empty_gpu()
-    env = {**os.environ, "RAY_CKPT_MODE": "require"}
-    log = args.work / f"gateway-{args.label}.log"
-    with closing(Server([*cli, "serve", str(file)], env, log, args.step_limit)) as gateway:
-        return {**time_swaps(gateway, models, args), "restart with warm compile caches": restarts}
+        ranks = args.ranks if seed < 2 else 1
+        models[f"{package}-{seed}"] = ServedModel(package, args, seed, python, pythonpath, ranks)
+    swap = swap_several_ranks if args.ranks > 1 else swap_with_snapshots
+    swap(models, args, report)
+    return report.results

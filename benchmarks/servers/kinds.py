@@ -33,6 +33,13 @@ class SGLang:
         "SGLANG_ENABLE_JIT_DEEPGEMM": "false",
     }
     small_cache = ("--max-total-tokens", "32768")
+    # With these it starts soon, and takes little GPU memory besides its weights.
+    small_flags = (
+        "--max-total-tokens 8192 --mem-fraction-static 0.97 --context-length 256 "
+        "--max-running-requests 64 --cuda-graph-max-bs-decode 4 --cuda-graph-max-bs-prefill 8 "
+        "--sampling-backend pytorch"
+    )
+    small_env: ClassVar[dict[str, str]] = {}
     other_flag = "--max-running-requests=32"  # changes its buffers and CUDA graphs
     first_request = (
         "/generate",
@@ -53,9 +60,9 @@ class SGLang:
     def replace_weights(self, server: Server, folder: str) -> None:
         server.call("/update_weights_from_disk", {"model_path": folder})
 
-    def sample(self, server: Server, tokens: int) -> list[list[list[float]]]:
-        """For each of four prompts, the log-probability and id of each greedy token."""
-        rows = self._generate(server, prompts(4, 24), tokens, return_logprob=True)
+    def sample(self, server: Server, count: int, tokens: int) -> list[list[list[float]]]:
+        """For each of `count` prompts, the log-probability and id of each greedy token."""
+        rows = self._generate(server, prompts(count, 24), tokens, return_logprob=True)
         return [[item[:2] for item in row["meta_info"]["output_token_logprobs"]] for row in rows]
 
     def generate(self, server: Server, rows: list[list[int]], tokens: int) -> int:
@@ -81,6 +88,14 @@ class VLLM:
     gpu_flags = "--attention-backend TRITON_ATTN"
     gpu_env: ClassVar = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
     small_cache = ("--kv-cache-memory-bytes", "4G")
+    # It compiles nothing, so two launches give the same bits. It still decodes with CUDA graphs.
+    small_flags = (
+        "--kv-cache-memory-bytes 512M --gpu-memory-utilization 0.02 --max-model-len 256 "
+        "--max-num-seqs 64 --max-num-batched-tokens 512 --compilation-config "
+        '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","cudagraph_capture_sizes":[1,2,4],'
+        '"pass_config":{"fuse_allreduce_rms":false}}'
+    )
+    small_env: ClassVar = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     other_flag = "--max-num-seqs=32"
     first_request = "/v1/completions", {"prompt": _QUESTION, "temperature": 0, "max_tokens": 1}
 
@@ -98,9 +113,9 @@ class VLLM:
         call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         server.call("/collective_rpc", call)
 
-    def sample(self, server: Server, tokens: int) -> list[list[list[float]]]:
+    def sample(self, server: Server, count: int, tokens: int) -> list[list[list[float]]]:
         samples = []
-        for row in prompts(4, 24):  # one by one, since vLLM batches them as they happen to arrive
+        for row in prompts(count, 24):  # one by one, since vLLM batches them as they arrive
             answer = self._complete(server, [row], tokens, logprobs=0, return_token_ids=True)
             (choice,) = answer["choices"]
             pairs = zip(choice["logprobs"]["token_logprobs"], choice["token_ids"], strict=True)

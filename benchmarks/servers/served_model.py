@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import records
-from benchmarks.servers import llama_model, qwen_model
+from benchmarks.servers import llama_model, one_gpu, qwen_model
 from benchmarks.servers.kinds import KINDS
 from benchmarks.servers.process import ON_GPU, Server, wait_for_an_empty_gpu
-from benchmarks.shared import Results, say
+from benchmarks.shared import Results, locked, say
 
 SAMPLE_TOKENS = 32 if ON_GPU else 8  # the length of each answer that is compared
+_SMALL_SAMPLE_TOKENS = 3
 _CACHE_VARIABLES = (
     "TRITON_CACHE_DIR TVM_FFI_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR "
     "SGLANG_CACHE_DIR SGLANG_DG_CACHE_DIR CUDA_CACHE_PATH FLASHINFER_WORKSPACE_BASE "
@@ -43,6 +44,30 @@ def add_model_arguments(parser: argparse.ArgumentParser, needs_shape: bool = Tru
     )
 
 
+def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=int, default=1, choices=(1, 2, 4, 8), help="for tensor parallelism")
+    add(
+        "--one-gpu",
+        type=_library,
+        metavar="NCCL",
+        help="put all ranks on one GPU, with this libnccl.so.2: see benchmarks/servers/one_gpu.py",
+    )
+    add(
+        "--small",
+        action="store_true",
+        help="a small KV cache, few CUDA graphs, PyTorch's sampler and one short answer to "
+        "compare, so that several servers can start side by side on a GPU",
+    )
+    add("--default-kernels", action="store_true", help="use FlashAttention and FlashInfer")
+
+
+def _library(path: str) -> str:
+    if not os.path.isfile(path):
+        raise argparse.ArgumentTypeError(f"{path} is not a file")
+    return os.path.abspath(path)
+
+
 def chosen_steps(text: str, known: Sequence[str]) -> list[str]:
     steps = text.split(",")
     if not set(steps) <= set(known):
@@ -55,17 +80,23 @@ def store(args: argparse.Namespace) -> str:
     return str(Path(args.store or args.work).resolve() / "snapshots")
 
 
+def empty_store(args: argparse.Namespace) -> str:
+    """A store that no benchmark captures into. With the mode `restore`, a server starts cold."""
+    return str(args.work.resolve() / "no-snapshots")
+
+
 def generated_weights(args: argparse.Namespace, seed: int, python: str, env: dict[str, str]) -> str:
-    folder = args.work.resolve() / f"model-{args.shape}-{args.layers}-{seed}"
-    if (folder / "config.json").exists():
-        return str(folder)
-    if args.shape == qwen_model.SHAPE:
-        qwen_model.write(folder, args.layers)
-    else:
-        # It runs in the server's environment, which has PyTorch, and frees the GPU when it ends.
-        words = [llama_model.__file__, args.shape, args.tokenizer, folder, args.layers, seed]
-        command = [python, "-P", *map(str, words)]
-        subprocess.run(command, env=env, check=True, timeout=args.step_limit)
+    folder = (args.work / f"model-{args.shape}-{args.layers}-{seed}").resolve()
+    with locked(folder):
+        if (folder / "config.json").exists():
+            return str(folder)
+        if args.shape == qwen_model.SHAPE:
+            qwen_model.write(folder, args.layers)
+        else:
+            # It runs in the server's environment, which has PyTorch, and frees the GPU at its end.
+            words = [llama_model.__file__, args.shape, args.tokenizer, folder, args.layers, seed]
+            command = [python, "-P", *map(str, words)]
+            subprocess.run(command, env=env, check=True, timeout=args.step_limit)
     return str(folder)
 
 
@@ -79,10 +110,14 @@ class ServedModel:
         seed: int | None = None,
         python: str = sys.executable,
         pythonpath: str | None = None,
+        ranks: int = 1,
     ) -> None:
         self.kind = KINDS[package]
         self.args = args
         self.python = python
+        self.ranks = ranks
+        self._is_small = getattr(args, "small", False)
+        self.shares_gpu = self.shares_gpu or self._is_small
         is_qwen = args.shape == qwen_model.SHAPE
         if is_qwen and package != "sglang":
             raise SystemExit(f"--shape {args.shape} runs only under SGLang.")
@@ -102,6 +137,11 @@ class ServedModel:
             folders = [self.env.get("PYTHONPATH"), f"{self.weights}/{qwen_model.PLUGIN_FOLDER}"]
             self.env = qwen_model.ENVIRONMENT | self.env
             self.env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        if ranks > 1:
+            self.flags += ["--tensor-parallel-size", str(ranks)]
+        if ranks > 1 and args.one_gpu:
+            self.flags += one_gpu.FLAGS[package].split()
+            self.env |= one_gpu.environment(args.one_gpu)
         self.flags += [*self.kind.admin_flags, *getattr(args, "server_words", [])]
         if args.shape and args.shape.endswith("fp8"):
             self.flags += ["--load-format", "dummy"]
@@ -110,11 +150,18 @@ class ServedModel:
         """The server's own command, without ray-ckpt."""
         return [self.python, *self.kind.normal, *self.flags]
 
-    def fast_command(self, mode: str) -> list[str]:
+    def cold_command(self) -> list[str]:
+        """A launch under ray-ckpt that neither captures nor restores."""
+        if any(word.startswith(("--snapshot-", "--snapshot_")) for word in self.flags):
+            raise SystemExit("This run uses no snapshot, so leave out the --snapshot-* flags.")
+        self.env["RAY_CKPT_MODE"] = "restore"
+        return self.fast_command("restore", empty_store(self.args))
+
+    def fast_command(self, mode: str, folder: str | None = None) -> list[str]:
         program = shutil.which(f"{self.kind.package}-fast-launch", path=self.env["PATH"])
         # A wheel that was only unpacked has no programs.
         module = [self.python, "-P", "-m", f"{self.kind.package}_ext.launcher"]
-        options = ["--snapshot-store", store(self.args), "--snapshot-mode", mode]
+        options = ["--snapshot-store", folder or store(self.args), "--snapshot-mode", mode]
         return [*([program] if program else module), *options, *self.flags]
 
     @contextmanager
@@ -141,7 +188,21 @@ class ServedModel:
     def sample(self, server: Any) -> Any:
         """Tokens and log-probabilities, computed without help from the prefix cache."""
         self.kind.flush(server)
-        return self.kind.sample(server, SAMPLE_TOKENS)
+        if self._is_small:
+            return self.kind.sample(server, 1, _SMALL_SAMPLE_TOKENS)
+        return self.kind.sample(server, 4, SAMPLE_TOKENS)
+
+    def normal_sample(self) -> Any:
+        """The `sample` of a normal launch. Benchmarks that run side by side share one launch."""
+        with locked(self.results_file("sample")):
+            if saved := self.saved("sample"):
+                return saved["sample"]
+            with self.running("normal", self.normal_command()) as server:
+                server.first_token(*self.kind.first_request)
+                server.wait_until_healthy()
+                sample = self.sample(server)
+            self.save("sample", {"sample": sample})
+            return sample
 
     def normal_launch(self, step: str, throughput: Any = None) -> Results:
         """Time a normal launch, and save its results. `throughput` measures the running server."""
@@ -173,7 +234,7 @@ class ServedModel:
     def results_file(self, step: str) -> Path:
         """Results are kept for each set of flags and, if ray-ckpt took part, for each label."""
         digest = hashlib.sha256(str(self.flags).encode()).hexdigest()[:12]
-        label = "" if step in ("cold", "warm") else f"-{self.args.label}"
+        label = "" if step in ("cold", "warm", "sample") else f"-{self.args.label}"
         return self.folder / f"{step}{label}-{digest}.json"
 
     def log(self, name: str) -> Path:
@@ -182,11 +243,13 @@ class ServedModel:
     def _own_flags(self) -> str:
         if not ON_GPU:
             return self.kind.cpu_flags
-        return self.kind.default_kernel_flags if self._has_default_kernels else self.kind.gpu_flags
+        flags = self.kind.default_kernel_flags if self._has_default_kernels else self.kind.gpu_flags
+        return f"{flags} {self.kind.small_flags}" if self._is_small else flags
 
     def _environment(self) -> dict[str, str]:
         caches = self.compile_caches
         kernels = {} if self._has_default_kernels else self.kind.gpu_env
+        kernels = kernels | (self.kind.small_env if self._is_small else {})
         defaults = {"CUDA_HOME": "/usr/local/cuda", **kernels} if ON_GPU else {}
         env = {**defaults, "TORCHINDUCTOR_COMPILE_THREADS": "1", **os.environ}
         env |= {"SGLANG_HOST_IP": "127.0.0.1", "VLLM_HOST_IP": "127.0.0.1"}

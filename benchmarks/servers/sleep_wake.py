@@ -2,10 +2,13 @@
 
 Run it with the server's own Python. Without a GPU, give --shape tiny to see that it runs.
 
-  build   Capture a snapshot, unless the store has one.
-  times   Time a sleep and a wake, first with the CUDA context kept and then with nothing left on
-          the GPU. After each wake, the tokens must be those of a normal launch.
-  cycles  Sleep and wake under load, and replace the weights in place now and then.
+  build    Capture a snapshot, unless the store has one.
+  times    Time a sleep and a wake, first with the CUDA context kept and then with nothing left on
+           the GPU. After each wake, the tokens must be those of a normal launch.
+  cycles   Sleep and wake under load, and replace the weights in place now and then.
+  standby  Start without a snapshot, and sleep and wake under load with the contexts kept. It runs
+           by itself, and is the only step for several --ranks. Its normal launch runs at the same
+           time, so give --small on a GPU.
 
 `ray-ckpt suspend` and `resume` run inside this process, so no time includes the start of Python.
 Each time is the median of the cycles that follow a first one.
@@ -18,10 +21,12 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import typer
 
-from benchmarks.servers import served_model
+from benchmarks.report import Report, add_time_limit
+from benchmarks.servers import served_model, standby
 from benchmarks.servers.kinds import KINDS, prompts
 from benchmarks.servers.process import ON_GPU, Server, gpu_mib
 from benchmarks.servers.served_model import SAMPLE_TOKENS
@@ -120,6 +125,8 @@ class Steps:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     served_model.add_model_arguments(parser)
+    served_model.add_rank_arguments(parser)
+    add_time_limit(parser)
     parser.set_defaults(step_limit=1800)
     add = parser.add_argument
     add("server", choices=KINDS)
@@ -128,10 +135,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fills", type=int, default=5, help="runs that first fill the KV cache, which is slow")
     add("--cycles", type=int, default=200)
     add("--change-every", type=int, default=25, help="cycles between changes of the weights")
+    add("--load", type=int, default=4, help="standby: clients that keep sending")
+    add("--rest", type=float, default=1, help="standby: seconds between a sleep and its wake")
+    add(
+        "--no-normal-launch",
+        action="store_true",
+        help="standby: compare only with the server's own tokens from before its first sleep",
+    )
+    add(
+        "--begin-when",
+        type=Path,
+        metavar="FILE",
+        help="standby: start the server, and then wait until this file exists. That lets several "
+        "runs start side by side, and be timed one at a time",
+    )
     add("server_words", nargs="*", metavar="FLAG", help="after --, more flags for the server")
 
 
 def run(args: argparse.Namespace) -> Results:
+    if args.steps == "standby":
+        report = Report(args)
+        args.step_limit = report.seconds_left()
+        model = served_model.ServedModel(args.server, args, ranks=args.ranks)
+        args.step_limit = report.seconds_left()
+        return standby.run(model, args, report)
+    if args.ranks > 1 or "standby" in args.steps:
+        raise SystemExit(
+            "Give --steps standby. It runs by itself, and no other step takes --ranks."
+        )
     chosen = served_model.chosen_steps(args.steps, STEPS)
     steps = Steps(args)
     return {step: getattr(steps, step)() for step in chosen}
