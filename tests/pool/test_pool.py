@@ -4,12 +4,16 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from ray_ckpt import CheckpointError, Pool
 from ray_ckpt.errors import ConfigError, EngineDied
 from ray_ckpt.gpu.devices import Devices
-from ray_ckpt.pool.policy import GPU_RESERVE
+from ray_ckpt.gpu.sleep_plan import STANDBY
+from ray_ckpt.pool import engines
+from ray_ckpt.pool.policy import GPU_RESERVE, RAM_RESERVE
 from tests.gpu.programs import MIB, Buffers
+from tests.support.cuda import CONTEXT_SIZE
 from tests.support.waiting import eventually
 
 
@@ -103,6 +107,71 @@ def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated, monkeypatch)
             assert states(pool) == {"a": "awake", "b": "awake", "c": "standby"}
             assert pool.status()["a"]["host_bytes"] == 0
     eventually(lambda: Devices(os.environ).free() == idle)
+
+
+class KeepsContextsOnTwoGpus(engines._Member):
+    """On two GPUs, it answers the pool as a server does whose ranks share GPU memory."""
+
+    def start(self, env):
+        self._must_keep_context = "," in env["CUDA_VISIBLE_DEVICES"]
+        return super().start(env)
+
+    def sleep(self, plan):
+        super().sleep(STANDBY if self._must_keep_context else plan)
+
+    def sizes(self):
+        return replace(super().sizes(), must_keep_context=self._must_keep_context)
+
+
+@pytest.fixture
+def two_gpus(simulated, monkeypatch):
+    """A pool on two GPUs. Its model `ranks` takes both, is cold and must keep its contexts."""
+    monkeypatch.setattr("ray_ckpt.pool.meter.resident", lambda pid: 0)  # count only GPU memory
+    monkeypatch.setattr(engines, "_Member", KeepsContextsOnTwoGpus)
+    simulated.equip(gpus=(1, 2), capacity=GPU_RESERVE + 60 * MIB)
+    with Pool(max_awake=1, time_slice=0) as pool:
+        pool.add("ranks", Buffers, args=[[18 * MIB], 2], gpus=2, mode="restore")
+        yield pool
+
+
+def test_contexts_that_must_stay_are_freed_only_when_they_are_in_the_way(two_gpus, caplog):
+    pool = two_gpus
+    pool.add("large", Buffers, args=[[46 * MIB]], mode="off")
+    pool.add("bad", Named, args=[""], mode="off")
+    digest = call(pool, "ranks", "digest")
+    call(pool, "large", "digest")  # a first start, for which any other model would go asleep
+    row = pool.status()["ranks"]
+    assert (row["state"], row["must_keep_context"], len(row["gpus"])) == ("standby", True, 2)
+    assert row["gpu_bytes"] == 2 * CONTEXT_SIZE
+    assert row["host_bytes"] == 2 * 12 * MIB  # all of its memory that is not zero
+    assert call(pool, "ranks", "digest") == digest
+
+    call(pool, "large", "digest")  # its size is known now, and leaves no room for the contexts
+    assert states(pool)["ranks"] == "stopped"
+    assert call(pool, "ranks", "digest") != digest
+
+    pool.remove("large")
+    with pytest.raises(CheckpointError, match="it has no name"):
+        call(pool, "bad", "who")
+    assert states(pool)["ranks"] == "stopped"
+    assert caplog.text.count("Trying again without the contexts") == 1
+
+
+def test_a_snapshot_makes_way_for_the_weights_of_a_model_that_has_none(two_gpus, monkeypatch):
+    pool = two_gpus
+    for name in ("old", "new"):
+        pool.add(name, Buffers, args=[[2 * MIB]])
+        call(pool, name, "digest")
+    digest = call(pool, "ranks", "digest")
+
+    def free_ram():
+        return MIB if states(pool)["old"] != "stopped" else 100 * MIB
+
+    monkeypatch.setattr("ray_ckpt.lifecycle.sleep.ram_headroom", free_ram)
+    monkeypatch.setattr("ray_ckpt.pool.meter.ram_headroom", lambda: RAM_RESERVE + free_ram())
+    call(pool, "new", "digest")
+    assert states(pool) == {"ranks": "standby", "old": "stopped", "new": "awake"}
+    assert call(pool, "ranks", "digest") == digest
 
 
 @pytest.mark.parametrize("wrong", [{"max_awake": 0}, {"max_queue": 1.5}, {"idle_seconds": "5"}])
