@@ -15,7 +15,7 @@ STORAGE_CREDENTIALS = "hicache_storage_backend_extra_config"
 # On a GPU, SGLang 0.5 would otherwise send image features through CUDA IPC.
 FEATURES_THROUGH_CPU = {"--mm-feature-transport=cpu": "mm_feature_transport"}
 # These turn off SGLang's own collectives, which share GPU memory between ranks.
-NO_SHARING = {
+NO_OWN_COLLECTIVES = {
     "--disable-custom-all-reduce": "disable_custom_all_reduce",
     "--enforce-disable-flashinfer-allreduce-fusion": "enforce_disable_flashinfer_allreduce_fusion",
 }
@@ -26,7 +26,8 @@ TABLE = FlagTable(
         *REVISIONS,
         STORAGE_CREDENTIALS,
         *refusals.FIELDS,
-        *refusals.FIELDS_ON_SEVERAL_GPUS,
+        *refusals.SHARING_FIELDS,
+        *("dp_size", "attn_dp_size", "enable_dp_attention"),
         *("model_path", "tokenizer_path", "speculative_draft_model_path", "lora_paths"),
         *("download_dir", "tp_size", "device", "enable_trace", "otlp_traces_endpoint"),
         *("mm_feature_transport", "log_requests_target", "base_gpu_id", "gpu_id_step"),
@@ -38,12 +39,13 @@ TABLE = FlagTable(
         "--data-parallel-size": "dp_size",
         "--attention-data-parallel-size": "attn_dp_size",
         "--nccl-init-addr": "dist_init_addr",
+        "--kda-dwdp-size": "dense_dwdp_size",
         "--enable-hicache": "enable_hierarchical_cache",
         "--model": "model_path",
         "--speculative-draft-model": "speculative_draft_model_path",
     },
     model_field="model_path",
-    added_if_supported=FEATURES_THROUGH_CPU | NO_SHARING,
+    added_if_supported=FEATURES_THROUGH_CPU | NO_OWN_COLLECTIVES,
 )
 
 
@@ -75,13 +77,13 @@ def gpus_needed(words: Sequence[str]) -> int:
     step = flags.number("gpu_id_step", 1)
     last_gpu = (
         flags.number("base_gpu_id", 0)
-        + (replicas(flags) - 1) * ranks_per_stage * stages_here * step
+        + (whole_models(flags) - 1) * ranks_per_stage * stages_here * step
         + (stages_here - 1) * ranks_per_stage
         + (ranks_per_stage - 1) * step
     )
     return max(last_gpu + 1, 1)
 
 
-def replicas(flags: Flags) -> int:
-    """How many whole models SGLang runs. With DP attention, --dp-size divides the ranks of one."""
+def whole_models(flags: Flags) -> int:
+    """How many times SGLang loads the model. With DP attention, --dp-size divides one's ranks."""
     return 1 if flags.given("enable_dp_attention") else flags.number("dp_size", 1)

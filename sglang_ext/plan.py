@@ -1,9 +1,9 @@
 """Divides SGLang's command line into what goes into a snapshot and what belongs to one launch."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from ray_ckpt.workloads.server import hub, plan
+from ray_ckpt.workloads.server import hub, plan, several_gpus
 from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.flags import Flags
 from ray_ckpt.workloads.server.plan import Plan
@@ -18,12 +18,12 @@ WARMUP_PATHS = {"text": "/generate", "input_ids": "/generate"}
 _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 
 
-def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[str, str]) -> Plan:
+def make(argv: Sequence[str], warmup: str | None, roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to SGLang's own launcher."""
     requests = plan.read_warmup(warmup, WARMUP_PATHS)
     env = dict(os.environ)
     flags = sglang_flags.parse(argv)
-    refusals.check(flags, env, multi_gpu)
+    refusals.check(flags, env)
     tls = plan.tls(flags, sglang_flags.TLS)
     repos = hub.resolve(models(flags), env)
 
@@ -31,9 +31,6 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
     fixed = flags.without((*sglang_flags.PER_LAUNCH, "model_path"))
     words = [f"--model-path={model}", *fixed.words(), *sglang_flags.FEATURES_THROUGH_CPU]
     withheld = plan.withhold(env, _ADMIN_KEY)
-    if refusals.on_several_gpus(flags):
-        env |= {**plan.NO_SHARING, plugin.SEVERAL_GPUS: "1"}
-        words += sglang_flags.NO_SHARING
     env |= {"SGLANG_HOST_IP": "127.0.0.1", plugin.SWITCH: "1"}
     if env.get("SGLANG_PLUGINS"):
         env["SGLANG_PLUGINS"] += f",{plugin.NAME}"
@@ -56,12 +53,15 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
         "random_seed": flags.number("random_seed", int.from_bytes(os.urandom(4)) >> 2),
     }
     shown = flags.without((*sglang_flags.SECRETS, sglang_flags.STORAGE_CREDENTIALS))
+    ranks = flags.number("tp_size", 1) * sglang_flags.whole_models(flags)
     return Plan(
         model=model,
         identity=identity,
         launch=launch,
         flags=words,
-        ranks=flags.number("tp_size", 1),
+        ranks=ranks,
+        data_parallel_size=flags.number("dp_size", 1) * flags.number("attn_dp_size", 1),
+        changes=_changes(flags, env) if ranks > 1 and _is_on_gpus(flags, env) else None,
         repos=repos,
         download_dir=flags.text("download_dir"),
         warmup=requests,
@@ -82,3 +82,22 @@ def models(flags: Flags) -> Iterator[hub.Named]:
         yield draft, flags.text("speculative_draft_model_revision") or "main"
     for adapter in flags.values("lora_paths"):
         yield hub.adapter_path(adapter, "lora_path"), "main"
+
+
+def _is_on_gpus(flags: Flags, env: Mapping[str, str]) -> bool:
+    device = flags.text("device")
+    return device != "cpu" if device else several_gpus.are_visible(env)
+
+
+def _changes(flags: Flags, env: Mapping[str, str]) -> several_gpus.Changes:
+    """inside/symmetric_memory.py turns off what has no flag.
+
+    SGLang sets NCCL_CUMEM_ENABLE and NCCL_NVLS_ENABLE itself, but it keeps values that are set
+    already, unless it is given one of the flags that are a conflict here.
+    """
+    return several_gpus.Changes(
+        flags=[*sglang_flags.NO_OWN_COLLECTIVES],
+        env={},
+        turned_off="SGLang's own all-reduce, FlashInfer's fused all-reduce, and multicast",
+        conflict=refusals.asks_for_sharing(flags, env),
+    )

@@ -4,7 +4,6 @@ import os
 
 NAME = "ray_ckpt"
 SWITCH = "SGLANG_FAST_LAUNCH"
-SEVERAL_GPUS = "SGLANG_FAST_LAUNCH_SEVERAL_GPUS"
 
 
 def register() -> None:
@@ -12,11 +11,12 @@ def register() -> None:
         return
     import multiprocessing
 
+    from ray_ckpt.workloads.server.several_gpus import FOR_SNAPSHOTS
     from sglang_ext.inside import barrier, frontend, symmetric_memory
 
     if multiprocessing.parent_process() is None:
         frontend.install()
     else:
         barrier.install()
-        if os.environ.get(SEVERAL_GPUS):
+        if os.environ.get(FOR_SNAPSHOTS):
             symmetric_memory.turn_off()

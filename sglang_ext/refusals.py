@@ -11,7 +11,11 @@ FIELDS = refusals.fields_in(
     {
         refusals.SEVERAL_NODES: "nnodes node_rank dist_init_addr elastic_ep_backend",
         "runs schedulers that cannot all be paused at the same step": (
-            "pp_size dp_size attn_dp_size enable_dp_attention"
+            "pp_size enable_dp_attention_local_control_broadcast"
+        ),
+        refusals.MOVES_EXPERTS: "enable_eplb",
+        "lets ranks map each other's weights, which a sleep could then not free": (
+            "dwdp_size dense_dwdp_size shared_experts_dwdp_size"
         ),
         refusals.OTHER_HTTP_SERVER: (
             "tokenizer_worker_num enable_http2 enable_ssl_refresh grpc_mode smg_grpc_mode use_ray "
@@ -41,18 +45,22 @@ FIELDS = refusals.fields_in(
         refusals.SECRET: "enable_watermark watermark_config",
     }
 )
-# On one GPU, SGLang ignores these.
-FIELDS_ON_SEVERAL_GPUS = refusals.fields_in(
-    {
-        refusals.SHARED_GPU_MEMORY: (
-            "enable_symm_mem enable_torch_symm_mem enable_nccl_nvls enable_mscclpp "
-            "flashinfer_allreduce_fusion_backend moe_a2a_backend speculative_moe_a2a_backend"
-        )
-    }
+# With these, ranks on GPUs share memory outside NCCL. That allows a sleep, but no snapshot.
+SHARING_FIELDS = (
+    *("enable_symm_mem", "enable_torch_symm_mem", "enable_nccl_nvls", "enable_mscclpp"),
+    *("flashinfer_allreduce_fusion_backend", "enable_flashinfer_allreduce_fusion"),
+    *("moe_a2a_backend", "speculative_moe_a2a_backend"),
+    *("enable_kv_cache_sharding", "enable_layernorm_sp"),
+)
+SHARING_VARIABLES = (
+    "SGLANG_ENABLE_PCIE_IPC_ALLREDUCE",
+    "SGLANG_GEMMA4_AR_FUSION",
+    "SGLANG_K3_AR_FUSION",
 )
 # The values with which a field of those tables does no harm.
 _ALLOWED = {
-    **dict.fromkeys(("nnodes", "pp_size", "dp_size", "attn_dp_size"), ("1",)),
+    **dict.fromkeys(("nnodes", "pp_size"), ("1",)),
+    **dict.fromkeys(("dwdp_size", "dense_dwdp_size", "shared_experts_dwdp_size"), ("1",)),
     **dict.fromkeys(("disaggregation_mode", "decoupled_spec_role"), ("null",)),
     **dict.fromkeys(("moe_a2a_backend", "speculative_moe_a2a_backend"), ("none",)),
     "tokenizer_worker_num": ("1",),
@@ -67,12 +75,17 @@ VARIABLES = {
 }
 
 
-def on_several_gpus(flags: Flags) -> bool:
-    device = flags.text("device") or ("cuda" if os.path.exists("/dev/nvidiactl") else "cpu")
-    return flags.number("tp_size", 1) > 1 and device != "cpu"
+def asks_for_sharing(flags: Flags, env: Mapping[str, str]) -> str | None:
+    """The name of a flag or variable that makes ranks share GPU memory, if one is given."""
+    if flag := refusals.first_turned_on(flags, SHARING_FIELDS, _ALLOWED):
+        return flag.name
+    return next((name for name in SHARING_VARIABLES if refusals.is_on(env, name)), None)
 
 
-def check(flags: Flags, env: Mapping[str, str], multi_gpu: bool) -> None:
+def check(
+    flags: Flags,
+    env: Mapping[str, str],
+) -> None:
     """Raises Declined, naming the flag as the user spelt it."""
     refusals.check_fields(flags, FIELDS, _ALLOWED)
     refusals.check_variables(env, VARIABLES)
@@ -86,7 +99,3 @@ def check(flags: Flags, env: Mapping[str, str], multi_gpu: bool) -> None:
         raise Declined(f"--device {device} has no checkpoint interface.")
     if os.path.exists(os.path.join(flags.model(), "model_index.json")):
         raise Declined(f"{flags.model()} is a diffusion model.")
-    if on_several_gpus(flags):
-        if not multi_gpu:
-            raise refusals.several_gpus(flags, "tp_size")
-        refusals.check_fields(flags, FIELDS_ON_SEVERAL_GPUS, _ALLOWED)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ray_ckpt.serve.server_deployment import application, deployment
+from ray_ckpt.serve.server_deployment import application, gpu_deployment
 
 __all__ = ["SGLang", "build"]
 
-SGLang = deployment("sglang", "SGLang", ray_actor_options={"num_gpus": 1})
+SGLang = gpu_deployment("sglang", "SGLang")
 
 
 def build(args: Mapping[str, Any]) -> Any:

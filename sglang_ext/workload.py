@@ -28,6 +28,7 @@ class SGLangServer(HookedServer):
         return sum(_in_each_process(tree, barrier.attached))
 
     def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
+        super().pause_gpu_work(tree, keep_cache)
         _in_each_process(tree, barrier.prepare)
         try:
             tree.main.call(frontend.pause_gpu_work, keep_cache)

@@ -22,7 +22,8 @@ TABLE = FlagTable(
         *("revision", "tokenizer_revision", "code_revision", "download_dir", "load_format"),
         *("speculative_config", "lora_modules", "default_mm_loras", "served_model_name"),
         *("tensor_parallel_size", "seed", "middleware", "otlp_traces_endpoint"),
-        "data_parallel_size_local",
+        *("pipeline_parallel_size", "prefill_context_parallel_size", "all2all_backend"),
+        *("data_parallel_size", "data_parallel_size_local"),
         "watermark",  # or it would be taken for an abbreviation of --watermark-config
     },
     aliases={
@@ -31,6 +32,7 @@ TABLE = FlagTable(
         "-pcp": "prefill_context_parallel_size",
         "-dp": "data_parallel_size",
         "-dpl": "data_parallel_size_local",
+        "-dpb": "data_parallel_backend",
         "-dpn": "data_parallel_rank",
         "-dpr": "data_parallel_start_rank",
         "-dpe": "data_parallel_external_lb",
@@ -59,17 +61,22 @@ def parse(argv: Sequence[str]) -> Flags:
 def gpus_needed(words: Sequence[str]) -> int:
     """How many GPUs of a node these flags need to see. Raises WrongFlags if they are unclear."""
     flags = read(words, TABLE)
-    per_engine = (
-        flags.number("tensor_parallel_size", 1)
-        * flags.number("pipeline_parallel_size", 1)
-        * flags.number("prefill_context_parallel_size", 1)
-    )
+    per_engine = ranks_per_engine(flags)
     engines = flags.number("data_parallel_size", 1)
     if (nodes := flags.number("nnodes", 1)) > 1:
         return max(per_engine * engines // nodes, 1)
     if flags.given("data_parallel_rank"):  # each of the other engines has a command of its own
         engines = 1
     return max(per_engine * flags.number("data_parallel_size_local", engines), 1)
+
+
+def ranks_per_engine(flags: Flags) -> int:
+    """With data parallelism, vLLM runs several of its engines, each with this many workers."""
+    return (
+        flags.number("tensor_parallel_size", 1)
+        * flags.number("pipeline_parallel_size", 1)
+        * flags.number("prefill_context_parallel_size", 1)
+    )
 
 
 def members(flags: Flags, field: str) -> dict[str, str]:

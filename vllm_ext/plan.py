@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from ray_ckpt.workloads.server import hub, plan
+from ray_ckpt.workloads.server import hub, plan, several_gpus
 from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.flags import Flags
 from ray_ckpt.workloads.server.plan import Plan
@@ -17,20 +17,26 @@ VLLM = Backend(
 )
 
 _API_KEY = "VLLM_API_KEY"
-# With these, ranks share no GPU memory and talk through NCCL's sockets.
-_NO_SHARING = {
-    **plan.NO_SHARING,
+# With these, ranks share GPU memory only through NCCL. vLLM's own executor for CUDA checkpoints
+# requires the first four. The others concern pipeline and context parallelism, which it refuses.
+NO_OWN_COLLECTIVES = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC": "0",
+    "VLLM_USE_NCCL_SYMM_MEM": "0",
+    "VLLM_PP_TRANSPORT": "nccl",
+    "VLLM_USE_DIRECT_DCP_A2A": "0",
+    "VLLM_USE_DIRECT_DCP_Q_GATHER": "0",
+    "VLLM_USE_DIRECT_DCP_KV_GATHER": "0",
 }
 
 
-def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[str, str]) -> Plan:
+def make(argv: Sequence[str], warmup: str | None, roots: dict[str, str]) -> Plan:
     """Raises WrongFlags or Declined for what is better left to `vllm serve`."""
     requests = plan.read_warmup(warmup)
     env = dict(os.environ)
     flags = vllm_flags.parse(argv)
-    refusals.check(flags, env, multi_gpu)
+    refusals.check(flags, env)
     # Without a value, --hf-token means the token that is stored on this node.
     if any(flag.values for flag in flags.given("hf_token")):
         env["HF_TOKEN"] = flags.text("hf_token") or ""
@@ -43,9 +49,6 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
     withheld = plan.withhold(env, _API_KEY)
     if repos and not flags.given("served_model_name"):
         words += ["--served-model-name", model]  # offline, vLLM would use the folder's name
-    if refusals.on_several_gpus(flags):
-        env |= _NO_SHARING
-        words.append("--disable-custom-all-reduce")
     env["VLLM_HOST_IP"] = "127.0.0.1"
     # Sending usage statistics would count as a download, and all copies would report under one id.
     env["VLLM_NO_USAGE_STATS"] = "1"
@@ -68,12 +71,16 @@ def make(argv: Sequence[str], warmup: str | None, multi_gpu: bool, roots: dict[s
         "api_keys": [key for key in api_keys or [withheld[_API_KEY]] if key],
         "seed": flags.number("seed", int.from_bytes(os.urandom(4))),
     }
+    engines = flags.number("data_parallel_size", 1)
+    ranks = engines * vllm_flags.ranks_per_engine(flags)
     return Plan(
         model=model,
         identity=plan.identity(VLLM, values, repos, launch, requests) | keyed.sequence(),
         launch=launch,
         flags=words,
-        ranks=flags.number("tensor_parallel_size", 1),
+        ranks=ranks,
+        data_parallel_size=engines,
+        changes=_changes(flags) if ranks > 1 and several_gpus.are_visible(env) else None,
         repos=repos,
         download_dir=flags.text("download_dir"),
         warmup=requests,
@@ -103,3 +110,14 @@ def models(flags: Flags) -> Iterator[hub.Named]:
         yield hub.adapter_path(adapter, "path"), "main"
     for path in vllm_flags.members(flags, "default_mm_loras").values():
         yield path, "main"
+
+
+def _changes(flags: Flags) -> several_gpus.Changes:
+    """inside/boot.py turns off the fused all-reduce, as a flag would replace the user's JSON."""
+    return several_gpus.Changes(
+        # On some GPUs, vLLM 0.35 would choose an all-to-all that shares memory outside NCCL.
+        flags=["--disable-custom-all-reduce", f"--all2all-backend={refusals.NCCL_ALL_TO_ALL}"],
+        env=NO_OWN_COLLECTIVES,
+        turned_off="vLLM's own and FlashInfer's collectives, symmetric memory, and multicast",
+        conflict=refusals.asks_for_sharing(flags),
+    )

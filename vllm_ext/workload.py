@@ -26,5 +26,10 @@ class VLLMServer(HookedServer):
         return tree.main.call(frontend.count_workers)
 
     def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
-        """There is nothing to undo: without requests, vLLM only waits for one."""
+        super().pause_gpu_work(tree, keep_cache)
         tree.main.call(frontend.pause_gpu_work, keep_cache, timeout=150)
+
+    def unpause_gpu_work(self, tree: Tree) -> None:
+        """A single engine is not paused: without requests, it only waits for one."""
+        if self._plan.data_parallel_size > 1:
+            tree.main.call(frontend.unpause_gpu_work, timeout=150)

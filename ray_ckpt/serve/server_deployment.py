@@ -11,9 +11,10 @@ from typing import Any
 import msgspec
 from ray import serve
 
-from ray_ckpt.errors import CheckpointError
+from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.lifecycle.replica import Replica
+from ray_ckpt.rpc import calls
 from ray_ckpt.serve import forwarding, starts, telemetry
 from ray_ckpt.serve.forwarding import Forwarder
 from ray_ckpt.serve.internals import ray_worker
@@ -34,6 +35,36 @@ def deployment(kind: Kind, name: str, **more_options: Any) -> Any:
     replica = forwarding.ingress(type(name, (ServerProxy,), {"kind": kind}))
     options = {"name": name, "max_ongoing_requests": _MAX_ONGOING_REQUESTS, **more_options}
     return serve.deployment(**options)(replica)
+
+
+class _AsksForGpus(serve.Deployment):
+    """Asks Ray for as many GPUs as the flags need, until the user gives `ray_actor_options`."""
+
+    kind: Kind
+
+    @classmethod
+    def of(cls, plain: Any, kind: Kind) -> Any:
+        plain.__class__ = cls  # Serve does not let us construct a deployment
+        plain.kind = kind
+        return plain
+
+    def options(self, *args: Any, **kwargs: Any) -> Any:
+        changed = super().options(*args, **kwargs)
+        return changed if "ray_actor_options" in kwargs else self.of(changed, self.kind)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Any:
+        gpus_needed = calls.find(f"{self.kind}_ext.flags:gpus_needed")
+        try:
+            gpus = gpus_needed(parse_arguments(self.kind, *args, **kwargs).words)
+        except (ConfigError, TypeError):  # the replica reports it, or has the --config file
+            gpus = 1
+        actor = {**(self.ray_actor_options or {}), "num_gpus": gpus}
+        return self.options(ray_actor_options=actor).bind(*args, **kwargs)
+
+
+def gpu_deployment(kind: Kind, name: str) -> Any:
+    """The deployment of SGLang or vLLM."""
+    return _AsksForGpus.of(deployment(kind, name, ray_actor_options={"num_gpus": 1}), kind)
 
 
 def application(of_deployment: Any, kind: Kind, args: Mapping[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.workloads.server.inside import credentials, kv_cache
-from sglang_ext.inside import cache_pools, private, symmetric_memory
+from sglang_ext.inside import cache_pools, private
 
 _PAUSE_TIMEOUT = 120
 
@@ -46,7 +46,6 @@ def attached() -> bool:
 
 
 def prepare() -> None:
-    symmetric_memory.refuse_if_used()
     # Clear `_unpaused` first, or a stale pause request could report "paused" without blocking.
     _unpaused.clear()
     _paused.clear()
@@ -78,12 +77,19 @@ def _take_input(original: Callable[..., None], scheduler: Any, requests: list[An
         order = private.order_in(_backlog[0])
         if order is None:
             passed.append(_backlog.popleft())
-        elif passed or not private.is_idle(scheduler):
+        elif not _can_carry_out(order, scheduler, has_new_work=bool(passed)):
             break
         else:
             _backlog.popleft()
             _carry_out(order, scheduler)
     return original(scheduler, passed)
+
+
+def _can_carry_out(order: dict[str, Any], scheduler: Any, has_new_work: bool) -> bool:
+    is_idle = not has_new_work and private.is_idle(scheduler)
+    # With DP attention, each rank has requests of its own, but idle ranks take part in the steps
+    # of the others. So all of them wait for the last one. Otherwise ranks are idle together.
+    return private.true_on_all_ranks(scheduler, is_idle) if order["data_parallel"] else is_idle
 
 
 def _sleep(original: Callable[..., None], scheduler: Any) -> None:

@@ -30,11 +30,11 @@ def wait_for_flags() -> list[str]:
     return _http.wait_for_flags(_obstacle(), TABLE, private.parse_flags)
 
 
-def start(flags: list[str]) -> str | None:
+def start(flags: list[str], data_parallel_size: int) -> str | None:
     # SGLang would draw its seed from 0 to 2**30. A small one cannot be told from a constant, and
     # lifecycle/seeds.py would then initialise the server twice. `activate` replaces this seed.
     seed = secrets.SystemRandom().randrange(1 << 29, 1 << 30)
-    if obstacle := _http.start([*flags, f"--random-seed={seed}"]):
+    if obstacle := _http.start([*flags, f"--random-seed={seed}"], data_parallel_size):
         return obstacle
     _warm.wait()
     try:
@@ -45,19 +45,24 @@ def start(flags: list[str]) -> str | None:
 
 def warm_up() -> None:
     name, generates, on_cpu = private.model_facts()
-    _http.warm_up(traffic.warmup(name, generates, on_cpu), traffic.canaries(generates, on_cpu))
-    _order({"do": "flush"})
+    canaries = traffic.canaries(generates, on_cpu, one_prompt=_http.data_parallel_size > 1)
+    _http.warm_up(traffic.warmup(name, generates, on_cpu), canaries)
+    _flush()
 
 
 def canary() -> str:
-    try:
-        return traffic.result(_http.canary())
-    finally:
-        _order({"do": "flush"})
+    results = []
+    for group in range(_http.data_parallel_size):
+        route = {"routed_dp_rank": group} if _http.data_parallel_size > 1 else {}
+        try:
+            results.append(traffic.result(_http.canary({}, route)))
+        finally:
+            _flush()
+    return "".join(results)
 
 
 def pause_gpu_work(keep_cache: bool) -> None:
-    _order({"do": "pause", "keep_cache": keep_cache})
+    _http.run(_order({"do": "pause", "keep_cache": keep_cache}))
 
 
 send = _http.send
@@ -71,7 +76,9 @@ def activate(launch: Activation, fds: Fds) -> None:
         private.set_frontend_fields(launch["fields"])
         _http.key = launch["fields"]["api_key"] or _http.key
         private.report(launch["flags"], launch["snapshot"])
-        private.send_order({"do": "activate", "fields": launch["fields"], "env": launch["env"]})
+        await _order_and_keep_ahead(
+            {"do": "activate", "fields": launch["fields"], "env": launch["env"]}
+        )
 
     _http.activate(launch, fds, configure)
     listening = f"{private.LISTENING_LINE} {launch['url']} (Press CTRL+C to quit)"
@@ -89,11 +96,19 @@ def _obstacle() -> str | None:
     return check_names(private.NEEDED)
 
 
-def _order(message: dict[str, Any]) -> None:
-    async def send() -> None:
-        private.send_order(message)
+def _flush() -> None:
+    _http.run(_order_and_keep_ahead({"do": "flush"}))
 
-    _http.run(send())
+
+async def _order(message: dict[str, Any]) -> None:
+    private.send_order({**message, "data_parallel": _http.data_parallel_size > 1})
+
+
+async def _order_and_keep_ahead(message: dict[str, Any]) -> None:
+    """Send an order that the schedulers carry out before any later request."""
+    await _order(message)
+    if _http.data_parallel_size > 1:  # with DP attention, requests have queues of their own
+        await private.wait_for_schedulers()
 
 
 def _note_server(original: Callable[..., Any], server: Any, *args: Any, **kwargs: Any) -> Any:

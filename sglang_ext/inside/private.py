@@ -20,7 +20,6 @@ SLEEPS = f"{_SCHEDULER_MODULE}.Scheduler.maybe_sleep_on_idle"
 _COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 GATHERS_LOGITS = f"{_COMMUNICATORS}.triton_symm_mem_ag.MultimemAllGatherer.__init__"
 PROBES_MULTICAST = f"{_COMMUNICATORS}.symm_workspace.is_multicast_supported"
-SHARES_MEMORY = "torch.distributed._symmetric_memory.rendezvous"
 READY_LOGGER = _HTTP_MODULE
 READY_LINE = "The server is fired up and ready to roll!"
 LISTENING_LOGGER = "uvicorn.error"
@@ -35,6 +34,7 @@ NEEDED = (
     f"{_HTTP_MODULE}._global_state",
     "sglang.srt.managers.io_struct.RpcReqInput",
     "sglang.srt.managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler",
+    "sglang.srt.managers.tokenizer_manager.TokenizerManager.get_internal_state",
     "sglang.srt.runtime_context.RuntimeContext.override",
     "sglang.srt.utils.set_random_seed",
     # SGLang only logs a hook that it could not install. One that it did install has `__wrapped__`.
@@ -92,6 +92,11 @@ def send_order(order: dict[str, Any]) -> None:
     _state().tokenizer_manager._dispatch_to_scheduler(carrier)
 
 
+async def wait_for_schedulers() -> None:
+    """Return once every data-parallel group has answered a message that follows our orders."""
+    await _state().tokenizer_manager.get_internal_state()
+
+
 def set_frontend_fields(fields: dict[str, Any]) -> None:
     """Change settings where they are enforced, and where /server_info reads them."""
     record = _state().tokenizer_manager.server_args
@@ -131,6 +136,14 @@ def order_in(request: Any) -> dict[str, Any] | None:
 
 def is_idle(scheduler: Any) -> bool:
     return bool(scheduler.is_fully_idle())
+
+
+def true_on_all_ranks(scheduler: Any, value: bool) -> bool:
+    """A collective of the ranks that take their steps together. It does not use the GPU."""
+    torch = sys.modules["torch"]
+    vote = torch.tensor([int(value)], device="cpu")
+    torch.distributed.all_reduce(vote, torch.distributed.ReduceOp.MIN, scheduler.tp_cpu_group)
+    return bool(vote.item())
 
 
 def flush_prefix_cache(scheduler: Any) -> None:

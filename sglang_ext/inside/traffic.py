@@ -12,21 +12,25 @@ def warmup(model: str, generates: bool, on_cpu: bool) -> Iterator[Request]:
     return traffic.warmup(model, generates, on_cpu, _generate, _encode)
 
 
-def canaries(generates: bool, on_cpu: bool) -> list[Request]:
+def canaries(generates: bool, on_cpu: bool, one_prompt: bool) -> list[Request]:
     """The possible canary requests, best first.
 
     The second is for kinds of speculative decoding that give no log-probabilities.
 
     Token ids reach the scheduler as one message, and so always run as one batch. Texts are sent
-    one by one, and the batches that they happen to form change the last bits of the result.
+    one by one, and the batches that they happen to form change the last bits of the result. With
+    data parallelism, token ids are sent one by one too, and so there must be only `one_prompt`.
     """
     batch = [prompt(7, 70), prompt(9, 71)]
-    if not generates:
-        return [_encode(batch)]
     tokens = 3
-    if on_cpu:  # every restore waits for the canary, and on a CPU a step costs more than a prompt
+    # Every restore waits for the canary, and on a CPU a step costs more than a prompt.
+    if on_cpu and generates:
         batch.append(prompt(3, 72))
         tokens = 2
+    if one_prompt:
+        del batch[1:]
+    if not generates:
+        return [_encode(batch)]
     path, body = _generate(batch, {"temperature": 0, "max_new_tokens": tokens})
     body["log_metrics"] = False
     return [(path, {**body, "return_logprob": True}), (path, body)]

@@ -56,7 +56,8 @@ def test_every_flag_of_ours_is_listed():
 
 
 def test_every_refusal_is_listed():
-    fields = [*refusals.FIELDS, *refusals.FIELDS_ON_SEVERAL_GPUS]
+    fields = [*refusals.FIELDS, *refusals.SHARING_FIELDS]
     names = [*(f"--{field.replace('_', '-')}" for field in fields), *refusals.VARIABLES]
+    names += refusals.SHARING_VARIABLES
     page = text_of("docs/sglang.md")
     assert [name for name in names if f"`{name}" not in page] == []

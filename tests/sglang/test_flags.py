@@ -1,7 +1,5 @@
 """How the launcher reads SGLang's flags."""
 
-import os
-
 import pytest
 
 from ray_ckpt.workloads.server.backend import Backend
@@ -16,8 +14,8 @@ from tests.support.compare_parsers import compare
 def make(monkeypatch):
     monkeypatch.setattr(Backend, "version", lambda _: "1.0.1")
 
-    def make(*argv, multi_gpu=False):
-        return plan.make(["--model-path=/m", *argv], None, multi_gpu, roots={})
+    def make(*argv):
+        return plan.make(["--model-path=/m", *argv], None, roots={})
 
     return make
 
@@ -32,7 +30,11 @@ def test_the_table_agrees_with_sglangs_parser(installed, make, tmp_path):
     assert found["misread"] == found["unsupported"] == [] and found["spellings"] > 2000
     assert found["checked"][line]["obstacle"] is None
     defaults = found["defaults"]
-    before_1_0 = {"smg_grpc_mode", "keep_mm_feature_on_device"}
+    before_1_0 = {
+        "smg_grpc_mode",
+        "keep_mm_feature_on_device",
+        "enable_flashinfer_allreduce_fusion",
+    }
     without_default = {"enable_dp_attention"}
     assert TABLE.fields - defaults.keys() == before_1_0 | without_default
     written_out = [f"--{field}={it}" for field, it in defaults.items() if type(it) in (int, str)]
@@ -89,7 +91,7 @@ def test_a_config_file_counts_by_its_content(make, tmp_path):
 
 def test_a_config_file_may_name_the_working_folder_itself(make, tmp_path):
     (config := tmp_path / "c.yaml").write_text(f"tokenizer-path: {tmp_path}\ndtype: half")
-    chosen = plan.make(["/m", "--config", str(config)], None, False, {"app": str(tmp_path)})
+    chosen = plan.make(["/m", "--config", str(config)], None, {"app": str(tmp_path)})
     assert str(tmp_path) not in repr(chosen.flags_for_engine(chosen.launch.inside))
 
 
@@ -153,8 +155,9 @@ def test_a_doubt_is_named_without_repeating_a_secret(make, argv, named):
     [
         ("--nnodes 2", "--nnodes"),
         ("--pipeline-parallel-size 2", "--pipeline-parallel-size"),
-        ("--dp-size=2", "--dp-size"),
-        ("--dp 2", "--dp"),
+        ("--pp 2", "--pp"),
+        ("--enable-eplb", "--enable-eplb"),
+        ("--dwdp-size=2", "--dwdp-size"),
         ("--enable-hicache", "--enable-hicache"),
         ("--tokenizer-worker-num 4", "--tokenizer-worker-num"),
         ("--disaggregation-mode decode", "--disaggregation-mode"),
@@ -163,31 +166,19 @@ def test_a_doubt_is_named_without_repeating_a_secret(make, argv, named):
         ("--log-requests-target stdout /logs", "--log-requests-target"),
         ("--mm-feature-transport cuda_ipc", "--mm-feature-transport cuda_ipc"),
         ("--device xpu", "--device xpu"),
-        ("--device cuda --tp-size 2", "--tp-size 2 .* --snapshot-multi-gpu"),
-        *(
-            (f"--device cuda --tp-size 2 {flag}", f"{flag} shares GPU memory")
-            for flag in ("--enable-symm-mem", "--enable-nccl-nvls", "--enable-mscclpp")
-        ),
         ("--model-path s3://bucket/model", "s3://"),
         ("--model-type diffusion", "--model-type diffusion"),
     ],
 )
 def test_what_a_snapshot_cannot_honour_is_named(make, argv, named):
     with pytest.raises(Declined, match=named):
-        make(*argv.split(), multi_gpu="shares GPU memory" in named)
+        make(*argv.split())
 
 
 def test_so_is_a_variable(make, monkeypatch):
     monkeypatch.setenv("SGLANG_RUST_SERVER", "1")
     with pytest.raises(Declined, match="SGLANG_RUST_SERVER"):
         make()
-
-
-def test_several_gpus_can_be_opted_into(make):
-    chosen = make("--device=cuda", "--tp=2", "--moe-a2a-backend=none", multi_gpu=True)
-    assert "--disable-custom-all-reduce" in chosen.flags and chosen.ranks == 2
-    assert "--enforce-disable-flashinfer-allreduce-fusion" in chosen.flags
-    assert chosen.launch.env["NCCL_P2P_DISABLE"] == "1" and "NCCL_P2P_DISABLE" not in os.environ
 
 
 def test_a_trace_collector_on_this_host_stays_within_reach(make):

@@ -1,16 +1,18 @@
-"""Tensor parallelism on two CPU ranks, captured by a build job."""
+"""Real SGLang with two ranks on a CPU."""
 
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from sglang_ext import plugin
-from tests.sglang import servers
+from ray_ckpt.workloads.server.several_gpus import FOR_SNAPSHOTS
+from tests.sglang import servers, tiny_experts
 from tests.sglang.servers import BIN, ON_CPU
 from tests.support.hub import cached
-from tests.support.servers import node
+from tests.support.servers import MODEL, node
+from tests.support.suspending import check_suspend_and_resume
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1500)]
 
@@ -21,22 +23,28 @@ from types import SimpleNamespace
 import sglang.srt.managers.scheduler, torch.distributed._symmetric_memory as shared
 from sglang.srt.distributed.device_communicators import symm_workspace, triton_symm_mem_ag
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang_ext.inside import barrier, symmetric_memory
+from ray_ckpt.workloads.server.inside.symmetric_memory import refuse_if_used
+from sglang_ext.inside import symmetric_memory
 triton_symm_mem_ag.get_platform = lambda: SimpleNamespace(is_cuda=True)
-shared.rendezvous = lambda: None
+shared._SymmetricMemory.rendezvous = lambda *args: None
 symmetric_memory.turn_off()
 HookRegistry.apply_hooks()
 assert not triton_symm_mem_ag.MultimemAllGatherer(128, enabled=True).prebuild_pending
 assert symm_workspace.is_multicast_supported(None, None) is False
-barrier.prepare()
-shared.rendezvous()
-barrier.prepare()
+refuse_if_used()
+shared.rendezvous(None, "group")
+refuse_if_used()
 """
 
 
 def test_symmetric_memory_is_turned_off_or_else_refused_before_the_driver_is_asked(installed):
     done = subprocess.run([BIN / "python", "-Pc", AS_ON_GPUS], capture_output=True, text=True)
     assert "NotCapturable: <string> made symmetric GPU memory" in done.stderr.splitlines()[-1]
+
+
+def node_for_two(folder, **more):
+    cores = sorted(os.sched_getaffinity(0))
+    return node(folder, SGLANG_CPU_OMP_THREADS_BIND=f"{cores[0]}|{cores[-1]}", **more)
 
 
 def complete(server, **sampling):
@@ -47,9 +55,8 @@ def complete(server, **sampling):
 
 
 def test_two_ranks_restore_and_sample_in_step(installed, launch, tmp_path):
-    cores = sorted(os.sched_getaffinity(0))
-    env = node(tmp_path, SGLANG_CPU_OMP_THREADS_BIND=f"{cores[0]}|{cores[-1]}")
-    env[plugin.SEVERAL_GPUS] = "1"  # its hooks must do no harm in real ranks
+    env = node_for_two(tmp_path)
+    env[FOR_SNAPSHOTS] = "1"  # its hooks must do no harm in real ranks
     model = ["--model-path", str(cached("openai-community/gpt2")), "--served-model-name", "gpt2"]
     flags = [*model, *ON_CPU, "--chat-template", "chatml", "--tp-size", "2"]
 
@@ -78,4 +85,20 @@ def test_two_ranks_restore_and_sample_in_step(installed, launch, tmp_path):
     expected = [item[0] for item in scored["meta_info"]["input_token_logprobs"][1:]]
     seen = [item[0] for item in drawn["meta_info"]["output_token_logprobs"]]
     assert seen == pytest.approx(expected, abs=0.01)
+    shutil.rmtree(tmp_path / "store")
+
+
+@pytest.mark.parametrize("line", ["--tp 2 --ep-size 2", "--dp 2", "--tp 2 --attn-dp-size 2"])
+def test_other_kinds_of_parallelism_restore_and_sleep(installed, launch, tmp_path, line):
+    env = node_for_two(tmp_path, PYTHONPATH=str(Path(__file__).parent / "dp_attention_on_cpu"))
+    model = tiny_experts.write(tmp_path / "model")
+    flags = ["--model-path", model, "--served-model-name", MODEL, *ON_CPU, *line.split()]
+    normal = launch([*flags, "--snapshot-mode=off"], env)
+    normal.wait_for(lambda: "fired up" in normal.log)
+    tokens = normal.observe("none", "/server_info").tokens
+
+    server = launch(flags, env).ready()
+    assert server.get("/server_info")[1]["snapshot"]["origin"] == "captured", server.log[-3000:]
+    check_suspend_and_resume(server, tokens)
+    server.close()
     shutil.rmtree(tmp_path / "store")

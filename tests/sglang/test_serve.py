@@ -50,3 +50,16 @@ def test_wrong_arguments_fail_when_the_application_is_built(args, said):
 
     with pytest.raises(ConfigError, match=said):
         build(args)
+
+
+def test_the_deployment_asks_for_the_gpus_that_the_flags_need():
+    from sglang_ext.serve import SGLang, build
+
+    def gpus(application):
+        return application._bound_deployment.ray_actor_options["num_gpus"]
+
+    flags = ["/m", "--tp-size=4"]
+    assert gpus(build({"flags": flags})) == 4
+    assert gpus(SGLang.options(num_replicas=2).bind(flags, mode="off")) == 4
+    assert gpus(SGLang.options(ray_actor_options={"num_gpus": 0}).bind(flags)) == 0
+    assert gpus(SGLang.bind(["/m", "--config", "only-on-the-replica.yaml"])) == 1

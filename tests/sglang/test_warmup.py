@@ -69,7 +69,7 @@ def test_an_unknown_field_is_skipped_with_a_warning(tmp_path, caplog):
 
 @pytest.mark.parametrize("on_cpu", [False, True])
 def test_the_canary_decodes_a_batch_and_compares_six_tokens(on_cpu):
-    _, body = traffic.canaries(generates=True, on_cpu=on_cpu)[0]
+    _, body = traffic.canaries(generates=True, on_cpu=on_cpu, one_prompt=False)[0]
     rows, steps = len(body["input_ids"]), body["sampling_params"]["max_new_tokens"]
     assert min(rows, steps) >= 2
     assert rows * steps >= 6

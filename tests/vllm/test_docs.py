@@ -10,7 +10,7 @@ from ray_ckpt.workloads.server.spec import ServerSpec
 from tests.support import servers
 from tests.support.manual import PROJECT, blocks, commands, opening_example, text_of
 from tests.vllm.servers import INFO
-from vllm_ext import refusals
+from vllm_ext import plan, refusals
 
 
 def flags_for(capture, command):
@@ -63,5 +63,6 @@ def test_serve_config():
 
 def test_every_refusal_is_listed():
     names = [*(f"--{field.replace('_', '-')}" for field in refusals.FIELDS), *refusals.VARIABLES]
+    names += plan.NO_OWN_COLLECTIVES
     page = text_of("docs/vllm.md")
     assert [name for name in names if f"`{name}" not in page] == []

@@ -10,15 +10,15 @@ from ray_ckpt.workloads.server.backend import Backend
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from tests.support.compare_parsers import compare
 from tests.vllm.servers import BIN
-from vllm_ext import flags, plan, refusals
+from vllm_ext import flags, plan
 
 
 @pytest.fixture
 def make(monkeypatch):
     monkeypatch.setattr(Backend, "version", lambda _: "0.35.0")
 
-    def make(line, model="/m", multi_gpu=False):
-        return plan.make([model, *line.split()], None, multi_gpu, roots={})
+    def make(line, model="/m"):
+        return plan.make([model, *line.split()], None, roots={})
 
     return make
 
@@ -126,7 +126,9 @@ def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):
         "-dp 2",
         "--data-parallel-rank 0",
         "--headl",
-        "--pipeline-parallel-size=2",
+        "-dpl 2 -dp 4 --api-server-count 1",
+        "--data-parallel-backend=ray",
+        "--enable-eplb",
         "--api-server-count 2",
         "--uds /run/vllm.sock",
         "--enable-sleep-mode",
@@ -141,15 +143,6 @@ def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):
 def test_what_a_snapshot_cannot_honour_is_named(make, line):
     with pytest.raises(Declined, match="s3://" if "s3" in line else line.split()[0].split("=")[0]):
         make(line)
-
-
-def test_several_gpus_must_be_opted_into(make, monkeypatch):
-    monkeypatch.setattr(refusals, "on_several_gpus", lambda flags: True)
-    with pytest.raises(Declined, match=r"-tp 2 .* --snapshot-multi-gpu"):
-        make("-tp 2")
-    chosen = make("-tp 2", multi_gpu=True)
-    assert "--disable-custom-all-reduce" in chosen.flags
-    assert (chosen.ranks, chosen.launch.env["NCCL_P2P_DISABLE"]) == (2, "1")
 
 
 def test_without_vllm_it_names_the_install_command():

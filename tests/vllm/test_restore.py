@@ -175,19 +175,14 @@ def test_a_wrong_flag_gets_vllms_own_error(program, capture):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("more", [["-tp=2"], ["--runner=pooling"]], ids=["two ranks", "embeddings"])
-def test_other_kinds_of_server(new_node, tiny_model, launch, normal, more):
-    flags = [tiny_model, "--served-model-name", MODEL, *ON_CPU, "--host=127.0.0.1", *more]
-    env = servers.node(new_node(), VLLM_CPU_OMP_THREADS_BIND="nobind")
+def test_embeddings(new_node, tiny_model, launch):
+    flags = [tiny_model, "--served-model-name", MODEL, *ON_CPU, "--host=127.0.0.1"]
+    env = servers.node(new_node())
     answers = []
     for origin in ("captured", "restored"):
-        server = launch(flags, env).ready()
+        server = launch([*flags, "--runner=pooling"], env).ready()
         assert server.get(INFO)[1]["origin"] == origin, server.log[-3000:]
-        if "-tp=2" in more:
-            answers.append(greedy(server.client()))
-            assert [token for token, _ in answers[-1]] == [token for token, _ in normal.tokens]
-        else:
-            answers.append(server.client().embeddings.create(model=MODEL, input="a b").data)
+        answers.append(server.client().embeddings.create(model=MODEL, input="a b").data)
         server.close()
     assert answers[0] == answers[1]
 

@@ -36,9 +36,11 @@ def main() -> None:
         sys.exit("vllm-fast-launch: vLLM's engine has died: see its log.")
 
 
-def start(flags: list[str]) -> str | None:
-    if obstacle := _http.start(flags) or _started.get():
+def start(flags: list[str], data_parallel_size: int) -> str | None:
+    if obstacle := _http.start(flags, data_parallel_size) or _started.get():
         return obstacle
+    if data_parallel_size > 1 and not _State.api.model_facts()[1]:
+        return "it cannot send a pooling model's canary to each of its data-parallel engines"
     try:
         private.reset_metrics()
         return None if _keys_can_change() else "its API keys cannot be replaced"
@@ -61,16 +63,26 @@ def warm_up() -> None:
 
 
 def canary() -> str:
-    answer = _http.canary()
-    _reset_prefix_cache()
-    return traffic.result(answer)
+    results = []
+    for engine in range(_http.data_parallel_size):
+        route = {"X-Data-Parallel-Rank": str(engine)} if _http.data_parallel_size > 1 else {}
+        results.append(traffic.result(_http.canary(route, {})))
+        _reset_prefix_cache()
+    return "".join(results)
 
 
 def pause_gpu_work(keep_cache: bool) -> None:
-    _http.run(_State.api.drain())
+    _http.run(_State.api.pause())
+    # Data-parallel engines stay paused, since a late message of their coordinator could start them.
+    if _http.data_parallel_size == 1:
+        unpause_gpu_work()
     # Reset the prefix cache first, or a later request would reuse blocks that we have zeroed.
     _reset_prefix_cache()
     _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
+
+
+def unpause_gpu_work() -> None:
+    _http.run(_State.api.unpause())
 
 
 send = _http.send

@@ -1,5 +1,6 @@
 """Every use of vLLM's and prometheus_client's internals. Written against vLLM 0.26.0 and 0.35.0."""
 
+import asyncio
 import functools
 import logging
 import pkgutil
@@ -8,17 +9,20 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from ray_ckpt.inputs.inside import after_import
+
 _MAIN = "vllm.entrypoints.cli.main:main"
 _SERVE_COMMAND = "vllm.entrypoints.cli.serve:ServeSubcommand"
 _PARSER = "vllm.utils.argparse_utils:FlexibleArgumentParser"
 _WORKER_MODULE = "vllm.v1.worker.worker_base"
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
-_ENGINE_NEEDS = "errored shutdown collective_rpc reset_prefix_cache pause_generation"
+_ENGINE_NEEDS = "errored shutdown pause_generation resume_generation"
 NEEDED = (
     _MAIN,
     _SERVE_COMMAND,
     _PARSER,
     f"{_WORKER_MODULE}:WorkerBase",
+    "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async",
     "vllm.utils.torch_utils:set_random_seed",
     *(f"{_ENGINE}.{name}" for name in _ENGINE_NEEDS.split()),
 )
@@ -43,6 +47,22 @@ def parse_flags(flags: list[str]) -> dict[str, Any]:
 def serve(flags: list[str]) -> None:
     sys.argv[:] = ["vllm", "serve", *flags]
     pkgutil.resolve_name(_MAIN)()
+
+
+def turn_off_fused_all_reduce() -> None:
+    """Keep vLLM from making FlashInfer's workspace, which ranks share. It then uses NCCL."""
+
+    def not_by_default(config: Any) -> None:
+        # This is part of the key of vLLM's compile cache, so no graph with the fusion is reused.
+        for defaults in config.OPTIMIZATION_LEVEL_TO_CONFIG.values():
+            defaults["compilation_config"]["pass_config"]["fuse_allreduce_rms"] = False
+
+    def unavailable(all_reduce: Any) -> None:
+        # Some models, such as Qwen3.5, ask for the workspace whatever the settings are.
+        all_reduce._create_workspace = lambda *args, **kwargs: None
+
+    after_import.call("vllm.config.vllm", not_by_default)
+    after_import.call("vllm.distributed.device_communicators.flashinfer_all_reduce", unavailable)
 
 
 # The process that serves HTTP.
@@ -110,16 +130,26 @@ class Api:
 
     async def reset_prefix_cache(self) -> bool:
         """Returns False while a request still uses blocks of the cache."""
-        return bool(await self._engine.reset_prefix_cache())
+        return all(await self._in_each_engine("reset_prefix_cache", False, False))
 
-    async def drain(self) -> None:
-        """Returns once the engine has no step under way, and has dropped its caches."""
+    async def pause(self) -> None:
+        """Returns once no engine has a step under way, and all have dropped their caches."""
         await self._engine.pause_generation(mode="wait", clear_cache=True)
+
+    async def unpause(self) -> None:
         await self._engine.resume_generation()
 
     async def in_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call a function of `add_to_workers` on every rank, between two steps."""
-        return list(await self._engine.collective_rpc(_method_name(function), args=args))
+        name = _method_name(function)
+        by_engine = await self._in_each_engine("collective_rpc", name, None, args, None)
+        return [result for results in by_engine for result in results]
+
+    async def _in_each_engine(self, method: str, *args: Any) -> list[Any]:
+        """With data parallelism, vLLM's public calls would return only the first one's result."""
+        client = self._engine.engine_core
+        calls = (client._call_utility_async(method, *args, engine=it) for it in client.core_engines)
+        return list(await asyncio.gather(*calls))
 
 
 def reset_metrics() -> None:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 
 import msgspec
 
-from ray_ckpt.errors import ConfigError
+from ray_ckpt.errors import ConfigError, NotCapturable
 from ray_ckpt.inputs.own_code import code_digest
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.lifecycle.workload import Workload
@@ -21,6 +21,7 @@ class Server(Workload):
 
     can_suspend = True
     backend: "Backend | None" = None  # a command has none
+    why_no_snapshot: NotCapturable | None = None  # set if it is known before the start
 
     # The address that the flags ask for. A front end may change `host`, and then sets `sockets`.
     host: str

@@ -13,11 +13,12 @@ import msgspec
 import xxhash
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied, RestoreFailed
+from ray_ckpt.gpu import proof
 from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Fds, Unimported
 from ray_ckpt.rpc.peer import Args, T
-from ray_ckpt.workloads.server import hub
+from ray_ckpt.workloads.server import hub, several_gpus
 from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import Declined, ServerExited
 from ray_ckpt.workloads.server.hub_relay import HubRelay
@@ -26,37 +27,47 @@ if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
     from ray_ckpt.lifecycle.tree import Tree
     from ray_ckpt.snapshot.launch import Launch
-    from ray_ckpt.workloads.server.inside import hub_client
+    from ray_ckpt.workloads.server.inside import hub_client, symmetric_memory
     from ray_ckpt.workloads.server.inside.frontend import Activation, Frontend
     from ray_ckpt.workloads.server.plan import Plan
     from ray_ckpt.workloads.server.progress import Progress
     from ray_ckpt.workloads.server.spec import ServerSpec
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
+    symmetric_memory = Unimported("ray_ckpt.workloads.server.inside.symmetric_memory")
 
 # This file in the run folder marks a snapshot that was taken while the hub could not be reached.
 _WITHOUT_HUB = "without-hub"
 _CANARY_SECONDS = 150
+# With this header, both servers give a request to their first data-parallel group.
+_TO_FIRST_GROUP = {"X-Data-Parallel-Rank": "0"}
 
 
 class HookedServer(Server):
     # Each subclass sets these three.
     backend: Backend
     frontend: Frontend
-    make_plan: Callable[[list[str], str | None, bool, dict[str, str]], Plan]
+    make_plan: Callable[[list[str], str | None, dict[str, str]], Plan]
 
     def __init__(self, spec: ServerSpec, progress: Progress, roots: dict[str, str]) -> None:
         """Raises WrongFlags or Declined if only the server's own launcher can run this."""
-        plan = self.make_plan(spec.words, spec.warmup, spec.multi_gpu, roots)
+        plan = self.make_plan(spec.words, spec.warmup, roots)
         self.kind = self.backend.name
         self.name = f"{self.kind} {plan.model}"
         self.host = plan.fields["host"]
         self.port = plan.fields["port"]
         self.tls = plan.tls
-        self._plan = plan
         self._progress = progress
         self._first_answers: list[object] = []  # what the user's canaries answered first
         self._hub = HubRelay(plan.withheld["HF_TOKEN"], progress)
+        if plan.changes:
+            self.why_no_snapshot = several_gpus.why_as_it_is(
+                plan.changes, plan.launch.env, plan.ranks, spec.multi_gpu
+            )
+        self.shares_gpu_memory = self.why_no_snapshot is not None
+        self.is_slowed_for_snapshots = bool(plan.changes and not self.why_no_snapshot)
+        self._plan = plan.for_snapshots() if self.is_slowed_for_snapshots else plan
+        self._unchanged_plan = plan
 
     @abstractmethod
     def attach_workers(self, tree: Tree) -> int:
@@ -74,13 +85,21 @@ class HookedServer(Server):
         )
 
     def identity(self) -> dict[str, str]:
+        if self.why_no_snapshot:
+            raise self.why_no_snapshot
         return self._plan.identity
+
+    def run_at_full_speed(self) -> None:
+        self._plan = self._unchanged_plan
+        self.is_slowed_for_snapshots = False
+        self.shares_gpu_memory = True
 
     def initialize(self, tree: Tree) -> None:
         plan = self._plan
         self._progress.step(f"Starting {self.kind}")
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
-        obstacle = self._until_done(tree, self.frontend.start, plan.flags_for_engine(tree.inside))
+        flags = plan.flags_for_engine(tree.inside)
+        obstacle = self._until_done(tree, self.frontend.start, flags, plan.data_parallel_size)
         obstacle = obstacle or tree.main.call(hub_client.obstacle)
         if not obstacle and self.attach_workers(tree) != plan.ranks:
             obstacle = "its workers were not hooked"
@@ -104,13 +123,20 @@ class HookedServer(Server):
 
     def canary(self, tree: Tree) -> str:
         call = functools.partial(tree.main.call, timeout=_CANARY_SECONDS)
+        # The last bits of a result may differ between data-parallel groups.
+        route = _TO_FIRST_GROUP if self._plan.data_parallel_size > 1 else {}
+
+        def send(
+            method: str, path: str, headers: dict[str, str], body: bytes | None
+        ) -> tuple[int, bytes]:
+            return call(self.frontend.send, method, path, route | headers, body)
+
         own = b""
         if self._plan.warmup:
             from ray_ckpt.workloads.server.warmup import run_canaries
 
             # Once it serves, its weights may be updated, and its first answers are then outdated.
             first_answers = [] if self.serving else self._first_answers
-            send = functools.partial(call, self.frontend.send)
             own = run_canaries(self._plan.warmup, send, first_answers)
         built_in = call(self.frontend.canary)  # last, since it empties the prefix cache
         return xxhash.xxh3_128_hexdigest(own + built_in.encode())
@@ -133,6 +159,11 @@ class HookedServer(Server):
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
         self.unpause_gpu_work(tree)
 
+    def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
+        """A subclass calls this before it pauses its ranks."""
+        if self.is_slowed_for_snapshots:
+            tree.call_all(symmetric_memory.refuse_if_used)
+
     def pause_requests(self, tree: Tree, timeout: float | None) -> int:
         return tree.main.call(self.frontend.pause_requests, timeout, timeout=None)
 
@@ -141,9 +172,15 @@ class HookedServer(Server):
 
     def activate(self, tree: Tree, info: CheckpointInfo) -> None:
         self._progress.done()
+        plan = self._plan
+        if plan.changes and info.origin != "cold":
+            self._progress.say(plan.changes.describe())
+            # The copy has passed the canary. That shows right collectives among all ranks only if
+            # they form one group.
+            if info.origin == "captured" and plan.data_parallel_size == 1:
+                proof.remember_pass(self._unchanged_plan.launch.env, plan.ranks)
         if not self.sockets:
             return
-        plan = self._plan
         host = self.host or "0.0.0.0"
         bound = self.sockets[0].getsockname()
         port = bound[1] if isinstance(bound, tuple) else self.port  # a Unix socket has none

@@ -12,7 +12,7 @@ from ray_ckpt.inputs.key.identity import key_of
 from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Unimported, name_of
 from ray_ckpt.snapshot.launch import Launch
-from ray_ckpt.workloads.server import hub
+from ray_ckpt.workloads.server import hub, several_gpus
 from ray_ckpt.workloads.server.backend import Backend, fresh_sys_path
 from ray_ckpt.workloads.server.errors import WrongFlags
 from ray_ckpt.workloads.server.flags import Flags
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
 
-# The driver cannot checkpoint memory that processes share.
-NO_SHARING = {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SHM_DISABLE": "1"}
 _API_KEY_HEADERS = ("authorization", "x-api-key")
 _TLS_FILES = ("certfile", "keyfile", "ca_certs")
 
@@ -36,6 +34,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     launch: Launch
     flags: list[str]
     ranks: int
+    data_parallel_size: int  # how many groups of those ranks take requests of their own
+    changes: several_gpus.Changes | None  # None unless it has several ranks on GPUs
     repos: list[hub.Repo]
     download_dir: str | None
     warmup: list["Request"]
@@ -49,6 +49,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         """Return `flags` with each path changed by `inside` to where the engine sees it."""
         # One of the words may be the text of a --config file, in which each line can end in a path.
         return ["\n".join(map(inside, word.split("\n"))) for word in self.flags]
+
+    def for_snapshots(self) -> "Plan":
+        """Return this plan with its `changes` made."""
+        assert self.changes is not None
+        env = {**self.launch.env, **self.changes.variables(), several_gpus.FOR_SNAPSHOTS: "1"}
+        launch = msgspec.structs.replace(self.launch, env=env)
+        return msgspec.structs.replace(self, launch=launch, flags=self.flags + self.changes.flags)
 
 
 def read_warmup(path: str | None, more_paths: dict[str, str] | None = None) -> list["Request"]:

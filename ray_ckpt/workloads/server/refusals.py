@@ -1,9 +1,9 @@
 """Declines the flags and environment variables that a snapshot cannot support."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ray_ckpt.workloads.server.errors import Declined
-from ray_ckpt.workloads.server.flags import Flags
+from ray_ckpt.workloads.server.flags import Flag, Flags
 
 # The reasons that several servers have in common. Each follows the name of a flag or variable.
 SEVERAL_NODES = "spreads the server over several nodes"
@@ -14,6 +14,7 @@ OWN_GPU_MEMORY = "manages GPU memory in its own way"
 HOST_KV_CACHE = "keeps a KV cache in host memory, which would be stored"
 SECRET = "contains a secret that would enter the snapshot"
 SHARED_GPU_MEMORY = "shares GPU memory between processes, which the driver cannot checkpoint"
+MOVES_EXPERTS = "moves experts between GPUs while it serves, which could spoil a sleep or its check"
 NO_REVISION = "names models whose revision cannot be resolved"
 
 
@@ -26,23 +27,29 @@ def check_fields(
     flags: Flags, reasons: Mapping[str, str], allowed: Mapping[str, Collection[str]]
 ) -> None:
     """Decline a flag whose field is in `reasons`, unless its value is one of those in `allowed`."""
-    for field, why in reasons.items():
+    if flag := first_turned_on(flags, reasons, allowed):
+        assert flag.field is not None
+        raise Declined(f"{flag.name} {reasons[flag.field]}.")
+
+
+def first_turned_on(
+    flags: Flags, fields: Iterable[str], allowed: Mapping[str, Collection[str]]
+) -> Flag | None:
+    """The first flag that sets one of these fields to a value which is not in `allowed`."""
+    for field in fields:
         for flag in flags.given(field):
             if flag.member or not flag.values:
-                raise Declined(f"{flag.name} {why}.")
+                return flag
         if flags.text(field) not in (None, *allowed.get(field, ())):
-            raise Declined(f"{flags.given(field)[-1].name} {why}.")
+            return flags.given(field)[-1]
+    return None
 
 
 def check_variables(env: Mapping[str, str], reasons: Mapping[str, str]) -> None:
     for name, why in reasons.items():
-        if env.get(name, "").lower() not in ("", "0", "false", "no", "n"):
+        if is_on(env, name):
             raise Declined(f"{name} {why}.")
 
 
-def several_gpus(flags: Flags, field: str) -> Declined:
-    return Declined(
-        f"{flags.given(field)[-1].name} {flags.text(field)} uses several GPUs, where snapshots "
-        "are untested.",
-        fix="Add --snapshot-multi-gpu to try them.",
-    )
+def is_on(env: Mapping[str, str], name: str) -> bool:
+    return env.get(name, "").lower() not in ("", "0", "false", "no", "n")

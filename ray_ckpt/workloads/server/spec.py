@@ -29,7 +29,11 @@ class ServerSpec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     # Only for SGLang and vLLM.
     multi_gpu: Annotated[
-        bool, Setting("true or false", help="Allow snapshots of several GPUs (untested).")
+        bool,
+        Setting(
+            "true or false",
+            help="Use snapshots of several GPUs even if `ray-ckpt doctor --gpus N` has not passed.",
+        ),
     ] = False
 
     # Only for a command. The gateway applies `timeout` to SGLang and vLLM too.

@@ -64,6 +64,8 @@ class Starter(ABC):
 
     def run(self, server: Server, options: Options) -> Replica:
         """Start this workload, with no fallback."""
+        if options.publishing and (reason := server.why_no_snapshot):
+            raise reason.restated(f"Cannot snapshot {server.name}: {reason.problem}")
         self.server = server
         self.connect(server)
         return startup.start(server, options)

@@ -51,7 +51,7 @@ class Frontend(Protocol):
     The owner calls them in the HTTP server's process, and each call runs on a new thread.
     """
 
-    def start(self, flags: list[str]) -> str | None:
+    def start(self, flags: list[str], data_parallel_size: int) -> str | None:
         """Start the server with these flags. Return None once it is up, or else an obstacle."""
 
     def send(
@@ -63,7 +63,10 @@ class Frontend(Protocol):
         """Send the built-in requests, and leave the prefix cache empty."""
 
     def canary(self) -> str:
-        """Return the canary's result, and empty the prefix cache so that no run reuses another."""
+        """Return the canary's result, from each data-parallel group.
+
+        It also empties the prefix cache, so that no run reuses another.
+        """
 
     def activate(self, launch: Activation, fds: Fds) -> None:
         """Apply this launch's settings, and then accept clients on the sockets in `fds`."""
@@ -81,6 +84,7 @@ class HttpServer:
 
     uvicorn: Any
     key: str  # an API key that the server accepts now
+    data_parallel_size: int
     pauser: RequestPauser  # set when the server is activated
 
     def __init__(self, name: str, loggers: Iterable[str], ready_lines: tuple[str, ...]) -> None:
@@ -110,8 +114,9 @@ class HttpServer:
             threading.Event().wait()
         return flags
 
-    def start(self, flags: list[str]) -> str | None:
+    def start(self, flags: list[str], data_parallel_size: int) -> str | None:
         """Give the flags to the main thread. Returns the obstacle to snapshots, if it found one."""
+        self.data_parallel_size = data_parallel_size
         self._port = free_port()
         # Given any API key, the server installs the middleware that will later check the real ones.
         self.key = secrets.token_hex(16)
@@ -159,9 +164,11 @@ class HttpServer:
             if self._post(self._canary)[0] == 200:
                 break
 
-    def canary(self) -> bytes:
+    def canary(self, headers: dict[str, str], fields: dict[str, Any]) -> bytes:
+        """Send the canary request, with these added to its headers and to its body."""
         assert self._canary is not None
-        status, answer = self._post(self._canary, _CANARY_TIMEOUT)
+        path, body = self._canary
+        status, answer = self._post((path, body | fields), _CANARY_TIMEOUT, headers)
         if status != 200:
             raise CheckpointError(f"{self._name} answered {status} to the canary: {answer[:500]!r}")
         return answer
@@ -218,9 +225,14 @@ class HttpServer:
     def _hide_ready_lines(self, record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith(self._ready_lines)
 
-    def _post(self, request: Request, timeout: float = _WARMUP_TIMEOUT) -> tuple[int, bytes]:
+    def _post(
+        self,
+        request: Request,
+        timeout: float = _WARMUP_TIMEOUT,
+        headers: dict[str, str] | None = None,
+    ) -> tuple[int, bytes]:
         path, body = request
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **(headers or {})}
         return self.send("POST", path, headers, json.dumps(body).encode(), timeout)
 
     def _send_privately(

@@ -1,0 +1,41 @@
+"""Notices torch's symmetric memory, which ranks share and the driver therefore cannot checkpoint.
+
+Each server's own package turns off the uses that it can. Some models have others.
+"""
+
+import sys
+import traceback
+from typing import Any
+
+from ray_ckpt.errors import NotCapturable
+from ray_ckpt.inputs.inside import after_import
+
+_users: list[str] = []  # the source file behind each use
+
+
+def watch() -> None:
+    """Call this in a rank before it loads the model."""
+    if torch := sys.modules.get("torch"):
+        _watch(torch)
+    else:
+        after_import.call("torch", _watch)
+
+
+def refuse_if_used() -> None:
+    if _users:
+        raise NotCapturable(
+            f"{_users[0]} made symmetric GPU memory, which the driver cannot checkpoint."
+        )
+
+
+def _watch(torch: Any) -> None:
+    # Memory becomes shared in this method. Some callers go around torch's public function for it.
+    memory_class = torch._C._distributed_c10d._SymmetricMemory
+    original = memory_class.rendezvous
+
+    def rendezvous(*args: Any, **kwargs: Any) -> Any:
+        files = [frame.filename for frame in traceback.extract_stack()[:-1]]
+        _users.append(next(name for name in reversed(files) if "/torch/" not in name))
+        return original(*args, **kwargs)
+
+    memory_class.rendezvous = staticmethod(rendezvous)

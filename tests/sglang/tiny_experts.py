@@ -1,0 +1,42 @@
+"""The tiny chat model as a mixture of experts, for expert parallelism and DP attention."""
+
+import json
+
+import numpy
+from safetensors.numpy import load_file, save_file
+
+from tests.support import tiny_model
+from tests.support.tiny_model import LAYERS, WIDTH
+
+EXPERTS = 4
+CONFIG = {
+    **tiny_model.CONFIG,
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "head_dim": WIDTH // 2,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": WIDTH,
+}
+
+
+def write(folder):
+    folder.mkdir()
+    tiny_model.write(folder)
+    random = numpy.random.default_rng(1)
+
+    def matrix(rows):
+        return random.normal(0, WIDTH**-0.5, (rows, WIDTH)).astype(numpy.float32)
+
+    dense = load_file(folder / "model.safetensors")
+    weights = {name: value for name, value in dense.items() if ".mlp." not in name}
+    for number in range(LAYERS):
+        layer = {f"self_attn.{name}_norm": numpy.ones(WIDTH // 2, numpy.float32) for name in "qk"}
+        layer["mlp.gate"] = matrix(EXPERTS)
+        for expert in range(EXPERTS):
+            for name in ("gate", "up", "down"):
+                layer[f"mlp.experts.{expert}.{name}_proj"] = matrix(WIDTH)
+        weights |= {f"model.layers.{number}.{name}.weight": it for name, it in layer.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    return folder
