@@ -64,7 +64,7 @@ def serving(file: str, mode: str, args: Any) -> closing[Server]:
 
 def require_standby_only(model: ServedModel, status: Results) -> None:
     """Stop before the pool can ask a model with several ranks to give up its contexts."""
-    if ON_GPU and model.ranks > 1 and not status["must_keep_context"]:
+    if status["gpus"] and model.ranks > 1 and not status["must_keep_context"]:
         raise SystemExit(f"The pool would let the driver checkpoint this model: {status}")
 
 
