@@ -11,7 +11,7 @@ from ray_ckpt.workloads.server.several_gpus import FOR_SNAPSHOTS
 from tests.sglang import servers, tiny_experts
 from tests.sglang.servers import BIN, ON_CPU
 from tests.support.hub import cached
-from tests.support.servers import MODEL, node
+from tests.support.servers import MODEL, greedy, node
 from tests.support.suspending import check_suspend_and_resume
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.timeout(1500)]
@@ -93,12 +93,10 @@ def test_other_kinds_of_parallelism_restore_and_sleep(installed, launch, tmp_pat
     env = node_for_two(tmp_path, PYTHONPATH=str(Path(__file__).parent / "dp_attention_on_cpu"))
     model = tiny_experts.write(tmp_path / "model")
     flags = ["--model-path", model, "--served-model-name", MODEL, *ON_CPU, *line.split()]
-    normal = launch([*flags, "--snapshot-mode=off"], env)
-    normal.wait_for(lambda: "fired up" in normal.log)
-    tokens = normal.observe("none", "/server_info").tokens
-
     server = launch(flags, env).ready()
     assert server.get("/server_info")[1]["snapshot"]["origin"] == "captured", server.log[-3000:]
+    tokens = greedy(server.client())
+    assert "".join(token for token, _ in tokens) == tiny_experts.greedy_text(model, len(tokens))
     check_suspend_and_resume(server, tokens)
     server.close()
     shutil.rmtree(tmp_path / "store")

@@ -40,3 +40,16 @@ def write(folder):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(CONFIG))
     return folder
+
+
+def greedy_text(folder, count):
+    """What Transformers answers to the question of `servers.greedy`."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": "Name three planets."}]
+    prompt = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return tokenizer.decode(model.generate(prompt, max_new_tokens=count)[0, prompt.shape[1] :])

@@ -22,18 +22,32 @@ def text(tokens):
     return [token for token, _ in tokens]
 
 
-def check_restore_and_sleep(launch, flags, env, normal_tokens):
-    first = launch(flags, env).observe("none", INFO)
+@pytest.fixture
+def two_gpus(simulated, new_node):  # noqa: F811
+    """The environment of a node on which the launcher finds GPUs. vLLM still uses the CPU."""
+    simulated.equip(gpus=(1, 2))
+    return servers.node(new_node(), **SHARED_CORES)
+
+
+def check_restore_and_sleep(launch, flags, env, normal_tokens, first_flags=()):
+    """Returns the log of the first launch."""
+    first = launch([*flags, *first_flags], env).observe("none", INFO)
     assert first.info["origin"] == "captured", first.log[-3000:]
     assert text(first.tokens) == text(normal_tokens)
     restored = launch([*flags, "--snapshot-mode=require"], env)
     check_suspend_and_resume(restored, first.tokens)
+    return first.log
 
 
-@pytest.mark.parametrize("flag", ["-tp=2", "-pp=2"])
-def test_two_ranks_restore_and_sleep(new_node, tiny_model, launch, normal, flag):
+def test_after_one_capture_under_the_flag_two_ranks_restore(tiny_model, launch, normal, two_gpus):
+    flags = [tiny_model, *FLAGS, "-tp=2"]
+    log = check_restore_and_sleep(launch, flags, two_gpus, normal.tokens, ["--snapshot-multi-gpu"])
+    assert log.count("For snapshots of several GPUs, these are off") == 1
+
+
+def test_two_pipeline_stages_restore_and_sleep(new_node, tiny_model, launch, normal):
     env = servers.node(new_node(), **SHARED_CORES)
-    check_restore_and_sleep(launch, [tiny_model, *FLAGS, flag], env, normal.tokens)
+    check_restore_and_sleep(launch, [tiny_model, *FLAGS, "-pp=2"], env, normal.tokens)
 
 
 def test_so_do_two_engines_that_take_their_steps_together(new_node, tiny_model, launch, normal):
@@ -42,13 +56,6 @@ def test_so_do_two_engines_that_take_their_steps_together(new_node, tiny_model, 
     more = ["-dp=2", "--api-server-count=1", '--hf-overrides={"num_experts": 2}']
     env = servers.node(new_node(), **SHARED_CORES)
     check_restore_and_sleep(launch, [tiny_model, *FLAGS, *more], env, normal.tokens)
-
-
-@pytest.fixture
-def two_gpus(simulated, new_node):  # noqa: F811
-    """The environment of a node on which the launcher finds GPUs. vLLM still uses the CPU."""
-    simulated.equip(gpus=(1, 2))
-    return servers.node(new_node(), **SHARED_CORES)
 
 
 def test_without_a_proof_it_starts_cold_and_sleeps(program, tiny_model, launch, normal, two_gpus):

@@ -89,6 +89,7 @@ class Api:
     def __init__(self, server: Any) -> None:
         self._app = server.config.app
         self._engine = self._app.state.engine_client
+        self._is_paused = False
         self._failed_at_shutdown: list[bool] = []
         shutdown = self._engine.shutdown
 
@@ -135,9 +136,13 @@ class Api:
     async def pause(self) -> None:
         """Returns once no engine has a step under way, and all have dropped their caches."""
         await self._engine.pause_generation(mode="wait", clear_cache=True)
+        self._is_paused = True
 
     async def unpause(self) -> None:
-        await self._engine.resume_generation()
+        # Data-parallel engines resume in a collective, which one that is running would not join.
+        if self._is_paused:
+            await self._engine.resume_generation()
+            self._is_paused = False
 
     async def in_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call a function of `add_to_workers` on every rank, between two steps."""

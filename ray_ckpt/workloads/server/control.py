@@ -39,7 +39,7 @@ class SleepCalls:
     def wake(self) -> bool:
         return self.sleeper.wake()
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         return msgspec.structs.asdict(self.sleeper.sizes())
 
 

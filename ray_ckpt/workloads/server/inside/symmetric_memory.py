@@ -35,7 +35,8 @@ def _watch(torch: Any) -> None:
 
     def rendezvous(*args: Any, **kwargs: Any) -> Any:
         files = [frame.filename for frame in traceback.extract_stack()[:-1]]
-        _users.append(next(name for name in reversed(files) if "/torch/" not in name))
+        outside_torch = [name for name in files if not name.startswith(f"{torch.__path__[0]}/")]
+        _users.append(outside_torch[-1])
         return original(*args, **kwargs)
 
     memory_class.rendezvous = staticmethod(rendezvous)
