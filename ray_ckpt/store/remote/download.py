@@ -60,7 +60,8 @@ class Download(Snapshot):
         self._filler: Pipeline | None = None
         self._meter: Meter | None = None
         self._counted: set[str] = set()  # the blobs that `_count_once` has seen
-        self._unfetched = {blob.name for blob in self.manifest.blobs}
+        self._blobs = {blob.name: blob for blob in self.manifest.blobs}
+        self._unfetched = set(self._blobs)
 
     def fetch_extents(self, blobs: Sequence[Blob]) -> Generator[tuple[Blob, Extents], None, None]:
         with self._reading_store(), private.translated("the node cache"):
@@ -205,19 +206,23 @@ class Download(Snapshot):
             # If the cache is full or was deleted, fall back to a temporary file.
             with suppress(OSError), closing(folder):
                 chunks = entry.chunks.of(blob)
-                return Extents.of(chunks, lambda file: self._open(blob, chunks, file, folder))
+                files = {chunk.file.name: chunk.file for chunk in chunks}
+                if len(files) > 1 and blob.name in files:
+                    # Download its own file before waiting for those of other blobs.
+                    os.close(self._open(entry.chunks, files[blob.name], folder))
+                return Extents.of(chunks, lambda file: self._open(entry.chunks, file, folder))
         chunks = in_one_file(blob.name, (chunk[:2] for chunk in self.chunks().of(blob)))
         fd = self._download_into(blob, chunks, chunks[0].file, _unnamed_file(blob), lambda: None)
         return Extents.whole(fd, blob.size)
 
-    def _open(self, blob: Blob, chunks: list[Chunk], file: ChunkFile, folder: Folder) -> int:
+    def _open(self, places: BlobChunks, file: ChunkFile, folder: Folder) -> int:
         """Open one file of a cache entry.
 
-        The file with the blob's name has the chunks that no other entry had, and must be
-        downloaded. Any other file is a hard link that was made with the entry.
+        A file with a blob's name has those of its chunks that no other entry or earlier blob has,
+        and must be downloaded. Any other file is a hard link that was made with the entry.
         """
-        if file.name == blob.name:
-            return self._fetch_through_cache(blob, chunks, file, folder)
+        if blob := self._blobs.get(file.name):
+            return self._fetch_through_cache(blob, places.of(blob), file, folder)
         try:
             return folder.open_blob(file)
         except Damaged:
@@ -267,7 +272,9 @@ class Download(Snapshot):
         """Download into `fd`, close it, and return a read-only descriptor of the same file."""
         try:
             bulk.make_huge(fd, file.size)
-            wanted = {index: chunk for index, chunk in enumerate(chunks) if chunk.file == file}
+            # A chunk that recurs in the blob has one place, and is downloaded once.
+            indices = {chunk: index for index, chunk in enumerate(chunks) if chunk.file == file}
+            wanted = {index: chunk for chunk, index in indices.items()}
             if blob.shared and self._cached_chunks:
                 copied = self._cached_chunks.copy(blob.kind, wanted.values(), fd, self._heartbeat)
                 wanted = {index: chunk for index, chunk in wanted.items() if chunk not in copied}
