@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ray_ckpt.node.libc import MADV_HUGEPAGE
 from ray_ckpt.node.memory import ram_headroom
 
 _POPULATE_WRITE = 23
+_PIECE = 64 << 20
 
 
 def drop_all() -> None:
@@ -37,9 +39,15 @@ def touch_memory(size: int) -> None:
     A virtual machine may hand free memory back to its host within seconds, and using that again is
     slow. Without this, a run's speed would depend on how lately the one before it freed memory.
     """
-    with mmap.mmap(-1, min(size, ram_headroom() * 3 // 4), flags=mmap.MAP_PRIVATE) as memory:
+    pieces = max(min(size, ram_headroom() * 3 // 4) // _PIECE, 1)
+    with mmap.mmap(-1, pieces * _PIECE, flags=mmap.MAP_PRIVATE) as memory:
         memory.madvise(MADV_HUGEPAGE)
-        memory.madvise(_POPULATE_WRITE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        madvise = ctypes.CDLL(None).madvise  # Unlike mmap's own method, this releases the GIL.
+        madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for index in range(pieces):
+                pool.submit(madvise, start + index * _PIECE, _PIECE, _POPULATE_WRITE)
 
 
 def cached_bytes(path: Path) -> int:
