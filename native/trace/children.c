@@ -1,5 +1,7 @@
 // Hooks for starting programs. If a child's environment would not preload this library, the hooks
 // add the variables for it, and the child removes them again before its own code runs.
+//
+// A child inherits the whole environment, so every way to start one calls note_exposure.
 #include "trace.h"
 
 #include <string.h>
@@ -91,6 +93,7 @@ static void note_program(text name, int on_path, char *const *argv) {
 #define EXEC(hook, on_path)                                              \
     HOOK(int, hook, (text name, char *const *argv, char *const *env)) {  \
         PREPARE(name, on_path);                                          \
+        note_exposure(NULL); /* after vfork, this is the parent's memory */ \
         return NEXT(hook)(name, argv, env);                              \
     }
 EXEC(execve, 0)
@@ -104,10 +107,44 @@ HOOK(int, execvp, (text name, char *const *argv)) {
     return hook_execvpe(name, argv, environ);
 }
 
+// A thread may be saved in the middle of such a call, and then starts the child in each restored
+// copy. So the exposure is noted after the call too. The child itself skips
+// that, because another thread may have held the dynamic linker's lock at the fork.
+#define STARTING_CHILD(call)                           \
+    ({                                                 \
+        long parent = RAW(SYS_getpid, 0);              \
+        note_exposure(CALLER);                         \
+        int result = call;                             \
+        if (RAW(SYS_getpid, 0) == parent) note_exposure(CALLER); \
+        result;                                        \
+    })
+
+HOOK(int, fork, (void)) {
+    return STARTING_CHILD(NEXT(fork)());
+}
+
+HOOK(int, forkpty, (int *terminal, char *name, void *settings, void *size)) {
+    return STARTING_CHILD(NEXT(forkpty)(terminal, name, settings, size));
+}
+
+HOOK(int, clone, (void *run, void *stack, int flags, void *data, void *id, void *tls, void *child_id)) {
+    return STARTING_CHILD(NEXT(clone)(run, stack, flags, data, id, tls, child_id));
+}
+
+DECLARE_NEXT(vfork);
+
+// The child may go on to call execl, which has no hook.
+__attribute__((used)) void *before_vfork(void) {
+    note_exposure(NULL);
+    return resolve(&next_vfork);
+}
+
+JUMPING_HOOK(vfork);  // the child uses the parent's stack, and would overwrite a hook's frame
+
 #define SPAWN(hook, on_path)                                                                        \
     HOOK(int, hook, (void *pid, text name, void *actions, void *how, char *const *argv, char *const *env)) { \
         PREPARE(name, on_path);                                                                     \
-        return NEXT(hook)(pid, name, actions, how, argv, env);                                      \
+        return STARTING_CHILD(NEXT(hook)(pid, name, actions, how, argv, env));                      \
     }
 SPAWN(posix_spawn, 0)
 SPAWN(posix_spawnp, 1)
@@ -120,10 +157,12 @@ HOOK(int, posix_spawn_file_actions_addchdir_np, (void *actions, text path)) {
 // These start a shell from within glibc, past our hooks. Log the command, as it may name variables.
 HOOK(int, system, (text command)) {
     if (recording() && command) note_argument(command);
+    note_exposure(CALLER);
     return NEXT(system)(command);
 }
 
 HOOK(void *, popen, (text command, text mode)) {
     if (recording() && command) note_argument(command);
+    note_exposure(CALLER);
     return NEXT(popen)(command, mode);
 }

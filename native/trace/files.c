@@ -44,7 +44,7 @@
         int existed = before_open(folder, path, flags);                                       \
         long fd = PAST_LINK(folder, path, outcome < 0 && (errno == ELOOP || errno == EEXIST), \
                             RETRIED(folder, path, -1, call));                                 \
-        note_open(folder, path, flags, existed, fd);                                          \
+        note_open(folder, path, flags, existed, fd, CALLER);                                  \
         if (fd >= 0) NOTE_STACK(USE_OPENED, folder, path);                                    \
         fd;                                                                                   \
     })
@@ -88,7 +88,7 @@ static int flags_of(const char *mode) {
     HOOK(FILE *, name, (const char *path, const char *mode)) {                            \
         int flags = flags_of(mode), existed = before_open(CWD, path, flags);              \
         FILE *stream = RETRIED(CWD, path, NULL, NEXT(name)(path, mode));                  \
-        note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1);      \
+        note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1, CALLER); \
         if (stream) NOTE_STACK(USE_OPENED, CWD, path);                                    \
         return stream;                                                                    \
     }
@@ -99,7 +99,7 @@ EACH_SIZE(FOPEN, fopen)
         int flags = flags_of(mode), existed = before_open(CWD, path, flags);              \
         show_host_file(CWD, path); /* a failure would close the stream */                 \
         stream = NEXT(name)(path, mode, stream);                                          \
-        note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1);      \
+        note_open(CWD, path, flags, existed, stream ? fileno_unlocked(stream) : -1, CALLER); \
         return stream;                                                                    \
     }
 EACH_SIZE(FREOPEN, freopen)
@@ -243,7 +243,7 @@ static void before_listing(int folder, const char *path) {
 }
 
 HOOK(DIR *, opendir, (const char *path)) {
-    if (is_compiler_cleanup(path, __builtin_return_address(0))) {
+    if (is_compiler_cleanup(path, CALLER)) {
         note_path(CLEANED, CWD, path);
     } else {
         before_listing(CWD, path);
@@ -268,7 +268,7 @@ EACH_SIZE(SCANDIR, scandir)
 EXPORT long hook_syscall(long number, long a, long b, long c, long d, long e, long f)
     __asm__("syscall");
 long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
-    enum { OPENAT2 = 437, FACCESSAT2 = 439 };  // newer than some headers
+    enum { CLONE3 = 435, OPENAT2 = 437, FACCESSAT2 = 439 };  // newer than some headers
 #define CALL with_errno(raw6(number, a, b, c, d, e, f))
 // The same call, for the macros that may replace `path`.
 #define WITH_PATH with_errno(raw6(number, (long)path, b, c, d, e, f))
@@ -282,7 +282,8 @@ long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     case SYS_openat:
         return OPENED(a, path, c, WITH_PATH_AT);
     case OPENAT2:
-        if ((result = CALL) >= 0 || errno == ENOENT) note_open(a, (text)b, *(uint64_t *)c, 1, result);
+        if ((result = CALL) >= 0 || errno == ENOENT)
+            note_open(a, (text)b, *(uint64_t *)c, 1, result, CALLER);
         return result;
     case SYS_stat: case SYS_lstat:
         return STATTED(CWD, path, FLAGS_OF(number), WITH_PATH);
@@ -305,6 +306,9 @@ long hook_syscall(long number, long a, long b, long c, long d, long e, long f) {
     case SYS_renameat: case SYS_renameat2:
         keep_copy(c, (text)d);
         return renamed(a, (text)b, c, (text)d, CALL);
+    case SYS_fork: case SYS_clone: case CLONE3:
+        note_exposure(CALLER);
+        break;
     case SYS_sched_getaffinity:
         note_name(FACT, "cores");
     }

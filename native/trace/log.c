@@ -29,6 +29,7 @@ extern struct next __start_hooks[] __attribute__((visibility("hidden")));
 extern struct next __stop_hooks[] __attribute__((visibility("hidden")));
 
 static int state;
+static int was_exposed;  // see note_exposure
 static char folder_name[512], log_path[512], lost_path[512];
 static uint64_t seen[SLOTS];  // the hashes of records already logged, to skip repeats
 
@@ -52,6 +53,11 @@ int recording(void) {
     }
     __atomic_store_n(&state, now, __ATOMIC_RELEASE);
     return now == ON;
+}
+
+// Whether this process is recording, or is a restored copy that has not been told to stop yet.
+static int may_note(void) {
+    return recording() || __atomic_load_n(&state, __ATOMIC_ACQUIRE) == FOLDER_GONE;
 }
 
 const char *log_folder(void) {
@@ -209,7 +215,9 @@ void note_link(enum event event, int folder, const char *path, const char *targe
         note((struct record){.event = event, .target_size = size}, folder, path, -1, target);
 }
 
-void note_open(int folder, const char *path, int flags, int existed, long result) {
+void note_open(int folder, const char *path, int flags, int existed, long result,
+               const void *caller) {
+    if (result >= 0 && may_note()) note_if_environ(result, caller);
     if (!recording() || !was_readable(result) || (flags & O_TMPFILE) == O_TMPFILE) return;
     int mode = flags & O_ACCMODE, exclusive = flags & O_CREAT && flags & O_EXCL;
     if (result < 0) {
@@ -247,6 +255,25 @@ void note_variable(const char *name) {
 // Whether getenv was asked for this variable after the log's folder had gone.
 EXPORT int ray_ckpt_was_read(const char *name) {
     return !slot_for(hash_more(HASH_START, name, strlen(name)));
+}
+
+// NVIDIA's driver sets itself up again during a restore, and may run nvidia-modprobe for that.
+static int is_gpu_driver(const void *code) {
+    const char *library = library_at(code).name;
+    return strstr(library, "/libcuda.so") || strstr(library, "/libnvidia-");
+}
+
+// Call this where the whole environment is exposed to code whose reads we cannot see, such as a new
+// child process. A restored copy that still has the variables of the capture remembers that.
+// `caller` is the address of the code that did so, or NULL if it is not known.
+void note_exposure(const void *caller) {
+    if (!may_note() || RAW(SYS_access, folder_name, F_OK) != -ENOENT) return;
+    if (!caller || !is_gpu_driver(caller)) __atomic_store_n(&was_exposed, 1, __ATOMIC_SEQ_CST);
+}
+
+// Whether the whole environment was exposed after the log's folder had gone.
+EXPORT int ray_ckpt_was_exposed(void) {
+    return __atomic_load_n(&was_exposed, __ATOMIC_SEQ_CST);
 }
 
 void note_address(enum event event, const char *address, const char *library) {

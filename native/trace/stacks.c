@@ -79,10 +79,6 @@ static int may_be_data(const char *path) {
            strncmp(path, "/proc/", 6) && strncmp(path, "/sys/", 5);
 }
 
-static int is_environment(const char *path) {
-    return !strncmp(path, "/proc/", 6) && !strcmp(strrchr(path, '/'), "/environ");
-}
-
 static void append_new(void *list, void *item) {
     if (item) python.append(list, item);
     python.drop(item);
@@ -113,10 +109,8 @@ static void save_stack(void *stacks, enum use use, const char *path, const struc
 
 void note_stack(enum use use, int folder, const char *path, const void *caller) {
     struct stat info;
-    if (!process || !recording() || !path) return;
+    if (!process || !recording() || !path || !may_be_data(path)) return;
     int is_interpreter = interpreter.start <= caller && caller < interpreter.end;
-    if (is_interpreter && use == USE_OPENED && is_environment(path)) note_name(SCANNED, "a reader of /proc/self/environ");
-    if (!may_be_data(path)) return;
     void *thread = python.own_thread();
     if (!thread || process != RAW(SYS_getpid, 0)) return;
     // An extension that has released the GIL may hold a lock of its own, so taking the GIL here

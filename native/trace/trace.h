@@ -55,6 +55,7 @@ enum event {
     CONNECTED = 'N',  // a server was contacted; the record has the calling library and thread
     LISTENED = 'A',   // the program itself serves at this address
     SCANNED = 'n',    // the whole environment was read from /proc, or found with dlsym
+    SCANNED_BY = 'd', // this library or program read it from /proc, by a path in its own code
 };
 
 enum flag {
@@ -71,13 +72,15 @@ long folder_path(int folder, char *path, size_t room);
 const char *find_variable(const char *name);
 void note_name(enum event event, const char *name);
 void note_variable(const char *name);
+void note_exposure(const void *caller);
 void note_path(enum event event, int folder, const char *path);
 void note_flagged(enum event event, int folder, const char *path, int flags);
 void note_access(int folder, const char *path, int mode, long result);
 void note_argument(const char *text);
 void note_look(int folder, const char *path, long result);
 void note_link(enum event event, int folder, const char *path, const char *target, size_t size);
-void note_open(int folder, const char *path, int flags, int existed, long result);
+void note_open(int folder, const char *path, int flags, int existed, long result,
+               const void *caller);
 void note_address(enum event event, const char *address, const char *library);
 
 // programs.c
@@ -90,13 +93,17 @@ struct library library_at(const void *address);
 int library_contains(const void *address, const char *constant);
 void note_libraries(void);
 
+// proc_environ.c
+void note_if_environ(long fd, const void *caller);
+
 // stacks.c
 void find_python(void);
 enum use { USE_LOOKED, USE_OPENED, USE_LISTED };  // as in ray_ckpt/inputs/inside/necessity.py
 void note_stack(enum use use, int folder, const char *path, const void *caller);
 
-// Use it only directly in a hook, where the return address is that of the program's call.
-#define NOTE_STACK(use, folder, path) note_stack(use, folder, path, __builtin_return_address(0))
+// Use these only directly in a hook, where the return address is that of the program's call.
+#define CALLER __builtin_return_address(0)
+#define NOTE_STACK(use, folder, path) note_stack(use, folder, path, CALLER)
 
 // changes.c
 long renamed(int old, const char *from, int folder, const char *to, long result);

@@ -44,8 +44,10 @@ static void *find_getenv(void *library, text name) {
 // A lookup in one library, as in ctypes.CDLL("libc.so.6").getenv, skips preloaded libraries. And
 // code that looks up `environ` can read any variable without calling a function.
 __attribute__((used)) void *before_dlsym(void *library, text name) {
-    if (!strcmp(name, "environ") || !strcmp(name, "_environ") || !strcmp(name, "__environ"))
+    if (!strcmp(name, "environ") || !strcmp(name, "_environ") || !strcmp(name, "__environ")) {
         note_name(SCANNED, "a reader of C's environ");
+        note_exposure(NULL);
+    }
     int is_getenv = !strcmp(name, "getenv") || !strcmp(name, "secure_getenv");
     return is_getenv && library != RTLD_NEXT && library != RTLD_DEFAULT ? find_getenv : next_dlsym();
 }

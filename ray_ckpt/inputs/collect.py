@@ -179,8 +179,10 @@ def _variable_reads(
 ) -> variables.Reads:
     scanners = log.names[python_log.SCANNED] | programs.scanners(loaded)
     was_scanned = any(exemptions.sought_by(scanner) is None for scanner in scanners)
-    if launch.is_command and not (was_scanned or (only_python and programs.began_as_python())):
-        # A restore cannot give this command the variables that a cold start would have.
+    if not was_scanned and (
+        not only_python or (launch.is_command and not programs.began_as_python())
+    ):
+        # A restore cannot give all processes the variables that a cold start would give them.
         scanners.add("a program that is not Python")
         was_scanned = True
     by_user = log.names[python_log.OWN_VARIABLE] | (log.names[python_log.KEPT_NAME] & {*launch.env})

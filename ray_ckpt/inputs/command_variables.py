@@ -5,9 +5,7 @@ only a Python process can be given the variables of a new launch. Any other keep
 capture, and may read one long after it.
 """
 
-import re
-
-from ray_ckpt.inputs import exemptions
+from ray_ckpt.inputs import exemptions, kubelet
 from ray_ckpt.snapshot.launch import Launch
 
 _ALWAYS_EXEMPT = (exemptions.TERMINAL, exemptions.REPLICA, exemptions.OURS)
@@ -18,7 +16,6 @@ _EXEMPT_IN_PYTHON = ("PATH", "HOME")
 # Of the account's variables, these have one meaning. An application may take TEMP for a sampling
 # temperature or USERNAME for a login, or find its settings through XDG_CONFIG_DIRS.
 _OF_ACCOUNT = ("USER", "LOGNAME", "LNAME", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE")
-_SERVICE_LINK = r"(\w+?)_(SERVICE_(HOST|PORT(_\w+)?)|PORT(_\d+_[A-Z]+(_\w+)?)?)"
 
 
 def why_exempt(name: str, launch: Launch, *, by_name: bool, all_count: bool) -> str | None:
@@ -33,13 +30,7 @@ def why_exempt(name: str, launch: Launch, *, by_name: bool, all_count: bool) -> 
         return reason
     if by_name:
         return None
-    if _is_service_link(name, launch.env):
+    if kubelet.is_service_variable(name, launch.env):
         return exemptions.REPLICA
     reason = exemptions.reason_for("scanned variable", name)
     return reason if reason in _EXEMPT_IN_SCANS else None
-
-
-def _is_service_link(name: str, env: dict[str, str]) -> bool:
-    """Whether Kubernetes added the variable for a Service, unlike a user's own DB_PORT."""
-    link = re.fullmatch(_SERVICE_LINK, name)
-    return bool(link and re.match("(tcp|udp|sctp)://", env.get(f"{link[1]}_PORT", "")))

@@ -16,6 +16,7 @@ MADE, REMOVED, ENTERED, ASKED, LOOKED, MISSED = b"V", b"D", b"C", b"a", b"S", b"
 LISTED, LINK, RESOLVED, RAN, LOADED = b"L", b"K", b"Z", b"X", b"Y"
 PROGRAM, LIBRARY, ARGUMENT, CONNECTED, LISTENED = b"Q", b"O", b"G", b"N", b"A"
 CLEANED = b"c"
+SCANNED_BY = b"d"
 FROM_FD, CREATED, EXCLUSIVE, DENIED, CREATES = 1, 2, 4, 8, 16
 WITNESSED = b"w"  # a read that only the kernel reported, some time after it happened (witness.py)
 
@@ -26,7 +27,7 @@ _DISTRIBUTIONS = ("*.dist-info", "*.egg-info", "*.egg-link", "*.egg")
 _NETWORK_EVENTS = (CONNECTED, LISTENED, python_log.REQUEST_BEGAN, python_log.REQUEST_ENDED)
 ABOUT_SERVERS = (*_NETWORK_EVENTS, python_log.FETCHED)  # all that `network.servers` needs
 # The names in these events may look like paths, but are not accesses to files.
-_TEXT_EVENTS = (python_log.KEPT_PATH, python_log.KEPT_NAME, python_log.SCANNED)
+_TEXT_EVENTS = (python_log.KEPT_PATH, python_log.KEPT_NAME, python_log.SCANNED, SCANNED_BY)
 
 
 class Event(NamedTuple):

@@ -9,6 +9,8 @@ import functools
 import re
 from typing import Literal, NamedTuple
 
+from ray_ckpt.inputs import kubelet
+
 Subject = Literal["variable", "scanned variable", "path", "scan", "program", "library", "request"]
 
 
@@ -120,13 +122,11 @@ TABLE = [
         PBS_O_HOST LSB_JOBID LSB_BATCH_JID LSB_HOSTS LSB_MCPU_HOSTS LSB_DJOB_HOSTFILE
         LSB_DJOB_RANKFILE LSB_JOBFILENAME LSB_SUB_HOST LS_JOBPID""",
     ),
-    # Kubernetes also sets NAME_PORT=tcp://... for a Service. variables.py detects it by its value.
+    # The variables of Kubernetes Services are exempt in the same way. kubelet.py detects them.
     Exemption(
         "scanned variable",
         REPLICA,
-        """*_SERVICE_HOST *_SERVICE_PORT *_SERVICE_PORT_* *_PORT_[0-9]*_TCP* *_PORT_[0-9]*_UDP*
-        *_PORT_[0-9]*_SCTP* KUBERNETES_PORT JOB_COMPLETION_INDEX KUBERAY_* FQ_RAY_IP SLURM_*
-        SLURMD_*""",
+        "KUBERNETES_PORT JOB_COMPLETION_INDEX KUBERAY_* FQ_RAY_IP SLURM_* SLURMD_*",
     ),
     Exemption(
         "path",
@@ -200,7 +200,9 @@ def reason_for(subject: Subject, name: str) -> str | None:
 
 
 def reason_for_variable(name: str) -> str | None:
-    """Why a variable is exempt, whether always or only in a scan."""
+    """Why a variable of this name may be exempt, whether always or only in a scan."""
+    if kubelet.has_service_ending(name):
+        return REPLICA
     return reason_for("variable", name) or reason_for("scanned variable", name)
 
 

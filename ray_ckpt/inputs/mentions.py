@@ -77,7 +77,8 @@ class Mentions:
                 found.update(map(os.fsdecode, re.findall(_REFERRED_TO, text)))
                 found.update(os.fsdecode(it).upper() for it in re.findall(_INTERPOLATED, text))
         read = self._log.names[python_log.VARIABLE]
-        exempt = filter(exemptions.reason_for_variable, found)
+        # Kubernetes sets NAME_PORT for a Service, which may be created after the capture.
+        exempt = (it for it in found if exemptions.reason_for_variable(it) or it.endswith("_PORT"))
         return {name for name in exempt if was_scanned or name in read}
 
     def ask_for_host_name(self) -> bool:

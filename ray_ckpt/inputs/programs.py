@@ -50,6 +50,8 @@ class Programs:
         paths = {*self.opaque, *(run.path for run in self._log.runs if self._may_scan(run))}
         logged = {path for path, history in self._log.paths.items() if history.of(events.LOADED)}
         paths.update(filter(self._library_scans, filter(places.is_library, logged | loaded)))
+        readers = self._log.names[events.SCANNED_BY]
+        paths.update(it for it in readers if not (self._is_tool(it) or self._is_known_library(it)))
         return {f"the program {path}" for path in paths}
 
     def variables_of_python_startup(self) -> set[str]:
@@ -83,9 +85,7 @@ class Programs:
         return {path for run in runs if self._is_part_of_script(run) for path in run.looked_at}
 
     def _library_scans(self, path: str) -> bool:
-        is_listed = exemptions.reason_for("library", os.path.basename(path)) is not None
-        counts = self._belongs_to_user if is_listed else self._may_be_the_application
-        if not counts(path):
+        if self._is_known_library(path) or not self._may_be_the_application(path):
             return False
         names = elf.symbol_names(self._launch.outside(path))
         return any(symbol in names for symbol in _SYMBOLS_OF_SCANS)
@@ -114,6 +114,10 @@ class Programs:
     def _is_tool(self, path: str) -> bool:
         is_listed = exemptions.reason_for("program", os.path.basename(path)) is not None
         return is_listed and not self._belongs_to_user(os.path.normpath(path))
+
+    def _is_known_library(self, path: str) -> bool:
+        is_listed = exemptions.reason_for("library", os.path.basename(path)) is not None
+        return is_listed and not self._belongs_to_user(path)
 
     def _may_be_the_application(self, path: str) -> bool:
         """All of a launched command may be installed, so its installed files count too."""

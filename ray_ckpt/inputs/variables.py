@@ -10,7 +10,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from ray_ckpt.inputs import command_variables, exemptions
+from ray_ckpt.inputs import command_variables, exemptions, kubelet
 from ray_ckpt.inputs.change import Change, abridged, advise_ignoring, advise_rereading
 from ray_ckpt.inputs.inside import log
 from ray_ckpt.inputs.recorded import IGNORED, NOTHING, Excluded, Variables
@@ -27,7 +27,6 @@ _ALWAYS = {
     *("LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES"),
     *("TZ", "TZDIR", "LANG", "LANGUAGE", "LOCPATH"),
 }
-_SERVICE_URLS = ("tcp://", "udp://", "sctp://")
 
 
 class Reads(NamedTuple):
@@ -113,8 +112,11 @@ def read_too_early(
     """Yield each `differing` variable that these events would have made an input at the capture.
 
     `events` are the reads that a restored copy made before it had the new launch's variables.
+    A child process that it started meanwhile counts as having read all of them.
     `checked` are the snapshot's variables, which the lookup has already compared.
     """
+    # A command whose variables all count may keep the old values of the exempt ones in any case.
+    was_exposed = (log.EXPOSED, "", "") in events and not (launch.is_command and checked.scanner)
     reads = Reads(
         by_libraries={name for kind, name, _ in events if kind == log.VARIABLE},
         by_user={name for kind, name, _ in events if kind == log.OWN_VARIABLE},
@@ -124,14 +126,29 @@ def read_too_early(
     )
     early = _selection(reads, launch)
     is_first_scan = early.scanner and not checked.scanner
-    for name in sorted(set(differing).difference(checked.digests, checked.unset, checked.renewed)):
+    accounted_for = {*checked.digests, *checked.unset, *checked.renewed}
+    for name in sorted(differing):
+        if was_exposed and _matters_if_exposed(name, launch):
+            yield name
+            continue
         by_user = name in reads.by_user or _is_selected(name, early)
         by_name = by_user or name in reads.by_libraries
         was_read = by_name or is_first_scan or _is_sought(name, early)
-        if not was_read or _is_sought(name, checked):
+        if not was_read or name in accounted_for or _is_sought(name, checked):
             continue
         if not _why_exempt(name, early, launch, by_name=by_name, by_user=by_user):
             yield name
+
+
+def _matters_if_exposed(name: str, launch: Launch) -> bool:
+    """Whether an old value could mislead code that we know nothing about, such as a new child.
+
+    That code may be the user's, and may read even a variable that is exempt for libraries.
+    """
+    if name == "LD_PRELOAD":  # it differs only by our own libraries, since the lookup compared it
+        return False
+    is_exempt = exemptions.reason_for("variable", name) in (exemptions.OURS, exemptions.TERMINAL)
+    return not (is_exempt or is_ignored(name, launch.ignore))
 
 
 def is_per_replica(name: str) -> bool:
@@ -209,7 +226,7 @@ def _why_exempt(
         return command_variables.why_exempt(name, launch, by_name=by_name, all_count=all_count)
     if reason or by_name:
         return reason
-    if name.endswith("_PORT") and launch.env.get(name, "").startswith(_SERVICE_URLS):
+    if kubelet.is_service_variable(name, launch.env):
         return exemptions.REPLICA
     return exemptions.reason_for("scanned variable", name)
 

@@ -95,6 +95,7 @@ class Recording:
         opened = tree.sandbox.call(Supervisor.opened_files)
         if self._dump_began and not isinstance(opened, str):
             opened = witness.without_criu(opened, self._dump_began, self._dumped_pids)
+        processes = resources.table.processes  # empty after a capture that failed
         self._inputs, unseen = collect.collect(
             tree.recording_folder,
             self._start.launch,
@@ -102,7 +103,7 @@ class Recording:
             loaded=collect.stop(peers),
             mapped=resources.installed,
             private=self._private_shm(tree),
-            only_python=len(peers) == len(resources.table.processes),
+            only_python=not processes or len(peers) == len(processes),
             sent_packets=self._sent_packets(),
         )
         return unseen

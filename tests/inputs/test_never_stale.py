@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from ray_ckpt.errors import ConfigError, NoSnapshot
 from ray_ckpt.sandbox.client import Sandbox
 from tests.inputs.programs import STATIC_CAT
+from tests.support.pods import pod_variables
 from tests.support.scripted import Script
 
 pytestmark = pytest.mark.usefixtures("folder")
@@ -373,11 +375,11 @@ def test_a_variable_counts_if_a_script_in_the_temporary_folder_used_it(monkeypat
     assert script.miss("value")[1] == b"mint\n"
 
 
-def test_a_kept_copy_of_the_environment_has_the_new_pods_variables(monkeypatch):
-    monkeypatch.setenv("REDIS_SERVICE_HOST", "10.96.0.1")
-    script = captured("env = dict(os.environ)")
-    monkeypatch.setenv("REDIS_SERVICE_HOST", "10.96.0.2")
-    assert script.restore("env['REDIS_SERVICE_HOST']") == "10.96.0.2"
+def test_a_kept_copy_of_the_environment_has_the_new_pods_variables():
+    with mock.patch.dict(os.environ, pod_variables("pod", 0, ["REDIS"])):
+        script = captured("env = dict(os.environ)")
+    with mock.patch.dict(os.environ, pod_variables("pod", 1, ["REDIS"])):
+        assert script.restore("env['REDIS_SERVICE_HOST']") == "127.96.1.2"
 
 
 @pytest.mark.parametrize("ignore", [3, [""], [None], b"NAME"])

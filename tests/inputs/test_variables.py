@@ -6,6 +6,8 @@ import sys
 import msgspec
 import pytest
 
+from tests.support.pods import pod_variables
+
 
 @pytest.mark.parametrize(
     "read",
@@ -33,16 +35,8 @@ def test_a_variable_that_is_read_by_name_is_an_input(project, read):
     assert b"vanilla-bean" not in msgspec.msgpack.encode(inputs)
 
 
-POD = {
-    "HOSTNAME": "model-7d9f-abcde",
-    "POD_NAME": "model-7d9f-abcde",
-    "KUBERNETES_SERVICE_HOST": "10.96.0.1",
-    "REDIS_SERVICE_HOST": "10.96.0.7",
-    "REDIS_PORT": "tcp://10.96.0.7:6379",
-    "REDIS_PORT_6379_TCP_ADDR": "10.96.0.7",
-    "SLURM_JOB_ID": "1001",
-}
-OTHER_POD = {name: f"{value}2" for name, value in POD.items()} | {"NEW_SERVICE_HOST": "10.96.0.9"}
+POD = pod_variables("model-7d9f-abcde", 0, ["REDIS"]) | {"SLURM_JOB_ID": "1001"}
+OTHER_POD = pod_variables("model-7d9f-fghij", 1, ["REDIS", "NEW"]) | {"SLURM_JOB_ID": "1002"}
 ENVIRON = "extern char **environ; int count() { return !environ[0]; } int main() { return 0; }"
 SCANS = {
     "a copy": "os.environ.copy()",
@@ -61,6 +55,10 @@ SCANS = {
     "another language": "subprocess.run(['perl', '-e', 'print %ENV'])",
     "an isolated Python": "subprocess.run([sys.executable, '-I', '-c', 'pass'])",
     "the kernel's copy": "open('/proc/self/environ').read()",
+    "the kernel's copy for a thread": "open('/proc/thread-self/environ').read()",
+    "the kernel's copy by a link": "os.symlink('/proc/self/environ', '../it'); open('../it')",
+    "the kernel's copy in C": "ctypes.CDLL(None).fopen(b'/proc/self/environ', b'r')",
+    "the kernel's copy in a tool": "os.system('cd /proc/$$ && cat environ')",
     "C's environ": "ctypes.c_void_p.in_dll(ctypes.CDLL('libc.so.6'), '__environ')",
     "a library of the user's": "ctypes.CDLL('./libown.so').count()",
 }
@@ -117,8 +115,34 @@ def test_a_script_that_asks_for_the_host_name_makes_it_an_input(project, program
 
 
 def test_a_scan_for_services_sees_a_new_one(project):
+    project.env |= pod_variables("pod", 0, [])
     project.record("import os; [name for name in os.environ if name.endswith('_SERVICE_HOST')]")
-    assert "NEW_SERVICE_HOST is now set" in project.change(NEW_SERVICE_HOST="10.96.0.9")
+    assert "NEW_SERVICE_HOST is now set" in project.change(**pod_variables("pod", 0, ["NEW"]))
+
+
+@pytest.mark.parametrize("is_command", [False, True])
+def test_only_the_service_variables_that_kubernetes_set_are_exempt(project, is_command):
+    project.is_command = is_command
+    project.write("template", "$NAMED_PORT")
+    project.record("import os; os.environ.copy(), open('template').read()")
+    services = pod_variables("pod", 0, ["DB", "DB_SERVICE", "DB_PORT", "CACHE_SERVICE"])
+    assert project.change(**services) is None
+    replaced = pod_variables("pod", 0, ["DB"]) | {"DB_PORT": "5432"}
+    assert "DB_PORT is now set." in project.change(**replaced)
+    assert project.change(**replaced | {"DB_PORT": None}) is None
+    assert "NAMED_PORT is now set" in project.change(**pod_variables("pod", 0, ["NAMED"]))
+    by_hand = {"ZMQ_PORT": "tcp://10.0.0.1:5555", "MODEL_SERVICE_HOST": "10.0.0.1"}
+    for name, value in by_hand.items():
+        assert f"{name} is now set" in project.change(**{name: value})
+
+
+@pytest.mark.parametrize(("name", "counts"), [("libunknown.so", True), ("libtorch_cpu.so", False)])
+def test_a_library_that_reads_proc_environ_scans_unless_it_is_known(project, name, counts):
+    source = 'int read_all() { return open("/proc/self/environ", 0) < 0; }'
+    path = project.compile(project.top / "site-packages" / name, source, "-shared", "-fPIC")
+    project.record(f"import ctypes; assert not ctypes.CDLL('{path}').read_all()")
+    assert (f"the program {path} went through" in str(project.change(FLAVOUR="mint"))) == counts
+    assert counts or project.change(FLAVOUR="mint") is None
 
 
 def test_a_library_that_scans_for_its_own_settings_makes_only_those_count(project):
@@ -203,6 +227,36 @@ def test_a_variable_of_the_job_counts_if_the_commands_program_names_it(project):
     assert "SLURM_JOB_ID changed" in project.change(**NEXT_JOB)
 
 
+EXPOSURES = {
+    "subprocess": "subprocess.run(['true'])",
+    "fork": "os.fork() or os._exit(0)",
+    "forkpty": "os.forkpty()[0] or os._exit(0)",
+    "posix_spawn": "os.posix_spawnp('true', ['true'], {})",
+    "system": "os.system('true')",
+    "popen": "libc.popen(b'true', b'r')",
+    "the system call": "libc.syscall(57) or os._exit(0)",
+    "/proc": "libc.fopen(b'/proc/self/environ', b'r')",
+    "C's environ": "ctypes.c_void_p.in_dll(libc, 'environ')",
+}
+
+
+@pytest.mark.parametrize("exposure", EXPOSURES.values(), ids=EXPOSURES)
+def test_a_copy_notices_each_way_to_expose_its_old_variables(project, exposure):
+    output = project.run(f"""
+        import ctypes, os, subprocess
+        from ray_ckpt.inputs.inside import log, recorder
+        libc = ctypes.CDLL(None)
+        def report():
+            print((log.EXPOSED, '', '') in recorder.reads_of([]))
+        {exposure}
+        report()
+        os.rename(log.folder, f'{{log.folder}}.gone')  # a restored copy has no such folder
+        {exposure}
+        report()
+    """)
+    assert output.split() == ["False", "True"]
+
+
 def test_a_variable_that_was_unset_must_stay_so(project):
     project.record("import os; os.getenv('FLAVOUR')")
     assert project.change(FLAVOUR="") == "the environment variable FLAVOUR is now set"
@@ -219,7 +273,8 @@ def test_what_differs_between_replicas_is_no_reason_to_miss_if_only_libraries_re
     names += ["TMPDIR", "TRITON_CACHE_DIR", "PATH", "TERM"]
     project.library(f"import os; [os.getenv(name) for name in {names}]")
     project.record("import library")
-    assert project.change(**dict.fromkeys([*names, "VLLM_PORT_8000_TCP_ADDR"], "/nowhere")) is None
+    services = pod_variables("pod", 0, ["VLLM"])
+    assert project.change(**services | dict.fromkeys(names, "/nowhere")) is None
 
 
 def test_a_credential_counts_whoever_read_it(project):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_ckpt.errors import RestoreFailed
+from ray_ckpt.errors import NoSnapshot, RestoreFailed
 from ray_ckpt.lifecycle import restore
 from ray_ckpt.lifecycle.inside import generators
 from ray_ckpt.lifecycle.tree import Tree
@@ -114,24 +114,87 @@ def test_generators_without_a_seed_differ_and_seeded_ones_stay(caplog):
     assert warned == []
 
 
+def run_early(monkeypatch, statements):
+    """Have each restored copy run the next statement before it gets the launch's variables."""
+    adopt_launch = restore._adopt_launch
+
+    def run_first(start, tree, *args, **kwargs):
+        tree.main.call(exec, f"import ctypes, os; {statements.pop(0)}", {})
+        adopt_launch(start, tree, *args, **kwargs)
+
+    monkeypatch.setattr(restore, "_adopt_launch", run_first)
+
+
 def test_a_copy_that_read_a_variable_before_it_had_the_new_value_does_not_serve(monkeypatch):
     script = Script("import ctypes")
     script.capture()
-    adopt_launch = restore._adopt_launch
     by_name = "os.getenv('IN_PYTHON'), ctypes.CDLL(None).getenv(b'IN_C'), os.getenv('SAME')"
     reads = ["os.environ.copy()", by_name, by_name, "os.getenv('SAME')"]
-
-    def read_first(start, tree, *args, **kwargs):
-        tree.main.call(exec, f"import ctypes, os; {reads.pop(0)}", {})
-        adopt_launch(start, tree, *args, **kwargs)
-
-    monkeypatch.setattr(restore, "_adopt_launch", read_first)
+    run_early(monkeypatch, reads)
     for name in ("IN_PYTHON", "IN_C", "UNREAD"):
         monkeypatch.setenv(name, "new")
     with pytest.raises(RestoreFailed, match="read IN_C, IN_PYTHON from the environment"):
         script.restore()
     assert script.restore("os.environ['IN_PYTHON']") == "new"
     assert not reads
+
+
+def test_a_copy_whose_child_inherited_an_old_variable_does_not_serve(monkeypatch):
+    monkeypatch.setenv("POD_NAME", "first")
+    script = Script("import subprocess", ignore=["IGNORED"])
+    script.capture()
+    child = "import subprocess; subprocess.run(['true'])"
+    run_early(monkeypatch, statements := [child] * 4 + ["pass"])
+    monkeypatch.setenv("IGNORED", "new")
+    monkeypatch.setenv("TERM", "new")
+    script.restore()
+    monkeypatch.setenv("POD_NAME", "second")
+    with pytest.raises(RestoreFailed, match="read POD_NAME from the environment"):
+        script.restore()
+    assert script.restore("subprocess.getoutput('echo $POD_NAME')") == "second"
+    assert not statements
+
+
+def test_proc_environ_shows_the_variables_of_the_launch(monkeypatch):
+    for name in ("ROTATED", "REMOVED", "OVERRIDDEN"):
+        monkeypatch.setenv(name, "of the capture")
+    script = Script("""
+        import psutil, subprocess, sys
+        def start(code, *wrapper):
+            argv = [*wrapper, sys.executable, '-c', f'{code}; print(flush=True); input()']
+            child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            child.stdout.readline()
+            return child
+        def read(process):
+            with open(f'/proc/{process}/environ') as file:
+                return file.read()
+        worker = start('pass', 'env', 'OVERRIDDEN=by the parent')
+        # This erases the variables as setproctitle does.
+        titled = start(
+            'import ctypes; start, end = map(int, open("/proc/self/stat").read().split()[49:51]);'
+            'ctypes.memset(start, 0, end - start)'
+        )
+    """)
+    script.capture()
+    monkeypatch.setenv("ROTATED", rotated := "longer than before " * 1000)
+    monkeypatch.setenv("ADDED", "new")
+    monkeypatch.delenv("REMOVED")
+    with script.restored() as copy:
+        for pid, overridden in [("", "of the capture"), ("worker.pid", "by the parent")]:
+            shown = copy.call("get", f"psutil.Process({pid}).environ()")
+            found = [shown.get(name) for name in ("ROTATED", "ADDED", "REMOVED", "OVERRIDDEN")]
+            assert found == [rotated, "new", None, overridden]
+        assert f"\0ROTATED={rotated}\0" in copy.call("get", "read('thread-self')")
+        assert set(copy.call("get", "read(titled.pid)")) == {"\0"}
+
+
+def test_all_variables_count_beside_a_process_that_cannot_be_given_new_ones(monkeypatch):
+    monkeypatch.setenv("FLAVOUR", "vanilla")
+    script = Script("import subprocess; child = subprocess.Popen(['sleep', 'infinity'])")
+    script.capture()
+    monkeypatch.setenv("FLAVOUR", "mint")
+    with pytest.raises(NoSnapshot, match=r"FLAVOUR changed\. .* is not Python"):
+        script.restore()
 
 
 def test_a_worker_that_is_forked_while_the_seeds_are_listed_is_reseeded(monkeypatch):

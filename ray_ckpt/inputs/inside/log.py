@@ -21,6 +21,9 @@ VARIABLE, OWN_VARIABLE, SETTING, FACT, OWN_FACT = b"E", b"e", b"s", b"f", b"g"
 REWRITTEN = b"v"  # from environment.py: a variable was set to the value that it already had
 # From environment.py: who scanned; a constant in that code; the hub's client read its token.
 SCANNED, WORD, HUB_TOKEN = b"n", b"o", b"t"
+# From recorder.py, and never written to the log: a restored copy started a child process, or read
+# the environment past os.environ and getenv, while it still had the variables of the capture.
+EXPOSED = b"y"
 KEPT_PATH, KEPT_NAME, USED_HOST_NAME = b"k", b"l", b"p"  # from kept.py
 PICKLED_SOURCE = b"u"  # from kept.py: the file that defined code which came in a pickle
 # The verdicts of necessity.py, which explains them.

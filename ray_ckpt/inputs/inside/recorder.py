@@ -81,8 +81,11 @@ def reads_of(names: Collection[str]) -> set[tuple[bytes, str, str]]:
         if kind in (log.SCANNED, log.SETTING)
         or (kind in (log.VARIABLE, log.OWN_VARIABLE) and name in names)
     }
-    if was_read := getattr(ctypes.CDLL(None), "ray_ckpt_was_read", None):
+    library = ctypes.CDLL(None)
+    if was_read := getattr(library, "ray_ckpt_was_read", None):
         found.update((log.VARIABLE, name, "") for name in names if was_read(os.fsencode(name)))
+        if library.ray_ckpt_was_exposed():
+            found.add((log.EXPOSED, "", ""))
     return found
 
 

@@ -7,7 +7,7 @@ import re
 import sys
 
 from ray_ckpt.inputs.inside import kept, recorder
-from ray_ckpt.lifecycle.inside import generators, prometheus, sqlite
+from ray_ckpt.lifecycle.inside import generators, proc_environ, prometheus, sqlite
 from ray_ckpt.node import libc
 
 # For each environment variable that differs, its value at capture and now. None means unset.
@@ -61,6 +61,7 @@ def adopt_launch(
     program's threads are running already.
     """
     kept.update_copies(changes)
+    proc_environ.update(changes)
     early_reads = recorder.reads_of(_replace_variables(changes))
     if stop_recording:
         recorder.stop()

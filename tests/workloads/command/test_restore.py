@@ -17,6 +17,7 @@ from websockets.sync.client import connect
 from ray_ckpt.lifecycle.state import State
 from ray_ckpt.store.repository import Repository
 from tests.support.container import inside
+from tests.support.pods import pod_variables
 from tests.workloads.command.launches import Launch, compile_server, finish, uvicorn
 
 BESIDE = ["--listen=127.0.0.1:0", "--mode=require"]
@@ -118,7 +119,7 @@ def test_a_compiled_server_is_restored_until_anything_changes(port, server, proj
         assert "hunter22" not in first.log
     assert "hunter22" not in manifest_text()
 
-    elsewhere = {"HOSTNAME": "pod-2", "TERM": "vt52", "TRACE_ID": "2", "DB_PORT": "tcp://db:1"}
+    elsewhere = pod_variables("pod-2", 0, ["DB"]) | {"TERM": "vt52", "TRACE_ID": "2"}
     elsewhere |= {"SLURM_JOB_ID": "1002", "SLURMD_NODENAME": "node-2"}
     with Launch("--mode=require", *words, env=env | elsewhere) as copy:
         assert copy.line() == copy.line("::1") == [born, "one", "hi"]
