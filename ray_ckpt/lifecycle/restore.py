@@ -245,8 +245,13 @@ def _adopt_launch(start: Start, tree: Tree, state: State, stop_recording: bool) 
     ):
         raise _ReadTooEarly(
             f"a background thread read {abridged(stale, ', ')} from the environment during the "
-            "restore, before the values of this launch had replaced those of the capture.",
-            fix="Have the program read such a variable while it starts, which makes it an input.",
+            "restore, or started a child process that inherited them, before the values of this "
+            "launch had replaced those of the capture.",
+            fix=if_hooks(
+                "Stop background work in before_snapshot(), and start it in after_restore().",
+                otherwise="Have the program read such a variable while it starts, which makes it "
+                "an input.",
+            ),
         )
     if names := changed_exclusions(state.inputs, start.launch):
         advice = start.if_hooks(
