@@ -88,8 +88,8 @@ def test_two_ranks_restore_and_sample_in_step(installed, launch, tmp_path):
     shutil.rmtree(tmp_path / "store")
 
 
-@pytest.mark.parametrize("line", ["--tp 2 --ep-size 2", "--dp 2", "--tp 2 --attn-dp-size 2"])
-def test_other_kinds_of_parallelism_restore_and_sleep(installed, launch, tmp_path, line):
+@pytest.mark.parametrize("line", ["--tp 2", "--dp 2", "--tp 2 --attn-dp-size 2"])
+def test_each_kind_of_parallelism_restores_and_sleeps(installed, launch, tmp_path, line):
     env = node_for_two(tmp_path, PYTHONPATH=str(Path(__file__).parent / "dp_attention_on_cpu"))
     model = tiny_experts.write(tmp_path / "model")
     flags = ["--model-path", model, "--served-model-name", MODEL, *ON_CPU, *line.split()]

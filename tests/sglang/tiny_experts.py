@@ -1,4 +1,4 @@
-"""The tiny chat model as a mixture of experts, for expert parallelism and DP attention."""
+"""The tiny chat model as a mixture of experts, which DP attention is meant for."""
 
 import json
 
@@ -15,7 +15,9 @@ CONFIG = {
     "model_type": "qwen3_moe",
     "head_dim": WIDTH // 2,
     "num_experts": EXPERTS,
-    "num_experts_per_tok": 2,
+    # DP attention pads batches with arbitrary rows. On a CPU, the last bits of a result depend on
+    # how many rows each expert gets, so every row goes to all of them.
+    "num_experts_per_tok": EXPERTS,
     "moe_intermediate_size": WIDTH,
 }
 
