@@ -3,6 +3,7 @@
 The log says only that a folder was listed, so the entries are derived from the current ones.
 """
 
+import functools
 import os
 from collections.abc import Iterator
 
@@ -81,7 +82,26 @@ class Listings:
         if history and history.events and (history.events[0].type or history.of(*events.CHANGES)):
             return True
         info = places.status(self._launch.outside(path), follow=False)
-        return info is not None and info.st_ctime_ns <= moment
+        if info is None:
+            return False
+        if info.st_ctime_ns <= moment:
+            return True
+        # A folder that gets a new entry, such as __pycache__, has a new ctime and an equal mtime.
+        return info.st_ctime_ns == info.st_mtime_ns and self._has_found_old_file_in(path, moment)
+
+    def _has_found_old_file_in(self, folder: str, moment: int) -> bool:
+        """Whether the engine found something in this folder that is as old as `moment`."""
+        return self._oldest_found.get(folder, moment + 1) <= moment
+
+    @functools.cached_property
+    def _oldest_found(self) -> dict[str, int]:
+        """For each folder, the earliest ctime of what the engine found anywhere below it."""
+        oldest: dict[str, int] = {}
+        for path, history in self._log.paths.items():
+            if history.events and (first := history.events[0]).type:
+                for folder in places.ancestors(path):
+                    oldest[folder] = min(oldest.get(folder, first.changed), first.changed)
+        return oldest
 
     def _add_library_searches(self) -> None:
         """Add the folders that the dynamic linker searched, which no hook can observe."""

@@ -159,6 +159,17 @@ def test_a_module_that_appears_before_hashing_never_looks_fresh(project):
         project.collect()
 
 
+def test_bytecode_that_another_process_writes_meanwhile_makes_no_package_new(project):
+    project.write("outer/__init__.py", "")
+    project.write("outer/inner/__init__.py", "")
+    project.env["PYTHONDONTWRITEBYTECODE"] = "1"
+    project.run("import outer.inner")
+    for package in ("outer", "outer/inner"):
+        (project.folder / package / "__pycache__").mkdir()
+    project.collect()
+    assert project.change() is None
+
+
 @pytest.mark.parametrize(
     "load",
     [
