@@ -85,5 +85,5 @@ def gpus_needed(words: Sequence[str]) -> int:
 
 
 def whole_models(flags: Flags) -> int:
-    """How many times SGLang loads the model. With DP attention, --dp-size divides one's ranks."""
+    """How many times SGLang loads the model. DP attention only divides the ranks of one."""
     return 1 if flags.given("enable_dp_attention") else flags.number("dp_size", 1)

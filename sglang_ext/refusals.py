@@ -82,10 +82,7 @@ def asks_for_sharing(flags: Flags, env: Mapping[str, str]) -> str | None:
     return next((name for name in SHARING_VARIABLES if refusals.is_on(env, name)), None)
 
 
-def check(
-    flags: Flags,
-    env: Mapping[str, str],
-) -> None:
+def check(flags: Flags, env: Mapping[str, str]) -> None:
     """Raises Declined, naming the flag as the user spelt it."""
     refusals.check_fields(flags, FIELDS, _ALLOWED)
     refusals.check_variables(env, VARIABLES)

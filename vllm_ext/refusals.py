@@ -70,10 +70,7 @@ def asks_for_sharing(flags: Flags) -> str | None:
     return match[1] or match[2] if match else None
 
 
-def check(
-    flags: Flags,
-    env: Mapping[str, str],
-) -> None:
+def check(flags: Flags, env: Mapping[str, str]) -> None:
     """Raises Declined, naming the flag as the user spelt it."""
     refusals.check_fields(flags, FIELDS, _ALLOWED)
     refusals.check_variables(env, VARIABLES)
