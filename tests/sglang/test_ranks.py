@@ -97,6 +97,8 @@ def test_each_kind_of_parallelism_restores_and_sleeps(installed, launch, tmp_pat
     assert server.get("/server_info")[1]["snapshot"]["origin"] == "captured", server.log[-3000:]
     tokens = greedy(server.client())
     assert "".join(token for token, _ in tokens) == tiny_experts.greedy_text(model, len(tokens))
+    # A cached prefix would change the last bits of the next answer.
+    server.wait_for(lambda: server.get("/flush_cache")[0] == 200)
     check_suspend_and_resume(server, tokens)
     server.close()
     shutil.rmtree(tmp_path / "store")
