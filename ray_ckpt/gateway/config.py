@@ -14,7 +14,7 @@ from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.gateway import document, routes
 from ray_ckpt.gateway.document import Value
 from ray_ckpt.gateway.routes import Routing
-from ray_ckpt.pool.policy import Limits
+from ray_ckpt.pool.state import Limits
 from ray_ckpt.rpc import calls
 from ray_ckpt.settings import OPTIONS
 from ray_ckpt.sizes import parse_size

@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ray_ckpt.pool.policy import State
+from ray_ckpt.pool.state import State
 from ray_ckpt.pool.status import Status
 
 TYPE = "text/plain; version=0.0.4; charset=utf-8"

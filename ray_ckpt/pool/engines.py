@@ -12,8 +12,8 @@ from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import Member
-from ray_ckpt.pool.policy import Limits
 from ray_ckpt.pool.scheduler import Lease, Scheduler
+from ray_ckpt.pool.state import Limits
 from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.engine import Engine, checked_target
 

@@ -1,4 +1,4 @@
-"""Measures the node's free memory, and the RAM of each model's processes."""
+"""Measures the node's free memory and GPU links, and the RAM of each model's processes."""
 
 import os
 from collections.abc import Iterable
@@ -9,8 +9,12 @@ from ray_ckpt.gpu import devices
 from ray_ckpt.gpu.nvml import Nvml
 from ray_ckpt.node.memory import ram_headroom, resident
 from ray_ckpt.pool.member import Member
-from ray_ckpt.pool.policy import Node
+from ray_ckpt.pool.state import Node
 from ray_ckpt.sandbox.supervisor.children import children_by_parent
+
+# The kinds of link that `Nvml.link` names, from the fastest to the slowest.
+_LINKS = ("NVLink", "PCIe PIX", "PCIe PXB", "PCIe PHB", "PCIe NODE", "PCIe SYS")
+_LINKS_BY_SPEED = (*_LINKS, *(f"{link} without peer access" for link in _LINKS))
 
 
 class Meter:
@@ -20,6 +24,11 @@ class Meter:
         self._nvml = Nvml(os.environ) if found else None
         self._free = dict.fromkeys(self.gpus, 0)
         self._capacity = dict.fromkeys(self.gpus, 0)
+        links = found.links() if found and len(self.gpus) > 1 else {}
+        self._link_costs = {
+            (self.gpus[one], self.gpus[other]): _cost_of(link)
+            for (one, other), link in links.items()
+        }
 
     def node(self) -> Node:
         for gpu in self.gpus:
@@ -30,10 +39,15 @@ class Meter:
                 memory = self._nvml.memory(gpu)
                 self._free[gpu] = memory.free
                 self._capacity[gpu] = memory.total
-        return Node(self._free, self._capacity, ram_headroom())
+        return Node(self._free, self._capacity, ram_headroom(), self._link_costs)
 
     def environment(self, gpus: Iterable[str]) -> dict[str, str]:
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self.gpus else {}
+
+
+def _cost_of(link: str) -> int:
+    """A link that NVML cannot describe counts as the slowest."""
+    return _LINKS_BY_SPEED.index(link) if link in _LINKS_BY_SPEED else len(_LINKS_BY_SPEED)
 
 
 def ram_of(members: Iterable[Member | None]) -> list[int]:

@@ -2,127 +2,32 @@
 
 Waking one model may first need others, its "victims", to go to sleep. A plan contains only the next
 step of each such swap. The caller takes those steps, measures the free memory again, and asks for a
-new plan.
-
-Any number of models on a GPU may go to sleep at once. Only one wakes at a time, or two would count
-on the same free memory. A start has its GPUs to itself, because a server that starts cold measures
-the free memory to size its KV cache.
-
-A model may report less GPU memory than it uses. So no model is refused for lack of memory while
-others could still leave its GPU.
+new plan. placement.py works out where a model fits, and moves.py which steps may run at once.
 
 A model that must keep its CUDA contexts never goes further than standby. Only stopping it frees
 them, which is the last resort, since it then needs a cold start.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
 
 import msgspec
 
 from ray_ckpt.errors import NoRoom
-from ray_ckpt.fields import PositiveCount, Seconds
-from ray_ckpt.gpu.staging import CONTEXT_SIZE
-from ray_ckpt.sizes import show_size
+from ray_ckpt.pool.moves import Move, Moves
+from ray_ckpt.pool.placement import Gpus, Placement, freed_by_sleep
+from ray_ckpt.pool.state import Limits, Model, Node, State
 
-# What a model has on the GPU: everything, only its CUDA context, or nothing. A stopped model has no
-# processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
-State = Literal["awake", "standby", "asleep", "stopped"]
 _SLEEPING = ("standby", "asleep")
-
-# A loader is a helper process that refills a model's GPU memory in a wake, and it needs a CUDA
-# context of its own. Room is left for two: the loader of the model that wakes now, and the one that
-# a model on standby keeps ready for its next wake.
-GPU_RESERVE = 2 * CONTEXT_SIZE
 RAM_RESERVE = 1 << 30
 _UNMEASURED_RAM = 2 << 30  # what a model is assumed to need for each GPU, until it is measured
 # A model still counts as busy this long after a request, since its client may send the next one.
 _BETWEEN_REQUESTS_SECONDS = 0.1
 
 
-class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    max_awake: PositiveCount | None = None
-    idle_seconds: Seconds = 300
-    time_slice: Seconds = 5
-    max_queue: PositiveCount = 256
-
-
-class Node(msgspec.Struct, frozen=True):
-    """This machine's memory, in bytes. GPUs are named by UUID."""
-
-    gpu_free: dict[str, int]
-    gpu_capacity: dict[str, int]
-    ram_free: int
-
-
-class Model(msgspec.Struct, kw_only=True, eq=False):
-    name: str
-    gpu_count: int = 1
-    pinned: bool = False
-
-    state: State = "stopped"
-    target: State | None = None  # the state that it is changing to
-    gpus: tuple[str, ...] = ()
-    must_stop: bool = False  # it has crashed, or was replaced or removed
-    has_snapshot: bool = False
-    must_keep_context: bool = False  # it can go on standby, but never be asleep
-    # It has failed to start or wake beside the contexts that other models must keep.
-    needs_empty_gpus: bool = False
-    is_changed: bool = False  # stopping it would lose something, such as new weights
-    has_lost_changes: bool = False  # it ended while changed, and stays stopped until a restart
-    not_before: float = 0  # the earliest time for its next start or wake
-
-    running: int = 0
-    waiting_since: float | None = None
-    awake_since: float = 0
-    last_used: float = 0
-    draining_since: float | None = None  # since when its new requests wait, so that it can leave
-
-    # In bytes, as the model last reported them. A model of unknown size gets a whole GPU.
-    size: int | None = None  # on each of its GPUs, while it is awake
-    context: int = 0  # the part of `size` that it keeps on standby
-    ram: int | None = None  # what its processes used after its last start
-    sleep_ram: int = 0  # the RAM that its next sleep is expected to take, if it has no snapshot
-
-    @property
-    def on_gpu(self) -> int:
-        """The bytes that it has on each of its GPUs now."""
-        if self.state == "standby":
-            return self.context
-        return (self.size or 0) if self.state == "awake" else 0
-
-    @property
-    def freed_by_sleep(self) -> int:
-        """The bytes on each of its GPUs that it can give up without being stopped."""
-        return max(self.on_gpu - self.context, 0) if self.must_keep_context else self.on_gpu
-
-
-class Move(NamedTuple):
-    name: str
-    to: State
-    gpus: tuple[str, ...]
-
-
 class Plan(msgspec.Struct):
     moves: list[Move] = []
     draining: set[str] = set()  # awake models whose new requests must wait
     refusals: dict[str, NoRoom] = {}  # by name, why a model cannot be woken
-
-
-class _Placement(NamedTuple):
-    """What it takes to fit a model on one GPU. Placements sort from the best to the worst."""
-
-    stops_a_model: bool  # whether contexts that another model must keep are in the way
-    busy_victims: int
-    is_changing: bool  # whether a model on this GPU is changing its state now
-    victim_count: int
-    shortfall: int  # the bytes that must be freed; negative if there is memory to spare
-    gpu: str
-    victims: list[Model]  # the awake models that must make room
-
-    @property
-    def is_costly(self) -> bool:
-        return self.stops_a_model or self.busy_victims > 0
 
 
 def plan(models: Sequence[Model], node: Node, limits: Limits, now: float) -> Plan:
@@ -135,15 +40,9 @@ class _Planner:
         self._node = node
         self._limits = limits
         self._now = now
-        self._plan = Plan()
-        self._moving: set[str] = set()  # the names of the models that are changing their state
-        self._changing: set[str] = set()  # the GPUs of those models
-        # GPUs on which a model is possibly taking memory: it is starting, waking or being stopped.
-        self._filling: set[str] = set()
-        self._exclusive: set[str] = set()  # GPUs on which no other move may begin
-        for model in models:
-            if model.target:
-                self._note_move(model, model.target, model.gpus)
+        self._moves = Moves(models)
+        self._gpus = Gpus(models, node, self._moves, self._is_busy)
+        self._plan = Plan(self._moves.added)
         self._claimed: set[str] = set()  # GPUs that a model which has waited longer will get
         # An awake model can make room for only one other, so each victim is taken off this list.
         self._candidates = sorted(
@@ -191,15 +90,15 @@ class _Planner:
             self._candidates.remove(victim)
         has_slot = bool(victims) or self._take_slot()
         crowded = [it for it in placements if it.victims or it.shortfall > 0]
-        is_unsettled = crowded and not self._changing.isdisjoint(gpus)
-        if is_unsettled or self._is_blocked(model, "awake", gpus):
+        is_unsettled = crowded and not self._moves.changing.isdisjoint(gpus)
+        if is_unsettled or self._moves.is_blocked(model, "awake", gpus):
             # The free memory is about to change, so begin no new drain and end none.
             self._plan.draining.update(it.name for it in victims if it.draining_since is not None)
             return
         # If nothing more can be freed, try it even though it seems not to fit.
         must_wait = [placement for placement in crowded if self._free_memory(model, placement)]
         if has_slot and not must_wait and (model.state != "stopped" or self._take_ram(model)):
-            self._move(model, "awake", gpus)
+            self._moves.add(model, "awake", gpus)
 
     def _why_it_can_never_wake(self, model: Model) -> NoRoom | None:
         pins = [it.name for it in self._models if it.pinned and it is not model]
@@ -214,112 +113,56 @@ class _Planner:
             )
         return None
 
-    def _place(self, model: Model) -> list[_Placement] | None:
+    def _place(self, model: Model) -> list[Placement] | None:
         """One placement for each GPU that the model takes, or None if it cannot have them now."""
         count = model.gpu_count if self._node.gpu_free else 0
         if not count or (model.state != "stopped" and not model.gpus):
             return []
-        possible = self._possible_gpus(model)
-        if possible is None:
+        possible = self._gpus.possible(model)
+        if isinstance(possible, NoRoom):
+            if not self._moves.changing:
+                self._plan.refusals[model.name] = possible
             return None
         unclaimed = (gpu for gpu in possible if gpu not in self._claimed)
-        placements = sorted(self._placement(model, gpu) for gpu in unclaimed)
-        best = placements[:count] if len(placements) >= count else None
+        placements = {gpu: self._gpus.placement(model, gpu, self._candidates) for gpu in unclaimed}
+        best = self._gpus.best(model, possible, placements)
         if model.state == "stopped":
-            # Ranks get their GPUs in the node's order, as they do in `ray-ckpt build`.
-            return best and sorted(best, key=lambda it: possible.index(it.gpu))
+            return best
         # A sleeper can wake only on the GPUs that it had. Its snapshot can be restored on any.
-        own = [it for gpu in model.gpus for it in placements if it.gpu == gpu]
+        own = [placements[gpu] for gpu in model.gpus if gpu in placements]
         own_are_busy = len(own) < count or any(it.is_costly for it in own)
         best_are_idle = best and not any(it.is_costly or it.is_changing for it in best)
         must_move = bool(set(model.gpus) - set(possible))
         if model.is_changed:
-            if must_move and not self._changing:
+            if must_move and not self._moves.changing:
                 reason = NoRoom("its GPU is taken, and moving it would lose its changes.")
                 self._plan.refusals[model.name] = reason
         elif must_move or (own_are_busy and best_are_idle and model.has_snapshot):
-            self._move(model, "stopped")
+            self._moves.add(model, "stopped")
             return None
         return own if len(own) == count else None
 
-    def _possible_gpus(self, model: Model) -> list[str] | None:
-        """The GPUs on which it may fit once others have left. None if there are too few."""
-        size = model.size or 0
-        room = {gpu: self._reported_room(gpu) for gpu in self._node.gpu_free}
-        if model.is_changed or sum(it >= size for it in room.values()) < model.gpu_count:
-            # Before refusing it, allow for models that use more than they have reported.
-            room |= {gpu: self._room_at_best(gpu) for gpu in room if self._can_leave(gpu, model)}
-        possible = [gpu for gpu in room if room[gpu] >= size]
-        if len(possible) >= model.gpu_count:
-            return possible
-        if not self._changing:
-            self._plan.refusals[model.name] = NoRoom(
-                f"it needs {show_size(size)} of GPU memory, and pinned models and other programs "
-                f"leave {show_size(sorted(room.values())[-model.gpu_count])}."
-            )
-        return None
-
-    def _reported_room(self, gpu: str) -> int:
-        """The memory that would be free if every model that is allowed to leave this GPU did."""
-        movable = (it for it in self._on(gpu) if not (it.pinned and it.state == "awake"))
-        # A model on standby keeps a loader ready, whose context is not in the model's report.
-        loaders = sum(CONTEXT_SIZE for it in self._on(gpu) if it.state == "standby")
-        return self._node.gpu_free[gpu] + sum(it.on_gpu for it in movable) + loaders
-
-    def _room_at_best(self, gpu: str) -> int:
-        """An upper bound for `_reported_room`: all the memory but that of awake pinned models."""
-        pinned = (it for it in self._on(gpu) if it.pinned and it.state == "awake")
-        return self._node.gpu_capacity[gpu] - sum(it.on_gpu for it in pinned)
-
-    def _placement(self, model: Model, gpu: str) -> _Placement:
-        free = self._node.gpu_free[gpu]
-        victims = [it for it in self._candidates if gpu in it.gpus]
-        others = self._can_leave(gpu, model)
-        if model.size is None:
-            # Servers size their KV cache by the free memory, so a first start gets all of it.
-            # The shortfall is at least 1, so that even a model that reports 0 bytes has to leave.
-            shortfall = max(sum(it.on_gpu for it in others), 1) if others else -free
-            is_tight = model.needs_empty_gpus
-        else:
-            shortfall = model.size - model.on_gpu + GPU_RESERVE - free
-            surplus = _freed_by_sleep(victims + self._on_standby(gpu, model)) - shortfall
-            is_tight = surplus < 0
-            # Spare each victim without which enough is freed, from the last in eviction order.
-            for spared in reversed(victims.copy()):
-                if surplus >= spared.freed_by_sleep:
-                    surplus -= spared.freed_by_sleep
-                    victims.remove(spared)
-        return _Placement(
-            stops_a_model=is_tight and any(it.must_keep_context for it in others),
-            busy_victims=sum(map(self._is_busy, victims)),
-            is_changing=gpu in self._changing,
-            victim_count=len(victims),
-            shortfall=shortfall,
-            gpu=gpu,
-            victims=victims,
-        )
-
-    def _free_memory(self, model: Model, placement: _Placement) -> bool:
+    def _free_memory(self, model: Model, placement: Placement) -> bool:
         """Make room on one GPU, keeping the contexts that fit. False if no model can leave it."""
         victims = placement.victims
-        on_standby = self._on_standby(placement.gpu, model)
+        on_standby = self._gpus.on_standby(placement.gpu, model)
         can_sleep_deeper = [it for it in on_standby if not it.must_keep_context]
         missing = placement.shortfall - sum(it.on_gpu - it.context for it in victims)
         # Victims keep their CUDA contexts if the model fits beside those. If a context is larger
         # than reported, the next plan still finds too little memory, and moves its model to asleep.
-        can_stand_by = model.size is not None and missing <= _freed_by_sleep(on_standby)
+        can_stand_by = model.size is not None and missing <= freed_by_sleep(on_standby)
         for victim in victims:
             self._evict(victim, "standby" if can_stand_by else "asleep")
         if not can_stand_by:
-            missing = placement.shortfall - _freed_by_sleep(victims)
+            missing = placement.shortfall - freed_by_sleep(victims)
         if missing > 0 and can_sleep_deeper:
             # Take only one model off standby, and then measure again. The loader that it kept ready
             # frees its context too, which may be enough.
-            self._move(min(can_sleep_deeper, key=lambda it: it.last_used), "asleep")
+            self._moves.add(min(can_sleep_deeper, key=lambda it: it.last_used), "asleep")
         elif missing > 0 and on_standby and not victims:
             # All others have left, and the memory that was measured since is still too little.
-            self._move(min(on_standby, key=_cost_of_stopping), "stopped")
-        return bool(self._can_leave(placement.gpu, model))
+            self._moves.add(min(on_standby, key=_cost_of_stopping), "stopped")
+        return bool(self._gpus.can_leave(placement.gpu, model))
 
     def _take_slot(self) -> bool:
         """Whether max_awake allows one more model. If it does not, begin to evict one."""
@@ -360,7 +203,7 @@ class _Planner:
         """Stop one at a time, and then measure again. Returns whether RAM is about to be freed."""
         sleepers = [it for it in among if it.state in _SLEEPING]
         if sleepers and not self._is_freeing_ram:
-            self._move(min(sleepers, key=_cost_of_stopping), "stopped")
+            self._moves.add(min(sleepers, key=_cost_of_stopping), "stopped")
             self._is_freeing_ram = True
         return self._is_freeing_ram
 
@@ -398,44 +241,11 @@ class _Planner:
             to = "stopped"  # without a GPU, a sleep would free nothing
         if to == "asleep" and model.must_keep_context:
             to = "standby"
-        if to == model.state or model.name in self._moving:
+        if to == model.state or model.name in self._moves.moving:
             return
         if model.state == "awake" and to in _SLEEPING and not self._take_ram_for_sleep(model):
             return
-        self._move(model, to)
-
-    def _move(self, model: Model, to: State, gpus: tuple[str, ...] | None = None) -> None:
-        gpus = model.gpus if gpus is None else gpus
-        if model.name not in self._moving and not self._is_blocked(model, to, gpus):
-            self._note_move(model, to, gpus)
-            self._plan.moves.append(Move(model.name, to, gpus))
-
-    def _is_blocked(self, model: Model, to: State, gpus: tuple[str, ...]) -> bool:
-        """Whether a change that is under way on these GPUs keeps this one from beginning."""
-        if _needs_gpus_alone(model, to):
-            return not self._changing.isdisjoint(gpus)
-        return not (self._filling if to == "awake" else self._exclusive).isdisjoint(gpus)
-
-    def _note_move(self, model: Model, to: State, gpus: tuple[str, ...]) -> None:
-        self._moving.add(model.name)
-        self._changing.update(gpus)
-        if _needs_gpus_alone(model, to):
-            self._exclusive.update(gpus)
-        if _needs_gpus_alone(model, to) or to == "awake":
-            self._filling.update(gpus)
-
-    def _on(self, gpu: str) -> Iterator[Model]:
-        return (it for it in self._models if gpu in it.gpus)
-
-    def _on_standby(self, gpu: str, besides: Model) -> list[Model]:
-        """The models on standby here whose contexts may be freed to make room for `besides`."""
-        others = (it for it in self._on(gpu) if it.state == "standby" and it is not besides)
-        return [it for it in others if not it.must_keep_context or _may_stop(it, besides)]
-
-    def _can_leave(self, gpu: str, besides: Model) -> list[Model]:
-        """The models that could free memory here, including those that are doing so already."""
-        awake = [it for it in self._on(gpu) if it.state == "awake" and not it.pinned]
-        return awake + self._on_standby(gpu, besides)
+        self._moves.add(model, to)
 
     def _wants_to_wake(self, model: Model) -> bool:
         is_wanted = model.pinned or model.waiting_since is not None
@@ -457,35 +267,14 @@ class _Planner:
         return model.target is None, is_busy, model.draining_since is None, since
 
 
-def _needs_gpus_alone(model: Model, to: State) -> bool:
-    """Whether no other move may run on the model's GPUs during this one.
-
-    That is so for a start. It is also so for stopping a sleeper, since the gateway wakes a model of
-    the kind `command` before it stops it, so that the command can shut down cleanly.
-    """
-    return model.state == "stopped" or (to == "stopped" and model.state != "awake")
-
-
 def _is_leaving(model: Model) -> bool:
     return model.target is not None or (model.must_stop and not model.running)
-
-
-def _may_stop(sleeper: Model, wanted: Model) -> bool:
-    """Whether a sleeper that must keep its contexts may be stopped to make room for `wanted`.
-
-    A model of unknown size is first tried beside the contexts, which are small.
-    """
-    return not sleeper.is_changed and (wanted.size is not None or wanted.needs_empty_gpus)
 
 
 def _cost_of_stopping(model: Model) -> tuple[bool, bool, bool, float]:
     """Lost changes cost the most, then a delay to waiting requests, then a cold start."""
     is_waited_for = model.waiting_since is not None
     return model.is_changed, is_waited_for, not model.has_snapshot, model.last_used
-
-
-def _freed_by_sleep(models: Sequence[Model]) -> int:
-    return sum(it.freed_by_sleep for it in models)
 
 
 def _ram_of(model: Model) -> int:

@@ -13,7 +13,7 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.pool.errors import ChangesLost, Unavailable
 from ray_ckpt.pool.member import M, Recipe
-from ray_ckpt.pool.policy import Model
+from ray_ckpt.pool.state import Model
 from ray_ckpt.pool.status import Status
 
 log = logging.getLogger("ray_ckpt")

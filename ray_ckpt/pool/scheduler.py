@@ -16,8 +16,9 @@ from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool import meter, policy
 from ray_ckpt.pool.errors import QueueFull, Unavailable, UnknownModel
 from ray_ckpt.pool.member import M, Member, Recipe
-from ray_ckpt.pool.policy import Limits, Model, Move, Node, State
+from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.record import ModelRecord
+from ray_ckpt.pool.state import Limits, Model, Node, State
 from ray_ckpt.pool.status import Status
 from ray_ckpt.threads import Group
 

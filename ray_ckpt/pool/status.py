@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ray_ckpt.pool.policy import State
+from ray_ckpt.pool.state import State
 
 
 class Status(msgspec.Struct, kw_only=True):

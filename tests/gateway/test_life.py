@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ray_ckpt.pool.policy import GPU_RESERVE
+from ray_ckpt.pool.placement import GPU_RESERVE
 from tests.gpu.conftest import Meter
 from tests.sglang.servers import UNHOOKABLE
 from tests.support import cuda

@@ -5,7 +5,7 @@ import shlex
 import httpx
 import pytest
 
-from ray_ckpt.pool.policy import GPU_RESERVE
+from ray_ckpt.pool.placement import GPU_RESERVE
 from tests.support.gateway import Gateway, bearer, error_of, on_gpu, small
 from tests.support.proxy_behaviours import open_websocket
 from tests.support.waiting import eventually

@@ -2,7 +2,11 @@ import random
 
 import pytest
 
-from ray_ckpt.pool.policy import GPU_RESERVE, RAM_RESERVE, Limits, Model, Node, plan
+from ray_ckpt.pool.meter import Meter
+from ray_ckpt.pool.placement import GPU_RESERVE
+from ray_ckpt.pool.policy import RAM_RESERVE, plan
+from ray_ckpt.pool.state import Limits, Model, Node
+from tests.support.cuda import EIGHT_GPUS
 
 GB, NOW = 1 << 30, 1000.0
 
@@ -27,13 +31,13 @@ def wanted(model, since=NOW - 1):
     return model
 
 
-def decide(*models, gpus=(80,), ram=100 * GB, unreported=0, **limits):
+def decide(*models, gpus=(80,), ram=100 * GB, unreported=0, links=(), **limits):
     capacity = {str(at): size * GB for at, size in enumerate(gpus)}
     free = {
         gpu: size - unreported * GB - sum(it.on_gpu for it in models if gpu in it.gpus)
         for gpu, size in capacity.items()
     }
-    return plan(models, Node(free, capacity, ram), Limits(**limits), NOW)
+    return plan(models, Node(free, capacity, ram, dict(links)), Limits(**limits), NOW)
 
 
 def moves(*models, **node):
@@ -171,6 +175,37 @@ def test_a_model_on_two_gpus_takes_turns_with_models_on_one():
     new = wanted(Model(name="new", gpu_count=2))
     found = decide(awake("a", 9, gpu="1"), new, gpus=(60, 80, 80)).moves
     assert found == [("new", "awake", ("0", "2"))]
+
+
+@pytest.mark.parametrize("kind", ["bridges", "pcie"])
+def test_a_model_on_several_gpus_gets_the_best_linked_ones(simulated, kind):
+    simulated.equip(gpus=EIGHT_GPUS, links=kind)
+    meter = Meter()
+    number = {uuid: str(index) for index, uuid in enumerate(meter.gpus)}
+    costs = meter.node().link_costs
+    links = {(number[one], number[other]): cost for (one, other), cost in costs.items()}
+    node = {"gpus": [80] * 8, "links": links}
+
+    def chosen(count, *others):
+        new = wanted(Model(name="new", gpu_count=count))
+        (move,) = decide(*others, new, **node).moves
+        return move.name, "".join(move.gpus)
+
+    assert chosen(2, awake("a", 9)) == ("new", "23")
+    assert chosen(4, awake("a", 9, gpu="3")) == ("new", "4567")
+    # In 1, 2 and 3, other ranks would have the fastest link, and that needs another snapshot.
+    assert chosen(3, awake("a", 9)) == ("new", "456")
+    one_in_each_pair = [awake(gpu, 9, gpu=gpu) for gpu in "0246"]
+    assert chosen(2, *one_in_each_pair) == ("0", "0")  # that model makes room
+    for model in one_in_each_pair:
+        model.pinned = True
+    assert chosen(2, *one_in_each_pair) == ("new", "13")
+
+    # A sleeper leaves a busy GPU only for GPUs on which its snapshot restores.
+    sleeper = wanted(sleeping("b", 70, "asleep", gpus=("0", "1"), gpu_count=2))
+    busy = [awake(gpu, 70, gpu=gpu, running=1, awake_since=NOW) for gpu in "0246"]
+    assert moves(*busy, sleeper, **node) == []
+    assert moves(*busy[:3], sleeper, **node) == [("b", "stopped")]
 
 
 def test_contexts_that_must_stay_are_left_alone_while_they_are_not_in_the_way():

@@ -1,0 +1,70 @@
+"""What the policy decides from: the pool's limits, the node, and the state of each model."""
+
+from typing import Literal
+
+import msgspec
+
+from ray_ckpt.fields import PositiveCount, Seconds
+
+# What a model has on the GPU: everything, only its CUDA context, or nothing. A stopped model has no
+# processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
+State = Literal["awake", "standby", "asleep", "stopped"]
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    max_awake: PositiveCount | None = None
+    idle_seconds: Seconds = 300
+    time_slice: Seconds = 5
+    max_queue: PositiveCount = 256
+
+
+class Node(msgspec.Struct, frozen=True):
+    """This machine's memory, in bytes, and the links between its GPUs, which are named by UUID."""
+
+    gpu_free: dict[str, int]
+    gpu_capacity: dict[str, int]
+    ram_free: int
+    # For each two GPUs, in the order of `gpu_free`: the higher, the slower the link between them.
+    link_costs: dict[tuple[str, str], int] = {}
+
+
+class Model(msgspec.Struct, kw_only=True, eq=False):
+    name: str
+    gpu_count: int = 1
+    pinned: bool = False
+
+    state: State = "stopped"
+    target: State | None = None  # the state that it is changing to
+    gpus: tuple[str, ...] = ()
+    must_stop: bool = False  # it has crashed, or was replaced or removed
+    has_snapshot: bool = False
+    must_keep_context: bool = False  # it can go on standby, but never be asleep
+    # It has failed to start or wake beside the contexts that other models must keep.
+    needs_empty_gpus: bool = False
+    is_changed: bool = False  # stopping it would lose something, such as new weights
+    has_lost_changes: bool = False  # it ended while changed, and stays stopped until a restart
+    not_before: float = 0  # the earliest time for its next start or wake
+
+    running: int = 0
+    waiting_since: float | None = None
+    awake_since: float = 0
+    last_used: float = 0
+    draining_since: float | None = None  # since when its new requests wait, so that it can leave
+
+    # In bytes, as the model last reported them. A model of unknown size gets a whole GPU.
+    size: int | None = None  # on each of its GPUs, while it is awake
+    context: int = 0  # the part of `size` that it keeps on standby
+    ram: int | None = None  # what its processes used after its last start
+    sleep_ram: int = 0  # the RAM that its next sleep is expected to take, if it has no snapshot
+
+    @property
+    def on_gpu(self) -> int:
+        """The bytes that it has on each of its GPUs now."""
+        if self.state == "standby":
+            return self.context
+        return (self.size or 0) if self.state == "awake" else 0
+
+    @property
+    def freed_by_sleep(self) -> int:
+        """The bytes on each of its GPUs that it can give up without being stopped."""
+        return max(self.on_gpu - self.context, 0) if self.must_keep_context else self.on_gpu
