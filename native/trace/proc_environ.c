@@ -3,9 +3,11 @@
 
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
-#include <unistd.h>
+
+enum { PAGE = 4096, ATTEMPTS = 1000 };
 
 // Asks the kernel which file is open, because a relative path or a link may have led to it. Not
 // inlined, so that opening other files needs little stack.
@@ -31,12 +33,36 @@ void note_if_environ(long fd, const void *caller) {
     note_name(SCANNED_BY, *library ? library : (text)getauxval(AT_EXECFN));
 }
 
+static uintptr_t page_end(uintptr_t address) {
+    return (address + PAGE - 1) / PAGE * PAGE;
+}
+
+// Whether a heap that once reached from `start` to `end` has lost its last page.
+static int has_shrunk(uintptr_t start, uintptr_t end) {
+    return end > page_end(start) && RAW(SYS_msync, end - PAGE, PAGE, MS_ASYNC) != 0;
+}
+
+// Maps a guard page at the end of the heap, and returns its address, or 0 if the heap keeps moving.
+//
+// The kernel lets the heap grow only to one page before another mapping. So while the guard is
+// there, the heap cannot grow, and malloc uses mmap instead. If the heap shrinks, it cannot get its
+// last page back, so has_shrunk notices that whatever other threads do afterwards.
+static uintptr_t guard_heap(uintptr_t start) {
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        uintptr_t end = page_end(RAW(SYS_brk, 0));
+        long guard = RAW(SYS_mmap, end, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (guard == (long)end && !has_shrunk(start, end)) return end;
+        if (guard > 0) RAW(SYS_munmap, guard, PAGE);
+    }
+    return 0;
+}
+
 // Makes /proc/PID/environ show `size` bytes at `block`. `stat` has the numbers of /proc/self/stat,
-// indexed as in proc(5). Returns 0 or an errno.
+// indexed as in proc(5). Returns 0 or an errno. After an error, the process must not be used.
 //
 // Without privileges, the kernel only lets a process set all its memory bounds at once, including
-// the end of the heap. If another thread has moved that end meanwhile, the kernel now has the wrong
-// one. The result is then EAGAIN, and the process must not be used.
+// the end of the heap. If another thread moved that end after we had read it, the kernel would get
+// a wrong one, which would corrupt the heap. A guard page prevents that, or gives the error EAGAIN.
 EXPORT int ray_ckpt_set_proc_environ(const char *block, size_t size, const uint64_t *stat) {
     struct prctl_mm_map bounds = {
         .start_code = stat[26],
@@ -51,8 +77,11 @@ EXPORT int ray_ckpt_set_proc_environ(const char *block, size_t size, const uint6
         .env_end = (uintptr_t)block + size,
         .exe_fd = -1,
     };
-    void *heap_end = sbrk(0);
-    bounds.brk = RAW(SYS_brk, 0);
+    // This is rounded up to a whole page, so a move within the last page does no harm.
+    bounds.brk = guard_heap(bounds.start_brk);
+    if (!bounds.brk) return EAGAIN;
     long result = RAW(SYS_prctl, PR_SET_MM, PR_SET_MM_MAP, &bounds, sizeof bounds, 0);
-    return sbrk(0) == heap_end ? -result : EAGAIN;
+    if (has_shrunk(bounds.start_brk, bounds.brk)) result = -EAGAIN;
+    RAW(SYS_munmap, bounds.brk, PAGE);
+    return -result;
 }

@@ -26,7 +26,7 @@ def update(changes: Mapping[str, tuple[str | None, str | None]]) -> None:
         return
     _shown.append(block := ctypes.create_string_buffer(after))
     numbers = (ctypes.c_uint64 * len(stat))(*stat)
-    # PyDLL keeps the GIL, so that no Python thread changes the size of the heap during the call.
+    # PyDLL keeps the GIL, because the call fails if another thread shrinks the heap during it.
     library = ctypes.PyDLL(None)
     if not hasattr(library, "ray_ckpt_set_proc_environ"):  # it was started without our LD_PRELOAD
         library = ctypes.PyDLL(library_path("trace"))
