@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Blobs are transferred and sealed in pieces of this size. It is part of the stored format.
-PIECE = 1 << 20
-
 
 class FileInfo(msgspec.Struct, frozen=True):
     size: int

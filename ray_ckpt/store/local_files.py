@@ -8,9 +8,10 @@ from ray_ckpt.errors import StoreError
 from ray_ckpt.native import bulk
 from ray_ckpt.node import private
 from ray_ckpt.store import layout
-from ray_ckpt.store.files import PIECE, FileInfo, Files
+from ray_ckpt.store.files import FileInfo, Files
 from ray_ckpt.store.folder import TempArea
 from ray_ckpt.store.location import Location
+from ray_ckpt.store.pieces import PIECE
 
 
 class LocalFiles(Files):

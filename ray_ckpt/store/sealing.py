@@ -20,38 +20,19 @@ import struct
 from collections.abc import Iterable
 
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers import AEADDecryptionContext, Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from ray_ckpt.errors import Damaged, Unsupported
 from ray_ckpt.snapshot import manifest_file
 from ray_ckpt.snapshot.manifest import Blob, Manifest
-from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.ciphers import aes_gcm, derive, require_tag
+from ray_ckpt.store.pieces import PIECE
 
 _SALT = 32
 _TAG = 16
 # The blob's index in the manifest, and the piece's index in the blob.
 _NONCE = struct.Struct(">IQ")
 _MESSAGE_NONCE = b"\xff" * _NONCE.size
-
-
-def derive(sealing_key: str, salt: bytes) -> bytes:
-    """Derive a 32-byte key from the sealing key. Each salt gives an independent one."""
-    return HKDF(SHA256(), 32, salt, b"ray-ckpt 1").derive(os.fsencode(sealing_key))
-
-
-def aes_gcm(key: bytes, nonce: bytes) -> Cipher[modes.GCM]:
-    return Cipher(algorithms.AES(key), modes.GCM(nonce))
-
-
-def require_tag(cipher: AEADDecryptionContext, tag: bytes, blob_name: str) -> None:
-    """Raise Damaged unless `tag` authenticates all that the cipher was given."""
-    try:
-        cipher.finalize_with_tag(tag)
-    except InvalidTag:
-        raise Damaged(f"The blob {blob_name} was altered after it was sealed.") from None
 
 
 def wrap(sealing_key: str, data: bytes, context: bytes, salt: bytes | None = None) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def worker_pids(parent):
         try:
             pids = map(int, children.read_text().split())
             found += [
-                pid for pid in pids if b".worker\0" in Path(f"/proc/{pid}/cmdline").read_bytes()
+                pid for pid in pids if b".worker " in Path(f"/proc/{pid}/cmdline").read_bytes()
             ]
         except (FileNotFoundError, ProcessLookupError):
             return worker_pids(parent)
@@ -36,7 +37,13 @@ def blobs(store, node):
     return blobs
 
 
-def test_they_download_all_chunks_and_end_when_idle(blobs, node, worker_results, monkeypatch):
+def test_they_download_all_chunks_and_end_when_idle(
+    blobs, node, worker_results, monkeypatch, tmp_path
+):
+    (folder := tmp_path / "modules").mkdir()
+    for name in ("email", "msgspec"):  # one of the standard library, and one that is slow to import
+        (folder / f"{name}.py").write_text("raise SystemExit")
+    monkeypatch.setattr(sys, "path", [str(folder), *sys.path, tmp_path])
     monkeypatch.setattr(workers, "_IDLE_SECONDS", 0.05)
     with closing(next(node("b").candidates(KEY))) as snapshot:
         assert read(snapshot) == blobs

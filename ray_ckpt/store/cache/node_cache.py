@@ -57,7 +57,7 @@ class Cache:
         self._store = hashlib.sha256(os.fsencode(store.url)).hexdigest()[:16]
         seal = "plain"
         if sealing_key is not None:
-            from ray_ckpt.store.sealing import derive
+            from ray_ckpt.store.ciphers import derive
 
             seal = derive(sealing_key, f"cache {self._store}".encode()).hex()[:16]
         self._namespace = f"{self._store}.{seal}"

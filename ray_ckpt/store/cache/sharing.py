@@ -19,9 +19,9 @@ from ray_ckpt.snapshot.chunk_map import BlobChunks, Chunk, ChunkFile, ChunkMap, 
 from ray_ckpt.snapshot.manifest import BlobKind, Manifest
 from ray_ckpt.store import layout
 from ray_ckpt.store.chunks.addresses import Addresses
-from ray_ckpt.store.chunks.parts import read_pieces, write
-from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.chunks.parts import read_pieces
 from ray_ckpt.store.folder import Folder, open_chunk_file
+from ray_ckpt.store.pieces import PIECE, write
 
 
 class CachedChunks:

@@ -1,7 +1,7 @@
 """Computes the addresses of chunks, which are hashes of their bytes.
 
 The address is HMAC-SHA256 of the blob's kind, a zero byte, and the SHA-256 of each 2 MiB of the
-chunk. The HMAC key is empty in an unsealed store. In a sealed one it is derived as in sealing.py,
+chunk. The HMAC key is empty in an unsealed store. In a sealed one it is derived as in ciphers.py,
 with the salt "chunk addresses 3".
 """
 
@@ -22,7 +22,7 @@ class Addresses:
     def __init__(self, sealing_key: str | None, salt: bytes = b"chunk addresses 3") -> None:
         self._hash_key = b""
         if sealing_key is not None:
-            from ray_ckpt.store.sealing import derive
+            from ray_ckpt.store.ciphers import derive
 
             self._hash_key = derive(sealing_key, salt)
 

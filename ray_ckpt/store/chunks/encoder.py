@@ -22,8 +22,8 @@ from ray_ckpt.store import layout
 from ray_ckpt.store.chunks.addresses import Addresses
 from ray_ckpt.store.chunks.encoding import Codec
 from ray_ckpt.store.chunks.parts import STALL_SECONDS, read
-from ray_ckpt.store.files import PIECE
 from ray_ckpt.store.folder import Folder
+from ray_ckpt.store.pieces import PIECE
 from ray_ckpt.store.progress import Meter
 from ray_ckpt.threads import in_parallel
 

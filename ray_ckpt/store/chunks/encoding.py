@@ -5,7 +5,7 @@ one Zstandard frame if that is smaller than the chunk, and otherwise the chunk i
 is packed already, and is not compressed again. A chunk's address is computed from its payload.
 
 An unsealed store contains the payload. A sealed store contains it encrypted with AES-256-GCM, and
-then the 16-byte tag. The AES key is HMAC-SHA256 of the address, under the key that sealing.py
+then the 16-byte tag. The AES key is HMAC-SHA256 of the address, under the key that ciphers.py
 derives with the salt "chunk contents 3". One AES key thus encrypts only one payload, so the nonce
 can be twelve zero bytes. Equal chunks give equal ciphertext, which snapshots can share.
 """
@@ -52,7 +52,7 @@ class Codec:
         self._key = None
         self.overhead = 0  # How much larger a stored chunk is than its payload.
         if sealing_key is not None:
-            from ray_ckpt.store.sealing import derive
+            from ray_ckpt.store.ciphers import derive
 
             self._key = derive(sealing_key, b"chunk contents 3")
             self.overhead = _TAG
@@ -65,7 +65,7 @@ class Codec:
     def encrypt(self, address: bytes, payload: bytes) -> bytes:
         if self._key is None:
             return payload
-        from ray_ckpt.store.sealing import aes_gcm
+        from ray_ckpt.store.ciphers import aes_gcm
 
         cipher = aes_gcm(hmac.digest(self._key, address, "sha256"), _NONCE).encryptor()
         return cipher.update(payload) + cipher.finalize() + cipher.tag
@@ -95,7 +95,7 @@ class Codec:
         self, blob: str, key: bytes, size: int, stored: Iterable[memoryview]
     ) -> memoryview:
         """Decrypt each piece as it arrives, while it is still in the CPU's cache."""
-        from ray_ckpt.store.sealing import aes_gcm, require_tag
+        from ray_ckpt.store.ciphers import aes_gcm, require_tag
 
         cipher = aes_gcm(key, _NONCE).decryptor()
         buffer = self._workspace.buffer

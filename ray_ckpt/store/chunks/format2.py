@@ -13,9 +13,9 @@ from ray_ckpt.errors import Damaged
 from ray_ckpt.snapshot.blobs import Part
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.store.chunks.addresses import Addresses
-from ray_ckpt.store.chunks.parts import read, write
-from ray_ckpt.store.files import PIECE
-from ray_ckpt.store.sealing import derive
+from ray_ckpt.store.chunks.parts import read
+from ray_ckpt.store.ciphers import derive
+from ray_ckpt.store.pieces import PIECE, write
 
 
 def open_in_place(sealing_key: str, blob: Blob, addresses: list[bytes], parts: list[Part]) -> None:

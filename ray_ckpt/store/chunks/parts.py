@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from ray_ckpt.errors import Damaged
 from ray_ckpt.snapshot.blobs import Part
 from ray_ckpt.snapshot.chunk_map import Chunk, ChunkFile
-from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.pieces import PIECE
 
 STALL_SECONDS = 60  # How long work on local files may make no progress.
 
@@ -16,13 +16,6 @@ def read(part: Part) -> bytes:
     if len(data := os.pread(fd, size, offset)) != size:
         raise Damaged("A file of chunks is shorter than the chunk map says.")
     return data
-
-
-def write(fd: int, offset: int, data: bytes | memoryview) -> None:
-    rest = memoryview(data)
-    while rest:
-        written = os.pwrite(fd, rest, offset)
-        rest, offset = rest[written:], offset + written
 
 
 def read_pieces(open_file: Callable[[ChunkFile], int], chunk: Chunk) -> Iterator[bytes]:

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from ray_ckpt.errors import CheckpointError, ConfigError, StoreError
-from ray_ckpt.store.files import PIECE, FileInfo, Files, T, Transient, retry, within
+from ray_ckpt.store.files import FileInfo, Files, T, Transient, retry, within
 from ray_ckpt.store.location import Location, hide_secrets
+from ray_ckpt.store.pieces import PIECE
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _PERMISSIONS = {

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import SplitResult
 
 from ray_ckpt.errors import StoreError
-from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.pieces import PIECE
 
 # A wait that has got some bytes still lasts to its end, so a time limit is split into several.
 _WAITS = 8

@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 
-from ray_ckpt.store.files import PIECE, Files, closed_while_reading, retry, stalled
+from ray_ckpt.store.files import Files, closed_while_reading, retry, stalled
+from ray_ckpt.store.pieces import PIECE
 from ray_ckpt.store.remote import requests
 from ray_ckpt.store.remote.requests import Range
 from ray_ckpt.store.remote.workers import Workers

@@ -13,7 +13,7 @@ from ray_ckpt.store import layout
 from ray_ckpt.store.catalog import Catalog, Record
 from ray_ckpt.store.chunks.directory import LOOKUPS, path_of
 from ray_ckpt.store.chunks.encoding import Codec, EncodedChunk
-from ray_ckpt.store.files import PIECE
+from ray_ckpt.store.pieces import PIECE
 from ray_ckpt.store.remote.ranges import Ranges
 from ray_ckpt.store.remote.requests import Range
 from ray_ckpt.store.remote.workers import Workers

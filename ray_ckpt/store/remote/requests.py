@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ray_ckpt.store.chunks.encoding import EncodedChunk
-from ray_ckpt.store.chunks.parts import write
+from ray_ckpt.store.pieces import write
 
 # Takes a range's stored bytes, in pieces that each overwrite the last, and gives those to write.
 Decode = Callable[[Iterable[memoryview]], Iterable[bytes | memoryview]]

@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 from ray_ckpt.errors import StoreError
-from ray_ckpt.store.files import PIECE, T
+from ray_ckpt.store.files import T
 from ray_ckpt.store.location import Location
+from ray_ckpt.store.pieces import PIECE
 from ray_ckpt.store.remote.fsspec_files import RemoteFiles
 from ray_ckpt.store.remote.head_request import HeadRequest
 from ray_ckpt.store.remote.s3_presigned import PresignedReader

@@ -20,9 +20,9 @@ from ray_ckpt.store.chunks.encoder import Encoder
 from ray_ckpt.store.chunks.parts import read_pieces
 from ray_ckpt.store.chunks.writer import ChunkWriter
 from ray_ckpt.store.draft import Draft, Upload
-from ray_ckpt.store.files import PIECE
 from ray_ckpt.store.folder import WRITER
 from ray_ckpt.store.inventory import remove_abandoned
+from ray_ckpt.store.pieces import PIECE
 from ray_ckpt.store.progress import Meter
 from ray_ckpt.store.transfers import Transfers
 

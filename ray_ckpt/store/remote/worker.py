@@ -1,6 +1,7 @@
 """A process that downloads and decodes chunks for workers.py. Its arguments are its channels.
 
-It only takes the common path. After any failure it says so, and the owner repeats the request.
+It handles no errors. It reports that a request has failed, and the owner then makes it itself.
+The download waits for this module's imports, so keep them few.
 """
 
 import os
@@ -39,7 +40,7 @@ class _Server:
         self._reported_at = 0.0
 
     def run(self) -> NoReturn:
-        with suppress(EOFError, OSError):  # The owner has ended.
+        with suppress(EOFError, OSError):  # The owner has ended, or has closed the channel.
             while True:
                 (url, offset, rows), (fd,) = self._channel.receive()
                 self._reported_at = time.monotonic()
@@ -89,9 +90,9 @@ def main() -> None:
     (sealing_key, timeout), *_ = [channel.receive()[0] for channel in channels]
     codec = Codec(sealing_key)
     streams = Streams(timeout)
-    for channel in channels:
-        threading.Thread(target=_Server(channel, codec, streams).run).start()
-
-
-if __name__ == "__main__":
-    main()
+    first, *others = [_Server(channel, codec, streams) for channel in channels]
+    # These are daemon threads so that the process ends if one cannot be started. Otherwise the
+    # owner would wait for an answer on that thread's channel.
+    for server in others:
+        threading.Thread(target=server.run, daemon=True).start()
+    first.run()

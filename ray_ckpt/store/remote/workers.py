@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from ray_ckpt.node import limits
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.store.catalog import Catalog
 from ray_ckpt.store.remote.requests import Range
@@ -42,32 +43,34 @@ class Workers:
 
     @classmethod
     def if_worthwhile(cls, catalog: Catalog, size: int, stall_seconds: float) -> "Workers | None":
-        count = min(len(os.sched_getaffinity(0)) // _CORES_PER_PROCESS, _MOST_PROCESSES)
-        is_worthwhile = size >= _SMALLEST_SNAPSHOT and count > 1
-        return cls(catalog, count, stall_seconds) if is_worthwhile else None
+        if size < _SMALLEST_SNAPSHOT:
+            return None
+        count = min(limits.cores() // _CORES_PER_PROCESS, _MOST_PROCESSES)
+        return cls(catalog, count, stall_seconds) if count > 1 else None
 
     def copy(self, request: list[Range], fd: int, on_written: Callable[[int], None]) -> bool:
         """Have a worker carry out the request. Returns False if none could, whatever the cause."""
         rows = [(one.target, *one.chunk) for one in request if one.chunk]
         if not (rows and (url := self._files.url(request[0].path))):
             return False
+        has_succeeded: bool | None = None
         channel = self._begin_request()
         try:
             if channel is None:
                 return False
             channel.send((url, request[0].offset, rows), [fd])
-            while True:
+            while has_succeeded is None:
                 (written, has_succeeded), _ = channel.receive()
                 if written:
                     on_written(written)
-                if has_succeeded is not None:
-                    return bool(has_succeeded)
-        except (EOFError, OSError):  # The worker has died, and so will its other channels.
-            if channel:
-                channel.close()
-            channel = None
+            return has_succeeded
+        except (EOFError, OSError):  # The worker has died.
             return False
         finally:
+            if channel and has_succeeded is None:
+                # Another request on this channel would take this one's answer for its own.
+                channel.close()
+                channel = None
             self._end_request(channel)
 
     def close(self) -> None:
@@ -101,9 +104,7 @@ class Workers:
                 self._idle_timer.start()
 
     def _start(self) -> None:
-        package_parent = os.path.abspath(f"{__file__}/../../../..")
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join([package_parent, *sys.path])}
-        command = [sys.executable, "-S", "-P", "-m", f"{__package__}.worker"]
+        command = _command()
         for index in range(self._count):
             theirs: list[socket.socket] = []
             try:
@@ -117,7 +118,6 @@ class Workers:
                 fds = [end.fileno() for end in theirs]
                 process = subprocess.Popen(
                     [*command, *map(str, fds)],
-                    env=env,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=fds,
@@ -144,3 +144,14 @@ class Workers:
                 self._processes.pop().wait(1)
         while self._free:
             self._free.pop().close()
+
+
+def _command() -> list[str]:
+    """A worker finds packages where the owner does, but the standard library and ray_ckpt first.
+
+    Otherwise a file such as `email.py` in the owner's working folder would run in each worker.
+    """
+    package_parent = os.path.abspath(f"{__file__}/../../../..")
+    folders = [package_parent, *map(str, sys.path)]
+    code = f"import sys; sys.path += {folders!a}; from {__package__}.worker import main; main()"
+    return [sys.executable, "-I", "-S", "-B", "-c", code]
