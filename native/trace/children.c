@@ -107,9 +107,9 @@ HOOK(int, execvp, (text name, char *const *argv)) {
     return hook_execvpe(name, argv, environ);
 }
 
-// A thread may be saved in the middle of such a call, and then starts the child in each restored
-// copy. So the exposure is noted after the call too. The child itself skips
-// that, because another thread may have held the dynamic linker's lock at the fork.
+// Wraps a call that starts a child. A thread may be saved in the middle of that call, and then
+// starts the child in each restored copy. So the exposure is noted after the call too. The child
+// does not note it, because another thread may have held the dynamic linker's lock at the fork.
 #define STARTING_CHILD(call)                           \
     ({                                                 \
         long parent = RAW(SYS_getpid, 0);              \
@@ -133,7 +133,7 @@ HOOK(int, clone, (void *run, void *stack, int flags, void *data, void *id, void 
 
 DECLARE_NEXT(vfork);
 
-// The child may go on to call execl, which has no hook.
+// Notes the exposure here too, because the child may go on to call execl, which has no hook.
 __attribute__((used)) void *before_vfork(void) {
     note_exposure(NULL);
     return resolve(&next_vfork);

@@ -24,7 +24,8 @@ void note_if_environ(long fd, const void *caller) {
     if (RAW(SYS_fstat, fd, &info) || info.st_mode != (S_IFREG | S_IRUSR) || info.st_size) return;
     if (!is_environ(fd)) return;
     note_exposure(caller);
-    // Code that does not contain the path, such as Python's or cat's, opens it for someone else.
+    // A caller that lacks the path as a constant, such as Python or cat, was given it by other
+    // code. We cannot tell which, so the scan has no known reader.
     if (!library_contains(caller, "/proc/self/environ")) {
         note_name(SCANNED, "a reader of /proc/self/environ");
         return;

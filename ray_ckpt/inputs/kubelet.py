@@ -46,9 +46,9 @@ def has_service_ending(name: str) -> bool:
 
 
 def _is_service(service: str, env: Mapping[str, str]) -> bool:
-    """Whether another of the variables repeats the Service's address, as Kubernetes has them do.
+    """Whether NAME_PORT or NAME_PORT_*_ADDR repeats NAME_SERVICE_HOST, as both do for a Service.
 
-    Either of two will do, because the user or a Service with a similar name may have replaced one.
+    One is enough, because the user or a Service with a similar name may have replaced the other.
     """
     if not (host := env.get(f"{service}_SERVICE_HOST")):
         return False

@@ -86,7 +86,8 @@ class Listings:
             return False
         if info.st_ctime_ns <= moment:
             return True
-        # A folder that gets a new entry, such as __pycache__, has a new ctime and an equal mtime.
+        # A new entry, such as __pycache__, gives an old folder a new ctime and an equal mtime.
+        # Such a folder counts as old if the engine found an old file in it.
         return info.st_ctime_ns == info.st_mtime_ns and self._has_found_old_file_in(path, moment)
 
     def _has_found_old_file_in(self, folder: str, moment: int) -> bool:

@@ -14,7 +14,8 @@ from urllib.parse import SplitResult
 from ray_ckpt.errors import StoreError
 from ray_ckpt.store.pieces import PIECE
 
-# A wait that has got some bytes still lasts to its end, so a time limit is split into several.
+# The time limit is split into this many waits, because a read that has got only part of its bytes
+# still waits for its whole limit before it returns them.
 _WAITS = 8
 
 

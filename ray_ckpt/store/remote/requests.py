@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ray_ckpt.store.chunks.encoding import EncodedChunk
 from ray_ckpt.store.pieces import write
 
-# Takes a range's stored bytes, in pieces that each overwrite the last, and gives those to write.
+# Turns a range's stored bytes into the bytes to write. The stored bytes come in pieces, and each
+# piece overwrites the buffer of the one before.
 Decode = Callable[[Iterable[memoryview]], Iterable[bytes | memoryview]]
 
 
