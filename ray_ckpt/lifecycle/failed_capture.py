@@ -13,7 +13,7 @@ from ray_ckpt.node import notes
 def remember(start: Start, failure: CheckpointError, inputs: Inputs | None) -> None:
     """The note applies until it expires, or until one of the `inputs` changes."""
     note = {"failure": failure.to_plain(), "inputs": msgspec.msgpack.encode(inputs)}
-    notes.remember(_topic(start), note, RETRY_SECONDS)
+    notes.remember(_topic(start), note, _retry_seconds(start))
 
 
 def forget(start: Start) -> None:
@@ -33,11 +33,17 @@ def refuse_to_repeat(start: Start) -> None:
         return
     on_change = "when its code or another input changes, or " if inputs else ""
     retry = f"To try again now, remove {notes.folder()}."
+    wait = "a day" if _retry_seconds(start) == notes.DAY else f"{RETRY_SECONDS // 60} minutes"
     raise NotCapturable(
         f"{failure.problem} (That was a short while ago. It is tried again {on_change}within "
-        f"{RETRY_SECONDS // 60} minutes.)",
+        f"{wait}.)",
         fix=lambda front_end: f"{failure.fix_for(front_end)} {retry}".lstrip(),
     )
+
+
+def _retry_seconds(start: Start) -> int:
+    """For a workload that is slowed for snapshots, each failed capture costs a second start."""
+    return notes.DAY if start.workload.is_slowed_for_snapshots else RETRY_SECONDS
 
 
 def _topic(start: Start) -> str:

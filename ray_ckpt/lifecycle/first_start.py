@@ -62,6 +62,9 @@ def try_capture(
                 with start.phases("retire"):
                     original.close()
                 return copy.activate("captured")
+            if start.workload.is_slowed_for_snapshots and not start.options.publishing:
+                log.warning("Starting again at full speed: %s", start.describe(start.reason))
+                return NeedsColdStart(start.reason)
             try:
                 capture.undo()
                 replica = Replica(start, original).activate("cold")
@@ -86,6 +89,8 @@ def _spawn_recorded(start: Start, tree: Tree) -> None:
 def _give_up(start: Start, capture: Capture, failure: CheckpointError) -> CheckpointError:
     """Return the reason to report. Unless the failure may be temporary, leave a note of it."""
     reason = failure.restated(f"cannot snapshot {start.workload.name}: {failure.problem}")
-    if not isinstance(failure, NoRoom | StoreError | InputsChanged):
+    is_temporary = isinstance(failure, NoRoom | StoreError | InputsChanged)
+    # A slowed workload would otherwise start twice at each launch on a node that is too small.
+    if not is_temporary or (isinstance(failure, NoRoom) and start.workload.is_slowed_for_snapshots):
         failed_capture.remember(start, reason, capture.recording.inputs_so_far())
     return reason

@@ -15,6 +15,7 @@ from ray_ckpt.lifecycle.info import CheckpointInfo, Origin
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.settings import Options
+from ray_ckpt.snapshot.launch import Launch
 from ray_ckpt.store.repository import Repository, Snapshot
 from ray_ckpt.threads import Group
 from ray_ckpt.timing import Phases
@@ -35,11 +36,7 @@ class Start:
         self.options = options
         self.mode = options.effective_mode
         self.repository = Repository(options.effective_store, options.storage_options)
-        store = self.repository.location
-        ours = settings.cache_dir(), settings.ram_cache_dir(), store.url if store.is_local else None
-        self.launch = msgspec.structs.replace(
-            workload.launch(), ignore=options.ignore, own_folders=tuple(filter(None, ours))
-        )
+        self.launch = self._new_launch()
         # `identify` sets the next four.
         self.key: str | None = None  # the lookup key
         self.identity: dict[str, str] = {}  # the named parts from which the key is made
@@ -48,6 +45,20 @@ class Start:
         # Why the replica was not restored. It is only reported, by `info`; no decision reads it.
         self.reason: CheckpointError | None = None
         self._has_warned_of_network = False
+
+    def _new_launch(self) -> Launch:
+        store = self.repository.location
+        ours = settings.cache_dir(), settings.ram_cache_dir(), store.url if store.is_local else None
+        return msgspec.structs.replace(
+            self.workload.launch(),
+            ignore=self.options.ignore,
+            own_folders=tuple(filter(None, ours)),
+        )
+
+    def give_up_snapshots(self) -> None:
+        """Let the workload turn on again whatever it has turned off to allow a snapshot."""
+        self.workload.run_at_full_speed()
+        self.launch = self._new_launch()
 
     def identify(self) -> str:
         """Compute and return the lookup key."""

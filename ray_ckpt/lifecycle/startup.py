@@ -96,6 +96,8 @@ def _try_until_serving(run: Start) -> Replica:
                 outcome = try_capture(run, reason, failed.ids(), seeds)
 
             case NeedsColdStart():
+                if run.workload.is_slowed_for_snapshots:
+                    run.give_up_snapshots()
                 outcome = try_cold_start(run, outcome)
 
 

@@ -30,6 +30,9 @@ class Workload(ABC):
     # Whether its processes may map each other's GPU memory, as the ranks of a server do by default.
     # In a cold start, the allocator library then leaves such memory to the CUDA runtime.
     shares_gpu_memory = False
+    # Whether it has turned off something fast to allow a snapshot. It never serves like that
+    # without one: see `run_at_full_speed`.
+    is_slowed_for_snapshots = False
 
     @abstractmethod
     def launch(self) -> Launch:
@@ -65,6 +68,9 @@ class Workload(ABC):
 
     def use_host_network(self) -> None:  # noqa: B027
         """Called before a cold start that has no private network, to give up reserved ports."""
+
+    def run_at_full_speed(self) -> None:  # noqa: B027
+        """Undo `is_slowed_for_snapshots`. Called before a cold start, which calls `launch` anew."""
 
     def sources(self) -> list[str]:
         """Name the data sources that the owner called for the engine, such as other deployments.
