@@ -11,7 +11,7 @@ from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import guard, restore, staging
 from ray_ckpt.gpu.devices import Devices
-from ray_ckpt.gpu.inside import inherited, sharing, steps
+from ray_ckpt.gpu.inside import inherited, nccl_steps, sharing, steps
 from ray_ckpt.gpu.region_save import RegionSave
 from ray_ckpt.gpu.sizes import BytesByGpu, listed_by_nvml
 from ray_ckpt.gpu.ties import Ties
@@ -170,14 +170,15 @@ class MemorySave:
                 )
 
     def _suspend_communicators(self, processes: Sequence[Process]) -> None:
-        """The Loader resumes them, also after an error here."""
+        """Suspend NCCL in all ranks. `Loader.attach` resumes it, also after an error here."""
 
         def suspend(index: int) -> None:
             process = processes[index]
+            # Mark it before the call, so that it is resumed even if the call fails halfway.
             for communicator in self.ties[index]["communicators"]:
                 process.communicator_memory.setdefault(process.gpus[communicator["ordinal"]], 0)
             limit = restore.COLLECTIVE_SECONDS
-            freed = self._users[index].call(steps.suspend_communicators, timeout=limit)
+            freed = self._users[index].call(nccl_steps.suspend_communicators, timeout=limit)
             process.communicator_memory |= {process.gpus[at]: size for at, size in freed.items()}
 
         ranks = [index for index, ties in enumerate(self.ties) if ties["communicators"]]

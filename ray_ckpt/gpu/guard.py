@@ -45,7 +45,8 @@ def require_private_memory(process: Ties) -> None:
 
 
 def _obstacles(processes: Sequence[Ties], are_all: bool) -> Iterator[NotCapturable]:
-    yield from _shared_gpus(processes, are_all)
+    yield from _shared_gpus(processes)
+    yield from _gpus_that_may_be_shared(processes, are_all)
     for process in processes:
         yield from _obstacles_in(process)
     # Each communicator has one process for each of its ranks.
@@ -59,7 +60,7 @@ def _obstacles(processes: Sequence[Ties], are_all: bool) -> Iterator[NotCapturab
             )
 
 
-def _shared_gpus(processes: Sequence[Ties], are_all: bool) -> Iterator[NotCapturable]:
+def _shared_gpus(processes: Sequence[Ties]) -> Iterator[NotCapturable]:
     first_on_gpu: dict[str, str] = {}
     for process in processes:
         name = process["name"]
@@ -67,18 +68,25 @@ def _shared_gpus(processes: Sequence[Ties], are_all: bool) -> Iterator[NotCaptur
             uuid = communicator["uuid"]
             if first_on_gpu.setdefault(uuid, name) != name:
                 yield _shared_gpu(f"Ranks in {first_on_gpu[uuid]} and {name} share {uuid}")
-    for process in processes:
-        variable = process["shared_gpu_variable"]
-        if variable and (len(processes) > 1 or not are_all):
-            yield NotCapturable(
-                f"{variable} lets NCCL run several ranks on one GPU, and ray-ckpt cannot see "
-                f"whether {process['name']} does so. {_FAULT}",
-                fix=f"Unset {variable}, and give each rank a GPU of its own.",
-            )
     # More ranks than GPUs: one process has two ranks of a communicator on the same GPU.
     ranks = {it["rank"] for process in processes for it in process["communicators"]}
     if len(ranks) > len(first_on_gpu):
         yield _shared_gpu(f"{len(ranks)} ranks share {', '.join(first_on_gpu)}")
+
+
+def _gpus_that_may_be_shared(processes: Sequence[Ties], are_all: bool) -> Iterator[NotCapturable]:
+    """A communicator that is made after the restore faults a shared GPU too."""
+    if are_all and len(processes) < 2:
+        return
+    has_one_host_id = are_all and len({it["host_id"] for it in processes}) == 1
+    for process in processes:
+        variable = process["shared_gpu_variable"]
+        if variable and not (variable == "NCCL_HOSTID" and has_one_host_id):
+            yield NotCapturable(
+                f"{variable} lets NCCL run several ranks on one GPU, and ray-ckpt cannot see "
+                f"whether {process['name']} is or will be such a rank. {_FAULT}",
+                fix=f"Unset {variable}, and give each NCCL rank a GPU of its own.",
+            )
 
 
 def _shared_gpu(who: str) -> NotCapturable:

@@ -16,8 +16,8 @@ REQUIRED_FOR_SNAPSHOTS = {
     "NCCL_WIN_ENABLE": "0",  # and likewise those that it registers as windows
 }
 
-# For each variable: the value that a snapshot needs. Ranks on one node use no network card, but
-# without the last two NCCL opens the cards that it finds, and CRIU cannot save those.
+# These are all the variables that a capture sets. Ranks on one node use no network card, but
+# without the last two, NCCL opens the cards that it finds, and CRIU cannot save those.
 FOR_SNAPSHOTS = {**REQUIRED_FOR_SNAPSHOTS, "NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none"}
 
 # NCCL and Gloo would otherwise listen on the node's address, which another node does not have.

@@ -22,8 +22,9 @@ from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.gpu.inside import steps
+    from ray_ckpt.gpu.inside import nccl_steps, steps
 else:
+    nccl_steps = Unimported("ray_ckpt.gpu.inside.nccl_steps")
     steps = Unimported("ray_ckpt.gpu.inside.steps")
 
 _SHORT_TRANSFER = 24 << 30  # this much crosses PCIe in about the time of the driver's restore
@@ -86,12 +87,12 @@ class Loader:
             if not (disposable or isinstance(error, EngineDied)):
                 together(_unmap_again, [peer for peer in restored if peer.pid in self._ranks])
             raise
-        together(lambda peer: peer.call(steps.resume), restored)
         with_nccl = {it.pid for it in self._device.processes if it.communicator_memory}
         if with_nccl:
             with phases("gpu.nccl"):
                 ranks = [peer for peer in restored if peer.pid in with_nccl]
                 together(_resume_communicators, ranks, collective=True)
+        together(lambda peer: peer.call(steps.resume), restored)
         driver_seconds = [*self._driver_seconds.values(), *(one["driver"] for one in seconds)]
         phases.add("gpu.driver", max(driver_seconds))
         phases.add("gpu.map", max(one["map"] for one in seconds))
@@ -163,12 +164,13 @@ class Loader:
         is_rank = process.pid in self._ranks
         if is_rank:
             self._restore_context_with_others(peer)
+        stay_locked = is_rank or bool(process.communicator_memory)
         ours, theirs = socket.socketpair()
         with theirs, self._devices.restoring(self._pairs):
             with ours:
                 engine = Fds([ours.fileno()])
                 self._client.send(LoaderProcess.hand_over, process.pid, when_checked, engine)
-            arguments = self._pairs, expected, is_rank, Fds([theirs.fileno()])
+            arguments = self._pairs, expected, stay_locked, Fds([theirs.fileno()])
             seconds.append(peer.call(steps.restore, *arguments, timeout=600))
 
     def _restore_context_with_others(self, peer: Peer) -> None:
@@ -188,7 +190,7 @@ def _unmap_again(peer: Peer) -> None:
 
 
 def _resume_communicators(peer: Peer) -> None:
-    peer.call(steps.resume_communicators, timeout=COLLECTIVE_SECONDS)
+    peer.call(nccl_steps.resume_communicators, timeout=COLLECTIVE_SECONDS)
 
 
 def _needs(device: Device, *, regions: bool) -> Counter[int]:

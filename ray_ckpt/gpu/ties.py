@@ -8,8 +8,12 @@ from typing import TypedDict
 
 from ray_ckpt.node import kernel
 
-# What native/sharing records of a process, as bits. sharing.h explains them.
-NCCL_RANKS, SHARED_MEMORY, MULTICAST, UNLISTED = KINDS = 1, 2, 4, 8
+# What the sharing library records of a process, as the bits of native/sharing/sharing.h.
+NCCL_RANKS = 1  # it has made a communicator with several ranks
+SHARED_MEMORY = 2  # it has offered GPU memory to another process, or mapped another's
+MULTICAST = 4  # it has made or joined a multicast object
+UNLISTED = 8  # it may have a communicator that the record lacks
+_KINDS = NCCL_RANKS, SHARED_MEMORY, MULTICAST, UNLISTED
 MARKER = "sharing-{pid}-{kind}"  # the file in the engine's run folder that stands for one bit
 
 # A line of /proc/net/unix for the socket that NCCL binds for each communicator: its inode and rank.
@@ -26,15 +30,18 @@ class Communicator(TypedDict):
 
 
 class Ties(TypedDict):
+    """What one process shares with others on the GPUs. guard.py decides from this."""
+
     name: str  # of the process, for messages
     uses_gpu: bool
     communicators: list[Communicator]  # those that we can suspend
-    has_other_communicators: bool  # with several ranks too, but out of our reach
+    has_other_communicators: bool  # it has some with several ranks that we cannot suspend
     shares_memory: bool
     has_multicast: bool
-    # The variable with which NCCL allows ranks on one GPU, if it is set and the process may have
-    # communicators that we cannot see.
+    # The variable with which NCCL allows ranks on one GPU, if it is set and `communicators` do not
+    # show which GPU the process uses as a rank. It may become a rank only after a restore.
     shared_gpu_variable: str
+    host_id: str  # NCCL_HOSTID
     old_nccl: str  # the version of an NCCL that has made one of `communicators` and cannot suspend
     wrong_settings: list[str]  # the names of REQUIRED_FOR_SNAPSHOTS that have another value
 
@@ -42,7 +49,7 @@ class Ties(TypedDict):
 def seen_from_outside(pid: int, name: str, run_dir: str | None = None) -> Ties:
     """The ties of a process that cannot run our code. `run_dir` is that of its engine, if any."""
     markers = os.listdir(run_dir) if run_dir else []
-    kinds = sum(kind for kind in KINDS if MARKER.format(pid=pid, kind=kind) in markers)
+    kinds = sum(kind for kind in _KINDS if MARKER.format(pid=pid, kind=kind) in markers)
     entries = kernel.read(f"/proc/{pid}/environ").split("\0")
     env = dict(entry.partition("=")[::2] for entry in entries)
     return {
@@ -53,6 +60,7 @@ def seen_from_outside(pid: int, name: str, run_dir: str | None = None) -> Ties:
         "shares_memory": bool(kinds & SHARED_MEMORY),
         "has_multicast": bool(kinds & MULTICAST),
         "shared_gpu_variable": shared_gpu_variable(env.get),
+        "host_id": env.get("NCCL_HOSTID", ""),
         "old_nccl": "",
         "wrong_settings": [],
     }
@@ -73,7 +81,10 @@ def nccl_ranks(pid: int) -> list[int]:
 
 
 def shared_gpu_variable(value_of: Callable[[str], str | None]) -> str:
-    """NCCL refuses two ranks on one GPU, unless it is told to allow them, or that hosts differ."""
+    """The name of a variable that is set and may let two ranks share a GPU, or "" if there is none.
+
+    NCCL refuses such ranks, unless it is told to allow them, or that they are on different hosts.
+    """
     if (value_of("NCCL_MULTI_RANK_GPU_ENABLE") or "0").strip() != "0":
         return "NCCL_MULTI_RANK_GPU_ENABLE"
     return "NCCL_HOSTID" if value_of("NCCL_HOSTID") else ""

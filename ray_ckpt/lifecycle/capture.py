@@ -85,7 +85,8 @@ class Capture:
             self.recording.survey()
             tree.call_all(process_state.prepare_for_dump)
             peers_on_gpu = tree.gpu_peers()
-            # Without a private network, the first thing that ranks need is one; `inspect` says so.
+            # Ranks need a private network before anything else. If they lack one, leave it to
+            # `inspect` to say that.
             if tree.private_network:
                 guard.require_no_obstacle(gpu.ties_of(gpu.gpu_users(peers_on_gpu)))
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
@@ -244,7 +245,7 @@ class Capture:
         """Undo the steps that `run` took. Raises if the original then must not serve."""
         start = self._start
         tree = self._original
-        if self._loss:  # its other ranks would wait for ever in the canary
+        if self._loss:  # after the loss of one rank, the others would wait for ever in the canary
             raise self._loss
         if self._device and self._written:
             with closing(Loader(start.launch.env)) as loader:

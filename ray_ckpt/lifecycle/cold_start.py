@@ -67,7 +67,7 @@ def note_allocator_conflict(
 
 
 def _forget_allocator_conflict(start: Start) -> None:
-    """The engine fails without the library too, so the library was not at fault."""
+    """Drop the notes that blame the allocator library, since the engine fails without it too."""
     from ray_ckpt.lifecycle import failed_capture
 
     notes.forget(_conflict_topic(start))
@@ -81,7 +81,7 @@ def _allocator_use(start: Start) -> AllocatorUse:
 
 
 def _preloads(start: Start, use: AllocatorUse) -> Preloads:
-    """A cold engine needs these only to sleep. The driver alone copies GPU memory slowly."""
+    """A cold engine needs our GPU libraries only to sleep, which is slow without them."""
     if start.workload.can_suspend:
         with suppress(Unsupported):
             return preloads.for_sleep(start.launch.env, use)

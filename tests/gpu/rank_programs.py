@@ -6,9 +6,16 @@ import os
 import signal
 import socket
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.gpu.programs import MIB, U64, Cuda
-from tests.support.cuda.ranks import Ranks, UniqueId
+from tests.support.cuda.ranks import Rank, Ranks, UniqueId
+from tests.support.waiting import eventually
+
+SYS_FUTEX = "202"
+_replays = []
 
 
 def die():
@@ -19,6 +26,26 @@ def has_loaders_memory():
     from ray_ckpt.gpu.inside import steps
 
     return steps._State.has_loaders_memory
+
+
+def start_replay():
+    """In a sleeping rank, start a thread that replays the graph. Returns when that waits."""
+    rank = Rank.of_this_process
+
+    def replay():
+        assert rank.cuda.cudaSetDevice(rank.gpu) == 0
+        return rank.replay_graph()
+
+    pool = ThreadPoolExecutor(1)
+    thread = pool.submit(threading.get_native_id).result()
+    _replays.append(future := pool.submit(replay))
+    pool.shutdown(wait=False)
+    system_call = Path(f"/proc/self/task/{thread}/syscall")
+    eventually(lambda: future.running() and system_call.read_text().split()[0] == SYS_FUTEX)
+
+
+def replayed():
+    return _replays.pop().result()
 
 
 class Grouped(Ranks):

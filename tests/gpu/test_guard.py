@@ -65,12 +65,26 @@ def test_ranks_on_one_gpu_are_neither_captured_nor_checkpointed_for_a_sleep(simu
 
 
 @pytest.mark.long
-def test_processes_on_one_gpu_are_captured_until_they_become_ranks(simulated, monkeypatch):
+def test_processes_that_may_become_ranks_on_one_gpu_are_never_checkpointed(simulated, monkeypatch):
+    """PyTorch makes a communicator only at its first use, which may come after a restore."""
     monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
     with start(Prepared, (0, 0), "None", False) as engine:
+        assert_refused_untouched(engine, simulated, "Unset NCCL_MULTI_RANK_GPU_ENABLE")
+        engine.suspend()
+        engine.resume()
+        engine.call("join")
+        assert engine.call("canary") == SUMS[:2]
+    assert (simulated.driver_checkpoints, simulated.faults) == (0, 0)
+
+
+@pytest.mark.long
+def test_a_copy_whose_processes_become_ranks_is_checked_again_for_a_sleep(simulated):
+    simulated.equip(gpus=(1, 2))
+    with start(Prepared, (0, 1), "None", False) as engine:
         assert engine.info.origin == "captured", engine.info.reason
         checkpoints = simulated.driver_checkpoints
         engine.call("join")
+        engine.call("each", "evaluate", MULTICAST)
         engine.suspend()
         assert engine._sleeper.sizes().must_keep_context
         assert simulated.driver_checkpoints == checkpoints
@@ -78,7 +92,7 @@ def test_processes_on_one_gpu_are_captured_until_they_become_ranks(simulated, mo
 
 @pytest.mark.long
 def test_communicators_of_one_rank_are_no_obstacle(simulated, monkeypatch):
-    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    monkeypatch.setenv("NCCL_HOSTID", "the same in both")
     with start(Unconnected) as first, start(Unconnected, mode="require") as second:
         second.suspend()
         second.resume()
@@ -185,7 +199,7 @@ def test_the_suspend_command_says_what_stayed(simulated):
     assert simulated.driver_checkpoints == 0
 
 
-def process(name, *communicators):
+def process(name, *communicators, host_id=""):
     return {
         "name": name,
         "uses_gpu": True,
@@ -196,7 +210,8 @@ def process(name, *communicators):
         "has_other_communicators": False,
         "shares_memory": False,
         "has_multicast": False,
-        "shared_gpu_variable": "",
+        "shared_gpu_variable": "NCCL_HOSTID" if host_id else "",
+        "host_id": host_id,
         "old_nccl": "",
         "wrong_settings": [],
     }
@@ -209,6 +224,8 @@ def process(name, *communicators):
         ([process("a", (2, 0, "G0"), (2, 1, "G0"))], "2 ranks share G0"),
         ([process("a", (2, 0, "G0")), process("b")], "outside the engine"),
         ([process("a", (2, 0, "G0")), process("b", (2, 1, "G1")), process("c")], None),
+        ([process("a", host_id="x"), process("b", host_id="x")], None),
+        ([process("a", host_id="x"), process("b")], "Unset NCCL_HOSTID"),
     ],
 )
 def test_the_guard_counts_ranks_and_gpus(processes, cause):

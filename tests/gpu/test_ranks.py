@@ -11,7 +11,7 @@ from ray_ckpt import Engine
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
 from ray_ckpt.gpu import driver, restore
 from ray_ckpt.gpu.devices import Devices
-from ray_ckpt.gpu.inside import steps
+from ray_ckpt.gpu.inside import nccl_steps, steps
 from ray_ckpt.lifecycle.agent_client import Agent
 from ray_ckpt.workloads.python.workload import ClassWorkload
 from tests.gpu.programs import MIB, driver_stage
@@ -22,6 +22,8 @@ from tests.gpu.rank_programs import (
     SharingResources,
     die,
     has_loaders_memory,
+    replayed,
+    start_replay,
 )
 from tests.support import cuda
 from tests.support.cuda.ranks import Ranks
@@ -60,7 +62,8 @@ def in_one_rank(step, action):
     first = threading.Lock()
 
     def intercepted(agent, function, *args, **options):
-        is_step = (function.__module__, function.__name__) == (steps.__name__, step)
+        modules = (steps.__name__, nccl_steps.__name__)
+        is_step = function.__module__ in modules and function.__name__ == step
         if is_step and first.acquire(blocking=False):
             action(agent)
         return call(agent, function, *args, **options)
@@ -104,7 +107,12 @@ def test_ranks_restore_onto_other_gpus_and_sleep_there(node, caplog, monkeypatch
                 engine.suspend(keep_context=keep_context)
             if not keep_context:
                 eventually(lambda: not any(used()))
+            # A thread that launches a collective meanwhile must wait until NCCL is back too.
+            peers = engine._sleeper._saved._users
+            for peer in peers:
+                peer.call(start_replay)
             engine.resume()
+            assert [peer.call(replayed) for peer in peers] == Grouped.expected(count)[:count]
             assert engine.call("canary") == Grouped.expected(count)
 
 
@@ -191,8 +199,17 @@ def test_a_resume_of_nccl_that_hangs_has_a_time_limit(node, monkeypatch):
     assert_no_process_is_left()
 
 
+@pytest.mark.long
+def test_a_wake_fails_if_nccl_only_warns_that_it_cannot_map_a_peers_buffer(node):
+    with start(Ranks) as engine:
+        engine.suspend()
+        with node.behaving("resume-skips-peer"), pytest.raises(EngineDied, match="MemManager"):
+            engine.resume()
+        assert_no_process_is_left()
+
+
 SAVING = ["inspect", "fingerprints", "save", "unmap", "lock", "suspend_communicators", "checkpoint"]
-RESTORING = ["restore_context", "restore", "resume", "resume_communicators"]
+RESTORING = ["restore_context", "restore", "resume_communicators", "resume"]
 
 
 def steps_of(names, in_ci=None):

@@ -86,7 +86,8 @@ def start(backend, device, **options):
     "device",
     [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda:0", marks=pytest.mark.gpu)],
 )
-def test_ranks_with_gloo_are_captured_restored_and_woken(device):
+def test_ranks_with_gloo_are_captured_restored_and_woken(device, monkeypatch):
+    monkeypatch.delenv("NCCL_MULTI_RANK_GPU_ENABLE", raising=False)  # the guard would refuse
     with start("gloo", device) as engine:
         assert engine.info.origin == "captured", engine.info.reason
         token = engine.call("get_token")

@@ -24,16 +24,12 @@ _SUSPENDABLE_BYTES = 0  # ncclStatGpuMemSuspend
 _POLL_SECONDS = 0.001
 _WATCHDOG_SECONDS = 5
 
-_freed: dict[
-    int, int
-] = {}  # for each suspended communicator's handle, the GPU memory that it freed
+_freed: dict[int, int] = {}  # the bytes that each suspended communicator has freed, by its handle
 
 
 class NcclError(Exception):
-    def __init__(self, library: C.CDLL, name: str, code: int) -> None:
-        describe = library.ncclGetErrorString
-        describe.restype = C.c_char_p
-        super().__init__(f"{name} failed: {describe(code).decode()} ({code})")
+    def __init__(self, problem: str, code: int) -> None:
+        super().__init__(problem)
         self.code = code
 
 
@@ -63,8 +59,16 @@ class Communicator:
         _freed[self.handle] = size.value
 
     def resume(self) -> None:
+        """If NCCL cannot map a peer's buffer again, it only logs a warning and reports success.
+
+        The next collective would then fault. NCCL keeps its last warning at any log level.
+        """
+        earlier = self._text("ncclGetLastError", None)
         self._call("ncclCommResume")
         del _freed[self.handle]
+        warning = self._text("ncclGetLastError", None)
+        if warning != earlier and warning.startswith("MemManager:"):
+            raise NcclError(f"ncclCommResume left out a buffer ({warning})", 0)
 
     def _ask(self, name: str) -> int:
         self._call(name, C.byref(answer := C.c_int()))
@@ -76,11 +80,17 @@ class Communicator:
             time.sleep(_POLL_SECONDS)
             code = self._ask("ncclCommGetAsyncError")
         if code:
-            raise NcclError(self._library, name, code)
+            meaning = self._text("ncclGetErrorString", code)
+            raise NcclError(f"{name} failed: {meaning} ({code})", code)
+
+    def _text(self, name: str, argument: int | None) -> str:
+        function = getattr(self._library, name)
+        function.restype = C.c_char_p
+        return os.fsdecode(function(argument))
 
 
 def suspend(communicators: Sequence[Communicator]) -> None:
-    """After an error with the code INVALID_USAGE, `resume` undoes it. After others, nothing can."""
+    """Suspend each one. Only after an error with the code INVALID_USAGE can `resume` undo that."""
     refusals: list[NcclError] = []
 
     def suspend_one(communicator: Communicator) -> None:
@@ -127,9 +137,10 @@ def wait_for_torch_watchdog() -> None:
 
 
 def _on_each(communicators: Sequence[Communicator], step: Callable[[Communicator], None]) -> None:
-    """Making a communicator is collective too, so oldest first is the same order in all ranks.
+    """Take `step` on the communicators in their order, which must be oldest first.
 
-    One process may be several ranks of a communicator, so each of its GPUs has its own thread.
+    That order is the same in all ranks, because making a communicator is collective too. One
+    process may be several ranks of a communicator, so each of its GPUs has its own thread.
     """
 
     def on_gpu(ordinal: int) -> None:

@@ -6,10 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ray_ckpt.gpu import driver, nccl_settings
-from ray_ckpt.gpu import ties as kinds
 from ray_ckpt.gpu.inside import device_files
 from ray_ckpt.gpu.inside.nccl import Communicator, NcclError
-from ray_ckpt.gpu.ties import Ties, nccl_ranks, shared_gpu_variable
+from ray_ckpt.gpu.ties import (
+    MULTICAST,
+    NCCL_RANKS,
+    SHARED_MEMORY,
+    UNLISTED,
+    Ties,
+    nccl_ranks,
+    shared_gpu_variable,
+)
 
 _MOST_COMMUNICATORS = 4096
 _process = C.CDLL(None)
@@ -32,24 +39,24 @@ def communicators() -> list[Communicator]:
 
 def has_had_ranks() -> bool:
     """Whether this process has made a communicator with several ranks."""
-    return _preloaded and bool(_process.rc_sharing_kinds() & kinds.NCCL_RANKS)
+    return _preloaded and bool(_process.rc_sharing_kinds() & NCCL_RANKS)
 
 
 def ties() -> Ties:
-    """It may call the driver, so the process must not be locked."""
+    """What ties this process to others. This calls the driver, so it must not be locked."""
     recorded = _process.rc_sharing_kinds() if _preloaded else 0
     try:
         listed = communicators()
     except NcclError:
         listed = []
-        recorded |= kinds.UNLISTED
+        recorded |= UNLISTED
     several = [it for it in listed if it.size > 1]
     uuids = driver.uuids() if several else []
     # NCCL may be linked into a program, where the sharing library does not see its calls.
     ranks = nccl_ranks(os.getpid())
     has_unseen_rank = sum(map(bool, ranks)) > sum(bool(it.rank) for it in listed)
     variable = shared_gpu_variable(_getenv)
-    if variable and _preloaded and len(ranks) <= len(listed) and _has_loaded_nccl():
+    if several and len(ranks) <= len(listed):
         variable = ""  # all its communicators are listed, and they show whether ranks share a GPU
     required = nccl_settings.REQUIRED_FOR_SNAPSHOTS if several else {}
     return {
@@ -59,10 +66,11 @@ def ties() -> Ties:
             {"size": it.size, "rank": it.rank, "ordinal": it.ordinal, "uuid": uuids[it.ordinal]}
             for it in several
         ],
-        "has_other_communicators": has_unseen_rank or bool(recorded & kinds.UNLISTED),
-        "shares_memory": bool(recorded & kinds.SHARED_MEMORY),
-        "has_multicast": bool(recorded & kinds.MULTICAST),
+        "has_other_communicators": has_unseen_rank or bool(recorded & UNLISTED),
+        "shares_memory": bool(recorded & SHARED_MEMORY),
+        "has_multicast": bool(recorded & MULTICAST),
         "shared_gpu_variable": variable,
+        "host_id": _getenv("NCCL_HOSTID") or "",
         "old_nccl": next((it.version() for it in several if not it.can_suspend), ""),
         "wrong_settings": [name for name, value in required.items() if _getenv(name) != value],
     }
@@ -92,8 +100,3 @@ def _getenv(name: str) -> str | None:
     getenv.restype = C.c_char_p
     value = getenv(name.encode())
     return None if value is None else os.fsdecode(value)
-
-
-def _has_loaded_nccl() -> bool:
-    with open("/proc/self/maps", errors="replace") as maps:
-        return any("/libnccl.so" in line for line in maps)

@@ -3,8 +3,8 @@
 The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, resume.
 `restore` undoes whichever of the steps before it were taken.
 
-Several ranks take each step together, and have more of them: suspend_communicators before
-checkpoint, restore_context before restore, and resume_communicators after resume.
+Several ranks take each step together, and restore_context before restore. With NCCL they also take
+the steps of nccl_steps.py, one before checkpoint and one before resume.
 """
 
 import os
@@ -12,11 +12,11 @@ import random
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import ClassVar, TypedDict
 
-from ray_ckpt.errors import EngineDied, NotCapturable, RestoreFailed
+from ray_ckpt.errors import NotCapturable, RestoreFailed
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import driver, layout, stack
 from ray_ckpt.gpu.inside import allocator, device_files, inherited, mapping, nccl, sharing, unused
@@ -34,9 +34,8 @@ from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.threads import Group
 
 _ARRIVAL_SECONDS = 0.003  # for a busy thread to reach its next CUDA call, and wait there
-_IDLE_SECONDS = 20  # to lock a process that has had no time to start GPU work
+IDLE_SECONDS = 20  # to lock a process that has had no time to start GPU work
 _STOP_WORK = if_hooks("Stop the threads that use the GPU in before_snapshot().")
-_NCCL_LOG = "With NCCL_DEBUG=WARN, NCCL logs the cause."
 _SPAWN = (
     "If it was forked, start it with 'spawn' instead (in vLLM, set "
     "VLLM_WORKER_MULTIPROC_METHOD=spawn)."
@@ -209,25 +208,6 @@ def lock(seconds: float) -> None:
             )
 
 
-def suspend_communicators() -> dict[int, int]:
-    """Have NCCL unmap the other ranks' memory. Returns the bytes that it freed, by ordinal."""
-    try:
-        communicators = [it for it in sharing.communicators() if it.size > 1]
-        if running := [it for it in communicators if not it.is_suspended]:
-            with driver.reported_as(NotCapturable, f"Cannot suspend NCCL in {_me()}"), _unlocked():
-                nccl.suspend(running)
-    except nccl.NcclError as error:
-        problem = f"Cannot suspend the NCCL communicators of {_me()}: {error}."
-        if error.code != nccl.INVALID_USAGE:
-            raise EngineDied(problem, fix=_NCCL_LOG) from None
-        raise NotCapturable(
-            problem,
-            fix="Communicators must not share resources (splitShare), and "
-            "NCCL_DISABLE_MEM_MANAGER must not be set.",
-        ) from None
-    return nccl.freed(communicators)
-
-
 def checkpoint() -> int:
     """Returns the bytes that the driver moved into this process's memory."""
     doing = f"The driver cannot checkpoint {_me()}"
@@ -269,10 +249,10 @@ def restore(
                 is_whole = _map_all(loader, pairs, expected)
             except Exception:
                 with suppress(NotCapturable):
-                    lock(_IDLE_SECONDS)
+                    lock(IDLE_SECONDS)
                 raise
             if stay_locked or not is_whole:
-                lock(_IDLE_SECONDS)
+                lock(IDLE_SECONDS)
     unused.forget()
     _State.current = expected
     return {"driver": restored - began, "map": time.perf_counter() - offered}
@@ -281,7 +261,7 @@ def restore(
 def unmap_again() -> None:
     """Give up the memory that `restore` has mapped, because another rank did not get its own."""
     if _State.has_loaders_memory:
-        unmap(_IDLE_SECONDS)
+        unmap(IDLE_SECONDS)
         _State.has_loaders_memory = False
 
 
@@ -293,30 +273,10 @@ def resume() -> None:
     allow_frees()
 
 
-def resume_communicators() -> None:
-    """Undo `suspend_communicators`, as far as it got. A failure cannot be repaired."""
-    try:
-        nccl.resume(sharing.communicators())
-    except (nccl.NcclError, driver.DriverError) as error:
-        problem = f"Cannot resume the NCCL communicators of {_me()}: {error}."
-        raise EngineDied(problem, fix=_NCCL_LOG) from None
-
-
 def allow_frees() -> None:
     """Carry out the frees that were deferred since `inspect`."""
     _State.regions = ()
     allocator.defer_frees(False)
-
-
-@contextmanager
-def _unlocked() -> Iterator[None]:
-    """Let this thread use the locked driver. The threads that wait for it go on waiting."""
-    with allocator.other_threads_paused():
-        own.unlock()
-        try:
-            yield
-        finally:
-            lock(_IDLE_SECONDS)
 
 
 def _restoring() -> AbstractContextManager[None]:

@@ -98,7 +98,8 @@ class Simulated:
 
         no-pairs: a restore rejects any GPU pair. no-rdma: the GPU cannot do GPUDirect RDMA.
         no-topology: NVML cannot tell how GPUs are linked. In a process that the driver has
-        restored, wrong-sums: an all-reduce leaves a rank out; resume-hangs: ncclCommResume waits.
+        restored, wrong-sums: an all-reduce leaves a rank out; resume-hangs: ncclCommResume waits;
+        resume-skips-peer: it only warns that it cannot map a peer's buffer, and reports success.
         """
         paths = [self.folder / "flags" / flag for flag in flags]
         for path in paths:

@@ -1,13 +1,13 @@
 /* A simulated libnccl.so.2 on top of the simulated driver, with NCCL's C interface.
  *
- * The ranks of a communicator meet in a deleted file in /dev/shm. As with NCCL, each also listens
- * on a TCP port, and a rank waits for ever for one that has died, unless it is aborted.
+ * The ranks of a communicator meet in a deleted file in /dev/shm. Each also has the kinds of socket
+ * that NCCL keeps open. As with NCCL, a rank waits for ever for one that has died, unless it is
+ * aborted, and a collective on a suspended communicator is accepted and then faults.
  * VERSION is the number that ncclGetVersion gives. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
-#include <netinet/in.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +19,7 @@
 
 #include "communicator.h"
 #include "driver.h"
+#include "nccl_sockets.h"
 
 int cuInit(unsigned), cuCtxGetDevice(int *), cuCtxSetCurrent(void *), cuCtxSynchronize(void);
 int cuDevicePrimaryCtxRetain(void **, int), cuDeviceGetUuid_v2(char *, int);
@@ -54,6 +55,7 @@ struct shared {
   _Atomic int states[MAX_RANKS];
   char uuids[MAX_RANKS][16];
   int colours[MAX_RANKS], keys[MAX_RANKS];
+  struct ports ports;
   float pieces[MAX_RANKS][PIECE];
 };
 
@@ -62,13 +64,16 @@ struct communicator {
   struct membership member;
   struct unique_id id;
   struct shared *shared;
-  int device, listener, splits;
+  struct sockets sockets;
+  int device, splits;
   uint64_t buffer; /* on the GPU */
   void *multicast;
-  bool blocking, split_share, shares_resources, can_unmap, suspended;
+  bool blocking, split_share, shares_resources, can_unmap, suspended, lacks_peer;
   _Atomic bool aborted;
   _Atomic int async_status;
 };
+
+static const char *last_warning = "";
 
 static int parameter(const char *name, int otherwise) {
   const char *value = getenv(name);
@@ -103,17 +108,16 @@ static bool barrier(struct communicator *comm) {
 }
 
 static int meet(struct communicator *comm) {
-  struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
-  comm->listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  REQUIRE(!bind(comm->listener, &address, sizeof address), SYSTEM_ERROR);
-  REQUIRE(!listen(comm->listener, 1), SYSTEM_ERROR);
   int fd = open(comm->id.name, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   REQUIRE(fd >= 0 && !ftruncate(fd, sizeof *comm->shared), SYSTEM_ERROR);
   comm->shared = mmap(NULL, sizeof *comm->shared, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   REQUIRE(!close(fd) && comm->shared != MAP_FAILED, SYSTEM_ERROR);
   comm->member.states = comm->shared->states;
   REQUIRE(!cuDeviceGetUuid_v2(comm->shared->uuids[comm->member.rank], comm->device), CUDA_ERROR);
+  comm->sockets = (struct sockets){&comm->shared->ports, comm->member.rank, comm->member.count};
+  REQUIRE(listen_for_ranks(&comm->sockets), SYSTEM_ERROR);
   barrier(comm);
+  REQUIRE(connect_to_ranks(&comm->sockets), SYSTEM_ERROR);
   if (!comm->member.rank) unlink(comm->id.name);
   for (int one = 0; one < comm->member.count; one++)
     for (int other = 0; other < one; other++)
@@ -170,6 +174,8 @@ EXPORT const char *ncclGetErrorString(int status) {
                                 "remote process exited", "NCCL operation in progress"};
   return status >= 0 && status <= IN_PROGRESS ? texts[status] : "unknown result code";
 }
+
+EXPORT const char *ncclGetLastError(struct communicator *comm) { return last_warning; }
 
 EXPORT int ncclGetUniqueId(struct unique_id *id) {
   uint64_t unique;
@@ -228,7 +234,8 @@ GETTER(ncclCommGetAsyncError, comm->async_status)
 static int sum(const struct collective *kernel) {
   struct communicator *comm = (void *)kernel->member - offsetof(struct communicator, member);
   static __thread float total[PIECE];
-  REQUIRE(comm->magic == COMMUNICATOR_MAGIC && !comm->suspended, ILLEGAL_ADDRESS);
+  REQUIRE(comm->magic == COMMUNICATOR_MAGIC, ILLEGAL_ADDRESS);
+  REQUIRE(!comm->suspended && !comm->lacks_peer, ILLEGAL_ADDRESS);
   int summed = comm->member.count - simulated_flag_after_restore("wrong-sums");
   for (size_t at = 0; at < kernel->count; at += PIECE) {
     size_t count = kernel->count - at < PIECE ? kernel->count - at : PIECE;
@@ -250,7 +257,6 @@ EXPORT int ncclAllReduce(uint64_t from, uint64_t to, size_t count, int type, int
   CHECK(comm);
   REQUIRE(type == FLOAT32 && operation == SUM, INVALID_ARGUMENT);
   REQUIRE(comm->async_status != IN_PROGRESS, INVALID_ARGUMENT);
-  REQUIRE(!comm->suspended, INVALID_USAGE);
   int before = get_device();
   REQUIRE(!set_device(comm->device), CUDA_ERROR);
   int status = simulated_launch(stream, (struct collective){sum, &comm->member, from, to, count});
@@ -260,7 +266,7 @@ EXPORT int ncclAllReduce(uint64_t from, uint64_t to, size_t count, int type, int
 /* The struct and the shared memory stay, because a graph or an aborted call may still use them. */
 static int destroy(struct communicator *comm) {
   comm->magic = 0;
-  close(comm->listener);
+  close_sockets(&comm->sockets);
   REQUIRE(!comm->multicast || !cuMemRelease(comm->multicast), CUDA_ERROR);
   REQUIRE(!comm->buffer || !cuMemFree_v2(comm->buffer), CUDA_ERROR);
   return simulated_leave(&comm->member) ? CUDA_ERROR : 0;
@@ -301,7 +307,9 @@ static int suspend(struct communicator *comm) {
 static int resume(struct communicator *comm) {
   REQUIRE(comm->buffer || !cuMemAlloc_v2(&comm->buffer, HUGE_PAGE), CUDA_ERROR);
   while (simulated_flag_after_restore("resume-hangs")) usleep(10000);
-  REQUIRE(barrier(comm), SYSTEM_ERROR);
+  comm->lacks_peer = simulated_flag_after_restore("resume-skips-peer");
+  if (comm->lacks_peer) last_warning = "MemManager: cannot import the buffer of another rank";
+  REQUIRE(barrier(comm) && use_sockets(&comm->sockets), SYSTEM_ERROR);
   comm->member.maps_peers = comm->member.count > 1;
   comm->suspended = false;
   return 0;

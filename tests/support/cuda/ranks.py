@@ -26,7 +26,9 @@ class Rank:
     """One process's part. Its methods raise AssertionError, or return NCCL's or CUDA's status."""
 
     def __init__(self, rank, count, gpu, library, is_linked):
+        Rank.of_this_process = self
         self.rank = rank
+        self.gpu = gpu
         self.count = count
         self.cuda = Cuda()
         self.library = C.CDLL(library)
