@@ -28,6 +28,9 @@ class Sizes(msgspec.Struct, frozen=True):
     saved_in_ram: int = 0  # GPU memory that is now in the owner's RAM, where no process maps it
     left_out: int = 0  # GPU memory that this sleep did not save as it is unused, like cache pools
     must_keep_context: bool = False  # if so, every sleep ends on standby
+    # Its ranks were restored with NCCL. The one GPU fault that we know of comes when such a rank
+    # takes turns on its GPU with another process (see guard.py).
+    needs_gpus_alone: bool = False
 
 
 def listed_by_nvml(env: Mapping[str, str], pids: Collection[int]) -> BytesByGpu:

@@ -62,6 +62,7 @@ class SavedGpuState:
     ) -> None:
         self.plan = plan
         self.must_keep_context = False  # if so, `plan` is STANDBY whatever is asked for
+        self.has_restored_ranks = False  # whether it is a copy whose ranks use NCCL
         self.unmapped = sizes.BytesByGpu()
         self.contexts = sizes.BytesByGpu()  # empty while their size is not known
         self.bytes_in_ram = 0
@@ -76,6 +77,7 @@ class SavedGpuState:
             if self._users:
                 self._save = MemorySave(self._users, self._files, env, phases)
                 self.must_keep_context = must_keep_context(self._save.ties, is_copy)
+                self.has_restored_ranks = is_copy and guard.use_nccl(self._save.ties)
                 with self._save.unmapped(headroom=headroom, snapshot=snapshot) as self._device:
                     # Only the contexts are left now, so this is the moment to measure them.
                     self.contexts = sizes.listed_by_nvml(env, host_pids)

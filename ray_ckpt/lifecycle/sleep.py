@@ -61,6 +61,7 @@ class Sleeper(ABC):
         self._contexts = sizes.BytesByGpu()  # what stays on standby
         self._chunks: SnapshotChunks | None = None
         self._must_keep_context = False
+        self._has_restored_ranks = False
 
     @abstractmethod
     def _running(self) -> Replica:
@@ -140,6 +141,7 @@ class Sleeper(ABC):
                 saved_in_ram=self._saved.bytes_in_ram if self._saved else 0,
                 left_out=self._saved.bytes_left_out if self._saved else 0,
                 must_keep_context=self._must_keep_context,
+                needs_gpus_alone=self._has_restored_ranks,
             )
 
     def close(self) -> None:
@@ -179,6 +181,7 @@ class Sleeper(ABC):
                 is_copy=replica.snapshot is not None,
             )
             self._must_keep_context = replica.shares_gpu_memory or self._saved.must_keep_context
+            self._has_restored_ranks = self._saved.has_restored_ranks
             self._allocations = self._saved.unmapped
             freed = self._allocations.total()
             if chunks and replica.snapshot and replica.snapshot.destination() != "ram":
@@ -199,6 +202,7 @@ class Sleeper(ABC):
         if device := _snapshot_device(replica):
             self._allocations = sizes.unmapped(device.processes)
             self._contexts = sizes.checkpointed(device.processes)
+            self._has_restored_ranks = any(it.communicator_memory for it in device.processes)
         elif not listed and devices.find(tree.launch.env):
             # Take the largest process, not the sum: a forked child reports its parent's
             # allocations too.

@@ -40,20 +40,20 @@ class Moves:
 
     def is_blocked(self, model: Model, to: State, gpus: tuple[str, ...]) -> bool:
         """Whether a change that is under way on these GPUs keeps this one from beginning."""
-        if _needs_gpus_alone(model, to):
+        if _must_run_alone(model, to):
             return not self.changing.isdisjoint(gpus)
         return not (self._filling if to == "awake" else self._exclusive).isdisjoint(gpus)
 
     def _note(self, model: Model, to: State, gpus: tuple[str, ...]) -> None:
         self.moving.add(model.name)
         self.changing.update(gpus)
-        if _needs_gpus_alone(model, to):
+        if _must_run_alone(model, to):
             self._exclusive.update(gpus)
-        if _needs_gpus_alone(model, to) or to == "awake":
+        if _must_run_alone(model, to) or to == "awake":
             self._filling.update(gpus)
 
 
-def _needs_gpus_alone(model: Model, to: State) -> bool:
+def _must_run_alone(model: Model, to: State) -> bool:
     """Whether no other move may run on the model's GPUs during this one.
 
     That is so for a start. It is also so for stopping a sleeper, since the gateway wakes a model of

@@ -98,7 +98,7 @@ class Gpus:
             is_tight = surplus < 0
             # Spare each victim without which enough is freed, from the last in eviction order.
             for spared in reversed(victims.copy()):
-                if surplus >= spared.freed_by_sleep:
+                if surplus >= spared.freed_by_sleep and not model.excludes(spared):
                     surplus -= spared.freed_by_sleep
                     victims.remove(spared)
         return Placement(
@@ -110,6 +110,11 @@ class Gpus:
             gpu=gpu,
             victims=victims,
         )
+
+    def is_excluded(self, model: Model, gpus: Sequence[str]) -> bool:
+        """Whether a model that must not be awake beside this one is awake on these GPUs."""
+        others = (it for gpu in gpus for it in self._on(gpu))
+        return any(it.state == "awake" and model.excludes(it) for it in others)
 
     def on_standby(self, gpu: str, besides: Model) -> list[Model]:
         """The models on standby here whose contexts may be freed to make room for `besides`."""

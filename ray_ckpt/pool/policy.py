@@ -97,6 +97,8 @@ class _Planner:
             return
         # If nothing more can be freed, try it even though it seems not to fit.
         must_wait = [placement for placement in crowded if self._free_memory(model, placement)]
+        if self._gpus.is_excluded(model, gpus):
+            return
         if has_slot and not must_wait and (model.state != "stopped" or self._take_ram(model)):
             self._moves.add(model, "awake", gpus)
 

@@ -88,6 +88,7 @@ class ModelRecord(Generic[M]):
         model.size = sizes.awake
         model.context = sizes.standby
         model.must_keep_context = sizes.must_keep_context
+        model.needs_gpus_alone = sizes.needs_gpus_alone
         self.saved_in_ram = sizes.saved_in_ram
         if model.has_snapshot:
             model.sleep_ram = 0  # a sleep saves only what differs from the snapshot

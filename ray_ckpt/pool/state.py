@@ -39,6 +39,7 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     must_stop: bool = False  # it has crashed, or was replaced or removed
     has_snapshot: bool = False
     must_keep_context: bool = False  # it can go on standby, but never be asleep
+    needs_gpus_alone: bool = False  # no other model may be awake on its GPUs while it is
     # It has failed to start or wake beside the contexts that other models must keep.
     needs_empty_gpus: bool = False
     is_changed: bool = False  # stopping it would lose something, such as new weights
@@ -56,6 +57,11 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     context: int = 0  # the part of `size` that it keeps on standby
     ram: int | None = None  # what its processes used after its last start
     sleep_ram: int = 0  # the RAM that its next sleep is expected to take, if it has no snapshot
+
+    def excludes(self, other: "Model") -> bool:
+        """Whether the two must not be awake on one GPU. A pin is the user's choice, and wins."""
+        is_exclusive = self.needs_gpus_alone or other.needs_gpus_alone
+        return is_exclusive and other is not self and not (self.pinned or other.pinned)
 
     @property
     def on_gpu(self) -> int:

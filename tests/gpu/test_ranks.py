@@ -102,6 +102,7 @@ def test_ranks_restore_onto_other_gpus_and_sleep_there(node, caplog, monkeypatch
         assert engine.call("canary") == Grouped.expected(count)
         assert all(used())
         assert not engine._sleeper.sizes().must_keep_context
+        assert engine._sleeper.sizes().needs_gpus_alone
         for plans in ([False], [True], [True, False]):
             for keep_context in plans:
                 engine.suspend(keep_context=keep_context)

@@ -49,6 +49,22 @@ def test_models_that_fit_are_awake_together():
     assert moves(awake("a", 30), wanted(sleeping("b", 30)), max_awake=1) == [("a", "standby")]
 
 
+def test_restored_ranks_are_awake_beside_no_other_model_but_a_pinned_one():
+    def restored(state):
+        return ranks("ranks", 10, state, must_keep_context=False, needs_gpus_alone=True)
+
+    def on_two(*models):
+        return moves(*models, gpus=(80, 80))
+
+    assert on_two(awake("a", 10), wanted(restored("standby"))) == [("a", "standby")]
+    assert on_two(awake("a", 10, running=1), wanted(restored("standby"))) == []
+    assert on_two(sleeping("a", 10), wanted(restored("standby"))) == [("ranks", "awake")]
+    assert on_two(restored("awake"), wanted(sleeping("a", 10))) == [("ranks", "standby")]
+    both = wanted(sleeping("a", 10)), wanted(sleeping("b", 10, gpu="1"))
+    assert on_two(restored("awake"), *both) == [("ranks", "standby")]
+    assert on_two(awake("a", 10, pinned=True), wanted(restored("standby"))) == [("ranks", "awake")]
+
+
 def test_the_least_recently_used_yields_and_no_other():
     old, new = awake("old", 30, last_used=NOW - 50), awake("new", 30)
     small = awake("small", 2, last_used=NOW - 99)
