@@ -15,6 +15,7 @@ from typing import Any
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.driver import U64
+from ray_ckpt.gpu.inside.nccl import show_version
 from ray_ckpt.snapshot.chunks import CHUNK
 
 _FLOAT32 = 7  # ncclFloat32
@@ -74,7 +75,7 @@ class Ranks:
 
     def nccl_version(self) -> str:
         (code,) = self._each(_Rank.version, only_first=True)
-        return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+        return show_version(code)
 
     def _each(self, method: Callable[..., Any], *args: Any, only_first: bool = False) -> list[Any]:
         """Call all ranks at once. Raise at the first failure, since the others may never end."""

@@ -51,7 +51,7 @@ class Communicator:
 
     def version(self) -> str:
         self._library.ncclGetVersion(C.byref(code := C.c_int()))
-        return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+        return show_version(code.value)
 
     def suspend(self) -> None:
         self._call("ncclCommMemStats", _SUSPENDABLE_BYTES, C.byref(size := driver.U64()))
@@ -87,6 +87,11 @@ class Communicator:
         function = getattr(self._library, name)
         function.restype = C.c_char_p
         return os.fsdecode(function(argument))
+
+
+def show_version(code: int) -> str:
+    """Turn the number that ncclGetVersion gives into text such as "2.30.7"."""
+    return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
 
 
 def suspend(communicators: Sequence[Communicator]) -> None:

@@ -77,9 +77,13 @@ class Stream:
                     raise ConnectionError("the response was truncated")
                 yield piece
         finally:
-            if not response.isclosed():
-                response.close()
-                self.connection.close()
+            self.finish(response)
+
+    def finish(self, response: http.client.HTTPResponse) -> None:
+        """Close the connection unless the response was read to its end, which allows its reuse."""
+        if not response.isclosed():
+            response.close()
+            self.connection.close()
 
     def __del__(self) -> None:
         self.connection.close()

@@ -69,9 +69,7 @@ class _Server:
             requests.write_response(request, stream.pieces(response, end - offset), fd, self._count)
             return True
         finally:
-            if not response.isclosed():
-                response.close()
-                stream.connection.close()
+            stream.finish(response)
 
     def _count(self, size: int) -> None:
         self._unreported += size

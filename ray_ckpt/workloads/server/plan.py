@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import xxhash
 
+from ray_ckpt.gpu import nccl_settings
 from ray_ckpt.inputs.key.identity import key_of
 from ray_ckpt.inputs.revisions import TOKEN_VARIABLES
 from ray_ckpt.rpc.calls import Unimported, name_of
@@ -124,7 +125,7 @@ def withhold(env: dict[str, str], key: str) -> dict[str, str | None]:
 def launch(boot: str, env: dict[str, str], roots: dict[str, str], collector: str | None) -> Launch:
     """Describe a process that runs our module `boot`. The server sends traces to `collector`."""
     # All of the server is on one node, in a network of its own.
-    env = {**env, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    env = {**env, **nccl_settings.ON_LOOPBACK}
     env.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or the snapshot has idle compilers
     env["HF_HUB_DISABLE_TELEMETRY"] = "1"  # a background request could outlast the start
     env["RAY_CKPT_PROCESS_HOOK"] = name_of(hub_client.install)
