@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 LOGGER = "ray.serve"  # Only this logger reaches the controller's log.
 MIN_START_WAIT_S = 120.0  # The least time to wait for a starting replica that is no longer needed.
+# Serve's controller goes on using the last report of a handle that is late, for up to this long.
+MAX_REPORT_AGE_S = 10.0
 
 
 class Setting:
@@ -58,6 +60,7 @@ class Policy:
         self._leases: list[float] = []  # The leases of the first replica, the second, and so on.
         self._running: set[object] = set()
         self._changed_at = -math.inf  # When the set of running replicas last changed.
+        self._has_old_queue = False  # Whether requests have been queued ever since that change.
         self._shortage_at = -math.inf  # When there were last too few replicas.
 
     @classmethod
@@ -142,6 +145,9 @@ class Policy:
         if self._running != set(ctx.running_replicas):
             self._running = set(ctx.running_replicas)
             self._changed_at = now
+            self._has_old_queue = True
+        if ctx.total_queued_requests < 1:
+            self._has_old_queue = False
 
     def needed(self, ctx: AutoscalingContext, now: float) -> int:
         """Return how many replicas the traffic needs now."""
@@ -156,8 +162,14 @@ class Policy:
 
     def demand(self, ctx: AutoscalingContext, now: float) -> int:
         """The number of replicas needed to run all current requests at once."""
-        more = ctx.current_num_replicas + 1 if self.is_queueing(ctx, now) else 0
-        return max(math.ceil(self.load(ctx)), more)
+        needed = math.ceil(self.load(ctx))
+        # A queue despite a low load means that the replicas take fewer requests than the target.
+        # But a queue from before a start may only mean that its handle is slow to find the new
+        # replica, or to report that it has.
+        may_be_stale = self._has_old_queue and now - self._changed_at <= MAX_REPORT_AGE_S
+        if self.is_queueing(ctx, now) and not may_be_stale:
+            return max(needed, ctx.current_num_replicas + 1)
+        return needed
 
     def load(self, ctx: AutoscalingContext) -> float:
         """Running and queued requests, divided by one replica's target."""
@@ -166,11 +178,17 @@ class Policy:
         return round(float(ctx.total_num_requests / config.target_ongoing_requests), 6)
 
     def is_queueing(self, ctx: AutoscalingContext, now: float) -> bool:
-        """Whether requests are queued, going by metrics since the replicas last changed."""
-        return now - self._changed_at > self.lag(ctx) and ctx.total_queued_requests >= 1
+        """Whether requests wait because the replicas are full.
+
+        Serve counts a request as queued until its handle has sent it to a replica, which on a busy
+        host can take seconds. So a queue counts only while most replicas have a request to run.
+        """
+        queued = ctx.total_queued_requests
+        are_working = ctx.total_num_requests - queued > ctx.current_num_replicas / 2
+        return bool(now - self._changed_at > self.lag(ctx) and queued >= 1 and are_working)
 
     def lag(self, ctx: AutoscalingContext) -> float:
-        """The age of the oldest sample in Serve's request counts."""
+        """The age of the oldest sample in Serve's request counts, if all reports are on time."""
         config: Any = ctx.config
         return float(config.look_back_period_s + config.metrics_interval_s)
 

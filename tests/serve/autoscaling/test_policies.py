@@ -47,6 +47,31 @@ def test_queueing_adds_a_replica_even_if_the_target_is_set_too_high():
     assert max(outcome.waits) < 4 + 1
 
 
+def targets_while_counts_stay(config, replicas, total, queued, seconds):
+    """The targets that follow a start, while Serve goes on giving the counts from before it."""
+    controller = Controller(config(max_replicas=8, target_ongoing_requests=100))
+    controller.target = replicas
+    stats = {replica: {starts.START_SECONDS: 60} for replica in range(replicas)}
+    controller.decide(0, dict(list(stats.items())[:-1]), total, queued)
+    return {controller.decide(tick / 10, stats, total, queued) for tick in range(1, seconds * 10)}
+
+
+@pytest.mark.parametrize("config", [restore_aware_config, headroom_config])
+class TestALateHandle:
+    @pytest.mark.parametrize("requests", [1, 5])
+    def test_requests_that_wait_beside_an_idle_replica_add_none(self, config, requests):
+        assert targets_while_counts_stay(config, 1, requests, requests, 50) == {1}
+
+    def test_a_request_that_another_handle_has_yet_to_send_adds_none(self, config):
+        assert targets_while_counts_stay(config, 1, 2, 1, 10) == {1}
+
+    def test_the_queue_for_which_a_replica_was_started_adds_no_further_one(self, config):
+        assert targets_while_counts_stay(config, 2, 12, 4, 10) == {2}
+
+    def test_a_queue_that_outlasts_any_late_report_adds_one(self, config):
+        assert targets_while_counts_stay(config, 2, 12, 4, 11) == {2, 3}
+
+
 def test_a_backlog_that_will_be_gone_before_help_comes_adds_no_replica():
     outcome = aware(generate("bursts", 400, mean_s=0.05))
     assert max(outcome.waits) > 3  # each burst found no replica, and left a backlog of over 100
