@@ -1,10 +1,12 @@
 """The gateway's routes, as a plain ASGI application. A web framework would slow each request."""
 
+import logging
 import time
+from contextlib import suppress
 from typing import Protocol
 from urllib.parse import unquote
 
-from ray_ckpt.errors import CheckpointError
+from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.gateway import metrics, responses, routes
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE, Access, Role
 from ray_ckpt.gateway.catalog import AdaptersByModel, Catalog, unknown_model
@@ -12,10 +14,15 @@ from ray_ckpt.gateway.config import Config
 from ray_ckpt.gateway.proxy.client_side import ClientSide
 from ray_ckpt.gateway.proxy.request import Body, Receive, Scope, Send
 from ray_ckpt.gateway.request import AdapterCall, Request, Target
-from ray_ckpt.gateway.responses import ApiError, Message
+from ray_ckpt.gateway.responses import ApiError, Message, ModelsChanged
 from ray_ckpt.pool.status import Status
 
+log = logging.getLogger("ray_ckpt")
+
+NOT_RELOADED = "Not reloaded, and the models stay as they were:"
+_RELOAD = "/admin/reload"
 _RESTART = "/admin/restart/"
+_MOST_LOOKUPS = 3  # of one request's model, while the models file keeps changing
 # Some web frameworks let these headers replace the method or the path. A client could use them to
 # reach another route than the one that the gateway has checked.
 _OVERRIDE_HEADERS = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
@@ -45,6 +52,9 @@ class Backend(Protocol):
     async def adapters(self) -> AdaptersByModel: ...
 
     async def restart(self, name: str) -> None: ...
+
+    async def reload(self) -> None:
+        """Reads the models file again. A mistake in it is a ConfigError, and changes nothing."""
 
     async def forward(self, target: Target, request: Request, send: Send) -> None:
         """Wakes the model, and passes its response to `send`. A failure is an ApiError."""
@@ -83,8 +93,11 @@ class App:
             return None
         if path.startswith(_RESTART):
             return await self._restart(method, unquote(path.removeprefix(_RESTART)), role)
+        if path == _RELOAD:
+            return await self._reload(method, role)
         if not (lists_models or path in ("/health", "/status", "/metrics")):
-            known = f"/v1/..., /models/NAME/..., {_RESTART}NAME, /status, /metrics and /health"
+            admin = f"{_RELOAD}, {_RESTART}NAME"
+            known = f"/v1/..., /models/NAME/..., {admin}, /status, /metrics and /health"
             raise ApiError(404, "unknown_url", f"There is no such route. They are {known}.")
         if method not in ("GET", "HEAD"):
             raise ApiError(405, "method_not_allowed", "Use GET.", [(b"allow", b"GET, HEAD")])
@@ -109,9 +122,18 @@ class App:
                 row.problem = f"See the gateway's log, or ask with its {ADMIN_VARIABLE}."
         return rows
 
+    async def _reload(self, method: str, role: Role) -> list[Message]:
+        _require_post(method)
+        _require_admin(role, "Reloading the models file needs the administrator's key.")
+        try:
+            await self._backend.reload()
+        except ConfigError as error:
+            log.error("%s %s", NOT_RELOADED, error)
+            raise ApiError(400, "invalid_models_file", f"{NOT_RELOADED} {error}") from None
+        return responses.json({"models": list(self._backend.config.servers), "status": "reloaded"})
+
     async def _restart(self, method: str, name: str, role: Role) -> list[Message]:
-        if method != "POST":
-            raise ApiError(405, "method_not_allowed", "Use POST.", [(b"allow", b"POST")])
+        _require_post(method)
         _require_admin(role, "Restarting a model needs the administrator's key.")
         model = self._catalog.find_server(name).model
         try:
@@ -132,6 +154,18 @@ class App:
 
     async def _forward(self, request: Request, client: ClientSide, role: Role) -> None:
         target = await self._find_target(request, client)
+        for _ in range(_MOST_LOOKUPS - 1):
+            with suppress(ModelsChanged):
+                return await self._forward_to(target, request, client, role)
+            if request.model:
+                target = await self._catalog.find(target.asked)
+            else:
+                target = self._catalog.find_server(target.asked)
+        await self._forward_to(target, request, client, role)
+
+    async def _forward_to(
+        self, target: Target, request: Request, client: ClientSide, role: Role
+    ) -> None:
         await self._check_effect(request, target, client.body, role)
 
         async def record_and_send(message: Message) -> None:
@@ -147,14 +181,20 @@ class App:
         if request.path.startswith("/v1/"):
             return await self._catalog.find(await request.find_model(client.body))
         parts = request.path.split("/")[2:]
-        names = self._backend.config.names
-        # A name may contain slashes, so take the longest run of path segments that is a name.
-        counts = range(min(len(parts), 8), 0, -1)
-        count = next((n for n in counts if unquote("/".join(parts[:n])) in names), 1)
+        count = self._segments_of_name(parts)
+        if not count:
+            await self._catalog.refresh()
+            count = self._segments_of_name(parts) or 1
         target = self._catalog.find_server(unquote("/".join(parts[:count])))
         request.path = "/" + "/".join(parts[count:])
         await client.start_body()
         return target
+
+    def _segments_of_name(self, parts: list[str]) -> int:
+        """A name may contain slashes, so take the longest run of path segments that is a name."""
+        names = self._backend.config.names
+        counts = range(min(len(parts), 8), 0, -1)
+        return next((n for n in counts if unquote("/".join(parts[:n])) in names), 0)
 
     async def _check_effect(self, request: Request, target: Target, body: Body, role: Role) -> None:
         """Refuses a request that the caller may not send, before any model is woken for it."""
@@ -168,6 +208,11 @@ class App:
             request.adapter_call = AdapterCall.of(request)
             if effect == "load_adapter":
                 self._catalog.check_name_is_free(request.adapter_call.name)
+
+
+def _require_post(method: str) -> None:
+    if method != "POST":
+        raise ApiError(405, "method_not_allowed", "Use POST.", [(b"allow", b"POST")])
 
 
 def _require_admin(role: Role, why: str) -> None:

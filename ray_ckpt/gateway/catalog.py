@@ -37,7 +37,7 @@ class Catalog:
 
     async def names(self) -> dict[str, str | None]:
         """The names for /v1/models. An adapter's name maps to its model, and any other to None."""
-        await self._refresh()
+        await self.refresh()
         names: dict[str, str | None] = dict.fromkeys(self._config().names)
         pairs = [(model, it) for model in self._config().servers for it in self._adapters_of(model)]
         owners = Counter(adapter for _, adapter in pairs)
@@ -49,7 +49,7 @@ class Catalog:
     async def find(self, name: str) -> Target:
         if target := self._find_known(name):
             return target
-        await self._refresh()
+        await self.refresh()
         if target := self._find_known(name):
             return target
         raise unknown_model(name)
@@ -114,7 +114,7 @@ class Catalog:
             record = self._records[model] = _Record(spec, LoadedAdapters(time.time_ns(), {}))
         return record
 
-    async def _refresh(self) -> None:
+    async def refresh(self) -> None:
         found = await self._discover()
         for model in self._config().servers:
             if model in found:

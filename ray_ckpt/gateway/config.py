@@ -36,6 +36,7 @@ _RANKS_SHARE_GPUS = "NCCL_MULTI_RANK_GPU_ENABLE"  # if it is 1, NCCL lets ranks 
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
+    path: str
     servers: dict[str, ServerSpec]
     names: dict[str, str]  # maps each model's name, and each of its aliases, to its name
     routing: dict[str, Routing]
@@ -75,6 +76,7 @@ def read(path: str) -> Config:
         with limit.blamed():
             size = parse_size("this", text)
     return Config(
+        path=path,
         servers=servers,
         names=names,
         routing=routing,

@@ -168,7 +168,7 @@ class Connection:
         if not self._is_only_copy:
             message = (
                 "This request may change the server, and under Ray Serve other or later replicas "
-                "would answer without that change. Edit the models file and deploy it again. "
+                "would answer without that change. Edit the models file and reload it. "
                 "If the route changes nothing, add it to the model's `client_routes`."
             )
             raise ApiError(409, "change_not_supported", message)

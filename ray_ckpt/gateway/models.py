@@ -2,22 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 
 import aiohttp
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway.catalog import AdaptersByModel
-from ray_ckpt.gateway.config import Config
+from ray_ckpt.gateway.config import Config, read
 from ray_ckpt.gateway.connection import Connection
 from ray_ckpt.gateway.launcher_client import Launcher, ServerRecipe
 from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.gateway.proxy.request import Send
 from ray_ckpt.gateway.proxy.server_side import CONNECTION_ERRORS
 from ray_ckpt.gateway.request import Request, Target
-from ray_ckpt.gateway.responses import ApiError
+from ray_ckpt.gateway.responses import ApiError, models_changed
 from ray_ckpt.pool.scheduler import Scheduler
+from ray_ckpt.pool.spread import Outlook
 from ray_ckpt.pool.status import Status
 
 log = logging.getLogger("ray_ckpt")
@@ -33,7 +33,6 @@ class Models:
         config: Config,
         is_guarded: bool,
         roots: dict[str, str] | None = None,
-        on_plan: Callable[[list[str]], None] | None = None,
         is_only_copy: bool = True,
     ) -> None:
         """`is_guarded` says that the gateway has an API key.
@@ -44,18 +43,26 @@ class Models:
         self._is_guarded = is_guarded
         self._roots = roots or {}
         self._is_only_copy = is_only_copy
-        self._pool: Scheduler[Launcher] = Scheduler(config.limits, on_plan)
+        self._pool: Scheduler[Launcher] = Scheduler(config.limits)
         self._connections: dict[Launcher, Connection] = {}
         self._latest: dict[str, Connection] = {}  # by model, kept after its server has stopped
         self._websockets: list[str] = []  # the model of each open WebSocket
         self._closing: set[asyncio.Task[None]] = set()
-        self.reload(config)
+        self.apply(config)
 
     @property
     def is_healthy(self) -> bool:
         return not self._pool.is_closed
 
-    def reload(self, config: Config) -> None:
+    async def reload(self) -> None:
+        self.read_again()
+
+    def read_again(self) -> None:
+        """Raises ConfigError, and changes nothing, if the models file has a mistake."""
+        self.apply(read(self.config.path))
+        log.info("Reloaded %s: %s", self.config.path, ", ".join(self.config.servers))
+
+    def apply(self, config: Config) -> None:
         for name in self.config.servers.keys() - config.servers.keys():
             self._pool.remove(name)
             self._latest.pop(name, None)
@@ -67,6 +74,15 @@ class Models:
 
     async def status(self) -> list[Status]:
         return await asyncio.to_thread(self._pool.status)
+
+    def outlooks(self) -> dict[str, Outlook]:
+        return self._pool.outlooks()
+
+    async def wake(self, name: str) -> None:
+        """Returns once the model is awake or has failed. The pool logs a failure."""
+        with suppress(CheckpointError):
+            async with self._pool.use(name):
+                pass
 
     async def restart(self, name: str) -> None:
         self._pool.restart(name)
@@ -83,10 +99,12 @@ class Models:
     async def forward(self, target: Target, request: Request, send: Send) -> None:
         """Wakes the model, and keeps it awake until the response or the WebSocket has ended."""
         name = target.model
+        self._check_name(target)
         for is_last_try in (False, True):
             try:
                 async with AsyncExitStack() as stack:
                     server = await self._wait_for(name, stack)
+                    self._check_name(target)  # the file may have been reloaded meanwhile
                     if request.is_websocket:
                         self._websockets.append(name)
                         stack.callback(self._websockets.remove, name)
@@ -107,6 +125,17 @@ class Models:
         while self._connections:
             await self._connections.popitem()[1].close()
         await asyncio.to_thread(self._pool.close)
+
+    def _check_name(self, target: Target) -> None:
+        """Refuses a request whose name has come to stand for another model, or for none."""
+        names = self.config.names
+        if target.adapter is None:
+            is_same = names.get(target.asked) == target.model
+        else:  # the name is ADAPTER or MODEL:ADAPTER
+            model = names.get(target.asked.removesuffix(f":{target.adapter}"), target.model)
+            is_same = model == target.model and target.asked not in names
+        if not is_same:
+            raise models_changed()
 
     async def _wait_for(self, name: str, stack: AsyncExitStack) -> Launcher:
         """Waits until the model is awake, and keeps it awake until `stack` closes.

@@ -53,6 +53,18 @@ class ApiError(Exception):
         return whole(self.body(), status=self.status, headers=self.headers)
 
 
+class ModelsChanged(ApiError):
+    """The request's model was looked up in another version of the models file than the pool has.
+
+    No server has seen the request, so the model can be looked up again.
+    """
+
+
+def models_changed() -> ModelsChanged:
+    message = "The models file is being changed. Try again."
+    return ModelsChanged(503, "models_changed", message, [(b"retry-after", b"1")])
+
+
 def start(status: int, headers: RawHeaders) -> Message:
     return {"type": "http.response.start", "status": status, "headers": headers}
 

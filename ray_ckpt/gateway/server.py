@@ -11,7 +11,7 @@ import uvloop
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway import config
 from ray_ckpt.gateway.access import Access
-from ray_ckpt.gateway.app import App
+from ray_ckpt.gateway.app import NOT_RELOADED, App
 from ray_ckpt.gateway.models import Models
 from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.node import libc, limits
@@ -32,14 +32,12 @@ def main(path: str, host: str, port: int, allow_unauthenticated: bool) -> None:
     access = Access(allows_unauthenticated=allow_unauthenticated).with_keys_from_environment()
     access.check_addresses([sock.getsockname()[0] for sock in sockets], "--allow-unauthenticated")
     limits.allow_files(1 << 20)
-    uvloop.run(_serve(path, first, access, sockets))
+    uvloop.run(_serve(first, access, sockets))
 
 
-async def _serve(
-    path: str, first: config.Config, access: Access, sockets: list[socket.socket]
-) -> None:
+async def _serve(first: config.Config, access: Access, sockets: list[socket.socket]) -> None:
     models = Models(first, is_guarded=access.has_key)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, path, models)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, models)
     settings = uvicorn.Config(
         App(models, access),
         interface="asgi3",
@@ -83,10 +81,8 @@ def _announce(sock: socket.socket, first: config.Config) -> None:
     log.info("Serving %s on %s", ", ".join(first.servers), url)
 
 
-def _reload(path: str, models: Models) -> None:
+def _reload(models: Models) -> None:
     try:
-        models.reload(config.read(path))
+        models.read_again()
     except ConfigError as error:
-        log.error("Not reloaded, and the models stay as they were: %s", error)
-    else:
-        log.info("Reloaded %s: %s", path, ", ".join(models.config.servers))
+        log.error("%s %s", NOT_RELOADED, error)

@@ -2,6 +2,7 @@
 
 Start reading at engines.py, which has the public `Pool`. policy.py decides where each model should
 be, and scheduler.py carries that out. The gateway uses the same scheduler for servers.
+spread.py chooses among several pools, for the gateway under Ray Serve.
 
 Words that these modules use, beside those in docs/glossary.md:
 

@@ -15,6 +15,7 @@ import msgspec
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.pool.moves import Move, Moves
 from ray_ckpt.pool.placement import Gpus, Placement, freed_by_sleep
+from ray_ckpt.pool.spread import IN_USE_SECONDS, Outlook
 from ray_ckpt.pool.state import Limits, Model, Node, State
 
 _SLEEPING = ("standby", "asleep")
@@ -32,6 +33,12 @@ class Plan(msgspec.Struct):
 
 def plan(models: Sequence[Model], node: Node, limits: Limits, now: float) -> Plan:
     return _Planner(models, node, limits, now).run()
+
+
+def outlooks(models: Sequence[Model], node: Node, limits: Limits, now: float) -> dict[str, Outlook]:
+    """Foresee what a request for each model would lead to, so that a pool can be chosen for it."""
+    planner = _Planner(models, node, limits, now)
+    return {model.name: planner.outlook(model) for model in models}
 
 
 class _Planner:
@@ -75,6 +82,38 @@ class _Planner:
         if self._spare_ram < 0:
             self._stop_a_sleeper(self._models)
         return self._plan
+
+    def outlook(self, model: Model) -> Outlook:
+        state = model.state
+        if model.must_stop:
+            state = "stopped"
+        elif model.target and model.target != "awake":
+            state = model.target
+        elif state == "awake" and model.draining_since is not None:
+            state = "standby"
+        has_room = "awake" in (model.state, model.target)
+        victims = [] if has_room else self._victims_of(model)
+        return Outlook(
+            state=state,
+            is_waking=model.target == "awake",
+            is_in_use=model.state == "awake" and self._now < model.last_used + IN_USE_SECONDS,
+            is_failing=victims is None or self._now < model.not_before,
+            victims=tuple(it.name for it in victims or ()),
+        )
+
+    def _victims_of(self, model: Model) -> list[Model] | None:
+        """The models that a wake would evict, or None if it would be refused."""
+        if self._why_it_can_never_wake(model):
+            return None
+        victims: list[Model] = []
+        if model.gpu_count and self._node.gpu_free:
+            possible = self._gpus.possible(model)
+            if isinstance(possible, NoRoom):
+                return None
+            placements = {it: self._gpus.placement(model, it, self._candidates) for it in possible}
+            best = self._gpus.best(model, possible, placements) or []
+            victims = list(dict.fromkeys(it for each in best for it in each.victims))
+        return victims or (self._candidates[:1] if self._free_slots <= 0 else [])
 
     def _make_room_and_wake(self, model: Model) -> None:
         if reason := self._why_it_can_never_wake(model):

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic
 
@@ -18,6 +17,7 @@ from ray_ckpt.pool.errors import QueueFull, Unavailable, UnknownModel
 from ray_ckpt.pool.member import M, Member, Recipe
 from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.record import ModelRecord
+from ray_ckpt.pool.spread import Outlook
 from ray_ckpt.pool.state import Limits, Model, Node, State
 from ray_ckpt.pool.status import Status
 from ray_ckpt.threads import Group
@@ -33,11 +33,10 @@ _CLOSED = "The pool is closed."
 class Scheduler(Generic[M]):
     """Any thread may call it. No method but `close` and `status` waits for anything slow."""
 
-    def __init__(self, limits: Limits, on_plan: Callable[[list[str]], None] | None = None) -> None:
-        """`on_plan` is told, on the planning thread, which models are awake or waited for."""
+    def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._on_plan = on_plan
         self._meter = meter.Meter()
+        self._node: Node | None = None  # as it was measured for the latest plan
         self._records: dict[str, ModelRecord[M]] = {}
         self._lock = threading.Lock()
         self._replan = threading.Event()
@@ -105,6 +104,14 @@ class Scheduler(Generic[M]):
             row.host_bytes += size
         return [row for row, _ in rows]
 
+    def outlooks(self) -> dict[str, Outlook]:
+        """What a request for each model would find here. It is empty until the first plan."""
+        with self._lock:
+            if self._node is None:
+                return {}
+            models = [record.model for record in self._records.values()]
+            return policy.outlooks(models, self._node, self.limits, time.monotonic())
+
     def close(self) -> None:
         """End every model. Requests that wait or run fail."""
         self._shut(_CLOSED)
@@ -154,12 +161,10 @@ class Scheduler(Generic[M]):
                     return
                 if moves_done != self._moves_done:
                     continue  # a move has ended since, so the free memory may be out of date
+                self._node = node
                 self._follow_plan(node)
                 models = [record.model for record in self._records.values()]
-                in_use = [it.name for it in models if it.state == "awake" or it.waiting_since]
                 self._is_contended = any(it.waiting_since or it.draining_since for it in models)
-            if self._on_plan:
-                self._on_plan(in_use)
             self._replan.wait(_CONTENDED_SECONDS if self._is_contended else _QUIET_SECONDS)
 
     def _follow_plan(self, node: Node) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
@@ -11,13 +13,18 @@ import pytest
 import yaml
 
 from ray_ckpt.errors import ConfigError
-from tests.support.gateway import bearer, error_of, small
+from ray_ckpt.gateway import config
+from tests.gpu.conftest import simulated, simulated_libraries  # noqa: F401
+from tests.support.gateway import bearer, error_of, on_gpu, small, text_of
 from tests.support.ports import free_port
 from tests.support.proxy_behaviours import BEHAVIOURS, Proxied, refusal_of
-from tests.support.ray_cluster import deploy
+from tests.support.ray_cluster import PROJECT, deploy
 from tests.support.ray_nodes import patient_start
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
+
+ONE_NODE = {"num_cpus": 0, "resources": {"slot": 1}}
 
 
 @pytest.fixture
@@ -51,6 +58,46 @@ def url(request, tmp_path, monkeypatch):
         yield f"http://127.0.0.1:{port}/llm"
 
 
+def deploy_example(file, env=(), more_deployments=()):
+    """Deploys examples/gateway_serve.yaml as `serve run` does, with one replica on each node."""
+    from ray import serve
+    from ray.serve.context import _get_global_client
+    from ray.serve.schema import ServeDeploySchema
+
+    example = yaml.safe_load((PROJECT / "examples/gateway_serve.yaml").read_text())
+    (application,) = example["applications"]
+    assert config.read(str(PROJECT / application["args"]["file"])).servers
+    application["route_prefix"] = "/llm"
+    application["args"] |= {"file": str(file), "pool": {"ray_actor_options": ONE_NODE}}
+    application["deployments"] += more_deployments
+    keys = {"RAY_CKPT_API_KEY": "the-key", "RAY_CKPT_ADMIN_KEY": "the-admin-key"}
+    application["runtime_env"] = {"env_vars": {**keys, **dict(env)}}
+    _get_global_client().deploy_apps(ServeDeploySchema(**example))
+
+    def is_running():
+        status = serve.status().applications.get("models")
+        assert not status or status.status != "DEPLOY_FAILED", status
+        return status and status.status == "RUNNING"
+
+    eventually(is_running, 300)
+
+
+def burst(http, model):
+    """Sends 100 requests at once. Returns their number for each replica that got any."""
+
+    def ask(_):
+        http.post("/v1/completions", json={"model": model, "pause": 2}).raise_for_status()
+
+    def counts():
+        rows = http.get("/status").json()["models"]
+        return Counter({row["replica"]: row["requests"] for row in rows if row["name"] == model})
+
+    before = counts()
+    with ThreadPoolExecutor(100) as threads:
+        list(threads.map(ask, range(100)))
+    return list((counts() - before).values())
+
+
 def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monkeypatch):
     from ray import serve
 
@@ -62,7 +109,7 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
     (file := tmp_path / "models.yaml").write_text(yaml.dump({"max_awake": 1, "models": models}))
     monkeypatch.setenv("RAY_CKPT_API_KEY", "the-key")  # the nodes do not have it
     monkeypatch.setenv("RAY_CKPT_ADMIN_KEY", "the-admin-key")
-    pool = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 0, "resources": {"slot": 1}}}
+    pool = {"num_replicas": 2, "ray_actor_options": ONE_NODE}
     deploy(serve.RunTarget(build({"file": str(file), "pool": pool}), route_prefix="/llm"))
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="the-key", max_retries=0)
     http = httpx.Client(base_url=url, headers={"Authorization": "Bearer the-key"}, timeout=200)
@@ -110,9 +157,103 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
     ):
         assert error_of(refused) == (409, "change_not_supported")
 
+    file.write_text("models:\n  c: {pinn: true}")
+    refused = http.post("/admin/reload", headers=bearer("the-admin-key"))
+    assert refused.status_code == 400 and "line 2, models.c.pinn" in refused.text
+    assert answer("c") == "c"
+
+    # Without `a` and `b`, the other replica has room for a copy of `c`.
+    file.write_text(yaml.dump({"models": {"c": {**models["c"], "aliases": ["a"]}}}))
+    http.post("/admin/reload", headers=bearer("the-admin-key")).raise_for_status()
+    assert [row["name"] for row in status()] == ["c", "c"]
+    assert {answer("a") for _ in range(20)} == {"c"}
+    assert sorted(row["state"] for row in status()) == ["awake", "stopped"]
+    eventually(lambda: max(burst(http, "c")) < 70)
+    assert {answer("loaded") for _ in range(3)} == {"its path"}
+
     (tmp_path / "saved").unlink(missing_ok=True)
     serve.delete("default")
     assert "c" in (tmp_path / "saved").read_text().split()
+
+
+@pytest.mark.long
+def test_a_model_wakes_where_it_sleeps_and_spreading_evicts_none_in_use(url, tmp_path, simulated):  # noqa: F811
+    models = {name: on_gpu(name, 4) for name in "abc"}
+    (file := tmp_path / "models.yaml").write_text(yaml.dump({"max_awake": 1, "models": models}))
+    deploy_example(file, env=simulated.environment)
+    http = httpx.Client(base_url=url, headers=bearer("the-key"), timeout=200)
+
+    def ask(name):
+        http.post("/v1/completions", json={"model": name}).raise_for_status()
+
+    def rows():
+        return [row for row in http.get("/status").json()["models"] if row["wakes"]]
+
+    for name in "abc" * 4:
+        ask(name)
+    assert sorted(row["state"] == "awake" for row in rows()) == [False, True, True]
+    assert sum(row["wakes"] for row in rows()) == 1 + 4 + 4  # two take turns on one replica
+
+    before = {row["name"]: row["wakes"] for row in rows()}
+    (other,) = (row["name"] for row in rows() if row["state"] == "awake" and row["name"] != "c")
+    ask(other)
+    assert burst(http, "c") == [100]
+    assert {row["name"]: row["wakes"] for row in rows()} == before
+
+
+@pytest.mark.long
+def test_a_reload_reaches_every_replica_and_those_that_replace_them(url, tmp_path):
+    import ray
+    from ray import serve
+    from ray.experimental.internal_kv import _internal_kv_list
+
+    file = tmp_path / "models.yaml"
+
+    def write(default, **more):
+        models = {it: small(it, aliases=["default"] if it == default else []) for it in "ab"}
+        file.write_text(yaml.dump({"models": {**models, **more}}))
+
+    write("a")
+    deploy_example(file, more_deployments=[{"name": "Gateway", "num_replicas": 2}])
+    http = httpx.Client(base_url=url, headers=bearer("the-admin-key"), timeout=200)
+
+    def answers(model):
+        def ask(_):
+            return text_of(http.post("/v1/completions", json={"model": model, "pause": 0.05}))
+
+        with ThreadPoolExecutor(8) as threads:  # at once, so that they reach both gateways
+            return set(threads.map(ask, range(24)))
+
+    assert answers("default") == {"a"}
+    for default in "bab":
+        write(default)
+        http.post("/admin/reload").raise_for_status()
+        assert answers("default") == {default}
+    write("b", new=small("new"))
+    http.post("/admin/reload").raise_for_status()
+    with ThreadPoolExecutor(8) as threads:
+        asked = threads.map(http.get, ["/models/new/state"] * 24)
+        assert {it.raise_for_status().json()["name"] for it in asked} == {"new"}
+
+    write("a", large=small("large", gpus=2))
+    assert "Deploy the application again" in http.post("/admin/reload").json()["error"]["message"]
+    file.unlink()
+    assert f"Cannot read {file}" in http.post("/admin/reload").text
+
+    def replicas():
+        actors = ray.util.list_named_actors(all_namespaces=True)
+        return {it["name"] for it in actors if it["name"].startswith("SERVE_REPLICA")}
+
+    old = replicas()
+    for name in old:
+        ray.kill(ray.get_actor(name, namespace="serve"))
+    eventually(lambda: len(replicas() - old) == 4)
+    eventually(lambda: http.post("/v1/completions", json={"model": "new"}).is_success)
+    assert answers("default") == {"b"}
+
+    assert _internal_kv_list("", namespace="ray_ckpt")
+    serve.delete("models")
+    assert not _internal_kv_list("", namespace="ray_ckpt")
 
 
 @pytest.mark.long
@@ -144,6 +285,7 @@ def test_a_public_proxy_needs_a_key_and_clients_see_no_servers_output(url, tmp_p
     [
         ({}, "Give `file`"),
         ({"files": "m"}, "no setting files"),
+        ({"file": "m", "spread_above": "0"}, "1 or more"),
         ({"file": "m", "allow_unauthenticated": "no"}, "true or false"),
     ],
 )

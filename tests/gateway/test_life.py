@@ -13,13 +13,32 @@ from ray_ckpt.pool.placement import GPU_RESERVE
 from tests.gpu.conftest import Meter
 from tests.sglang.servers import UNHOOKABLE
 from tests.support import cuda
-from tests.support.gateway import Gateway, on_gpu, small
+from tests.support.gateway import Gateway, error_of, on_gpu, small, text_of
 from tests.support.ports import free_port
 from tests.support.servers import gone
 from tests.support.waiting import eventually
 
 MIB = 1 << 20
 KEYS = {"RAY_CKPT_API_KEY": "k", "RAY_CKPT_ADMIN_KEY": "admin"}
+
+
+def test_a_waiting_request_follows_its_alias_through_a_reload(folder):
+    never_ready = {"command": "sleep 1000", "port": 1, "timeout": 900, "aliases": ["default"]}
+    file = {"mode": "off", "models": {"a": never_ready}}
+    with Gateway(folder, file, KEYS) as gateway, ThreadPoolExecutor() as threads:
+        waiting = threads.submit(gateway.complete, "default")
+        gateway.wait_for_log("Starting sleep")
+
+        assert error_of(gateway.http.post("/admin/reload")) == (403, "admin_key_required")
+        assert gateway.admin.get("/admin/reload").status_code == 405
+        gateway.write("models:\n  a: {pinn: true}")
+        refused = gateway.admin.post("/admin/reload")
+        assert error_of(refused) == (400, "invalid_models_file")
+        assert "line 2, models.a.pinn" in refused.text
+
+        gateway.write({**file, "models": {"a": small("a"), "b": small("b", aliases=["default"])}})
+        assert gateway.admin.post("/admin/reload").json()["models"] == ["a", "b"]
+        assert text_of(waiting.result()) == "b"
 
 
 def test_a_reload_disturbs_only_what_changed(folder):

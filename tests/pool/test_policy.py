@@ -4,7 +4,8 @@ import pytest
 
 from ray_ckpt.pool.meter import Meter
 from ray_ckpt.pool.placement import GPU_RESERVE
-from ray_ckpt.pool.policy import RAM_RESERVE, plan
+from ray_ckpt.pool.policy import RAM_RESERVE, outlooks, plan
+from ray_ckpt.pool.spread import Outlook
 from ray_ckpt.pool.state import Limits, Model, Node
 from tests.support.cuda import EIGHT_GPUS
 
@@ -31,13 +32,13 @@ def wanted(model, since=NOW - 1):
     return model
 
 
-def decide(*models, gpus=(80,), ram=100 * GB, unreported=0, links=(), **limits):
+def decide(*models, gpus=(80,), ram=100 * GB, unreported=0, links=(), ask=plan, **limits):
     capacity = {str(at): size * GB for at, size in enumerate(gpus)}
     free = {
         gpu: size - unreported * GB - sum(it.on_gpu for it in models if gpu in it.gpus)
         for gpu, size in capacity.items()
     }
-    return plan(models, Node(free, capacity, ram, dict(links)), Limits(**limits), NOW)
+    return ask(models, Node(free, capacity, ram, dict(links)), Limits(**limits), NOW)
 
 
 def moves(*models, **node):
@@ -47,6 +48,27 @@ def moves(*models, **node):
 def test_models_that_fit_are_awake_together():
     assert moves(awake("a", 30), wanted(sleeping("b", 30))) == [("b", "awake")]
     assert moves(awake("a", 30), wanted(sleeping("b", 30)), max_awake=1) == [("a", "standby")]
+
+
+def test_an_outlook_names_the_models_that_a_wake_would_evict():
+    old, new = awake("old", 30, last_used=NOW - 50), awake("new", 30)
+    others = sleeping("fits", 10), sleeping("large", 30), Model(name="unknown")
+    assert decide(old, new, *others, sleeping("huge", 90, "asleep"), ask=outlooks) == {
+        "old": Outlook(state="awake"),
+        "new": Outlook(state="awake", is_in_use=True),
+        "fits": Outlook(state="standby"),
+        "large": Outlook(state="standby", victims=("old",)),
+        "unknown": Outlook(victims=("old", "new")),
+        "huge": Outlook(state="asleep", is_failing=True),
+    }
+    assert decide(old, new, *others, ask=outlooks, max_awake=2)["fits"].victims == ("old",)
+
+
+@pytest.mark.parametrize(
+    "how", [{"draining_since": NOW}, {"target": "asleep"}, {"must_stop": True}]
+)
+def test_a_model_that_takes_no_more_requests_has_no_outlook_of_being_awake(how):
+    assert decide(awake("a", 30, **how), ask=outlooks)["a"].state != "awake"
 
 
 def test_restored_ranks_are_awake_beside_no_other_model_but_a_pinned_one():

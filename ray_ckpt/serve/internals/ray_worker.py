@@ -104,12 +104,6 @@ def push_routing_info(info: Any) -> None:
     get("client")().record_request_routing_info(info)
 
 
-def advertise_models(names: list[str]) -> None:
-    """Have Serve's multiplexing prefer this replica for these models."""
-    make = find("ray.serve._private.common:RequestRoutingInfo")
-    push_routing_info(make(replica_id=None, multiplexed_model_ids=names))
-
-
 def adopt_asgi_app(shell: Any, app: Any) -> None:
     """Give a Shell its app. The lifespan runs in the engine, so the Shell's does nothing."""
 
