@@ -111,6 +111,7 @@ class Models:
                     with self._connection_to(server) as connection:
                         return await connection.forward(request, target, send)
             except CheckpointError as error:
+                self._check_name(target)
                 raise ApiError.of(error, name, request.is_from_admin) from None
             except CONNECTION_ERRORS as error:
                 ending = await _ending_of(server)

@@ -180,11 +180,12 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
 def test_a_model_wakes_where_it_sleeps_and_spreading_evicts_none_in_use(url, tmp_path, simulated):  # noqa: F811
     models = {name: on_gpu(name, 4) for name in "abc"}
     (file := tmp_path / "models.yaml").write_text(yaml.dump({"max_awake": 1, "models": models}))
-    deploy_example(file, env=simulated.environment)
-    http = httpx.Client(base_url=url, headers=bearer("the-key"), timeout=200)
+    deploy_example(file, env={**simulated.environment, "TEST_CUDA_RUNTIME": simulated.runtime})
+    http = httpx.Client(base_url=url, headers=bearer("the-admin-key"), timeout=200)
 
     def ask(name):
-        http.post("/v1/completions", json={"model": name}).raise_for_status()
+        answer = http.post("/v1/completions", json={"model": name})
+        assert answer.is_success, answer.text
 
     def rows():
         return [row for row in http.get("/status").json()["models"] if row["wakes"]]

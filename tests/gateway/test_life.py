@@ -24,8 +24,10 @@ KEYS = {"RAY_CKPT_API_KEY": "k", "RAY_CKPT_ADMIN_KEY": "admin"}
 
 def test_a_waiting_request_follows_its_alias_through_a_reload(folder):
     never_ready = {"command": "sleep 1000", "port": 1, "timeout": 900, "aliases": ["default"]}
-    file = {"mode": "off", "models": {"a": never_ready}}
-    with Gateway(folder, file, KEYS) as gateway, ThreadPoolExecutor() as threads:
+    with (
+        Gateway(folder, {"models": {"a": never_ready}}, KEYS) as gateway,
+        ThreadPoolExecutor() as threads,
+    ):
         waiting = threads.submit(gateway.complete, "default")
         gateway.wait_for_log("Starting sleep")
 
@@ -36,7 +38,7 @@ def test_a_waiting_request_follows_its_alias_through_a_reload(folder):
         assert error_of(refused) == (400, "invalid_models_file")
         assert "line 2, models.a.pinn" in refused.text
 
-        gateway.write({**file, "models": {"a": small("a"), "b": small("b", aliases=["default"])}})
+        gateway.write({"models": {"a": small("a"), "b": small("b", aliases=["default"])}})
         assert gateway.admin.post("/admin/reload").json()["models"] == ["a", "b"]
         assert text_of(waiting.result()) == "b"
 

@@ -54,8 +54,8 @@ def test_requests_fill_one_copy_before_the_next_and_then_even_out():
 
 def test_a_burst_for_a_stopped_model_starts_as_many_copies_as_it_fills():
     replicas = {name: replica() for name in "vwxyz"}
-    send(2 * LIMIT, replicas)
-    assert sorted(it.requests["m"] for it in replicas.values()) == [0, 0, 1, LIMIT, LIMIT]
+    send(2 * LIMIT, replicas)  # the wake of the second copy counts as a request too
+    assert sorted(it.requests["m"] for it in replicas.values()) == [0, 0, 0, LIMIT, LIMIT + 1]
 
 
 def test_different_models_that_are_asked_for_together_start_on_different_replicas():
