@@ -14,6 +14,7 @@ import yaml
 
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway import config
+from ray_ckpt.gateway.request import Request
 from tests.gpu.conftest import simulated, simulated_libraries  # noqa: F401
 from tests.support.gateway import bearer, error_of, on_gpu, small, text_of
 from tests.support.ports import free_port
@@ -240,6 +241,12 @@ def test_a_reload_reaches_every_replica_and_those_that_replace_them(url, tmp_pat
     assert "Deploy the application again" in http.post("/admin/reload").json()["error"]["message"]
     file.unlink()
     assert f"Cannot read {file}" in http.post("/admin/reload").text
+
+    # A request that names one replica and reaches another is refused, and wakes nothing there.
+    forward = serve.get_deployment_handle("Pool", "models").forward.options(stream=True)
+    request = Request(method="GET", path="/state", query="", headers=[], length=None)
+    (refusal,) = forward.remote("another", None, None, request, False)
+    assert refusal.code == "wrong_replica"
 
     def replicas():
         actors = ray.util.list_named_actors(all_namespaces=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import time
 from typing import Any
 
 import msgspec
@@ -21,10 +22,11 @@ from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, ModelsChanged
 from ray_ckpt.pool.status import Status
 from ray_ckpt.serve import forwarding, telemetry
-from ray_ckpt.serve.gateway.dispatch import Dispatcher
+from ray_ckpt.serve.gateway.dispatch import ANY_REPLICA, Dispatcher
 from ray_ckpt.serve.gateway.pool_replica import Sender, WrongReplica, put_in_inbox
 from ray_ckpt.serve.gateway.reports import Report
 from ray_ckpt.serve.gateway.revisions import Revision, Revisions
+from ray_ckpt.serve.gateway.router import PATIENCE_SECONDS
 from ray_ckpt.serve.internals import ray_worker
 
 log = logging.getLogger("ray_ckpt")
@@ -116,16 +118,27 @@ class _Replicas:
         if request.rest:  # a Serve handle cannot stream an argument
             request.head += b"".join([data async for data in request.rest])
             request.rest = None
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                return await self._send(sender, target, request, send, time.monotonic() < deadline)
+            except WrongReplica:
+                continue
+            except ModelsChanged:
+                await self._revisions.try_to_refresh()
+                raise
+
+    async def _send(
+        self, sender: Sender, target: Target, request: Request, send: Send, is_strict: bool
+    ) -> None:
+        """Unless `is_strict`, another replica than the chosen one may answer."""
         limit = min(self._settings.spread_above, self.config.limits.max_queue)
-        try:
-            async with self._dispatcher.place(target.model, limit) as place:
-                handle = self._forward_handle.options(multiplexed_model_id=place.replica)
-                sent = replace(request, receive=None)
-                response = handle.remote(sender, target, sent, not place.is_awake)
-                await self._relay(response, target.model, request.receive, send)
-        except ModelsChanged:
-            await self._revisions.try_to_refresh()
-            raise
+        async with self._dispatcher.place(target.model, limit) as place:
+            handle = self._forward_handle.options(multiplexed_model_id=place.replica)
+            required = place.replica if is_strict else ANY_REPLICA
+            sent = replace(request, receive=None)
+            response = handle.remote(required, sender, target, sent, not place.is_awake)
+            await self._relay(response, target.model, request.receive, send)
 
     async def _relay(self, response: Any, name: str, receive: Receive | None, send: Send) -> None:
         try:

@@ -19,6 +19,7 @@ from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message, models_changed
 from ray_ckpt.pool.status import Status
 from ray_ckpt.serve import telemetry
+from ray_ckpt.serve.gateway.dispatch import ANY_REPLICA
 from ray_ckpt.serve.gateway.reports import Report
 from ray_ckpt.serve.gateway.revisions import Revision, RevisionId, Revisions
 from ray_ckpt.serve.internals import ray_worker
@@ -34,8 +35,12 @@ class Sender(msgspec.Struct, frozen=True):
     revision: RevisionId
 
 
-class WrongReplica(msgspec.Struct):
+class WrongReplica(ApiError):
     """The result of a call that Serve has sent to another replica than the one that it named."""
+
+
+def _wrong_replica() -> WrongReplica:
+    return WrongReplica(503, "wrong_replica", "The call reached another replica. Try again.")
 
 
 class PoolReplica:
@@ -52,7 +57,7 @@ class PoolReplica:
     async def call(self, replica: str, sender: Sender, method: str, *args: Any) -> Any:
         """Calls a method that is meant for one replica, with the latest models file in force."""
         if replica != self._id:
-            return WrongReplica()
+            return _wrong_replica()
         await self._catch_up(sender)
         return await getattr(self, method)(*args)
 
@@ -74,7 +79,7 @@ class PoolReplica:
         return self._new_report()
 
     async def forward(
-        self, sender: Sender, target: Target, request: Request, wants_report: bool
+        self, replica: str, sender: Sender, target: Target, request: Request, wants_report: bool
     ) -> AsyncGenerator[Any, None]:
         """Yields the response's ASGI messages, and then an ApiError if the request has failed.
 
@@ -85,7 +90,7 @@ class PoolReplica:
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         inbox = uuid.uuid4().hex
         request.receive = incoming.get if request.is_websocket else None
-        task = asyncio.create_task(self._forward(sender, target, request, outgoing.put))
+        task = asyncio.create_task(self._forward(replica, sender, target, request, outgoing.put))
         task.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
             if request.is_websocket:
@@ -117,7 +122,11 @@ class PoolReplica:
         if models := vars(self).pop("_models", None):
             await models.close()
 
-    async def _forward(self, sender: Sender, target: Target, request: Request, send: Send) -> None:
+    async def _forward(
+        self, replica: str, sender: Sender, target: Target, request: Request, send: Send
+    ) -> None:
+        if replica not in (self._id, ANY_REPLICA):  # it would wake its model here for nothing
+            raise _wrong_replica()
         await self._catch_up(sender)
         if self._revisions.is_other_reload(sender.revision):  # so the sender's is the older one
             raise models_changed()

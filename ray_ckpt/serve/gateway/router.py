@@ -16,13 +16,14 @@ from ray.serve.request_router import (
 )
 
 # After this time, a call goes to another replica if its own is full or does not answer.
-_PATIENCE_SECONDS = 5
+PATIENCE_SECONDS = 5
 
 
 class NamedReplicaRouter(FIFOMixin, MultiplexMixin, RequestRouter):
     """The replica's id is the call's `multiplexed_model_id`.
 
     The two mixins make Serve give the chosen replica to a waiting call that has the same such id.
+    Ray 2.55 still hands a call to another replica now and then, so the replicas check the id.
     """
 
     def initialize_state(self, **kwargs: Any) -> None:
@@ -46,6 +47,6 @@ class NamedReplicaRouter(FIFOMixin, MultiplexMixin, RequestRouter):
         pending_request.routing_context.should_backoff = True
         wanted = pending_request.metadata.multiplexed_model_id
         named = [it for it in candidate_replicas if it.replica_id.unique_id == wanted]
-        if named and time.time() < pending_request.created_at + _PATIENCE_SECONDS:
+        if named and time.time() < pending_request.created_at + PATIENCE_SECONDS:
             return [named]
         return [named, *ranks]
