@@ -21,6 +21,7 @@ _LEFT_OUT = {"bench", "cli", "gateway", "pool", "serve"}
 _COVERED_IN_SERVE = {
     *("__init__", "inside", "internals", "workload", "decorator"),
     *("asgi", "blueprint", "grpc_calls", "services", "surface"),
+    *("actors", "class_workload", "undecorated"),
 }
 
 

@@ -12,7 +12,7 @@ from ray_ckpt.inputs.errors import InputsChanged
 from ray_ckpt.lifecycle import failed_capture
 from ray_ckpt.lifecycle.capture import Capture
 from ray_ckpt.lifecycle.cold_start import note_allocator_conflict
-from ray_ckpt.lifecycle.outcomes import NeedsColdStart, NeedsSecondRun
+from ray_ckpt.lifecycle.outcomes import LookAgain, NeedsColdStart, NeedsSecondRun
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.lifecycle.start import Start, log, translated
 from ray_ckpt.lifecycle.tree import Tree
@@ -25,7 +25,7 @@ def try_capture(
     reason: CheckpointError,
     replaces: tuple[str, ...],
     earlier_seeds: set[int] | None = None,
-) -> Replica | NeedsColdStart | NeedsSecondRun:
+) -> Replica | LookAgain | NeedsColdStart | NeedsSecondRun:
     """Return the restored copy if the capture works, and otherwise the original if it can serve.
 
     `reason` says why nothing was restored. `replaces` has the ids of the snapshots that failed on
@@ -39,6 +39,10 @@ def try_capture(
             original = cleanup.enter_context(closing(start.ready_tree()))
         except CheckpointError as error:
             return NeedsColdStart(error)
+        assert start.key is not None
+        with start.phases("wait"):
+            if start.workload.wait_to_capture(start.key, start.repository.location):
+                return LookAgain()
         try:
             _spawn_recorded(start, original)
         except (CheckpointError, OSError) as error:

@@ -38,6 +38,10 @@ class NotRestored(NamedTuple):
     avoided: tuple[Manifest, ...] = ()
 
 
+class LookAgain(NamedTuple):
+    """Another replica may have captured the snapshot since the lookup; see `wait_to_capture`."""
+
+
 class NeedsSecondRun(NamedTuple):
     """The engine must be initialised again, to see whether a random seed differs; see seeds.py."""
 

@@ -7,6 +7,7 @@ from ray_ckpt.errors import CheckpointError, ConfigError, Damaged, NoSnapshot
 from ray_ckpt.lifecycle import lookup
 from ray_ckpt.lifecycle.cold_start import try_cold_start
 from ray_ckpt.lifecycle.outcomes import (
+    LookAgain,
     NeedsColdStart,
     NeedsSecondRun,
     NotRestored,
@@ -23,7 +24,15 @@ from ray_ckpt.settings import Options
 _MOST_SNAPSHOTS_TRIED = 3
 _MODE_IS_OFF = 'the mode is "off"'
 
-_Outcome = Replica | RestoreAgain | SnapshotFailed | NotRestored | NeedsSecondRun | NeedsColdStart
+_Outcome = (
+    Replica
+    | RestoreAgain
+    | SnapshotFailed
+    | NotRestored
+    | LookAgain
+    | NeedsSecondRun
+    | NeedsColdStart
+)
 
 
 def start(workload: Workload, options: Options) -> Replica:
@@ -85,6 +94,9 @@ def _try_until_serving(run: Start) -> Replica:
                     from ray_ckpt.lifecycle.first_start import try_capture
 
                     outcome = try_capture(run, reason, replaces=failed.ids())
+
+            case LookAgain():
+                outcome = try_restore(run, failed.tried)
 
             case NeedsSecondRun(seeds):
                 log.warning(

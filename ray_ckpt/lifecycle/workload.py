@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
     from ray_ckpt.lifecycle.tree import Tree
     from ray_ckpt.snapshot.launch import Launch
+    from ray_ckpt.store.location import Location
 
 
 class Workload(ABC):
@@ -71,6 +72,13 @@ class Workload(ABC):
 
     def run_at_full_speed(self) -> None:  # noqa: B027
         """Undo `is_slowed_for_snapshots`. Called before a cold start, which calls `launch` anew."""
+
+    def wait_to_capture(self, key: str, store: Location) -> bool:
+        """Called before a capture, to wait while another replica captures the same snapshot.
+
+        Return True, at most once, to have the snapshot looked up again.
+        """
+        return False
 
     def sources(self) -> list[str]:
         """Name the data sources that the owner called for the engine, such as other deployments.

@@ -106,7 +106,11 @@ class Codec:
     errors. `define` and `adopt` give the engine's classes the ids of the current owner.
     """
 
-    def __init__(self, module: str = "cloudpickle.cloudpickle") -> None:
+    def __init__(
+        self, module: str = "cloudpickle.cloudpickle", reducer: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`reducer` is the default for that of `define`, wherever cloudpickle is needed."""
+        self._reducer = reducer
         self._module = module
         # Most values need no cloudpickle, which is slow to import and to set up for each value.
         self._first_try = _ByName if module.startswith("cloudpickle") else _BuiltIn
@@ -177,7 +181,7 @@ class Codec:
         sink = _Sink()
         pickler = self._pickler(sink, protocol=5, buffer_callback=sink.keep_in_band)
         pickler.seen = seen = list[Any]()
-        pickler.reducer = reducer
+        pickler.reducer = reducer or self._reducer
         pickler.dump(value)
         plain = all(str(o.__module__).partition(".")[0] in ("builtins", "numpy") for o in seen)
         return Packed(sink.chunks, sink.buffers, plain), seen

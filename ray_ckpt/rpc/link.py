@@ -14,12 +14,15 @@ import socket
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, TypeVarTuple
 
 from ray_ckpt.errors import EngineDied
 from ray_ckpt.rpc import failures
 from ray_ckpt.rpc.codec import Codec, Packed
 from ray_ckpt.rpc.frames import Frames
+
+if TYPE_CHECKING:
+    from ray_ckpt.rpc.shared_memory import SharedMemory
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -87,7 +90,7 @@ class Call:
         if self._ended:
             raise self._why_ended()
         self._ahead += max(packed.size, _LEAST_COST)
-        self._link._frames.write(_ITEM, self._number, packed)
+        self._link._write_value(_ITEM, self._number, packed)
         await self._link._frames.flush()
 
     async def receive(self) -> Message:
@@ -166,6 +169,10 @@ class Link:
         self._tasks: set[asyncio.Task[None]] = set()
         self._frames = Frames(sock, self._arrive, on_end or self.close)
 
+    def share(self, memory: SharedMemory) -> None:
+        """From now on, lend the buffers that are in this memory. Both ends must call this."""
+        self._frames.memory = memory
+
     def request(self, method: Method[*Args, Any], *args: *Args) -> Packed:
         """Pack a request. Any thread may do this."""
         return self.codec.pack((method.__name__, args))
@@ -205,8 +212,15 @@ class Link:
         for call in list(self._calls.values()):
             call._end()
 
+    def _write_value(self, kind: int, number: int, packed: Packed) -> None:
+        """Write a value that may be part of the receiver's state, which other calls can change."""
+        self._frames.write(kind, number, packed)
+        if len(self._tasks) > 1:
+            self._frames.copy_unsent()
+
     def _arrive(self, kind: int, number: int, packed: Packed) -> None:
         if kind in (_OPEN, _NOTIFY):
+            self._frames.copy_unsent()  # the new call may change what an earlier one returned
             call = Call(self, number)
             serving = self._serve(call, packed) if kind == _OPEN else self._notified(call, packed)
             task = self.loop.create_task(serving, context=contextvars.Context())
@@ -230,7 +244,7 @@ class Link:
             kind = _ERROR
             answer = self.codec.pack(failures.encode(error, self.codec.pickle_error))
         if not call._ended:
-            self._frames.write(kind, call._number, answer)
+            self._write_value(kind, call._number, answer)
             call._task = None
             call._end()
 

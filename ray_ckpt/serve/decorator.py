@@ -1,12 +1,14 @@
-"""`@checkpointable`: gives Serve a stand-in for the user's class.
+"""`@checkpointable`: gives Ray a stand-in for the user's class.
 
-The user's class runs in the engine. The stand-in carries it there as bytes, so that the Serve
-replica, which is the engine's owner, does not have to import the user's module.
+The user's class runs in the engine. The stand-in carries it there as bytes, so that the Ray worker,
+which is the engine's owner, does not have to import the user's module. When Serve makes an object
+of the stand-in, it gets that of shell.py. Ray Core and Ray Data get that of actors/shell.py.
 """
 
 from __future__ import annotations
 
 import abc
+import contextvars
 import copyreg
 import functools
 import importlib
@@ -15,11 +17,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, Unpack, overload
 
 from ray_ckpt.errors import ConfigError, NotCapturable, PlainError
+from ray_ckpt.serve import undecorated
 from ray_ckpt.serve.blueprint import Blueprint
 from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.inside import main as engine_main
 
 C = TypeVar("C", bound=type)
+
+# The classes that are being pickled into a Blueprint, which their own methods may name.
+_freezing = contextvars.ContextVar[tuple[type, ...]]("freezing", default=())
 
 _ORDER = """Write the decorators in this order:
 
@@ -38,7 +44,10 @@ def checkpointable(**options: Unpack[OptionKeywords]) -> Callable[[C], C]: ...
 
 
 def checkpointable(cls: Any = None, /, **options: Unpack[OptionKeywords]) -> Any:
-    """Start this deployment's replicas from a snapshot. Goes right under `@serve.deployment`."""
+    """Start this class from a snapshot, as a Serve deployment, a Ray actor or in Ray Data.
+
+    It goes right under `@serve.deployment`, and on either side of `@ray.remote`.
+    """
     parsed = Options.parse(**options)
     return functools.partial(_decorate, parsed) if cls is None else _decorate(parsed, cls)
 
@@ -47,7 +56,7 @@ def _decorate(options: Options, cls: Any) -> Any:
     if hasattr(cls, "func_or_class"):
         order = _ORDER.format(name=getattr(cls.func_or_class, "__name__", "Model"))
         raise ConfigError("@checkpointable is above @serve.deployment.", fix=order)
-    if not isinstance(cls, type):
+    if not isinstance(cls, type) and not _is_actor_class(cls):
         raise ConfigError(
             f"@checkpointable takes a class, not {cls!r}.",
             fix="Load the model in the class's __init__, and give options by name: "
@@ -56,23 +65,37 @@ def _decorate(options: Options, cls: Any) -> Any:
     if engine_main.running():
         return cls  # the engine is importing the user's module
     try:
-        from ray_ckpt.serve.internals import ray_classes
+        from ray_ckpt.serve.actors import shell as actor_shell
+        from ray_ckpt.serve.internals import ray_actors, ray_classes
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"@checkpointable needs Ray Serve ({error}).", fix="Run: pip install 'ray-ckpt[ray]'"
+            f"@checkpointable needs Ray ({error}).", fix="Run: pip install 'ray-ckpt[ray]'"
         ) from None
+    if _is_actor_class(cls):
+        inner, actor_options = ray_actors.take_apart(cls)
+        return ray_actors.remote(_decorate(options, inner), actor_options)
     cls = StandInType.unwrap(cls)
+    if reason := ray_actors.why_not_wrapped(cls):
+        undecorated.say(cls.__name__, reason)
+        return cls
+    undecorated.mark_decorated(cls)
+    live = _LiveClass(cls, options)
     bases, marks = ray_classes.marks_of(cls)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return StandInType(
-        cls.__name__, (_StandIn, *bases), {**names, **marks, "_blueprint": _LiveClass(cls, options)}
-    )
+    body = {**names, **marks, **actor_shell.call_method_like(cls, live), "_blueprint": live}
+    return StandInType(cls.__name__, (_StandIn, *bases), body)
+
+
+def _is_actor_class(value: object) -> bool:
+    """Whether this is what `ray.remote` makes of a class."""
+    actor_class = getattr(sys.modules.get("ray.actor"), "ActorClass", None)
+    return actor_class is not None and isinstance(value, actor_class)
 
 
 class _LiveClass:
     """The user's class in the process that defined it.
 
-    It becomes a Blueprint only when Serve pickles it. By then, the globals that its module defines
+    It becomes a Blueprint only when Ray pickles it. By then, the globals that its module defines
     below the class exist too.
     """
 
@@ -85,10 +108,22 @@ class _LiveClass:
         return self._cls
 
     def freeze(self) -> Blueprint:
-        from ray_ckpt.inputs.key import identity
+        from ray_ckpt.inputs.key import identity, special_types
         from ray_ckpt.serve.internals import ray_classes
 
-        packed, class_ids = ray_classes.codec().define(self._cls, _reduce_to_wrapped)
+        obstacle = ray_classes.obstacle_in(self._cls)
+
+        def reduce(obj: Any) -> Any:
+            nonlocal obstacle
+            if special_types.is_remote(obj):
+                obstacle = f"the class refers to an {type(obj).__name__}, which needs Ray"
+            return _reduce_to_wrapped(obj)
+
+        token = _freezing.set((*_freezing.get(), self._cls))
+        try:
+            packed, class_ids = ray_classes.codec().define(self._cls, reduce)
+        finally:
+            _freezing.reset(token)
         described: dict[str, str] | PlainError
         try:
             if _is_imported(self._cls):  # its file is among the inputs that the engine records
@@ -105,7 +140,7 @@ class _LiveClass:
             class_ids=class_ids,
             identity=described,
             ingress=bool(ray_classes.marks_of(self._cls)[0]),
-            obstacle=ray_classes.obstacle_in(self._cls),
+            obstacle=obstacle,
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +152,7 @@ class _LiveClass:
 
 
 class StandInType(abc.ABCMeta):
-    """Outside Serve, a stand-in acts as the class that it wraps: call it, read it, subclass it."""
+    """Outside Ray, a stand-in acts as the class that it wraps: call it, read it, subclass it."""
 
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], **kw: Any) -> Any:
         if not any(isinstance(base, StandInType) for base in bases):
@@ -125,13 +160,28 @@ class StandInType(abc.ABCMeta):
         if any(base.__name__ == "ASGIAppReplicaWrapper" for base in bases):
             order = _ORDER.format(name=bases[0].__name__)
             raise ConfigError("@serve.ingress is above @checkpointable.", fix=order)
-        return type(name, tuple(map(StandInType.unwrap, bases)), body, **kw)
+        from ray_ckpt.serve.actors import shell as actor_shell
+        from ray_ckpt.serve.internals import ray_actors
+
+        if ray_actors.is_made_by_remote(body):
+            return actor_shell.subclass_for_actor(bases[0], name, body)
+        if ray_actors.is_of_ray_data(body.get("__module__", "")):
+            return type(name, (actor_shell.class_for_data(bases[0]),), body)
+        subclass = type(name, tuple(map(StandInType.unwrap, bases)), body, **kw)
+        undecorated.say_when_instantiated(subclass)
+        return subclass
 
     @staticmethod
     def unwrap(cls: Any) -> Any:
         return vars(cls)["_blueprint"].load() if isinstance(cls, StandInType) else cls
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        from ray_ckpt.serve.actors import shell as actor_shell
+        from ray_ckpt.serve.internals import ray_actors
+
+        if ray_actors.is_of_ray_data(_calling_module()):
+            return actor_shell.class_for_data(cls)(*args, **kwargs)
+        undecorated.say(cls.__name__, "its object was not made by Serve, ray.remote or Ray Data")
         return StandInType.unwrap(cls)(*args, **kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -167,11 +217,22 @@ class StandInType(abc.ABCMeta):
 class _StandIn:
     """The base class of every stand-in. Serve's call of `__new__` turns it into a Shell."""
 
-    def __new__(cls) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        from ray_ckpt.serve.internals import ray_classes
+
+        if not ray_classes.is_serve_constructing(_calling_module()):
+            # pickle is loading an object of the user's class, whose name is the stand-in's here.
+            wrapped = StandInType.unwrap(cls)
+            return wrapped.__new__(wrapped, *args, **kwargs)
         # Serve calls __new__, and then __init__ on whatever that returned.
         from ray_ckpt.serve import shell
 
         return shell.new_replica(blueprint_of(cls))
+
+
+def _calling_module() -> str:
+    """Return the name of the module that called the function that calls this one."""
+    return str(sys._getframe(2).f_globals.get("__name__"))
 
 
 def blueprint_of(cls: Any) -> Blueprint:
@@ -194,6 +255,12 @@ def _live_class(cls: type) -> type | None:
 
 def _reduce_to_wrapped(obj: Any) -> Any:
     """Pickle a stand-in as the class that it wraps, and by name if the engine can import it."""
+    if _is_actor_class(obj):
+        from ray_ckpt.serve.internals import ray_actors
+
+        inner, options = ray_actors.take_apart(obj)
+        if (wrapped := _live_class(inner)) in _freezing.get():  # its Blueprint would contain itself
+            return ray_actors.LateActorClass, (wrapped, options)
     if not isinstance(obj, type):
         return NotImplemented
     wrapped = StandInType.unwrap(obj)

@@ -1,14 +1,14 @@
-"""What a Serve replica does with Ray on behalf of its engine, which is not connected to Ray."""
+"""What a replica or an actor does with Ray on behalf of its engine, which is not connected."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import ray
-from ray import serve
 from ray.util import metrics
 
 from ray_ckpt.rpc.codec import Unopened
@@ -24,8 +24,15 @@ def ask_runtime(name: str, args: Any = ()) -> Any:
     """Call a method of Ray's runtime context, or read one of its properties."""
     if name == "get_gpu_ids":
         return ray.get_gpu_ids()
+    if name == "data_context":
+        return ray.data.DataContext.get_current()
     found = getattr(ray.get_runtime_context(), name)
     return found(*args) if callable(found) else found
+
+
+def describe_runtime(names: Iterable[str]) -> dict[str, str]:
+    """Return these values of `ask_runtime` as facts, which are inputs if initialisation asks."""
+    return {name.removeprefix("get_"): str(ask_runtime(name)) for name in names}
 
 
 class Services:
@@ -77,6 +84,8 @@ class Services:
         await asyncio.to_thread(ray_worker.check_deployment, name, app, must_exist)
 
     async def on_find_app(self, _: Call, app: str) -> str:
+        from ray import serve  # a plain actor does not need this slow import
+
         return (await asyncio.to_thread(serve.get_app_handle, app)).deployment_name
 
     async def on_routing(self, _: Call, info: Any) -> None:

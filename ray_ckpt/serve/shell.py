@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-import logging
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable
@@ -18,20 +17,17 @@ from starlette.types import Receive, Scope, Send
 
 from ray_ckpt.errors import EngineDied, Unsupported
 from ray_ckpt.lifecycle import startup
-from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.lifecycle.replica import Replica
 from ray_ckpt.rpc.codec import Unopened
 from ray_ckpt.rpc.link import Args, Call, Message, Method
-from ray_ckpt.serve import asgi, grpc_calls, starts, telemetry
+from ray_ckpt.serve import asgi, grpc_calls, starts, telemetry, undecorated
 from ray_ckpt.serve.blueprint import Blueprint
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.runner import ServeRunner
 from ray_ckpt.serve.internals import ray_context, ray_names, ray_worker
 from ray_ckpt.serve.replica import end_actor, is_autoscaled, start_and_report
 from ray_ckpt.serve.workload import ServeWorkload
-from ray_ckpt.workloads.python import mixin
 
-logger = logging.getLogger("ray_ckpt")
 # The name of the method that `ray-ckpt build` calls, to wait until the snapshot is in the store.
 PUBLISHED = "_ray_ckpt_published"
 # The methods that Serve itself calls on a deployment. They are not requests.
@@ -50,9 +46,7 @@ def new_replica(blueprint: Blueprint) -> Any:
     telemetry.log_to_serve()
     obstacle = Unsupported(blueprint.obstacle) if blueprint.obstacle else ray_names.missing()
     if obstacle:
-        if blueprint.options.effective_mode == "require":
-            raise obstacle.restated(f"Cannot restore {blueprint.name}: {obstacle.problem}.")
-        return _undecorated(blueprint, str(obstacle).removesuffix("."))
+        return _undecorated(blueprint, undecorated.reason_unless_required(blueprint, obstacle))
     kind = _ingress_shell() if blueprint.ingress else Shell
     shell = kind.__new__(kind)
     shell._relay = _Relay(blueprint)
@@ -61,10 +55,7 @@ def new_replica(blueprint: Blueprint) -> Any:
 
 def _undecorated(blueprint: Blueprint, reason: str) -> Any:
     """Return an object of the user's own class, to run in this process without snapshots."""
-    logger.warning("%s runs undecorated, without snapshots: %s.", blueprint.name, reason)
-    info = CheckpointInfo(origin="cold", reason=reason, cause=Unsupported.cause)
-    mixin.set_info(info)
-    starts.report_start(info, 0)
+    starts.report_start(undecorated.report(blueprint.name, reason), 0)
     cls = blueprint.load()
     return cls.__new__(cls)
 

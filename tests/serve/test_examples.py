@@ -83,3 +83,30 @@ class TestUnderServe:
         assert chat.origin.remote().result() == "restored"
         prompt = f"{reply['passage']}\nHow tall is the tower?"
         assert post("llm", prompt=prompt, max_tokens=16).text == reply["answer"] != ""
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.usefixtures("cluster")
+class TestWithoutServe:
+    def test_the_actors(self, capsys):
+        importlib.import_module("examples.actors").main()
+        lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+        kitten, law = (line for line in lines if line[:1] in (["captured"], ["restored"]))
+        assert {kitten[0], law[0]} == {"captured", "restored"}
+        assert float(kitten[1]) > 0.5 > float(law[1])
+
+    def test_the_batch_job(self, capsys, cluster):
+        importlib.import_module("examples.batch_embeddings").main()
+        assert "256 embeddings of 384 numbers" in capsys.readouterr().out
+        logs = "".join(path.read_text() for path in cluster.logs.glob("worker-*.err"))
+        assert "Embed was restored" in logs
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_the_benchmark_of_ray_data_runs():
+    small = ["--work", "double", "--mib", "1", "--batches", "3", "--repeats", "1"]
+    assert json.loads(run("-m", "benchmarks", "ray_data", *small))["double"]["median_ratio"] > 0

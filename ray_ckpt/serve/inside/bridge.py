@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ray_ckpt.errors import Unsupported
 from ray_ckpt.rpc.codec import Codec, Packed
 from ray_ckpt.rpc.link import Args, Call, Link, Message, Method
+from ray_ckpt.serve.services import Services
 from ray_ckpt.workloads.python.inside.thread_pool import run_forever
 
 T = TypeVar("T")
@@ -46,13 +47,13 @@ class Bridge:
         """Run a coroutine on the bridge's event loop."""
         if self._pid != os.getpid():
             coroutine.close()
-            raise Unsupported("Only the engine's main process can reach Ray Serve, not its forks.")
+            raise Unsupported("Only the engine's main process can reach Ray, not its forks.")
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
     def open(self, method: Method[*Args, Any], *args: *Args) -> Call:
         """Start a call. This must run on the bridge's event loop."""
         if self._link is None:
-            raise ConnectionError("The engine is being captured, and cannot reach Ray Serve now.")
+            raise ConnectionError("The engine is being captured, and cannot reach Ray now.")
         return self._link.open(self._link.request(method, *args))
 
     async def answer(self, method: Method[*Args, Any], *args: *Args) -> Message:
@@ -68,6 +69,10 @@ class Bridge:
         """Make a call that has no answer. It is dropped if the bridge is not connected."""
         if self.connected and (link := self._link):
             self.loop.call_soon_threadsafe(self._notify, link.request(method, *args))
+
+    async def flush(self) -> None:
+        """Wait until the owner has received all logs and metrics so far."""
+        await asyncio.wrap_future(self.submit(self.answer(Services.on_sync)))
 
     async def on_ping(self, _: Call) -> None:
         """Answers the owner's health check, which must not wait for the user's event loop."""

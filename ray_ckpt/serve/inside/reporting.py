@@ -61,7 +61,8 @@ class Metrics:
     Only the last value of a gauge is kept.
     """
 
-    def __init__(self, bridge: Bridge, replica: ReplicaView) -> None:
+    def __init__(self, bridge: Bridge, replica: ReplicaView | None) -> None:
+        """`replica` is None in a plain actor."""
         self._bridge = bridge
         self._replica = replica
         self._buffered: deque[tuple[Any, ...]] | None = deque(maxlen=_MAX_BUFFERED)
@@ -92,7 +93,7 @@ class Metrics:
 
     def _current_tags(self, tags: dict[str, str]) -> dict[str, str]:
         """Update a metric's tags. They name the replica that made it, which may be the original."""
-        if tags.get("replica") not in self._replica.tags:
+        if not self._replica or tags.get("replica") not in self._replica.tags:
             return tags
         context = self._replica.context
         now = {"replica": context.replica_tag, "deployment": context.deployment}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import inspect
@@ -23,8 +22,8 @@ from ray_ckpt.serve.inside import context, reporting
 from ray_ckpt.serve.inside.bridge import Bridge
 from ray_ckpt.serve.inside.cluster import Client
 from ray_ckpt.serve.inside.handles import Children, Handles
+from ray_ckpt.serve.inside.worker import new_loop
 from ray_ckpt.serve.internals import ray_classes, ray_context, ray_patches
-from ray_ckpt.serve.services import Services
 from ray_ckpt.serve.surface import Surface, surface_of
 from ray_ckpt.workloads.python.inside.runner import Runner, is_generator
 from ray_ckpt.workloads.python.inside.thread_pool import ThreadPool
@@ -36,7 +35,7 @@ class ServeRunner(Runner):
     """The owner calls the `on_*` methods. See serve/shell.py and serve/workload.py."""
 
     def __init__(self, threads: ThreadPool) -> None:
-        super().__init__(threads, ray_classes.codec(), _new_loop())
+        super().__init__(threads, ray_classes.codec(), new_loop())
         self._sync_in_threads = True
         self._replica = context.ReplicaView()
         self._bridge = Bridge(self.codec)
@@ -90,7 +89,7 @@ class ServeRunner(Runner):
             await super().destruct()
             await ray_patches.unload_multiplexed(self.instance)
         finally:
-            await self._flush()
+            await self._bridge.flush()
 
     async def on_replica(self, _: Call, state: Any, log_level: int, sync_in_threads: bool) -> None:
         """Take on the replica's context and settings, at a start or after they have changed."""
@@ -106,7 +105,7 @@ class ServeRunner(Runner):
         try:
             await super().on_initialize(_, data, buffers, ids)
         finally:
-            await self._flush()
+            await self._bridge.flush()
 
     async def on_before_snapshot(self, call: Call) -> None:
         name = type(self.instance).__name__
@@ -117,7 +116,7 @@ class ServeRunner(Runner):
                 fix="Read it in after_restore() or reconfigure().",
             )
         await super().on_before_snapshot(call)
-        await self._flush()
+        await self._bridge.flush()
 
     async def on_activate(self, call: Call, info: CheckpointInfo) -> None:
         await super().on_activate(call, info)
@@ -181,15 +180,3 @@ class ServeRunner(Runner):
                 await self.send_items(call, result, functools.partial(answer, grpc_calls.ITEM))
             finally:
                 await call.send(answer(grpc_calls.STATE))
-
-    async def _flush(self) -> None:
-        """Wait until the owner has received all logs and metrics so far."""
-        await asyncio.wrap_future(self._bridge.submit(self._bridge.answer(Services.on_sync)))
-
-
-def _new_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop  # as Ray's workers do
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()

@@ -30,11 +30,18 @@ NAMES = {
     "DeploymentID": "ray.serve._private.common:DeploymentID",
     "constants": "ray.serve._private:constants",
 }
-# Other private names that we use or replace. `missing` checks that these exist too.
-_ALSO_NEEDED = (
+# The private names outside Serve that we use or replace. A plain actor needs only these.
+OF_CORE = (
     f"{PICKLER}:_DYNAMIC_CLASS_TRACKER_BY_CLASS",
     f"{PICKLER}:_DYNAMIC_CLASS_TRACKER_BY_ID",
     "ray._private.auto_init_hook:enable_auto_connect",
+    "ray.experimental.internal_kv:_internal_kv_put",
+    "ray.util.metrics:CythonGauge",
+    "ray.util.metrics:CythonHistogram",
+    "ray.util.metrics:CythonCount",
+)
+# Other private names of Serve that we use or replace. `missing` checks that these exist too.
+_ALSO_NEEDED = (
     "ray.serve._private.http_util:ASGIAppReplicaWrapper._run_asgi_lifespan_startup",
     "ray.serve._private.replica:UserCallableWrapper.handle_exception",
     "ray.serve._private.replica:UserCallableWrapper.service_unavailable_exceptions",
@@ -43,9 +50,6 @@ _ALSO_NEEDED = (
     "ray.serve.handle:create_router",
     "ray.serve.handle:_DeploymentHandleBase._init",
     "ray.serve.handle:_DeploymentResponseBase._fetch_future_result_async",
-    "ray.util.metrics:CythonGauge",
-    "ray.util.metrics:CythonHistogram",
-    "ray.util.metrics:CythonCount",
 )
 
 
@@ -66,9 +70,12 @@ def get(name: str) -> Any:
     return find(NAMES[name])
 
 
-def missing() -> Unsupported | None:
-    """Say why this Ray release cannot run a deployment in an engine, or return None if it can."""
-    for path in (*NAMES.values(), *_ALSO_NEEDED):
+def missing(paths: tuple[str, ...] | None = None) -> Unsupported | None:
+    """Say why this Ray release cannot run a class in an engine, or return None if it can.
+
+    `paths` are the names that are needed. The default is all that a deployment needs.
+    """
+    for path in paths or (*OF_CORE, *NAMES.values(), *_ALSO_NEEDED):
         try:
             find(path)
         except (ImportError, AttributeError):

@@ -57,16 +57,25 @@ async def unload_multiplexed(instance: Any) -> None:
         await wrapper.shutdown()
 
 
-def replace_cluster(refuse: Callable[..., Any], client: Any, **forwarded: Any) -> None:
-    """Make whatever would connect to Ray call `refuse`, and give Serve `client` as its client.
+def replace_cluster(refuse: Callable[..., Any], **forwarded: Any) -> None:
+    """Make whatever would connect to Ray call `refuse`.
 
-    `forwarded` has replacements for public functions of Ray and Serve, by name.
+    `forwarded` has replacements for public functions of Ray, by name.
     """
     for module in ("ray", "ray._private.worker"):
         sys.modules[module].init = refuse  # type: ignore[attr-defined]
     sys.modules["ray._private.auto_init_hook"].enable_auto_connect = True  # type: ignore[attr-defined]
+    _replace_functions(("ray", "ray.runtime_context"), forwarded)
+
+
+def replace_client(client: Any, **forwarded: Any) -> None:
+    """Give Serve `client` as its client, and replace its public functions by name."""
     sys.modules["ray.serve.context"]._connect = lambda *_, **__: client  # type: ignore[attr-defined]
-    for module in ("ray", "ray.runtime_context", "ray.serve", "ray.serve.api"):
+    _replace_functions(("ray.serve", "ray.serve.api"), forwarded)
+
+
+def _replace_functions(modules: tuple[str, ...], forwarded: dict[str, Any]) -> None:
+    for module in modules:
         for name in forwarded.keys() & vars(sys.modules[module]).keys():
             setattr(sys.modules[module], name, forwarded[name])
 

@@ -1,4 +1,7 @@
-"""What a Serve replica of ours needs from the Ray worker that it runs in."""
+"""What a Serve replica of ours needs from the Ray worker that it runs in.
+
+Plain actors import this module too, so it imports Serve only in the functions that use it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray import serve
 
 from ray_ckpt.serve.internals.ray_context import replica_context
 from ray_ckpt.serve.internals.ray_names import NAMES, find, get, optional
@@ -48,7 +50,7 @@ def replica_state(context: Any) -> dict[str, Any]:
 
 
 def autoscaling_config() -> Any:
-    config = getattr(serve.get_replica_context(), "_deployment_config", None)
+    config = getattr(replica_context(), "_deployment_config", None)
     return getattr(config, "autoscaling_config", None)
 
 
@@ -95,6 +97,8 @@ def make_handle(name: str, app: str, prefer_local: bool) -> Any:
 
 def check_deployment(name: str, app: str, must_exist: bool) -> None:
     """Raise if the deployment must exist and does not. Serve also notes that we call it."""
+    from ray import serve
+
     serve.get_deployment_handle(name, app, _check_exists=must_exist)
 
 

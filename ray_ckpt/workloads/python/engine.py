@@ -100,7 +100,7 @@ class Engine:
 
     def stream(self, method: str, /, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
         """Iterate over a generator method. Closing the iterator stops the generator."""
-        stream = _Stream(self, self._link.request(Runner.on_stream, method, args, kwargs))
+        stream = Stream(self, self._link.request(Runner.on_stream, method, args, kwargs))
         try:
             while not (message := self._wait(stream.receive())).last:
                 yield message.value()
@@ -110,7 +110,7 @@ class Engine:
 
     async def astream(self, method: str, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         """The same for `async for`."""
-        stream = _Stream(self, self._link.request(Runner.on_stream, method, args, kwargs))
+        stream = Stream(self, self._link.request(Runner.on_stream, method, args, kwargs))
         try:
             while not (message := await asyncio.wrap_future(self._submit(stream.receive()))).last:
                 yield message.value()
@@ -249,7 +249,7 @@ class _EngineSleeper(Sleeper):
         self._engine._allow_calls()
 
 
-class _Stream:
+class Stream:
     """A call of a generator method.
 
     Its first read opens the call, on the loop, so an interrupted reader leaves no call open.
@@ -262,6 +262,12 @@ class _Stream:
 
     async def receive(self) -> Message:
         self._call = self._call or await self._engine._open(self._request)
+        return await self._call.receive()
+
+    async def ask(self, item: Any) -> Message:
+        """Send an item on the open call, and return the next message."""
+        assert self._call is not None
+        await self._call.send(item)
         return await self._call.receive()
 
     async def cancel(self) -> None:

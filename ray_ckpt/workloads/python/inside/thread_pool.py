@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import os
 import queue
 import threading
@@ -38,25 +39,45 @@ class ThreadPool:
     def __init__(self) -> None:
         self._main = _Jobs()
         self._idle = [self._main]  # changed only on the loop
+        self._numbered = {0: self._main}
         self._running: set[asyncio.Future[Any]] = set()
 
     def run_on_main_thread(self) -> None:
         self._work(self._main)
 
     async def run(self, function: Callable[[], Any]) -> Any:
-        loop = asyncio.get_running_loop()
-        context = contextvars.copy_context()
+        """Run a function on an idle thread, with the caller's context variables."""
         jobs = self._idle.pop() if self._idle else self._spawn()
+
+        def now_idle() -> None:
+            self._idle.insert(len(self._idle) if jobs is self._main else 0, jobs)
+
+        in_context = functools.partial(contextvars.copy_context().run, function)
+        return await self._run(jobs, in_context, now_idle)
+
+    async def run_on(self, number: int, function: Callable[[], Any]) -> Any:
+        """Run a function on the thread with this number, in its turn. The main thread is 0.
+
+        The function has that thread's own context variables, which last from call to call.
+        """
+        if number not in self._numbered:
+            self._numbered[number] = self._spawn()
+        return await self._run(self._numbered[number], function, lambda: None)
+
+    async def _run(
+        self, jobs: _Jobs, function: Callable[[], Any], on_end: Callable[[], None]
+    ) -> Any:
+        loop = asyncio.get_running_loop()
         done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
         def job() -> None:
             try:
-                loop.call_soon_threadsafe(finish, context.run(function), None)
+                loop.call_soon_threadsafe(finish, function(), None)
             except BaseException as error:
                 loop.call_soon_threadsafe(finish, None, error)
 
         def finish(result: Any, error: BaseException | None) -> None:
-            self._idle.insert(len(self._idle) if jobs is self._main else 0, jobs)
+            on_end()
             self._running.discard(done)
             done.set_result((result, error))
 
