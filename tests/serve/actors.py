@@ -44,6 +44,7 @@ class Base(CheckpointMixin):
 class Sync(Base):
     LIMIT = 3
     calls = 0
+    farewell = None
 
     def __init__(self, start=0):
         super().__init__()
@@ -54,12 +55,14 @@ class Sync(Base):
         self.words = iter(["only"])
         self.tries = 0
         self.thread = threading.get_ident()
-        self.farewell = None
         self.meeting = threading.Barrier(70)
 
     def __del__(self):
         if self.farewell:
-            Path(self.farewell).touch()
+            Path(self.farewell).write_text(self.last_words)
+
+    def __ray_shutdown__(self):
+        self.last_words = "after the hook"
 
     def __len__(self):
         return self.count

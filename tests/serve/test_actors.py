@@ -29,7 +29,8 @@ def remote(cls, **options):
 
 def start(kind, cls, **options):
     """A decorated actor has an engine that came from a snapshot, as a captured one does too."""
-    actor = ray.remote(**options)(checkpointable(cls) if kind == "decorated" else cls).remote()
+    cls = checkpointable(cls) if kind == "decorated" else cls
+    actor = ray.remote(num_cpus=0, **options)(cls).remote()
     origin, _ = get(actor.started.remote())
     assert (origin != "cold") == (kind == "decorated"), get(actor.reason.remote())
     return actor
@@ -37,7 +38,7 @@ def start(kind, cls, **options):
 
 @pytest.fixture(scope="module", params=KINDS)
 def sync(request, cluster):
-    return start(request.param, actors.Sync, num_cpus=0)
+    return start(request.param, actors.Sync)
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -116,7 +117,7 @@ def test_a_concurrency_group_runs_while_another_is_blocked(asynchronous):
     assert get([asynchronous.unblock.remote(), blocked]) == [False, True]
 
 
-def test_an_actor_is_restored_with_its_own_options_and_again_when_its_engine_dies(tmp_path):
+def test_an_actor_is_restored_with_its_own_options_and_again_when_its_engine_dies():
     first = remote(actors.Sync).options(num_gpus=0.5).remote()
     token = get(first.started.remote())[1]
     above = checkpointable(mode="require")(ray.remote(max_restarts=1)(actors.Sync))
@@ -141,14 +142,18 @@ def test_an_actor_is_restored_with_its_own_options_and_again_when_its_engine_die
     assert get(actor.add.options(max_task_retries=-1).remote()) == 1
     assert get(actor.started.remote()) == ("restored", token)
 
-    with pytest.raises(RayActorError, match="exit_actor"):
-        get(first.leave.remote(str(tmp_path / "farewell")))
-    eventually((tmp_path / "farewell").exists)
-
 
 @long
 @pytest.mark.parametrize("kind", ["plain", "decorated"])
-def test_sys_exit_ends_the_actor(kind):
+def test_an_actor_may_end_itself(kind, tmp_path):
+    actor = start(kind, actors.Sync, max_restarts=1)
+    with pytest.raises(RayActorError) as raised:
+        get(actor.leave.remote(str(tmp_path / "farewell")))
+    assert "exit_actor" in str(raised.value)
+    eventually((tmp_path / "farewell").exists)
+    assert (tmp_path / "farewell").read_text() == "after the hook"
+    with pytest.raises(RayActorError, match="INTENDED_USER_EXIT"):  # so it is not restarted
+        get(actor.add.options(max_task_retries=-1).remote())
     with pytest.raises(RayActorError):
         get(start(kind, actors.Sync).quit.remote())
 

@@ -81,14 +81,18 @@ def cluster(
             context: Any = ray.init(
                 address="local",
                 include_dashboard=False,
-                object_store_memory=200 * 2**20,
                 _temp_dir=scratch.name,
                 _metrics_export_port=metrics_port,
                 _system_config={
                     "metrics_report_interval_ms": 1000,
                     "prestart_worker_first_driver": False,
                 },
-                **{"num_cpus": 16, "log_to_driver": False, **init},
+                **{
+                    "num_cpus": 16,
+                    "object_store_memory": 200 << 20,
+                    "log_to_driver": False,
+                    **init,
+                },
             )
         stack.callback(disconnect)
         stack.callback(serve.shutdown)

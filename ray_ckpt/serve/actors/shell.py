@@ -60,9 +60,11 @@ def subclass_for_actor(stand_in: Any, name: str, body: dict[str, Any]) -> type:
             stubs[method] = staticmethod(_stub_like(model, forward))
         else:
             stubs[method] = _stub_like(model, functools.partial(_call, method, _is_async(model)))
-    init = cls.__init__ if inspect.isfunction(cls.__init__) else _no_init
+    init = cls.__init__ if inspect.isfunction(cls.__init__) else _no_arguments
     start = _start_async if _is_async(init) else _start
     stubs["__init__"] = _stub_like(init, functools.partial(start, shells, False))
+    shut_down = functools.partial(_shut_down, hasattr(cls, "__ray_shutdown__"))
+    stubs["__ray_shutdown__"] = _stub_like(_no_arguments, shut_down)
     if "__ray_call__" in body:
         body = {**body, "__ray_call__": _stub_like(body["__ray_call__"], _call_function)}
     return type(name, (_shell_class(stand_in, stubs),), body)
@@ -147,8 +149,8 @@ def _is_cython(model: Any) -> bool:
     return type(model).__name__ == "cython_function_or_method"
 
 
-def _no_init(self: Any) -> None:
-    """The model of `__init__` for a class that has none."""
+def _no_arguments(self: Any) -> None:
+    """The model of a stub for which the user's class has no method."""
 
 
 def _start(shells: list[Any], for_data: bool, shell: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,12 +175,24 @@ async def _start_async(*args: Any, **kwargs: Any) -> None:
         await pending
 
 
+def _shut_down(has_own_hook: bool, shell: Any) -> None:
+    """End the user's object. Right after this hook, Ray kills the worker's children."""
+    from ray_ckpt.serve.actors.relay import Relay
+
+    try:
+        if has_own_hook and _TARGET in vars(shell):
+            _call("__ray_shutdown__", False, shell)
+    finally:
+        if isinstance(target := vars(shell).pop(_TARGET, None), Relay):
+            target.close()
+
+
 def _call(method: Any, is_async: bool, shell: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call the method with this name, or a function that takes the user's object."""
     from ray_ckpt.serve.actors.relay import Relay
 
     if (target := vars(shell).get(_TARGET)) is None:
-        # The shell is the result of `ray.remote`, or its start has failed.
+        # The shell is the result of `ray.remote`, or it has failed to start or has shut down.
         if method == "__repr__":
             return object.__repr__(shell)
         return getattr(shell._blueprint.load(), method)(shell, *args, **kwargs)

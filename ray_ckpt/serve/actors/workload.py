@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import warnings
 from typing import Any
 
 from ray_ckpt.inputs.key import special_types
@@ -51,7 +52,8 @@ class ActorWorkload(BlueprintWorkload):
             return is_loop, numbers.setdefault(threading.get_ident(), len(numbers))
 
     def describe_replica(self) -> dict[str, str]:
-        return services.describe_runtime(FACTS)
+        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own use of an old name
+            return services.describe_runtime(FACTS)
 
     def connected(self) -> None:
         self.ask(ActorRunner.on_home, self._home)
