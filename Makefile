@@ -18,7 +18,7 @@ SERVER_STAMPS := $(SERVERS:%=.tools/%.done)
 
 # Groups of tests that run side by side, each in a network of its own.
 GROUPS := test-servers test-ray test-gpu test-inputs test-store test-rest
-servers_TESTS := $(SERVERS:%=tests/%)
+servers_TESTS := $(SERVERS:%=tests/%) tests/ray_llm
 ray_TESTS := tests/fleet tests/serve tests/test_demo.py
 gpu_TESTS := tests/bench tests/gateway tests/gpu tests/pool tests/workloads
 inputs_TESTS := tests/inputs

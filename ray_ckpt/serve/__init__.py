@@ -5,4 +5,5 @@ Ray. The Serve replica is the engine's owner. In place of the user's object it h
 passes each call on to the engine. In return, services.py uses Ray on the engine's behalf.
 
 server_deployment.py runs SGLang, vLLM or a command as a deployment. gateway.py runs a models file.
+llm/ has the server classes for `ray.serve.llm`.
 """

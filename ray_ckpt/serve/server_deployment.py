@@ -89,7 +89,7 @@ class ServerProxy:
 
         def start() -> Replica:
             spec = parse_arguments(self.kind, *args, **kwargs)
-            self._starter = _ServeStarter(spec, _Logged(), ray_worker.roots())
+            self._starter = ServeStarter(spec)
             return self._starter.start()
 
         replica = await start_and_report(start)
@@ -127,12 +127,17 @@ class _Logged(Progress):
         log.info("%s", text)
 
 
-class _ServeStarter(ProxiedStarter):
+class ServeStarter(ProxiedStarter):
+    port: int  # on loopback, where SGLang or vLLM listens
+
+    def __init__(self, spec: ServerSpec) -> None:
+        super().__init__(spec, _Logged(), ray_worker.roots())
+
     def connect(self, server: Server) -> None:
         server.application = serve.get_replica_context().app_name
         if not isinstance(server, CommandServer):
             server.sockets = listen.bind(listen.LOOPBACK, 0)
-            self._port: int = server.sockets[0].getsockname()[1]
+            self.port = server.sockets[0].getsockname()[1]
 
     def start_plain(self, backend: Backend, failure: CheckpointError | None) -> Replica:
         """Run the plain server in the host's network, as it would run without ray-ckpt."""
@@ -147,4 +152,4 @@ class _ServeStarter(ProxiedStarter):
         if isinstance(self.server, CommandServer):
             upstream = self.server.upstream
             return Forwarder(upstream.host, upstream.port, upstream.new_socket)
-        return Forwarder(listen.LOOPBACK, self._port)
+        return Forwarder(listen.LOOPBACK, self.port)

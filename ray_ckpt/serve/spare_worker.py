@@ -5,6 +5,9 @@ imports what a replica needs before it is given an actor. Each replica that star
 new idle worker, for the next replica to use.
 """
 
+import importlib
+import os
+
 from ray_ckpt.inputs import check
 from ray_ckpt.serve import decorator, replica, shell
 from ray_ckpt.serve.internals import ray_spares
@@ -13,3 +16,5 @@ __all__ = ["check", "decorator", "shell"]  # imported now, to spare a start the 
 
 ray_spares.import_replica()
 replica.after_start.append(ray_spares.ask_soon)
+if module := os.environ.get(ray_spares.ALSO_IMPORT):
+    importlib.import_module(module)

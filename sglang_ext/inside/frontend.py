@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names
+from ray_ckpt.workloads.server.inside import flag_check
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
 from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
 
@@ -63,6 +64,18 @@ def canary() -> str:
 
 def pause_gpu_work(keep_cache: bool) -> None:
     _http.run(_order({"do": "pause", "keep_cache": keep_cache}))
+
+
+def misread(flags: list[str], settings: dict[str, Any]) -> list[str]:
+    return flag_check.misread(flags, settings, TABLE, private.parse_flags)
+
+
+def use(name: str, arguments: bytes | None) -> bytes:
+    return _http.use(private.state(), name, arguments)
+
+
+def lacks(names: list[str]) -> list[str]:
+    return lacking(private.state(), names)
 
 
 send = _http.send

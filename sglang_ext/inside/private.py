@@ -72,7 +72,7 @@ def parse_flags(flags: list[str]) -> dict[str, Any]:
 # The process that serves HTTP.
 
 
-def _state() -> Any:
+def state() -> Any:
     return sys.modules[_HTTP_MODULE]._global_state
 
 
@@ -80,7 +80,7 @@ def model_facts() -> tuple[str, bool, bool]:
     """The served name, whether the model generates text, and whether it runs on a CPU."""
     from sglang.srt.runtime_context import get_device
 
-    manager = _state().tokenizer_manager
+    manager = state().tokenizer_manager
     return manager.served_model_name, bool(manager.is_generation), get_device().device == "cpu"
 
 
@@ -89,17 +89,17 @@ def send_order(order: dict[str, Any]) -> None:
     from sglang.srt.managers.io_struct import RpcReqInput
 
     carrier = RpcReqInput(method=_SENDER, parameters={"order": json.dumps(order)})
-    _state().tokenizer_manager._dispatch_to_scheduler(carrier)
+    state().tokenizer_manager._dispatch_to_scheduler(carrier)
 
 
 async def wait_for_schedulers() -> None:
     """Return once every data-parallel group has answered a message that follows our orders."""
-    await _state().tokenizer_manager.get_internal_state()
+    await state().tokenizer_manager.get_internal_state()
 
 
 def set_frontend_fields(fields: dict[str, Any]) -> None:
     """Change settings where they are enforced, and where /server_info reads them."""
-    record = _state().tokenizer_manager.server_args
+    record = state().tokenizer_manager.server_args
     set_fields(fields)
     if hasattr(record, "override"):
         record.override(_SENDER, **fields)
@@ -115,10 +115,10 @@ def set_frontend_fields(fields: dict[str, Any]) -> None:
 
 def report(flags: list[str], snapshot: dict[str, Any]) -> None:
     """Put this launch into /server_info."""
-    record = _state().tokenizer_manager.server_args
+    record = state().tokenizer_manager.server_args
     if hasattr(record, "_launch_command"):
         record._launch_command = shlex.join(flags)
-    _state().scheduler_info["snapshot"] = snapshot
+    state().scheduler_info["snapshot"] = snapshot
 
 
 # The scheduler processes.

@@ -88,7 +88,8 @@ class Api:
 
     def __init__(self, server: Any) -> None:
         self._app = server.config.app
-        self._engine = self._app.state.engine_client
+        self.state = self._app.state
+        self._engine = self.state.engine_client
         self._is_paused = False
         self._failed_at_shutdown: list[bool] = []
         shutdown = self._engine.shutdown
@@ -107,7 +108,7 @@ class Api:
         """The served name, whether the model generates text, and whether it runs on a CPU."""
         from vllm.platforms import current_platform
 
-        args = self._app.state.args
+        args = self.state.args
         runner = self._engine.model_config.runner_type
         name = (args.served_model_name or [args.model])[0]
         return name, runner == "generate", bool(current_platform.is_cpu())
@@ -120,11 +121,11 @@ class Api:
         vars(layer).pop("verify_token", None)
         if not keys:  # vLLM would have left this layer out
             layer.verify_token = lambda headers: True
-        self._app.state.args.api_key = keys or None
+        self.state.args.api_key = keys or None
 
     def set_address(self, host: str, port: int) -> None:
-        self._app.state.args.host = host
-        self._app.state.args.port = port
+        self.state.args.host = host
+        self.state.args.port = port
 
     def add_route(self, path: str, answer: Callable[[], Any]) -> None:
         self._app.add_api_route(path, answer, methods=["GET"], include_in_schema=False)

@@ -26,6 +26,7 @@ from ray_ckpt.serve import decorator
 from ray_ckpt.serve.commands.shutdown import disconnect
 from ray_ckpt.serve.commands.targets import Target
 from ray_ckpt.serve.internals import ray_cluster, ray_names
+from ray_ckpt.serve.llm.replica import LLMReplica
 from ray_ckpt.serve.shell import PUBLISHED
 from ray_ckpt.serve.workload import ServeWorkload
 from ray_ckpt.settings import Options, cache_dir
@@ -73,7 +74,7 @@ def own_cluster(app_dir: str, runtime_env: dict[str, Any]) -> Iterator[None]:
 def each(
     targets: Sequence[Target], changes: dict[str, Any], function: Callable[[Workload, Options], T]
 ) -> list[tuple[str, str, T]]:
-    """Call `function` for each @checkpointable deployment, in a worker set up like its replicas.
+    """Call `function` for each deployment with snapshots, in a worker set up like its replicas.
 
     `changes` replace fields of the options. Returns application, deployment and result.
     """
@@ -81,7 +82,7 @@ def each(
 
 
 def build(targets: Sequence[Target], changes: dict[str, Any]) -> list[tuple[str, str, Any]]:
-    """Start each @checkpointable deployment once.
+    """Start each deployment that uses snapshots once.
 
     Each result has the fields of CheckpointInfo, or is the reason why the start failed.
     """
@@ -100,7 +101,7 @@ def _per_target(targets: Sequence[Target], task: Any, *args: Any) -> list[tuple[
         results += _run(task, options, target, *args)
     if not results:
         paths = ", ".join(target.import_path for target in targets)
-        raise ConfigError(f"No deployment of {paths} is @checkpointable.")
+        raise ConfigError(f"No deployment of {paths} is @checkpointable, or has our server_cls.")
     return results
 
 
@@ -141,11 +142,14 @@ def _with_overrides(given: Any, override: dict[str, Any], changes: dict[str, Any
     env = _merged(dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env") or {})
     resources = {"num_cpus": actor.get("num_cpus", 1), "num_gpus": actor.get("num_gpus") or 0}
     settings = ("user_config", "max_ongoing_requests")
+    args, kwargs = given.init_args, given.init_kwargs
+    if _serves_llm(given.func_or_class):
+        args, kwargs = (), LLMReplica.with_options(changes, *args, **kwargs)
     return Deployment(
         name=given.name,
         cls=decorator.with_options(given.func_or_class, changes),
-        args=given.init_args,
-        kwargs=given.init_kwargs,
+        args=args,
+        kwargs=kwargs,
         actor={**resources, "runtime_env": env},
         config={name: override.get(name, getattr(given, name)) for name in settings},
     )
@@ -156,10 +160,15 @@ def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     return {**parent, **child, "env_vars": variables}
 
 
+def _serves_llm(cls: Any) -> bool:
+    """Whether this is one of our server classes for `ray.serve.llm`."""
+    return isinstance(cls, type) and issubclass(cls, LLMReplica)
+
+
 def _checkpointable(deployments: list[Deployment]) -> Iterator[Deployment]:
-    """Yield the @checkpointable ones. Raise if one needs more GPUs than this node has."""
+    """Yield those that use snapshots. Raise if one needs more GPUs than this node has."""
     for part in deployments:
-        if isinstance(part.cls, decorator.StandInType):
+        if isinstance(part.cls, decorator.StandInType) or _serves_llm(part.cls):
             if (wanted := part.actor["num_gpus"]) > (gpus := ray.cluster_resources().get("GPU", 0)):
                 raise Unsupported(
                     f"{part.name} asks for {wanted:g} GPUs and this node has {gpus:g}.",
@@ -176,6 +185,9 @@ def _each(target: Target, changes: dict[str, Any], function: Any) -> list[tuple[
 
 
 def _call_with_workload(app_name: str, part: Deployment, function: Callable[..., T]) -> T:
+    if _serves_llm(part.cls):
+        result: T = part.cls.with_workload(part.kwargs["llm_config"], app_name, function)
+        return result
     blueprint = decorator.blueprint_of(part.cls)
     if blueprint.obstacle:
         raise Unsupported(f"{part.name} has no snapshots: {blueprint.obstacle}.")
@@ -189,6 +201,10 @@ def _build(target: Target, changes: dict[str, Any], cache: str) -> list[tuple[st
     parts = _import_deployments(target, {**changes, "mode": "auto"})
     results = []
     for part in _checkpointable(parts):
+        # Ray's own class would serve it, and would wait for a placement group that a build lacks.
+        if _serves_llm(part.cls) and (reason := LLMReplica.why_declined(part.actor["runtime_env"])):
+            results.append((target.name, part.name, reason))
+            continue
         deployments = [_for_build(each, each is part, cache) for each in parts]
         results.append((target.name, part.name, _start_once(target.name, part.name, deployments)))
     return results

@@ -9,6 +9,8 @@ import ray
 
 from ray_ckpt.serve.internals.ray_names import find
 
+# A variable in a deployment's runtime environment. It names a module for its workers to import.
+ALSO_IMPORT = "RAY_CKPT_SPARE_IMPORT"
 # If the worker started at once, its imports would slow down the replica's first request.
 _DELAY_SECONDS = 0.5
 # Long enough that the worker is still there after its deployment is deleted or changed.

@@ -7,7 +7,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import xxhash
@@ -57,6 +57,9 @@ class HookedServer(Server):
         self.host = plan.fields["host"]
         self.port = plan.fields["port"]
         self.tls = plan.tls
+        # If a front end made the flags from keyword arguments, it puts those here to be compared.
+        self.settings: dict[str, Any] = {}
+        self._words = spec.words
         self._progress = progress
         self._first_answers: list[object] = []  # what the user's canaries answered first
         self._hub = HubRelay(plan.withheld["HF_TOKEN"], progress)
@@ -108,6 +111,10 @@ class HookedServer(Server):
                 f"Snapshots do not work with {self.kind} {plan.identity[self.kind]}: {obstacle}. "
                 f"They are known to work with {self.backend.versions}."
             )
+        if self.settings and (
+            names := tree.main.call(self.frontend.misread, self._words, self.settings)
+        ):
+            raise Declined(f"No flag of {self.kind} gives {', '.join(names)} the same value.")
 
     def warmup(self, tree: Tree) -> None:
         from ray_ckpt.workloads.server.warmup import BadAnswer

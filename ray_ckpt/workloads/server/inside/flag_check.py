@@ -5,6 +5,7 @@ that way would enter the snapshot, and a refused flag would go unnoticed. The un
 of the lookup key, so a command line that fails this check never has a snapshot to restore.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,30 @@ def check(words: list[str], table: FlagTable, parse: Parse) -> tuple[list[str], 
         if parsed.get(field) != defaults.get(field) and parsed.get(field) is not False:
             return words, f"another flag sets {flag_for(field)}, so write that flag in its place"
     return words, None
+
+
+def misread(
+    words: list[str], settings: dict[str, Any], table: FlagTable, parse: Parse
+) -> list[str]:
+    """Return the names of those settings to which the flags do not give the same value.
+
+    A front end has made `words` from `settings`, which are keyword arguments of the server's
+    Python API. The parser may read a value differently, or have another default.
+    """
+    parsed = parse(read(words, table).without([table.model_field]).words())
+    return [
+        name
+        for name, value in settings.items()
+        if name not in parsed or not _is_read_as(value, parsed[name])
+    ]
+
+
+def _is_read_as(value: Any, parsed: Any) -> bool:
+    if isinstance(value, dict) and dataclasses.is_dataclass(parsed):
+        return True  # vLLM has validated the JSON as one of its config classes, as its API does
+    if isinstance(value, list) and isinstance(parsed, list | tuple):
+        return len(value) == len(parsed) and all(map(_is_read_as, value, parsed))
+    return bool(value == parsed)
 
 
 def _save_config(words: list[str], name: str) -> list[str]:

@@ -9,14 +9,17 @@ This file has every use of uvicorn's internals.
 
 import asyncio
 import http.client
+import inspect
 import json
 import logging
+import pickle
 import pkgutil
 import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
+from operator import attrgetter
 from typing import Any, Protocol, TypedDict, TypeVar
 
 from ray_ckpt.errors import CheckpointError, ConfigError, NotCapturable
@@ -70,6 +73,15 @@ class Frontend(Protocol):
 
     def activate(self, launch: Activation, fds: Fds) -> None:
         """Apply this launch's settings, and then accept clients on the sockets in `fds`."""
+
+    def misread(self, flags: list[str], settings: dict[str, Any]) -> list[str]:
+        """Return the names of those settings to which the flags do not give the same value."""
+
+    def use(self, name: str, arguments: bytes | None) -> bytes:
+        """Run `HttpServer.use` on the object in which the server keeps its state."""
+
+    def lacks(self, names: list[str]) -> list[str]:
+        """Return those of the dotted names that this state does not have, or has as None."""
 
     def wait_until_disconnected(self) -> None: ...
 
@@ -134,6 +146,22 @@ class HttpServer:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the server's event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def use(self, state: object, name: str, arguments: bytes | None) -> bytes:
+        """Call the method with this dotted name on the event loop, and return its pickled result.
+
+        `arguments` is a pickle of (args, kwargs). Without it, the attribute is only read.
+        """
+
+        async def evaluate() -> Any:
+            found = attrgetter(name)(state)
+            if arguments is None:
+                return found
+            args, kwargs = pickle.loads(arguments)
+            result = found(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+
+        return pickle.dumps(self.run(evaluate()))
 
     def status(self, path: str, key: str) -> int:
         """Return the HTTP status that a GET with this API key gets on the private port."""
@@ -255,6 +283,18 @@ def check_names(names: Iterable[str]) -> str | None:
         except (ImportError, AttributeError):
             return f"it has no {name.removesuffix('.__wrapped__')}"
     return None
+
+
+def lacking(state: object, names: Iterable[str]) -> list[str]:
+    """Return those of the dotted names that `state` does not have, or has as None."""
+
+    def lacks(name: str) -> bool:
+        try:
+            return attrgetter(name)(state) is None
+        except AttributeError:
+            return True
+
+    return list(filter(lacks, names))
 
 
 def _authorization(key: str) -> dict[str, str]:
