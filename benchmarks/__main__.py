@@ -21,7 +21,9 @@ PACKAGES = {
     "benchmarks.servers": ["server_start", "new_node", "sleep_wake", "vllm_sleep_mode", "launch"],
     "benchmarks.gateway": ["gateway_swap", "gateway_overhead", "gateway_soak", "gateway_trace"],
     "benchmarks.gpu": ["transfer", "loaders", "disk", "suspend", "packing"],
-    "benchmarks.serve": ["serve_gpu", "serve_overhead", "spot", "autoscaling", "autoscaling_live"],
+    "benchmarks.serve": [
+        *("serve_gpu", "serve_overhead", "ray_llm", "spot", "autoscaling", "autoscaling_live")
+    ],
     "benchmarks.store": ["s3", "deploys", "removal_check", "staleness"],
     "benchmarks": ["fault_run", "chart"],
 }

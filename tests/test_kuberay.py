@@ -1,9 +1,11 @@
 """The Kubernetes recipe, against Kubernetes' published schemas and our own commands."""
 
+import os
 import re
 import shlex
 from pathlib import Path
 
+import jsonschema
 import kubernetes_validate
 import pytest
 import typer
@@ -20,6 +22,7 @@ def load(name):
 
 
 (SERVICE,), (JOB,), (CRON,) = map(load, ("rayservice", "build-job", "gc-cronjob"))
+(LLM_SERVICE,) = load("rayservice-llm")
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]
 GROUPS = [CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]]
 (WORKER,) = GROUPS[1]["template"]["spec"]["containers"]
@@ -36,6 +39,36 @@ def test_the_manifests_fit_the_schemas():
     with pytest.raises(kubernetes_validate.ValidationError):
         misspelt = {"spec": {"containers": [WORKER | {"volumeMount": []}]}}
         kubernetes_validate.validate(pod | misspelt, "1.37", strict=True)
+
+
+def test_the_llm_service_has_the_same_cluster_with_spare_workers_and_a_valid_config(tmp_path):
+    text = yaml.safe_dump(LLM_SERVICE["spec"]["rayClusterConfig"]).replace("/llm:1", "/chat:1")
+    cluster = yaml.safe_load(text)
+    (worker,) = cluster["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    spare = {"name": "RAY_preload_python_modules", "value": "ray_ckpt.serve.spare_worker"}
+    assert worker["env"].pop() == spare
+    assert cluster == CLUSTER
+    (config := tmp_path / "serve.yaml").write_text(LLM_SERVICE["spec"]["serveConfigV2"])
+    assert targets.read(str(config))[0].import_path == "ray.serve.llm:build_openai_app"
+
+
+@pytest.mark.skipif("KUBERAY_CRD" not in os.environ, reason="needs KubeRay's own schema")
+def test_the_services_fit_kuberays_schema():
+    """KUBERAY_CRD names ray-operator/config/crd/bases/ray.io_rayservices.yaml of KubeRay."""
+
+    def strict(schema):
+        """Kubernetes drops an unknown field, where we want an error."""
+        if not isinstance(schema, dict):
+            return schema
+        closed = {"additionalProperties": False} if "properties" in schema else {}
+        return {name: strict(value) for name, value in schema.items()} | closed
+
+    versions = yaml.safe_load(Path(os.environ["KUBERAY_CRD"]).read_text())["spec"]["versions"]
+    (schema,) = (strict(it["schema"]["openAPIV3Schema"]) for it in versions if it["name"] == "v1")
+    validator = jsonschema.Draft4Validator(schema)
+    for service in (SERVICE, LLM_SERVICE):
+        validator.validate(service)
+        assert not validator.is_valid(service | {"spec": service["spec"] | {"serveConfig2": ""}})
 
 
 def test_the_job_builds_what_the_workers_restore():

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside import flag_check
 from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
 from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
@@ -66,10 +65,6 @@ def pause_gpu_work(keep_cache: bool) -> None:
     _http.run(_order({"do": "pause", "keep_cache": keep_cache}))
 
 
-def misread(flags: list[str], settings: dict[str, Any]) -> list[str]:
-    return flag_check.misread(flags, settings, TABLE, private.parse_flags)
-
-
 def use(name: str, arguments: bytes | None) -> bytes:
     return _http.use(private.state(), name, arguments)
 
@@ -78,6 +73,7 @@ def lacks(names: list[str]) -> list[str]:
     return lacking(private.state(), names)
 
 
+misread = _http.misread
 send = _http.send
 wait_until_disconnected = _http.wait_until_disconnected
 pause_requests = _http.pause_requests

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.servers import PROJECT
+from tests.support.ray_cluster import PROJECT
 
+RAYS_CLASSES = {"vllm": None, "sglang": "ray.llm._internal.serve.engines.sglang:SGLangServer"}
 ON_CPU = {
     "vllm": {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 27},
     "sglang": {
@@ -58,9 +59,8 @@ def example(kind, model, **engine_kwargs):
 def with_rays_class(kind, config):
     """The same config for Ray's own class, with one replica."""
     config = copy.deepcopy(config) | {"deployment_config": {}}
-    del config["server_cls"]
+    config["server_cls"] = RAYS_CLASSES[kind]
     if kind == "sglang":
-        config["server_cls"] = "ray.llm._internal.serve.engines.sglang:SGLangServer"
         config["runtime_env"] = scheduler_on_cpu()
     return config
 

@@ -14,6 +14,7 @@ from safetensors.numpy import save
 
 from tests.ray_llm import configs, requests
 from tests.support import tiny_model
+from tests.support.manual import opening_example
 from tests.support.s3 import s3_server  # noqa: F401
 from tests.support.s3_server import READER
 from tests.support.servers import PROJECT, node
@@ -77,12 +78,11 @@ def adapter(s3_server):  # noqa: F811
     shutil.rmtree(RAYS_ADAPTER_CACHE / name, ignore_errors=True)
 
 
-@pytest.fixture(scope="module", params=["vllm", "sglang"])
+@pytest.fixture(scope="module", params=["sglang", "vllm"])
 def here(request, tiny_model, tmp_path_factory):
     env = request.getfixturevalue("adapter") if request.param == "vllm" else {}
     (folder := tmp_path_factory.mktemp(request.param) / "node").mkdir()
-    yield Node(request.param, tiny_model, folder, **env)
-    shutil.rmtree(folder)
+    return Node(request.param, tiny_model, folder, **env)
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +93,14 @@ def built(here):
     document, chat = configs.example(here.kind, here.model, **configs.FOR_CHAT[here.kind])
     _, embed = configs.example(here.kind, here.model, **configs.FOR_EMBEDDINGS[here.kind])
     embed["model_loading_config"]["model_id"] = "embed"
-    for config in (chat, embed):
+    _, other = configs.example(here.kind, here.model, port=1)
+    other["model_loading_config"]["model_id"] = "other"
+    for config in (chat, embed, other):
         config["experimental_configs"] = {"ray_ckpt": {"mode": "require"}}
         config["placement_group_config"] = configs.WITHOUT_GPU[here.kind]
-    document["applications"][0]["args"]["llm_configs"].append(embed)
+    document["applications"][0]["args"]["llm_configs"] += [embed, other]
     explained = here.command("explain", document, status=3)
-    return {"explain": explained, "build": here.command("build", document)}
+    return {"explain": explained, "build": here.command("build", document, status=1)}
 
 
 @pytest.fixture(scope="module")
@@ -113,12 +115,13 @@ def rays(here, ours):
 
 
 def test_explain_and_build_find_the_launchers_snapshot_and_capture_the_other(built):
-    assert [row["restores"] for row in built["explain"]] == [True, False], built
-    assert [row["outcome"] for row in built["build"]] == ["present", "built"], built
+    assert [row["restores"] for row in built["explain"]] == [True, False, False], built
+    assert [row["outcome"] for row in built["build"]] == ["present", "built", "failed"], built
+    assert all("engine_kwargs has port" in rows[-1]["reason"] for rows in built.values())
 
 
 def test_it_scales_from_zero_to_two_restored_replicas_and_back(built, ours):
-    chat, embed = (row["key"] for row in built["build"])
+    chat, embed, _ = (row["key"] for row in built["build"])
     assert ours["at first"] == ours["at last"] == {}
     assert [(row["origin"], row["key"]) for row in ours["replicas"]] == [("restored", chat)] * 2
     assert [(row["origin"], row["key"]) for row in ours["embedding replicas"]] == [
@@ -137,6 +140,27 @@ def test_the_answers_and_errors_are_those_of_rays_class(here, ours, rays):
     if here.kind == "vllm":
         adapted, plain = (ours["answers"][name][1] for name in ("an adapter", "a completion"))
         assert adapted["choices"][0]["text"] != plain["choices"][0]["text"]
+
+
+def test_the_engine_can_be_paused_through_a_handle(ours, rays):
+    assert ours["paused"] == rays["paused"] == [True, False, False]
+
+
+def test_the_flags_have_the_defaults_of_the_python_api_and_a_changed_value_is_noticed(here):
+    seen = json.loads(here.run("python", "-m", "tests.ray_llm.parsers", here.kind).splitlines()[-1])
+    misread = {"vllm": "block_size", "sglang": "watchdog_timeout"}[here.kind]
+    assert seen == {"defaults": {}, "misread": [misread]}
+
+
+def test_the_python_example_is_restored(here, ours):
+    assert (
+        (PROJECT / "examples/ray_llm.py").read_text().endswith(opening_example("docs/ray-llm.md"))
+    )
+    if here.kind != "vllm":
+        pytest.skip("the example is for vLLM")
+    seen = here.under_serve("example")
+    assert seen["answer"] == ours["answers"]["chat"]
+    assert [row["origin"] for row in seen["status"]] == ["restored"]
 
 
 def test_a_request_that_its_client_abandons_is_aborted(ours):

@@ -13,11 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ray import serve
-from ray.serve.llm import build_openai_app
 
 from tests.ray_llm import configs, requests
 from tests.support.ray_cluster import cluster, deploy
-from tests.support.servers import PATIENCE
+from tests.support.servers import PATIENCE, PROJECT
 from tests.support.waiting import eventually
 
 # The series that count prompt tokens and generated tokens.
@@ -28,6 +27,9 @@ COUNTERS = {
 
 
 def run(*llm_configs):
+    # This sets variables, which a cluster that `ray start` has started would not inherit.
+    from ray.serve.llm import build_openai_app
+
     ingress = {"autoscaling_config": {"min_replicas": 1}}
     app = build_openai_app({"llm_configs": list(llm_configs), "ingress_deployment_config": ingress})
     deploy(serve.RunTarget(app, name="llm"))
@@ -69,12 +71,23 @@ def abandon_a_request(ray, kind):
     return {"prompt tokens": count(prompt), "generated": count(generated), "metrics": labels}
 
 
+def pause_and_resume():
+    """Calls the methods that control the engine. Returns whether it was paused after each."""
+    (name,) = (it for it in serve.status().applications["llm"].deployments if it.endswith("chat"))
+    handle = serve.get_deployment_handle(name, "llm")
+    paused = []
+    for method in (handle.pause, handle.resume, handle.reset_prefix_cache):
+        method.remote().result()
+        paused.append(handle.is_paused.remote().result())
+    return paused
+
+
 def observe(ray, kind):
     asked = requests.SERVED | requests.REFUSED | requests.EITHER
     if kind == "vllm":
         served, refused = requests.only_for_vllm(os.environ["ADAPTER"])
         asked |= served | refused
-    seen = abandon_a_request(ray, kind)
+    seen = abandon_a_request(ray, kind) | {"paused": pause_and_resume()}
     return seen | {"answers": {name: requests.answer(ray.url, *it) for name, it in asked.items()}}
 
 
@@ -138,6 +151,17 @@ def rays(ray, kind, model):
     return observe(ray, kind)
 
 
+def example(ray, kind, model):
+    """Runs the Python example, with the settings of the chat model that has a snapshot."""
+    chat, _ = both_models(kind, model)
+    settings = f"engine_kwargs={chat['engine_kwargs']}, accelerator_config={{'kind': 'cpu'}}"
+    code = (PROJECT / "examples/ray_llm.py").read_text()
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model)
+    exec(re.sub("engine_kwargs={.*}", settings, code), names := {})
+    deploy(serve.RunTarget(names["app"], name="llm"))
+    return {"answer": requests.answer(ray.url, *requests.SERVED["chat"]), "status": status("chat")}
+
+
 def declined(ray, kind, model):
     """The node's environment rules out a snapshot, which only the replica can find out."""
     chat, _ = both_models(kind, model)
@@ -155,5 +179,5 @@ if __name__ == "__main__":
     gpus = 3 if kind == "sglang" else 0
     with cluster(Path.cwd(), env=env, num_gpus=gpus, log_to_driver=True) as ray:
         os.environ["RAY_ADDRESS"] = sys.modules["ray"].get_runtime_context().gcs_address
-        seen = {"ours": ours, "rays": rays, "declined": declined}[what](ray, kind, model)
+        seen = {it.__name__: it for it in (ours, rays, example, declined)}[what](ray, kind, model)
         Path.cwd().with_suffix(f".{what}.json").write_text(json.dumps(seen))

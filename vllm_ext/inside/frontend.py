@@ -9,7 +9,7 @@ from typing import Any
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
-from ray_ckpt.workloads.server.inside import flag_check, kv_cache
+from ray_ckpt.workloads.server.inside import kv_cache
 from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
 from vllm_ext.flags import TABLE
 from vllm_ext.inside import private, traffic, worker
@@ -85,10 +85,6 @@ def unpause_gpu_work() -> None:
     _http.run(_State.api.unpause())
 
 
-def misread(flags: list[str], settings: dict[str, Any]) -> list[str]:
-    return flag_check.misread(flags, settings, TABLE, private.parse_flags)
-
-
 def use(name: str, arguments: bytes | None) -> bytes:
     return _http.use(_State.api.state, name, arguments)
 
@@ -97,6 +93,7 @@ def lacks(names: list[str]) -> list[str]:
     return lacking(_State.api.state, names)
 
 
+misread = _http.misread
 send = _http.send
 wait_until_disconnected = _http.wait_until_disconnected
 pause_requests = _http.pause_requests

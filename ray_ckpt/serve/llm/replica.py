@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import msgspec
 from ray import serve
 
-from ray_ckpt.errors import CheckpointError, ConfigError, Unsupported
+from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.lifecycle.replica import Replica
@@ -34,7 +34,7 @@ from ray_ckpt.settings import Options
 from ray_ckpt.workloads.server.backend import Backend, Server
 from ray_ckpt.workloads.server.errors import Declined, WrongFlags
 from ray_ckpt.workloads.server.hooked import HookedServer
-from ray_ckpt.workloads.server.spec import Kind
+from ray_ckpt.workloads.server.spec import Kind, ServerSpec
 
 if TYPE_CHECKING:
     from ray_ckpt.serve.llm.environment import ImportEffects
@@ -72,7 +72,7 @@ class LLMReplica:
     def get_deployment_options(cls, llm_config: Any) -> dict[str, Any]:
         """Ray calls this when it builds the application. A wrong option of ours fails here."""
         options: dict[str, Any] = super().get_deployment_options(llm_config)  # type: ignore[misc]
-        ours = _our_options(cls.kind, llm_config)
+        ours = _spec_without_flags(cls.kind, llm_config).options
         try:
             if ours.mode == "off":
                 raise Declined('The mode is "off".')
@@ -111,12 +111,15 @@ class LLMReplica:
         cls, llm_config: Any, application: str, function: Callable[[Workload, Options], T]
     ) -> T:
         """Call `function` with what a replica would start, for `explain` and `prefetch`."""
+        starter: ServeStarter
         with cls.import_effects.undone():
             try:
                 starter = cls._new_starter(llm_config)
                 server = starter.workload()
             except (Declined, WrongFlags) as error:
-                raise Unsupported(f"{llm_config.model_id} has no snapshots. {error}") from None
+                starter = ServeStarter(_spec_without_flags(cls.kind, llm_config))
+                assert starter.backend is not None
+                server = starter.plain_workload(starter.backend, f"Ray's class serves it. {error}")
             server.application = application
             return function(server, starter.spec.options)
 
@@ -180,7 +183,7 @@ class LLMReplica:
             try:
                 self._starter = self._new_starter(llm_config)
             except (Declined, WrongFlags) as error:
-                if _our_options(self.kind, llm_config).effective_mode == "require":
+                if _spec_without_flags(self.kind, llm_config).options.effective_mode == "require":
                     lead = f'Cannot restore {llm_config.model_id}, and the mode is "require"'
                     raise error.restated(f"{lead}: {error.problem}") from None
                 raise _left_to_ray(error) from None
@@ -244,13 +247,14 @@ def _left_to_ray(reason: CheckpointError) -> _LeftToRay:
     return error
 
 
-def _our_options(kind: Kind, llm_config: Any) -> Options:
+def _spec_without_flags(kind: Kind, llm_config: Any) -> ServerSpec:
+    """Checks our options, and raises ConfigError for a wrong one."""
     given = llm_config.experimental_configs.get(_OPTIONS, {})
     if not isinstance(given, Mapping):
         raise ConfigError(
             f"{_OPTIONS} in experimental_configs must be a mapping, such as {{mode: restore}}."
         )
-    return parse_arguments(kind, [llm_config.model_id], front_end=FrontEnd.FILE, **given).options
+    return parse_arguments(kind, [llm_config.model_id], front_end=FrontEnd.FILE, **given)
 
 
 def _counted(method: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:

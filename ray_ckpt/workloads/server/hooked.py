@@ -101,6 +101,8 @@ class HookedServer(Server):
         plan = self._plan
         self._progress.step(f"Starting {self.kind}")
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
+        if self.settings:
+            self._check_settings(tree)
         flags = plan.flags_for_engine(tree.inside)
         obstacle = self._until_done(tree, self.frontend.start, flags, plan.data_parallel_size)
         obstacle = obstacle or tree.main.call(hub_client.obstacle)
@@ -111,10 +113,6 @@ class HookedServer(Server):
                 f"Snapshots do not work with {self.kind} {plan.identity[self.kind]}: {obstacle}. "
                 f"They are known to work with {self.backend.versions}."
             )
-        if self.settings and (
-            names := tree.main.call(self.frontend.misread, self._words, self.settings)
-        ):
-            raise Declined(f"No flag of {self.kind} gives {', '.join(names)} the same value.")
 
     def warmup(self, tree: Tree) -> None:
         from ray_ckpt.workloads.server.warmup import BadAnswer
@@ -211,6 +209,10 @@ class HookedServer(Server):
 
     def output(self, stream: int, data: bytes) -> bool:
         return self._progress.write_above(stream, data)
+
+    def _check_settings(self, tree: Tree) -> None:
+        if names := self._until_done(tree, self.frontend.misread, self._words, self.settings):
+            raise Declined(f"No flag of {self.kind} gives {', '.join(names)} the same value.")
 
     def _reaches_hub(self) -> bool:
         """False if a repository in the flags was resolved from the hub's cache on this node."""

@@ -43,7 +43,10 @@ def misread(
     A front end has made `words` from `settings`, which are keyword arguments of the server's
     Python API. The parser may read a value differently, or have another default.
     """
-    parsed = parse(read(words, table).without([table.model_field]).words())
+    try:
+        parsed = parse(read(words, table).without([table.model_field]).words())
+    except SystemExit:  # the parser has printed its error
+        return ["a setting that its log names"]
     return [
         name
         for name, value in settings.items()

@@ -75,7 +75,7 @@ class Frontend(Protocol):
         """Apply this launch's settings, and then accept clients on the sockets in `fds`."""
 
     def misread(self, flags: list[str], settings: dict[str, Any]) -> list[str]:
-        """Return the names of those settings to which the flags do not give the same value."""
+        """Name the settings to which the flags give another value. Call it once, before `start`."""
 
     def use(self, name: str, arguments: bytes | None) -> bytes:
         """Run `HttpServer.use` on the object in which the server keeps its state."""
@@ -109,6 +109,7 @@ class HttpServer:
         self._ready_lines = ready_lines
         self._obstacle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._flags: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+        self._parser: queue.SimpleQueue[tuple[FlagTable, flag_check.Parse]] = queue.SimpleQueue()
         self._canary: Request | None = None
 
     def wait_for_flags(
@@ -118,6 +119,7 @@ class HttpServer:
 
         It never returns if there is an obstacle to snapshots, because the owner ends the process.
         """
+        self._parser.put((table, parse))
         flags = self._flags.get()
         if not obstacle:
             flags, obstacle = flag_check.check(flags, table, parse)
@@ -125,6 +127,10 @@ class HttpServer:
         if obstacle:
             threading.Event().wait()
         return flags
+
+    def misread(self, flags: list[str], settings: dict[str, Any]) -> list[str]:
+        """It waits for the main thread's imports, because the parser needs the same modules."""
+        return flag_check.misread(flags, settings, *self._parser.get())
 
     def start(self, flags: list[str], data_parallel_size: int) -> str | None:
         """Give the flags to the main thread. Returns the obstacle to snapshots, if it found one."""
