@@ -31,7 +31,7 @@ GROUPS = [CLUSTER["headGroupSpec"], *CLUSTER["workerGroupSpecs"]]
 
 
 def test_the_manifests_fit_the_schemas():
-    """No package has KubeRay's own schema. Its pod templates are Kubernetes'."""
+    """KubeRay's pod templates are Kubernetes'. The rest of its schema has a test below."""
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}}
     pods = [pod | group["template"] for group in GROUPS]
     for manifest in [*load("settings"), JOB, CRON, *pods]:
