@@ -24,6 +24,7 @@ PACKAGES = {
     "benchmarks.serve": [
         "serve_gpu",
         "serve_overhead",
+        "ray_llm",
         "ray_data",
         "spot",
         "autoscaling",

@@ -10,7 +10,7 @@ from typing import Any
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server.inside import kv_cache
-from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names
+from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
 from vllm_ext.flags import TABLE
 from vllm_ext.inside import private, traffic, worker
 
@@ -85,6 +85,15 @@ def unpause_gpu_work() -> None:
     _http.run(_State.api.unpause())
 
 
+def use(name: str, arguments: bytes | None) -> bytes:
+    return _http.use(_State.api.state, name, arguments)
+
+
+def lacks(names: list[str]) -> list[str]:
+    return lacking(_State.api.state, names)
+
+
+misread = _http.misread
 send = _http.send
 wait_until_disconnected = _http.wait_until_disconnected
 pause_requests = _http.pause_requests

@@ -7,7 +7,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import xxhash
@@ -57,6 +57,9 @@ class HookedServer(Server):
         self.host = plan.fields["host"]
         self.port = plan.fields["port"]
         self.tls = plan.tls
+        # If a front end made the flags from keyword arguments, it puts those here to be compared.
+        self.settings: dict[str, Any] = {}
+        self._words = spec.words
         self._progress = progress
         self._first_answers: list[object] = []  # what the user's canaries answered first
         self._hub = HubRelay(plan.withheld["HF_TOKEN"], progress)
@@ -98,6 +101,8 @@ class HookedServer(Server):
         plan = self._plan
         self._progress.step(f"Starting {self.kind}")
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
+        if self.settings:
+            self._check_settings(tree)
         flags = plan.flags_for_engine(tree.inside)
         obstacle = self._until_done(tree, self.frontend.start, flags, plan.data_parallel_size)
         obstacle = obstacle or tree.main.call(hub_client.obstacle)
@@ -204,6 +209,10 @@ class HookedServer(Server):
 
     def output(self, stream: int, data: bytes) -> bool:
         return self._progress.write_above(stream, data)
+
+    def _check_settings(self, tree: Tree) -> None:
+        if names := self._until_done(tree, self.frontend.misread, self._words, self.settings):
+            raise Declined(f"No flag of {self.kind} gives {', '.join(names)} the same value.")
 
     def _reaches_hub(self) -> bool:
         """False if a repository in the flags was resolved from the hub's cache on this node."""
