@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.gateway.responses import ApiError
 
 CLIENT_VARIABLE = "RAY_CKPT_API_KEY"
 ADMIN_VARIABLE = "RAY_CKPT_ADMIN_KEY"
@@ -23,6 +24,16 @@ Headers = Mapping[bytes, bytes]
 
 # A browser or a proxy on this machine sends one of these headers when it acts for someone else.
 _RELAYED = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
+
+
+class Caller(msgspec.Struct, frozen=True):
+    """Whoever has sent a request."""
+
+    role: Role
+    models: frozenset[str] | None = None  # the models that the caller may use, or None for all
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
 
 class Access(msgspec.Struct, frozen=True):
@@ -73,6 +84,12 @@ class Access(msgspec.Struct, frozen=True):
         if self.admin_digest or self.allows_unauthenticated or _is_relayed(headers):
             return "client"
         return "local"
+
+
+def require_admin(role: Role, why: str) -> None:
+    if role not in ("admin", "local"):
+        message = f"{why} The administrator sends the gateway's {ADMIN_VARIABLE} as a bearer token."
+        raise ApiError(403, "admin_key_required", message)
 
 
 def read_key(variable: str) -> str:

@@ -1,27 +1,18 @@
 """The gateway's routes, as a plain ASGI application. A web framework would slow each request."""
 
-import logging
 import time
 from contextlib import suppress
-from typing import Protocol
 from urllib.parse import unquote
 
-from ray_ckpt.errors import CheckpointError, ConfigError
-from ray_ckpt.gateway import metrics, responses, routes
-from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE, Access, Role
-from ray_ckpt.gateway.catalog import AdaptersByModel, Catalog, unknown_model
-from ray_ckpt.gateway.config import Config
+from ray_ckpt.gateway import metrics, operations, responses, routes
+from ray_ckpt.gateway.access import CLIENT_VARIABLE, Access, Caller, Role, require_admin
+from ray_ckpt.gateway.backend import Backend
+from ray_ckpt.gateway.catalog import Catalog, unknown_model
 from ray_ckpt.gateway.proxy.client_side import ClientSide
 from ray_ckpt.gateway.proxy.request import Body, Receive, Scope, Send
 from ray_ckpt.gateway.request import AdapterCall, Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message, ModelsChanged
-from ray_ckpt.pool.status import Status
 
-log = logging.getLogger("ray_ckpt")
-
-NOT_RELOADED = "Not reloaded, and the models stay as they were:"
-_RELOAD = "/admin/reload"
-_RESTART = "/admin/restart/"
 _MOST_LOOKUPS = 3  # of one request's model, while the models file keeps changing
 # Some web frameworks let these headers replace the method or the path. A client could use them to
 # reach another route than the one that the gateway has checked.
@@ -38,33 +29,12 @@ _WEBSOCKET_IS_CLOSED = (
 )
 
 
-class Backend(Protocol):
-    """What runs the models: this node's pool, or the pools of a Ray Serve deployment."""
-
-    @property
-    def config(self) -> Config: ...
-
-    @property
-    def is_healthy(self) -> bool: ...
-
-    async def status(self) -> list[Status]: ...
-
-    async def adapters(self) -> AdaptersByModel: ...
-
-    async def restart(self, name: str) -> None: ...
-
-    async def reload(self) -> None:
-        """Reads the models file again. A mistake in it is a ConfigError, and changes nothing."""
-
-    async def forward(self, target: Target, request: Request, send: Send) -> None:
-        """Wakes the model, and passes its response to `send`. A failure is an ApiError."""
-
-
 class App:
     def __init__(self, backend: Backend, access: Access) -> None:
         self._backend = backend
         self._access = access
         self._catalog = Catalog(lambda: backend.config, backend.adapters)
+        self._operations = operations.Operations(backend, self._catalog)
         self._created = int(time.time())
         # A gateway without API keys passes these headers on, since the server may have its own key.
         self._dropped_headers = _OVERRIDE_HEADERS | (_API_KEY_HEADERS if access.has_key else set())
@@ -80,24 +50,21 @@ class App:
         if role == "stranger" and request.path != "/health":
             message = f"Send the gateway's {CLIENT_VARIABLE} as a bearer token."
             raise ApiError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
-        if own_response := await self._own_route(request.method, request.path, role):
+        if operations.is_route(request.path):
+            await self._operations.respond(request, client, Caller(role))
+        elif own_response := await self._own_route(request.method, request.path):
             for part in own_response:
                 await client.send(part)
         else:
             await self._forward(request, client, role)
 
-    async def _own_route(self, method: str, path: str, role: Role) -> list[Message] | None:
+    async def _own_route(self, method: str, path: str) -> list[Message] | None:
         """The gateway's own response, or None if the request is for a model's server."""
         lists_models = f"{path}/".startswith("/v1/models/")
         if path.startswith(("/v1/", "/models/")) and not lists_models:
             return None
-        if path.startswith(_RESTART):
-            return await self._restart(method, unquote(path.removeprefix(_RESTART)), role)
-        if path == _RELOAD:
-            return await self._reload(method, role)
-        if not (lists_models or path in ("/health", "/status", "/metrics")):
-            admin = f"{_RELOAD}, {_RESTART}NAME"
-            known = f"/v1/..., /models/NAME/..., {admin}, /status, /metrics and /health"
+        if not (lists_models or path in ("/health", "/metrics")):
+            known = f"/v1/..., /models/NAME/..., {operations.ROUTES}, /metrics and /health"
             raise ApiError(404, "unknown_url", f"There is no such route. They are {known}.")
         if method not in ("GET", "HEAD"):
             raise ApiError(405, "method_not_allowed", "Use GET.", [(b"allow", b"GET, HEAD")])
@@ -105,8 +72,6 @@ class App:
             if not self._backend.is_healthy:
                 raise ApiError(503, "closed", "The pool has ended. See the log.")
             return responses.json({"status": "ok"})
-        if path == "/status":
-            return responses.json({"models": await self._status(role)})
         if path == "/metrics":
             return responses.whole(metrics.render(await self._backend.status()), metrics.TYPE)
         if name := unquote(path.removeprefix("/v1/models").strip("/")):
@@ -114,33 +79,6 @@ class App:
         names = await self._catalog.names()
         listed = [self._describe(name, parent) for name, parent in names.items()]
         return responses.json({"object": "list", "data": listed})
-
-    async def _status(self, role: Role) -> list[Status]:
-        rows = await self._backend.status()
-        for row in rows:
-            if row.problem and role != "admin":  # the problem may quote the server's output
-                row.problem = f"See the gateway's log, or ask with its {ADMIN_VARIABLE}."
-        return rows
-
-    async def _reload(self, method: str, role: Role) -> list[Message]:
-        _require_post(method)
-        _require_admin(role, "Reloading the models file needs the administrator's key.")
-        try:
-            await self._backend.reload()
-        except ConfigError as error:
-            log.error("%s %s", NOT_RELOADED, error)
-            raise ApiError(400, "invalid_models_file", f"{NOT_RELOADED} {error}") from None
-        return responses.json({"models": list(self._backend.config.servers), "status": "reloaded"})
-
-    async def _restart(self, method: str, name: str, role: Role) -> list[Message]:
-        _require_post(method)
-        _require_admin(role, "Restarting a model needs the administrator's key.")
-        model = self._catalog.find_server(name).model
-        try:
-            await self._backend.restart(model)
-        except CheckpointError as error:
-            raise ApiError.of(error, model, role == "admin") from None
-        return responses.json({"model": model, "status": "restarting"})
 
     async def _describe_one(self, name: str) -> dict[str, object]:
         target = await self._catalog.find(name)
@@ -201,21 +139,10 @@ class App:
         effect = routes.effect_of(request.method, request.path, target.routing.client_routes)
         request.effect = effect
         if effect != "inference":
-            _require_admin(role, _WEBSOCKET_IS_CLOSED if request.is_websocket else _ROUTE_IS_CLOSED)
+            require_admin(role, _WEBSOCKET_IS_CLOSED if request.is_websocket else _ROUTE_IS_CLOSED)
         if effect in ("load_adapter", "unload_adapter"):
             request.head += await body.read()
             request.rest = None
             request.adapter_call = AdapterCall.of(request)
             if effect == "load_adapter":
                 self._catalog.check_name_is_free(request.adapter_call.name)
-
-
-def _require_post(method: str) -> None:
-    if method != "POST":
-        raise ApiError(405, "method_not_allowed", "Use POST.", [(b"allow", b"POST")])
-
-
-def _require_admin(role: Role, why: str) -> None:
-    if role not in ("admin", "local"):
-        message = f"{why} The administrator sends the gateway's {ADMIN_VARIABLE} as a bearer token."
-        raise ApiError(403, "admin_key_required", message)

@@ -25,11 +25,11 @@ _KINDS: tuple[Kind, ...] = get_args(Kind)
 _LIMITS = fields.of(Limits)
 _ROUTING = fields.of(Routing)
 _TOP_KEYS = ("models", *OPTIONS, *_LIMITS, "max_request_size")
-_MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, "pin", "aliases", "adapters")
+_MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, "pin", "preload", "aliases", "adapters")
 
 _NAMES = Field(Annotated[tuple[Text, ...], Setting("a name, or a list of names")])
 _PATH = Field(Annotated[Nonblank, Setting("a path")])
-_PIN = Field(Annotated[bool, Setting("true or false")])
+_SWITCH = Field(Annotated[bool, Setting("true or false")])
 _SIZE = Field(Annotated[Text, Setting("a size such as 64MiB")])
 _ADAPTER_FLAGS = {"sglang": "--lora-paths", "vllm": "--lora-modules"}
 _RANKS_SHARE_GPUS = "NCCL_MULTI_RANK_GPU_ENABLE"  # if it is 1, NCCL lets ranks share a GPU
@@ -41,6 +41,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     names: dict[str, str]  # maps each model's name, and each of its aliases, to its name
     routing: dict[str, Routing]
     pinned: set[str]
+    preloaded: tuple[str, ...]  # the models to load when the gateway starts, in the file's order
     limits: Limits
     max_request_size: int
 
@@ -56,6 +57,7 @@ def read(path: str) -> Config:
     servers = {}
     names = {name: name for name in models}
     pinned = set()
+    preloaded = []
     for name, model in models.items():
         _check_name(name, model)
         given = model.settings(_MODEL_KEYS)
@@ -64,8 +66,10 @@ def read(path: str) -> Config:
             _check_name(alias, given["aliases"])
             if names.setdefault(alias, name) != name:
                 given["aliases"].refuse(f"{alias} names the model {names[alias]} already.")
-        if "pin" in given and given["pin"].read("pin", _PIN):
+        if "pin" in given and given["pin"].read("pin", _SWITCH):
             pinned.add(name)
+        if "preload" in given and given["preload"].read("preload", _SWITCH):
+            preloaded.append(name)
     routing = {name: _routing(model.settings(_MODEL_KEYS), names) for name, model in models.items()}
     least = min(len(pinned) + 1, len(servers))  # the models that are not pinned need one place
     if limits.max_awake and limits.max_awake < least:
@@ -81,6 +85,7 @@ def read(path: str) -> Config:
         names=names,
         routing=routing,
         pinned=pinned,
+        preloaded=tuple(preloaded),
         limits=limits,
         max_request_size=size,
     )

@@ -11,8 +11,9 @@ import uvloop
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway import config
 from ray_ckpt.gateway.access import Access
-from ray_ckpt.gateway.app import NOT_RELOADED, App
+from ray_ckpt.gateway.app import App
 from ray_ckpt.gateway.models import Models
+from ray_ckpt.gateway.operations import NOT_RELOADED
 from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.node import libc, limits
 from ray_ckpt.workloads.server import listen
