@@ -8,19 +8,27 @@ snapshots instead of waking them.
 With --ranks, the first two models have that many ranks, and any others have one. No model then has
 a snapshot. Those with several ranks go no further than standby, so the driver never checkpoints
 them. The normal launches run at the same time as the gateway, so give --small on a GPU.
+
+With --without-root, the swaps are then timed again under a gateway that has no privileges and
+cannot get any through sudo, and so has no snapshots. If root runs the benchmark, that gateway runs
+as `nobody`, who must be able to read --work and the Python environments.
 """
 
 import argparse
 import json
 import os
+import pwd
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
+from benchmarks.gateway import llama_swap
 from benchmarks.report import Report, add_time_limit
 from benchmarks.servers import served_model
 from benchmarks.servers.kinds import KINDS
@@ -43,9 +51,12 @@ class ServerBehindGateway:
         return self._gateway.call(f"/models/{self._name}{path}", body)
 
 
+def own_environment(model: ServedModel) -> dict[str, str]:
+    return {name: value for name, value in model.env.items() if os.environ.get(name) != value}
+
+
 def models_file_entry(model: ServedModel) -> Results:
-    env = {name: value for name, value in model.env.items() if os.environ.get(name) != value}
-    entry = {model.kind.package: model.flags, "python": model.python, "env": env}
+    entry = {model.kind.package: model.flags, "python": model.python, "env": own_environment(model)}
     return entry | {"gpus": 1} if model.args.one_gpu else entry
 
 
@@ -56,10 +67,10 @@ def write_models_file(models: dict[str, ServedModel], args: Any, **settings: Any
     return str(file)
 
 
-def serving(file: str, mode: str, args: Any) -> closing[Server]:
+def serving(file: str, mode: str, args: Any, wrapper: tuple[str, ...] = ()) -> closing[Server]:
     env = {**os.environ, "RAY_CKPT_MODE": mode}
     log = args.work / f"gateway-{args.label}.log"
-    return closing(Server([*CLI, "serve", file], env, log, args.step_limit))
+    return closing(Server([*wrapper, *CLI, "serve", file], env, log, args.step_limit))
 
 
 def require_standby_only(model: ServedModel, status: Results) -> None:
@@ -69,7 +80,11 @@ def require_standby_only(model: ServedModel, status: Results) -> None:
 
 
 def time_swaps(
-    gateway: Server, models: dict[str, ServedModel], expected: Results, args: Any, report: Report
+    gateway: Server,
+    models: dict[str, ServedModel],
+    expected: Results,
+    args: Any,
+    add: Callable[[Results], None],
 ) -> None:
     """`expected` has each model's sample. For a model that it lacks, its first sample is added."""
 
@@ -102,7 +117,7 @@ def time_swaps(
             raise SystemExit("More than one model fits on the GPU, so no swap took place.")
         check(name)
         counted = [it for each in seconds.values() for it in each[2:]]
-        report.add(
+        add(
             {
                 "swap": statistics.median(counted) if counted else None,
                 "each swap": {name: each[2:] for name, each in seconds.items()},
@@ -112,12 +127,12 @@ def time_swaps(
         )
     threads = ThreadPoolExecutor()
     try:
-        report.add({"right answers under load": list(threads.map(keep_busy, models))})
+        add({"right answers under load": list(threads.map(keep_busy, models))})
     finally:
         threads.shutdown(wait=False)  # after an error, they end once the gateway has
     rows = gateway.call("/status")["models"]
-    report.add({"wakes": [it["wakes"] for it in rows]})
-    report.add({"GPU bytes": [it["gpu_bytes"] for it in rows]})
+    add({"wakes": [it["wakes"] for it in rows]})
+    add({"GPU bytes": [it["gpu_bytes"] for it in rows]})
 
 
 def require_distinct(samples: list[Any]) -> None:
@@ -137,8 +152,87 @@ def swap_with_snapshots(models: dict[str, ServedModel], args: Any, report: Repor
 
     wait_for_an_empty_gpu()
     with serving(file, "require", args) as gateway:
-        time_swaps(gateway, models, expected, args, report)
+        time_swaps(gateway, models, expected, args, report.add)
     report.add({"restart with warm compile caches": restarts})
+    if args.llama_swap:
+        with report.guarded():
+            swap_through_llama_swap(models, args, report)
+    if args.without_root:
+        with report.guarded():
+            swap_without_root(models, expected, max_awake, args, report)
+
+
+def swap_through_llama_swap(models: dict[str, ServedModel], args: Any, report: Report) -> None:
+    entries = {}
+    for name, model in models.items():
+        flags = ["--host", "127.0.0.1", "--port", llama_swap.PORT, "--served-model-name", name]
+        command = [*model.normal_command(), *flags]
+        entries[name] = llama_swap.model(command, "/health", own_environment(model))
+    wait_for_an_empty_gpu()
+    names = list(models)
+    seconds = []
+    with llama_swap.running(args.llama_swap, entries, args.work, args.step_limit) as proxy:
+        # Each of these swaps is a cold start, so there is one to each model, after a first start.
+        for name in [names[-1], *names]:
+            began = time.perf_counter()
+            proxy.call(FIRST_PATH, {**FIRST_BODY, "model": name})
+            seconds.append(time.perf_counter() - began)
+            say(f"{name} through llama-swap: {seconds[-1]:.3f} s")
+    found = {"swap": statistics.median(seconds[1:]), "each swap": seconds[1:]}
+    report.add({"llama-swap": {"version": llama_swap.version(args.llama_swap), **found}})
+
+
+@contextmanager
+def without_privileges(folders: list[Path]) -> Iterator[tuple[str, ...]]:
+    """Yields the words that run a command with no privileges, as a user who owns `folders`."""
+    wrapper = ("setpriv", "--no-new-privs", "--inh-caps=-all")  # sudo then refuses to run
+    if os.geteuid() != 0:
+        yield wrapper
+        return
+    user = pwd.getpwnam("nobody")
+    subprocess.run(["chown", "-R", f"{user.pw_uid}:{user.pw_gid}", *folders], check=True)
+    try:
+        yield (*wrapper, f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups")
+    finally:
+        subprocess.run(["chown", "-R", "0:0", *folders], check=True)
+
+
+def swap_without_root(
+    models: dict[str, ServedModel],
+    expected: Results,
+    max_awake: int | None,
+    args: Any,
+    report: Report,
+) -> None:
+    """The models keep their compile caches, so that they give the same tokens as with root."""
+    args = argparse.Namespace(**{**vars(args), "label": f"{args.label}-without-root"})
+    home = args.work.resolve() / f"home-{args.label}"
+    home.mkdir(exist_ok=True)
+    for model in models.values():
+        model.env["RAY_CKPT_CACHE_DIR"] = str(home / "node-cache")
+    file = write_models_file(models, args, store=str(home / "snapshots"), max_awake=max_awake)
+    results: Results = {}
+
+    def add(more: Results) -> None:
+        results.update(more)
+        report.add({"without root": results})
+
+    wait_for_an_empty_gpu()
+    own = ("env", f"HOME={home}", f"RAY_CKPT_CACHE_DIR={home}/node-cache")
+    with (
+        without_privileges([home, *{it.compile_caches for it in models.values()}]) as wrapper,
+        serving(file, "auto", args, (*wrapper, *own)) as gateway,
+    ):
+        time_swaps(gateway, models, expected, args, add)
+        origins = [it["origin"] for it in gateway.call("/status")["models"]]
+    add(
+        {
+            "origins": origins,
+            "swap, as a multiple of root's": results["swap"] / report.results["swap"],
+        }
+    )
+    if {"captured", "restored"} & set(origins):
+        raise SystemExit("A model had a snapshot, so the gateway was not without privileges.")
 
 
 def swap_several_ranks(models: dict[str, ServedModel], args: Any, report: Report) -> None:
@@ -153,7 +247,7 @@ def swap_several_ranks(models: dict[str, ServedModel], args: Any, report: Report
     with ThreadPoolExecutor(len(models)) as threads:
         normal = {name: threads.submit(model.normal_sample) for name, model in models.items()}
         with report.guarded(), serving(file, "restore", args) as gateway:
-            time_swaps(gateway, models, samples, args, report)
+            time_swaps(gateway, models, samples, args, report.add)
         with report.guarded():
             equal = {name: normal[name].result() == samples[name] for name in samples}
             report.add({"equal to a normal launch": equal})
@@ -172,9 +266,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", type=int, default=3, choices=range(2, 9), metavar="COUNT")
     parser.add_argument("--runs", type=int, default=5, help="swaps to each model")
     parser.add_argument("--seconds", type=float, default=60, help="of load on all models at once")
+    parser.add_argument("--without-root", action="store_true", help="time the swaps that way too")
+    llama_swap.add_argument(parser)
 
 
 def run(args: argparse.Namespace) -> Results:
+    if args.ranks > 1 and (args.without_root or args.llama_swap):
+        raise SystemExit("--without-root and --llama-swap are for models with one rank.")
     report = Report(args)
     options = vars(args)
     models = {}
