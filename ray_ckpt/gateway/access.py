@@ -1,7 +1,5 @@
-"""Decides who may use the gateway and who may administer it. It keeps only digests of API keys."""
+"""Decides who may use the gateway and who may administer it. It keeps only hashes of API keys."""
 
-import hashlib
-import hmac
 import ipaddress
 import os
 from collections.abc import Iterable, Mapping
@@ -11,10 +9,10 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ray_ckpt.errors import ConfigError
+from ray_ckpt.gateway.keys import ADMIN_VARIABLE as ADMIN_VARIABLE
+from ray_ckpt.gateway.keys import CLIENT_VARIABLE as CLIENT_VARIABLE
+from ray_ckpt.gateway.keys import ApiKey, hash_of
 from ray_ckpt.gateway.responses import ApiError
-
-CLIENT_VARIABLE = "RAY_CKPT_API_KEY"
-ADMIN_VARIABLE = "RAY_CKPT_ADMIN_KEY"
 
 # A "stranger" lacks the API key that the gateway requires. A "client" may run inference.
 # A "local" caller is a program on this machine, when the gateway is on loopback with no API keys.
@@ -22,8 +20,10 @@ ADMIN_VARIABLE = "RAY_CKPT_ADMIN_KEY"
 Role = Literal["stranger", "client", "local", "admin"]
 Headers = Mapping[bytes, bytes]
 
-# A browser or a proxy on this machine sends one of these headers when it acts for someone else.
-_RELAYED = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
+# A web page cannot set a WebSocket's headers. So OpenAI's clients offer the key as a subprotocol.
+KEY_SUBPROTOCOL = "openai-insecure-api-key."
+# A proxy on this machine sends one of these headers when it acts for someone else.
+_PROXIED = (b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via")
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -31,14 +31,18 @@ class Caller(msgspec.Struct, frozen=True):
 
     role: Role
     models: frozenset[str] | None = None  # the models that the caller may use, or None for all
+    name: str | None = None  # of its API key, or of the variable that has that key
+    max_requests: int | None = None
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
 
 
 class Access(msgspec.Struct, frozen=True):
-    client_digest: bytes | None = None
-    admin_digest: bytes | None = None
+    """What the gateway was started with. The keys of the models file come on top of it."""
+
+    client_digest: str | None = None
+    admin_digest: str | None = None
     allows_unauthenticated: bool = False  # whether a public address may do without an API key
 
     def __post_init__(self) -> None:
@@ -61,34 +65,65 @@ class Access(msgspec.Struct, frozen=True):
     def has_key(self) -> bool:
         return bool(self.client_digest or self.admin_digest)
 
-    def check_addresses(self, hosts: Iterable[str], option: str) -> None:
+    def check_addresses(
+        self, hosts: Iterable[str], option: str, keys: Mapping[str, ApiKey] | None = None
+    ) -> None:
         """Refuses to serve a public address without an API key, unless the user has asked for that.
 
         `option` is the flag or argument with which the user can ask. The error names it.
         """
-        if self.client_digest or self.allows_unauthenticated:
+        if self.client_digest or keys is not None or self.allows_unauthenticated:
             return
         for host in hosts:
             if not _is_loopback(host):
                 raise ConfigError(
                     f"The gateway would listen on {host} without a key, so whoever reaches that "
                     f"address could use every model.",
-                    fix=f"Set {CLIENT_VARIABLE}, or give {option} if it is meant to be open.",
+                    fix=f"Set {CLIENT_VARIABLE}, or give {option} if it is meant to be open. "
+                    "`keys` in the models file will do too.",
                 )
 
-    def role_of(self, headers: Headers) -> Role:
-        if self.admin_digest and _offers(self.admin_digest, headers):
-            return "admin"
-        if self.client_digest:
-            return "client" if _offers(self.client_digest, headers) else "stranger"
-        if self.admin_digest or self.allows_unauthenticated or _is_relayed(headers):
-            return "client"
-        return "local"
+
+class Callers:
+    """Recognises callers by the API keys of the environment and of one version of the file."""
+
+    def __init__(self, access: Access, keys: Mapping[str, ApiKey] | None) -> None:
+        self.has_key = access.has_key or keys is not None
+        self._requires_key = bool(access.client_digest) or keys is not None
+        self._trusts_this_machine = not (self.has_key or access.allows_unauthenticated)
+        self._by_hash = {
+            access.client_digest: Caller("client", name=CLIENT_VARIABLE),
+            access.admin_digest: Caller("admin", name=ADMIN_VARIABLE),
+        }
+        for name, key in (keys or {}).items():  # a key that is in both places has the file's limits
+            models = None if key.models is None else frozenset(key.models)
+            role: Role = "admin" if key.admin else "client"
+            self._by_hash[key.sha256] = Caller(role, models, name, key.max_requests)
+
+    def identify(self, headers: Headers, subprotocols: Iterable[str], is_operating: bool) -> Caller:
+        """`is_operating` says that the request is for one of the routes that the page /ui uses."""
+        # The time of this lookup depends on the hash, which says nothing of how to reach it.
+        found = (self._by_hash.get(hash_of(key)) for key in _offered(headers, subprotocols))
+        if known := [caller for caller in found if caller]:
+            return max(known, key=lambda caller: caller.role == "admin")
+        if self._requires_key:
+            return Caller("stranger", frozenset())
+        if not (self._trusts_this_machine and _is_from_this_machine(headers)):
+            return Caller("client")
+        is_local = not _is_from_a_page(headers) or (is_operating and _is_from_our_page(headers))
+        return Caller("local" if is_local else "client")
+
+
+def unauthenticated() -> ApiError:
+    message = (
+        f"Send an API key as a bearer token: one of the gateway's `keys`, or its {CLIENT_VARIABLE}."
+    )
+    return ApiError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
 
 
 def require_admin(role: Role, why: str) -> None:
     if role not in ("admin", "local"):
-        message = f"{why} The administrator sends the gateway's {ADMIN_VARIABLE} as a bearer token."
+        message = f"{why} That is the gateway's {ADMIN_VARIABLE}, or a key with `admin: true`."
         raise ApiError(403, "admin_key_required", message)
 
 
@@ -96,29 +131,44 @@ def read_key(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def _digest(key: str) -> bytes | None:
-    return hashlib.sha256(os.fsencode(key)).digest() if key else None
+def is_same_origin(headers: Headers) -> bool:
+    """Whether the request names no origin, or the gateway's own."""
+    origin = headers.get(b"origin")
+    return origin is None or origin.partition(b"://")[2] == headers.get(b"host")
 
 
-def _offers(expected: bytes, headers: Headers) -> bool:
-    """Whether the request has the API key, as OpenAI's bearer token or Anthropic's x-api-key."""
+def _digest(key: str) -> str | None:
+    return hash_of(os.fsencode(key)) if key else None
+
+
+def _offered(headers: Headers, subprotocols: Iterable[str]) -> list[bytes]:
+    """The keys in OpenAI's bearer token, in Anthropic's x-api-key and in a subprotocol."""
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    offered = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-    return any(hmac.compare_digest(hashlib.sha256(it.strip()).digest(), expected) for it in offered)
+    keys = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    protocol = next((it for it in subprotocols if it.startswith(KEY_SUBPROTOCOL)), "")
+    keys.append(protocol.removeprefix(KEY_SUBPROTOCOL).encode(errors="replace"))
+    return list(filter(None, map(bytes.strip, keys)))
 
 
-def _is_relayed(headers: Headers) -> bool:
-    """Whether a browser or a proxy may have sent the request for someone on another machine."""
-    if any(name in headers for name in _RELAYED):
-        return True
-    # When a web page loads an image or a script, the browser sends no Origin, but it sends this.
-    if headers.get(b"sec-fetch-site", b"none") != b"none":
-        return True
+def _is_from_this_machine(headers: Headers) -> bool:
+    """False if a proxy sent the request, or if a foreign name was made to resolve to loopback."""
+    if any(name in headers for name in _PROXIED):
+        return False
     try:
         host = urlsplit("//" + headers.get(b"host", b"").decode("latin-1")).hostname
     except ValueError:
-        return True
-    return not _is_loopback(host or "")
+        return False
+    return _is_loopback(host or "")
+
+
+def _is_from_a_page(headers: Headers) -> bool:
+    # When a web page loads an image or a script, the browser sends no Origin, but it sends this.
+    return b"origin" in headers or headers.get(b"sec-fetch-site", b"none") != b"none"
+
+
+def _is_from_our_page(headers: Headers) -> bool:
+    is_marked = b"x-ray-ckpt-page" in headers and headers.get(b"sec-fetch-site") == b"same-origin"
+    return is_marked and is_same_origin(headers)
 
 
 def _is_loopback(host: str) -> bool:

@@ -4,8 +4,8 @@ import time
 from contextlib import suppress
 from urllib.parse import unquote
 
-from ray_ckpt.gateway import metrics, operations, responses, routes
-from ray_ckpt.gateway.access import CLIENT_VARIABLE, Access, Caller, Role, require_admin
+from ray_ckpt.gateway import metrics, operations, responses, routes, ui
+from ray_ckpt.gateway.access import Access, Caller, Callers, Role, require_admin, unauthenticated
 from ray_ckpt.gateway.backend import Backend
 from ray_ckpt.gateway.catalog import Catalog, unknown_model
 from ray_ckpt.gateway.proxy.client_side import ClientSide
@@ -40,16 +40,21 @@ class App:
         self._dropped_headers = _OVERRIDE_HEADERS | (_API_KEY_HEADERS if access.has_key else set())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        role = self._access.role_of(dict(scope["headers"]))
         request = Request.from_scope(scope, without=self._dropped_headers)
+        callers = Callers(self._access, self._backend.config.keys)
+        is_operating = operations.is_route(request.path)
+        role = callers.identify(dict(scope["headers"]), (), is_operating).role
         request.is_from_admin = role == "admin"
         client = ClientSide(request, receive, send, self._backend.config.max_request_size)
         await client.serve(lambda: self._respond(request, client, role))
 
     async def _respond(self, request: Request, client: ClientSide, role: Role) -> None:
+        if ui.is_route(request.path):
+            for part in ui.respond(request.method, request.path):
+                await client.send(part)
+            return
         if role == "stranger" and request.path != "/health":
-            message = f"Send the gateway's {CLIENT_VARIABLE} as a bearer token."
-            raise ApiError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
+            raise unauthenticated()
         if operations.is_route(request.path):
             await self._operations.respond(request, client, Caller(role))
         elif own_response := await self._own_route(request.method, request.path):

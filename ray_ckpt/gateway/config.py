@@ -9,10 +9,12 @@ import msgspec
 
 from ray_ckpt import fields
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.fields import Field, Nonblank, Setting, Text
+from ray_ckpt.fields import Field, Nonblank, PositiveCount, Setting, Text
 from ray_ckpt.front_end import FrontEnd
-from ray_ckpt.gateway import document, routes
+from ray_ckpt.gateway import document, keys, routes
 from ray_ckpt.gateway.document import Value
+from ray_ckpt.gateway.keys import ApiKey
+from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.gateway.routes import Routing
 from ray_ckpt.pool.state import Limits
 from ray_ckpt.rpc import calls
@@ -21,16 +23,33 @@ from ray_ckpt.sizes import parse_size
 from ray_ckpt.workloads.server.errors import WrongFlags
 from ray_ckpt.workloads.server.spec import FIELDS, Kind, ServerSpec, settings_for
 
+Size = Annotated[Text, Setting("a size such as 64MiB")]
+
+
+class Serving(msgspec.Struct, frozen=True, kw_only=True):
+    """The keys at the top of the file that say how the gateway treats its clients."""
+
+    access_log: Annotated[Nonblank | None, Setting("a path, or - for standard output")] = None
+    allowed_origins: Annotated[tuple[Text, ...], Setting("an origin, or a list of origins")] = ()
+    max_connections: PositiveCount = 4096
+    stall_seconds: Annotated[
+        float, msgspec.Meta(ge=0.1, le=3600), Setting("a number of seconds from 0.1 to 3600")
+    ] = STALL_SECONDS
+
+
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 _LIMITS = fields.of(Limits)
 _ROUTING = fields.of(Routing)
-_TOP_KEYS = ("models", *OPTIONS, *_LIMITS, "max_request_size")
-_MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, "pin", "preload", "aliases", "adapters")
+_SERVING = fields.of(Serving)
+SIZES = {"max_request_size": Field(Size), "max_buffered_size": Field(Size)}
+TOP_KEYS = ("models", "keys", *OPTIONS, *_LIMITS, *_SERVING, *SIZES)
+MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, "pin", "preload", "aliases", "adapters")
 
 _NAMES = Field(Annotated[tuple[Text, ...], Setting("a name, or a list of names")])
 _PATH = Field(Annotated[Nonblank, Setting("a path")])
 _SWITCH = Field(Annotated[bool, Setting("true or false")])
-_SIZE = Field(Annotated[Text, Setting("a size such as 64MiB")])
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
+_DEFAULT_PORT = re.compile(r"\A(http://.*):80\Z|\A(https://.*):443\Z")
 _ADAPTER_FLAGS = {"sglang": "--lora-paths", "vllm": "--lora-modules"}
 _RANKS_SHARE_GPUS = "NCCL_MULTI_RANK_GPU_ENABLE"  # if it is 1, NCCL lets ranks share a GPU
 
@@ -43,13 +62,17 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     pinned: set[str]
     preloaded: tuple[str, ...]  # the models to load when the gateway starts, in the file's order
     limits: Limits
+    serving: Serving
     max_request_size: int
+    max_buffered_size: int  # of the bodies of all open requests together
+    # None if the file has no `keys`. Otherwise a caller needs a key, even if none is listed.
+    keys: dict[str, ApiKey] | None
 
 
 def read(path: str) -> Config:
     """Raises ConfigError with the line and the key of a mistake."""
     root = document.load(path)
-    top = root.settings(_TOP_KEYS)
+    top = root.settings(TOP_KEYS)
     if "models" not in top or not (models := top["models"].items()):
         root.refuse("this file needs `models`, with at least one.")
     shared_options = document.read(top, OPTIONS)
@@ -60,7 +83,7 @@ def read(path: str) -> Config:
     preloaded = []
     for name, model in models.items():
         _check_name(name, model)
-        given = model.settings(_MODEL_KEYS)
+        given = model.settings(MODEL_KEYS)
         servers[name] = _server(name, model, given, shared_options)
         for alias in given["aliases"].read("aliases", _NAMES) if "aliases" in given else ():
             _check_name(alias, given["aliases"])
@@ -70,15 +93,15 @@ def read(path: str) -> Config:
             pinned.add(name)
         if "preload" in given and given["preload"].read("preload", _SWITCH):
             preloaded.append(name)
-    routing = {name: _routing(model.settings(_MODEL_KEYS), names) for name, model in models.items()}
+    routing = {name: _routing(model.settings(MODEL_KEYS), names) for name, model in models.items()}
     least = min(len(pinned) + 1, len(servers))  # the models that are not pinned need one place
     if limits.max_awake and limits.max_awake < least:
         top["max_awake"].refuse(f"with {len(pinned)} pinned, this must be {least} or more.")
-    size = 64 << 20
-    if limit := top.get("max_request_size"):
-        text = limit.read("max_request_size", _SIZE)
-        with limit.blamed():
-            size = parse_size("this", text)
+    request_size = _size(top, "max_request_size", default=64 << 20)
+    buffered_size = _size(top, "max_buffered_size", default=max(1 << 30, request_size))
+    if buffered_size < request_size:
+        top["max_buffered_size"].refuse("this must be at least as large as max_request_size.")
+    keys_section = root.items().get("keys")
     return Config(
         path=path,
         servers=servers,
@@ -87,8 +110,19 @@ def read(path: str) -> Config:
         pinned=pinned,
         preloaded=tuple(preloaded),
         limits=limits,
-        max_request_size=size,
+        serving=_serving(top),
+        max_request_size=request_size,
+        max_buffered_size=buffered_size,
+        keys=keys.read(keys_section, names) if keys_section else None,
     )
+
+
+def read_again(current: Config) -> Config:
+    """Reads the file for a reload. Deleting `keys` from it does not open the gateway to all."""
+    config = read(current.path)
+    if config.keys is None and current.keys is not None:
+        return msgspec.structs.replace(config, keys={})
+    return config
 
 
 def is_models_file(path: str) -> bool:
@@ -96,6 +130,31 @@ def is_models_file(path: str) -> bool:
     with suppress(ConfigError):
         return "models" in map(str.lower, document.load(path).items())
     return False
+
+
+def _size(top: dict[str, Value], key: str, default: int) -> int:
+    if key not in top:
+        return default
+    text = top[key].read(key, SIZES[key])
+    with top[key].blamed():
+        return parse_size("this", text)
+
+
+def _serving(top: dict[str, Value]) -> Serving:
+    settings = document.read(top, _SERVING)
+    origins = [_as_browsers_send(origin) for origin in settings.pop("allowed_origins", ())]
+    if not all(map(_ORIGIN.fullmatch, origins)):
+        top["allowed_origins"].refuse(
+            "write an origin with its scheme and no path, like https://chat.example.com or "
+            'http://localhost:3000. "*" alone stands for every origin.'
+        )
+    if "access_log" in settings:
+        settings["access_log"] = os.path.expanduser(settings["access_log"])
+    return Serving(allowed_origins=tuple(origins), **settings)
+
+
+def _as_browsers_send(origin: str) -> str:
+    return _DEFAULT_PORT.sub(r"\1\2", origin.strip().lower().removesuffix("/"))
 
 
 def _server(

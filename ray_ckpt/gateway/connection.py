@@ -37,6 +37,7 @@ class Connection:
         if server.admin_key:
             self._admin_key.append(("authorization", f"Bearer {server.admin_key}"))
         self._listing: Listing | None = None  # None if the server must be asked again
+        self.latest_listing: Listing | None = None  # it may be from the server's previous start
         self._listing_lock = asyncio.Lock()
         self._listed_adapters: list[str] = []  # the adapters in the latest listing
         self._all_adapters: set[str] = set()  # the adapters in any listing so far
@@ -60,8 +61,9 @@ class Connection:
         """The adapters that the server lists, except those that the gateway has loaded into it."""
         return [name for name in self._listed_adapters if name not in self._applied]
 
-    def inherit_adapters(self, earlier: "Connection") -> None:
-        """Until this server is asked, assume it has the same adapters as at its previous start."""
+    def inherit(self, earlier: "Connection") -> None:
+        """Until this server is asked, assume that it lists the same as at its previous start."""
+        self.latest_listing = earlier.latest_listing
         self._listed_adapters = sorted(earlier._adapters_from_start or earlier.own_adapters)
 
     async def close(self) -> None:
@@ -105,7 +107,7 @@ class Connection:
             async with self._http.session.get(url, headers=key) as answer:
                 listing = Listing(await answer.read(), self.server.spec.kind)
             if answer.status not in (401, 403, 429) and answer.status < 500:
-                self._listing = listing
+                self._listing = self.latest_listing = listing
                 self._listed_adapters = listing.adapters
                 self._all_adapters.update(listing.adapters)
                 if self._adapters_from_start is None:

@@ -4,6 +4,7 @@ A value is read as the type that its key needs, not as the type that YAML would 
 such as `no` or `1.10` stays text.
 """
 
+import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from ray_ckpt.errors import ConfigError
 from ray_ckpt.fields import Field
 
 _LARGEST = 1 << 20
+# As in a shell, only a # at the start of a word begins a comment. shlex also takes one inside it.
+_COMMENT_OR_WORD = re.compile(r"""#[^\n]*|\\\n|((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\S)+)""", re.S)
 
 
 def load(path: str) -> "Value":
@@ -106,8 +109,19 @@ class Value:
         """Return a list as it is. Split a string with a shell's quoting, and expand nothing."""
         if not isinstance(self._node, yaml.ScalarNode):
             return [node.value for node in self._node.value] if not self.is_mapping else None
+        text = self._node.value
+        # YAML removes comments itself, except from a block that begins with | or >.
+        if self._node.style == "|":
+            text = _COMMENT_OR_WORD.sub(r"\1", text)
+        elif self._node.style == ">" and any(
+            match[0].startswith("#") for match in _COMMENT_OR_WORD.finditer(text)
+        ):
+            self.refuse(
+                "the > joins these lines, so the comment among them has no end.",
+                fix="Write | in place of >. If the # is part of an argument, quote that argument.",
+            )
         try:
-            words = shlex.split(self._node.value.replace("\\\n", ""))
+            words = shlex.split(text.replace("\\\n", ""))
         except ValueError as error:
             self.refuse(f"cannot split this into words ({error}).", fix="Write it as a list.")
         if any(word.startswith(" -") for word in words):

@@ -13,6 +13,7 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway.catalog import AdaptersByModel
 from ray_ckpt.gateway.connection import Connection
 from ray_ckpt.gateway.launcher_client import Launcher
+from ray_ckpt.gateway.listing import Cards
 from ray_ckpt.gateway.proxy.request import Send
 from ray_ckpt.gateway.proxy.server_side import CONNECTION_ERRORS
 from ray_ckpt.gateway.request import Request, Target
@@ -38,12 +39,23 @@ class Forwarder:
         """The adapters that each server had when it was last awake. No server is woken."""
         for name in self._latest.keys() - self._models.config.servers.keys():
             del self._latest[name]
-        await asyncio.gather(*map(self._ask_if_awake, self._models.config.servers))
+        await asyncio.gather(*map(self.ask_if_awake, self._models.config.servers))
         return {
             name: connection.own_adapters
             for name, connection in self._latest.items()
             if connection.server.spec == self._models.config.servers.get(name)
         }
+
+    def cards(self) -> dict[str, Cards]:
+        """By model, what each server said of itself in /v1/models when it was last asked."""
+        config = self._models.config
+        cards = {}
+        for model, connection in self._latest.items():
+            listing = connection.latest_listing
+            if listing and connection.server.spec == config.servers.get(model):
+                names = [name for name, owner in config.names.items() if owner == model]
+                cards[model] = listing.cards(names, config.routing[model].served_name)
+        return cards
 
     async def forward(self, target: Target, request: Request, send: Send) -> None:
         """Wakes the model, and keeps it awake until the response or the WebSocket has ended."""
@@ -67,6 +79,16 @@ class Forwarder:
                 why = ending or f"The connection to the server of {name} broke. The log says how."
                 raise ApiError(502, "engine_died", why) from None
 
+    async def ask_if_awake(self, name: str) -> None:
+        """Asks a server for its models, but once: polling /v1/models must not keep it awake."""
+        latest = self._latest.get(name)
+        if latest and latest.has_been_asked and not latest.server.why_ended():
+            return
+        with suppress(CheckpointError, *CONNECTION_ERRORS):
+            async with self._models.use_if_awake(name) as server:
+                with self._connection_to(server) as connection:
+                    await asyncio.wait_for(connection.listing(key=[]), _LISTING_SECONDS)
+
     async def close(self) -> None:
         while self._connections:
             await self._connections.popitem()[1].close()
@@ -82,16 +104,6 @@ class Forwarder:
         if not is_same:
             raise models_changed()
 
-    async def _ask_if_awake(self, name: str) -> None:
-        """Asks a server for its models, but once: polling /v1/models must not keep it awake."""
-        latest = self._latest.get(name)
-        if latest and latest.has_been_asked and not latest.server.why_ended():
-            return
-        with suppress(CheckpointError, *CONNECTION_ERRORS):
-            async with self._models.use_if_awake(name) as server:
-                with self._connection_to(server) as connection:
-                    await asyncio.wait_for(connection.listing(key=[]), _LISTING_SECONDS)
-
     def _connection_to(self, server: Launcher) -> Connection:
         if server not in self._connections:
             # Close the connections to servers that have ended. One that is still in use is left for
@@ -105,7 +117,7 @@ class Forwarder:
             connection = Connection(server, self._is_only_copy)
             earlier = self._latest.get(server.spec.name)
             if earlier and earlier.server.spec == server.spec:
-                connection.inherit_adapters(earlier)
+                connection.inherit(earlier)
             self._connections[server] = self._latest[server.spec.name] = connection
         return self._connections[server]
 

@@ -1,6 +1,7 @@
 """A server's own list of models, and the name under which it serves what a client asked for."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -14,8 +15,13 @@ log = logging.getLogger("ray_ckpt")
 # and answers from the base model.
 _SGLANG_ADAPTER_ROUTES = {
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/messages"),
-    *("/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize"),
+    *("/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize", "/tokenize", "/detokenize"),
 }
+# The gateway gives these fields of a model's card itself, since they have the server's names.
+_NAMING_FIELDS = {"id", "object", "created", "owned_by", "parent", "root", "aliases"}
+
+# For each name that clients can ask for, the other fields of its card, such as max_model_len.
+Cards = dict[str, dict[str, Any]]
 
 
 class _Card(msgspec.Struct):
@@ -33,9 +39,11 @@ class Listing:
     def __init__(self, answer: bytes, kind: str) -> None:
         """`answer` is the body of /v1/models. Not every command has such a list."""
         try:
-            cards = msgspec.json.decode(answer, type=_Answer).data
+            decoded = msgspec.json.decode(answer)
+            cards = msgspec.convert(decoded, _Answer).data
         except ValueError:
             cards = []
+        self._fields = {card["id"]: card for card in decoded["data"]} if cards else {}
         self._bases = [card for card in cards if not card.parent]
         self._names = {card.id for card in cards}
         self.adapters = [card.id for card in cards if card.parent]
@@ -86,13 +94,8 @@ class Listing:
         served_name = target.routing.served_name
         if not self._names:
             return served_name or target.asked
-        if listed := self._listed(target.asked):
+        if listed := self._find(target.asked, served_name):
             return listed
-        if served_name:
-            if listed := self._listed(served_name):
-                return listed
-        elif self._bases and not self.has_several_models:
-            return self._bases[0].id
         log.warning(
             "The server of %s does not list %s. Set `served_name` to one of its names: %s",
             target.model,
@@ -104,6 +107,28 @@ class Listing:
             "that it has in the models file, as an alias or as `served_name`."
         )
         raise ApiError(404, "model_not_found", message)
+
+    def cards(self, names: Iterable[str], served_name: str | None) -> Cards:
+        """The server's own fields for the gateway's `names` of its model, and for its adapters."""
+        found = {name: self._find(name, served_name) for name in [*names, *self.adapters]}
+        return {name: self._own_fields(listed) for name, listed in found.items() if listed}
+
+    def _own_fields(self, listed: str) -> dict[str, Any]:
+        card = self._fields[listed]
+        # A field that quotes the path of the weights is left out, whatever it is called.
+        paths = [path for path in (listed, str(card.get("root"))) if "/" in path]
+        return {
+            field: value
+            for field, value in card.items()
+            if field not in _NAMING_FIELDS and not any(path in str(value) for path in paths)
+        }
+
+    def _find(self, name: str, served_name: str | None) -> str | None:
+        if listed := self._listed(name):
+            return listed
+        if served_name:
+            return self._listed(served_name)
+        return self._bases[0].id if self._bases and not self.has_several_models else None
 
     def _listed(self, name: str) -> str | None:
         """Ollama lists a model that has no tag with the tag `latest`."""

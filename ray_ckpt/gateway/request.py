@@ -85,6 +85,8 @@ class Request(HttpRequest, kw_only=True):
     model_in: Literal["json", "form", "multipart", "query"] | None = None
     model_at: int = 0  # where the name starts in a multipart body
     is_from_admin: bool = False
+    key_name: str | None = None  # the name of the caller's API key
+    is_monitoring: bool = False  # it must neither wake its model nor keep it awake
     effect: Effect = "inference"
     adapter_call: AdapterCall | None = None
 

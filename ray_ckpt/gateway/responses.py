@@ -65,6 +65,14 @@ def models_changed() -> ModelsChanged:
     return ModelsChanged(503, "models_changed", message, [(b"retry-after", b"1")])
 
 
+class NotAwake(ApiError):
+    """A request that only monitors a model has not been sent, since it would wake the model."""
+
+
+def not_awake() -> NotAwake:
+    return NotAwake(503, "not_awake", "The model is not awake, and this request does not wake it.")
+
+
 def start(status: int, headers: RawHeaders) -> Message:
     return {"type": "http.response.start", "status": status, "headers": headers}
 
