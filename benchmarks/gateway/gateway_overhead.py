@@ -54,7 +54,7 @@ def first_bytes(url, model, count):
             began = time.perf_counter()
             connection.request("POST", "/v1/completions", body.encode())
             response = connection.getresponse()
-            assert response.read(1) == b"d"
+            assert response.read(1) == b"d", response.read()
             yield time.perf_counter() - began
             response.read()
 
