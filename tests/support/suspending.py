@@ -4,6 +4,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+
 from tests.support.servers import MODEL, PATIENCE, greedy
 
 
@@ -32,7 +34,16 @@ def check_suspend_and_resume(server, expected, key="none"):
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(greedy, client)
         assert "Nothing to do" in tell("suspend", pid, "--keep-context")
+        _check_monitoring(client)
         assert not waiting.done()
         assert "Resumed" in tell("resume", pid)
         assert waiting.result(PATIENCE) == expected
     assert "without a canary" not in server.log
+
+
+def _check_monitoring(client):
+    """A server has /metrics only with some flags, but the request must never be left waiting."""
+    assert MODEL in [model.id for model in client.models.list()]
+    assert httpx.get(client.base_url.join("/health"), timeout=PATIENCE).status_code == 200
+    metrics = httpx.get(client.base_url.join("/metrics"), timeout=PATIENCE, follow_redirects=True)
+    assert metrics.status_code == 404 or "# TYPE" in metrics.text

@@ -5,6 +5,7 @@ from collections import deque
 import httptools
 
 _NOT_HTTP = (httptools.HttpParserError, httptools.HttpParserUpgrade)
+_FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
 
 
 class Exchanges:
@@ -22,22 +23,48 @@ class Exchanges:
     def saw(self, data: memoryview, from_server: bool) -> None:
         if self.is_http:
             try:
-                (self._responses if from_server else self._requests).parser.feed_data(data)
+                if from_server:
+                    self._responses.parser.feed_data(data)
+                else:
+                    self._requests.feed(data)
             except _NOT_HTTP:
                 self.is_http = False
 
 
 class _Requests:
     def __init__(self) -> None:
-        self.parser = httptools.HttpRequestParser(self)
+        self._parser = httptools.HttpRequestParser(self)
         self.unanswered: deque[bytes] = deque()  # the method of each request with no response
         self.is_partial = False  # whether a request has begun and is not complete
+        self._framing = b""  # the latest request's headers that say where its body ends
+
+    def feed(self, data: memoryview) -> None:
+        """A request may offer another protocol, as Java's client does, and the server may decline.
+
+        The parser stops at such an offer, and skips the body. So a new parser gets the request
+        without the offer. If the server does switch, the parser of the responses says so.
+        """
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                if self.unanswered[-1] == b"CONNECT":
+                    raise
+                data = data[offer.args[0] :]
+            head = b"%b / HTTP/1.1\r\n%b\r\n" % (self.unanswered.pop(), self._framing)
+            self._parser = httptools.HttpRequestParser(self)
+            self._parser.feed_data(head)
 
     def on_message_begin(self) -> None:
         self.is_partial = True
+        self._framing = b""
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in _FRAMING_HEADERS:
+            self._framing += b"%b: %b\r\n" % (name, value)
 
     def on_headers_complete(self) -> None:
-        self.unanswered.append(self.parser.get_method())
+        self.unanswered.append(self._parser.get_method())
 
     def on_message_complete(self) -> None:
         self.is_partial = False

@@ -18,6 +18,7 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.lifecycle.tree import Tree
 from ray_ckpt.node import limits
 from ray_ckpt.threads import Group
+from ray_ckpt.workloads.command import probes
 from ray_ckpt.workloads.command.exchanges import Exchanges
 from ray_ckpt.workloads.command.upstream import Upstream
 
@@ -53,7 +54,7 @@ class Relay:
         self._retry_at = 0.0  # when to accept again, after running out of file descriptors
         self._lock = threading.Condition()  # the relay's thread holds it except while it polls
         self._is_paused = False
-        self._idle_clients: list[socket.socket] = []  # those that wait for a pause to end
+        self._waiting: dict[int, socket.socket] = {}  # the clients that wait for a pause to end
         limits.allow_files(1 << 20)  # each connection needs two file descriptors
         for sock in listeners:
             if sock.family != socket.AF_UNIX:  # accepted sockets inherit these
@@ -78,7 +79,6 @@ class Relay:
         """Make new requests wait. Returns how many connections are still busy after `timeout`."""
         with self._lock:
             self._is_paused = True
-            self._watch_listeners()
             self._disconnect_idle()
             self._lock.wait_for(lambda: not self._ends, timeout)
             return len(self._ends) // 2
@@ -86,9 +86,8 @@ class Relay:
     def unpause(self) -> None:
         with self._lock:
             self._is_paused = False
-            self._watch_listeners()
-            while self._idle_clients:
-                self._connect(self._idle_clients.pop())
+            for fd in list(self._waiting):
+                self._connect(self._stop_waiting(fd))
 
     def _run(self) -> None:
         with self._epoll:
@@ -101,12 +100,14 @@ class Relay:
         for fd, events in ready:
             if end := self._ends.get(fd):
                 self._transfer(end, events)
+            elif fd in self._waiting and probes.answer_if_probe(self._waiting[fd]):
+                self._stop_waiting(fd).close()
         # Accept last. Otherwise a new socket could reuse the descriptor of one that was just
         # closed, and be given that one's events.
         for fd, _ in ready:
             if fd == self._exit_fd:
                 self._stop_accepting()
-            elif fd in self._listeners and not self._is_paused:
+            elif fd in self._listeners:
                 self._accept(self._listeners[fd])
         if self._retry_at and time.monotonic() > self._retry_at:
             self._retry_at = 0.0
@@ -122,8 +123,20 @@ class Relay:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
                 self._retry_at = time.monotonic() + 0.1  # clients wait in the backlog
                 self._watch_listeners()
+            return
+        if self._is_paused:
+            self._make_wait(client)
         else:
             self._connect(client)
+
+    def _make_wait(self, client: socket.socket) -> None:
+        self._waiting[client.fileno()] = client
+        # Edge-triggered, because a request that is not a probe stays unread until the pause ends.
+        self._epoll.register(client, select.EPOLLIN | select.EPOLLET)
+
+    def _stop_waiting(self, fd: int) -> socket.socket:
+        self._epoll.unregister(fd)
+        return self._waiting.pop(fd)
 
     def _connect(self, client: socket.socket) -> None:
         upstream = self._upstream
@@ -231,11 +244,11 @@ class Relay:
                 self._forget(client)
                 self._forget(server)
                 server.sock.close()
-                self._idle_clients.append(client.sock)
+                self._make_wait(client.sock)
 
     def _watch_listeners(self) -> None:
         for sock in self._listeners.values():
-            self._epoll.modify(sock, 0 if self._is_paused or self._retry_at else select.EPOLLIN)
+            self._epoll.modify(sock, 0 if self._retry_at else select.EPOLLIN)
 
     def _stop_accepting(self) -> None:
         self._epoll.unregister(self._exit_fd)
@@ -243,8 +256,8 @@ class Relay:
         self._exit_fd = -1
         while self._listeners:
             self._listeners.popitem()[1].close()
-        while self._idle_clients:
-            self._idle_clients.pop().close()
+        for fd in list(self._waiting):
+            self._stop_waiting(fd).close()
         for server in [end for end in self._ends.values() if end.is_server]:
             self._transfer(server, 0)
 

@@ -27,6 +27,7 @@ POST = b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n"
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n"
 UPGRADE = b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+H2C = b"POST / HTTP/1.1\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,13 @@ UPGRADE = b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
         ([POST, b"HTTP/1.1 100 Continue\r\n\r\n", b"ab"], False),
         ([POST + b"a", OK + b"ab"], False),
         ([UPGRADE, b"HTTP/1.1 101 Switching Protocols\r\n\r\n"], False),
+        ([UPGRADE, OK + b"ab"], True),
+        ([H2C + b"Content-Length: 2\r\n\r\nab"], False),
+        ([H2C + b"Content-Length: 2\r\n\r\nab", OK + b"ab"] * 2, True),
+        ([H2C + b"Content-Length: 2\r\n\r\na", OK + b"ab"], False),
+        ([H2C + b"Transfer-Encoding: chunked\r\n\r\n", b"", b"0\r\n\r\n", OK + b"ab"], True),
+        ([H2C + b"\r\n", b"HTTP/1.1 101 Switching Protocols\r\n\r\n"], False),
+        ([b"CONNECT host:1 HTTP/1.1\r\n\r\n", OK + b"ab"], False),
         ([b"\x16\x03\x01", b"\x16\x03\x03"], False),
         ([b"", OK + b"ab"], False),
     ],
@@ -87,6 +95,9 @@ def test_requests_in_flight_finish_and_new_ones_wait(port):
             quiet.sendall(b"GET /state HTTP/1.1\r\nHost: test\r\n\r\n")
             while quiet.recv(4096):
                 pass
+        health = httpx.get(f"{launch.url}/health?probe=1", timeout=60)
+        assert (health.status_code, health.json()) == (200, {"status": "suspended"})
+        assert httpx.head(f"{launch.url}/metrics", timeout=60).status_code == 503
         assert not any(it.done() for it in waiting)
         assert "Resumed uvicorn" in tell("resume", pid)
         assert waiting[0].result(60).json()["born"].encode() in waiting[1].result(60)

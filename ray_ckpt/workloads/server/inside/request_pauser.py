@@ -1,8 +1,13 @@
-"""Makes a server's new requests wait while it sleeps."""
+"""Makes a server's new requests wait while it sleeps, except those that monitor it."""
 
 import asyncio
 from contextlib import suppress
 from typing import Any
+
+# The pauser answers these itself, because SGLang generates a token for a health check.
+_HEALTH_CHECKS = ("/health", "/health_generate", "/ping")
+# Both servers answer these from the HTTP server's own memory.
+_NEED_NO_GPU = ("/metrics", "/version", "/v1/models")
 
 
 class RequestPauser:
@@ -17,6 +22,13 @@ class RequestPauser:
         self._idle.set()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if not self._unpaused.is_set() and scope.get("method") in ("GET", "HEAD"):
+            path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
+            if path in _HEALTH_CHECKS:
+                return await _answer_healthy(send)
+            if path in _NEED_NO_GPU:
+                await self.app(scope, receive, send)
+                return
         while not self._unpaused.is_set():
             await self._unpaused.wait()
         self._running += 1
@@ -38,3 +50,9 @@ class RequestPauser:
 
     async def unpause(self) -> None:
         self._unpaused.set()
+
+
+async def _answer_healthy(send: Any) -> None:
+    headers = [(b"content-length", b"0")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body"})
