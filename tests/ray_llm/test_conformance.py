@@ -152,7 +152,7 @@ def test_the_flags_have_the_defaults_of_the_python_api_and_a_changed_value_is_no
     assert seen == {"defaults": {}, "misread": [misread]}
 
 
-def test_the_python_example_is_restored(here, ours):
+def test_the_python_example_is_restored_and_serves_a_ray_data_job(here, ours):
     assert (
         (PROJECT / "examples/ray_llm.py").read_text().endswith(opening_example("docs/ray-llm.md"))
     )
@@ -161,6 +161,8 @@ def test_the_python_example_is_restored(here, ours):
     seen = here.under_serve("example")
     assert seen["answer"] == ours["answers"]["chat"]
     assert [row["origin"] for row in seen["status"]] == ["restored"]
+    text = ours["answers"]["a completion"][1]["choices"][0]["text"]
+    assert [row["text"] for row in seen["rows"]] == [text] * 3
 
 
 def test_a_request_that_its_client_abandons_is_aborted(ours):

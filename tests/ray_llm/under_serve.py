@@ -152,14 +152,16 @@ def rays(ray, kind, model):
 
 
 def example(ray, kind, model):
-    """Runs the Python example, with the settings of the chat model that has a snapshot."""
+    """Runs the Python examples, with the settings of the chat model that has a snapshot."""
     chat, _ = both_models(kind, model)
     settings = f"engine_kwargs={chat['engine_kwargs']}, accelerator_config={{'kind': 'cpu'}}"
     code = (PROJECT / "examples/ray_llm.py").read_text()
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model)
     exec(re.sub("engine_kwargs={.*}", settings, code), names := {})
     deploy(serve.RunTarget(names["app"], name="llm"))
-    return {"answer": requests.answer(ray.url, *requests.SERVED["chat"]), "status": status("chat")}
+    seen = {"answer": requests.answer(ray.url, *requests.SERVED["chat"]), "status": status("chat")}
+    exec((PROJECT / "examples/ray_llm_batch.py").read_text(), batch := {"__name__": "batch"})
+    return seen | {"rows": batch["complete"]([requests.PROMPT["prompt"]] * 3)}
 
 
 def declined(ray, kind, model):
