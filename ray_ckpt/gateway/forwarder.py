@@ -1,16 +1,15 @@
 """Passes requests to the servers of this node's models, over one connection to each server."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Protocol
 
 import aiohttp
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway.catalog import AdaptersByModel
+from ray_ckpt.gateway.config import Config
 from ray_ckpt.gateway.connection import Connection
 from ray_ckpt.gateway.launcher_client import Launcher
 from ray_ckpt.gateway.proxy.request import Send
@@ -18,16 +17,23 @@ from ray_ckpt.gateway.proxy.server_side import CONNECTION_ERRORS
 from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, models_changed
 
-if TYPE_CHECKING:
-    from ray_ckpt.gateway.models import Models
-
 log = logging.getLogger("ray_ckpt")
 
 _LISTING_SECONDS = 5
 
 
+class Servers(Protocol):
+    """What a forwarder needs of the node's models. Each server stays awake until its block ends."""
+
+    config: Config
+
+    def use(self, name: str, is_websocket: bool) -> AbstractAsyncContextManager[Launcher]: ...
+
+    def use_if_awake(self, name: str) -> AbstractAsyncContextManager[Launcher]: ...
+
+
 class Forwarder:
-    def __init__(self, models: Models, is_only_copy: bool) -> None:
+    def __init__(self, models: Servers, is_only_copy: bool) -> None:
         self._models = models
         self._is_only_copy = is_only_copy
         self._connections: dict[Launcher, Connection] = {}
