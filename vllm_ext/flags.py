@@ -1,6 +1,7 @@
 """The flags of `vllm serve` that the launcher reads. vLLM gets all others as they were typed."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
@@ -23,7 +24,7 @@ TABLE = FlagTable(
         *("speculative_config", "lora_modules", "default_mm_loras", "served_model_name"),
         *("tensor_parallel_size", "seed", "middleware", "otlp_traces_endpoint"),
         *("pipeline_parallel_size", "prefill_context_parallel_size", "all2all_backend"),
-        *("data_parallel_size", "data_parallel_size_local"),
+        *("data_parallel_size", "data_parallel_size_local", "gpu_memory_utilization"),
         "watermark",  # or it would be taken for an abbreviation of --watermark-config
     },
     aliases={
@@ -68,6 +69,14 @@ def gpus_needed(words: Sequence[str]) -> int:
     if flags.given("data_parallel_rank"):  # each of the other engines has a command of its own
         engines = 1
     return max(per_engine * flags.number("data_parallel_size_local", engines), 1)
+
+
+def memory_share(words: Sequence[str]) -> float | None:
+    """The share of each GPU's memory that these flags give to vLLM, if they state one."""
+    with suppress(WrongFlags, ValueError):  # vLLM says what is wrong, when it starts
+        share = float(read(words, TABLE).text("gpu_memory_utilization") or "")
+        return share if 0 < share <= 1 else None
+    return None
 
 
 def ranks_per_engine(flags: Flags) -> int:

@@ -17,6 +17,7 @@ from ray_ckpt.bench import ranks_trial
 from ray_ckpt.cli.store_trial import StoreTrial
 from ray_ckpt.criu import command as criu
 from ray_ckpt.errors import CheckpointError, StoreError, Unsupported
+from ray_ckpt.gateway.privileges import COST_OF_NO_SNAPSHOTS
 from ray_ckpt.gpu import proof
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.node import disk, private
@@ -90,6 +91,8 @@ def run_checks(changes: dict[str, Any], ranks: int | None, timeout: float) -> It
             yield CheckResult(name, "warning", str(why))
         except Exception as error:
             yield CheckResult(name, "failed", str(error))
+    if not passed.issuperset(basics):
+        yield CheckResult("gateway", "warning", COST_OF_NO_SNAPSHOTS)
 
 
 def _versions() -> str:

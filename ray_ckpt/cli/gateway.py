@@ -19,14 +19,23 @@ def serve(
         bool,
         typer.Option(
             "--allow-unauthenticated",
-            help="Serve inference to everyone on a public address, without RAY_CKPT_API_KEY.",
+            help="Serve inference to everyone on a public address, without an API key.",
         ),
     ] = False,
+    tls_cert: Annotated[
+        str | None, typer.Option(help="Serve HTTPS with this certificate chain, a PEM file.")
+    ] = None,
+    tls_key: Annotated[
+        str | None, typer.Option(help="Its private key, unless the certificate's file has it.")
+    ] = None,
 ) -> None:
     """Serve more models than fit at once behind one OpenAI endpoint. SIGHUP reloads the file."""
     with importing_extra("gateway", "This command needs the gateway's packages"):
         from ray_ckpt.gateway import server
-    server.main(file, host, port, allow_unauthenticated)
+    if tls_key is not None and tls_cert is None:
+        raise ConfigError("--tls-key needs --tls-cert.")
+    tls = None if tls_cert is None else server.TlsFiles(tls_cert, tls_key)
+    server.main(file, host, port, allow_unauthenticated, tls)
 
 
 def api_key(

@@ -14,6 +14,7 @@ from ray_ckpt.cli import (
     cleanup,
     doctor,
     gateway,
+    gateway_admin,
     launch,
     prefetch,
     setup,
@@ -62,6 +63,11 @@ app.command()(setup.mark_image)
 app.command()(keygen)
 app.command(context_settings=_RUNS_A_PROGRAM)(launch.launch)
 app.command()(gateway.serve)
+app.command()(gateway_admin.load)
+app.command()(gateway_admin.unload)
+app.command()(gateway_admin.restart)
+app.command()(gateway_admin.logs)
+app.command()(gateway.api_key)
 app.command()(apps.build)
 app.command()(apps.explain)
 app.command()(status.status)

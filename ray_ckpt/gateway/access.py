@@ -12,11 +12,13 @@ from ray_ckpt.errors import ConfigError
 from ray_ckpt.gateway.keys import ADMIN_VARIABLE as ADMIN_VARIABLE
 from ray_ckpt.gateway.keys import CLIENT_VARIABLE as CLIENT_VARIABLE
 from ray_ckpt.gateway.keys import ApiKey, hash_of
+from ray_ckpt.gateway.proxy.request import Scope
 from ray_ckpt.gateway.responses import ApiError
 
 # A "stranger" lacks the API key that the gateway requires. A "client" may run inference.
 # A "local" caller is a program on this machine, when the gateway is on loopback with no API keys.
-# It may use every route, as it could on the plain server, but is not shown the servers' output.
+# It may use every route, as it could on the plain server. It is shown the servers' output only if
+# it runs as the gateway's own user.
 Role = Literal["stranger", "client", "local", "admin"]
 Headers = Mapping[bytes, bytes]
 
@@ -33,6 +35,20 @@ class Caller(msgspec.Struct, frozen=True):
     models: frozenset[str] | None = None  # the models that the caller may use, or None for all
     name: str | None = None  # of its API key, or of the variable that has that key
     max_requests: int | None = None
+    is_own_user: bool = False  # whether a local caller runs as the same user as the gateway
+
+    @property
+    def may_administer(self) -> bool:
+        return self.role in ("admin", "local")
+
+    @property
+    def sees_output(self) -> bool:
+        return self.role == "admin" or self.is_own_user
+
+    @property
+    def sees_all_keys(self) -> bool:
+        """A colleague's named key is shown only its own counts in /metrics."""
+        return self.may_administer or self.name in (None, CLIENT_VARIABLE)
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -100,18 +116,23 @@ class Callers:
             role: Role = "admin" if key.admin else "client"
             self._by_hash[key.sha256] = Caller(role, models, name, key.max_requests)
 
-    def identify(self, headers: Headers, subprotocols: Iterable[str], is_operating: bool) -> Caller:
-        """`is_operating` says that the request is for one of the routes that the page /ui uses."""
+    def identify(self, headers: Headers, subprotocols: Iterable[str]) -> Caller:
         # The time of this lookup depends on the hash, which says nothing of how to reach it.
         found = (self._by_hash.get(hash_of(key)) for key in _offered(headers, subprotocols))
         if known := [caller for caller in found if caller]:
             return max(known, key=lambda caller: caller.role == "admin")
         if self._requires_key:
             return Caller("stranger", frozenset())
+        is_local = self._trusts_this_machine and _is_from_this_machine(headers)
+        return Caller("local" if is_local and not _is_from_a_page(headers) else "client")
+
+    def as_operator(self, caller: Caller, headers: Headers, scope: Scope) -> Caller:
+        """The caller of an operating route, for which our own page counts as a local program."""
         if not (self._trusts_this_machine and _is_from_this_machine(headers)):
-            return Caller("client")
-        is_local = not _is_from_a_page(headers) or (is_operating and _is_from_our_page(headers))
-        return Caller("local" if is_local else "client")
+            return caller
+        if _is_from_a_page(headers) and not _is_from_our_page(headers):
+            return caller
+        return Caller("local", is_own_user=_user_of_client(scope) == os.geteuid())
 
 
 def unauthenticated() -> ApiError:
@@ -121,8 +142,8 @@ def unauthenticated() -> ApiError:
     return ApiError(401, "invalid_api_key", message, [(b"www-authenticate", b"Bearer")])
 
 
-def require_admin(role: Role, why: str) -> None:
-    if role not in ("admin", "local"):
+def require_admin(caller: Caller, why: str) -> None:
+    if not caller.may_administer:
         message = f"{why} That is the gateway's {ADMIN_VARIABLE}, or a key with `admin: true`."
         raise ApiError(403, "admin_key_required", message)
 
@@ -131,7 +152,7 @@ def read_key(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def is_same_origin(headers: Headers) -> bool:
+def _is_same_origin(headers: Headers) -> bool:
     """Whether the request names no origin, or the gateway's own."""
     origin = headers.get(b"origin")
     return origin is None or origin.partition(b"://")[2] == headers.get(b"host")
@@ -168,7 +189,26 @@ def _is_from_a_page(headers: Headers) -> bool:
 
 def _is_from_our_page(headers: Headers) -> bool:
     is_marked = b"x-ray-ckpt-page" in headers and headers.get(b"sec-fetch-site") == b"same-origin"
-    return is_marked and is_same_origin(headers)
+    return is_marked and _is_same_origin(headers)
+
+
+def _user_of_client(scope: Scope) -> int | None:
+    """Who owns the other end of a TCP connection within this machine."""
+    if not (scope.get("client") and scope.get("server")):
+        return None
+    try:
+        ends = [_as_in_proc(*scope[end][:2]) for end in ("client", "server")]
+        with open("/proc/net/tcp6" if ":" in scope["client"][0] else "/proc/net/tcp") as table:
+            # A socket that was closed has no inode any more, and is listed as root's.
+            rows = (row for row in map(str.split, table) if row[1:3] == ends and row[9] != "0")
+            return next((int(row[7]) for row in rows), None)
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _as_in_proc(host: str, port: int) -> str:
+    words = memoryview(ipaddress.ip_address(host).packed).cast("I")
+    return "".join(f"{word:08X}" for word in words) + f":{port:04X}"
 
 
 def _is_loopback(host: str) -> bool:

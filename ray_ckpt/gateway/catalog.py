@@ -47,10 +47,10 @@ class Catalog:
         return names
 
     async def find(self, name: str) -> Target:
-        if target := self._find_known(name):
+        if target := self.find_known(name):
             return target
         await self.refresh()
-        if target := self._find_known(name):
+        if target := self.find_known(name):
             return target
         raise unknown_model(name)
 
@@ -58,12 +58,13 @@ class Catalog:
         """Finds the NAME of /models/NAME. An adapter is refused, or its base model would answer."""
         if model := self._config().names.get(name):
             return self._target(name, model)
-        if target := self._find_known(name):
+        if target := self.find_known(name):
             raise adapter_in_path(target)
         raise unknown_model(name)
 
-    def has_adapter(self, model: str, adapter: str) -> bool:
-        return adapter in self._adapters_of(model)
+    def knows_adapter(self, target: Target) -> bool:
+        """Whether the target's adapter exists. MODEL:ADAPTER gives a target for any ADAPTER."""
+        return target.adapter is not None and target.adapter in self._adapters_of(target.model)
 
     def check_name_is_free(self, adapter: str) -> None:
         """Refuse a model's name, which would reach the base model once the adapter is unloaded."""
@@ -81,7 +82,7 @@ class Catalog:
             version = max(time.time_ns(), record.loaded.version + 1)
             record.loaded = record.loaded.after(call, version)
 
-    def _find_known(self, name: str) -> Target | None:
+    def find_known(self, name: str) -> Target | None:
         config = self._config()
         if model := config.names.get(name):
             return self._target(name, model)

@@ -41,9 +41,11 @@ _KINDS: tuple[Kind, ...] = get_args(Kind)
 _LIMITS = fields.of(Limits)
 _ROUTING = fields.of(Routing)
 _SERVING = fields.of(Serving)
-SIZES = {"max_request_size": Field(Size), "max_buffered_size": Field(Size)}
-TOP_KEYS = ("models", "keys", *OPTIONS, *_LIMITS, *_SERVING, *SIZES)
-MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, "pin", "preload", "aliases", "adapters")
+_SIZE = Field(Size)
+_SIZE_KEYS = ("max_request_size", "max_buffered_size")
+_OWN_KEYS = ("pin", "preload", "gpu_memory", "aliases", "adapters")
+TOP_KEYS = ("models", "keys", *OPTIONS, *_LIMITS, *_SERVING, *_SIZE_KEYS)
+MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, *_OWN_KEYS)
 
 _NAMES = Field(Annotated[tuple[Text, ...], Setting("a name, or a list of names")])
 _PATH = Field(Annotated[Nonblank, Setting("a path")])
@@ -61,6 +63,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     routing: dict[str, Routing]
     pinned: set[str]
     preloaded: tuple[str, ...]  # the models to load when the gateway starts, in the file's order
+    # What a model is expected to take of each GPU, in bytes or as a share, if the file says so.
+    gpu_memory: dict[str, int | float]
     limits: Limits
     serving: Serving
     max_request_size: int
@@ -81,6 +85,7 @@ def read(path: str) -> Config:
     names = {name: name for name in models}
     pinned = set()
     preloaded = []
+    gpu_memory = {}
     for name, model in models.items():
         _check_name(name, model)
         given = model.settings(MODEL_KEYS)
@@ -93,6 +98,8 @@ def read(path: str) -> Config:
             pinned.add(name)
         if "preload" in given and given["preload"].read("preload", _SWITCH):
             preloaded.append(name)
+        if expected := _size(given, "gpu_memory", default=0) or _memory_share(servers[name]):
+            gpu_memory[name] = expected
     routing = {name: _routing(model.settings(MODEL_KEYS), names) for name, model in models.items()}
     least = min(len(pinned) + 1, len(servers))  # the models that are not pinned need one place
     if limits.max_awake and limits.max_awake < least:
@@ -109,6 +116,7 @@ def read(path: str) -> Config:
         routing=routing,
         pinned=pinned,
         preloaded=tuple(preloaded),
+        gpu_memory=gpu_memory,
         limits=limits,
         serving=_serving(top),
         max_request_size=request_size,
@@ -132,12 +140,20 @@ def is_models_file(path: str) -> bool:
     return False
 
 
-def _size(top: dict[str, Value], key: str, default: int) -> int:
-    if key not in top:
+def _size(given: dict[str, Value], key: str, default: int) -> int:
+    if key not in given:
         return default
-    text = top[key].read(key, SIZES[key])
-    with top[key].blamed():
+    text = given[key].read(key, _SIZE)
+    with given[key].blamed():
         return parse_size("this", text)
+
+
+def _memory_share(spec: ServerSpec) -> float | None:
+    """vLLM's flag is a share of the whole GPU. SGLang's is a share of whatever it finds free."""
+    if spec.kind != "vllm":
+        return None
+    share: float | None = calls.find("vllm_ext.flags:memory_share")(spec.words)
+    return share
 
 
 def _serving(top: dict[str, Value]) -> Serving:

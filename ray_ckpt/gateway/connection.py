@@ -15,6 +15,7 @@ from ray_ckpt.gateway.launcher_client import Launcher
 from ray_ckpt.gateway.listing import Listing
 from ray_ckpt.gateway.proxy.request import Headers, Send
 from ray_ckpt.gateway.proxy.server_side import Response, ServerSide
+from ray_ckpt.gateway.renaming import Renamer
 from ray_ckpt.gateway.request import AdapterCall, LoadedAdapters, Request, Target
 from ray_ckpt.gateway.responses import ApiError
 
@@ -72,11 +73,17 @@ class Connection:
     async def forward(self, request: Request, target: Target, send: Send) -> None:
         try:
             response = await self._prepare_and_send(request, target)
+            if request.model and (own_names := self._own_names(request.model) - {target.asked}):
+                send = Renamer(send, own_names, target.asked).send
             await response.pass_to(send)
         finally:
             if request.effect not in ("inference", "maintenance"):  # its models may have changed
                 self._listing = None
                 self.has_been_asked = False
+
+    def _own_names(self, sent: str) -> frozenset[str]:
+        """The names that the server may put in its response, if it was asked for `sent`."""
+        return self.latest_listing.synonyms(sent) if self.latest_listing else frozenset([sent])
 
     async def _prepare_and_send(self, request: Request, target: Target) -> Response:
         key = request.key
@@ -86,6 +93,8 @@ class Connection:
             await self._replay_adapters(key)
         if request.model:
             await self._name_the_model(request, target, key)
+            # The gateway could not rename the model in a compressed response.
+            request.headers = [it for it in request.headers if it[0] != "accept-encoding"]
         elif target.asked != target.model and await self._adapter_meant(target, key):
             raise adapter_in_path(target)
         if request.adapter_call:

@@ -22,6 +22,7 @@ import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
 from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
+from ray_ckpt.gateway.output import RecentOutput
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
@@ -50,6 +51,7 @@ class ServerRecipe(msgspec.Struct, frozen=True):
     spec: ServerSpec
     is_guarded: bool = False  # whether the gateway requires an API key
     roots: dict[str, str] = {}
+    output: RecentOutput | None = None
 
     @property
     def gpus(self) -> int:
@@ -95,13 +97,15 @@ class Launcher(Member):
             self.admin_key = _admin_key_in(spec.words) or env.get(_SGLANG_ADMIN_VARIABLE)
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
-        with theirs:
+        output = self._recipe.output.new_pipe() if self._recipe.output else os.dup(2)
+        with theirs, open(output, "wb"):
             try:
                 self._process = subprocess.Popen(
                     [python, "-P", "-m", Owner.__module__, str(theirs.fileno())],
                     env=env,
                     stdin=subprocess.DEVNULL,
-                    stdout=2,
+                    stdout=output,
+                    stderr=output,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the gateway, which drains first
                 )

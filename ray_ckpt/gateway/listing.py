@@ -58,6 +58,11 @@ class Listing:
             return True  # even if Ollama lists one model, that is only the one pulled so far
         return len({str(card.root or card.id) for card in self._bases}) > 1
 
+    def synonyms(self, name: str) -> frozenset[str]:
+        """vLLM answers under the first of a model's names, whichever of them it was asked for."""
+        bases = {card.id for card in self._bases}
+        return frozenset(bases if name in bases and not self.has_several_models else [name])
+
     def adapter_in(self, target: Target) -> str | None:
         """The adapter in a name of the form BASE:ADAPTER, if the server is SGLang."""
         if not self._is_sglang or target.asked in self._names:

@@ -1,24 +1,34 @@
 """The models of this node: the pool that starts, wakes and stops their servers."""
 
 import asyncio
+import functools
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+import time
+from collections import defaultdict
+from contextlib import suppress
 
 from ray_ckpt.errors import CheckpointError
+from ray_ckpt.gateway import config as models_file
+from ray_ckpt.gateway import privileges
+from ray_ckpt.gateway.access_log import check_path
 from ray_ckpt.gateway.catalog import AdaptersByModel
-from ray_ckpt.gateway.config import Config, read
+from ray_ckpt.gateway.config import Config
 from ray_ckpt.gateway.forwarder import Forwarder
 from ray_ckpt.gateway.launcher_client import Launcher, ServerRecipe
-from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
+from ray_ckpt.gateway.listing import Cards
+from ray_ckpt.gateway.output import Cursor, Excerpt, RecentOutput
 from ray_ckpt.gateway.proxy.request import Send
 from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError
-from ray_ckpt.pool.scheduler import Lease, Scheduler
+from ray_ckpt.gateway.versions import Versions
+from ray_ckpt.pool.errors import Replaced
+from ray_ckpt.pool.scheduler import Scheduler
 from ray_ckpt.pool.spread import Outlook
-from ray_ckpt.pool.status import Status
+from ray_ckpt.pool.status import NodeStatus, Status
 
 log = logging.getLogger("ray_ckpt")
+
+_UNLOAD_POLL_SECONDS = 0.02
 
 
 class Models:
@@ -27,111 +37,130 @@ class Models:
     def __init__(
         self,
         config: Config,
-        is_guarded: bool,
+        has_key: bool,
         roots: dict[str, str] | None = None,
-        is_only_copy: bool = True,
+        replica: str | None = None,
     ) -> None:
-        """`is_guarded` says that the gateway has an API key.
+        """`has_key` says that the gateway's environment has an API key.
 
-        `is_only_copy` is false if other pools may serve the same models, as under Ray Serve.
+        `replica` is its id under Ray Serve, where other pools may serve the same models.
         """
-        self.config = config
-        self._is_guarded = is_guarded
+        self._has_key = has_key
         self._roots = roots or {}
+        self._replica = replica
         self._pool: Scheduler[Launcher] = Scheduler(config.limits)
-        self._forwarder = Forwarder(self, is_only_copy)
-        self._websockets: list[str] = []  # the model of each open WebSocket
+        self._forwarder = Forwarder(self._pool, lambda: self.config, is_only_copy=not replica)
+        self._output: defaultdict[str, RecentOutput] = defaultdict(RecentOutput)
+        self._versions = Versions(self._pool, self._recipe_of, self._forwarder.require_answer)
+        self._preloaded: set[str] = set()
+        self._preloads: set[asyncio.Task[None]] = set()
         self.apply(config)
+
+    @property
+    def config(self) -> Config:
+        return self._versions.config
 
     @property
     def is_healthy(self) -> bool:
         return not self._pool.is_closed
 
-    async def reload(self) -> None:
-        self.read_again()
-
-    def read_again(self) -> None:
-        """Raises ConfigError, and changes nothing, if the models file has a mistake."""
-        self.apply(read(self.config.path))
-        log.info("Reloaded %s: %s", self.config.path, ", ".join(self.config.servers))
+    async def reload(self) -> dict[str, str]:
+        config = models_file.read_again(self.config)
+        if config.serving.access_log:
+            check_path(config.serving.access_log)
+        self.apply(config)
+        failures = await self.settle()
+        log.info("Reloaded %s: %s", config.path, ", ".join(config.servers))
+        return failures
 
     def apply(self, config: Config) -> None:
-        for name in self.config.servers.keys() - config.servers.keys():
-            self._pool.remove(name)
-        self.config = config
-        self._pool.limits = config.limits
-        for name, spec in config.servers.items():
-            recipe = ServerRecipe(spec, self._is_guarded, self._roots)
-            self._pool.put(name, recipe, pinned=name in config.pinned)
+        self._versions.apply(config)
+        for name in self._output.keys() - config.servers.keys():
+            del self._output[name]
+        if new := [name for name in config.preloaded if name not in self._preloaded]:
+            task = asyncio.create_task(self._preload(new))
+            self._preloads.add(task)
+            task.add_done_callback(self._preloads.discard)
+        self._preloaded = set(config.preloaded)
+
+    async def settle(self) -> dict[str, str]:
+        return await self._versions.settle()
 
     async def status(self) -> list[Status]:
-        return await asyncio.to_thread(self._pool.status)
+        rows = await asyncio.to_thread(self._pool.status)
+        for row in rows:
+            row.not_replaced = self._versions.failures.get(row.name)
+            row.replica = self._replica
+        return rows
+
+    async def nodes(self, timeline_seconds: float) -> list[NodeStatus]:
+        no_snapshots = await asyncio.shield(self._no_snapshots)
+        node = self._pool.node_status(timeline_seconds)
+        node.no_snapshots = no_snapshots
+        node.replica = self._replica
+        return [node]
 
     def outlooks(self) -> dict[str, Outlook]:
         return self._pool.outlooks()
 
-    async def wake(self, name: str) -> None:
-        """Returns once the model is awake or has failed. The pool logs a failure."""
-        with suppress(CheckpointError):
-            async with self._pool.use(name):
-                pass
+    async def output(self, name: str, after: Cursor) -> Excerpt:
+        return self._output[name].after(after, self._replica or "")
+
+    async def load(self, name: str) -> None:
+        while True:
+            with suppress(Replaced):
+                async with self._pool.use(name):
+                    return await self._forwarder.ask_if_awake(name)
+
+    async def unload(self, name: str) -> None:
+        if name in self.config.pinned:
+            message = f"{name} is pinned. Take out its `pin` in the models file, and reload."
+            raise ApiError(409, "pinned", message)
+        limit = self.config.limits.max_wait
+        deadline = time.monotonic() + limit
+        self._pool.ask_to_sleep(name)
+        try:
+            while self._pool.is_asked_to_sleep(name):
+                if time.monotonic() > deadline:
+                    message = (
+                        f"{name} is still in use after {limit:g} s, the gateway's max_wait, and "
+                        "stays loaded. A restart would end its requests."
+                    )
+                    raise ApiError(409, "in_use", message)
+                await asyncio.sleep(_UNLOAD_POLL_SECONDS)
+        finally:
+            self._pool.ask_to_sleep(name, is_wanted=False)
 
     async def restart(self, name: str) -> None:
+        self._versions.take_from_file(name)
         self._pool.restart(name)
 
     async def adapters(self) -> AdaptersByModel:
         return await self._forwarder.adapters()
 
+    async def cards(self) -> dict[str, Cards]:
+        return self._forwarder.cards()
+
     async def forward(self, target: Target, request: Request, send: Send) -> None:
         await self._forwarder.forward(target, request, send)
 
-    @asynccontextmanager
-    async def use(self, name: str, is_websocket: bool) -> AsyncIterator[Launcher]:
-        """Wakes a model for one request, and keeps it awake until the block ends."""
-        async with AsyncExitStack() as stack:
-            server = await self._wait_for(name, stack)
-            if is_websocket:
-                self._websockets.append(name)
-                stack.callback(self._websockets.remove, name)
-            yield server
-
-    def use_if_awake(self, name: str) -> Lease[Launcher]:
-        """Entering the block raises Unavailable unless the model is awake and takes requests."""
-        return self._pool.use(name, only_if_awake=True)
-
     async def close(self) -> None:
+        self._versions.close()
+        for task in self._preloads:
+            task.cancel()
         await self._forwarder.close()
         await asyncio.to_thread(self._pool.close)
 
-    async def _wait_for(self, name: str, stack: AsyncExitStack) -> Launcher:
-        """Waits until the model is awake, and keeps it awake until `stack` closes.
+    @functools.cached_property
+    def _no_snapshots(self) -> asyncio.Task[str | None]:
+        return asyncio.create_task(asyncio.to_thread(privileges.why_no_snapshots))
 
-        A start and an HTTP request come to an end, so the wait for them has no limit. A WebSocket
-        may stay open for ever, so a request that one blocks fails like any other that stalls.
-        """
-        try:
-            async with asyncio.timeout(None) as deadline:
-                watcher = asyncio.create_task(self._expire_if_blocked(name, deadline))
-                try:
-                    return await stack.enter_async_context(self._pool.use(name))
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            message = (
-                f"The request for {name} has waited {STALL_SECONDS} s or more, because an open "
-                "WebSocket keeps a model awake that must make room or stop. Try again later."
-            )
-            raise ApiError(503, "websocket_open", message, [(b"retry-after", b"1")]) from None
+    def _recipe_of(self, config: Config, name: str) -> ServerRecipe:
+        is_guarded = self._has_key or config.keys is not None
+        return ServerRecipe(config.servers[name], is_guarded, self._roots, self._output[name])
 
-    async def _expire_if_blocked(self, name: str, deadline: asyncio.Timeout) -> None:
-        while deadline.when() is None:
-            await asyncio.sleep(STALL_SECONDS)
-            is_on_its_way = any(row.name == name and row.target for row in await self.status())
-            if not is_on_its_way and any(map(self._is_draining, set(self._websockets))):
-                deadline.reschedule(0)
-
-    def _is_draining(self, name: str) -> bool:
-        """Whether an awake model takes no new requests, since the pool waits for it to be idle."""
-        with suppress(CheckpointError), self._pool.use(name, only_if_awake=True):
-            return False
-        return True
+    async def _preload(self, names: list[str]) -> None:
+        """One at a time, so that requests for those that are loaded get their turns in between."""
+        for name in names:
+            with suppress(CheckpointError):  # the pool logs a failure
+                await self.load(name)

@@ -6,21 +6,16 @@ from urllib.parse import parse_qsl, urlencode
 import msgspec
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from ray_ckpt.gateway import json_fields
 from ray_ckpt.gateway.proxy.request import Body, Headers, HttpRequest
 from ray_ckpt.gateway.responses import ApiError
 from ray_ckpt.gateway.routes import Effect, Routing
-
-
-class _Named(msgspec.Struct):
-    model: str | None = None
 
 
 class _NamedAdapter(msgspec.Struct):
     lora_name: str
 
 
-_NAMED = msgspec.json.Decoder(_Named)
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _MOST_FIELDS = 1000
 
 
@@ -82,10 +77,10 @@ class Request(HttpRequest, kw_only=True):
     """An HTTP request or a WebSocket, with what the gateway has found out about it."""
 
     model: str | None = None
+    # It is None if the gateway has inferred the model, as from the id of a stored response.
     model_in: Literal["json", "form", "multipart", "query"] | None = None
     model_at: int = 0  # where the name starts in a multipart body
     is_from_admin: bool = False
-    key_name: str | None = None  # the name of the caller's API key
     is_monitoring: bool = False  # it must neither wake its model nor keep it awake
     effect: Effect = "inference"
     adapter_call: AdapterCall | None = None
@@ -95,7 +90,7 @@ class Request(HttpRequest, kw_only=True):
         """The header with the server's own API key. A gateway that has API keys has removed it."""
         return [header for header in self.headers if header[0] == "authorization"]
 
-    async def find_model(self, body: Body) -> str:
+    async def find_model(self, body: Body) -> str | None:
         """Reads the body as far as needed, and returns the `model` that it or the query names.
 
         A multipart form is read only up to that field, so that a file after it can be streamed.
@@ -116,20 +111,19 @@ class Request(HttpRequest, kw_only=True):
         if not self.model:
             self.model = dict(_pairs(self.query.encode())).get("model")
             self.model_in = "query"
-        if not self.model:
-            message = "The request has no `model`. Give one, or put /models/NAME before its path."
-            raise ApiError(400, "model_required", message)
         return self.model
 
     def rename_model(self, name: str) -> None:
         head = self.head
         old = (self.model or "").encode()
         if self.model_in == "json":
-            head = msgspec.json.encode({**_FIELDS.decode(head), "model": name})
+            head = _with_model(head, name)
         elif self.model_in == "form":
             head = _renamed(head, name).encode()
         elif self.model_in == "query":
             self.query = _renamed(self.query.encode(), name)
+        elif self.model_in is None:
+            pass
         elif head.startswith(old, self.model_at):
             head = head[: self.model_at] + name.encode() + head[self.model_at + len(old) :]
         else:
@@ -195,10 +189,21 @@ class _Form:
 
 def _model_of_json(data: bytes) -> str | None:
     try:
-        return _NAMED.decode(data).model
+        return json_fields.model_of(data)
     except (ValueError, RecursionError) as error:
-        message = f"The body must be uncompressed JSON or a form, with `model` as text: {error}"
-        raise ApiError(400, "invalid_json", message) from None
+        raise _invalid_json(error) from None
+
+
+def _with_model(data: bytes, name: str) -> bytes:
+    try:
+        return json_fields.with_model(data, name)
+    except ValueError as error:  # the name of a field is not valid text
+        raise _invalid_json(error) from None
+
+
+def _invalid_json(error: Exception) -> ApiError:
+    message = f"The body must be uncompressed JSON or a form, with `model` as text: {error}"
+    return ApiError(400, "invalid_json", message)
 
 
 def _pairs(data: bytes) -> list[tuple[str, str]]:

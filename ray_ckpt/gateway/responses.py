@@ -6,10 +6,13 @@ from typing import Any
 import msgspec
 
 from ray_ckpt.errors import CheckpointError
-from ray_ckpt.pool.errors import ChangesLost, QueueFull, Unavailable, UnknownModel
+from ray_ckpt.pool.errors import Blocked, ChangesLost, QueueFull, Unavailable, UnknownModel
 
 Message = dict[str, Any]
 RawHeaders = list[tuple[bytes, bytes]]
+
+# Under this key, the first message of a server's response has the seconds of its wait and wake.
+TIMING = "ray_ckpt.timing"
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -39,6 +42,8 @@ class ApiError(Exception):
         retry = [(b"retry-after", b"%d" % seconds)]
         if isinstance(error, QueueFull):
             return cls(429, "queue_full", str(error), retry)
+        if isinstance(error, Blocked):
+            return cls(503, error.cause, str(error), retry)
         public = f"The model {model} is not available. The gateway's log says why."
         return cls(503, error.cause, str(error) if is_for_admin else public, retry)
 
@@ -47,7 +52,7 @@ class ApiError(Exception):
         kind = kind if self.status < 500 else "server_error"
         param = "model" if self.code.startswith("model_") else None
         fields = {"message": self.message, "type": kind, "param": param, "code": self.code}
-        return msgspec.json.encode({"error": fields})
+        return msgspec.json.encode({"type": "error", "error": fields})  # `type` is Anthropic's
 
     def messages(self) -> list[Message]:
         return whole(self.body(), status=self.status, headers=self.headers)
@@ -71,6 +76,20 @@ class NotAwake(ApiError):
 
 def not_awake() -> NotAwake:
     return NotAwake(503, "not_awake", "The model is not awake, and this request does not wake it.")
+
+
+def require_method(allowed: str, method: str) -> None:
+    methods = ["GET", "HEAD"] if allowed == "GET" else [allowed]
+    if method not in methods:
+        headers = [(b"allow", ", ".join(methods).encode())]
+        raise ApiError(405, "method_not_allowed", f"Use {allowed}.", headers)
+
+
+def is_event_stream(start: Message) -> bool:
+    """Whether a response is a stream of server-sent events, and has declared no length."""
+    headers = dict(start.get("headers", ()))
+    is_events: bool = headers.get(b"content-type", b"").startswith(b"text/event-stream")
+    return is_events and b"content-length" not in headers
 
 
 def start(status: int, headers: RawHeaders) -> Message:

@@ -36,8 +36,8 @@ _INFERENCE_POSTS = """
 _INFERENCE_GETS = """
     /v1/models /v1/models/** /v1/responses/* /v1/responses/*/input_items /v1/audio/voices
     /v1/videos/* /v1/videos/*/content /v1/loads /v1/health /health /health_generate /ready /ping
-    /version /metrics /load /model_info /get_model_info /tokenizer_info /props /info
-    /api/tags /api/ps /api/version
+    /healthz /livez /readyz /version /metrics /load /model_info /get_model_info /tokenizer_info
+    /props /info /api/tags /api/ps /api/version
 """
 _MAINTENANCE_POSTS = """
     /flush_cache /reset_prefix_cache /reset_mm_cache /reset_encoder_cache
@@ -50,6 +50,11 @@ _INFERENCE = (
     *(f"PUT {path}" for path in ("/generate", "/encode", "/classify", "/v1/rerank")),
     "DELETE /v1/responses/*",
 )
+HEALTH_CHECKS = {
+    *("/health", "/health_generate", "/v1/health", "/healthz", "/livez", "/readyz"),
+    *("/ready", "/ping"),
+}
+_MONITORING = {*HEALTH_CHECKS, "/metrics", "/load", "/v1/loads", "/api/ps"}
 # This route only runs inference, but an open WebSocket can keep every other model off the GPU. So
 # clients may open it only if `client_routes` says so.
 _MAINTENANCE_WEBSOCKETS = ("WEBSOCKET /v1/realtime",)
@@ -94,6 +99,15 @@ def effect_of(method: str, path: str, client_routes: tuple[str, ...]) -> Effect:
     if method in ("GET", "OPTIONS") or _matches(_MAINTENANCE_WEBSOCKETS, method, path):
         return "maintenance"
     return "change"
+
+
+def is_inference(method: str, path: str) -> bool:
+    return _matches(_INFERENCE, method, path)
+
+
+def is_monitoring(method: str, path: str) -> bool:
+    """Whether the request only asks how the server is, as Prometheus and probes do all day."""
+    return method in ("GET", "HEAD") and path.rstrip("/") in _MONITORING
 
 
 def is_pattern(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -11,8 +12,9 @@ from ray_ckpt import fields
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.info import CheckpointInfo
+from ray_ckpt.pool.lease import Lease
 from ray_ckpt.pool.member import Member
-from ray_ckpt.pool.scheduler import Lease, Scheduler
+from ray_ckpt.pool.scheduler import Scheduler
 from ray_ckpt.pool.state import Limits
 from ray_ckpt.settings import OptionKeywords, Options
 from ray_ckpt.workloads.python.engine import Engine, checked_target
@@ -37,6 +39,7 @@ class Pool:
             idle_seconds=idle_seconds,
             time_slice=time_slice,
             max_queue=max_queue,
+            max_wait=math.inf,  # a `use` block may rightly last for hours
         )
         limits = Limits(**fields.check(fields.of(Limits), msgspec.structs.asdict(given)))
         self._scheduler: Scheduler[_Member] = Scheduler(limits)

@@ -14,6 +14,16 @@ class QueueFull(CheckpointError):
     cause = "no_room"
 
 
+class Blocked(CheckpointError):
+    """A request has waited for `max_wait`, because a long request keeps a model awake."""
+
+    cause = "blocked"
+
+
+class Replaced(CheckpointError):
+    """A request was still waiting when a new version took its model's place."""
+
+
 class ChangesLost(CheckpointError):
     """A model has ended after a change such as new weights, which a new start would lack."""
 

@@ -13,7 +13,7 @@ class Member(ABC):
     """A model from one start to its stop. The pool makes one blocking call to it at a time."""
 
     # Counts the changes that a new start would lack, such as replaced weights. Update it only
-    # while you have a `scheduler.Lease` on the model.
+    # while you have a `Lease` on the model.
     changes = 0
 
     @abstractmethod

@@ -6,6 +6,10 @@ new plan. placement.py works out where a model fits, and moves.py which steps ma
 
 A model that must keep its CUDA contexts never goes further than standby. Only stopping it frees
 them, which is the last resort, since it then needs a cold start.
+
+A model is "held" while one of its requests has been running for longer than max_wait. That request
+may never end, so a held model is not drained. It goes on serving, and those who need its place are
+"blocked".
 """
 
 from collections.abc import Sequence
@@ -29,6 +33,9 @@ class Plan(msgspec.Struct):
     moves: list[Move] = []
     draining: set[str] = set()  # awake models whose new requests must wait
     refusals: dict[str, NoRoom] = {}  # by name, why a model cannot be woken
+    held: set[str] = set()  # held models that would otherwise be draining
+    blocked: set[str] = set()  # models that cannot wake because of a held one
+    abandoned: set[str] = set()  # starts that no one waits for, and that must give way
 
 
 def plan(models: Sequence[Model], node: Node, limits: Limits, now: float) -> Plan:
@@ -56,7 +63,7 @@ class _Planner:
             (it for it in models if it.state == "awake" and (_is_leaving(it) or not it.pinned)),
             key=self._eviction_order,
         )
-        awake = sum("awake" in (it.state, it.target) for it in models)
+        awake = sum("awake" in (it.state, it.target) and not it.is_extra for it in models)
         self._free_slots = (limits.max_awake or len(models)) - awake
         starting = [it for it in models if it.state == "stopped" and it.target]
         falling_asleep = [it for it in models if it.state == "awake" and it.target in _SLEEPING]
@@ -70,8 +77,12 @@ class _Planner:
         for model in self._models:
             if model.must_stop and model.state != "stopped":
                 self._evict(model, "stopped", at_once=True)
-        while self._free_slots < 0 and self._candidates:  # max_awake was lowered
-            self._evict(self._candidates.pop(0), "standby")
+            elif model.must_sleep and model.state in ("awake", "standby"):
+                self._evict(model, "asleep", at_once=True)
+        counted = [it for it in self._candidates if not it.is_extra]
+        for model in counted[: max(-self._free_slots, 0)]:  # max_awake was lowered
+            self._candidates.remove(model)
+            self._evict(model, "standby")
             self._free_slots += 1
         wanted = filter(self._wants_to_wake, self._models)
         for model in sorted(wanted, key=lambda it: (not it.pinned, it.waiting_since or 0)):
@@ -79,6 +90,8 @@ class _Planner:
         for model in self._models:
             if model.state in ("awake", "standby") and self._has_expired(model):
                 self._evict(model, "asleep")
+            elif model.state == "stopped" and model.target and self._is_abandoned(model):
+                self._plan.abandoned.add(model.name)
         if self._spare_ram < 0:
             self._stop_a_sleeper(self._models)
         return self._plan
@@ -122,12 +135,16 @@ class _Planner:
         placements = self._place(model)
         if placements is None:
             return
+        victims = list(dict.fromkeys(it for each in placements for it in each.victims))
+        if held := self._held_in_the_way(model, victims):
+            self._plan.held.update(it.name for it in held)
+            self._plan.blocked.add(model.name)
+            return
         gpus = tuple(placement.gpu for placement in placements)
         self._claimed.update(gpus)
-        victims = list(dict.fromkeys(it for each in placements for it in each.victims))
         for victim in victims:
             self._candidates.remove(victim)
-        has_slot = bool(victims) or self._take_slot()
+        has_slot = bool(victims) or model.is_extra or self._take_slot()
         crowded = [it for it in placements if it.victims or it.shortfall > 0]
         is_unsettled = crowded and not self._moves.changing.isdisjoint(gpus)
         if is_unsettled or self._moves.is_blocked(model, "awake", gpus):
@@ -141,9 +158,16 @@ class _Planner:
         if has_slot and not must_wait and (model.state != "stopped" or self._take_ram(model)):
             self._moves.add(model, "awake", gpus)
 
+    def _held_in_the_way(self, model: Model, victims: list[Model]) -> list[Model]:
+        """The held models among its victims, or all of them if it needs the slot of any one."""
+        if victims or model.is_extra or self._free_slots > 0:
+            return list(filter(self._is_held, victims))
+        counted = [it for it in self._candidates if not it.is_extra]
+        return counted if all(map(self._is_held, counted)) else []
+
     def _why_it_can_never_wake(self, model: Model) -> NoRoom | None:
         pins = [it.name for it in self._models if it.pinned and it is not model]
-        if len(pins) >= (self._limits.max_awake or len(self._models)):
+        if len(pins) >= (self._limits.max_awake or len(self._models)) and not model.is_extra:
             return NoRoom(
                 f"max_awake is taken up by pinned models ({', '.join(pins)}).", fix="Raise it."
             )
@@ -254,7 +278,7 @@ class _Planner:
         If that model has drained for a whole time slice and a request still runs on it, begin to
         evict the following candidate too, which may leave sooner.
         """
-        victims = self._candidates.copy()
+        victims = [it for it in self._candidates if not it.is_extra]
         if to == "stopped":  # spare those that would need a cold start
             victims.sort(key=lambda it: (it.target is None, not it.has_snapshot))
         for victim in victims:
@@ -267,12 +291,15 @@ class _Planner:
 
     def _evict(self, model: Model, to: State, at_once: bool = False) -> None:
         """Running requests finish first. Unless `at_once`, a busy model gets its time slice."""
+        if self._is_held(model):
+            self._plan.held.add(model.name)
+            return
         if model.state == "awake":
             has_time = self._now < model.awake_since + self._limits.time_slice
             if has_time and self._is_busy(model) and not at_once:
                 return
             self._plan.draining.add(model.name)
-        if model.running:
+        if model.running and not self._must_cut_requests(model):
             return
         if model.must_stop:
             to = "stopped"
@@ -290,22 +317,46 @@ class _Planner:
 
     def _wants_to_wake(self, model: Model) -> bool:
         is_wanted = model.pinned or model.waiting_since is not None
-        can = not (model.target or model.must_stop) and model.not_before <= self._now
+        is_leaving = model.must_stop or model.must_sleep
+        can = not (model.target or is_leaving) and model.not_before <= self._now
         return is_wanted and can and model.state != "awake" and not model.has_lost_changes
 
     def _is_busy(self, model: Model) -> bool:
         in_use = model.running > 0 or self._now < model.last_used + _BETWEEN_REQUESTS_SECONDS
         return in_use and not _is_leaving(model)
 
+    def _is_overdue(self, since: float | None) -> bool:
+        return since is not None and self._now >= since + self._limits.max_wait
+
+    def _is_held(self, model: Model) -> bool:
+        return self._is_overdue(model.running_since) and not model.must_stop
+
+    def _must_cut_requests(self, model: Model) -> bool:
+        """A model that was restarted or removed is not waited for beyond max_wait."""
+        is_awaited = any(self._is_overdue(it.waiting_since) for it in self._models)
+        return model.must_stop and is_awaited and self._is_overdue(model.draining_since)
+
+    def _is_abandoned(self, starting: Model) -> bool:
+        """Whether no one waits for this start, and it has kept another model waiting too long."""
+        if starting.pinned or starting.must_stop or starting.waiting_since is not None:
+            return False
+        return any(
+            self._is_overdue(it.waiting_since)
+            and not (it.target or it.state == "awake" or it.name in self._plan.blocked)
+            and (self._free_slots <= 0 or bool(it.gpu_count and starting.gpus))
+            for it in self._models
+        )
+
     def _has_expired(self, model: Model) -> bool:
         is_needed = model.pinned or model.running or model.waiting_since is not None
         return not is_needed and self._now >= model.last_used + self._limits.idle_seconds
 
-    def _eviction_order(self, model: Model) -> tuple[bool, bool, bool, float]:
+    def _eviction_order(self, model: Model) -> tuple[bool, bool, bool, bool, float]:
         """First those that are leaving anyway, then idle ones, then those that drain already."""
         is_busy = self._is_busy(model)
         since = model.awake_since if is_busy else model.last_used
-        return model.target is None, is_busy, model.draining_since is None, since
+        is_staying = model.target is None
+        return is_staying, is_busy, self._is_held(model), model.draining_since is None, since
 
 
 def _is_leaving(model: Model) -> bool:

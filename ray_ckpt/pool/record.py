@@ -6,20 +6,24 @@ once the request is admitted.
 
 import logging
 import time
+from collections import deque
 from concurrent.futures import Future
 from typing import Generic
+
+import msgspec
 
 from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.pool.errors import ChangesLost, Unavailable
 from ray_ckpt.pool.member import M, Recipe
 from ray_ckpt.pool.state import Model
-from ray_ckpt.pool.status import Status
+from ray_ckpt.pool.status import Period, Status
 
 log = logging.getLogger("ray_ckpt")
 
 _LONGEST_RETRY_SECONDS = 300
 _RESTART_SECONDS = 1  # between the starts of a model that keeps crashing
+_MOST_PERIODS = 2000
 
 
 class ModelRecord(Generic[M]):
@@ -29,8 +33,13 @@ class ModelRecord(Generic[M]):
         self.member: M | None = None
         self.report = Status(name=name, state="stopped")
         self.saved_in_ram = 0  # the bytes that its sleep has moved from the GPU to RAM
+        # What it is expected to take of each GPU, in bytes or as a share, until that is measured.
+        self.size_hint: int | float | None = None
+        self.has_served = False  # whether it has been awake with its present recipe
+        self.timeline: deque[Period] = deque(maxlen=_MOST_PERIODS)
         self._waiting: dict[Future[M], None] = {}  # an ordered set
-        self._running: set[Future[M]] = set()
+        self._running: dict[Future[M], float] = {}  # when each was admitted, the oldest first
+        self._has_used_hint = False
         self._failure: Unavailable | None = None  # its requests get copies of this error
         self._has_crashed = False
         self._is_replaced = False
@@ -44,7 +53,21 @@ class ModelRecord(Generic[M]):
     def replace(self, recipe: Recipe[M] | None) -> None:
         self.recipe = recipe
         self._is_replaced = True
+        self.has_served = False
         self._stop_and_forget_failures()
+
+    def take_over_from(self, old: "ModelRecord[M]") -> None:
+        """Take the name, the counts and the timeline of the model that this one replaces."""
+        self.model.name = self.report.name = old.model.name
+        self.model.is_extra = False
+        self.report.requests += old.report.requests
+        self.report.wakes += old.report.wakes
+        self.report.failures += old.report.failures
+        self.timeline = old.timeline.copy()
+
+    def give_up_start(self) -> None:
+        self.model.must_stop = True
+        self.interrupt_start()
 
     def restart(self) -> None:
         """Give up any changes, and start anew once the running requests have finished."""
@@ -82,6 +105,29 @@ class ModelRecord(Generic[M]):
         self.model.must_keep_context = False
         self.saved_in_ram = 0
 
+    def note_period(self) -> None:
+        model = self.model
+        is_waking = model.target == "awake"
+        period = Period(time.time(), "waking" if is_waking else model.state, bool(self._waiting))
+        last = self.timeline[-1] if self.timeline else None
+        if not last or (last.state, last.has_waiting) != (period.state, period.has_waiting):
+            self.timeline.append(period)
+
+    def note_sleep(self) -> None:
+        """A model that was asked to sleep may wake again once it has given up all that it can."""
+        model = self.model
+        is_lowest = model.state == "standby" and model.must_keep_context
+        if not model.target and (is_lowest or model.state in ("asleep", "stopped")):
+            model.must_sleep = False
+
+    def use_size_hint(self, capacity: int) -> None:
+        """The hint gets one try. If the start fails, the next one has a whole GPU."""
+        hint = self.size_hint
+        if hint and not (self._has_used_hint or self._is_replaced):
+            self._has_used_hint = True
+            expected = int(hint * capacity) if isinstance(hint, float) else hint
+            self.model.size = self.model.size or expected
+
     def note_sizes(self, sizes: Sizes) -> None:
         """Call it with the member's report, once the model has its new state."""
         model = self.model
@@ -107,6 +153,7 @@ class ModelRecord(Generic[M]):
                 model.gpu_count = self.recipe.gpus
                 model.size = model.ram = None
                 model.sleep_ram = 0
+                self._has_used_hint = False
             model.must_stop = self._has_crashed = self._is_replaced = False
 
     def admits(self) -> bool:
@@ -124,7 +171,7 @@ class ModelRecord(Generic[M]):
             self._has_crashed = model.must_stop = True
             model.not_before = model.awake_since + _RESTART_SECONDS
             self._running.clear()  # these requests fail by themselves, so do not wait for them
-            model.running = 0
+            self._count_running()
         return self._has_crashed
 
     def enqueue(self, ticket: Future[M]) -> None:
@@ -136,11 +183,13 @@ class ModelRecord(Generic[M]):
         if self.model.waiting_since is None:
             self.model.waiting_since = time.monotonic()
 
-    def admit(self, ticket: Future[M]) -> None:
+    def admit(self, ticket: Future[M], is_passive: bool = False) -> None:
+        """A passive request only looks at the model, so it does not count as a use of it."""
         assert self.member is not None
-        self._running.add(ticket)
-        self.model.running = len(self._running)
-        self.report.requests += 1
+        self._running[ticket] = time.monotonic()
+        self._count_running()
+        if not is_passive:
+            self.report.requests += 1
         ticket.set_result(self.member)
 
     def admit_waiting(self) -> None:
@@ -148,11 +197,12 @@ class ModelRecord(Generic[M]):
             for ticket in self._take_waiting():
                 self.admit(ticket)
 
-    def leave(self, ticket: Future[M]) -> None:
+    def leave(self, ticket: Future[M], is_passive: bool) -> None:
         if ticket in self._running:
-            self._running.remove(ticket)
-            self.model.running = len(self._running)
-            self.model.last_used = time.monotonic()
+            del self._running[ticket]
+            self._count_running()
+            if not is_passive:
+                self.model.last_used = time.monotonic()
         self._waiting.pop(ticket, None)
         if not self._waiting:
             self.model.waiting_since = None
@@ -178,6 +228,29 @@ class ModelRecord(Generic[M]):
     def turn_away(self, error: CheckpointError) -> None:
         for ticket in self._take_waiting():
             ticket.set_exception(error)
+
+    def status(self) -> Status:
+        model = self.model
+        return msgspec.structs.replace(
+            self.report,
+            state=model.state,
+            target=model.target,
+            pinned=model.pinned,
+            changed=model.is_changed,
+            needs_restart=model.has_lost_changes,
+            failing=self.failures_in_a_row > 0,
+            gpus=model.gpus,
+            gpu_bytes=model.on_gpu * len(model.gpus),
+            must_keep_context=model.must_keep_context,
+            host_bytes=self.saved_in_ram,
+            running=model.running,
+            queued=self.queued,
+            progress=self.member.progress() if self.member else None,
+        )
+
+    def _count_running(self) -> None:
+        self.model.running = len(self._running)
+        self.model.running_since = next(iter(self._running.values()), None)
 
     def _count_failure(self, problem: str) -> None:
         self.report.problem = problem

@@ -1,25 +1,24 @@
 """Admits requests to awake models, and carries out the policy's plans on threads."""
 
-import asyncio
+import itertools
 import logging
 import threading
 import time
 from concurrent.futures import Future
 from typing import Generic
 
-import msgspec
-
 from ray_ckpt.errors import CheckpointError, ConfigError, NoRoom
 from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool import meter, policy
-from ray_ckpt.pool.errors import QueueFull, Unavailable, UnknownModel
+from ray_ckpt.pool.errors import Blocked, QueueFull, Replaced, Unavailable, UnknownModel
+from ray_ckpt.pool.lease import Lease
 from ray_ckpt.pool.member import M, Member, Recipe
 from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.record import ModelRecord
 from ray_ckpt.pool.spread import Outlook
 from ray_ckpt.pool.state import Limits, Model, Node, State
-from ray_ckpt.pool.status import Status
+from ray_ckpt.pool.status import Gpu, NodeStatus, Status
 from ray_ckpt.threads import Group
 
 log = logging.getLogger("ray_ckpt")
@@ -41,18 +40,67 @@ class Scheduler(Generic[M]):
         self._lock = threading.Lock()
         self._replan = threading.Event()
         self._moves_done = 0
+        self._retirements = itertools.count(1)
         self._is_closed = False
         self._is_contended = False
         self._threads = Group("ray-ckpt-pool", on_error=self._broke)
         self._threads.spawn(self._run)
 
-    def put(self, name: str, recipe: Recipe[M], pinned: bool) -> None:
-        """Add a model, or replace it once its running requests have finished."""
+    def put(
+        self,
+        name: str,
+        recipe: Recipe[M],
+        pinned: bool,
+        size_hint: int | float | None = None,
+        is_extra: bool = False,
+    ) -> None:
+        """Add a model, or replace it once its running requests have finished.
+
+        `size_hint` is what it will take of each GPU, in bytes or as a share. With it, the model's
+        first start leaves others awake if they fit. An extra model does not count for max_awake.
+        """
         with self._lock:
             record = self._records.setdefault(name, ModelRecord(name, recipe))
             if record.recipe != recipe:
                 record.replace(recipe)
             record.model.pinned = pinned
+            record.model.is_extra = is_extra
+            record.size_hint = size_hint
+        self._replan.set()
+
+    def __contains__(self, name: str) -> bool:
+        with self._lock:
+            return name in self._records and self._records[name].recipe is not None
+
+    def is_working(self, name: str) -> bool:
+        """Whether the model has been awake as it is now defined, and has not failed since."""
+        with self._lock:
+            record = self._find(name)
+            has_failed = record.failures_in_a_row or record.model.has_lost_changes
+            return record.has_served and not has_failed
+
+    def promote(self, extra: str, name: str) -> None:
+        """Let an extra model take over from `name`, which ends once its requests have finished."""
+        with self._lock:
+            old = self._find(name)
+            new = self._find(extra)
+            del self._records[extra]
+            old.note_changes()
+            if old.model.is_changed or old.model.has_lost_changes:
+                # The loss of its changes must fail its requests until a restart, so its record
+                # stays under the name, and the extra model is the one that ends.
+                old.replace(new.recipe)
+                retired = new
+            else:
+                new.take_over_from(old)
+                self._records[name] = new
+                retired = old
+            old.turn_away(Replaced(f"The model {name} was replaced."))
+            retired.model.name = f"{name} (retired {next(self._retirements)})"
+            retired.model.is_extra = True
+            retired.model.pinned = False
+            retired.replace(None)
+            self._records[retired.model.name] = retired
         self._replan.set()
 
     def remove(self, name: str) -> None:
@@ -69,18 +117,34 @@ class Scheduler(Generic[M]):
             self._find(name).restart()
         self._replan.set()
 
-    def use(self, name: str, only_if_awake: bool = False) -> "Lease[M]":
-        return Lease(self, name, only_if_awake)
+    def ask_to_sleep(self, name: str, is_wanted: bool = True) -> None:
+        """Make a model leave the GPU once its running requests have finished, or take that back."""
+        with self._lock:
+            record = self._find(name)
+            record.model.must_sleep = is_wanted
+            is_starting = record.model.state == "stopped" and record.model.target
+            if is_wanted and is_starting and not record.queued:
+                record.give_up_start()
+            record.note_sleep()
+        self._replan.set()
 
-    def enter(self, name: str, ticket: Future[M], only_if_awake: bool) -> ModelRecord[M]:
+    def is_asked_to_sleep(self, name: str) -> bool:
+        with self._lock:
+            return self._find(name).model.must_sleep
+
+    def use(self, name: str, is_passive: bool = False) -> Lease[M]:
+        """A passive lease wakes no model and prolongs no turn. If it would wait, it raises."""
+        return Lease(self, name, is_passive)
+
+    def enter(self, name: str, ticket: Future[M], is_passive: bool) -> ModelRecord[M]:
         with self._lock:
             if self._is_closed:
                 raise Unavailable(_CLOSED)
             record = self._find(name)
             if record.admits():
-                record.admit(ticket)
+                record.admit(ticket, is_passive)
                 return record
-            if only_if_awake:
+            if is_passive:
                 raise Unavailable(f"The model {name} is not awake.")
             if record.queued >= self.limits.max_queue:
                 raise QueueFull(
@@ -91,18 +155,31 @@ class Scheduler(Generic[M]):
                 self._replan.set()
             return record
 
-    def leave(self, record: ModelRecord[M], ticket: Future[M]) -> None:
+    def leave(self, record: ModelRecord[M], ticket: Future[M], is_passive: bool) -> None:
         with self._lock:
-            record.leave(ticket)
+            record.leave(ticket, is_passive)
             if self._is_contended and not record.model.running:
                 self._replan.set()
 
     def status(self) -> list[Status]:
         with self._lock:
-            rows = [(_status(it), it.member) for it in self._records.values() if it.recipe]
+            rows = [(it.status(), it.member) for it in self._records.values() if it.recipe]
         for (row, _), size in zip(rows, meter.ram_of(it for _, it in rows), strict=True):
             row.host_bytes += size
         return [row for row, _ in rows]
+
+    def node_status(self, timeline_seconds: float) -> NodeStatus:
+        """The GPUs, and the periods of each model that reach into the last `timeline_seconds`."""
+        now = time.time()
+        with self._lock:
+            node = self._node or Node({}, {}, 0)
+            gpus = [Gpu(it, node.gpu_capacity[it], free) for it, free in node.gpu_free.items()]
+            status = NodeStatus(time=now, gpus=gpus)
+            for name, record in self._records.items() if timeline_seconds else ():
+                if record.recipe:
+                    earlier = sum(it.since < now - timeline_seconds for it in record.timeline)
+                    status.timeline[name] = list(record.timeline)[max(earlier - 1, 0) :]
+        return status
 
     def outlooks(self) -> dict[str, Outlook]:
         """What a request for each model would find here. It is empty until the first plan."""
@@ -171,6 +248,8 @@ class Scheduler(Generic[M]):
         for name, record in list(self._records.items()):
             record.check_for_crash()
             record.note_changes()
+            record.note_sleep()
+            record.use_size_hint(max(node.gpu_capacity.values(), default=0))
             if not (record.recipe or record.member or record.model.has_lost_changes):
                 del self._records[name]
         models = [record.model for record in self._records.values()]
@@ -183,6 +262,11 @@ class Scheduler(Generic[M]):
             # which makes the policy clear a GPU and try it there.
             if record.failures_in_a_row % 4 == 0:
                 record.model.size = None
+        for name in plan.blocked:
+            self._refuse_if_overdue(self._records[name], now)
+        for name in plan.abandoned:
+            log.warning("The start of %s is given up, since only other models are wanted.", name)
+            self._records[name].give_up_start()
         for move in plan.moves:
             record = self._records[move.name]
             record.model.target = move.to
@@ -196,7 +280,20 @@ class Scheduler(Generic[M]):
             record.model.draining_since = (
                 (record.model.draining_since or now) if is_draining else None
             )
+            record.model.is_in_the_way = is_draining or record.model.name in plan.held
             record.admit_waiting()
+            record.note_period()
+
+    def _refuse_if_overdue(self, record: ModelRecord[M], now: float) -> None:
+        since = record.model.waiting_since
+        if since is not None and now >= since + self.limits.max_wait:
+            error = Blocked(
+                f"{record.model.name} has not been able to wake for {self.limits.max_wait:g} s, "
+                "the gateway's max_wait, because a long request keeps another model in its place.",
+                fix="Try again later.",
+            )
+            log.warning("%s", error.problem)
+            record.turn_away(error)
 
     def _move(self, record: ModelRecord[M], member: M, move: Move) -> None:
         model = record.model
@@ -241,6 +338,7 @@ class Scheduler(Generic[M]):
             else:
                 log.info("%s is %s after %.2f s", model.name, reached, time.monotonic() - began)
             record.allow_start_if_stopped()
+            record.note_period()
             self._moves_done += 1
         self._replan.set()
 
@@ -289,40 +387,6 @@ class Scheduler(Generic[M]):
         return any(it.must_keep_context and not it.is_changed for it in on_standby)
 
 
-class Lease(Generic[M]):
-    """Keeps a model awake, under `with` or `async with`. Entering waits until it is."""
-
-    def __init__(self, scheduler: Scheduler[M], name: str, only_if_awake: bool) -> None:
-        self._scheduler = scheduler
-        self._name = name
-        self._only_if_awake = only_if_awake
-        self._ticket: Future[M] = Future()
-        self._ticket.set_running_or_notify_cancel()  # only the scheduler may complete it
-
-    def __enter__(self) -> M:
-        self._record = self._scheduler.enter(self._name, self._ticket, self._only_if_awake)
-        try:
-            return self._ticket.result()
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        self._scheduler.leave(self._record, self._ticket)
-
-    async def __aenter__(self) -> M:
-        ticket = self._ticket
-        self._record = self._scheduler.enter(self._name, ticket, self._only_if_awake)
-        try:
-            return ticket.result() if ticket.done() else await asyncio.wrap_future(ticket)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
-
-
 def _most_sleep_ram(model: Model) -> int:
     """A sleep saves no more than the model has on its GPUs."""
     return model.on_gpu * len(model.gpus)
@@ -346,6 +410,7 @@ def _woke(record: ModelRecord[M], info: CheckpointInfo | None, seconds: float) -
     report = record.report
     model.awake_since = model.last_used = time.monotonic()
     model.draining_since = None
+    record.has_served = not model.must_stop
     report.wakes += 1
     report.last_wake_seconds = seconds
     if info:
@@ -355,22 +420,3 @@ def _woke(record: ModelRecord[M], info: CheckpointInfo | None, seconds: float) -
     record.forget_failures()
     # Admit its waiting requests now, or the next plan could evict it before any has run.
     record.admit_waiting()
-
-
-def _status(record: ModelRecord[M]) -> Status:
-    model = record.model
-    return msgspec.structs.replace(
-        record.report,
-        state=model.state,
-        target=model.target,
-        pinned=model.pinned,
-        changed=model.is_changed,
-        needs_restart=model.has_lost_changes,
-        gpus=model.gpus,
-        gpu_bytes=model.on_gpu * len(model.gpus),
-        must_keep_context=model.must_keep_context,
-        host_bytes=record.saved_in_ram,
-        running=model.running,
-        queued=record.queued,
-        progress=record.member.progress() if record.member else None,
-    )

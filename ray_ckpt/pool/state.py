@@ -16,6 +16,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     idle_seconds: Seconds = 300
     time_slice: Seconds = 5
     max_queue: PositiveCount = 256
+    # How long a request waits for another model's request, or for a start that no one wants.
+    max_wait: Seconds = 120
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -37,6 +39,9 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     target: State | None = None  # the state that it is changing to
     gpus: tuple[str, ...] = ()
     must_stop: bool = False  # it has crashed, or was replaced or removed
+    must_sleep: bool = False  # it was asked to leave the GPU
+    # It does not count towards max_awake, since it is the next or the previous version of a model.
+    is_extra: bool = False
     has_snapshot: bool = False
     must_keep_context: bool = False  # it can go on standby, but never be asleep
     needs_gpus_alone: bool = False  # no other model may be awake on its GPUs while it is
@@ -47,10 +52,12 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     not_before: float = 0  # the earliest time for its next start or wake
 
     running: int = 0
+    running_since: float | None = None  # when its oldest running request was admitted
     waiting_since: float | None = None
     awake_since: float = 0
     last_used: float = 0
     draining_since: float | None = None  # since when its new requests wait, so that it can leave
+    is_in_the_way: bool = False  # it would leave the GPU, but for its running requests
 
     # In bytes, as the model last reported them. A model of unknown size gets a whole GPU.
     size: int | None = None  # on each of its GPUs, while it is awake

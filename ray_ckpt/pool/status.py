@@ -1,4 +1,6 @@
-"""What a pool reports of each model."""
+"""What a pool reports of each model, and of its node."""
+
+from typing import Literal
 
 import msgspec
 
@@ -12,6 +14,7 @@ class Status(msgspec.Struct, kw_only=True):
     pinned: bool = False
     changed: bool = False  # it was changed while it ran, so it differs from its snapshot
     needs_restart: bool = False  # it was changed and has since ended, which lost the change
+    failing: bool = False  # its last start or wake has failed
     gpus: tuple[str, ...] = ()
     gpu_bytes: int = 0  # on all of its GPUs together
     must_keep_context: bool = False  # it can go on standby, but never be asleep
@@ -24,5 +27,28 @@ class Status(msgspec.Struct, kw_only=True):
     last_wake_seconds: float | None = None
     origin: str | None = None  # of its last start, as in CheckpointInfo
     problem: str | None = None  # its last failure, or why it has no snapshot
+    not_replaced: str | None = None  # why the version in the gateway's file has not taken over
     progress: str | None = None  # how far the download or upload of its snapshot is
     replica: str | None = None  # the Ray Serve replica whose pool it is in
+
+
+class Gpu(msgspec.Struct):
+    uuid: str
+    capacity_bytes: int
+    free_bytes: int
+
+
+class Period(msgspec.Struct):
+    """A part of a model's timeline. It lasts until the next one begins."""
+
+    since: float  # in seconds since 1970
+    state: State | Literal["waking"]
+    has_waiting: bool  # whether requests waited for the model
+
+
+class NodeStatus(msgspec.Struct, kw_only=True):
+    time: float  # the node's clock, in seconds since 1970
+    gpus: list[Gpu]
+    timeline: dict[str, list[Period]] = {}  # by model
+    no_snapshots: str | None = None  # what the node lacks for snapshots, and what that costs
+    replica: str | None = None

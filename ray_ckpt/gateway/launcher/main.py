@@ -136,6 +136,8 @@ def _end_with(gateway: socket.socket) -> None:
 def main() -> None:
     gateway = socket.socket(fileno=int(sys.argv[1]))
     gateway.set_inheritable(False)
+    # systemd sends SIGTERM to every process at once. The gateway drains first, and then stops us.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_end_with, args=(gateway,), daemon=True).start()
     owner = Owner()
     channel = Channel(gateway)

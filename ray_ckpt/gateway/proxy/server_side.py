@@ -17,8 +17,6 @@ from ray_ckpt.gateway.proxy.request import HttpRequest, Receive, Send, end_to_en
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError)
 CLOSE_SECONDS = 5  # how long the closing of a WebSocket may take
 
-# We close an idle connection before the server does, or a request could be sent just as it closes.
-_KEEPALIVE_SECONDS = 0.5
 # Some close codes only report how a WebSocket ended, and may not be sent. These replace them.
 _SENDABLE_CODES = {0: 1000, 1005: 1000, 1006: 1011, 1015: 1011}
 
@@ -32,7 +30,9 @@ class ServerSide:
         If the host is in another network namespace, `new_socket` makes sockets that can reach it.
         """
         connector: aiohttp.BaseConnector
-        pooling: dict[str, Any] = {"limit": 0, "keepalive_timeout": _KEEPALIVE_SECONDS}
+        # No connection is used twice. A server may close one without notice, as uvicorn does after
+        # a handler has raised, and the next client's request would then fail.
+        pooling: dict[str, Any] = {"limit": 0, "force_close": True}
         if isinstance(address, str):
             self.origin = "http://localhost"
             connector = aiohttp.UnixConnector(address, **pooling)

@@ -43,8 +43,7 @@ def is_route(path: str) -> bool:
 
 
 def respond(method: str, path: str) -> list[Message]:
-    if method not in ("GET", "HEAD"):
-        raise ApiError(405, "method_not_allowed", "Use GET.", [(b"allow", b"GET, HEAD")])
+    responses.require_method("GET", method)
     if path == "/ui/":
         return responses.whole(b"", "text/plain", 308, [(b"location", b"../ui")])
     if path not in _files():

@@ -55,6 +55,13 @@ class Dispatcher:
         finally:
             self._end_call(place.replica, model)
 
+    def awake_at(self, model: str) -> Place | None:
+        """The first replica on which the model is awake, for a request that must wake nothing."""
+        for replica, report in sorted(self.reports.latest().items()):
+            if model in report.outlooks and report.outlooks[model].state == "awake":
+                return Place(replica, is_awake=True)
+        return None
+
     async def _choose(self, model: str, limit: int) -> Place:
         while replicas := self._replicas():
             choice = spread.choose(model, replicas, limit)

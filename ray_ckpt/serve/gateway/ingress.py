@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 import msgspec
@@ -16,13 +17,15 @@ from ray_ckpt.gateway.access import Access
 from ray_ckpt.gateway.app import App
 from ray_ckpt.gateway.catalog import AdaptersByModel
 from ray_ckpt.gateway.config import Config
+from ray_ckpt.gateway.listing import Cards
+from ray_ckpt.gateway.output import Cursor, Excerpt
 from ray_ckpt.gateway.proxy.request import Receive, Send
 from ray_ckpt.gateway.proxy.server_side import run_until_one_ends
 from ray_ckpt.gateway.request import Request, Target
-from ray_ckpt.gateway.responses import ApiError, ModelsChanged
-from ray_ckpt.pool.status import Status
+from ray_ckpt.gateway.responses import ApiError, ModelsChanged, not_awake
+from ray_ckpt.pool.status import NodeStatus, Status
 from ray_ckpt.serve import forwarding, telemetry
-from ray_ckpt.serve.gateway.dispatch import ANY_REPLICA, Dispatcher
+from ray_ckpt.serve.gateway.dispatch import ANY_REPLICA, Dispatcher, Place
 from ray_ckpt.serve.gateway.pool_replica import Sender, WrongReplica, put_in_inbox
 from ray_ckpt.serve.gateway.reports import Report
 from ray_ckpt.serve.gateway.revisions import Revision, Revisions
@@ -44,9 +47,8 @@ class Ingress:
     ) -> None:
         telemetry.log_to_serve()
         access = access.with_keys_from_environment()
-        access.check_addresses(
-            ray_worker.proxy_hosts(), "the argument `allow_unauthenticated: true`"
-        )
+        option = "the argument `allow_unauthenticated: true`"
+        access.check_addresses(ray_worker.proxy_hosts(), option, deployed.config.keys)
         self._revisions = Revisions(deployed)
         self.forwarder = App(_Replicas(self._revisions, settings, pool), access)
 
@@ -80,6 +82,20 @@ class _Replicas:
         answers = await self._call_all("status")
         return [row for rows in answers if isinstance(rows, list) for row in rows]
 
+    async def nodes(self, timeline_seconds: float) -> list[NodeStatus]:
+        answers = await self._call_all("nodes", timeline_seconds)
+        return [node for nodes in answers if isinstance(nodes, list) for node in nodes]
+
+    async def cards(self) -> dict[str, Cards]:
+        answers = [it for it in await self._call_all("cards") if isinstance(it, dict)]
+        return {model: cards for answer in answers for model, cards in answer.items()}
+
+    async def output(self, name: str, after: Cursor) -> Excerpt:
+        answers = await self._call_all("output", name, after)
+        parts = [it for it in answers if isinstance(it, Excerpt)]
+        cursor = {replica: count for part in parts for replica, count in part.cursor.items()}
+        return Excerpt("".join(part.text for part in parts), after | cursor)
+
     async def adapters(self) -> AdaptersByModel:
         # This runs for /v1/models and for an unknown name, which another replica of Gateway may
         # have added by a reload.
@@ -90,13 +106,21 @@ class _Replicas:
                 found[model] = sorted({*found.get(model, ()), *names})
         return found
 
-    async def restart(self, name: str) -> None:
-        for answer in await self._call_all("restart", name):
-            if isinstance(answer, BaseException):
-                raise answer
+    async def load(self, name: str) -> None:
+        """Loads it on the replica that its next request would go to."""
+        async with self._dispatcher.place(name, self._settings.spread_above) as place:
+            if place.replica == ANY_REPLICA:
+                raise ApiError(503, "no_replica", "No replica of Pool is running yet.")
+            _raise_first_error([await self._call(place.replica, "load", name)])
 
-    async def reload(self) -> None:
-        models = await asyncio.to_thread(config.read, self.config.path)
+    async def unload(self, name: str) -> None:
+        _raise_first_error(await self._call_all("unload", name))
+
+    async def restart(self, name: str) -> None:
+        _raise_first_error(await self._call_all("restart", name))
+
+    async def reload(self) -> dict[str, str]:
+        models = await asyncio.to_thread(config.read_again, self.config)
         for name, spec in models.servers.items():
             if spec.gpus > self._settings.gpus:
                 raise ConfigError(
@@ -105,7 +129,9 @@ class _Replicas:
                     fix="Deploy the application again.",
                 )
         await self._revisions.publish(models)
-        await self._call_all("status")  # any call makes a replica take the new revision
+        answers = await self._call_all("settle")  # any call makes a replica take the new revision
+        failures = (answer.items() for answer in answers if isinstance(answer, dict))
+        return {name: reason for items in failures for name, reason in items}
 
     async def forward(self, target: Target, request: Request, send: Send) -> None:
         if request.adapter_call and serve.get_replica_context().world_size > 1:
@@ -133,7 +159,14 @@ class _Replicas:
     ) -> None:
         """Unless `is_strict`, another replica than the chosen one may answer."""
         limit = min(self._settings.spread_above, self.config.limits.max_queue)
-        async with self._dispatcher.place(target.model, limit) as place:
+        placing: AbstractAsyncContextManager[Place]
+        if not request.is_monitoring:
+            placing = self._dispatcher.place(target.model, limit)
+        elif awake_at := self._dispatcher.awake_at(target.model):
+            placing = nullcontext(awake_at)
+        else:
+            raise not_awake()
+        async with placing as place:
             handle = self._forward_handle.options(multiplexed_model_id=place.replica)
             required = place.replica if is_strict else ANY_REPLICA
             sent = replace(request, receive=None)
@@ -189,6 +222,12 @@ class _Replicas:
 
     def _sender(self) -> Sender:
         return Sender(self._id, self._revisions.current.id)
+
+
+def _raise_first_error(answers: list[Any]) -> None:
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
 
 
 async def _upload(receive: Receive, actor: Any, inbox: str) -> None:

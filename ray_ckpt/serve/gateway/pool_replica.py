@@ -4,20 +4,19 @@ import asyncio
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
 import ray
 from ray import serve
 
+from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gateway.access import Access
-from ray_ckpt.gateway.catalog import AdaptersByModel
 from ray_ckpt.gateway.models import Models
 from ray_ckpt.gateway.proxy.request import Send
 from ray_ckpt.gateway.request import Request, Target
 from ray_ckpt.gateway.responses import ApiError, Message, models_changed
-from ray_ckpt.pool.status import Status
 from ray_ckpt.serve import telemetry
 from ray_ckpt.serve.gateway.dispatch import ANY_REPLICA
 from ray_ckpt.serve.gateway.reports import Report
@@ -50,32 +49,26 @@ class PoolReplica:
         self._requests: Counter[tuple[str, str]] = Counter()  # by sender and model
         self._report = Report(self._id)
         self._revisions = Revisions(deployed, lambda config: self._models.apply(config))
-        is_guarded = access.with_keys_from_environment().has_key
+        has_key = access.with_keys_from_environment().has_key
         config = self._revisions.current.config
-        self._models: Models = Models(config, is_guarded, ray_worker.roots(), is_only_copy=False)
+        self._models: Models = Models(config, has_key, ray_worker.roots(), self._id)
 
     async def call(self, replica: str, sender: Sender, method: str, *args: Any) -> Any:
-        """Calls a method that is meant for one replica, with the latest models file in force."""
+        """Calls `wake`, or a method of Models, with the latest models file in force.
+
+        An error that is meant for the client is returned, or Serve would log it as our fault.
+        """
         if replica != self._id:
             return _wrong_replica()
         await self._catch_up(sender)
-        return await getattr(self, method)(*args)
-
-    async def adapters(self) -> AdaptersByModel:
-        return await self._models.adapters()
-
-    async def restart(self, name: str) -> None:
-        await self._models.restart(name)
-
-    async def status(self) -> list[Status]:
-        rows = await self._models.status()
-        for row in rows:
-            row.replica = self._id
-        return rows
+        try:
+            return await getattr(self if method == "wake" else self._models, method)(*args)
+        except (ApiError, CheckpointError) as error:
+            return error
 
     async def wake(self, sender: Sender, name: str) -> Report:
-        with self._counted(sender, name):
-            await self._models.wake(name)
+        with self._counted(sender, name), suppress(CheckpointError):  # the pool logs a failure
+            await self._models.load(name)
         return self._new_report()
 
     async def forward(
