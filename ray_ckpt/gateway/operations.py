@@ -72,6 +72,7 @@ class Operations:
         if not caller.sees_output:  # these may quote a server's output
             for row in rows:
                 row.problem = row.problem and _HIDDEN
+                row.reason = row.reason and _HIDDEN
                 row.not_replaced = row.not_replaced and _HIDDEN
         for node in nodes:
             node.timeline = {name: it for name, it in node.timeline.items() if caller.may_use(name)}

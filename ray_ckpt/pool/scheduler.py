@@ -415,6 +415,7 @@ def _woke(record: ModelRecord[M], info: CheckpointInfo | None, seconds: float) -
     report.last_wake_seconds = seconds
     if info:
         report.origin = info.origin
+        report.reason = None if info.origin == "restored" else info.reason
         report.problem = None if model.has_snapshot else f"It has no snapshot: {info.reason}"
     log.info("%s is awake after %.2f s", model.name, seconds)
     record.forget_failures()

@@ -26,6 +26,7 @@ class Status(msgspec.Struct, kw_only=True):
     failures: int = 0
     last_wake_seconds: float | None = None
     origin: str | None = None  # of its last start, as in CheckpointInfo
+    reason: str | None = None  # why its last start was not a restore
     problem: str | None = None  # its last failure, or why it has no snapshot
     not_replaced: str | None = None  # why the version in the gateway's file has not taken over
     progress: str | None = None  # how far the download or upload of its snapshot is

@@ -1,6 +1,7 @@
 """Who may call which route."""
 
 import http.client
+import subprocess
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -113,12 +114,17 @@ def test_a_public_address_needs_a_key_unless_it_is_meant_to_be_open(folder):
         assert error_of(change) == FORBIDDEN
 
 
-def test_without_keys_only_this_machines_programs_administer_and_they_see_no_output(folder):
+def test_without_keys_only_this_machines_programs_administer(folder):
     (folder / "b.broken").touch()
     with Gateway(folder, {"models": {"b": small("b", env={"DATABASE_URL": "hunter2"})}}) as gateway:
         failed = gateway.complete("b")
         assert failed.status_code == 503 and "hunter2" in gateway.log
-        assert "hunter2" not in failed.text + gateway.http.get("/status").text
+        assert "hunter2" not in failed.text
+        for route in ("/status", "/admin/logs/b"):
+            assert "hunter2" in gateway.http.get(route).text
+            command = ["sudo", "-n", "-u", "nobody", "curl", "-s", gateway.url + route]
+            shown = subprocess.check_output(command, text=True)
+            assert "administrator's key" in shown and "hunter2" not in shown
 
         assert gateway.http.post("/admin/restart/b").is_success
         for relayed in (

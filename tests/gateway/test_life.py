@@ -64,7 +64,7 @@ def test_a_reload_disturbs_only_what_changed(folder):
         assert [it.result().json()["choices"][0]["text"] for it in slow] == ["old", "dropped"]
         assert gateway.state("also")["name"] == "kept"
         assert gateway.status()["kept"]["wakes"] == 1
-        eventually(lambda: sum("small_server" in str(it.cmdline()) for it in gateway.family()) == 2)
+        eventually(lambda: len(gateway.servers()) == 2)
 
         # A signal lets requests finish.
         last = threads.submit(gateway.complete, "kept", pause=1)
@@ -113,13 +113,12 @@ def test_a_model_that_cannot_start_fails_alone_and_is_tried_again(folder):
         eventually(lambda: gateway.complete("bad").is_success)
 
         # A start that never ends is given up when its entry is mended.
-        gateway.reload(
-            {"models": {**models, "bad": {"command": "sleep 1000", "port": 1, "timeout": 900}}}
-        )
+        hanging = {"command": "sleep 1000", "port": 1, "timeout": 900}
+        gateway.reload({"models": {**models, "absent": hanging}})
         with ThreadPoolExecutor() as threads:
-            waiting = threads.submit(gateway.complete, "bad")
+            waiting = threads.submit(gateway.complete, "absent")
             gateway.wait_for_log("Starting sleep")
-            gateway.reload({"models": models})
+            gateway.reload({"models": {**models, "absent": small("absent")}})
             assert waiting.result().is_success
         assert gateway.complete("good").is_success and gateway.status()["good"]["wakes"] == 1
 
@@ -134,7 +133,7 @@ def test_a_server_that_cannot_be_captured_serves_cold_and_one_that_hangs_is_give
     with Gateway(folder, {"models": models}, KEYS) as gateway:
         assert gateway.admin.get("/models/old/a%20b").json()["path"] == "/a%20b"
         assert "--nnodes spreads the server" in gateway.status()["old"]["problem"]
-        assert "not ready in 1 s" in gateway.admin.get("/models/hung/health").text
+        assert "not ready in 1 s" in gateway.admin.post("/admin/load/hung").text
 
 
 @pytest.mark.long

@@ -1,10 +1,8 @@
 import hashlib
 import json
 import os
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import httpx
 import openai
@@ -27,9 +25,7 @@ UPGRADE = "".join(f"{name}: {value}\r\n" for name, value in HANDSHAKE.items()).e
 
 
 def connect(gateway, head):
-    sock = socket.create_connection(("127.0.0.1", urlsplit(gateway.url).port), 60)
-    sock.sendall(head + b"Host: x\r\nAuthorization: Bearer the-key\r\n\r\n")
-    return sock
+    return gateway.connect(head + b"Host: x\r\nAuthorization: Bearer the-key\r\n\r\n")
 
 
 def test_listing_wakes_no_model(gateway):
@@ -104,7 +100,8 @@ def test_a_server_sees_its_own_variables_and_no_key(gateway):
         ("POST", "/v1/completions", b'{"model": "c"}', 404, "model_not_found"),
         ("GET", "/v1/models/c", b"", 404, "model_not_found"),
         ("GET", "/models/c/health", b"", 404, "model_not_found"),
-        ("GET", "/v1/responses/1", b"", 400, "model_required"),
+        ("GET", "/v1/responses/1", b"", 404, "not_found"),
+        ("POST", "/tokenize", b"{}", 400, "model_required"),
         ("POST", "/v1/completions", b'{"prompt": "a"}', 400, "model_required"),
         ("POST", "/v1/completions", b'{"model": 1}', 400, "invalid_json"),
         ("POST", "/v1/completions", b'{"model": "\xff"}', 400, "invalid_json"),

@@ -80,7 +80,7 @@ def test_a_command_saves_its_state_whenever_it_is_stopped(folder, tmp_path):
         gateway.text("a")
         gateway.reload({"models": {"a": {**saver, "stop_timeout": 60}}})
         gateway.text("a")
-        assert saves() == 3
+        eventually(lambda: saves() == 3)
 
         gateway.process.terminate()
         assert gateway.process.wait(60) == 0 and saves() == 4

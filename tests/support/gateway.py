@@ -1,11 +1,15 @@
 """Runs `ray-ckpt serve` as a user does, for tests and benchmarks."""
 
+import hashlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import openai
@@ -23,7 +27,13 @@ PATIENCE = 900
 def small(name, port=8080, **more):
     """A model of the file. Each has a private network, so all can have one port."""
     command = [sys.executable, "-P", str(SMALL_SERVER), name, str(port)]
-    routes = ["/state**", "POST /crash", "WEBSOCKET /state**", "WEBSOCKET /v1/realtime"]
+    routes = [
+        "/state**",
+        "POST /crash",
+        "GET /events",
+        "WEBSOCKET /state**",
+        "WEBSOCKET /v1/realtime",
+    ]
     return {"command": command, "port": port, "client_routes": routes, **more}
 
 
@@ -44,8 +54,15 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
+def key_entry(key, **more):
+    """An entry of `keys` in the models file."""
+    return {"sha256": hashlib.sha256(key.encode()).hexdigest(), **more}
+
+
 class Gateway:
-    def __init__(self, folder, config, env=None, flags=()):
+    def __init__(self, folder, config, env=None, flags=(), command=CLI, verify=True):
+        """`command` runs ray-ckpt, and `verify` is what httpx is to trust for TLS."""
+        self._command, self._verify = command, verify
         self.file, self._log = Path(folder, "models.yaml"), Path(folder, "gateway.log")
         self.env = {**os.environ, **(env or {})}
         self.key = self.env.get("RAY_CKPT_API_KEY")
@@ -59,7 +76,7 @@ class Gateway:
     def __enter__(self):
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*CLI, "serve", self.file, "--port=0", *self._flags],
+                [*self._command, "serve", self.file, "--port=0", *self._flags],
                 cwd=self.file.parent,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
@@ -67,9 +84,8 @@ class Gateway:
                 stderr=log,
             )
         self.url = self.wait_for_log(r"Serving .* on (\S+)")[1].replace("0.0.0.0", "127.0.0.1")
-        self.http = httpx.Client(base_url=self.url, headers=bearer(self.key), timeout=PATIENCE)
-        headers = bearer(self.admin_key or self.key)
-        self.admin = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
+        self.http = self.client(self.key)
+        self.admin = self.client(self.admin_key or self.key)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=PATIENCE
         )
@@ -84,6 +100,17 @@ class Gateway:
         self.process.wait()
         if failed:
             print(self.log[-20000:], file=sys.stderr)
+
+    def client(self, key):
+        return httpx.Client(
+            base_url=self.url, headers=bearer(key), timeout=PATIENCE, verify=self._verify
+        )
+
+    def connect(self, head=b""):
+        """A socket on which `head` has been sent."""
+        sock = socket.create_connection(("127.0.0.1", urlsplit(self.url).port), 60)
+        sock.sendall(head)
+        return sock
 
     @property
     def log(self):
@@ -105,7 +132,7 @@ class Gateway:
 
     def cli(self, *words):
         return subprocess.run(
-            [*CLI, *map(str, words)],
+            [*self._command, *map(str, words)],
             cwd=self.file.parent,
             env=self.env,
             capture_output=True,
@@ -134,3 +161,12 @@ class Gateway:
 
     def family(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def servers(self):
+        """The processes of the small servers."""
+        found = []
+        for process in self.family():
+            with suppress(psutil.Error):
+                if process.cmdline()[2:3] == [str(SMALL_SERVER)]:
+                    found.append(process)
+        return found

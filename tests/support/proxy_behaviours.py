@@ -94,6 +94,7 @@ def only_the_headers_of_one_connection_are_dropped(server):
     seen = response.json()
     assert seen["target"] == "/state/a%2Fb%20c?x=1&x=%20"
     assert seen["headers"]["x-kept"] == "naïve"
+    assert seen["headers"].pop("connection") == "close"  # the proxy's own
     assert not seen["headers"].keys() & {name.lower() for name in dropped}
     assert response.headers.get_list("Set-Cookie") == ["a=1", "b=2"]
     assert "X-Hop" not in response.headers and len(response.headers.get_list("Date")) == 1

@@ -25,6 +25,8 @@ from aiohttp import WSMsgType, web
 NAME, BORN = sys.argv[1], uuid.uuid4().hex
 SERVED = f"org/{NAME}-1B"
 counts = {"begun": 0, "cancelled": 0}
+USAGE = {"usage": {"prompt_tokens": 7, "completion_tokens": 3}}
+stored = {}
 last_websocket = []  # its last message, and the client's close code and reason
 buffers = None
 weights = {"text": NAME}
@@ -55,7 +57,9 @@ def text_for(model):
 
 
 async def models(request):
-    cards = [{"id": SERVED, "owned_by": os.environ.get("LIKE")}]
+    cards = [
+        {"id": SERVED, "owned_by": os.environ.get("LIKE"), "root": SERVED, "max_model_len": 99}
+    ]
     cards += [{"id": name, "parent": SERVED} for name in adapters]
     pulled = [{"id": name, "owned_by": "library"} for name in PULLED]
     return web.json_response({"data": pulled or cards})
@@ -107,18 +111,70 @@ async def complete(request):
     try:
         if not asked.get("stream"):
             await asyncio.sleep(asked.get("pause", 0))
-            return web.json_response(answer)
+            return web.json_response(answer | USAGE)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         event = f"data: {json.dumps(answer)}\n\n".encode()
         for _ in range(asked["max_tokens"]):
             await response.write(event)
             await asyncio.sleep(asked.get("pause", 0))
+        if "stream_options" in asked:
+            await response.write(f"data: {json.dumps({'choices': [], **USAGE})}\n\n".encode())
         await response.write_eof(b"data: [DONE]\n\n")
         return response
     except (asyncio.CancelledError, ConnectionError):
         counts["cancelled"] += 1
         raise
+
+
+async def chat(request):
+    """Repeats the last message, a word at a time, and prints it too."""
+    asked = await request.json()
+    text = f"{text_for(asked['model'])} says {asked['messages'][-1]['content']}"
+    print(text, flush=True)
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    for word in text.split():
+        event = {"model": SERVED, "choices": [{"delta": {"content": f"{word} "}}]}
+        await response.write(f"data: {json.dumps(event)}\n\n".encode())
+    await response.write_eof(b"data: [DONE]\n\n")
+    return response
+
+
+async def tokenize(request):
+    return web.json_response({"by": text_for((await request.json())["model"])})
+
+
+async def create_response(request):
+    text = text_for((await request.json())["model"])
+    made = {"output": [{"id": "msg_1", "text": text}], "id": f"resp_{uuid.uuid4().hex}"}
+    stored[made["id"]] = made | {"model": SERVED}
+    return web.json_response(stored[made["id"]])
+
+
+async def get_response(request):
+    found = stored.get(request.match_info["id"])
+    return web.json_response(found, status=200 if found else 404)
+
+
+async def report(request):
+    return web.Response(text=f"{NAME} itself", headers={"Access-Control-Allow-Origin": "*"})
+
+
+async def heartbeats(request):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    while True:
+        await response.write(b": still here\n\n")
+        await asyncio.sleep(0.05)
+
+
+async def fail_and_hang_up(request):
+    """As uvicorn does when a handler raises: it answers 500, and then closes without notice."""
+    request.transport.write(b"HTTP/1.1 500 Failed\r\nContent-Length: 0\r\n\r\n")
+    await asyncio.sleep(0.2)
+    request.transport.close()
+    return web.Response()
 
 
 async def transcribe(request):
@@ -194,6 +250,13 @@ async def crash(request):
 app = web.Application(client_max_size=1 << 30)
 app.router.add_get("/v1/models", models)
 app.router.add_post("/v1/completions", complete)
+app.router.add_post("/v1/chat/completions", chat)
+app.router.add_post("/tokenize", tokenize)
+app.router.add_post("/v1/responses", create_response)
+app.router.add_get("/v1/responses/{id}", get_response)
+app.router.add_get("/{it:health|metrics}", report)
+app.router.add_get("/events", heartbeats)
+app.router.add_post("/state/fail", fail_and_hang_up)
 app.router.add_post("/v1/audio/transcriptions", transcribe)
 app.router.add_get("/v1/realtime", echo)
 app.router.add_get("/control", echo)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import socket
 import stat
 import struct
@@ -46,6 +47,7 @@ def become_pid_one() -> None:
     linux.unshare(linux.NEWPID)
     if child := os.fork():
         os.close(0)  # so that the owner's connection closes when the child ends
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # our end would kill the engine at once
         os.waitpid(child, 0)
         os._exit(0)
     linux.die_with_parent()
