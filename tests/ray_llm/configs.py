@@ -1,6 +1,7 @@
 """The examples' configurations, changed to serve the tiny model on a CPU."""
 
 import copy
+import os
 from pathlib import Path
 
 import yaml
@@ -18,6 +19,11 @@ ON_CPU = {
         "max_total_tokens": 4096,
         "sleep_on_idle": True,
     },
+}
+# Ray's classes bind each worker to cores of its own. SGLang picks them by the number of its GPU.
+SHARED_CORES = {
+    "vllm": {"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    "sglang": {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([str(min(os.sched_getaffinity(0)))] * 3)},
 }
 # With one request at a time, a later request's answer shows that an earlier one has ended.
 FOR_CHAT = {

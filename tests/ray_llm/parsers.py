@@ -16,6 +16,12 @@ SETTINGS = {
     "vllm": {"compilation_config": {"mode": 0}, "gpu_memory_utilization": 0.5, "block_size": "16"},
     "sglang": {"mem_fraction_static": 0.5, "quantization": None, "watchdog_timeout": None},
 }
+# vLLM's API and its flags spell these defaults differently, and vLLM treats both spellings alike.
+SAME_IN_EFFECT = {
+    "mm_device_do_normalize": (True, None),
+    "enable_lora": (False, None),
+    "reasoning_parser_plugin": (None, ""),
+}
 
 
 def defaults_of_the_api():
@@ -44,6 +50,7 @@ differing = {
     name: [repr(value), repr(parsed[name])]
     for name, value in defaults_of_the_api().items()
     if name in parsed and name != "model" and parsed[name] != value
+    if SAME_IN_EFFECT.get(name) != (value, parsed[name])
 }
 line = _command_line("any-model", SETTINGS[KIND], [])
 misread = flag_check.misread(

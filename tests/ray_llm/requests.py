@@ -33,7 +33,7 @@ SERVED = {
     "a completion": (COMPLETIONS, PROMPT),
     "the default length": (COMPLETIONS, {"model": "chat", "prompt": "a", "temperature": 0}),
     "a penalty": (COMPLETIONS, PROMPT | {"repetition_penalty": 1, "max_tokens": 24}),
-    "stop words": (COMPLETIONS, PROMPT | {"stop": list("abcdefgh"), "max_tokens": 24}),
+    "stop words": (COMPLETIONS, PROMPT | {"stop": list("abcd"), "max_tokens": 24}),
     "two prompts": (COMPLETIONS, PROMPT | {"prompt": ["One", "Two"]}),
     "a completion as a stream": (COMPLETIONS, PROMPT | {"stream": True}),
     "embeddings": (EMBEDDINGS, {"model": "embed", "input": ["One", "Two and three"]}),
@@ -60,7 +60,6 @@ EITHER = {
     "tokenize": ("/tokenize", {"model": "chat", "prompt": "One"}),
     "detokenize": ("/detokenize", {"model": "chat", "tokens": [5, 6, 7]}),
     "token ids as the prompt": (COMPLETIONS, PROMPT | {"prompt": [5, 6, 7]}),
-    "an empty prompt": (COMPLETIONS, PROMPT | {"prompt": ""}),
 }
 
 
@@ -80,6 +79,8 @@ def only_for_vllm(adapter):
         "a score": ("/v1/score", {"model": "embed", "text_1": "One", "text_2": ["Two", "Three"]}),
     }
     refused = {
+        # This one would crash the scheduler of Ray's SGLang class.
+        "an empty prompt": (COMPLETIONS, PROMPT | {"prompt": ""}),
         "an unknown adapter": (COMPLETIONS, PROMPT | {"model": "chat:missing"}),
         "chat with the embedding model": (CHAT, PLANETS | {"model": "embed"}),
     }

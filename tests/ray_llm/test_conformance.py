@@ -111,7 +111,15 @@ def ours(here, built):
 @pytest.fixture(scope="module")
 def rays(here, ours):
     """It runs second, so that our replica is the first to download the adapter."""
-    return here.under_serve("rays")
+    return here.under_serve("rays", **configs.SHARED_CORES[here.kind])
+
+
+def leaves(value, path=""):
+    """The values in a JSON document by their paths. Batching changes a float's last digits."""
+    if not (isinstance(value, dict | list) and value):
+        return {path: value if isinstance(value, float) else json.dumps(value)}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {at: it for key, item in items for at, it in leaves(item, f"{path}/{key}").items()}
 
 
 def test_explain_and_build_find_the_launchers_snapshot_and_capture_the_other(built):
@@ -132,7 +140,7 @@ def test_it_scales_from_zero_to_two_restored_replicas_and_back(built, ours):
 
 def test_the_answers_and_errors_are_those_of_rays_class(here, ours, rays):
     for name, answer in rays["answers"].items():
-        assert ours["answers"][name] == answer, name
+        assert leaves(ours["answers"][name]) == pytest.approx(leaves(answer), abs=1e-5), name
     served, refused = requests.only_for_vllm("") if here.kind == "vllm" else ({}, {})
     statuses = {name: answer[0] for name, answer in ours["answers"].items()}
     assert [name for name in requests.SERVED | served if statuses[name] != 200] == []
@@ -182,9 +190,8 @@ def test_what_has_no_snapshot_is_served_by_rays_class_with_one_log_line(here, ou
         here.kind
     ]
     (redirects := here.folder / "redirects.json").write_text("{}")
-    seen = here.under_serve(
-        "declined", **{variable: str(redirects) if here.kind == "vllm" else "1"}
-    )
+    env = {variable: str(redirects) if here.kind == "vllm" else "1"}
+    seen = here.under_serve("declined", **env, **configs.SHARED_CORES[here.kind])
     assert seen["answer"] == ours["answers"]["chat"]
     assert (seen["status"]["origin"], seen["status"]["cause"]) == ("cold", "not_capturable")
     (line,) = (line for line in seen["log"].splitlines() if "Ray's own class serves chat" in line)

@@ -56,7 +56,8 @@ def abandon_a_request(ray, kind):
     """Returns how many tokens the model then generated, and the names and labels of its metrics."""
     long = {"max_tokens": requests.ABANDONED_TOKENS, "stream": True}
     with requests.open_request(ray.url, requests.COMPLETIONS, requests.PROMPT | long) as response:
-        assert response.readline().startswith(b"data:")
+        first = response.readline()
+        assert first.startswith(b"data:"), first
     last = requests.PROMPT | {"prompt": "a" * 500}
     assert requests.answer(ray.url, requests.COMPLETIONS, last)[0] == 200
 

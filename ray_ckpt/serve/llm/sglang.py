@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -53,6 +54,11 @@ class _Engine:
         self._client = client
         self.tokenizer_manager = _TokenizerManager(client)
 
+    @functools.cached_property
+    def server_args(self) -> SimpleNamespace:
+        length = self._client.read("tokenizer_manager.server_args.context_length")
+        return SimpleNamespace(context_length=length)
+
     async def async_generate(self, prompt: Any, **fields: Any) -> Any:
         response = await self._post("/generate", {"text": prompt, **fields})
         return _stream(response) if fields.get("stream") else _decoded(await response.read())
@@ -80,8 +86,10 @@ class _TokenizerManager:
         return None if is_missing else _Tokenizer(self._client)
 
     @functools.cached_property
-    def context_len(self) -> int:
-        return int(self._client.read("tokenizer_manager.context_len"))
+    def context_len(self) -> int | None:
+        """SGLang 1.0 lacks this attribute, and Ray's class then looks at `server_args`."""
+        name = "tokenizer_manager.context_len"
+        return None if self._client.lacks(name) else int(self._client.read(name))
 
     def __getattr__(self, name: str) -> Any:
         return functools.partial(self._client.call_async, f"tokenizer_manager.{name}")
