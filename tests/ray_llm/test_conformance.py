@@ -180,15 +180,14 @@ def test_a_request_that_its_client_abandons_is_aborted(ours):
 def test_the_engines_metrics_have_rays_names_and_labels(here, ours, rays):
     for name in ("prompt_tokens_total", "e2e_request_latency_seconds_bucket"):
         assert f"ray_{here.kind}_{name}" in ours["metrics"]
-    common = ours["metrics"].keys() & rays["metrics"].keys()
-    assert {it: ours["metrics"][it] for it in common} == {it: rays["metrics"][it] for it in common}
+    known = {"dp_rank", "pid"} if here.kind == "sglang" else set()  # the manual names these
+    for name in ours["metrics"].keys() & rays["metrics"].keys():
+        assert set(ours["metrics"][name]) ^ set(rays["metrics"][name]) <= known, name
     assert 500 <= ours["prompt tokens"] <= 520, "it must not count the warm-up"
 
 
 def test_what_has_no_snapshot_is_served_by_rays_class_with_one_log_line(here, ours):
-    variable = {"vllm": "VLLM_MODEL_REDIRECT_PATH", "sglang": "SGLANG_USE_CUDA_IPC_TRANSPORT"}[
-        here.kind
-    ]
+    variable = {"vllm": "VLLM_MODEL_REDIRECT_PATH", "sglang": "SGLANG_USE_MODELSCOPE"}[here.kind]
     (redirects := here.folder / "redirects.json").write_text("{}")
     env = {variable: str(redirects) if here.kind == "vllm" else "1"}
     seen = here.under_serve("declined", **env, **configs.SHARED_CORES[here.kind])
