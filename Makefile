@@ -65,9 +65,9 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(OFFLINE) .tools/oldest-ray/bin/pytest -rs tests/serve/test_conformance.py
 
 .tools/system.done:
-	scripts/get-system-packages.sh bindfs ca-certificates e2fsprogs erofs-utils g++ gcc git gpg \
-		gpg-agent iproute2 libc6-dev libgnutls28-dev libssl-dev nodejs passt python3-venv \
-		squashfs-tools sudo uuid-dev
+	scripts/get-system-packages.sh bindfs ca-certificates curl e2fsprogs erofs-utils g++ gcc git \
+		gpg gpg-agent iproute2 libc6-dev libgnutls28-dev libssl-dev nodejs openssl passt \
+		python3-venv squashfs-tools sudo uuid-dev
 	mkdir -p .tools
 	touch $@
 
@@ -112,6 +112,9 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 
 .tools/long.done: requirements/long.txt | .tools/test.done
 	scripts/install.sh .venv --requirement $<
+	scripts/get-system-packages.sh chromium default-jdk-headless systemd
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/conda" --override-channels \
+		-c conda-forge 'llama.cpp=*=cpu*' docker-compose
 	$(BIN)/python scripts/get-models.py $(LONG_MODELS)
 	touch $@
 

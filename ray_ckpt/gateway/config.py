@@ -37,19 +37,33 @@ class Serving(msgspec.Struct, frozen=True, kw_only=True):
     ] = STALL_SECONDS
 
 
-_KINDS: tuple[Kind, ...] = get_args(Kind)
+KINDS: tuple[Kind, ...] = get_args(Kind)
 _LIMITS = fields.of(Limits)
 _ROUTING = fields.of(Routing)
 _SERVING = fields.of(Serving)
 _SIZE = Field(Size)
-_SIZE_KEYS = ("max_request_size", "max_buffered_size")
-_OWN_KEYS = ("pin", "preload", "gpu_memory", "aliases", "adapters")
-TOP_KEYS = ("models", "keys", *OPTIONS, *_LIMITS, *_SERVING, *_SIZE_KEYS)
-MODEL_KEYS = (*_KINDS, *FIELDS, *OPTIONS, *_ROUTING, *_OWN_KEYS)
-
 _NAMES = Field(Annotated[tuple[Text, ...], Setting("a name, or a list of names")])
 _PATH = Field(Annotated[Nonblank, Setting("a path")])
 _SWITCH = Field(Annotated[bool, Setting("true or false")])
+TOP_FIELDS = {
+    **OPTIONS,
+    **_LIMITS,
+    **_SERVING,
+    "max_request_size": _SIZE,
+    "max_buffered_size": _SIZE,
+}
+MODEL_FIELDS = {
+    **FIELDS,
+    **OPTIONS,
+    **_ROUTING,
+    "pin": _SWITCH,
+    "preload": _SWITCH,
+    "gpu_memory": _SIZE,
+    "aliases": _NAMES,
+}
+_TOP_KEYS = ("models", "keys", *TOP_FIELDS)
+_MODEL_KEYS = (*KINDS, *MODEL_FIELDS, "adapters")
+
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEFAULT_PORT = re.compile(r"\A(http://.*):80\Z|\A(https://.*):443\Z")
 _ADAPTER_FLAGS = {"sglang": "--lora-paths", "vllm": "--lora-modules"}
@@ -76,7 +90,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 def read(path: str) -> Config:
     """Raises ConfigError with the line and the key of a mistake."""
     root = document.load(path)
-    top = root.settings(TOP_KEYS)
+    top = root.settings(_TOP_KEYS)
     if "models" not in top or not (models := top["models"].items()):
         root.refuse("this file needs `models`, with at least one.")
     shared_options = document.read(top, OPTIONS)
@@ -88,7 +102,7 @@ def read(path: str) -> Config:
     gpu_memory = {}
     for name, model in models.items():
         _check_name(name, model)
-        given = model.settings(MODEL_KEYS)
+        given = model.settings(_MODEL_KEYS)
         servers[name] = _server(name, model, given, shared_options)
         for alias in given["aliases"].read("aliases", _NAMES) if "aliases" in given else ():
             _check_name(alias, given["aliases"])
@@ -100,7 +114,7 @@ def read(path: str) -> Config:
             preloaded.append(name)
         if expected := _size(given, "gpu_memory", default=0) or _memory_share(servers[name]):
             gpu_memory[name] = expected
-    routing = {name: _routing(model.settings(MODEL_KEYS), names) for name, model in models.items()}
+    routing = {name: _routing(model.settings(_MODEL_KEYS), names) for name, model in models.items()}
     least = min(len(pinned) + 1, len(servers))  # the models that are not pinned need one place
     if limits.max_awake and limits.max_awake < least:
         top["max_awake"].refuse(f"with {len(pinned)} pinned, this must be {least} or more.")
@@ -176,7 +190,7 @@ def _as_browsers_send(origin: str) -> str:
 def _server(
     name: str, model: Value, given: dict[str, Value], shared_options: dict[str, Any]
 ) -> ServerSpec:
-    kinds = [kind for kind in _KINDS if kind in given]
+    kinds = [kind for kind in KINDS if kind in given]
     if len(kinds) != 1:
         model.refuse("a model needs exactly one of sglang, vllm and command.")
     kind = kinds[0]

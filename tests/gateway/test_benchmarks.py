@@ -20,10 +20,10 @@ def test_the_overhead_benchmark_runs():
 
 
 def test_a_short_run_with_kills_loses_nothing():
-    results = run(
-        "soak", "--models=3", "--max-awake=2", "--clients=20", "--seconds=20", "--kill-every=2"
-    )
-    assert results["kills"] > 0 and results["lost"] == []
+    sizes = ["--models=3", "--max-awake=3", "--clients=20", "--seconds=30"]
+    results = run("soak", *sizes, "--kill-every=2", "--reload-every=3")
+    assert results["kills"] > 0 and results["lost"] == results["violations"] == []
+    assert results["reloads that got 200"] and results["reloads that got 409"]
 
 
 def test_a_trace_is_replayed_and_drawn(tmp_path):

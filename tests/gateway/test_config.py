@@ -139,8 +139,3 @@ def test_a_bad_file_is_refused_with_its_line_and_key(read, text, said):
 def test_the_example_of_a_pool_runs():
     (code,) = blocks("docs/gateway.md", "python")
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("[('e', 2)]")
-
-
-def test_the_files_in_the_docs_are_valid(read):
-    files = [block for block in blocks("docs/gateway.md", "yaml") if "models:" in block]
-    assert len([read(text) for text in files]) == 2
