@@ -1,6 +1,7 @@
 """The examples in the gateway's manual, and the files in examples/gateway."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -21,16 +22,20 @@ def output_of(script, env=None):
     return subprocess.check_output(["bash", "-euc", script], env=env, text=True)
 
 
-def test_a_client_calls_a_gateway_that_has_keys(tmp_path):
-    exports, serve = opening_example("docs/gateway-team.md").splitlines()
-    key, admin_key = output_of(f"{exports}; echo $RAY_CKPT_API_KEY $RAY_CKPT_ADMIN_KEY").split()
-    env = node(tmp_path, RAY_CKPT_API_KEY=key, RAY_CKPT_ADMIN_KEY=admin_key)
-    flags = serve.removeprefix("ray-ckpt serve models.yaml").split()
-    with Gateway(tmp_path, {"models": {"chat": small("chat")}}, env, flags) as gateway:
+def test_a_colleague_gets_a_key_and_an_operator_steers_the_model(tmp_path):
+    env = node(tmp_path, PATH=f"{sys.prefix}/bin:{os.environ['PATH']}", RAY_CKPT_ADMIN_KEY="admin")
+    made = output_of(opening_example("docs/gateway-team.md").strip() + " 2>&1", env)
+    key, entry = made.split("\n", 1)
+    file = {"models": {"chat": small("chat")}, "keys": yaml.safe_load(entry)}
+    with Gateway(tmp_path, file, env) as gateway:
         call = opening_example("docs/gateway-clients.md").replace("localhost:8000", gateway.url)
-        assert json.loads(output_of(call, gateway.env))["choices"] == [{"text": "chat"}]
-        refusal = output_of(call, gateway.env | {"RAY_CKPT_API_KEY": "another"})
-        assert json.loads(refusal)["error"]["code"] == "invalid_api_key"
+        answer = output_of(call, env | {"RAY_CKPT_API_KEY": key})
+        assert json.loads(answer)["choices"] == [{"text": "chat"}]
+
+        steer = opening_example("docs/gateway-operating.md")
+        said = output_of(steer, env | {"RAY_CKPT_URL": gateway.url})
+        assert "Starting python" in said and "chat is unloaded" in said
+        assert gateway.status()["chat"]["origin"] == "restored"
 
 
 def test_the_schema_is_that_of_the_fields():
