@@ -19,7 +19,6 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -27,7 +26,6 @@ import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.gateway import llama_swap
 from benchmarks.shared import Results
 from tests.support.gateway import SMALL_SERVER, Gateway, small
 from tests.support.ports import free_port
@@ -143,15 +141,6 @@ def start_gateway(stack, folder):
     return gateway.url, gateway.process.pid
 
 
-def start_llama_swap(stack, folder, program):
-    models = {
-        own: llama_swap.model(small(name, llama_swap.PORT)["command"], "/v1/models", {})
-        for name, own in OWN_NAMES.items()
-    }
-    server = stack.enter_context(llama_swap.running(program, models, Path(folder), limit=600))
-    return server.url, server.pid
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--requests", type=int, default=500, help="in each round")
@@ -166,21 +155,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("GATEWAY", "CLIENT_AND_SERVER"),
         help="the numbers of two cores (default: the first two)",
     )
-    llama_swap.add_argument(parser)
 
 
 def run(args: argparse.Namespace) -> Results:
     if len(set(args.cores) & os.sched_getaffinity(0)) < 2:
         raise SystemExit(f"This needs two of the cores {sorted(os.sched_getaffinity(0))}.")
-    results = {}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-        proxies = {"gateway": start_gateway(stack, folder)}
-        if args.llama_swap:
-            proxies["llama-swap"] = start_llama_swap(stack, folder, args.llama_swap)
-            results["llama-swap"] = llama_swap.version(args.llama_swap)
+        url, pid = start_gateway(stack, folder)
         # The swaps come before any process is kept to one core, and end with the model `a`.
-        swaps = {name: swap_seconds(url, args.rounds) for name, (url, _) in proxies.items()}
+        swap = swap_seconds(url, args.rounds)
 
         pin([psutil.Process()], args.cores[1])  # the direct server inherits this
         port = free_port()
@@ -188,7 +172,6 @@ def run(args: argparse.Namespace) -> Results:
         stack.callback(direct.kill)
         ways = {"direct": Way(f"http://127.0.0.1:{port}", OWN_NAMES["a"], [])}
         eventually(lambda: answers(ways["direct"].url))
-        for name, (url, pid) in proxies.items():
-            ways[name] = Way(url, OWN_NAMES["a"], place(pid, args.cores))
+        ways["gateway"] = Way(url, OWN_NAMES["a"], place(pid, args.cores))
         ways["gateway, under another name"] = ways["gateway"]._replace(model="a")
-        return results | compare(ways, args) | {"seconds for a swap": swaps}
+        return compare(ways, args) | {"seconds for a swap": swap}

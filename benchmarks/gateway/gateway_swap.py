@@ -28,7 +28,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gateway import llama_swap
 from benchmarks.report import Report, add_time_limit
 from benchmarks.servers import served_model
 from benchmarks.servers.kinds import KINDS
@@ -51,12 +50,9 @@ class ServerBehindGateway:
         return self._gateway.call(f"/models/{self._name}{path}", body)
 
 
-def own_environment(model: ServedModel) -> dict[str, str]:
-    return {name: value for name, value in model.env.items() if os.environ.get(name) != value}
-
-
 def models_file_entry(model: ServedModel) -> Results:
-    entry = {model.kind.package: model.flags, "python": model.python, "env": own_environment(model)}
+    env = {name: value for name, value in model.env.items() if os.environ.get(name) != value}
+    entry = {model.kind.package: model.flags, "python": model.python, "env": env}
     return entry | {"gpus": 1} if model.args.one_gpu else entry
 
 
@@ -154,32 +150,9 @@ def swap_with_snapshots(models: dict[str, ServedModel], args: Any, report: Repor
     with serving(file, "require", args) as gateway:
         time_swaps(gateway, models, expected, args, report.add)
     report.add({"restart with warm compile caches": restarts})
-    if args.llama_swap:
-        with report.guarded():
-            swap_through_llama_swap(models, args, report)
     if args.without_root:
         with report.guarded():
             swap_without_root(models, expected, max_awake, args, report)
-
-
-def swap_through_llama_swap(models: dict[str, ServedModel], args: Any, report: Report) -> None:
-    entries = {}
-    for name, model in models.items():
-        flags = ["--host", "127.0.0.1", "--port", llama_swap.PORT, "--served-model-name", name]
-        command = [*model.normal_command(), *flags]
-        entries[name] = llama_swap.model(command, "/health", own_environment(model))
-    wait_for_an_empty_gpu()
-    names = list(models)
-    seconds = []
-    with llama_swap.running(args.llama_swap, entries, args.work, args.step_limit) as proxy:
-        # Each of these swaps is a cold start, so there is one to each model, after a first start.
-        for name in [names[-1], *names]:
-            began = time.perf_counter()
-            proxy.call(FIRST_PATH, {**FIRST_BODY, "model": name})
-            seconds.append(time.perf_counter() - began)
-            say(f"{name} through llama-swap: {seconds[-1]:.3f} s")
-    found = {"swap": statistics.median(seconds[1:]), "each swap": seconds[1:]}
-    report.add({"llama-swap": {"version": llama_swap.version(args.llama_swap), **found}})
 
 
 @contextmanager
@@ -267,12 +240,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=int, default=5, help="swaps to each model")
     parser.add_argument("--seconds", type=float, default=60, help="of load on all models at once")
     parser.add_argument("--without-root", action="store_true", help="time the swaps that way too")
-    llama_swap.add_argument(parser)
 
 
 def run(args: argparse.Namespace) -> Results:
-    if args.ranks > 1 and (args.without_root or args.llama_swap):
-        raise SystemExit("--without-root and --llama-swap are for models with one rank.")
+    if args.ranks > 1 and args.without_root:
+        raise SystemExit("--without-root is for models with one rank.")
     report = Report(args)
     options = vars(args)
     models = {}

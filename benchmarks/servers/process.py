@@ -19,20 +19,13 @@ _HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN
 
 
 class Server:
-    def __init__(
-        self,
-        command: list[str],
-        env: dict[str, str],
-        log: Path,
-        limit: float,
-        address_flags: tuple[str, ...] = ("--host", "127.0.0.1", "--port", "{port}"),
-    ) -> None:
+    def __init__(self, command: list[str], env: dict[str, str], log: Path, limit: float) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         with log.open("wb") as out:
             self._began = time.perf_counter()
             self._process = subprocess.Popen(
-                [*command, *(word.format(port=self._port) for word in address_flags)],
+                [*command, "--host", "127.0.0.1", "--port", str(self._port)],
                 env=env,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -41,7 +34,6 @@ class Server:
             )
         self._deadline = self._began + limit
         self.pid = self._process.pid
-        self.url = f"http://127.0.0.1:{self._port}"
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._began

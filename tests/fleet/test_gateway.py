@@ -1,5 +1,6 @@
 """The gateway as a Serve application, on two Ray nodes on this machine."""
 
+import json
 import os
 import tempfile
 from collections import Counter
@@ -171,6 +172,20 @@ def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monke
     assert sorted(row["state"] for row in status()) == ["awake", "stopped"]
     eventually(lambda: max(burst(http, "c")) < 70)
     assert {answer("loaded") for _ in range(3)} == {"its path"}
+
+    admin = bearer("the-admin-key")
+    http.post("/admin/unload/c", headers=admin).raise_for_status()
+    eventually(lambda: http.get("/models/c/health").json() == {"status": "stopped"})
+    http.post("/admin/load/c", headers=admin).raise_for_status()
+    assert sorted(row["state"] for row in status()) == ["awake", "stopped"]
+    eventually(lambda: http.get("/models/c/health").text == "c itself")
+    log = http.get("/admin/logs/c", headers=admin).json()
+    assert "is listening" in log["text"] and len(json.loads(log["cursor"])) == 2
+    assert client.models.retrieve("c").max_model_len == 99 and http.get("/ui").is_success
+
+    file.write_text(yaml.dump({"models": {"c": {"command": "false", "port": 1}}}))
+    assert error_of(http.post("/admin/reload", headers=admin)) == (409, "not_replaced")
+    assert answer("c") == "c"
 
     (tmp_path / "saved").unlink(missing_ok=True)
     serve.delete("default")

@@ -139,3 +139,14 @@ def test_a_bad_file_is_refused_with_its_line_and_key(read, text, said):
 def test_the_example_of_a_pool_runs():
     (code,) = blocks("docs/gateway.md", "python")
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("[('e', 2)]")
+
+
+def test_a_models_size_is_known_from_its_key_or_from_vllms_flag(read):
+    text = """
+        models:
+          given: {command: run, port: 1, gpu_memory: 2GiB}
+          share: {vllm: m --gpu_memory_utilization=0.25}
+          default: {vllm: m}
+          of-what-is-free: {sglang: --model-path m --mem-fraction-static 0.25}
+    """
+    assert read(text).gpu_memory == {"given": 2 << 30, "share": 0.25}

@@ -112,6 +112,12 @@ def test_a_key_reaches_only_its_models(gateway):
     assert 'ckpt_model_state{model="b"' not in call(gateway, "only-a", "GET", "/metrics").text
 
 
+def test_a_browser_sends_its_key_as_a_subprotocol(gateway):
+    offered = ["chat", "openai-insecure-api-key.all"]
+    with open_websocket(f"{gateway.url}/v1/realtime?model=a", {}, subprotocols=offered) as opened:
+        assert opened.subprotocol == "chat"
+
+
 def test_a_key_has_a_limit_on_its_open_requests(gateway):
     endless = {"json": {"model": "a", **ENDLESS}, "headers": bearer("only-a")}
     with gateway.http.stream("POST", "/v1/completions", **endless):

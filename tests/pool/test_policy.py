@@ -50,6 +50,32 @@ def test_models_that_fit_are_awake_together():
     assert moves(awake("a", 30), wanted(sleeping("b", 30)), max_awake=1) == [("a", "standby")]
 
 
+@pytest.mark.parametrize("limits", [{}, {"max_awake": 1}])
+def test_a_model_with_an_overlong_request_is_not_drained_and_blocks_others(limits):
+    def plan_if_running_for(seconds):
+        busy = awake("a", 50, running=1, running_since=NOW - seconds)
+        return decide(busy, wanted(sleeping("b", 1 if limits else 50)), **limits)
+
+    assert (plan_if_running_for(119).draining, plan_if_running_for(119).blocked) == ({"a"}, set())
+    held = plan_if_running_for(120)
+    assert (held.draining, held.held, held.blocked, held.moves) == (set(), {"a"}, {"b"}, [])
+
+
+def test_a_blocked_model_keeps_no_other_from_its_turn():
+    held = awake("held", 50, running=1, running_since=NOW - 500)
+    blocked = wanted(sleeping("blocked", 50), since=NOW - 50)
+    assert moves(held, blocked, wanted(sleeping("fits", 10))) == [("fits", "awake")]
+
+    busy = awake("busy", 5, running=1, running_since=NOW - 1)
+    assert decide(held, busy, wanted(sleeping("c", 5)), max_awake=2).draining == {"busy"}
+
+
+def test_the_new_version_of_a_model_takes_no_slot():
+    new = wanted(Model(name="a (new)", size=10 * GB, is_extra=True))
+    assert moves(awake("a", 10), new, max_awake=1) == [("a (new)", "awake")]
+    assert moves(awake("a", 10), awake("a (new)", 10, is_extra=True), max_awake=1) == []
+
+
 def test_an_outlook_names_the_models_that_a_wake_would_evict():
     old, new = awake("old", 30, last_used=NOW - 50), awake("new", 30)
     others = sleeping("fits", 10), sleeping("large", 30), Model(name="unknown")
