@@ -152,7 +152,7 @@ def read_key(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
-def _is_same_origin(headers: Headers) -> bool:
+def is_same_origin(headers: Headers) -> bool:
     """Whether the request names no origin, or the gateway's own."""
     origin = headers.get(b"origin")
     return origin is None or origin.partition(b"://")[2] == headers.get(b"host")
@@ -189,7 +189,7 @@ def _is_from_a_page(headers: Headers) -> bool:
 
 def _is_from_our_page(headers: Headers) -> bool:
     is_marked = b"x-ray-ckpt-page" in headers and headers.get(b"sec-fetch-site") == b"same-origin"
-    return is_marked and _is_same_origin(headers)
+    return is_marked and is_same_origin(headers)
 
 
 def _user_of_client(scope: Scope) -> int | None:

@@ -66,8 +66,10 @@ class App:
 
     async def _respond(self, visit: Visit) -> None:
         method, path = visit.request.method, visit.request.path
+        allowed = self._backend.config.serving.allowed_origins
+        if visit.request.is_websocket and not visit.caller.name:  # a page cannot borrow a key
+            cors.check_websocket(visit.headers, allowed)
         if cors.is_preflight(method, visit.headers):
-            allowed = self._backend.config.serving.allowed_origins
             await visit.answer(cors.answer_preflight(visit.headers, allowed))
         elif ui.is_route(path):
             await visit.answer(ui.respond(method, path))

@@ -1,7 +1,7 @@
 """Lets web pages call the gateway, if the models file allows their origin."""
 
 from ray_ckpt.gateway import responses
-from ray_ckpt.gateway.access import Headers
+from ray_ckpt.gateway.access import Headers, is_same_origin
 from ray_ckpt.gateway.responses import ApiError, Message, RawHeaders
 
 _CACHE_SECONDS = 600
@@ -14,14 +14,19 @@ def is_preflight(method: str, headers: Headers) -> bool:
 
 def answer_preflight(headers: Headers, allowed: tuple[str, ...]) -> list[Message]:
     if not _is_allowed(headers, allowed):
-        message = "This page's origin is not among the gateway's `allowed_origins`."
-        raise ApiError(403, "origin_not_allowed", message)
+        raise _not_allowed()
     answer = [
         (b"access-control-allow-methods", headers[b"access-control-request-method"]),
         (b"access-control-allow-headers", headers.get(b"access-control-request-headers", b"")),
         (b"access-control-max-age", b"%d" % _CACHE_SECONDS),
     ]
     return [responses.start(204, answer), responses.chunk(b"", more=False)]
+
+
+def check_websocket(headers: Headers, allowed: tuple[str, ...]) -> None:
+    """A browser lets any page open a WebSocket, and leaves it to the server to refuse."""
+    if not (is_same_origin(headers) or _is_allowed(headers, allowed)):
+        raise _not_allowed()
 
 
 def response_headers(headers: Headers, allowed: tuple[str, ...]) -> RawHeaders:
@@ -43,3 +48,8 @@ def without_servers_own(headers: RawHeaders) -> RawHeaders:
 def _is_allowed(headers: Headers, allowed: tuple[str, ...]) -> bool:
     origin = headers.get(b"origin")
     return origin is not None and ("*" in allowed or origin.decode("latin-1") in allowed)
+
+
+def _not_allowed() -> ApiError:
+    message = "This page's origin is not among the gateway's `allowed_origins`."
+    return ApiError(403, "origin_not_allowed", message)

@@ -4,6 +4,8 @@ Half of a surrogate pair, such as "\\ud83d" at the end of a text that was cut, i
 servers accept it. msgspec does not, so such escapes are masked while it reads the object.
 """
 
+from collections.abc import Collection
+
 import msgspec
 
 # Each mask is a valid escape, followed by a byte that never occurs in UTF-8.
@@ -26,6 +28,19 @@ def model_of(data: bytes) -> str | None:
 
 def with_model(data: bytes, name: str) -> bytes:
     return _unmasked(msgspec.json.encode({**_FIELDS.decode(_masked(data)), "model": name}))
+
+
+def renamed(data: bytes, old: Collection[str], new: str, also_inside: tuple[str, ...]) -> bytes:
+    """Changes a `model` that is among `old`, in the object itself or in one of these fields."""
+    if model_of(data) in old:
+        return with_model(data, new)
+    if not also_inside:
+        return data
+    fields = _FIELDS.decode(_masked(data))
+    for name in fields.keys() & also_inside:
+        if (inner := _unmasked(bytes(fields[name]))).startswith(b"{"):
+            fields[name] = msgspec.Raw(renamed(inner, old, new, ()))
+    return _unmasked(msgspec.json.encode(fields))
 
 
 def _masked(data: bytes) -> bytes:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
-from ray_ckpt.errors import CheckpointError
+from ray_ckpt.errors import CheckpointError, ConfigError
 from ray_ckpt.gateway import config as models_file
 from ray_ckpt.gateway import privileges
 from ray_ckpt.gateway.access_log import check_path
@@ -68,6 +68,8 @@ class Models:
         config = models_file.read_again(self.config)
         if config.serving.access_log:
             check_path(config.serving.access_log)
+        if config.keys is not None and self.config.keys is None and not self._has_key:
+            await self._require_no_changes()
         self.apply(config)
         failures = await self.settle()
         log.info("Reloaded %s: %s", config.path, ", ".join(config.servers))
@@ -154,6 +156,14 @@ class Models:
     @functools.cached_property
     def _no_snapshots(self) -> asyncio.Task[str | None]:
         return asyncio.create_task(asyncio.to_thread(privileges.why_no_snapshots))
+
+    async def _require_no_changes(self) -> None:
+        if changed := [row.name for row in await self.status() if row.changed]:
+            raise ConfigError(
+                f"The gateway's first keys restart every server, which would lose the changes "
+                f"that were made to {', '.join(changed)}.",
+                fix="Name the new weights in the file, or give them up, and restart it first.",
+            )
 
     def _recipe_of(self, config: Config, name: str) -> ServerRecipe:
         is_guarded = self._has_key or config.keys is not None

@@ -3,6 +3,7 @@
 import re
 from collections import OrderedDict
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from ray_ckpt.gateway.access import Caller
 from ray_ckpt.gateway.proxy.request import Send
@@ -61,7 +62,7 @@ class StoredResponses:
 
 def id_in(request: Request) -> str | None:
     """The id in a path such as /v1/responses/ID. A POST to /v1/responses/compact has none."""
-    found = _ITEM_PATH.fullmatch(request.path)
+    found = _ITEM_PATH.fullmatch(unquote(request.path))
     return found[1] if found and (found[2] or request.method != "POST") else None
 
 

@@ -47,6 +47,8 @@ class Versions:
         self._file: Config
         self._serving: dict[str, _Version] = {}
         self._trials: dict[str, _Trial] = {}
+        # The version that is known to work, of each model that has not passed its latest trial.
+        self._fallbacks: dict[str, _Version] = {}
         self.failures: dict[str, str] = {}  # by model, why the file's version is not serving
 
     def apply(self, file: Config) -> None:
@@ -57,15 +59,21 @@ class Versions:
             self._end_trial(name)
             self._pool.remove(name)
             del self._serving[name]
+            self._fallbacks.pop(name, None)
         for name in file.servers:
             recipe = self._recipe_of(file, name)
             if name in self._trials and self._trials[name].recipe == recipe:
                 continue
             self._end_trial(name)
-            old = self._serving.get(name)
-            if old and old.recipe != recipe and self._pool.is_working(name):
+            old = self._working_version(name)
+            # A server that was started before the gateway had keys may be open to all. It must go.
+            if old and old.recipe != recipe and old.recipe.is_guarded == recipe.is_guarded:
+                self._fallbacks[name] = old
+                self._serve(name, old)
                 self._trials[name] = _Trial(recipe, asyncio.create_task(self._try(name, recipe)))
             else:
+                if not (old and old.recipe == recipe):
+                    self._fallbacks.pop(name, None)
                 self._serve(name, self._version_in_file(name))
         self._update_config()
 
@@ -80,6 +88,7 @@ class Versions:
         if name in self._serving:
             self._end_trial(name)
             self.failures.pop(name, None)
+            self._fallbacks.pop(name, None)
             self._serve(name, self._version_in_file(name))
 
     def close(self) -> None:
@@ -87,8 +96,12 @@ class Versions:
             trial.task.cancel()
         self._trials.clear()
 
+    def _working_version(self, name: str) -> _Version | None:
+        if name in self._serving and name not in self._fallbacks and self._pool.is_working(name):
+            return self._serving[name]
+        return self._fallbacks.get(name)
+
     async def _try(self, name: str, recipe: ServerRecipe) -> None:
-        old = self._serving[name]
         log.info("Starting the changed model %s, to see that it answers.", name)
         try:
             if await self._shares_its_port(name, recipe):
@@ -96,11 +109,12 @@ class Versions:
             else:
                 await self._try_beside(name, recipe)
             log.info("Replaced %s by its new version.", name)
+            del self._fallbacks[name]
             new = self._version_in_file(name)
         except CheckpointError as error:
             self.failures[name] = str(error)
             log.error("Not replaced: the previous version of %s goes on serving. %s", name, error)
-            new = old
+            new = self._fallbacks[name]
         self._remove_extra(name)
         del self._trials[name]
         self._serve(name, new)
@@ -116,7 +130,7 @@ class Versions:
         self._pool.promote(extra, name)
 
     async def _try_in_place(self, name: str) -> None:
-        """The old version is stopped first. If the new one fails, the old one is started again."""
+        """The old version is stopped first. If the new one fails, the next request starts it."""
         self._serve(name, self._version_in_file(name))
         async with self._pool.use(name) as server:
             await self._require_answer(server)

@@ -245,7 +245,10 @@ class _Planner:
             if self._promised_ram or self._stop_a_sleeper(unchanged):
                 return False
             # Do not stop an awake model for one whose RAM use is not measured yet.
+            counted = [it for it in self._candidates if not it.is_extra]
             if model.ram is not None and self._evict_next("stopped"):
+                if all(map(self._is_held, counted)):
+                    self._plan.blocked.add(model.name)
                 self._is_freeing_ram = True
                 return False
         self._promised_ram += need
@@ -280,7 +283,7 @@ class _Planner:
         """
         victims = [it for it in self._candidates if not it.is_extra]
         if to == "stopped":  # spare those that would need a cold start
-            victims.sort(key=lambda it: (it.target is None, not it.has_snapshot))
+            victims.sort(key=lambda it: (it.target is None, self._is_held(it), not it.has_snapshot))
         for victim in victims:
             self._candidates.remove(victim)
             self._evict(victim, to)

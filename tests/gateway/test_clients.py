@@ -26,26 +26,37 @@ def test_an_answer_has_the_name_that_was_asked_for(gateway):
         assert [(it.model, it.prompt) for it in events] == [(name, prompt["text"])] * 50
 
 
-@pytest.mark.parametrize("kind", [b"text/event-stream", b"application/json"])
+def events_with(name, own):
+    """Each is an event of another API. A `model` in generated content must stay as it is."""
+    generated = {"arguments": {"model": own}, "text": "\ud83d"}
+    return [
+        {"model": name, "text": f'"model": "{own}"'},
+        {"choices": [generated], "model": name},
+        {"type": "tool_use", "input": generated},
+        {"type": "message_start", "message": {"content": [generated], "model": name}},
+    ]
+
+
+@pytest.mark.parametrize("kind", [b"text/event-stream", b"application/x-ndjson"])
 @pytest.mark.parametrize("size", [1, 7, 1000])
-def test_a_name_is_replaced_wherever_the_stream_is_cut(kind, size):
-    prefix = b"data: " if b"event" in kind else b""
-    line = prefix + json.dumps({"model": "/weights/é", "text": "\ud83d"}).encode()
-    stream = b"\n\n".join([line] * 3)
+def test_only_the_answers_own_name_is_replaced_wherever_the_stream_is_cut(kind, size):
+    own, asked = "/weights/é", 'new\\1"'
+    prefix, count = (b"data: ", 4) if b"event" in kind else (b"", 3)
+    stream = b"\n\n".join(prefix + json.dumps(it).encode() for it in events_with(own, own)[:count])
     sent = []
 
     async def send(message):
         sent.append(message.get("body", b""))
 
     async def main():
-        renamer = Renamer(send, frozenset(["/weights/é"]), 'new\\1"')
+        renamer = Renamer(send, frozenset([own]), asked)
         await renamer.send(responses.start(200, [(b"content-type", kind)]))
         for at in range(0, len(stream), size):
             await renamer.send(responses.chunk(stream[at : at + size], at + size < len(stream)))
 
     asyncio.run(main())
     events = [json.loads(it.removeprefix(prefix)) for it in b"".join(sent).split(b"\n\n")]
-    assert events == [{"model": 'new\\1"', "text": "\ud83d"}] * 3
+    assert events == events_with(asked, own)[:count]
 
 
 def test_any_route_whose_body_names_a_model_reaches_it(gateway):

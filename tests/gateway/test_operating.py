@@ -66,8 +66,9 @@ def test_a_changed_model_takes_over_only_once_it_has_answered(folder, mode):
     with Gateway(folder, file(small("old", port, pin=True))) as gateway:
         assert gateway.text("a") == "old"
         gateway.write(file(CRASHES))
-        failed = gateway.admin.post("/admin/reload")
-        assert error_of(failed) == (409, "not_replaced") and "no such flag" in failed.text
+        for _ in range(2):
+            failed = gateway.admin.post("/admin/reload")
+            assert error_of(failed) == (409, "not_replaced") and "no such flag" in failed.text
         assert gateway.text("a") == "old"
         assert list(gateway.status()) == ["a"]
         assert "no such flag" in gateway.status()["a"]["not_replaced"]

@@ -12,6 +12,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.gateway import CLI, Gateway, bearer, error_of, key_entry, small, text_of
+from tests.support.ports import free_port
 from tests.support.proxy_behaviours import ENDLESS, closing_of, open_websocket, refusal_of
 from tests.support.waiting import eventually
 
@@ -95,6 +96,7 @@ def test_a_key_reaches_only_its_models(gateway):
         "GET /v1/models/b": 404,
         f"GET /v1/responses/{made}": 404,
         f"GET /models/a/v1/responses/{made}": 404,
+        f"GET /models/a/v1/responses/{made.replace('_', '%5F')}": 404,
         "POST /admin/load/a": 403,
         "POST /admin/unload/a": 403,
         "GET /admin/logs/a": 403,
@@ -145,6 +147,25 @@ def test_keys_change_without_a_restart(gateway, config):
     assert complete(gateway, None, "a").status_code == 401
     unwritable = gateway.reload({**config, "access_log": "/absent/log"})
     assert "Not reloaded" in unwritable and "cannot be written" in unwritable
+
+
+def test_the_first_keys_leave_no_server_open_and_lose_no_changes(folder):
+    config = {"models": {"a": small("a"), "open": small("open", free_port(), mode="off")}}
+    guarded = {**config, "keys": {"operations": key_entry("admin", admin=True)}}
+    with Gateway(folder, config) as gateway:
+        foreign = refusal_of(f"{gateway.url}/v1/realtime?model=a", {"Origin": "https://other"})
+        assert error_of(foreign) == (403, "origin_not_allowed")
+        assert gateway.text("open") == "open"
+        gateway.http.post("/models/a/update_weights_from_disk", json={"model_path": "new"})
+        eventually(lambda: gateway.status()["a"]["changed"])
+        assert "would lose the changes" in gateway.reload(guarded)
+        assert gateway.text("a") == "new"
+
+        gateway.http.post("/admin/restart/a")
+        eventually(lambda: not gateway.status()["a"]["changed"])
+        assert "Reloaded" in gateway.reload(guarded)
+        assert "open to those who lack" in complete(gateway, "admin", "open").text
+        assert text_of(complete(gateway, "admin", "a")) == "a" and len(gateway.servers()) == 1
 
 
 def write_certificate(folder):

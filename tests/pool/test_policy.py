@@ -61,6 +61,12 @@ def test_a_model_with_an_overlong_request_is_not_drained_and_blocks_others(limit
     assert (held.draining, held.held, held.blocked, held.moves) == (set(), {"a"}, {"b"}, [])
 
 
+def test_a_start_that_needs_the_ram_of_a_held_model_is_blocked():
+    held = awake("a", running=1, running_since=NOW - 500, gpu_count=0)
+    start = wanted(Model(name="b", ram=8 * GB, gpu_count=0))
+    assert decide(held, start, ram=4 * GB).blocked == {"b"}
+
+
 def test_a_blocked_model_keeps_no_other_from_its_turn():
     held = awake("held", 50, running=1, running_since=NOW - 500)
     blocked = wanted(sleeping("blocked", 50), since=NOW - 50)
