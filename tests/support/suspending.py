@@ -33,10 +33,12 @@ def check_suspend_and_resume(server, expected, key="none"):
     assert list(stream)[-1].usage.completion_tokens == 150
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(greedy, client)
-        assert "Nothing to do" in tell("suspend", pid, "--keep-context")
-        _check_monitoring(client)
-        assert not waiting.done()
-        assert "Resumed" in tell("resume", pid)
+        try:
+            assert "Nothing to do" in tell("suspend", pid, "--keep-context")
+            _check_monitoring(client)
+            assert not waiting.done()
+        finally:  # or leaving the pool would wait for that request
+            assert "Resumed" in tell("resume", pid)
         assert waiting.result(PATIENCE) == expected
     assert "without a canary" not in server.log
 
@@ -44,6 +46,8 @@ def check_suspend_and_resume(server, expected, key="none"):
 def _check_monitoring(client):
     """A server has /metrics only with some flags, but the request must never be left waiting."""
     assert MODEL in [model.id for model in client.models.list()]
-    assert httpx.get(client.base_url.join("/health"), timeout=PATIENCE).status_code == 200
-    metrics = httpx.get(client.base_url.join("/metrics"), timeout=PATIENCE, follow_redirects=True)
+    origin = str(client.base_url).removesuffix("/v1/")
+    with httpx.Client(base_url=origin, timeout=60, follow_redirects=True) as monitor:
+        assert monitor.get("/health").status_code == 200
+        metrics = monitor.get("/metrics")
     assert metrics.status_code == 404 or "# TYPE" in metrics.text
