@@ -32,6 +32,7 @@ from tests.support.waiting import eventually
 STARVED_SECONDS = 120
 NOTICE_SECONDS = 5  # from a kill to the failure of its requests
 
+WARM_SECONDS = 300  # in a shorter run, the early readings come before the buffers have filled
 MAX_WAIT = 20
 STALL_SECONDS = 5
 ENDLESS = "endless"  # the model that has the endless streams, and is never killed or changed
@@ -246,12 +247,13 @@ def run(args: argparse.Namespace) -> Results:
             family = [it.pid for it in gateway.family()]
         eventually(lambda: gone(family))
     usage = results["usage"]
+    has_grown = usage["late"]["gateway MiB"] > 1.1 * usage["early"]["gateway MiB"]
     problems = {
         "a request was lost": results["lost"],
         "a request was misrouted": results["misrouted"],
         "a key, a limit or a reload was not enforced": results["violations"],
         "the gateway logged a traceback": results["tracebacks"],
         "a model was never served": not results["least served model"],
-        "memory grew": usage["late"]["gateway MiB"] > 1.1 * usage["early"]["gateway MiB"],
+        "memory grew": has_grown and args.seconds >= WARM_SECONDS,
     }
     return results | {"failures": [problem for problem, found in problems.items() if found]}
