@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError
-from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE, read_key
+from ray_ckpt.gateway.access import read_key
+from ray_ckpt.gateway.keys import ADMIN_VARIABLE, CLIENT_VARIABLE
 
 T = TypeVar("T")
 

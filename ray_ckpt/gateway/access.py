@@ -9,9 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ray_ckpt.errors import ConfigError
-from ray_ckpt.gateway.keys import ADMIN_VARIABLE as ADMIN_VARIABLE
-from ray_ckpt.gateway.keys import CLIENT_VARIABLE as CLIENT_VARIABLE
-from ray_ckpt.gateway.keys import ApiKey, hash_of
+from ray_ckpt.gateway.keys import ADMIN_VARIABLE, CLIENT_VARIABLE, ApiKey, hash_of
 from ray_ckpt.gateway.proxy.request import Scope
 from ray_ckpt.gateway.responses import ApiError
 

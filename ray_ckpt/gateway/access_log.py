@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -89,13 +88,10 @@ class AccessLog:
 
 
 def check_path(path: str) -> None:
-    """Refuses a path that cannot be written. It creates nothing, since `build` reads files too."""
-    folder = os.path.dirname(path) or "."
-    with suppress(OSError):
-        if path == STANDARD_OUTPUT or (
-            not os.path.isdir(path) and os.access(path if os.path.exists(path) else folder, os.W_OK)
-        ):
-            return
+    """Refuses a path that cannot be written."""
+    existing = path if os.path.exists(path) else os.path.dirname(path) or "."
+    if path == STANDARD_OUTPUT or (not os.path.isdir(path) and os.access(existing, os.W_OK)):
+        return
     raise ConfigError(
         f"The access log {path} cannot be written.",
         fix="Name a file in a folder that exists, and that the gateway's user may write to.",

@@ -89,7 +89,7 @@ class Forwarder:
                 raise ApiError(502, "engine_died", why) from None
 
     async def ask_if_awake(self, name: str) -> None:
-        """Asks a server for its models, but once: polling /v1/models must not keep it awake."""
+        """Asks an awake server for its models, unless it has been asked already."""
         latest = self._latest.get(name)
         if latest and latest.has_been_asked and not latest.server.why_ended():
             return

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
-from ray_ckpt.gateway.access import ADMIN_VARIABLE, CLIENT_VARIABLE
+from ray_ckpt.gateway.keys import ADMIN_VARIABLE, CLIENT_VARIABLE
 from ray_ckpt.gateway.output import RecentOutput
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.gpu.sleep_plan import SleepPlan

@@ -53,12 +53,11 @@ class _Rows(Collector):
             yield family
 
 
-class RequestCounts(Collector):
+class RequestCounts:
     """The sums of what the access log has, by API key and by model."""
 
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
-        self._only_key: str | None = None
         labels = ["key", "model"]
         self._requests = Counter(
             "ckpt_gateway_requests",
@@ -98,8 +97,15 @@ class RequestCounts(Collector):
                 self._tokens.labels(*labels, kind).inc(count)
 
     def render(self, only_key: str | None) -> bytes:
+        return generate_latest(_OfKey(self._registry, only_key))
+
+
+class _OfKey(Collector):
+    """The samples of one API key, or of all if that is None."""
+
+    def __init__(self, registry: CollectorRegistry, only_key: str | None) -> None:
+        self._registry = registry
         self._only_key = only_key
-        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         for family in self._registry.collect():

@@ -69,12 +69,12 @@ class Versions:
             # A server that was started before the gateway had keys may be open to all. It must go.
             if old and old.recipe != recipe and old.recipe.is_guarded == recipe.is_guarded:
                 self._fallbacks[name] = old
-                self._serve(name, old)
+                self._put(name, old)
                 self._trials[name] = _Trial(recipe, asyncio.create_task(self._try(name, recipe)))
             else:
                 if not (old and old.recipe == recipe):
                     self._fallbacks.pop(name, None)
-                self._serve(name, self._version_in_file(name))
+                self._put(name, self._version_in_file(name))
         self._update_config()
 
     async def settle(self) -> dict[str, str]:
@@ -157,17 +157,20 @@ class Versions:
         return _Version(self._recipe_of(self._file, name), self._file.routing[name])
 
     def _serve(self, name: str, version: _Version) -> None:
+        self._put(name, version)
+        self._update_config()
+
+    def _put(self, name: str, version: _Version) -> None:
         self._serving[name] = version
         file = self._file
         self._pool.put(name, version.recipe, name in file.pinned, file.gpu_memory.get(name))
-        self._update_config()
 
     def _update_config(self) -> None:
         """Who may call which route follows the file at once. The adapters are the server's."""
         servers = dict(self._file.servers)
         routing = dict(self._file.routing)
         for name, version in self._serving.items():
-            if name in servers and version.recipe.spec != servers[name]:
+            if version.recipe.spec != servers[name]:
                 servers[name] = version.recipe.spec
                 routing[name] = replace(version.routing, client_routes=routing[name].client_routes)
         self.config = replace(self._file, servers=servers, routing=routing)

@@ -1,6 +1,7 @@
-"""What a process inherits from its launch: umask, resource limits and priority."""
+"""What a process inherits from its launch: umask, resource limits, priority and variables."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TypedDict
 
@@ -65,3 +66,12 @@ def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSetting
 
 def _unsigned(limit: int) -> int:
     return limit % (1 << 64)  # "unlimited" is -1
+
+
+def set_variables(values: Mapping[str, str | None]) -> None:
+    """Change this process's environment. A variable whose value is None is removed."""
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

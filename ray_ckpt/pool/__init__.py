@@ -2,7 +2,8 @@
 
 Start reading at engines.py, which has the public `Pool`. policy.py decides where each model should
 be, and scheduler.py carries that out. The gateway uses the same scheduler for servers.
-spread.py chooses among several pools, for the gateway under Ray Serve.
+outcomes.py says what follows a move that has ended. spread.py chooses among several pools, for the
+gateway under Ray Serve.
 
 Words that these modules use, beside those in docs/glossary.md:
 

@@ -79,8 +79,8 @@ class _Planner:
                 self._evict(model, "stopped", at_once=True)
             elif model.must_sleep and model.state in ("awake", "standby"):
                 self._evict(model, "asleep", at_once=True)
-        counted = [it for it in self._candidates if not it.is_extra]
-        for model in counted[: max(-self._free_slots, 0)]:  # max_awake was lowered
+        too_many = max(-self._free_slots, 0)  # if max_awake was lowered
+        for model in self._candidates_with_slots()[:too_many]:
             self._candidates.remove(model)
             self._evict(model, "standby")
             self._free_slots += 1
@@ -162,8 +162,14 @@ class _Planner:
         """The held models among its victims, or all of them if it needs the slot of any one."""
         if victims or model.is_extra or self._free_slots > 0:
             return list(filter(self._is_held, victims))
-        counted = [it for it in self._candidates if not it.is_extra]
-        return counted if all(map(self._is_held, counted)) else []
+        return self._candidates_if_all_are_held()
+
+    def _candidates_with_slots(self) -> list[Model]:
+        return [it for it in self._candidates if not it.is_extra]
+
+    def _candidates_if_all_are_held(self) -> list[Model]:
+        candidates = self._candidates_with_slots()
+        return candidates if all(map(self._is_held, candidates)) else []
 
     def _why_it_can_never_wake(self, model: Model) -> NoRoom | None:
         pins = [it.name for it in self._models if it.pinned and it is not model]
@@ -244,10 +250,10 @@ class _Planner:
             unchanged = [it for it in self._models if not it.is_changed]
             if self._promised_ram or self._stop_a_sleeper(unchanged):
                 return False
+            held = self._candidates_if_all_are_held()
             # Do not stop an awake model for one whose RAM use is not measured yet.
-            counted = [it for it in self._candidates if not it.is_extra]
             if model.ram is not None and self._evict_next("stopped"):
-                if all(map(self._is_held, counted)):
+                if held:
                     self._plan.blocked.add(model.name)
                 self._is_freeing_ram = True
                 return False
@@ -281,7 +287,7 @@ class _Planner:
         If that model has drained for a whole time slice and a request still runs on it, begin to
         evict the following candidate too, which may leave sooner.
         """
-        victims = [it for it in self._candidates if not it.is_extra]
+        victims = self._candidates_with_slots()
         if to == "stopped":  # spare those that would need a cold start
             victims.sort(key=lambda it: (it.target is None, self._is_held(it), not it.has_snapshot))
         for victim in victims:

@@ -7,17 +7,15 @@ import time
 from concurrent.futures import Future
 from typing import Generic
 
-from ray_ckpt.errors import CheckpointError, ConfigError, NoRoom
 from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
-from ray_ckpt.lifecycle.info import CheckpointInfo
-from ray_ckpt.pool import meter, policy
+from ray_ckpt.pool import meter, outcomes, policy
 from ray_ckpt.pool.errors import Blocked, QueueFull, Replaced, Unavailable, UnknownModel
 from ray_ckpt.pool.lease import Lease
 from ray_ckpt.pool.member import M, Member, Recipe
 from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.record import ModelRecord
 from ray_ckpt.pool.spread import Outlook
-from ray_ckpt.pool.state import Limits, Model, Node, State
+from ray_ckpt.pool.state import Limits, Node
 from ray_ckpt.pool.status import Gpu, NodeStatus, Status
 from ray_ckpt.threads import Group
 
@@ -314,10 +312,7 @@ class Scheduler(Generic[M]):
                     reached = "standby"
         except Exception as error:
             failure = error
-            # A sleep or wake that lacked memory has lost nothing. Any other failure may leave the
-            # model unusable.
-            is_worth_retrying = move.to == "awake" or _may_sleep_with_more_ram(model)
-            reached = was if isinstance(error, NoRoom) and is_worth_retrying else "stopped"
+            reached = outcomes.state_after_failure(model, move, error)
         ram = meter.ram_of([member])[0] if info else model.ram
         if reached == "stopped":
             _stop(member)
@@ -332,9 +327,11 @@ class Scheduler(Generic[M]):
             if reached == "stopped":
                 record.forget_member()
             if failure:
-                self._failed(record, was, move, failure)
+                if not self._is_closed:
+                    models = [it.model for it in self._records.values()]
+                    outcomes.note_failure(record, was, move, failure, models)
             elif reached == "awake":
-                _woke(record, info, time.monotonic() - began)
+                outcomes.note_wake(record, info, time.monotonic() - began)
             else:
                 log.info("%s is %s after %.2f s", model.name, reached, time.monotonic() - began)
             record.allow_start_if_stopped()
@@ -342,82 +339,9 @@ class Scheduler(Generic[M]):
             self._moves_done += 1
         self._replan.set()
 
-    def _failed(self, record: ModelRecord[M], was: State, move: Move, error: Exception) -> None:
-        model = record.model
-        wanted = move.to
-        reason = str(error) or repr(error)
-        if self._is_closed or model.must_stop:
-            return
-        if model.has_lost_changes:
-            log.warning("%s could not become %s, and was stopped: %s", model.name, wanted, reason)
-        elif wanted != "awake" and model.state == "awake":
-            log.warning("%s could not sleep. Trying again with more RAM: %s", model.name, reason)
-            model.sleep_ram = _most_sleep_ram(model)  # the policy frees this much, if it can
-        elif wanted != "awake":
-            log.warning("%s could not sleep, and was stopped: %s", model.name, reason)
-        elif model.size is not None and (was == "stopped" or isinstance(error, NoRoom)):
-            log.warning("%s did not wake. Trying again on an empty GPU: %s", model.name, reason)
-            model.size = None  # the policy gives a model of unknown size a whole GPU
-        elif was != "stopped" and not isinstance(error, NoRoom):
-            log.warning("%s did not wake, and is started anew: %s", model.name, reason)
-        elif self._may_fit_without_kept_contexts(record, move.gpus, error):
-            log.warning(
-                "%s did not wake. Trying again without the contexts of other models: %s",
-                model.name,
-                reason,
-            )
-            model.needs_empty_gpus = True
-        else:
-            record.fail(error if isinstance(error, CheckpointError) else CheckpointError(reason))
-
-    def _may_fit_without_kept_contexts(
-        self, record: ModelRecord[M], gpus: tuple[str, ...], error: Exception
-    ) -> bool:
-        """Whether to try a failed model again, after stopping those that must keep their contexts.
-
-        A server that lacks GPU memory fails with an error of its own, which we cannot tell from
-        others. That gets one such try, so that a broken model does not stop others again and again.
-        """
-        if record.model.needs_empty_gpus or isinstance(error, ConfigError):
-            return False
-        if record.failures_in_a_row and not isinstance(error, NoRoom):
-            return False
-        others = (it.model for it in self._records.values() if it is not record)
-        on_standby = (it for it in others if it.state == "standby" and set(it.gpus) & set(gpus))
-        return any(it.must_keep_context and not it.is_changed for it in on_standby)
-
-
-def _most_sleep_ram(model: Model) -> int:
-    """A sleep saves no more than the model has on its GPUs."""
-    return model.on_gpu * len(model.gpus)
-
-
-def _may_sleep_with_more_ram(model: Model) -> bool:
-    """Whether to try a sleep again that lacked memory, because a stop would cost a cold start."""
-    has_had_most = model.sleep_ram >= _most_sleep_ram(model)
-    return model.state == "awake" and not model.has_snapshot and not has_had_most
-
 
 def _stop(member: Member) -> None:
     try:
         member.stop()
     except Exception:  # do not let one model's error shut the whole pool
         log.exception("A model did not stop cleanly.")
-
-
-def _woke(record: ModelRecord[M], info: CheckpointInfo | None, seconds: float) -> None:
-    model = record.model
-    report = record.report
-    model.awake_since = model.last_used = time.monotonic()
-    model.draining_since = None
-    record.has_served = not model.must_stop
-    report.wakes += 1
-    report.last_wake_seconds = seconds
-    if info:
-        report.origin = info.origin
-        report.reason = None if info.origin == "restored" else info.reason
-        report.problem = None if model.has_snapshot else f"It has no snapshot: {info.reason}"
-    log.info("%s is awake after %.2f s", model.name, seconds)
-    record.forget_failures()
-    # Admit its waiting requests now, or the next plan could evict it before any has run.
-    record.admit_waiting()

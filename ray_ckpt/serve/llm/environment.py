@@ -6,9 +6,10 @@ neither, so its server would start in another environment, and could not share a
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ray_ckpt.node.process_settings import set_variables
 from ray_ckpt.serve.llm import PATH_AT_FIRST, VARIABLES_AT_FIRST
 
 
@@ -28,18 +29,10 @@ class ImportEffects:
     def undone(self) -> Iterator[None]:
         path = list(sys.path)
         names = [name for name, value in self._imported.items() if os.environ.get(name) == value]
-        _set_variables({name: self._variables[name] for name in names})
+        set_variables({name: self._variables[name] for name in names})
         sys.path[:] = [folder for folder in path if folder not in self._folders]
         try:
             yield
         finally:
             sys.path[:] = path
-            _set_variables({name: self._imported[name] for name in names})
-
-
-def _set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+            set_variables({name: self._imported[name] for name in names})

@@ -5,14 +5,11 @@ import sys
 from typing import Any
 
 from ray_ckpt.inputs.revisions import offline
+from ray_ckpt.node.process_settings import set_variables
 
 
 def set_environment(env: dict[str, str | None]) -> None:
-    for name, value in env.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    set_variables(env)
     # huggingface_hub reads these two when it is imported.
     constants: Any = sys.modules.get("huggingface_hub.constants")
     if constants is not None:
