@@ -62,9 +62,10 @@ def as_keywords(flags: list[str]) -> dict[str, Any]:
 async def complete(session: aiohttp.ClientSession, prompt: str, tokens: int) -> tuple[float, str]:
     """Stream a completion. Returns when its first token came, and its text if it ran to the end."""
     body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    body |= {"stream": True, "ignore_eos": True}
     first = 0.0
     choices = []
-    async with session.post("/v1/completions", json=body | {"stream": True}) as response:
+    async with session.post("/v1/completions", json=body) as response:
         if response.status != 200:
             raise RuntimeError(f"The answer was {response.status}: {await response.text()}")
         async for line in response.content:
