@@ -89,7 +89,7 @@ def call(
     if with_traceback:
         import traceback
 
-        detail = "\n" + "".join(traceback.format_exception(error))
+        detail += "\n" + "".join(traceback.format_exception(error))
     raise CheckpointError(f"{callee} failed at {step}: {detail}")
 
 

@@ -17,6 +17,7 @@ _http = HttpServer(
     (private.LISTENING_LINE, private.READY_LINE),
 )
 _installed = threading.Event()
+_listening = threading.Event()
 _warm = threading.Event()
 
 
@@ -36,6 +37,7 @@ def start(flags: list[str], data_parallel_size: int) -> str | None:
     seed = secrets.SystemRandom().randrange(1 << 29, 1 << 30)
     if obstacle := _http.start([*flags, f"--random-seed={seed}"], data_parallel_size):
         return obstacle
+    _listening.wait()  # with --skip-server-warmup, SGLang reports that it is warm before it listens
     _warm.wait()
     try:
         return None if _keys_can_change() else "its API keys cannot be replaced"
@@ -120,9 +122,12 @@ async def _order_and_keep_ahead(message: dict[str, Any]) -> None:
         await private.wait_for_schedulers()
 
 
-def _note_server(original: Callable[..., Any], server: Any, *args: Any, **kwargs: Any) -> Any:
+async def _note_server(
+    original: Callable[..., Any], server: Any, *args: Any, **kwargs: Any
+) -> None:
     _http.attach(server)
-    return original(server, *args, **kwargs)
+    await original(server, *args, **kwargs)
+    _listening.set()
 
 
 def _note_warm(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -1,10 +1,13 @@
+import asyncio
 import json
+import threading
+from unittest import mock
 
 import pytest
 
 from ray_ckpt.errors import ConfigError
 from ray_ckpt.workloads.server import plan
-from sglang_ext.inside import traffic
+from sglang_ext.inside import frontend, traffic
 from sglang_ext.plan import WARMUP_PATHS
 from tests.sglang.servers import WARMUP
 
@@ -74,3 +77,19 @@ def test_the_canary_decodes_a_batch_and_compares_six_tokens(on_cpu):
     assert min(rows, steps) >= 2
     assert rows * steps >= 6
     assert body["return_logprob"]
+
+
+def test_the_start_waits_until_a_server_that_skips_its_warm_up_listens(monkeypatch):
+    is_listening = []
+
+    async def startup(server):
+        frontend._note_warm(lambda: None)
+        await asyncio.sleep(0.2)
+        is_listening.append(True)
+
+    monkeypatch.setattr(frontend, "_warm", threading.Event())
+    monkeypatch.setattr(frontend, "_listening", threading.Event())
+    monkeypatch.setattr(frontend, "_http", mock.Mock(**{"start.return_value": None}))
+    monkeypatch.setattr(frontend, "_keys_can_change", lambda: bool(is_listening))
+    threading.Thread(target=asyncio.run, args=[frontend._note_server(startup, None)]).start()
+    assert frontend.start([], 1) is None
