@@ -16,7 +16,7 @@ from ray_ckpt.gpu.region_save import RegionSave
 from ray_ckpt.gpu.sizes import BytesByGpu, listed_by_nvml
 from ray_ckpt.gpu.ties import Ties
 from ray_ckpt.gpu.together import together
-from ray_ckpt.gpu.unchanged import SnapshotChunks
+from ray_ckpt.gpu.unchanged import KnownChunks
 from ray_ckpt.node import limits
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import close_all
@@ -107,7 +107,8 @@ class MemorySave:
         self._kernels: dict[str, bytes] = {}
         self._file_numbers = itertools.count()
         self.blobs: list[Blob] = []
-        self.written = 0  # bytes, before packing
+        self.written = 0  # bytes in the files
+        self.stored = 0  # bytes that are not zeros, whether they were written or known already
         self.unused = 0  # bytes that were left out because they were declared unused
         self.unseen = 0  # bytes that torch got from another allocator, which the driver must copy
         self.freed = BytesByGpu()  # this includes torch's cache, which is emptied and not saved
@@ -118,20 +119,20 @@ class MemorySave:
         *,
         pack: bool = False,
         headroom: int | None = None,
-        snapshot: SnapshotChunks | None = None,
+        known: KnownChunks | None = None,
     ) -> Iterator[Device]:
         """Save and unmap the memory, and lock the processes. They keep their CUDA contexts.
 
         They stay like that after the block, unless an error here or in the block undoes it all.
         `pack` compresses the memory, and takes fingerprints by which a later sleep can leave out
-        the chunks that its `snapshot` has. `headroom` is the free RAM, if the files are in RAM.
+        the chunks that are `known` then. `headroom` is the free RAM, if the files are in RAM.
         """
         with ExitStack() as undo:
             for peer in self._users:
                 undo.callback(_allow_frees, peer)
             with self._phases("gpu.scan"):
                 usages = together(_inspect, self._users)
-                saves = self._plan(usages, pack, snapshot)
+                saves = self._plan(usages, pack, known)
             for ties, usage in zip(self.ties, usages, strict=True):
                 if usage["regions"]:
                     guard.require_private_memory(ties)
@@ -185,19 +186,19 @@ class MemorySave:
         together(suspend, ranks, collective=True)
 
     def _plan(
-        self, usages: list[steps.Usage], pack: bool, snapshot: SnapshotChunks | None
+        self, usages: list[steps.Usage], pack: bool, known: KnownChunks | None
     ) -> list[list[RegionSave]]:
         """For each process, what to write of each of its regions."""
 
         def fingerprints(index: int) -> list[bytes]:
-            if (found := usages[index]["regions"]) and (pack or snapshot):
+            if (found := usages[index]["regions"]) and (pack or known):
                 return self._users[index].call(steps.fingerprints)
             return [b""] * len(found)
 
         prints = together(fingerprints, range(len(usages)))
         return [
             [
-                RegionSave(peer.pid, *pair, snapshot, self._file_numbers)
+                RegionSave(peer.pid, *pair, known, self._file_numbers)
                 for pair in zip(usage["regions"], of_process, strict=True)
             ]
             for peer, usage, of_process in zip(self._users, usages, prints, strict=True)
@@ -276,7 +277,8 @@ class MemorySave:
                 stack_size=save.found["stack_size"],
             )
             regions.append(region)
-            self.written += save.size
+            self.written += sum(sum(sizes[name]) for name in save.files)
+            self.stored += region.stored.count(1) * CHUNK
             self.freed[region.gpu] += region.stack_size
         return Process(pid=peer.pid, gpus=gpus, regions=regions)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ray_ckpt.gpu import layout
 from ray_ckpt.gpu.inside import steps
-from ray_ckpt.gpu.unchanged import SnapshotChunks
+from ray_ckpt.gpu.unchanged import KnownChunks
 from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs, Part
 from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.snapshot.manifest import Blob
@@ -19,7 +19,7 @@ class RegionSave:
         pid: int,
         found: steps.Scan,
         fingerprints: bytes,
-        snapshot: SnapshotChunks | None,
+        known: KnownChunks | None,
         numbers: Iterator[int],
     ) -> None:
         self.found = found
@@ -27,9 +27,7 @@ class RegionSave:
         self._numbers = numbers
         self._sums = layout.sums_of_stored(found["sums"], found["stored"])
         count = len(self._sums) // 8
-        self._unchanged = (
-            snapshot.find(pid, fingerprints, self._sums) if snapshot else [None] * count
-        )
+        self._unchanged = known.find(pid, fingerprints, self._sums) if known else [None] * count
         changed = self._unchanged.count(None)
         self._per_file = SHARD_SIZE // CHUNK
         self._is_whole = changed == count

@@ -26,6 +26,7 @@ class Sizes(msgspec.Struct, frozen=True):
     awake: int = 0  # GPU memory that it uses while it is awake
     standby: int = 0  # the part of that which it keeps on standby
     saved_in_ram: int = 0  # GPU memory that is now in the owner's RAM, where no process maps it
+    kept_in_ram: int = 0  # what an earlier sleep has saved there, which the next need not copy
     left_out: int = 0  # GPU memory that this sleep did not save as it is unused, like cache pools
     must_keep_context: bool = False  # if so, every sleep ends on standby
     # Its ranks were restored with NCCL. The one GPU fault that we know of comes when such a rank

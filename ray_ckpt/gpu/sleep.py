@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 from ray_ckpt.gpu import guard, ready_loader, sizes
 from ray_ckpt.gpu.capture import MemorySave, gpu_users, require_ram
 from ray_ckpt.gpu.restore import Loader
-from ray_ckpt.gpu.sleep_plan import STANDBY, SleepPlan
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.gpu.ties import Ties
-from ray_ckpt.gpu.unchanged import SnapshotChunks
+from ray_ckpt.gpu.unchanged import KnownChunks
 from ray_ckpt.node import libc
 from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.rpc.peer import Peer
@@ -56,19 +56,21 @@ class SavedGpuState:
         phases: Phases,
         host_pids: Collection[int] = (),
         headroom: int | None = None,
-        snapshot: SnapshotChunks | None = None,
+        known: KnownChunks | None = None,
         last_context_size: int = 0,
         is_copy: bool = False,
     ) -> None:
         self.plan = plan
-        self.must_keep_context = False  # if so, `plan` is STANDBY whatever is asked for
+        self.must_keep_context = False  # if so, `plan` keeps the contexts whatever is asked for
         self.has_restored_ranks = False  # whether it is a copy whose ranks use NCCL
         self.unmapped = sizes.BytesByGpu()
         self.contexts = sizes.BytesByGpu()  # empty while their size is not known
         self.bytes_in_ram = 0
+        self.bytes_stored = 0  # with the chunks that were known, and therefore not copied
         self.bytes_left_out = 0
         self._driver_copy_size = 0  # the RAM that the driver may need to take the contexts
         self._env = env
+        self._is_kept = plan.repeats and not known
         self._users = gpu_users(peers)
         self._device: Device | None = None  # None if there is nothing to restore
         self._ready_loader = ExitStack()
@@ -78,13 +80,15 @@ class SavedGpuState:
                 self._save = MemorySave(self._users, self._files, env, phases)
                 self.must_keep_context = must_keep_context(self._save.ties, is_copy)
                 self.has_restored_ranks = is_copy and guard.use_nccl(self._save.ties)
-                with self._save.unmapped(headroom=headroom, snapshot=snapshot) as self._device:
+                saving = self._save.unmapped(pack=self._is_kept, headroom=headroom, known=known)
+                with saving as self._device:
                     # Only the contexts are left now, so this is the moment to measure them.
                     self.contexts = sizes.listed_by_nvml(env, host_pids)
                     self._driver_copy_size = self._bound_driver_copy(last_context_size)
                     self.give_up(plan, phases)
                 self.unmapped = self._save.freed
                 self.bytes_in_ram = self._save.written
+                self.bytes_stored = self._save.stored
                 self.bytes_left_out = self._save.unused
             undo.pop_all()
 
@@ -103,7 +107,7 @@ class SavedGpuState:
     def give_up(self, plan: SleepPlan, phases: Phases) -> None:
         """Go on to a plan that gives up more."""
         if self.must_keep_context:
-            plan = STANDBY
+            plan = plan.keeping_context()
         if self._device and plan.gives_up_context:
             require_ram(self._driver_copy_size, ram_headroom())
             self._save.checkpoint(self._device, phases)
@@ -115,6 +119,12 @@ class SavedGpuState:
                 gpus = {device.visible[it.gpu] for one in device.processes for it in one.regions}
                 with_context = not plan.gives_up_context
                 self._ready_loader.enter_context(ready_loader.kept(self._env, with_context, gpus))
+
+    def kept_chunks(self) -> KnownChunks | None:
+        """What was saved, for later sleeps to compare with, if the plan asked for that."""
+        if not (self._is_kept and self._device and self._save.blobs):
+            return None
+        return KnownChunks(self._device, self._save.blobs, self._files)
 
     def restore(self, phases: Phases) -> None:
         """After NoRoom nothing is lost, and it can be tried again."""

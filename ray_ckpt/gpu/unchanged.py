@@ -1,4 +1,4 @@
-"""Finds the chunks of GPU memory that are as in the engine's snapshot, so a sleep skips them."""
+"""Finds the chunks of GPU memory that are in files already, so that a sleep skips them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,11 @@ from ray_ckpt.snapshot.device import Device
 from ray_ckpt.snapshot.manifest import Blob
 
 
-class SnapshotChunks:
-    """Keeps the snapshot's files open, so they stay readable if the cache or gc deletes them."""
+class KnownChunks:
+    """The GPU memory of an engine's snapshot, or of one of its earlier sleeps.
+
+    It keeps the files open, so they stay readable if the cache or gc deletes them.
+    """
 
     def __init__(self, device: Device, blobs: Sequence[Blob], source: BlobSource) -> None:
         # By process, since each process computes its fingerprints with a secret of its own.
@@ -31,7 +34,7 @@ class SnapshotChunks:
             undo.pop_all()
 
     def find(self, pid: int, fingerprints: bytes, sums: bytes) -> list[Part | None]:
-        """For each chunk, where the snapshot has the same content, or None."""
+        """For each chunk, where the files have the same content, or None."""
         return list(map(self._parts.get(pid, {}).get, _names(fingerprints, sums)))
 
     def read_ahead(self) -> None:

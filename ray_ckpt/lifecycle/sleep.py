@@ -23,7 +23,7 @@ from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.gpu import devices, sizes
 from ray_ckpt.gpu.lock import gpu_lock
 from ray_ckpt.gpu.sizes import Sizes
-from ray_ckpt.gpu.sleep_plan import STANDBY, SleepPlan
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.lifecycle.driver_only_peer import DriverOnlyPeer
 from ray_ckpt.lifecycle.start import errors_worded_for, log
 from ray_ckpt.node.memory import ram_headroom
@@ -34,7 +34,7 @@ from ray_ckpt.timing import Phases, describe_phases
 if TYPE_CHECKING:
     from ray_ckpt.gpu.inside import allocator
     from ray_ckpt.gpu.sleep import SavedGpuState
-    from ray_ckpt.gpu.unchanged import SnapshotChunks
+    from ray_ckpt.gpu.unchanged import KnownChunks
     from ray_ckpt.lifecycle.replica import Replica
     from ray_ckpt.lifecycle.tree import Tree
 else:
@@ -59,7 +59,8 @@ class Sleeper(ABC):
         self._saved: SavedGpuState | None = None  # None while the engine is awake
         self._allocations = sizes.BytesByGpu()  # what every sleep frees
         self._contexts = sizes.BytesByGpu()  # what stays on standby
-        self._chunks: SnapshotChunks | None = None
+        self._chunks: KnownChunks | None = None
+        self._kept_in_ram = 0  # the size of `_chunks`, if they are a sleep's and not a snapshot's
         self._must_keep_context = False
         self._has_restored_ranks = False
 
@@ -89,7 +90,7 @@ class Sleeper(ABC):
         """
         with self._locked_replica() as replica, ExitStack() as until_done:
             if replica.shares_gpu_memory or (self._saved and self._saved.must_keep_context):
-                plan = STANDBY
+                plan = plan.keeping_context()
             if self._saved and not plan.goes_beyond(self._saved.plan):
                 return None
             phases = Phases()
@@ -120,7 +121,7 @@ class Sleeper(ABC):
             with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
                 until_done.enter_context(_ctrl_c_delayed())
                 try:
-                    self._saved.restore(phases)
+                    self._restore(self._saved, phases)
                 except EngineDied:
                     _end(tree)
                     raise
@@ -139,6 +140,7 @@ class Sleeper(ABC):
                 awake=max((self._allocations + self._contexts).values(), default=0),
                 standby=max(self._contexts.values(), default=0),
                 saved_in_ram=self._saved.bytes_in_ram if self._saved else 0,
+                kept_in_ram=self._kept_in_ram,
                 left_out=self._saved.bytes_left_out if self._saved else 0,
                 must_keep_context=self._must_keep_context,
                 needs_gpus_alone=self._has_restored_ranks,
@@ -176,7 +178,7 @@ class Sleeper(ABC):
                 phases,
                 host_pids=tree.host_pids(),
                 headroom=ram_headroom(),
-                snapshot=chunks,
+                known=chunks,
                 last_context_size=self._last_context_size(replica),
                 is_copy=replica.snapshot is not None,
             )
@@ -188,6 +190,23 @@ class Sleeper(ABC):
                 threading.Thread(target=chunks.read_ahead, daemon=True).start()
         self._contexts = self._saved.contexts or self._contexts
         return freed + self._contexts.total() if self._saved.plan.gives_up_context else freed
+
+    def _restore(self, saved: SavedGpuState, phases: Phases) -> None:
+        """Put the memory back, and keep or drop the copy in RAM that spares later sleeps work."""
+        has_room = ram_headroom() >= (self._kept_in_ram or saved.bytes_in_ram)
+        is_outdated = 2 * saved.bytes_in_ram > saved.bytes_stored  # as after new weights
+        with ExitStack() as undo:
+            if kept := saved.kept_chunks() if has_room else None:
+                undo.callback(kept.close)
+            saved.restore(phases)
+            undo.pop_all()
+        if kept:
+            self._chunks = kept
+            self._kept_in_ram = saved.bytes_in_ram
+        elif self._chunks and self._kept_in_ram and (is_outdated or not has_room):
+            threading.Thread(target=self._chunks.close, daemon=True).start()
+            self._chunks = None
+            self._kept_in_ram = 0
 
     def _last_context_size(self, replica: Replica) -> int:
         """The contexts' size at the last sleep, or else at the capture. It is 0 if unknown."""
@@ -211,19 +230,19 @@ class Sleeper(ABC):
         self._allocations |= listed - self._contexts
         self._must_keep_context = replica.shares_gpu_memory or _has_tied_processes(replica)
 
-    def _snapshot_chunks(self, replica: Replica) -> SnapshotChunks | None:
+    def _snapshot_chunks(self, replica: Replica) -> KnownChunks | None:
         """The snapshot's GPU memory, which lets a sleep skip the chunks that have not changed.
 
         None unless the snapshot is on this node and has fingerprints (keyed hashes) of its chunks.
         """
-        from ray_ckpt.gpu.unchanged import SnapshotChunks
+        from ray_ckpt.gpu.unchanged import KnownChunks
 
         snapshot = replica.snapshot
         if snapshot and not self._chunks and (device := _snapshot_device(replica)):
             regions = (region for process in device.processes for region in process.regions)
             with suppress(CheckpointError, OSError):  # without it, all of the memory is copied
                 if any(region.fingerprints for region in regions) and snapshot.destination():
-                    self._chunks = SnapshotChunks(device, snapshot.manifest.blobs, snapshot)
+                    self._chunks = KnownChunks(device, snapshot.manifest.blobs, snapshot)
         return self._chunks
 
     def _log(self, what: str, phases: Phases) -> None:

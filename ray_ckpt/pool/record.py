@@ -32,7 +32,8 @@ class ModelRecord(Generic[M]):
         self.recipe: Recipe[M] | None = recipe  # None once the model is removed
         self.member: M | None = None
         self.report = Status(name=name, state="stopped")
-        self.saved_in_ram = 0  # the bytes that its sleep has moved from the GPU to RAM
+        self.saved_in_ram = 0  # the bytes that its sleeps have copied from the GPU to RAM
+        self._size_in_ram = 0  # that figure as it was in its last sleep
         # What it is expected to take of each GPU, in bytes or as a share, until that is measured.
         self.size_hint: int | float | None = None
         self.has_served = False  # whether it has been awake with its present recipe
@@ -135,11 +136,13 @@ class ModelRecord(Generic[M]):
         model.context = sizes.standby
         model.must_keep_context = sizes.must_keep_context
         model.needs_gpus_alone = sizes.needs_gpus_alone
-        self.saved_in_ram = sizes.saved_in_ram
+        self.saved_in_ram = sizes.saved_in_ram + sizes.kept_in_ram
         if model.has_snapshot:
             model.sleep_ram = 0  # a sleep saves only what differs from the snapshot
         elif model.state != "awake":
-            model.sleep_ram = sizes.saved_in_ram
+            self._size_in_ram = self.saved_in_ram
+        else:
+            model.sleep_ram = max(self._size_in_ram - sizes.kept_in_ram, 0)
 
     def interrupt_start(self) -> None:
         if self.member and self.model.state == "stopped":
@@ -152,7 +155,7 @@ class ModelRecord(Generic[M]):
             if self.recipe and self._is_replaced:
                 model.gpu_count = self.recipe.gpus
                 model.size = model.ram = None
-                model.sleep_ram = 0
+                model.sleep_ram = self._size_in_ram = 0
                 self._has_used_hint = False
             model.must_stop = self._has_crashed = self._is_replaced = False
 

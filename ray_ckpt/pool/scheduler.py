@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future
 from typing import Generic
 
-from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.pool import meter, outcomes, policy
 from ray_ckpt.pool.errors import Blocked, QueueFull, Replaced, Unavailable, UnknownModel
 from ray_ckpt.pool.lease import Lease
@@ -305,7 +305,7 @@ class Scheduler(Generic[M]):
             elif move.to == "awake":
                 member.wake()
             elif move.to != "stopped":
-                member.sleep(STANDBY if move.to == "standby" else ASLEEP)
+                member.sleep(SleepPlan(gives_up_context=move.to == "asleep", repeats=True))
             if move.gpus and move.to != "stopped":
                 sizes = member.sizes()
                 if move.to == "asleep" and sizes.must_keep_context:

@@ -110,6 +110,32 @@ def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated, monkeypatch)
     eventually(lambda: Devices(os.environ).free() == idle)
 
 
+def test_a_model_without_a_snapshot_copies_its_weights_only_once(simulated, monkeypatch):
+    with Pool(max_awake=1, time_slice=0) as pool:
+        for name in "ab":
+            pool.add(name, Buffers, args=[[16 * MIB]], mode="off")
+        with pool.use("a") as engine:
+            sleeper = engine._sleeper
+
+        def sleep_and_wake():
+            """The MiB that the sleep has copied, and those that stay in RAM after the wake."""
+            digest = call(pool, "a", "digest")
+            call(pool, "b", "digest")
+            copied = sleeper.sizes().saved_in_ram
+            assert call(pool, "a", "digest") == digest
+            return copied // MIB, sleeper.sizes().kept_in_ram // MIB
+
+        assert [sleep_and_wake(), sleep_and_wake()] == [(10, 10), (0, 10)]
+        call(pool, "a", "scribble")
+        assert sleep_and_wake() == (2, 10)
+        with pool.use("b"):
+            monkeypatch.setattr("ray_ckpt.lifecycle.sleep.ram_headroom", lambda: 9 * MIB)
+        call(pool, "a", "digest")
+        assert sleeper.sizes().kept_in_ram == 0
+        monkeypatch.setattr("ray_ckpt.lifecycle.sleep.ram_headroom", lambda: 1 << 30)
+        assert sleep_and_wake() == (10, 10)
+
+
 class KeepsContextsOnTwoGpus(engines._Member):
     """On two GPUs, it answers the pool as a server does whose ranks share GPU memory."""
 
