@@ -84,6 +84,7 @@ def write(path: Path, seed: int, sizes: dict[str, tuple[int, ...]]) -> None:
         tensor = torch.empty(size, dtype=torch.bfloat16, device=device)
         tensors[name] = tensor.normal_(float(len(size) == 1), 0.02, generator=generator).cpu()
     save_file(tensors, str(path), metadata={"format": "pt"})
+    path.chmod(0o644)  # safetensors leaves it private, and a benchmark may serve it as `nobody`
 
 
 def main() -> None:
