@@ -8,7 +8,7 @@ from ray_ckpt.sandbox.client import Sandbox
 
 COST_OF_NO_SNAPSHOTS = (
     "Without snapshots, each start is a cold one. Models still sleep, wake and swap on the GPU, "
-    "but one that sleeps keeps all of its weights in RAM. Commands also get no private network, so "
+    "but each keeps a copy of all its weights in RAM. Commands also get no private network, so "
     "each needs a port of its own, and a gateway that has API keys refuses to run them."
 )
 
