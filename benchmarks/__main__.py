@@ -19,7 +19,13 @@ from benchmarks.shared import PROJECT
 # Each name is that of a module, in the package given here.
 PACKAGES = {
     "benchmarks.servers": ["server_start", "new_node", "sleep_wake", "vllm_sleep_mode", "launch"],
-    "benchmarks.gateway": ["gateway_swap", "gateway_overhead", "gateway_soak", "gateway_trace"],
+    "benchmarks.gateway": [
+        "gateway_swap",
+        "gateway_turns",
+        "gateway_overhead",
+        "gateway_soak",
+        "gateway_trace",
+    ],
     "benchmarks.gpu": ["transfer", "loaders", "disk", "suspend", "packing"],
     "benchmarks.serve": [
         "serve_gpu",

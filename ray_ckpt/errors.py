@@ -117,6 +117,12 @@ class NoRoom(CheckpointError):
     cause = "no_room"
 
 
+class Busy(CheckpointError):
+    """An engine cannot sleep until its running requests have finished. It goes on serving."""
+
+    cause = "busy"
+
+
 class RestoreFailed(CheckpointError):
     """CRIU, the driver, a hook or the canary rejected a restore."""
 

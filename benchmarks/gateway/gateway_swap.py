@@ -229,13 +229,29 @@ def swap_several_ranks(models: dict[str, ServedModel], args: Any, report: Report
                 report.fail("WRONG: the tokens are not a normal launch's.")
 
 
+def make_models(args: argparse.Namespace, ranks: int) -> dict[str, ServedModel]:
+    """Only the first two have several `ranks`."""
+    options = vars(args)
+    models = {}
+    for seed in range(args.models):
+        package = "sglang" if seed else "vllm"
+        python = options[f"{package}_python"], options[f"{package}_pythonpath"]
+        count = ranks if seed < 2 else 1
+        models[f"{package}-{seed}"] = ServedModel(package, args, seed, *python, count)
+    return models
+
+
+def add_python_arguments(parser: argparse.ArgumentParser) -> None:
+    for package in KINDS:
+        parser.add_argument(f"--{package}-python", default=f"{PROJECT}/.tools/{package}/bin/python")
+        parser.add_argument(f"--{package}-pythonpath", help="PYTHONPATH for that server")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     served_model.add_model_arguments(parser)
     served_model.add_rank_arguments(parser)
     add_time_limit(parser)
-    for package in KINDS:
-        parser.add_argument(f"--{package}-python", default=f"{PROJECT}/.tools/{package}/bin/python")
-        parser.add_argument(f"--{package}-pythonpath", help="PYTHONPATH for that server")
+    add_python_arguments(parser)
     parser.add_argument("--models", type=int, default=3, choices=range(2, 9), metavar="COUNT")
     parser.add_argument("--runs", type=int, default=5, help="swaps to each model")
     parser.add_argument("--seconds", type=float, default=60, help="of load on all models at once")
@@ -246,14 +262,7 @@ def run(args: argparse.Namespace) -> Results:
     if args.ranks > 1 and args.without_root:
         raise SystemExit("--without-root is for models with one rank.")
     report = Report(args)
-    options = vars(args)
-    models = {}
-    for seed in range(args.models):
-        package = "sglang" if seed else "vllm"
-        python = options[f"{package}_python"]
-        pythonpath = options[f"{package}_pythonpath"]
-        ranks = args.ranks if seed < 2 else 1
-        models[f"{package}-{seed}"] = ServedModel(package, args, seed, python, pythonpath, ranks)
+    models = make_models(args, args.ranks)
     swap = swap_several_ranks if args.ranks > 1 else swap_with_snapshots
     swap(models, args, report)
     return report.results

@@ -21,7 +21,13 @@ from tests.support.gateway import Gateway, small
 from tests.support.servers import node
 
 TOKEN_SECONDS = Service().generated_token_s
-COLOURS = {"awake": "#2b6cb0", "changing": "#ed8936", "standby": "#bee3f8", "asleep": "#edf2f7"}
+COLOURS = {
+    "awake": "#2b6cb0",
+    "changing": "#ed8936",
+    "resident": "#63b3ed",
+    "standby": "#bee3f8",
+    "asleep": "#edf2f7",
+}
 
 
 async def replay(url, requests, is_small):

@@ -241,12 +241,16 @@ EXPORT void rc_alloc_defer_frees(int defer) {
   settle_and_unlock();
 }
 
-/* Drop the physical pages of every block, unless `generation` is no longer the `expected` one. */
-EXPORT int rc_alloc_unmap(uint64_t expected) {
+/* Drop the physical pages of the blocks that begin at any of `addresses`, unless `generation` is
+ * no longer the `expected` one. */
+EXPORT int rc_alloc_unmap(uint64_t expected, const uint64_t *addresses, size_t wanted) {
   pthread_mutex_lock(&lock);
   int status = expected == generation ? 0 : CHANGED;
-  for (struct block *block = blocks; block < blocks + count && !status; block++)
-    if (block->mapped && !(status = cuMemUnmap(block->address, block->size))) block->mapped = false;
+  for (size_t i = 0; i < wanted && !status; i++) {
+    struct block *block = find(addresses[i]);
+    if (block && block->mapped && !(status = cuMemUnmap(block->address, block->size)))
+      block->mapped = false;
+  }
   pthread_mutex_unlock(&lock);
   return status;
 }

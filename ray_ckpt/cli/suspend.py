@@ -19,31 +19,48 @@ Pid = Annotated[int, typer.Argument(min=1, help="A launcher of ours, or any CUDA
 KeepContext = Annotated[
     bool, typer.Option("--keep-context", help="Quicker, but the CUDA context stays on the GPU.")
 ]
+KeepWeights = Annotated[
+    bool, typer.Option("--keep-weights", help="Give up only the KV cache that is not in use.")
+]
+Pause = Annotated[bool, typer.Option("--pause", help="Pause running requests between two tokens.")]
+ConversationRam = Annotated[
+    str, typer.Option(metavar="SIZE", help="How much of the KV cache to keep, at most.")
+]
 
 
 def suspend(
     pid: Pid,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for its work to end.")] = 30,
     keep_context: KeepContext = False,
+    keep_weights: KeepWeights = False,
+    pause: Pause = False,
+    conversation_ram: ConversationRam = "16GiB",
 ) -> None:
     """Move a program's GPU state to RAM. Its requests or CUDA calls wait until `resume`."""
     from ray_ckpt.gpu.any_program import Program
-    from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
-    from ray_ckpt.sizes import show_size
+    from ray_ckpt.gpu.sleep_plan import EVERYTHING, SleepPlan
+    from ray_ckpt.sizes import parse_size, show_size
 
     if not 0 < timeout < 1e6:
         raise ConfigError(f"--timeout is {timeout:g}.", fix="Give a number of seconds, such as 30.")
+    plan = SleepPlan(
+        keeps=EVERYTHING if keep_weights else 0,
+        gives_up_context=not (keep_context or keep_weights),
+        has_lazy_cache=keep_weights,
+        conversation_ram=parse_size("--conversation-ram", conversation_ram),
+        pauses_generation=pause,
+    )
     with _target(pid) as target:
         name = target.name
         began = time.monotonic()
-        freed = target.sleep(STANDBY if keep_context else ASLEEP, timeout)
+        freed = target.sleep(plan, timeout)
         seconds = time.monotonic() - began
         sizes = None if isinstance(target, Program) else target.sizes()
     if freed is None:
         return print(f"Nothing to do: {name} is suspended.")
     gave_back = f"; it gave back {show_size(freed)}" if freed else ""
     print(f"Suspended {name} in {seconds:.2f} s{gave_back}.")
-    if sizes and sizes.must_keep_context and not keep_context:
+    if sizes and sizes.must_keep_context and plan.gives_up_context:
         size = f" (up to {show_size(sizes.standby)} on each GPU)" if sizes.standby else ""
         print(f"Its CUDA contexts and the memory that its ranks share stay on the GPUs{size}.")
 

@@ -16,6 +16,7 @@ from ray_ckpt.gateway.document import Value
 from ray_ckpt.gateway.keys import ApiKey
 from ray_ckpt.gateway.proxy.client_side import STALL_SECONDS
 from ray_ckpt.gateway.routes import Routing
+from ray_ckpt.gpu.sleep_plan import CONVERSATION_RAM
 from ray_ckpt.pool.state import Limits
 from ray_ckpt.rpc import calls
 from ray_ckpt.settings import OPTIONS
@@ -49,6 +50,7 @@ TOP_FIELDS = {
     **OPTIONS,
     **_LIMITS,
     **_SERVING,
+    "conversation_ram": _SIZE,
     "max_request_size": _SIZE,
     "max_buffered_size": _SIZE,
 }
@@ -94,7 +96,10 @@ def read(path: str) -> Config:
     if "models" not in top or not (models := top["models"].items()):
         root.refuse("this file needs `models`, with at least one.")
     shared_options = document.read(top, OPTIONS)
-    limits = Limits(**document.read(top, _LIMITS))
+    limits = Limits(
+        **document.read(top, _LIMITS),
+        conversation_ram=_size(top, "conversation_ram", CONVERSATION_RAM),
+    )
     servers = {}
     names = {name: name for name in models}
     pinned = set()

@@ -53,7 +53,7 @@ class Program(DriverOnlyProcess):
             raise ConfigError(
                 f"Process {self.pid} is not sglang-fast-launch, vllm-fast-launch or `ray-ckpt "
                 "launch`, or has left the server to its own launcher.",
-                fix="Leave out --keep-context.",
+                fix="Leave out --keep-context and --keep-weights.",
             )
         # Exclusive, since another command may be putting this same program to sleep.
         with gpu_lock(self._env, exclusive=True):

@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from typing import NamedTuple
 
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
@@ -23,7 +22,7 @@ from ray_ckpt.rpc.channel import close_all
 from ray_ckpt.rpc.peer import Peer
 from ray_ckpt.snapshot.blobs import OpenBlobs
 from ray_ckpt.snapshot.chunks import CHUNK
-from ray_ckpt.snapshot.device import Device, Process, Region
+from ray_ckpt.snapshot.device import Device, Process
 from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.threads import Group
 from ray_ckpt.timing import Phases
@@ -35,6 +34,10 @@ _PACKING_MEMORY = 256 << 20  # staging buffers on the GPU, at capture and at res
 # 0.5%. For less, the size before packing is close enough.
 _WORTH_SAMPLING = 4 << 30
 _SAMPLES = 1024
+
+
+class _NotUnmapped(NotCapturable):
+    """A process has declined to unmap its memory, and has all of it still."""
 
 
 class Estimate(NamedTuple):
@@ -99,24 +102,40 @@ class MemorySave:
         self, users: Sequence[Peer], files: OpenBlobs, env: Mapping[str, str], phases: Phases
     ) -> None:
         self.ties = ties_of(users)
-        self._users = users
+        self._users = self._unlocked = users
         self._files = files
         self._env = env
         self._phases = phases
         self._devices = Devices(env)
         self._kernels: dict[str, bytes] = {}
         self._file_numbers = itertools.count()
-        self.blobs: list[Blob] = []
-        self.written = 0  # bytes in the files
-        self.stored = 0  # bytes that are not zeros, whether they were written or known already
+        self._saves: list[list[RegionSave]] = []  # for each process
+        self._processes: list[Process] = []
+        self._chunk_sizes: dict[str, list[int]] = {}  # as they are stored, by file
+        self._unsaved_caches: dict[int, int] = {}  # their bytes, by index of the process
+        self.blobs: list[Blob] = []  # those of the memory that is off the GPU
+        self.written_first = 0  # the part of `written` that is no divided KV cache
+        self.is_mostly_new = False  # whether less than half of that memory was known
         self.unused = 0  # bytes that were left out because they were declared unused
         self.unseen = 0  # bytes that torch got from another allocator, which the driver must copy
-        self.freed = BytesByGpu()  # this includes torch's cache, which is emptied and not saved
+        self.allocated = BytesByGpu()  # with torch's cache, which is emptied and not saved
+
+    @property
+    def written(self) -> int:
+        """The bytes in the files."""
+        return sum(map(sum, self._chunk_sizes.values()))
+
+    @property
+    def on_gpu(self) -> int:
+        """The bytes that have not been given up."""
+        kept = sum(save.on_gpu for saves in self._saves for save in saves)
+        return kept + sum(self._unsaved_caches.values())
 
     @contextmanager
     def unmapped(
         self,
         *,
+        keep: int = 0,
         pack: bool = False,
         headroom: int | None = None,
         known: KnownChunks | None = None,
@@ -124,34 +143,72 @@ class MemorySave:
         """Save and unmap the memory, and lock the processes. They keep their CUDA contexts.
 
         They stay like that after the block, unless an error here or in the block undoes it all.
-        `pack` compresses the memory, and takes fingerprints by which a later sleep can leave out
-        the chunks that are `known` then. `headroom` is the free RAM, if the files are in RAM.
+        Up to `keep` bytes stay on the GPU. `pack` compresses the memory, and takes fingerprints by
+        which a later sleep can leave out the chunks that are `known` then. `headroom` is the free
+        RAM, if the files are in RAM.
         """
         with ExitStack() as undo:
             for peer in self._users:
                 undo.callback(_allow_frees, peer)
             with self._phases("gpu.scan"):
                 usages = together(_inspect, self._users)
-                saves = self._plan(usages, pack, known)
-            for ties, usage in zip(self.ties, usages, strict=True):
-                if usage["regions"]:
-                    guard.require_private_memory(ties)
-            self.unused = sum(usage["unused"] for usage in usages)
-            self.unseen = sum(usage["unseen"] for usage in usages)
-            self._check_space(usages, [save for some in saves for save in some], headroom)
+                self._accept(usages)
+                self._saves = self._plan([it["regions"] for it in usages], pack, known)
+            self._check_space(usages, headroom)
             with self._phases("gpu.save"):
-                pack = pack and _can_pack(self._devices, usages)
-                sizes = self._write_all(saves, len(_gpus(self._devices, usages)), pack)
-            processes = list(map(partial(self._process, sizes), self._users, usages, saves))
+                self._write_all(self._saves, pack and _can_pack(self._devices, usages))
+            self.written_first = self.written
+            saves = [save for some in self._saves for save in some]
+            stored = sum(save.found["stored"].count(1) for save in saves) * CHUNK
+            self.is_mostly_new = 2 * sum(save.size for save in saves) > stored
             touched: list[Process] = []
             try:
-                self._unmap_and_lock(processes, touched)
-                yield self._describe(processes)
+                self._unmap_and_lock(keep, touched)
+                self.unmap_more(keep, headroom and headroom - self.written, self._phases)
+                yield self._describe(self._processes)
             except Exception as error:
                 if touched and not isinstance(error, EngineDied):
                     self._undo(self._describe(touched), error)
                 raise
             undo.pop_all()
+
+    def unmap_more(self, keep: int, headroom: int | None, phases: Phases) -> None:
+        """After `unmapped`, give up the rest of the weights, and then the KV cache, as needed."""
+        self._phases = phases
+        if self.on_gpu > keep and any(save.on_gpu for some in self._saves for save in some):
+            self._unmap_and_lock(keep, [])
+        for index in list(self._unsaved_caches) if self.on_gpu > keep else ():
+            peer = self._users[index]
+            try:
+                with phases("gpu.scan"):
+                    found = peer.call(steps.inspect_cache, timeout=120)
+                saves = [[] if at != index else found for at in range(len(self._users))]
+                planned = self._plan(saves, pack=False, known=None)
+                if headroom is not None:
+                    require_ram(sum(save.size for save in planned[index]), headroom)
+                with phases("gpu.save"):
+                    self._write_all(planned, pack=False)
+                with phases("gpu.unmap"):
+                    self._unmap(index, planned[index], keep=0)
+            finally:
+                with suppress(EngineDied):
+                    _lock(peer)
+            self._saves[index] += planned[index]
+            del self._unsaved_caches[index]
+            self._describe_unmapped()
+
+    def saved_first(self) -> tuple[Device, list[Blob]]:
+        """All memory that was saved with fingerprints, also where it has stayed on the GPU."""
+        processes = []
+        blobs = []
+        for process, saves in zip(self._processes, self._saves, strict=True):
+            processes.append(Process(pid=process.pid, gpus=process.gpus, regions=[]))
+            for save in saves:
+                count = len(save.found["allocations"])
+                region, its_blobs = save.describe(count, self._files, self._chunk_sizes)
+                processes[-1].regions.append(region)
+                blobs += its_blobs
+        return self._describe(processes), blobs
 
     def checkpoint(self, device: Device, phases: Phases) -> None:
         """After `unmapped`, have the driver move the contexts into the processes' RAM."""
@@ -185,35 +242,11 @@ class MemorySave:
         ranks = [index for index, ties in enumerate(self.ties) if ties["communicators"]]
         together(suspend, ranks, collective=True)
 
-    def _plan(
-        self, usages: list[steps.Usage], pack: bool, known: KnownChunks | None
-    ) -> list[list[RegionSave]]:
-        """For each process, what to write of each of its regions."""
-
-        def fingerprints(index: int) -> list[bytes]:
-            if (found := usages[index]["regions"]) and (pack or known):
-                return self._users[index].call(steps.fingerprints)
-            return [b""] * len(found)
-
-        prints = together(fingerprints, range(len(usages)))
-        return [
-            [
-                RegionSave(peer.pid, *pair, known, self._file_numbers)
-                for pair in zip(usage["regions"], of_process, strict=True)
-            ]
-            for peer, usage, of_process in zip(self._users, usages, prints, strict=True)
-        ]
-
-    def _describe(self, processes: list[Process]) -> Device:
-        gpus = self._devices
-        return Device(
-            visible=gpus.uuids, hidden=gpus.hidden, processes=processes, kernels=self._kernels
-        )
-
-    def _check_space(
-        self, usages: list[steps.Usage], saves: list[RegionSave], headroom: int | None
-    ) -> None:
-        for peer, usage in zip(self._users, usages, strict=True):
+    def _accept(self, usages: list[steps.Usage]) -> None:
+        """Take note of what `inspect` has found, unless it rules a save out."""
+        for peer, ties, usage in zip(self._users, self.ties, usages, strict=True):
+            if usage["regions"]:
+                guard.require_private_memory(ties)
             if unknown := set(usage["uuids"]) - set(self._devices.uuids):
                 raise NotCapturable(
                     f"Process {peer.pid} sees {', '.join(unknown)}, which CUDA_VISIBLE_DEVICES "
@@ -221,6 +254,54 @@ class MemorySave:
                     fix="MIG is not supported; on a host with several GPU models, set "
                     "CUDA_DEVICE_ORDER=PCI_BUS_ID.",
                 )
+            gpus = [self._devices.uuids.index(uuid) for uuid in usage["uuids"]]
+            self._processes.append(Process(pid=peer.pid, gpus=gpus, regions=[]))
+            self.allocated.update({gpus[at]: size for at, size in usage["allocated"].items()})
+            self.allocated.update(
+                {gpus[it["ordinal"]]: it["stack_size"] for it in usage["regions"]}
+            )
+        self.unused = sum(usage["unused"] for usage in usages)
+        self.unseen = sum(usage["unseen"] for usage in usages)
+        self._unsaved_caches = {at: it["cache"] for at, it in enumerate(usages) if it["cache"]}
+
+    def _plan(
+        self, regions: list[list[steps.Scan]], pack: bool, known: KnownChunks | None
+    ) -> list[list[RegionSave]]:
+        """For each process, what to write of each of its regions."""
+
+        def fingerprints(index: int) -> list[bytes]:
+            if regions[index] and (pack or known):
+                return self._users[index].call(steps.fingerprints)
+            return [b""] * len(regions[index])
+
+        prints = together(fingerprints, range(len(regions)))
+        return [
+            [
+                RegionSave(it.pid, it.gpus[found["ordinal"]], found, its, known, self._file_numbers)
+                for found, its in zip(of_process, prints_of_process, strict=True)
+            ]
+            for it, of_process, prints_of_process in zip(
+                self._processes, regions, prints, strict=True
+            )
+        ]
+
+    def _describe_unmapped(self) -> None:
+        self.blobs = []
+        for process, saves in zip(self._processes, self._saves, strict=True):
+            process.regions = []
+            for save in (it for it in saves if it.count):
+                region, blobs = save.describe(save.count, self._files, self._chunk_sizes)
+                process.regions.append(region)
+                self.blobs += blobs
+
+    def _describe(self, processes: list[Process]) -> Device:
+        gpus = self._devices
+        return Device(
+            visible=gpus.uuids, hidden=gpus.hidden, processes=processes, kernels=self._kernels
+        )
+
+    def _check_space(self, usages: list[steps.Usage], headroom: int | None) -> None:
+        saves = [save for some in self._saves for save in some]
         # Without free memory for the loader's context, the memory could not be put back.
         needs = dict.fromkeys(_gpus(self._devices, usages), staging.CONTEXT_SIZE)
         self._devices.require(needs, "the process that loads its memory back")
@@ -230,15 +311,10 @@ class MemorySave:
         if limits.allow_files(count + 512) < count:
             raise NoRoom(f"Saving GPU memory takes {count} open files.", fix="Raise `ulimit -n`.")
 
-    def _write_all(
-        self, saves: list[list[RegionSave]], gpu_count: int, pack: bool
-    ) -> dict[str, list[int]]:
-        """Write from all processes at once, since each GPU has its own PCIe link.
-
-        Returns the stored size of each chunk, by file.
-        """
+    def _write_all(self, saves: list[list[RegionSave]], pack: bool) -> None:
+        """Write from all processes at once, since each GPU has its own PCIe link."""
         threads = Group("ray-ckpt-save")
-        sizes: dict[str, list[int]] = {}
+        gpu_count = len({save.gpu for some in saves for save in some})
 
         def write(peer: Peer, regions: list[RegionSave]) -> None:
             names = [name for region in regions for name in region.files]
@@ -251,60 +327,53 @@ class MemorySave:
                 written, kernels = peer.call(steps.save, orders, gpu_count, fds, timeout=limit)
             finally:
                 close_all(fds)
-            sizes.update(zip(names, written, strict=True))
+            self._chunk_sizes.update(zip(names, written, strict=True))
             self._kernels.update(kernels)
 
         for peer, regions in zip(self._users, saves, strict=True):
             if regions:
                 threads.spawn(write, peer, regions)
         threads.join()
-        return sizes
 
-    def _process(
-        self, sizes: dict[str, list[int]], peer: Peer, usage: steps.Usage, saves: list[RegionSave]
-    ) -> Process:
-        gpus = [self._devices.uuids.index(uuid) for uuid in usage["uuids"]]
-        self.freed.update({gpus[ordinal]: size for ordinal, size in usage["allocated"].items()})
-        regions = []
-        for save in saves:
-            self.blobs += (blobs := save.blobs(self._files, sizes))
-            region = Region(
-                gpu=gpus[save.found["ordinal"]],
-                allocations=[(address, size) for address, size in save.found["allocations"]],
-                stored=save.found["stored"],
-                blobs=[blob.name for blob in blobs],
-                fingerprints=save.fingerprints,
-                stack_size=save.found["stack_size"],
-            )
-            regions.append(region)
-            self.written += sum(sum(sizes[name]) for name in save.files)
-            self.stored += region.stored.count(1) * CHUNK
-            self.freed[region.gpu] += region.stack_size
-        return Process(pid=peer.pid, gpus=gpus, regions=regions)
-
-    def _unmap_and_lock(self, processes: list[Process], touched: list[Process]) -> None:
+    def _unmap_and_lock(self, keep: int, touched: list[Process]) -> None:
         """Adds to `touched` the processes whose memory must be put back after an error."""
+        if sum(map(len, self._saves)) > 1:  # only an engine with one region keeps a part of it
+            keep = 0
+        keep -= sum(self._unsaved_caches.values())
 
         def unmap(index: int) -> None:
-            peer = self._users[index]
-            touched.append(processes[index])
-            if not peer.call(steps.unmap, LOCK_SECONDS, timeout=4 * LOCK_SECONDS + 60):
-                touched.remove(processes[index])
-                raise NotCapturable(
-                    f"Process {peer.pid} allocated or freed GPU memory during capture, or began "
-                    "long work.",
-                    fix=if_hooks("Stop its GPU threads in before_snapshot()."),
-                )
-
-        def lock(peer: Peer) -> None:
-            peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
+            touched.append(self._processes[index])
+            try:
+                self._unmap(index, self._saves[index], keep)
+            except _NotUnmapped:
+                touched.remove(self._processes[index])
+                raise
 
         # A rank whose kernel waits for one that is locked reaches its time limit, which undoes all.
-        with self._phases("gpu.unmap"):
-            together(unmap, range(len(processes)))
+        try:
+            with self._phases("gpu.unmap"):
+                together(unmap, range(len(self._users)))
+        finally:
+            self._describe_unmapped()
         with self._phases("gpu.checkpoint"):
             # Lock all before any is checkpointed, since one may wait for another's GPU work.
-            together(lock, self._users)
+            together(_lock, self._unlocked)
+            self._unlocked = []
+
+    def _unmap(self, index: int, saves: list[RegionSave], keep: int) -> None:
+        peer = self._users[index]
+        before = [save.count for save in saves]
+        counts = [save.count_to_keep(keep) for save in saves]
+        for save, count in zip(saves, counts, strict=True):
+            save.count = count
+        if not peer.call(steps.unmap, LOCK_SECONDS, counts, timeout=4 * LOCK_SECONDS + 60):
+            for save, count in zip(saves, before, strict=True):
+                save.count = count
+            raise _NotUnmapped(
+                f"Process {peer.pid} allocated or freed GPU memory during capture, or began "
+                "long work.",
+                fix=if_hooks("Stop its GPU threads in before_snapshot()."),
+            )
 
     def _undo(self, device: Device, cause: Exception) -> None:
         try:
@@ -354,6 +423,10 @@ def _can_pack(devices: Devices, usages: list[steps.Usage]) -> bool:
 
 def _inspect(peer: Peer) -> steps.Usage:
     return peer.call(steps.inspect, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 120)
+
+
+def _lock(peer: Peer) -> None:
+    peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
 
 
 def _stored(usage: steps.Usage) -> int:

@@ -13,7 +13,7 @@ RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
 CHECKPOINT_LIMITS = "Managed memory, and GPU memory that processes share, cannot be checkpointed."
 
 _PINNED = _ON_DEVICE = _POSIX_FD = 1
-_READ_WRITE = 3
+_READ, _READ_WRITE = 1, 3
 _VIRTUAL_RDMA = 110  # CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 
 U64 = C.c_uint64  # also size_t, device pointers and allocation handles
@@ -108,23 +108,84 @@ class Context:
         call("cuDevicePrimaryCtxRelease_v2", self.ordinal)
 
 
+@contextmanager
+def pushed(ordinal: int) -> Iterator[None]:
+    """Use a GPU's primary context on one of the engine's threads, which then gets its own back."""
+    call("cuDevicePrimaryCtxRetain", C.byref(context := C.c_void_p()), ordinal)
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent_v2", C.byref(context))
+        call("cuDevicePrimaryCtxRelease_v2", ordinal)
+
+
 def reserve(size: int) -> int:
     address = U64()
     call("cuMemAddressReserve", C.byref(address), U64(size), U64(0), U64(0), U64(0))
     return address.value
 
 
-def create(ordinal: int, address: int, size: int) -> int:
-    """Map new physical memory that another process can import, and return its handle."""
+def unreserve(address: int, size: int) -> None:
+    call("cuMemAddressFree", U64(address), U64(size))
+
+
+def allocate(ordinal: int, size: int) -> int:
+    """Return the handle of new physical memory, which another process can import."""
     handle = U64()
     location = structures.MemLocation(_ON_DEVICE, ordinal)
     properties = structures.MemAllocationProp(_PINNED, _POSIX_FD, location)
     properties.allocFlags.gpuDirectRDMACapable = _allows_rdma(ordinal)
     call("cuMemCreate", C.byref(handle), U64(size), C.byref(properties), U64(0))
-    call("cuMemMap", U64(address), U64(size), U64(0), handle, U64(0))
-    access = structures.MemAccessDesc(location, _READ_WRITE)
-    call("cuMemSetAccess", U64(address), U64(size), C.byref(access), U64(1))
     return handle.value
+
+
+def release(handle: int) -> None:
+    """The memory stays allocated while any process has it mapped."""
+    call("cuMemRelease", U64(handle))
+
+
+def map_handle(ordinal: int, address: int, size: int, handle: int) -> None:
+    call("cuMemMap", U64(address), U64(size), U64(0), U64(handle), U64(0))
+    _allow(ordinal, address, size, _READ_WRITE)
+
+
+def map_repeated_for_reading(ordinal: int, address: int, size: int, handle: int, each: int) -> None:
+    """Fill a range with read-only mappings of one handle, whose size is `each`."""
+    for at in range(address, address + size, each):
+        call("cuMemMap", U64(at), U64(each), U64(0), U64(handle), U64(0))
+    _allow(ordinal, address, size, _READ)
+
+
+def _allow(ordinal: int, address: int, size: int, flags: int) -> None:
+    access = structures.MemAccessDesc(structures.MemLocation(_ON_DEVICE, ordinal), flags)
+    call("cuMemSetAccess", U64(address), U64(size), C.byref(access), U64(1))
+
+
+def unmap(address: int, size: int) -> None:
+    """The range may consist of several whole mappings."""
+    call("cuMemUnmap", U64(address), U64(size))
+
+
+def create(ordinal: int, address: int, size: int) -> int:
+    """Map new physical memory, and return its handle."""
+    map_handle(ordinal, address, size, handle := allocate(ordinal, size))
+    return handle
+
+
+def clear(address: int, size: int) -> None:
+    """Begin to fill memory with zeros, on the default stream."""
+    call("cuMemsetD32Async", U64(address), 0, U64(size // 4), None)
+
+
+def copy(to: int, source: int, size: int) -> None:
+    """Begin a copy within the GPU, on the default stream."""
+    call("cuMemcpyDtoD_v2", U64(to), U64(source), U64(size))
+
+
+def free_and_total_memory() -> tuple[int, int]:
+    call("cuMemGetInfo_v2", C.byref(free := U64()), C.byref(total := U64()))
+    return free.value, total.value
 
 
 @functools.cache
@@ -135,9 +196,9 @@ def _allows_rdma(ordinal: int) -> int:
 
 
 def destroy(handle: int, address: int, size: int) -> None:
-    """Undo `create`. The memory stays allocated while another process has it mapped."""
-    call("cuMemUnmap", U64(address), U64(size))
-    call("cuMemRelease", U64(handle))
+    """Undo `create`."""
+    unmap(address, size)
+    release(handle)
 
 
 def export(handle: int) -> int:

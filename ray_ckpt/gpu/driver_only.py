@@ -92,7 +92,8 @@ class _EngineSteps(DriverOnlyProcess):
         self.state()
         with open(self._gpus_file, "w") as file:
             file.write(" ".join(uuids))
-        return {"uuids": uuids, "regions": [], "unseen": 0, "unused": 0, "allocated": {}}
+        sizes = {"unseen": 0, "unused": 0, "allocated": {}, "cache": 0}
+        return {"uuids": uuids, "regions": [], **sizes}
 
     def restore(
         self, pairs: list[tuple[str, str]], expected: list[str], stay_locked: bool, fds: Fds

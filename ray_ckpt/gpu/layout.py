@@ -1,5 +1,6 @@
 """Where a region's chunks lie in GPU memory. A "run" or "stretch" is a range of addresses."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 
@@ -59,6 +60,32 @@ def joined(stretches: Iterable[Run]) -> list[Run]:
         else:
             whole.append((address, size))
     return whole
+
+
+def united(stretches: Iterable[Run]) -> list[Run]:
+    """The bytes that are in any of these, in order and each once."""
+    whole: list[Run] = []
+    for address, size in sorted(it for it in stretches if it[1] > 0):
+        if whole and sum(whole[-1]) >= address:
+            whole[-1] = whole[-1][0], max(whole[-1][1], address + size - whole[-1][0])
+        else:
+            whole.append((address, size))
+    return whole
+
+
+def without(stretches: Iterable[Run], holes: Sequence[Run]) -> list[Run]:
+    """The bytes of `stretches` that are in none of `holes`, which are in order and apart."""
+    left = []
+    for address, size in stretches:
+        end = address + size
+        first = max(bisect.bisect_left(holes, (address, 0)) - 1, 0)
+        for start, length in holes[first : bisect.bisect_left(holes, (end, 0))]:
+            if start > address:
+                left.append((address, start - address))
+            address = max(address, start + length)
+        if address < end:
+            left.append((address, end - address))
+    return left
 
 
 def sums_of_stored(sums: bytes, stored: bytes) -> bytes:

@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Iterator
+from itertools import accumulate, islice
 
 from ray_ckpt.gpu import layout
 from ray_ckpt.gpu.inside import steps
 from ray_ckpt.gpu.unchanged import KnownChunks
 from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs, Part
-from ray_ckpt.snapshot.chunks import CHUNK
+from ray_ckpt.snapshot.chunks import CHUNK, FINGERPRINT
+from ray_ckpt.snapshot.device import Region
 from ray_ckpt.snapshot.manifest import Blob
 
 _FEWEST_FILES = 32  # spread the changed chunks over this many, so that every thread has work
@@ -17,13 +19,16 @@ class RegionSave:
     def __init__(
         self,
         pid: int,
+        gpu: int,
         found: steps.Scan,
         fingerprints: bytes,
         known: KnownChunks | None,
         numbers: Iterator[int],
     ) -> None:
         self.found = found
-        self.fingerprints = fingerprints
+        self.gpu = gpu
+        self._fingerprints = fingerprints
+        self.count = 0  # how many of its allocations, from the first, are off the GPU
         self._numbers = numbers
         self._sums = layout.sums_of_stored(found["sums"], found["stored"])
         count = len(self._sums) // 8
@@ -41,16 +46,42 @@ class RegionSave:
         wanted = bytes(stored and not next(unchanged) for stored in self.found["stored"])
         return {"wanted": wanted, "file_size": self._per_file * CHUNK, "pack": pack}
 
-    def blobs(self, files: OpenBlobs, sizes: dict[str, list[int]]) -> list[Blob]:
-        """`sizes` has the stored size of each chunk in each file."""
-        if self._is_whole:
+    @property
+    def on_gpu(self) -> int:
+        return layout.size_of(self.found["allocations"][self.count :])
+
+    def count_to_keep(self, keep: int) -> int:
+        """How many allocations must be off the GPU, so that at most `keep` bytes stay."""
+        sizes = [size for _, size in self.found["allocations"]]
+        staying = sum(size <= keep for size in accumulate(reversed(sizes)))
+        return max(len(sizes) - staying, self.count)
+
+    def describe(
+        self, count: int, files: OpenBlobs, sizes: dict[str, list[int]]
+    ) -> tuple[Region, list[Blob]]:
+        """The first `count` allocations. `sizes` has the stored size of each chunk in each file."""
+        allocations = [(address, size) for address, size in self.found["allocations"][:count]]
+        stored = self.found["stored"][: layout.size_of(allocations) // CHUNK]
+        blobs = self._blobs(stored.count(1), files, sizes)
+        region = Region(
+            gpu=self.gpu,
+            allocations=allocations,
+            stored=stored,
+            blobs=[blob.name for blob in blobs],
+            fingerprints=self._fingerprints[: stored.count(1) * FINGERPRINT],
+            stack_size=self.found["stack_size"],
+        )
+        return region, blobs
+
+    def _blobs(self, chunks: int, files: OpenBlobs, sizes: dict[str, list[int]]) -> list[Blob]:
+        if self._is_whole and chunks == len(self._unchanged):
             return [self._blob(name, at, sizes[name]) for at, name in enumerate(self.files)]
         written: Iterator[Part] = (
-            (files.borrow(name), at * CHUNK, CHUNK)
+            (files.borrow(name), end - size, size)
             for name in self.files
-            for at in range(len(sizes[name]))
+            for size, end in zip(sizes[name], accumulate(sizes[name]), strict=True)
         )
-        parts = [part or next(written) for part in self._unchanged]
+        parts = [part or next(written) for part in islice(self._unchanged, chunks)]
         step = SHARD_SIZE // CHUNK
         blobs = []
         for at, name in enumerate(self._names(len(parts), step)):

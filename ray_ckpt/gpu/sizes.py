@@ -25,6 +25,10 @@ class Sizes(msgspec.Struct, frozen=True):
 
     awake: int = 0  # GPU memory that it uses while it is awake
     standby: int = 0  # the part of that which it keeps on standby
+    resident: int = 0  # what it has on the GPU besides, if it is resident now
+    unbacked: int = 0  # the part of `awake` that its KV cache takes only once it needs it
+    can_be_resident: bool = False
+    can_pause_generation: bool = False  # whether a sleep need not wait for running requests
     saved_in_ram: int = 0  # GPU memory that is now in the owner's RAM, where no process maps it
     kept_in_ram: int = 0  # what an earlier sleep has saved there, which the next need not copy
     left_out: int = 0  # GPU memory that this sleep did not save as it is unused, like cache pools

@@ -63,36 +63,30 @@ class SavedGpuState:
         self.plan = plan
         self.must_keep_context = False  # if so, `plan` keeps the contexts whatever is asked for
         self.has_restored_ranks = False  # whether it is a copy whose ranks use NCCL
-        self.unmapped = sizes.BytesByGpu()
         self.contexts = sizes.BytesByGpu()  # empty while their size is not known
-        self.bytes_in_ram = 0
-        self.bytes_stored = 0  # with the chunks that were known, and therefore not copied
-        self.bytes_left_out = 0
-        self._driver_copy_size = 0  # the RAM that the driver may need to take the contexts
+        self.memory: MemorySave | None = None  # None if no process uses a GPU
+        self._driver_copy_size: int | None = None  # the RAM that the driver may need for those
         self._env = env
+        self._host_pids = host_pids
+        self._last_context_size = last_context_size
         self._is_kept = plan.repeats and not known
         self._users = gpu_users(peers)
         self._device: Device | None = None  # None if there is nothing to restore
         self._ready_loader = ExitStack()
-        with closing(RamFiles()) as sink, ExitStack() as undo:
-            self._files = undo.enter_context(closing(OpenBlobs(sink)))
+        with ExitStack() as files:
+            sink = files.enter_context(closing(RamFiles()))
+            self._files = files.enter_context(closing(OpenBlobs(sink)))
             if self._users:
-                self._save = MemorySave(self._users, self._files, env, phases)
+                self.memory = self._save = MemorySave(self._users, self._files, env, phases)
                 self.must_keep_context = must_keep_context(self._save.ties, is_copy)
                 self.has_restored_ranks = is_copy and guard.use_nccl(self._save.ties)
-                saving = self._save.unmapped(pack=self._is_kept, headroom=headroom, known=known)
-                with saving as self._device:
-                    # Only the contexts are left now, so this is the moment to measure them.
-                    self.contexts = sizes.listed_by_nvml(env, host_pids)
-                    self._driver_copy_size = self._bound_driver_copy(last_context_size)
+                with self._save.unmapped(
+                    keep=plan.keeps, pack=self._is_kept, headroom=headroom, known=known
+                ) as self._device:
                     self.give_up(plan, phases)
-                self.unmapped = self._save.freed
-                self.bytes_in_ram = self._save.written
-                self.bytes_stored = self._save.stored
-                self.bytes_left_out = self._save.unused
-            undo.pop_all()
+            self._close_files = files.pop_all().close
 
-    def _bound_driver_copy(self, last_context_size: int) -> int:
+    def _bound_driver_copy(self) -> int:
         """The most that the driver will copy, once our own allocations are unmapped.
 
         Neither we nor torch see memory that a program maps itself, such as vLLM's extensible KV
@@ -100,16 +94,22 @@ class SavedGpuState:
         """
         if self.contexts:
             return self.contexts.total()
-        if last_context_size:
-            return max(last_context_size, self._save.unseen)
+        if self._last_context_size:
+            return max(self._last_context_size, self._save.unseen)
         return sizes.used_by_anyone(self._env).total()
 
     def give_up(self, plan: SleepPlan, phases: Phases) -> None:
         """Go on to a plan that gives up more."""
         if self.must_keep_context:
             plan = plan.keeping_context()
+        if self._device and self._save.on_gpu > plan.keeps:
+            self._save.unmap_more(plan.keeps, ram_headroom(), phases)
+        if self._device and not self._save.on_gpu and self._driver_copy_size is None:
+            # Only the contexts are left now, so this is the moment to measure them.
+            self.contexts = sizes.listed_by_nvml(self._env, self._host_pids)
+            self._driver_copy_size = self._bound_driver_copy()
         if self._device and plan.gives_up_context:
-            require_ram(self._driver_copy_size, ram_headroom())
+            require_ram(self._driver_copy_size or 0, ram_headroom())
             self._save.checkpoint(self._device, phases)
             self.contexts = self.contexts or sizes.checkpointed(self._device.processes)
         self.plan = plan
@@ -122,28 +122,28 @@ class SavedGpuState:
 
     def kept_chunks(self) -> KnownChunks | None:
         """What was saved, for later sleeps to compare with, if the plan asked for that."""
-        if not (self._is_kept and self._device and self._save.blobs):
+        if not (self._is_kept and self._device and self._save.written_first):
             return None
-        return KnownChunks(self._device, self._save.blobs, self._files)
+        return KnownChunks(*self._save.saved_first(), self._files)
 
     def restore(self, phases: Phases) -> None:
         """After NoRoom nothing is lost, and it can be tried again."""
         if self._device is None:
-            return
+            return self._close_files()
         with closing(Loader(self._env)) as loader:
             loader.load(self._device, self._save.blobs, self._files, phases)
             loader.attach(self._users, phases)
             self._device = None
             self._ready_loader.close()
         # Giving gigabytes back to the kernel takes a while, and nobody needs to wait for it.
-        threading.Thread(target=self._files.close, daemon=True).start()
+        threading.Thread(target=self._close_files, daemon=True).start()
 
     def close(self) -> None:
         """Drop the saved memory, for an engine that ends in its sleep."""
         if self._device:
             self._device = None
             self._ready_loader.close()
-            self._files.close()
+        self._close_files()
 
 
 def must_keep_context(processes: Sequence[Ties], is_copy: bool) -> bool:

@@ -1,9 +1,9 @@
 """The one state machine for sleep, which `Engine` and every kind of server share.
 
-    awake --sleep(STANDBY)--> standby --sleep(ASLEEP)--> asleep
-    awake --sleep(ASLEEP)--> asleep
-    standby or asleep --wake()--> awake
+    awake --> resident --> standby --> asleep    sleep() goes right, by any number of steps
+    resident, standby or asleep --> awake        wake()
 
+A resident engine still has some or all of its weights on the GPU, and can give them up bit by bit.
 Requests are paused before the engine leaves "awake", and go on once it is back. An engine that must
 keep its CUDA contexts (see gpu/sleep.py) goes to standby whichever plan it is given.
 """
@@ -32,13 +32,14 @@ from ray_ckpt.snapshot.device import Device
 from ray_ckpt.timing import Phases, describe_phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.gpu.inside import allocator
+    from ray_ckpt.gpu.inside import allocator, steps
     from ray_ckpt.gpu.sleep import SavedGpuState
     from ray_ckpt.gpu.unchanged import KnownChunks
     from ray_ckpt.lifecycle.replica import Replica
     from ray_ckpt.lifecycle.tree import Tree
 else:
     allocator = Unimported("ray_ckpt.gpu.inside.allocator")
+    steps = Unimported("ray_ckpt.gpu.inside.steps")
 
 
 class _DevicePart(msgspec.Struct):
@@ -56,8 +57,11 @@ class Sleeper(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self.changing = threading.RLock()  # locked while the engine goes to sleep or wakes
-        self._saved: SavedGpuState | None = None  # None while the engine is awake
-        self._allocations = sizes.BytesByGpu()  # what every sleep frees
+        self._plan: SleepPlan | None = None  # None while the engine is awake
+        self._saved: SavedGpuState | None = None  # None while none of its memory has been moved
+        self._allocations = sizes.BytesByGpu()  # what a sleep can free
+        self._allocated = 0  # the part of those that the allocator library has
+        self._unbacked = 0  # the part of that which a lazy KV cache has not taken
         self._contexts = sizes.BytesByGpu()  # what stays on standby
         self._chunks: KnownChunks | None = None
         self._kept_in_ram = 0  # the size of `_chunks`, if they are a sleep's and not a snapshot's
@@ -69,7 +73,7 @@ class Sleeper(ABC):
         """Raises if the engine has not started yet, or has been closed."""
 
     @abstractmethod
-    def _pause(self, tree: Tree, timeout: float | None) -> None:
+    def _pause(self, tree: Tree, plan: SleepPlan, timeout: float | None) -> None:
         """Make new requests wait, and give the running ones `timeout` seconds to finish."""
 
     @abstractmethod
@@ -77,9 +81,13 @@ class Sleeper(ABC):
         """Undo `_pause`, even one that failed."""
 
     @property
+    def can_pause_generation(self) -> bool:
+        return False
+
+    @property
     def is_sleeping(self) -> bool:
-        """True on standby too."""
-        return self._saved is not None
+        """True if it is resident or on standby too."""
+        return self._plan is not None
 
     def sleep(self, plan: SleepPlan, timeout: float | None) -> int | None:
         """Returns the bytes of GPU memory that it freed, or None if there was nothing to do.
@@ -91,23 +99,33 @@ class Sleeper(ABC):
         with self._locked_replica() as replica, ExitStack() as until_done:
             if replica.shares_gpu_memory or (self._saved and self._saved.must_keep_context):
                 plan = plan.keeping_context()
-            if self._saved and not plan.goes_beyond(self._saved.plan):
+            if self._plan and not plan.goes_beyond(self._plan):
                 return None
+            if plan.has_lazy_cache or plan.keeps:
+                self.sizes()
+                if not self._can_be_resident():
+                    plan = msgspec.structs.replace(plan, keeps=0, has_lazy_cache=False)
             phases = Phases()
+            unbacked = self._unbacked
             try:
-                if not self._saved:
+                if not self._plan:
                     with phases("drain"):
-                        self._pause(replica.tree, timeout)
-                with gpu_lock(replica.tree.launch.env, exclusive=False), phases("gpu"):
-                    until_done.enter_context(_ctrl_c_delayed())
-                    freed = self._give_up(replica, plan, phases)
+                        self._pause(replica.tree, plan, timeout)
+                    if plan.has_lazy_cache or plan.keeps:
+                        self._measure_allocations(replica)
+                freed = self._unbacked - unbacked
+                if self._saved or not 0 < self._allocated - self._unbacked <= plan.keeps:
+                    with gpu_lock(replica.tree.launch.env, exclusive=False), phases("gpu"):
+                        until_done.enter_context(_ctrl_c_delayed())
+                        freed += self._give_up(replica, plan, phases)
             except EngineDied:
                 _end(replica.tree)
                 raise
             except BaseException:
-                if not self._saved:
+                if not self._plan:
                     self._unpause(replica.tree)
                 raise
+            self._plan = self._saved.plan if self._saved else plan
             self._log("went to sleep", phases)
             return freed
 
@@ -115,33 +133,42 @@ class Sleeper(ABC):
         """False if it was awake. After an error other than EngineDied it can be tried again."""
         with self._locked_replica() as replica, ExitStack() as until_done:
             tree = replica.tree
-            if not self._saved:
+            if not self._plan:
                 return False
             phases = Phases()
-            with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
-                until_done.enter_context(_ctrl_c_delayed())
-                try:
-                    self._restore(self._saved, phases)
-                except EngineDied:
-                    _end(tree)
-                    raise
+            if self._saved:
+                with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
+                    until_done.enter_context(_ctrl_c_delayed())
+                    try:
+                        self._restore(self._saved, phases)
+                    except EngineDied:
+                        _end(tree)
+                        raise
+                self._saved = None
             with phases("hooks"):
                 self._unpause(tree)
-            self._saved = None
+            self._plan = None
             self._log("woke", phases)
             return True
 
     def sizes(self) -> Sizes:
         """Every sleep measures the engine anew. Until the first one, this call measures it."""
         with self.changing:
-            if not (self._saved or self._allocations or self._contexts):
+            if not (self._plan or self._allocations or self._contexts):
                 self._measure_awake(self._running())
+            elif self._unbacked and not self._plan:
+                self._measure_allocations(self._running())  # its KV cache may have grown
+            memory = self._saved.memory if self._saved else None
             return Sizes(
                 awake=max((self._allocations + self._contexts).values(), default=0),
                 standby=max(self._contexts.values(), default=0),
-                saved_in_ram=self._saved.bytes_in_ram if self._saved else 0,
+                resident=self._resident_bytes(),
+                unbacked=self._unbacked,
+                can_be_resident=self._can_be_resident(),
+                can_pause_generation=self.can_pause_generation,
+                saved_in_ram=memory.written if memory else 0,
                 kept_in_ram=self._kept_in_ram,
-                left_out=self._saved.bytes_left_out if self._saved else 0,
+                left_out=memory.unused if memory else 0,
                 must_keep_context=self._must_keep_context,
                 needs_gpus_alone=self._has_restored_ranks,
             )
@@ -162,12 +189,33 @@ class Sleeper(ABC):
             with errors_worded_for(replica.front_end):
                 yield replica
 
+    def _can_be_resident(self) -> bool:
+        has_ranks = self._must_keep_context or self._has_restored_ranks
+        return len(self._allocations) == 1 and not has_ranks
+
+    def _resident_bytes(self) -> int:
+        if self._saved:
+            return self._saved.memory.on_gpu if self._saved.memory else 0
+        return self._allocated - self._unbacked if self._plan else 0
+
+    def _measure_allocations(self, replica: Replica) -> None:
+        """For an engine on one GPU. This makes no call to CUDA, so the engine may be at work."""
+        tree = replica.tree
+        found = tree.call_all(steps.sizes)
+        self._allocated = sum(allocated for allocated, _ in found)
+        self._unbacked = sum(unbacked for _, unbacked in found)
+        (gpu,) = self._allocations
+        if not self._contexts:
+            listed = sizes.listed_by_nvml(tree.launch.env, tree.host_pids())
+            self._contexts = listed - sizes.BytesByGpu({gpu: self._allocated - self._unbacked})
+        self._allocations[gpu] = self._allocated or self._allocations[gpu]
+
     def _give_up(self, replica: Replica, plan: SleepPlan, phases: Phases) -> int:
         from ray_ckpt.gpu.sleep import SavedGpuState
 
         tree = replica.tree
-        freed = 0
         if self._saved:
+            had = self._resident_bytes()
             self._saved.give_up(plan, phases)
         else:
             chunks = self._snapshot_chunks(replica)
@@ -184,17 +232,20 @@ class Sleeper(ABC):
             )
             self._must_keep_context = replica.shares_gpu_memory or self._saved.must_keep_context
             self._has_restored_ranks = self._saved.has_restored_ranks
-            self._allocations = self._saved.unmapped
-            freed = self._allocations.total()
+            memory = self._saved.memory
+            self._allocations = memory.allocated if memory else sizes.BytesByGpu()
+            had = self._allocations.total() - self._unbacked
             if chunks and replica.snapshot and replica.snapshot.destination() != "ram":
                 threading.Thread(target=chunks.read_ahead, daemon=True).start()
         self._contexts = self._saved.contexts or self._contexts
+        freed = had - self._resident_bytes()
         return freed + self._contexts.total() if self._saved.plan.gives_up_context else freed
 
     def _restore(self, saved: SavedGpuState, phases: Phases) -> None:
         """Put the memory back, and keep or drop the copy in RAM that spares later sleeps work."""
-        has_room = ram_headroom() >= (self._kept_in_ram or saved.bytes_in_ram)
-        is_outdated = 2 * saved.bytes_in_ram > saved.bytes_stored  # as after new weights
+        written = saved.memory.written_first if saved.memory else 0
+        has_room = ram_headroom() >= (self._kept_in_ram or written)
+        is_outdated = saved.memory and saved.memory.is_mostly_new  # as after new weights
         with ExitStack() as undo:
             if kept := saved.kept_chunks() if has_room else None:
                 undo.callback(kept.close)
@@ -202,7 +253,7 @@ class Sleeper(ABC):
             undo.pop_all()
         if kept:
             self._chunks = kept
-            self._kept_in_ram = saved.bytes_in_ram
+            self._kept_in_ram = written
         elif self._chunks and self._kept_in_ram and (is_outdated or not has_room):
             threading.Thread(target=self._chunks.close, daemon=True).start()
             self._chunks = None

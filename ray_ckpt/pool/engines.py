@@ -33,15 +33,18 @@ class Pool:
         idle_seconds: float = _DEFAULT.idle_seconds,
         time_slice: float = _DEFAULT.time_slice,
         max_queue: int = _DEFAULT.max_queue,
+        keep_resident: bool = _DEFAULT.keep_resident,
     ) -> None:
         given = Limits(
             max_awake=max_awake,
             idle_seconds=idle_seconds,
             time_slice=time_slice,
             max_queue=max_queue,
+            keep_resident=keep_resident,
             max_wait=math.inf,  # a `use` block may rightly last for hours
         )
-        limits = Limits(**fields.check(fields.of(Limits), msgspec.structs.asdict(given)))
+        settings = fields.of(Limits)
+        limits = Limits(**fields.check(settings, {it: getattr(given, it) for it in settings}))
         self._scheduler: Scheduler[_Member] = Scheduler(limits)
         atexit.register(self.close)
 

@@ -15,6 +15,7 @@ class Move(NamedTuple):
     name: str
     to: State
     gpus: tuple[str, ...]
+    keeps: int = 0  # for a move to "resident": the most bytes that stay, besides its context
 
 
 class Moves:
@@ -31,12 +32,14 @@ class Moves:
             if model.target:
                 self._note(model, model.target, model.gpus)
 
-    def add(self, model: Model, to: State, gpus: tuple[str, ...] | None = None) -> None:
+    def add(
+        self, model: Model, to: State, gpus: tuple[str, ...] | None = None, keeps: int = 0
+    ) -> None:
         """Add a move, unless it has to wait for another. A later plan then asks for it again."""
         gpus = model.gpus if gpus is None else gpus
         if model.name not in self.moving and not self.is_blocked(model, to, gpus):
             self._note(model, to, gpus)
-            self.added.append(Move(model.name, to, gpus))
+            self.added.append(Move(model.name, to, gpus, keeps))
 
     def is_blocked(self, model: Model, to: State, gpus: tuple[str, ...]) -> bool:
         """Whether a change that is under way on these GPUs keeps this one from beginning."""

@@ -4,7 +4,8 @@ import logging
 import time
 from collections.abc import Iterable
 
-from ray_ckpt.errors import CheckpointError, ConfigError, NoRoom
+from ray_ckpt.errors import Busy, CheckpointError, ConfigError, NoRoom
+from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.lifecycle.info import CheckpointInfo
 from ray_ckpt.pool.member import M
 from ray_ckpt.pool.moves import Move
@@ -32,8 +33,16 @@ def note_wake(record: ModelRecord[M], info: CheckpointInfo | None, seconds: floa
     record.admit_waiting()
 
 
+def state_after_move(move: Move, sizes: Sizes) -> State:
+    if move.to == "asleep" and sizes.must_keep_context:
+        return "standby"
+    return "standby" if move.to == "resident" and not sizes.resident else move.to
+
+
 def state_after_failure(model: Model, move: Move, error: Exception) -> State:
     """A move that lacked memory has lost nothing. Other failures may leave the model unusable."""
+    if isinstance(error, Busy):
+        return model.state
     is_worth_retrying = move.to == "awake" or _may_sleep_with_more_ram(model)
     return model.state if isinstance(error, NoRoom) and is_worth_retrying else "stopped"
 
@@ -49,7 +58,10 @@ def note_failure(
         return
     if model.has_lost_changes:
         log.warning("%s could not become %s, and was stopped: %s", model.name, wanted, reason)
-    elif wanted != "awake" and model.state == "awake":
+    elif isinstance(error, Busy):
+        log.info("%s finishes its requests before it sleeps: %s", model.name, error.problem)
+        model.can_pause_generation = False  # until its next wake
+    elif wanted != "awake" and model.state != "stopped":
         log.warning("%s could not sleep. Trying again with more RAM: %s", model.name, reason)
         model.sleep_ram = _most_sleep_ram(model)  # the policy frees this much, if it can
     elif wanted != "awake":
@@ -84,15 +96,16 @@ def _may_fit_without_kept_contexts(
         return False
     others = (it for it in models if it is not record.model)
     on_standby = (it for it in others if it.state == "standby" and set(it.gpus) & set(gpus))
-    return any(it.must_keep_context and not it.is_changed for it in on_standby)
+    return any(it.must_keep_context and not it.is_irreplaceable for it in on_standby)
 
 
 def _most_sleep_ram(model: Model) -> int:
     """A sleep saves no more than the model has on its GPUs."""
-    return model.on_gpu * len(model.gpus)
+    return max(model.on_gpu, model.allocated) * len(model.gpus)
 
 
 def _may_sleep_with_more_ram(model: Model) -> bool:
-    """Whether to try a sleep again that lacked memory, because a stop would cost a cold start."""
+    """Whether to retry a sleep that lacked memory, since a stop costs a cold start or requests."""
     has_had_most = model.sleep_ram >= _most_sleep_ram(model)
-    return model.state == "awake" and not model.has_snapshot and not has_had_most
+    is_costly = not model.has_snapshot or model.running > 0
+    return model.state in ("awake", "resident") and is_costly and not has_had_most

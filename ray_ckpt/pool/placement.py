@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu.staging import CONTEXT_SIZE
 from ray_ckpt.pool.moves import Moves
-from ray_ckpt.pool.state import Model, Node
+from ray_ckpt.pool.state import WITH_CONTEXT, Model, Node
 from ray_ckpt.sizes import show_size
 
 # A loader is a helper process that refills a model's GPU memory in a wake, and it needs a CUDA
@@ -54,7 +54,7 @@ class Gpus:
         """The GPUs on which it may fit once others have left, or an error if there are too few."""
         size = model.size or 0
         room = {gpu: self._reported_room(gpu) for gpu in self._node.gpu_free}
-        if model.is_changed or sum(it >= size for it in room.values()) < model.gpu_count:
+        if model.is_irreplaceable or sum(it >= size for it in room.values()) < model.gpu_count:
             # Before refusing it, allow for models that use more than they have reported.
             room = self._hoped_for_room(model)
         possible = [gpu for gpu in room if room[gpu] >= size]
@@ -117,8 +117,8 @@ class Gpus:
         return any(it.state == "awake" and model.excludes(it) for it in others)
 
     def on_standby(self, gpu: str, besides: Model) -> list[Model]:
-        """The models on standby here whose contexts may be freed to make room for `besides`."""
-        others = (it for it in self._on(gpu) if it.state == "standby" and it is not besides)
+        """The sleepers here whose contexts may be freed to make room for `besides`."""
+        others = (it for it in self._on(gpu) if it.state in WITH_CONTEXT and it is not besides)
         return [it for it in others if not it.must_keep_context or _may_stop(it, besides)]
 
     def can_leave(self, gpu: str, besides: Model) -> list[Model]:
@@ -158,7 +158,7 @@ def _may_stop(sleeper: Model, wanted: Model) -> bool:
 
     A model of unknown size is first tried beside the contexts, which are small.
     """
-    return not sleeper.is_changed and (wanted.size is not None or wanted.needs_empty_gpus)
+    return not sleeper.is_irreplaceable and (wanted.size is not None or wanted.needs_empty_gpus)
 
 
 @functools.lru_cache  # A plan is made 20 times a second, and 16 GPUs have 12,870 sets of eight.

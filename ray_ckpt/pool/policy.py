@@ -7,9 +7,12 @@ new plan. placement.py works out where a model fits, and moves.py which steps ma
 A model that must keep its CUDA contexts never goes further than standby. Only stopping it frees
 them, which is the last resort, since it then needs a cold start.
 
-A model is "held" while one of its requests has been running for longer than max_wait. That request
-may never end, so a held model is not drained. It goes on serving, and those who need its place are
-"blocked".
+A victim first becomes resident if it can, and residents.py then takes from it what is needed. If it
+can pause its requests, it does so when its time slice is over. It then waits for its next turn.
+
+A model that cannot is "held" while one of its requests has been running for longer than max_wait.
+That request may never end, so a held model is not drained. It goes on serving, and those who need
+its place are "blocked".
 """
 
 from collections.abc import Sequence
@@ -17,16 +20,18 @@ from collections.abc import Sequence
 import msgspec
 
 from ray_ckpt.errors import NoRoom
+from ray_ckpt.gpu.sleep_plan import EVERYTHING
+from ray_ckpt.pool import residents
 from ray_ckpt.pool.moves import Move, Moves
 from ray_ckpt.pool.placement import Gpus, Placement, freed_by_sleep
 from ray_ckpt.pool.spread import IN_USE_SECONDS, Outlook
-from ray_ckpt.pool.state import Limits, Model, Node, State
+from ray_ckpt.pool.state import SLEEPING, WITH_CONTEXT, Limits, Model, Node, State
 
-_SLEEPING = ("standby", "asleep")
 RAM_RESERVE = 1 << 30
 _UNMEASURED_RAM = 2 << 30  # what a model is assumed to need for each GPU, until it is measured
 # A model still counts as busy this long after a request, since its client may send the next one.
 _BETWEEN_REQUESTS_SECONDS = 0.1
+_LAST_TOKENS_SECONDS = 0.1  # after a time slice, requests have this long to finish without a pause
 
 
 class Plan(msgspec.Struct):
@@ -55,7 +60,7 @@ class _Planner:
         self._limits = limits
         self._now = now
         self._moves = Moves(models)
-        self._gpus = Gpus(models, node, self._moves, self._is_busy)
+        self._gpus = Gpus(models, residents.by_rights(models, node), self._moves, self._is_busy)
         self._plan = Plan(self._moves.added)
         self._claimed: set[str] = set()  # GPUs that a model which has waited longer will get
         # An awake model can make room for only one other, so each victim is taken off this list.
@@ -66,7 +71,9 @@ class _Planner:
         awake = sum("awake" in (it.state, it.target) and not it.is_extra for it in models)
         self._free_slots = (limits.max_awake or len(models)) - awake
         starting = [it for it in models if it.state == "stopped" and it.target]
-        falling_asleep = [it for it in models if it.state == "awake" and it.target in _SLEEPING]
+        falling_asleep = [
+            it for it in models if it.state in ("awake", "resident") and it.target in SLEEPING
+        ]
         self._spare_ram = node.ram_free - RAM_RESERVE
         # The RAM that the starts and sleeps under way are expected to take.
         self._promised_ram = sum(map(_ram_of, starting))
@@ -77,7 +84,7 @@ class _Planner:
         for model in self._models:
             if model.must_stop and model.state != "stopped":
                 self._evict(model, "stopped", at_once=True)
-            elif model.must_sleep and model.state in ("awake", "standby"):
+            elif model.must_sleep and model.state in ("awake", *WITH_CONTEXT):
                 self._evict(model, "asleep", at_once=True)
         too_many = max(-self._free_slots, 0)  # if max_awake was lowered
         for model in self._candidates_with_slots()[:too_many]:
@@ -88,10 +95,12 @@ class _Planner:
         for model in sorted(wanted, key=lambda it: (not it.pinned, it.waiting_since or 0)):
             self._make_room_and_wake(model)
         for model in self._models:
-            if model.state in ("awake", "standby") and self._has_expired(model):
+            if model.state in ("awake", *WITH_CONTEXT) and self._has_expired(model):
                 self._evict(model, "asleep")
             elif model.state == "stopped" and model.target and self._is_abandoned(model):
                 self._plan.abandoned.add(model.name)
+        for gpu in {gpu for it in self._models if it.state == "awake" for gpu in it.gpus}:
+            self._shrink_a_resident(gpu, 0)
         if self._spare_ram < 0:
             self._stop_a_sleeper(self._models)
         return self._plan
@@ -155,8 +164,22 @@ class _Planner:
         must_wait = [placement for placement in crowded if self._free_memory(model, placement)]
         if self._gpus.is_excluded(model, gpus):
             return
-        if has_slot and not must_wait and (model.state != "stopped" or self._take_ram(model)):
+        if not has_slot or must_wait:
+            return
+        needs = {gpu: residents.needed_to_wake(model, self._node, gpu) for gpu in gpus}
+        if sum(self._shrink_a_resident(gpu, need, model) for gpu, need in needs.items()):
+            return
+        if model.state != "stopped" or self._take_ram(model):
             self._moves.add(model, "awake", gpus)
+
+    def _shrink_a_resident(self, gpu: str, needed: int, besides: Model | None = None) -> bool:
+        """Returns whether a resident is in the way of `needed` bytes, and must give some up."""
+        if not (found := residents.next_to_shrink(self._models, self._node, gpu, needed, besides)):
+            return False
+        model, keeps = found
+        if model.name not in self._moves.moving and self._take_ram_for_sleep(model):
+            self._moves.add(model, "resident" if keeps else "standby", keeps=keeps)
+        return True
 
     def _held_in_the_way(self, model: Model, victims: list[Model]) -> list[Model]:
         """The held models among its victims, or all of them if it needs the slot of any one."""
@@ -204,9 +227,10 @@ class _Planner:
         own_are_busy = len(own) < count or any(it.is_costly for it in own)
         best_are_idle = best and not any(it.is_costly or it.is_changing for it in best)
         must_move = bool(set(model.gpus) - set(possible))
-        if model.is_changed:
+        if model.is_irreplaceable:
             if must_move and not self._moves.changing:
-                reason = NoRoom("its GPU is taken, and moving it would lose its changes.")
+                lost = "changes" if model.is_changed else "paused requests"
+                reason = NoRoom(f"its GPU is taken, and moving it would lose its {lost}.")
                 self._plan.refusals[model.name] = reason
         elif must_move or (own_are_busy and best_are_idle and model.has_snapshot):
             self._moves.add(model, "stopped")
@@ -247,7 +271,7 @@ class _Planner:
         """Whether a start may begin now. If no more RAM can be freed, it begins and may fail."""
         need = _ram_of(model)
         if need > self._spare_ram - self._promised_ram:
-            unchanged = [it for it in self._models if not it.is_changed]
+            unchanged = [it for it in self._models if not it.is_irreplaceable]
             if self._promised_ram or self._stop_a_sleeper(unchanged):
                 return False
             held = self._candidates_if_all_are_held()
@@ -261,13 +285,13 @@ class _Planner:
         return True
 
     def _take_ram_for_sleep(self, model: Model) -> bool:
-        """Whether an awake model may go to sleep now.
+        """Whether a model may move its memory to RAM now.
 
         A model without a snapshot moves all of its weights to RAM. If they do not fit, it is
         stopped and needs a cold start. So sleepers that can be restored are stopped to make room.
         """
         if model.sleep_ram > max(self._spare_ram - self._promised_ram, 0):
-            restorable = [it for it in self._models if it.has_snapshot and not it.is_changed]
+            restorable = [it for it in self._models if it.has_snapshot and not it.is_irreplaceable]
             if self._promised_ram or self._stop_a_sleeper(restorable):
                 return False
         self._promised_ram += model.sleep_ram
@@ -275,7 +299,7 @@ class _Planner:
 
     def _stop_a_sleeper(self, among: Sequence[Model]) -> bool:
         """Stop one at a time, and then measure again. Returns whether RAM is about to be freed."""
-        sleepers = [it for it in among if it.state in _SLEEPING]
+        sleepers = [it for it in among if it.state in SLEEPING]
         if sleepers and not self._is_freeing_ram:
             self._moves.add(min(sleepers, key=_cost_of_stopping), "stopped")
             self._is_freeing_ram = True
@@ -299,7 +323,7 @@ class _Planner:
         return bool(victims)
 
     def _evict(self, model: Model, to: State, at_once: bool = False) -> None:
-        """Running requests finish first. Unless `at_once`, a busy model gets its time slice."""
+        """Running requests finish or pause. Unless `at_once`, a busy model gets its time slice."""
         if self._is_held(model):
             self._plan.held.add(model.name)
             return
@@ -308,7 +332,7 @@ class _Planner:
             if has_time and self._is_busy(model) and not at_once:
                 return
             self._plan.draining.add(model.name)
-        if model.running and not self._must_cut_requests(model):
+        if model.running and not (self._may_pause(model, to) or self._must_cut_requests(model)):
             return
         if model.must_stop:
             to = "stopped"
@@ -320,13 +344,21 @@ class _Planner:
             to = "standby"
         if to == model.state or model.name in self._moves.moving:
             return
-        if model.state == "awake" and to in _SLEEPING and not self._take_ram_for_sleep(model):
-            return
-        self._moves.add(model, to)
+        moves_to_ram = model.state in ("awake", "resident") and to in SLEEPING
+        can_stay = model.can_be_resident and self._limits.keep_resident
+        if model.state == "awake" and to == "standby" and can_stay:
+            self._moves.add(model, "resident", keeps=EVERYTHING)
+        elif not moves_to_ram or self._take_ram_for_sleep(model):
+            self._moves.add(model, to)
+
+    def _may_pause(self, model: Model, to: State) -> bool:
+        since = model.draining_since
+        has_drained = since is not None and self._now >= since + _LAST_TOKENS_SECONDS
+        return has_drained and to != "stopped" and _can_pause(model)
 
     def _wants_to_wake(self, model: Model) -> bool:
         is_wanted = model.pinned or model.waiting_since is not None
-        is_leaving = model.must_stop or model.must_sleep
+        is_leaving = (model.must_stop or model.must_sleep) and not model.running
         can = not (model.target or is_leaving) and model.not_before <= self._now
         return is_wanted and can and model.state != "awake" and not model.has_lost_changes
 
@@ -338,7 +370,8 @@ class _Planner:
         return since is not None and self._now >= since + self._limits.max_wait
 
     def _is_held(self, model: Model) -> bool:
-        return self._is_overdue(model.running_since) and not model.must_stop
+        is_overdue = model.state == "awake" and self._is_overdue(model.running_since)
+        return is_overdue and not (model.must_stop or _can_pause(model))
 
     def _must_cut_requests(self, model: Model) -> bool:
         """A model that was restarted or removed is not waited for beyond max_wait."""
@@ -372,10 +405,17 @@ def _is_leaving(model: Model) -> bool:
     return model.target is not None or (model.must_stop and not model.running)
 
 
-def _cost_of_stopping(model: Model) -> tuple[bool, bool, bool, float]:
-    """Lost changes cost the most, then a delay to waiting requests, then a cold start."""
+def _can_pause(model: Model) -> bool:
+    """Without a GPU, a model is stopped to make room. One that must leave finishes its requests."""
+    is_leaving = model.must_stop or model.must_sleep
+    return model.can_pause_generation and bool(model.gpus) and not is_leaving
+
+
+def _cost_of_stopping(model: Model) -> tuple[bool, bool, bool, bool, float]:
+    """Lost changes cost the most, then lost requests, a delay to waiting ones, and a cold start."""
     is_waited_for = model.waiting_since is not None
-    return model.is_changed, is_waited_for, not model.has_snapshot, model.last_used
+    has_requests = model.running > 0
+    return model.is_changed, has_requests, is_waited_for, not model.has_snapshot, model.last_used
 
 
 def _ram_of(model: Model) -> int:

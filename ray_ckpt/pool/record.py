@@ -1,10 +1,11 @@
 """A pool's record of one model: its state, its requests and its failures.
 
-Use it only under the scheduler's lock. Each request is a "ticket": a future that gets the member
-once the request is admitted.
+Use it only under the scheduler's lock, but for `calling`. Each request is a "ticket": a future that
+gets the member once the request is admitted.
 """
 
 import logging
+import threading
 import time
 from collections import deque
 from concurrent.futures import Future
@@ -16,13 +17,14 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.pool.errors import ChangesLost, Unavailable
 from ray_ckpt.pool.member import M, Recipe
-from ray_ckpt.pool.state import Model
+from ray_ckpt.pool.state import SLEEPING, Model
 from ray_ckpt.pool.status import Period, Status
 
 log = logging.getLogger("ray_ckpt")
 
 _LONGEST_RETRY_SECONDS = 300
 _RESTART_SECONDS = 1  # between the starts of a model that keeps crashing
+_GO_ON_SECONDS = 1
 _MOST_PERIODS = 2000
 
 
@@ -36,6 +38,8 @@ class ModelRecord(Generic[M]):
         self._size_in_ram = 0  # that figure as it was in its last sleep
         # What it is expected to take of each GPU, in bytes or as a share, until that is measured.
         self.size_hint: int | float | None = None
+        self.calling = threading.Lock()  # for the one blocking call to the member at a time
+        self.measured_at = 0.0  # when its member was last asked for its sizes
         self.has_served = False  # whether it has been awake with its present recipe
         self.timeline: deque[Period] = deque(maxlen=_MOST_PERIODS)
         self._waiting: dict[Future[M], None] = {}  # an ordered set
@@ -104,12 +108,20 @@ class ModelRecord(Generic[M]):
         self.model.is_changed = False
         self.model.gpus = ()
         self.model.must_keep_context = False
+        self.model.resident = self.model.unbacked = 0
         self.saved_in_ram = 0
+
+    def has_resumed_requests(self, now: float) -> bool:
+        """Whether a request that a sleep had paused still runs, and has had time to go on."""
+        model = self.model
+        is_older = model.running_since is not None and model.running_since < model.awake_since
+        return is_older and model.state == "awake" and now > model.awake_since + _GO_ON_SECONDS
 
     def note_period(self) -> None:
         model = self.model
         is_waking = model.target == "awake"
-        period = Period(time.time(), "waking" if is_waking else model.state, bool(self._waiting))
+        has_waiting = model.waiting_since is not None
+        period = Period(time.time(), "waking" if is_waking else model.state, has_waiting)
         last = self.timeline[-1] if self.timeline else None
         if not last or (last.state, last.has_waiting) != (period.state, period.has_waiting):
             self.timeline.append(period)
@@ -118,7 +130,8 @@ class ModelRecord(Generic[M]):
         """A model that was asked to sleep may wake again once it has given up all that it can."""
         model = self.model
         is_lowest = model.state == "standby" and model.must_keep_context
-        if not model.target and (is_lowest or model.state in ("asleep", "stopped")):
+        is_done = not (model.target or model.running)
+        if is_done and (is_lowest or model.state in ("asleep", "stopped")):
             model.must_sleep = False
 
     def use_size_hint(self, capacity: int) -> None:
@@ -134,13 +147,18 @@ class ModelRecord(Generic[M]):
         model = self.model
         model.size = sizes.awake
         model.context = sizes.standby
+        model.resident = sizes.resident
+        model.unbacked = sizes.unbacked
+        model.can_be_resident = sizes.can_be_resident
+        model.can_pause_generation = sizes.can_pause_generation
         model.must_keep_context = sizes.must_keep_context
         model.needs_gpus_alone = sizes.needs_gpus_alone
         self.saved_in_ram = sizes.saved_in_ram + sizes.kept_in_ram
         if model.has_snapshot:
             model.sleep_ram = 0  # a sleep saves only what differs from the snapshot
-        elif model.state != "awake":
+        elif self.saved_in_ram > sizes.kept_in_ram:
             self._size_in_ram = self.saved_in_ram
+            model.sleep_ram = 0
         else:
             model.sleep_ram = max(self._size_in_ram - sizes.kept_in_ram, 0)
 
@@ -175,6 +193,7 @@ class ModelRecord(Generic[M]):
             model.not_before = model.awake_since + _RESTART_SECONDS
             self._running.clear()  # these requests fail by themselves, so do not wait for them
             self._count_running()
+            self.note_waiting()
         return self._has_crashed
 
     def enqueue(self, ticket: Future[M]) -> None:
@@ -183,8 +202,15 @@ class ModelRecord(Generic[M]):
         if self._failure and time.monotonic() < self.model.not_before:
             raise self._unavailable(self._failure)
         self._waiting[ticket] = None
-        if self.model.waiting_since is None:
-            self.model.waiting_since = time.monotonic()
+        self.note_waiting()
+
+    def note_waiting(self) -> None:
+        """Requests that a sleep has paused wait for the model too."""
+        model = self.model
+        if self._waiting or (self._running and model.state in SLEEPING):
+            model.waiting_since = model.waiting_since or time.monotonic()
+        else:
+            model.waiting_since = None
 
     def admit(self, ticket: Future[M], is_passive: bool = False) -> None:
         """A passive request only looks at the model, so it does not count as a use of it."""
@@ -207,8 +233,7 @@ class ModelRecord(Generic[M]):
             if not is_passive:
                 self.model.last_used = time.monotonic()
         self._waiting.pop(ticket, None)
-        if not self._waiting:
-            self.model.waiting_since = None
+        self.note_waiting()
 
     def forget_failures(self) -> None:
         self._failure = None
@@ -243,7 +268,7 @@ class ModelRecord(Generic[M]):
             needs_restart=model.has_lost_changes,
             failing=self.failures_in_a_row > 0,
             gpus=model.gpus,
-            gpu_bytes=model.on_gpu * len(model.gpus),
+            gpu_bytes=model.allocated * len(model.gpus),
             must_keep_context=model.must_keep_context,
             host_bytes=self.saved_in_ram,
             running=model.running,
@@ -262,7 +287,7 @@ class ModelRecord(Generic[M]):
     def _take_waiting(self) -> list[Future[M]]:
         waiting = list(self._waiting)
         self._waiting.clear()
-        self.model.waiting_since = None
+        self.note_waiting()
         return waiting
 
     def _changes_lost(self) -> ChangesLost:

@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Generic
 
 from ray_ckpt.gpu.sleep_plan import SleepPlan
@@ -22,8 +23,9 @@ from ray_ckpt.threads import Group
 log = logging.getLogger("ray_ckpt")
 
 # The time between two plans when nothing happens.
-_CONTENDED_SECONDS = 0.05  # while requests wait, or a model drains
+_CONTENDED_SECONDS = 0.05  # while requests wait, a model drains, or one may need a resident's room
 _QUIET_SECONDS = 0.5
+_MEASURE_SECONDS = 0.5  # between two questions to a model whose KV cache may be growing
 _CLOSED = "The pool is closed."
 
 
@@ -141,6 +143,8 @@ class Scheduler(Generic[M]):
             record = self._find(name)
             if record.admits():
                 record.admit(ticket, is_passive)
+                if record.model.unbacked and record.model.running == 1:
+                    self._replan.set()  # its KV cache may begin to grow
                 return record
             if is_passive:
                 raise Unavailable(f"The model {name} is not awake.")
@@ -239,7 +243,11 @@ class Scheduler(Generic[M]):
                 self._node = node
                 self._follow_plan(node)
                 models = [record.model for record in self._records.values()]
-                self._is_contended = any(it.waiting_since or it.draining_since for it in models)
+                is_growing = any(it.unbacked and it.running for it in models)
+                is_waiting = any(it.waiting_since or it.draining_since for it in models)
+                self._is_contended = is_waiting or (
+                    is_growing and any(it.resident for it in models)
+                )
             self._replan.wait(_CONTENDED_SECONDS if self._is_contended else _QUIET_SECONDS)
 
     def _follow_plan(self, node: Node) -> None:
@@ -278,9 +286,37 @@ class Scheduler(Generic[M]):
             record.model.draining_since = (
                 (record.model.draining_since or now) if is_draining else None
             )
-            record.model.is_in_the_way = is_draining or record.model.name in plan.held
+            is_held = record.model.name in plan.held
+            record.model.is_in_the_way = is_draining or is_held or record.has_resumed_requests(now)
+            self._measure_if_growing(record, now)
             record.admit_waiting()
             record.note_period()
+
+    def _measure_if_growing(self, record: ModelRecord[M], now: float) -> None:
+        model = record.model
+        was_used = model.running or model.last_used > record.measured_at
+        is_due = now >= record.measured_at + _MEASURE_SECONDS and not record.calling.locked()
+        if model.state == "awake" and not model.target and model.unbacked and was_used and is_due:
+            record.measured_at = now
+            assert record.member is not None
+            self._threads.spawn(self._measure, record, record.member)
+
+    def _measure(self, record: ModelRecord[M], member: M) -> None:
+        with record.calling, suppress(Exception):  # a crash is noticed elsewhere
+            unbacked = member.sizes().unbacked
+            with self._lock:
+                if record.member is member:
+                    record.model.unbacked = unbacked
+
+    def _sleep_plan(self, move: Move, has_requests: bool) -> SleepPlan:
+        return SleepPlan(
+            keeps=move.keeps,
+            gives_up_context=move.to == "asleep",
+            repeats=True,
+            has_lazy_cache=self.limits.keep_resident,
+            conversation_ram=self.limits.conversation_ram,
+            pauses_generation=has_requests,
+        )
 
     def _refuse_if_overdue(self, record: ModelRecord[M], now: float) -> None:
         since = record.model.waiting_since
@@ -294,6 +330,10 @@ class Scheduler(Generic[M]):
             record.turn_away(error)
 
     def _move(self, record: ModelRecord[M], member: M, move: Move) -> None:
+        with record.calling:
+            self._move_alone(record, member, move)
+
+    def _move_alone(self, record: ModelRecord[M], member: M, move: Move) -> None:
         model = record.model
         began = time.monotonic()
         was = model.state
@@ -305,11 +345,10 @@ class Scheduler(Generic[M]):
             elif move.to == "awake":
                 member.wake()
             elif move.to != "stopped":
-                member.sleep(SleepPlan(gives_up_context=move.to == "asleep", repeats=True))
+                member.sleep(self._sleep_plan(move, has_requests=model.running > 0))
             if move.gpus and move.to != "stopped":
                 sizes = member.sizes()
-                if move.to == "asleep" and sizes.must_keep_context:
-                    reached = "standby"
+                reached = outcomes.state_after_move(move, sizes)
         except Exception as error:
             failure = error
             reached = outcomes.state_after_failure(model, move, error)
@@ -335,6 +374,7 @@ class Scheduler(Generic[M]):
             else:
                 log.info("%s is %s after %.2f s", model.name, reached, time.monotonic() - began)
             record.allow_start_if_stopped()
+            record.note_waiting()
             record.note_period()
             self._moves_done += 1
         self._replan.set()

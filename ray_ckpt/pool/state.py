@@ -1,14 +1,18 @@
 """What the policy decides from: the pool's limits, the node, and the state of each model."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from ray_ckpt.fields import PositiveCount, Seconds
+from ray_ckpt.fields import PositiveCount, Seconds, Setting
+from ray_ckpt.gpu.sleep_plan import CONVERSATION_RAM
 
-# What a model has on the GPU: everything, only its CUDA context, or nothing. A stopped model has no
-# processes either, and at most a snapshot. A "sleeper" is on standby or asleep.
-State = Literal["awake", "standby", "asleep", "stopped"]
+# What a model has on the GPU: all that it uses; its CUDA context and some or all of its weights and
+# conversations; only that context; or nothing. A stopped model has no processes either, and at most
+# a snapshot. A "sleeper" is resident, on standby or asleep.
+State = Literal["awake", "resident", "standby", "asleep", "stopped"]
+SLEEPING = ("resident", "standby", "asleep")
+WITH_CONTEXT = ("resident", "standby")
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,6 +22,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_queue: PositiveCount = 256
     # How long a request waits for another model's request, or for a start that no one wants.
     max_wait: Seconds = 120
+    keep_resident: Annotated[bool, Setting("true or false")] = True
+    conversation_ram: int = CONVERSATION_RAM  # for each model, in bytes
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -44,6 +50,8 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     is_extra: bool = False
     has_snapshot: bool = False
     must_keep_context: bool = False  # it can go on standby, but never be asleep
+    can_be_resident: bool = False
+    can_pause_generation: bool = False  # it can go to sleep while requests run, and go on later
     needs_gpus_alone: bool = False  # no other model may be awake on its GPUs while it is
     # It has failed to start or wake beside the contexts that other models must keep.
     needs_empty_gpus: bool = False
@@ -62,6 +70,8 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     # In bytes, as the model last reported them. A model of unknown size gets a whole GPU.
     size: int | None = None  # on each of its GPUs, while it is awake
     context: int = 0  # the part of `size` that it keeps on standby
+    resident: int = 0  # what it keeps besides, while it is resident
+    unbacked: int = 0  # the part of `size` that its KV cache has not taken, and may take when awake
     ram: int | None = None  # what its processes used after its last start
     sleep_ram: int = 0  # the RAM that its next sleep is expected to take, if it has no snapshot
 
@@ -72,10 +82,20 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
 
     @property
     def on_gpu(self) -> int:
-        """The bytes that it has on each of its GPUs now."""
-        if self.state == "standby":
+        """The bytes on each of its GPUs that it has a right to now. See also residents.py."""
+        if self.state in WITH_CONTEXT:
             return self.context
         return (self.size or 0) if self.state == "awake" else 0
+
+    @property
+    def allocated(self) -> int:
+        """The bytes that it really has on each of its GPUs."""
+        return self.on_gpu - self.unbacked if self.state == "awake" else self.on_gpu + self.resident
+
+    @property
+    def is_irreplaceable(self) -> bool:
+        """Whether stopping this sleeper would lose changes, or requests that are paused."""
+        return self.is_changed or self.running > 0
 
     @property
     def freed_by_sleep(self) -> int:

@@ -1,29 +1,24 @@
-"""Makes SGLang's schedulers carry out our orders between two steps, when they are idle.
+"""Makes SGLang's schedulers carry out our orders between two steps.
 
 An order flushes the prefix cache, pauses the scheduler, or gives it a launch's settings. Orders
 travel in the same queue as requests, so every rank meets them at the same step. If each rank were
-paused by a separate message, one could stop while the others wait for it in a collective.
+paused by a separate message, one could stop while the others wait for it in a collective. An order
+waits until the scheduler is idle, unless it is to pause running requests.
 """
 
 import collections
 import contextlib
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ray_ckpt.errors import NotCapturable
-from ray_ckpt.workloads.server.inside import credentials, kv_cache
-from sglang_ext.inside import cache_pools, private
-
-_PAUSE_TIMEOUT = 120
+from ray_ckpt.workloads.server.inside import credentials, kv_cache, step_pauser
+from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
+from sglang_ext.inside import cache_pools, conversations, private
 
 _backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
 _schedulers: list[Any] = []  # this process's scheduler, once it is ready
-_paused = threading.Event()
-_unpaused = threading.Event()
-_failures: list[Exception] = []
 _process_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -35,9 +30,6 @@ def install() -> None:
         private.hook("psutil.Process.__init__", _note_handle)
 
 
-# The owner calls these in every process of the tree. Outside a scheduler they do nothing.
-
-
 def attached() -> bool:
     """Whether this is a hooked scheduler. Raises an error if we cannot find its KV cache."""
     for scheduler in _schedulers:
@@ -45,26 +37,9 @@ def attached() -> bool:
     return bool(_schedulers)
 
 
-def prepare() -> None:
-    # Clear `_unpaused` first, or a stale pause request could report "paused" without blocking.
-    _unpaused.clear()
-    _paused.clear()
-    _failures.clear()
-
-
-def wait_until_paused() -> None:
-    if _schedulers and not _paused.wait(_PAUSE_TIMEOUT):
-        raise NotCapturable(f"SGLang's scheduler was still busy after {_PAUSE_TIMEOUT} s.")
-    if _failures:
-        raise NotCapturable(f"Cannot empty SGLang's KV cache: {_failures[0]!r}.")
-
-
-def unpause() -> None:
-    _unpaused.set()
-
-
 def _attach(original: Callable[..., Any], scheduler: Any) -> Any:
     _schedulers[:] = [scheduler]
+    step_pauser.note_scheduler()
     return original(scheduler)
 
 
@@ -86,6 +61,8 @@ def _take_input(original: Callable[..., None], scheduler: Any, requests: list[An
 
 
 def _can_carry_out(order: dict[str, Any], scheduler: Any, has_new_work: bool) -> bool:
+    if order.get("sleep") and order["sleep"]["at_once"]:
+        return True
     is_idle = not has_new_work and private.is_idle(scheduler)
     # With DP attention, each rank has requests of its own, but idle ranks take part in the steps
     # of the others. So all of them wait for the last one. Otherwise ranks are idle together.
@@ -101,7 +78,7 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
     if order["do"] == "flush":
         private.flush_prefix_cache(scheduler)
     elif order["do"] == "pause":
-        _pause(scheduler, order["keep_cache"])
+        step_pauser.pause(lambda: _prepare_cache(scheduler, order["sleep"]))
     else:
         private.set_fields(order["fields"])
         private.set_seed(scheduler, order["fields"]["random_seed"])
@@ -109,17 +86,16 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
         _renew_handles()
 
 
-def _pause(scheduler: Any, keep_cache: bool) -> None:
-    try:
-        private.synchronize(scheduler)
+def _prepare_cache(scheduler: Any, sleep: SleepOrder | None) -> None:
+    private.stop_watchdog(scheduler)
+    private.synchronize(scheduler)
+    if sleep:
+        conversations.set_aside(scheduler, sleep)
+    else:
         private.flush_prefix_cache(scheduler)
         cache_pools.drop_image_embeddings()
-        kv_cache.clear(() if keep_cache else cache_pools.tensors(scheduler))
-        private.synchronize(scheduler)
-    except Exception as error:
-        _failures.append(error)
-    _paused.set()
-    _unpaused.wait()
+        kv_cache.clear(cache_pools.tensors(scheduler))
+    private.synchronize(scheduler)
 
 
 def _note_handle(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:

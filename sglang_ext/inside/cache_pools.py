@@ -93,6 +93,19 @@ def tensors(scheduler: Any) -> list[Any]:
     return [] if _why_all_is_kept(found) else list(filter(_is_tensor, found))
 
 
+def scratch(scheduler: Any) -> list[Any]:
+    """Those of `tensors` that only running requests use, and the prefix cache does not."""
+    found = [
+        getattr(pool, field, None)
+        for pool in _contents(scheduler)
+        for name in _known_classes(pool)
+        for field in " ".join(_POOLS[name]).split()
+        if field.startswith(("intermediate_", "dq_"))
+    ]
+    ids = {id(it) for value in found for it in (value if isinstance(value, list) else [value])}
+    return [tensor for tensor in tensors(scheduler) if id(tensor) in ids]
+
+
 def drop_image_embeddings() -> None:
     """Empty the vision encoder's cache. From 1.0 on, a flush of the prefix cache does that."""
     module = sys.modules.get("sglang.srt.managers.mm_utils")

@@ -2,12 +2,15 @@
 
 import logging
 import secrets
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from ray_ckpt.errors import Busy
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
+from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
 from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
 
@@ -15,6 +18,7 @@ _http = HttpServer(
     "SGLang",
     (private.LISTENING_LOGGER, private.READY_LOGGER),
     (private.LISTENING_LINE, private.READY_LINE),
+    salt_fields=("cache_salt", "extra_key"),
 )
 _installed = threading.Event()
 _listening = threading.Event()
@@ -59,12 +63,18 @@ def canary() -> str:
         try:
             results.append(traffic.result(_http.canary({}, route)))
         finally:
-            _flush()
+            if not _http.is_activated:
+                _flush()
     return "".join(results)
 
 
-def pause_gpu_work(keep_cache: bool) -> None:
-    _http.run(_order({"do": "pause", "keep_cache": keep_cache}))
+def pause_gpu_work(sleep: SleepOrder | None) -> None:
+    if sleep and sleep["at_once"] and sys.modules["torch"].cuda.is_initialized():
+        raise Busy(
+            "Its HTTP server prepares images on the GPU, and cannot be paused in that.",
+            fix="Let its requests finish.",
+        )
+    _http.run(_order({"do": "pause", "sleep": sleep}))
 
 
 def use(name: str, arguments: bytes | None) -> bytes:

@@ -1,4 +1,4 @@
-"""Every use of SGLang's internals, but for cache_pools.py. Written against 0.5.17 and 1.0.1."""
+"""SGLang's internals, apart from its KV cache. Written against SGLang 0.5.17 and 1.0.1."""
 
 import argparse
 import json
@@ -33,6 +33,7 @@ NEEDED = (
     f"{_SCHEDULER_MODULE}.Scheduler.is_fully_idle",
     f"{_HTTP_MODULE}._global_state",
     "sglang.srt.managers.io_struct.RpcReqInput",
+    "sglang.srt.mem_cache.base_prefix_cache.EvictParams",
     "sglang.srt.managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler",
     "sglang.srt.managers.tokenizer_manager.TokenizerManager.get_internal_state",
     "sglang.srt.runtime_context.RuntimeContext.override",
@@ -150,6 +151,22 @@ def flush_prefix_cache(scheduler: Any) -> None:
     # Emptying torch's cache as well would make the next request allocate again.
     if not scheduler.flush_cache(empty_cache=False):
         raise RuntimeError("SGLang would not flush its prefix cache")
+
+
+def evict_oldest(prefix_cache: Any, tokens: int) -> None:
+    from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+
+    prefix_cache.evict(EvictParams(num_tokens=tokens))
+
+
+def like(tensor: Any, array: Any) -> Any:
+    """A copy of a NumPy array, with the type and on the device of `tensor`."""
+    return sys.modules["torch"].from_numpy(array).to(tensor, copy=True)
+
+
+def stop_watchdog(scheduler: Any) -> None:
+    """The watchdog ends a scheduler that has a batch and takes no step. A step undoes this."""
+    scheduler.cur_batch_for_debug = None
 
 
 def synchronize(scheduler: Any) -> None:

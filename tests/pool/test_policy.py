@@ -156,7 +156,7 @@ def test_a_first_start_gets_the_whole_gpu():
     assert moves(awake("a", 10), new) == [("a", "asleep")]
     assert moves(sleeping("a", 10), new) == [("a", "asleep")]
     assert moves(awake("a", 10, pinned=True), new) == [("new", "awake")]
-    assert decide(awake("a", 10), new, gpus=(80, 80)).moves == [("new", "awake", ("1",))]
+    assert decide(awake("a", 10), new, gpus=(80, 80)).moves == [("new", "awake", ("1",), 0)]
 
 
 def test_a_busy_model_has_its_time_slice_and_then_drains():
@@ -197,7 +197,7 @@ def test_no_model_is_refused_because_another_has_reported_too_little():
     b = wanted(sleeping("b", 70, "asleep", is_changed=True))
     for state in ("awake", "standby"):
         found = decide(sleeping("a", 1, state), b, unreported=60)
-        assert (found.moves, found.refusals) == ([("a", "asleep", ("0",))], {})
+        assert (found.moves, found.refusals) == ([("a", "asleep", ("0",), 0)], {})
     # The memory was another program's after all.
     assert (
         "leave 20.0 GiB"
@@ -244,7 +244,7 @@ def test_a_model_on_two_gpus_takes_turns_with_models_on_one():
     assert found == [("big", "standby")]
     new = wanted(Model(name="new", gpu_count=2))
     found = decide(awake("a", 9, gpu="1"), new, gpus=(60, 80, 80)).moves
-    assert found == [("new", "awake", ("0", "2"))]
+    assert found == [("new", "awake", ("0", "2"), 0)]
 
 
 @pytest.mark.parametrize("kind", ["bridges", "pcie"])
@@ -368,7 +368,7 @@ def test_under_any_load_nothing_is_cut_overfilled_or_starved(seed):
         assert min(free().values(), default=GPU_RESERVE) >= GPU_RESERVE
         found = plan(list(models.values()), Node(free(), capacity, 500 * GB), limits, now)
         assert not found.refusals
-        for name, to, places in found.moves:
+        for name, to, places, _ in found.moves:
             assert not (models[name].running or models[name].target)
             assert to == "awake" or not models[name].pinned
             assert to != models[name].state

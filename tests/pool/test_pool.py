@@ -111,7 +111,7 @@ def test_every_gpu_is_used_and_a_sleeper_keeps_its_state(simulated, monkeypatch)
 
 
 def test_a_model_without_a_snapshot_copies_its_weights_only_once(simulated, monkeypatch):
-    with Pool(max_awake=1, time_slice=0) as pool:
+    with Pool(max_awake=1, time_slice=0, keep_resident=False) as pool:
         for name in "ab":
             pool.add(name, Buffers, args=[[16 * MIB]], mode="off")
         with pool.use("a") as engine:

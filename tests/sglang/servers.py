@@ -17,6 +17,7 @@ WARMUP = PROJECT / "examples/sglang_warmup.jsonl"
 ON_CPU = [
     *("--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none"),
     *("--dtype", "float32", "--max-total-tokens", "2048", "--sleep-on-idle"),
+    "--enable-cache-report",
 ]
 
 run = partial(servers.run, BIN / "sglang-fast-launch")

@@ -57,13 +57,15 @@ def run(program, flags, env, **options):
     )
 
 
-def greedy(client):
+def greedy(client, **extra):
+    """A cached prefix changes the last bits. With a new `cache_salt`, none is used."""
     answer = client.chat.completions.create(
         model=MODEL,
         messages=[{"role": "user", "content": "Name three planets."}],
         temperature=0,
         max_tokens=8,
         logprobs=True,
+        extra_body=extra,
     )
     return [(item.token, item.logprob) for item in answer.choices[0].logprobs.content]
 

@@ -8,6 +8,7 @@ ON_CPU = [
     "--enforce-eager",
     "--max-model-len=1024",
     "--kv-cache-memory-bytes=1G",
+    "--enable-prompt-tokens-details",
 ]
 KV_CACHE_BYTES = 1 << 30
 INFO = "/v1/snapshot"

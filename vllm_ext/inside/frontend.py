@@ -11,13 +11,15 @@ from ray_ckpt.errors import CheckpointError
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server.inside import kv_cache
 from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
+from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
 from vllm_ext.flags import TABLE
-from vllm_ext.inside import private, traffic, worker
+from vllm_ext.inside import engine_core, private, traffic, worker
 
 _http = HttpServer(
     "vLLM",
     (*private.ENTRY_LOGGERS, private.READY_LOGGER),
     (private.ADDRESS_LINE, private.READY_LINE),
+    salt_fields=("cache_salt",),
 )
 _started: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # with an obstacle, if any
 
@@ -50,6 +52,7 @@ def start(flags: list[str], data_parallel_size: int) -> str | None:
 
 def count_workers() -> int:
     """Raises an error if a worker's KV cache is not where we look for it."""
+    _http.run(_State.api.in_engine_cores(engine_core.attach))
     missing = _http.run(_State.api.in_workers(private.missing_kv_field))
     for field in missing:
         kv_cache.require_found("vLLM", field)
@@ -67,18 +70,23 @@ def canary() -> str:
     for engine in range(_http.data_parallel_size):
         route = {"X-Data-Parallel-Rank": str(engine)} if _http.data_parallel_size > 1 else {}
         results.append(traffic.result(_http.canary(route, {})))
-        _reset_prefix_cache()
+        if not _http.is_activated:
+            _reset_prefix_cache()
     return "".join(results)
 
 
-def pause_gpu_work(keep_cache: bool) -> None:
-    _http.run(_State.api.pause())
-    # Data-parallel engines stay paused, since a late message of their coordinator could start them.
-    if _http.data_parallel_size == 1:
-        unpause_gpu_work()
+def empty_cache() -> None:
+    _wait_until_idle(clear_cache=True)
     # Reset the prefix cache first, or a later request would reuse blocks that we have zeroed.
     _reset_prefix_cache()
-    _http.run(_State.api.in_workers(worker.clear_cache, keep_cache))
+    _http.run(_State.api.in_workers(worker.clear_cache))
+
+
+def pause_gpu_work(sleep: SleepOrder | None) -> None:
+    assert sleep is not None
+    if not sleep["at_once"]:
+        _wait_until_idle(clear_cache=False)
+    _http.start_task(_State.api.in_engine_cores(engine_core.pause, sleep))  # it ends at the wake
 
 
 def unpause_gpu_work() -> None:
@@ -131,6 +139,13 @@ def _attach(server: Any) -> None:
 
 async def _describe_start() -> Any:
     return _State.snapshot
+
+
+def _wait_until_idle(clear_cache: bool) -> None:
+    _http.run(_State.api.pause(clear_cache))
+    # Data-parallel engines stay paused, since a late message of their coordinator could start them.
+    if _http.data_parallel_size == 1:
+        unpause_gpu_work()
 
 
 def _reset_prefix_cache() -> None:

@@ -1,4 +1,4 @@
-"""Every use of vLLM's and prometheus_client's internals. Written against vLLM 0.26.0 and 0.35.0."""
+"""The internals of vLLM, apart from its scheduler. Written against vLLM 0.26.0 and 0.35.0."""
 
 import asyncio
 import functools
@@ -15,6 +15,8 @@ _MAIN = "vllm.entrypoints.cli.main:main"
 _SERVE_COMMAND = "vllm.entrypoints.cli.serve:ServeSubcommand"
 _PARSER = "vllm.utils.argparse_utils:FlexibleArgumentParser"
 _WORKER_MODULE = "vllm.v1.worker.worker_base"
+_CORE_MODULE = "vllm.v1.engine.core"
+_BLOCKS = "vllm.v1.core.block_pool:BlockPool"
 _ENGINE = "vllm.v1.engine.async_llm:AsyncLLM"
 _ENGINE_NEEDS = "errored shutdown pause_generation resume_generation"
 NEEDED = (
@@ -22,6 +24,10 @@ NEEDED = (
     _SERVE_COMMAND,
     _PARSER,
     f"{_WORKER_MODULE}:WorkerBase",
+    f"{_CORE_MODULE}:EngineCore.collective_rpc",
+    f"{_BLOCKS}.get_new_blocks",
+    f"{_BLOCKS}.evict_blocks",
+    "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue.get_all_free_blocks",
     "vllm.v1.engine.core_client:AsyncMPClient._call_utility_async",
     "vllm.utils.torch_utils:set_random_seed",
     *(f"{_ENGINE}.{name}" for name in _ENGINE_NEEDS.split()),
@@ -134,9 +140,9 @@ class Api:
         """Returns False while a request still uses blocks of the cache."""
         return all(await self._in_each_engine("reset_prefix_cache", False, False))
 
-    async def pause(self) -> None:
-        """Returns once no engine has a step under way, and all have dropped their caches."""
-        await self._engine.pause_generation(mode="wait", clear_cache=True)
+    async def pause(self, clear_cache: bool) -> None:
+        """Returns once no engine has a step under way."""
+        await self._engine.pause_generation(mode="wait", clear_cache=clear_cache)
         self._is_paused = True
 
     async def unpause(self) -> None:
@@ -147,9 +153,13 @@ class Api:
 
     async def in_workers(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call a function of `add_to_workers` on every rank, between two steps."""
-        name = _method_name(function)
+        name = method_name(function)
         by_engine = await self._in_each_engine("collective_rpc", name, None, args, None)
         return [result for results in by_engine for result in results]
+
+    async def in_engine_cores(self, function: Callable[..., Any], *args: Any) -> None:
+        """Call a function of `add_to_engine_cores` in each scheduler, between two steps."""
+        await self._in_each_engine(method_name(function), *args)
 
     async def _in_each_engine(self, method: str, *args: Any) -> list[Any]:
         """With data parallelism, vLLM's public calls would return only the first one's result."""
@@ -176,10 +186,15 @@ def add_to_workers(function: Callable[..., Any]) -> None:
     --worker-extension-cls does the same, but takes only one class, and that is the user's.
     """
     if module := sys.modules.get(_WORKER_MODULE):
-        setattr(module.WorkerBase, _method_name(function), function)
+        setattr(module.WorkerBase, method_name(function), function)
 
 
-def _method_name(function: Callable[..., Any]) -> str:
+def add_to_engine_cores(function: Callable[..., Any]) -> None:
+    if module := sys.modules.get(_CORE_MODULE):
+        setattr(module.EngineCore, method_name(function), function)
+
+
+def method_name(function: Callable[..., Any]) -> str:
     return f"ray_ckpt_{function.__name__}"
 
 
@@ -204,19 +219,19 @@ def missing_kv_field(worker: Any) -> str | None:
     return None
 
 
-def kv_tensors(worker: Any) -> list[Any]:
-    """The buffers behind the caches of all layers, which vLLM creates as zeros.
+def kv_buffers(worker: Any) -> list[tuple[Any, list[Any]]]:
+    """The buffers behind the caches of all layers, which vLLM creates as zeros, and their views.
 
     They contain keys and values, recurrent state, index keys and per-token scales, for the draft
     model too. vLLM's own sleep mode discards the same buffers. Global scales are kept elsewhere.
     We take whole buffers, because the layers' views overlap and have gaps.
     """
-    buffers = {}
+    buffers: dict[int, tuple[Any, list[Any]]] = {}
     for layer in worker.model_runner.kv_caches:
         for view in layer if isinstance(layer, list | tuple) else [layer]:
             storage = view.untyped_storage()
             whole = view.new_empty(0, dtype=sys.modules["torch"].uint8).set_(storage)
-            buffers[storage.data_ptr()] = whole
+            buffers.setdefault(storage.data_ptr(), (whole, []))[1].append(view)
     return list(buffers.values())
 
 

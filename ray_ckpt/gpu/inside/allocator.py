@@ -2,7 +2,7 @@
 
 import ctypes as C
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ray_ckpt.gpu.driver import U64, DriverError
@@ -45,9 +45,10 @@ def defer_frees(deferred: bool) -> None:
         _process.rc_alloc_defer_frees(int(deferred))
 
 
-def unmap(generation: int) -> bool:
-    """Drop all physical memory. False, with nothing dropped, if the table has changed."""
-    code = _process.rc_alloc_unmap(U64(generation)) if _preloaded else 0
+def unmap(generation: int, addresses: Sequence[int]) -> bool:
+    """Drop these allocations' memory. False, with nothing dropped, if the table has changed."""
+    listed = (U64 * len(addresses))(*addresses)
+    code = _process.rc_alloc_unmap(U64(generation), listed, U64(len(listed))) if _preloaded else 0
     if code > 0:
         raise DriverError("cuMemUnmap", code)
     return code != _CHANGED

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ray_ckpt.errors import RestoreFailed
 from ray_ckpt.gpu import driver, stack
-from ray_ckpt.gpu.inside import allocator, sharing
+from ray_ckpt.gpu.inside import allocator, sharing, tiles
 from ray_ckpt.gpu.layout import Run
 from ray_ckpt.rpc.channel import Channel, close_all
 
@@ -15,12 +15,14 @@ class Misplaced(Exception):
     """The memory is on another GPU than the context."""
 
 
-def unmap(ordinals: Sequence[int], generation: int) -> bool:
-    """False, with nothing done, if the allocator's table has changed."""
-    with driver.Context(ordinals[0]):
-        if not allocator.unmap(generation):
+def unmap(parts: Sequence[tuple[int, Sequence[Run]]], generation: int) -> bool:
+    """Each part is an ordinal and its allocations. False, with nothing done, after a change."""
+    addresses = [address for _, allocations in parts for address, _ in allocations]
+    with driver.Context(parts[0][0]):
+        if not allocator.unmap(generation, addresses):
             return False
-    for ordinal in ordinals:
+        tiles.unmap(addresses)
+    for ordinal, _ in parts:
         with driver.Context(ordinal):
             _stack_limits.setdefault(ordinal, stack.limit())  # a failed wake may have left it at 0
             stack.set_limit(0)
@@ -43,7 +45,8 @@ def map_from(loader: Channel, ordinal: int, allocations: Sequence[Run], check_gp
                     with driver.imported(fd) as handle:
                         if check_gpu and driver.ordinal_of(handle) != ordinal:
                             raise Misplaced
-                        allocator.map_handle(addresses.pop(), handle)
+                        if not tiles.map_handle(address := addresses.pop(), handle):
+                            allocator.map_handle(address, handle)
             finally:
                 close_all(fds)
         if ordinal in _stack_limits:

@@ -1,7 +1,8 @@
 """The steps of a capture and a restore that run inside a process of the engine.
 
 The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, resume.
-`restore` undoes whichever of the steps before it were taken.
+`restore` undoes whichever of the steps before it were taken. A sleep may unmap only some of the
+allocations at first, and more later. A divided KV cache comes last: inspect_cache, save, unmap.
 
 Several ranks take each step together, and restore_context before restore. With NCCL they also take
 the steps of nccl_steps.py, one before checkpoint and one before resume.
@@ -19,7 +20,16 @@ from typing import ClassVar, TypedDict
 from ray_ckpt.errors import NotCapturable, RestoreFailed
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import driver, layout, stack
-from ray_ckpt.gpu.inside import allocator, device_files, inherited, mapping, nccl, sharing, unused
+from ray_ckpt.gpu.inside import (
+    allocator,
+    device_files,
+    inherited,
+    mapping,
+    nccl,
+    sharing,
+    tiles,
+    unused,
+)
 from ray_ckpt.gpu.inside import checkpoint as own
 from ray_ckpt.gpu.inside.save import write_files
 from ray_ckpt.gpu.inside.sharing import process_name as _me
@@ -58,6 +68,7 @@ class Usage(TypedDict):
     unseen: int  # bytes that torch has reserved and the allocator library did not allocate
     unused: int  # bytes that were declared unused, such as a server's cache pools
     allocated: dict[int, int]  # bytes by ordinal, before torch's cache was emptied
+    cache: int  # bytes in the pieces of a divided KV cache (tiles.py), which no region has
 
 
 class Save(TypedDict):
@@ -77,8 +88,17 @@ class _State:
     closed_inherited = False
     uuids: Sequence[str] = ()  # as the driver reported them at capture
     current: Sequence[str] = ()  # where the last restore put them
-    regions: Sequence[Scan] = ()
+    regions: Sequence[Scan] = ()  # those of the latest inspection
+    is_cache = False  # whether that was `inspect_cache`
+    # The allocations that have lost their memory, by `is_cache` and ordinal.
+    unmapped: ClassVar[dict[tuple[bool, int], list[layout.Run]]] = {}
     has_loaders_memory = False  # from `restore` until `resume`
+
+
+def sizes() -> tuple[int, int]:
+    """The bytes that are allocated, and those of them that are empty tiles of a KV cache."""
+    allocated = sum(allocator.allocated().values())
+    return allocated, tiles.empty_bytes() if allocated else 0  # a forked child has none
 
 
 def inspect(lock_seconds: float) -> Usage:
@@ -100,15 +120,29 @@ def inspect(lock_seconds: float) -> Usage:
         allocator.defer_frees(True)
         table = allocator.Table()
         _State.generation = table.generation
-        _State.regions = [_scan(*region) for region in table.allocations.items()]
-    seen = sum(len(region["stored"]) for region in _State.regions) * CHUNK
+        whole = {at: _in_order_of_eviction(runs) for at, runs in table.allocations.items()}
+        _State.regions = [_scan(ordinal, runs) for ordinal, runs in whole.items() if runs]
     return {
         "uuids": list(_State.current or _State.uuids),
         "regions": list(_State.regions),
-        "unseen": max(reserved - seen, 0),
-        "unused": sum(unused.mask(it["allocations"]).count(0) for it in _State.regions) * CHUNK,
+        "unseen": max(reserved - sum(table.sizes().values()), 0),
+        "unused": sum(unused.mask(runs).count(0) for runs in table.allocations.values()) * CHUNK,
         "allocated": allocated,
+        "cache": sum(map(layout.size_of, tiles.pieces().values())),
     }
+
+
+def inspect_cache() -> list[Scan]:
+    """Scan the pieces of a divided KV cache, which `inspect` has left out.
+
+    This unlocks the process while its other memory is gone. That is safe because only a server
+    divides its cache, and then keeps its own threads off the GPU until it wakes.
+    """
+    with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
+        own.unlock()
+        _State.regions = [_scan(*region) for region in tiles.pieces().items()]
+    _State.is_cache = True
+    return list(_State.regions)
 
 
 def packed_size(samples: int) -> int:
@@ -180,20 +214,27 @@ def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dic
     return [sizes[fd] for fd in files], for_loader
 
 
-def unmap(lock_seconds: float) -> bool:
-    """Give up the memory that was saved.
+def unmap(lock_seconds: float, counts: list[int]) -> bool:
+    """Give up the memory of the first allocations of each region that was saved.
 
     Returns False and does nothing if memory was allocated or freed since `inspect`, or is in use.
     """
-    if not (ordinals := [region["ordinal"] for region in _State.regions]):
-        return allocator.unmap(_State.generation)
+    wanted = _State.unmapped | {
+        (_State.is_cache, region["ordinal"]): region["allocations"][:count]
+        for region, count in zip(_State.regions, counts, strict=False)
+        if count
+    }
+    if not wanted:
+        return allocator.unmap(_State.generation, [])
+    parts = [(ordinal, allocations) for (_, ordinal), allocations in wanted.items()]
     with driver.reported_as(NotCapturable, f"Cannot release the GPU memory of {_me()}"):
         if not own.lock(lock_seconds):
             return False
         time.sleep(_ARRIVAL_SECONDS)
         with allocator.other_threads_paused():
             own.unlock()
-            if is_unmapped := mapping.unmap(ordinals, _State.generation):
+            if is_unmapped := mapping.unmap(parts, _State.generation):
+                _State.unmapped = wanted
                 lock(lock_seconds)
     return is_unmapped
 
@@ -213,6 +254,10 @@ def checkpoint() -> int:
     doing = f"The driver cannot checkpoint {_me()}"
     before = memory.resident(os.getpid())
     with driver.reported_as(NotCapturable, doing, driver.CHECKPOINT_LIMITS):
+        if tiles.has_zeros():
+            own.unlock()  # as in `inspect_cache`
+            tiles.drop_zeros()
+            lock(IDLE_SECONDS)
         own.checkpoint()
     _State.closed_inherited |= inherited.close()
     if device_files.devices():
@@ -239,7 +284,7 @@ def restore(
         restored = time.perf_counter()
         # Other threads may use CUDA once it is unlocked, so wait until the memory is offered.
         loader.socket.settimeout(None)
-        if _State.regions and not loader.socket.recv(1, socket.MSG_PEEK):
+        if _State.unmapped and not loader.socket.recv(1, socket.MSG_PEEK):
             raise RestoreFailed(f"{_me()} got no GPU memory from the loader.")
         offered = time.perf_counter()
         with allocator.other_threads_paused():
@@ -261,7 +306,7 @@ def restore(
 def unmap_again() -> None:
     """Give up the memory that `restore` has mapped, because another rank did not get its own."""
     if _State.has_loaders_memory:
-        unmap(IDLE_SECONDS)
+        unmap(IDLE_SECONDS, [])
         _State.has_loaders_memory = False
 
 
@@ -276,6 +321,8 @@ def resume() -> None:
 def allow_frees() -> None:
     """Carry out the frees that were deferred since `inspect`."""
     _State.regions = ()
+    _State.is_cache = False
+    _State.unmapped = {}
     allocator.defer_frees(False)
 
 
@@ -293,9 +340,8 @@ def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str])
     moved = pairs or _State.current == expected
     if found != expected and not (moved and found == _State.uuids):
         raise _misplaced(", ".join(found), ", ".join(expected))
-    for region in _State.regions:
-        ordinal = region["ordinal"]
-        allocations = region["allocations"]
+    tiles.restore_zeros()
+    for (_, ordinal), allocations in _State.unmapped.items():
         try:
             is_whole = mapping.map_from(loader, ordinal, allocations, found != expected)
         except mapping.Misplaced:
@@ -328,6 +374,12 @@ def _empty_torch_cache() -> int:
         return 0
     cuda.empty_cache()
     return sum(map(cuda.memory_reserved, range(cuda.device_count())))
+
+
+def _in_order_of_eviction(allocations: list[layout.Run]) -> list[layout.Run]:
+    """Those that are not divided. The more of one is unused, the sooner a sleep gives it up."""
+    whole = [it for it in allocations if not tiles.is_divided(it[0])]
+    return sorted(whole, key=lambda it: unused.mask([it]).count(1) / it[1])
 
 
 def _compiled(name: str) -> bytes:

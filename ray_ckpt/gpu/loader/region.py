@@ -9,7 +9,6 @@ from itertools import accumulate
 
 from ray_ckpt.errors import Damaged
 from ray_ckpt.gpu import driver, layout
-from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.kernels.module import Kernel
 from ray_ckpt.gpu.kernels.packing import Unpacker
 from ray_ckpt.gpu.kernels.scan import Scanner
@@ -72,7 +71,7 @@ class RegionLoad:
         kernel = self._kernels.enter_context(Kernel("scan", kernels["scan"]))
         self._scanner = Scanner(kernel, sum(self._sizes))
         for address, size in layout.runs(self._whole, self._stored, wanted=0):
-            driver.call("cuMemsetD32Async", U64(address), 0, U64(size // 4), None)
+            driver.clear(address, size)
 
     def read(
         self, name: str, sources: Sources, unpaused: threading.Event, on_read: Callable[[], None]
@@ -127,7 +126,7 @@ class RegionLoad:
         addresses = accumulate(self._sizes, initial=self._base)
         for handle, address, size in zip(self._handles, addresses, self._sizes, strict=False):
             driver.destroy(handle, address, size)
-        driver.call("cuMemAddressFree", U64(self._base), U64(sum(self._sizes)))
+        driver.unreserve(self._base, sum(self._sizes))
 
     def wait_until_read(self, share: float = 1) -> None:
         with self._progress:

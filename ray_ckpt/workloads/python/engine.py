@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Seque
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from ray_ckpt.errors import CheckpointError, ConfigError, EngineDied
-from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
+from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY, SleepPlan
 from ray_ckpt.lifecycle import startup
 from ray_ckpt.lifecycle.sleep import Sleeper
 from ray_ckpt.settings import OptionKeywords, Options
@@ -233,7 +233,7 @@ class _EngineSleeper(Sleeper):
         self._engine._check_open()
         return self._engine._replica
 
-    def _pause(self, tree: Tree, timeout: float | None) -> None:
+    def _pause(self, tree: Tree, plan: SleepPlan, timeout: float | None) -> None:
         engine = self._engine
         engine._loop.loop.call_soon_threadsafe(engine._may_call.clear)
         try:

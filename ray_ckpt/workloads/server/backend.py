@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from abc import abstractmethod
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -15,11 +16,16 @@ from ray_ckpt.lifecycle.workload import Workload
 from ray_ckpt.node import kernel
 from ray_ckpt.workloads.server.spec import Kind
 
+if TYPE_CHECKING:
+    from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
+
 
 class Server(Workload):
     """One launch of a server that can be snapshotted."""
 
     can_suspend = True
+    can_pause_generation = False  # whether `pause_gpu_work` can stop requests between two tokens
+    ranks = 1
     backend: "Backend | None" = None  # a command has none
     why_no_snapshot: NotCapturable | None = None  # set if it is known before the start
 
@@ -45,8 +51,8 @@ class Server(Workload):
     def unpause_requests(self, tree: Tree) -> None:
         """Undo `pause_requests`."""
 
-    def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
-        """Stop all use of the GPU, and empty the KV cache unless `keep_cache` is true."""
+    def pause_gpu_work(self, tree: Tree, sleep: "SleepOrder | None") -> None:
+        """Stop all use of the GPU. A capture gives no `sleep`, which empties the KV cache."""
 
     def unpause_gpu_work(self, tree: Tree) -> None:
         """Undo `pause_gpu_work`. It may be called when nothing is paused."""

@@ -27,13 +27,15 @@ if TYPE_CHECKING:
     from ray_ckpt.lifecycle.info import CheckpointInfo
     from ray_ckpt.lifecycle.tree import Tree
     from ray_ckpt.snapshot.launch import Launch
-    from ray_ckpt.workloads.server.inside import hub_client, symmetric_memory
+    from ray_ckpt.workloads.server.inside import hub_client, step_pauser, symmetric_memory
     from ray_ckpt.workloads.server.inside.frontend import Activation, Frontend
+    from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
     from ray_ckpt.workloads.server.plan import Plan
     from ray_ckpt.workloads.server.progress import Progress
     from ray_ckpt.workloads.server.spec import ServerSpec
 else:
     hub_client = Unimported("ray_ckpt.workloads.server.inside.hub_client")
+    step_pauser = Unimported("ray_ckpt.workloads.server.inside.step_pauser")
     symmetric_memory = Unimported("ray_ckpt.workloads.server.inside.symmetric_memory")
 
 # This file in the run folder marks a snapshot that was taken while the hub could not be reached.
@@ -71,6 +73,8 @@ class HookedServer(Server):
         self.is_slowed_for_snapshots = bool(plan.changes and not self.why_no_snapshot)
         self._plan = plan.for_snapshots() if self.is_slowed_for_snapshots else plan
         self._unchanged_plan = plan
+        self.ranks = plan.ranks
+        self.can_pause_generation = plan.data_parallel_size == 1
 
     @abstractmethod
     def attach_workers(self, tree: Tree) -> int:
@@ -143,7 +147,7 @@ class HookedServer(Server):
             # Once it serves, its weights may be updated, and its first answers are then outdated.
             first_answers = [] if self.serving else self._first_answers
             own = run_canaries(self._plan.warmup, send, first_answers)
-        built_in = call(self.frontend.canary)  # last, since it empties the prefix cache
+        built_in = call(self.frontend.canary)  # last, since it may empty the prefix cache
         return xxhash.xxh3_128_hexdigest(own + built_in.encode())
 
     def quiesce(self, tree: Tree) -> None:
@@ -151,7 +155,7 @@ class HookedServer(Server):
         self._progress.step("Taking a snapshot")
         self._hub.unlink(tree.sandbox.folder)
         tree.main.call(self.frontend.wait_until_disconnected)
-        self.pause_gpu_work(tree, keep_cache=False)
+        self.pause_gpu_work(tree, sleep=None)
 
     def resume(self, tree: Tree, info: CheckpointInfo) -> None:
         if self._reaches_hub() and os.path.exists(f"{tree.sandbox.folder}/{_WITHOUT_HUB}"):
@@ -164,10 +168,19 @@ class HookedServer(Server):
         self._hub.listen(tree.sandbox.folder, tree.exit_fd)
         self.unpause_gpu_work(tree)
 
-    def pause_gpu_work(self, tree: Tree, keep_cache: bool) -> None:
-        """A subclass calls this before it pauses its ranks."""
-        if self.is_slowed_for_snapshots:
-            tree.call_all(symmetric_memory.refuse_if_used)
+    def pause_gpu_work(self, tree: Tree, sleep: SleepOrder | None) -> None:
+        self._refuse_symmetric_memory(tree)
+        tree.call_all(step_pauser.prepare)
+        try:
+            tree.main.call(self.frontend.pause_gpu_work, sleep, timeout=150)
+            for peer in tree.peers():
+                peer.call(step_pauser.wait_until_paused, timeout=150)
+        except CheckpointError:
+            self.unpause_gpu_work(tree)
+            raise
+
+    def unpause_gpu_work(self, tree: Tree) -> None:
+        tree.call_all(step_pauser.unpause)
 
     def pause_requests(self, tree: Tree, timeout: float | None) -> int:
         return tree.main.call(self.frontend.pause_requests, timeout, timeout=None)
@@ -209,6 +222,10 @@ class HookedServer(Server):
 
     def output(self, stream: int, data: bytes) -> bool:
         return self._progress.write_above(stream, data)
+
+    def _refuse_symmetric_memory(self, tree: Tree) -> None:
+        if self.is_slowed_for_snapshots:
+            tree.call_all(symmetric_memory.refuse_if_used)
 
     def _check_settings(self, tree: Tree) -> None:
         if names := self._until_done(tree, self.frontend.misread, self._words, self.settings):

@@ -230,6 +230,13 @@ EXPORT int nvmlDeviceGetMemoryInfo(intptr_t gpu, uint64_t memory[3]) {
   return 0;
 }
 
+EXPORT int cuMemGetInfo_v2(uint64_t *free, uint64_t *total) {
+  ENTER(true);
+  uint64_t used = memory_used(process.gpus[current - process.contexts], NULL, NULL);
+  *total = process.host.capacity, *free = used < *total ? *total - used : 0;
+  return 0;
+}
+
 EXPORT int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t gpu, unsigned *count,
                                                    struct user *users) {
   struct user all[512];

@@ -27,6 +27,12 @@ bool accessible(uint64_t address, size_t size) {
   return true;
 }
 
+bool writable(uint64_t address, size_t size) {
+  for (struct mapping *m = process.mappings; m; m = m->next)
+    if (m->read_only && m->address < address + size && address < m->address + m->size) return false;
+  return accessible(address, size);
+}
+
 void transfer(bool to_device, uint64_t address, void *data, size_t size) {
   for (ssize_t moved; size; address += moved, data += moved, size -= moved) {
     struct mapping *m = overlapping(address, 1);
@@ -228,7 +234,23 @@ EXPORT int cuMemMap(uint64_t address, size_t size, size_t offset, struct memory 
 
 EXPORT int cuMemUnmap(uint64_t address, size_t size) {
   ENTER(false);
-  return unmap(address, size);
+  uint64_t at = address; /* the range must consist of whole mappings */
+  for (struct mapping *m; at < address + size; at += m->size)
+    REQUIRE((m = overlapping(at, 1)) && m->address == at, INVALID_VALUE);
+  REQUIRE(size && at == address + size, INVALID_VALUE);
+  for (size_t part; size; address += part, size -= part)
+    unmap(address, part = overlapping(address, 1)->size);
+  return 0;
+}
+
+EXPORT int cuMemcpyDtoD_v2(uint64_t to, uint64_t from, size_t size) {
+  ENTER(true);
+  REQUIRE(writable(to, size) && accessible(from, size), INVALID_VALUE);
+  run_all_streams();
+  void *data = malloc(size);
+  transfer(false, from, data, size), transfer(true, to, data, size);
+  free(data);
+  return 0;
 }
 
 EXPORT int cuMemSetAccess(uint64_t address, size_t size, const struct cu_access *access,
@@ -238,7 +260,8 @@ EXPORT int cuMemSetAccess(uint64_t address, size_t size, const struct cu_access 
     struct mapping *m = overlapping(at, 1);
     REQUIRE(m && m->address == at && at + m->size <= address + size, INVALID_VALUE);
     for (const struct cu_access *one = access; one < access + count; one++) {
-      REQUIRE(one->location_type == CU_ON_DEVICE && one->flags == CU_READ_WRITE, INVALID_VALUE);
+      REQUIRE(one->location_type == CU_ON_DEVICE && (one->flags | 2) == CU_READ_WRITE, INVALID_VALUE);
+      m->read_only = one->flags != CU_READ_WRITE;
       REQUIRE(one->device >= 0 && one->device < process.count, INVALID_DEVICE);
       m->readers |= 1 << one->device;
     }

@@ -63,6 +63,7 @@ struct mapping {
   size_t size;
   struct memory *memory;
   unsigned readers; /* a bit for each ordinal with access */
+  bool read_only;
   bool plain, managed; /* from cuMemAlloc, from cuMemAllocManaged */
 };
 
@@ -114,6 +115,7 @@ int ordinal_of(int gpu);
 int allocate(int ordinal, size_t size, uint64_t *address);
 int release(uint64_t address);
 bool accessible(uint64_t address, size_t size);
+bool writable(uint64_t address, size_t size);
 void transfer(bool to_device, uint64_t address, void *data, size_t size);
 void run_all_streams(void);
 bool pinned(const char *start, size_t size, bool for_kernel);

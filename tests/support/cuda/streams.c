@@ -154,7 +154,7 @@ EXPORT int cuEventDestroy_v2(struct event *event) {
 
 EXPORT int cuMemcpyHtoDAsync_v2(uint64_t to, void *from, size_t size, struct stream *stream) {
   ENTER(true);
-  REQUIRE(accessible(to, size) && pinned(from, size, false), INVALID_VALUE);
+  REQUIRE(writable(to, size) && pinned(from, size, false), INVALID_VALUE);
   return enqueue(stream, (struct operation){.kind = UPLOAD, to, size, from});
 }
 
@@ -166,13 +166,13 @@ EXPORT int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t size, struct str
 
 EXPORT int cuMemsetD32Async(uint64_t to, unsigned value, size_t count, struct stream *stream) {
   ENTER(true);
-  REQUIRE(accessible(to, 4 * count), INVALID_VALUE);
+  REQUIRE(writable(to, 4 * count), INVALID_VALUE);
   return enqueue(stream, (struct operation){.kind = SET, to, 4 * count, .value = value});
 }
 
 static int copy(bool to_device, uint64_t device, const void *host, size_t size) {
   ENTER(true);
-  REQUIRE(accessible(device, size), INVALID_VALUE);
+  REQUIRE((to_device ? writable : accessible)(device, size), INVALID_VALUE);
   run(&legacy, legacy.queued);
   transfer(to_device, device, (void *)host, size);
   return 0;

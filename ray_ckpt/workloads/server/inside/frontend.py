@@ -19,6 +19,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Protocol, TypedDict, TypeVar
 
@@ -28,6 +29,7 @@ from ray_ckpt.workloads.server import tls
 from ray_ckpt.workloads.server.flags import FlagTable
 from ray_ckpt.workloads.server.inside import asgi_call, credentials, flag_check
 from ray_ckpt.workloads.server.inside.request_pauser import RequestPauser
+from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
 from ray_ckpt.workloads.server.inside.traffic import Request
 from ray_ckpt.workloads.server.listen import LOOPBACK, adopt, free_port
 
@@ -68,8 +70,12 @@ class Frontend(Protocol):
     def canary(self) -> str:
         """Return the canary's result, from each data-parallel group.
 
-        It also empties the prefix cache, so that no run reuses another.
+        No run reuses the cached prefix of another. Until the server is activated, this empties the
+        prefix cache.
         """
+
+    def pause_gpu_work(self, sleep: SleepOrder | None) -> None:
+        """Send each scheduler the order that makes it call `step_pauser.pause`."""
 
     def activate(self, launch: Activation, fds: Fds) -> None:
         """Apply this launch's settings, and then accept clients on the sockets in `fds`."""
@@ -99,14 +105,22 @@ class HttpServer:
     data_parallel_size: int
     pauser: RequestPauser  # set when the server is activated
 
-    def __init__(self, name: str, loggers: Iterable[str], ready_lines: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        name: str,
+        loggers: Iterable[str],
+        ready_lines: tuple[str, ...],
+        salt_fields: tuple[str, ...],
+    ) -> None:
         """`ready_lines` are the starts of the lines with which `loggers` announce the server.
 
         Users' scripts connect as soon as they see those, so we hide them until it is activated.
+        A request shares cached prefixes only with those that have the same `salt_fields`.
         """
         self._name = name
         self._loggers = list(loggers)
         self._ready_lines = ready_lines
+        self._salt_fields = salt_fields
         self._obstacle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._flags: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
         self._parser: queue.SimpleQueue[tuple[FlagTable, flag_check.Parse]] = queue.SimpleQueue()
@@ -153,6 +167,13 @@ class HttpServer:
         """Run a coroutine on the server's event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
+    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        self._task = asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    @property
+    def is_activated(self) -> bool:
+        return hasattr(self, "pauser")
+
     def use(self, state: object, name: str, arguments: bytes | None) -> bytes:
         """Call the method with this dotted name on the event loop, and return its pickled result.
 
@@ -182,12 +203,13 @@ class HttpServer:
         timeout: float = _WARMUP_TIMEOUT,
     ) -> tuple[int, bytes]:
         headers = headers | _authorization(self.key)
-        if not hasattr(self, "pauser"):
+        if not self.is_activated:
             return self._send_privately(method, path, headers, body, timeout)
         # An activated server has no private port any more, and its requests may be paused. So call
         # the application directly, behind the pauser.
         state = self.uvicorn.lifespan.state
-        request = asgi_call.request(self.pauser.app, state, method, path, headers, body or b"")
+        body = self._salted(body or b"")
+        request = asgi_call.request(self.pauser.app, state, method, path, headers, body)
         return self.run(asyncio.wait_for(request, _CANARY_TIMEOUT))
 
     def warm_up(self, built_in: Iterable[Request], canaries: Iterable[Request]) -> None:
@@ -255,6 +277,13 @@ class HttpServer:
             raise ConfigError(f"Cannot listen on {launch['url']}: {error.strerror}.") from None
         for name in self._loggers:
             logging.getLogger(name).removeFilter(self._hide_ready_lines)
+
+    def _salted(self, body: bytes) -> bytes:
+        """Keep a canary from reusing a cached prefix, which would change its result's last bits."""
+        with suppress(ValueError, TypeError):  # only a JSON object can have a salt
+            salts = dict.fromkeys(self._salt_fields, secrets.token_hex(16))
+            return json.dumps(json.loads(body) | salts).encode()
+        return body
 
     def _hide_ready_lines(self, record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith(self._ready_lines)

@@ -1,4 +1,4 @@
-"""Keeps an empty KV cache out of a snapshot."""
+"""Keeps the part of a KV cache that is not in use out of a snapshot or a sleep."""
 
 import ctypes
 import mmap
@@ -7,6 +7,7 @@ from typing import Any
 
 from ray_ckpt.gpu.inside import unused
 from ray_ckpt.workloads.server.errors import Declined
+from ray_ckpt.workloads.server.inside.paged_cache import Mask, PagedCache
 
 
 def require_found(server: str, missing_field: str | None) -> None:
@@ -25,8 +26,7 @@ def require_found(server: str, missing_field: str | None) -> None:
 def clear(tensors: Iterable[Any]) -> None:
     """Make these tensors count as zeros, which take no space in a snapshot.
 
-    Call it before every capture or sleep, with no tensors if the cache must be kept. Whole chunks
-    of GPU memory are only declared unused, so just the edges of a tensor are really overwritten.
+    Whole chunks of GPU memory are only declared unused, so just a tensor's edges are overwritten.
     """
     import torch
 
@@ -44,13 +44,23 @@ def clear(tensors: Iterable[Any]) -> None:
             tensor[:start].zero_()
             tensor[start + size :].zero_()
             if tensor.device.type == "cpu":
-                _give_pages_back(tensor)
+                _give_pages_back(tensor.data_ptr(), tensor.nbytes)
 
 
-def _give_pages_back(tensor: Any) -> None:
-    """Return the tensor's whole pages to the kernel, or CRIU would copy their zeros."""
-    first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+def drop_unused(cache: PagedCache, used: Mask) -> None:
+    """Leave the other slots out of the next sleep. They come back as zeros, or as they were."""
+    ranges = cache.unused_ranges(used)
+    if cache.is_on_gpu:
+        unused.declare(ranges)
+    else:
+        for address, size in ranges:
+            _give_pages_back(address, size)
+
+
+def _give_pages_back(address: int, size: int) -> None:
+    """Return the whole pages of a range to the kernel, or CRIU would copy their zeros."""
+    first = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (address + size - first) // mmap.PAGESIZE * mmap.PAGESIZE
     if size > 0:
         madvise = ctypes.CDLL(None).madvise
         madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -1,0 +1,53 @@
+"""Decides how much the resident models may keep on a GPU. It is part of the policy.
+
+An awake model has a right to its full size, but its KV cache takes memory only as it fills.
+Residents stay in what is left over, and give that up when it is needed. So placement.py decides who
+is awake as if residents had only their contexts, and this file then makes the memory really free.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ray_ckpt.pool.placement import GPU_RESERVE
+from ray_ckpt.pool.state import Model, Node
+
+# Residents leave this share of a GPU free, for the activations of the awake models and for their KV
+# caches to grow into until the next plan.
+_FREE_SHARE = 0.1
+_STEP_SHARE = 0.025  # they give up this much more than is needed, so that they do so less often
+
+
+def by_rights(models: Sequence[Model], node: Node) -> Node:
+    """The node as it would be if each model had just the memory that it has a right to."""
+    free = dict(node.gpu_free)
+    for model in models:
+        for gpu in model.gpus:
+            free[gpu] += model.allocated - model.on_gpu
+    return msgspec.structs.replace(node, gpu_free=free)
+
+
+def needed_to_wake(model: Model, node: Node, gpu: str) -> int:
+    """The bytes that must be really free, besides the share that always is."""
+    if model.size is None or (model.state == "stopped" and not model.has_snapshot):
+        return node.gpu_capacity[gpu]  # a server that starts cold measures the free memory
+    return model.size - model.unbacked - model.allocated
+
+
+def next_to_shrink(
+    models: Sequence[Model], node: Node, gpu: str, needed: int, besides: Model | None = None
+) -> tuple[Model, int] | None:
+    """The resident that must give up memory so that `needed` bytes fit, and what it may keep.
+
+    Returns None if they fit, or if there is no resident left.
+    """
+    capacity = node.gpu_capacity[gpu]
+    missing = needed + max(int(_FREE_SHARE * capacity), GPU_RESERVE) - node.gpu_free[gpu]
+    others = [
+        it for it in models if it.state == "resident" and gpu in it.gpus and it is not besides
+    ]
+    if missing <= 0 or not others:
+        return None
+    # One that is changing its state comes first, so the next is chosen after a new measurement.
+    chosen = min(others, key=lambda it: (not it.target, it.waiting_since is not None, it.last_used))
+    return chosen, max(chosen.resident - missing - int(_STEP_SHARE * capacity), 0)
