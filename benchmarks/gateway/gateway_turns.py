@@ -4,6 +4,7 @@ The first runs on vLLM and the others on SGLang, with the default share of GPU m
 from a request to its first token. The steps run in the order given, on one gateway:
 
   resident    Swaps between resident models, with a short request and with a long conversation.
+  pressure    One model fills its KV cache until the others begin to give way, and they then wake.
   arrival     A request arrives while another model generates. That text must stay the same.
   throughput  Each model alone after those swaps, against its normal launch.
   turns       All models take turns under load. A request that runs alone must give the same tokens.
@@ -31,7 +32,7 @@ from benchmarks.servers.process import ON_GPU, Server, gpu_mib
 from benchmarks.servers.served_model import ServedModel
 from benchmarks.shared import Results, early_and_late, say
 
-STEPS = ("resident", "arrival", "throughput", "turns", "ram")
+STEPS = ("resident", "pressure", "arrival", "throughput", "turns", "ram")
 _TIME_SLICE = 5  # the gateway's default
 
 
@@ -70,6 +71,24 @@ class Steps:
         finally:
             self.reload()
 
+    def pressure(self) -> Results:
+        first, second = list(self.models)[:2]
+        results = {}
+        for filling, resident in ((first, second), (second, first)):
+            self.check(resident)
+            self._timed(filling, [200])
+            whole = self._status()[resident]["gpu_bytes"]
+            count = 0
+            while ON_GPU and count < 50 and self._status()[resident]["gpu_bytes"] >= whole:
+                self._timed(filling, prompts(1, self.args.conversation // 2, random.Random())[0])
+                count += 1
+            left = self._status()[resident]["gpu_bytes"]
+            swap = self._timed(resident, [200])[0]
+            results[resident] = {"prompts": count, "GPU bytes": [whole, left], "swap": swap}
+            self.check(resident)
+            self.check(filling)
+        return results
+
     def arrival(self) -> Results:
         results = {}
         names = list(self.models)
@@ -101,7 +120,7 @@ class Steps:
         return results
 
     def turns(self) -> Results:
-        """Each turn has a burst of requests, which is paused now and then, and one that is checked."""
+        """Each turn has a burst of requests, which may be paused, and one that is checked."""
         self.reload(time_slice=0)
         names = list(self.models)
         draw = random.Random(0)
