@@ -34,7 +34,7 @@ def suspend(
     keep_context: KeepContext = False,
     keep_weights: KeepWeights = False,
     pause: Pause = False,
-    conversation_ram: ConversationRam = "16GiB",
+    conversation_ram: ConversationRam = "8GiB",
 ) -> None:
     """Move a program's GPU state to RAM. Its requests or CUDA calls wait until `resume`."""
     from ray_ckpt.gpu.any_program import Program

@@ -26,6 +26,7 @@ class Sizes(msgspec.Struct, frozen=True):
     awake: int = 0  # GPU memory that it uses while it is awake
     standby: int = 0  # the part of that which it keeps on standby
     resident: int = 0  # what it has on the GPU besides, if it is resident now
+    resident_cache: int = 0  # the part of that which is KV cache, and goes last
     unbacked: int = 0  # the part of `awake` that its KV cache takes only once it needs it
     can_be_resident: bool = False
     can_pause_generation: bool = False  # whether a sleep need not wait for running requests

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 
 from ray_ckpt.gpu import guard, ready_loader, sizes
-from ray_ckpt.gpu.capture import MemorySave, gpu_users, require_ram
+from ray_ckpt.gpu.memory_save import MemorySave, gpu_users, require_ram
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.gpu.ties import Ties

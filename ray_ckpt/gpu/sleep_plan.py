@@ -2,7 +2,7 @@
 
 import msgspec
 
-CONVERSATION_RAM = 16 << 30
+CONVERSATION_RAM = 8 << 30
 EVERYTHING = 1 << 62  # a value for `keeps`
 
 

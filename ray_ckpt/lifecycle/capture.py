@@ -11,6 +11,7 @@ from ray_ckpt.errors import EngineDied, NoRoom, NotCapturable
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import capture as gpu
 from ray_ckpt.gpu import guard
+from ray_ckpt.gpu.memory_save import gpu_users, ties_of
 from ray_ckpt.gpu.nccl_settings import FOR_SNAPSHOTS
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.lifecycle import lookup, outputs, read_ahead, seeds
@@ -88,7 +89,7 @@ class Capture:
             # Ranks need a private network before anything else. If they lack one, leave it to
             # `inspect` to say that.
             if tree.private_network:
-                guard.require_no_obstacle(gpu.ties_of(gpu.gpu_users(peers_on_gpu)))
+                guard.require_no_obstacle(ties_of(gpu_users(peers_on_gpu)))
             resources = inspect(tree.sandbox, start.launch, [peer.pid for peer in peers_on_gpu])
         with phases("seeds"):
             # This may ask for a second initialisation. It comes after `inspect`, so that none is

@@ -32,14 +32,14 @@ from ray_ckpt.snapshot.device import Device
 from ray_ckpt.timing import Phases, describe_phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.gpu.inside import allocator, steps
+    from ray_ckpt.gpu.inside import allocator, tiles
     from ray_ckpt.gpu.sleep import SavedGpuState
     from ray_ckpt.gpu.unchanged import KnownChunks
     from ray_ckpt.lifecycle.replica import Replica
     from ray_ckpt.lifecycle.tree import Tree
 else:
     allocator = Unimported("ray_ckpt.gpu.inside.allocator")
-    steps = Unimported("ray_ckpt.gpu.inside.steps")
+    tiles = Unimported("ray_ckpt.gpu.inside.tiles")
 
 
 class _DevicePart(msgspec.Struct):
@@ -62,6 +62,7 @@ class Sleeper(ABC):
         self._allocations = sizes.BytesByGpu()  # what a sleep can free
         self._allocated = 0  # the part of those that the allocator library has
         self._unbacked = 0  # the part of that which a lazy KV cache has not taken
+        self._cache = 0  # the part that such a cache has taken
         self._contexts = sizes.BytesByGpu()  # what stays on standby
         self._chunks: KnownChunks | None = None
         self._kept_in_ram = 0  # the size of `_chunks`, if they are a sleep's and not a snapshot's
@@ -111,7 +112,7 @@ class Sleeper(ABC):
                 if not self._plan:
                     with phases("drain"):
                         self._pause(replica.tree, plan, timeout)
-                    if plan.has_lazy_cache or plan.keeps:
+                    if plan.has_lazy_cache or plan.keeps or self._unbacked:
                         self._measure_allocations(replica)
                 freed = self._unbacked - unbacked
                 if self._saved or not 0 < self._allocated - self._unbacked <= plan.keeps:
@@ -163,6 +164,7 @@ class Sleeper(ABC):
                 awake=max((self._allocations + self._contexts).values(), default=0),
                 standby=max(self._contexts.values(), default=0),
                 resident=self._resident_bytes(),
+                resident_cache=min(self._cache, self._resident_bytes()),
                 unbacked=self._unbacked,
                 can_be_resident=self._can_be_resident(),
                 can_pause_generation=self.can_pause_generation,
@@ -201,9 +203,10 @@ class Sleeper(ABC):
     def _measure_allocations(self, replica: Replica) -> None:
         """For an engine on one GPU. This makes no call to CUDA, so the engine may be at work."""
         tree = replica.tree
-        found = tree.call_all(steps.sizes)
-        self._allocated = sum(allocated for allocated, _ in found)
-        self._unbacked = sum(unbacked for _, unbacked in found)
+        found = tree.call_all(tiles.sizes)
+        self._allocated = sum(it["allocated"] for it in found)
+        self._unbacked = sum(it["empty"] for it in found)
+        self._cache = sum(it["cache"] for it in found)
         (gpu,) = self._allocations
         if not self._contexts:
             listed = sizes.listed_by_nvml(tree.launch.env, tree.host_pids())

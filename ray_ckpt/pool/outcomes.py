@@ -54,7 +54,7 @@ def note_failure(
     model = record.model
     wanted = move.to
     reason = str(error) or repr(error)
-    if model.must_stop:
+    if model.must_stop and not (model.running and model.state != "stopped"):
         return
     if model.has_lost_changes:
         log.warning("%s could not become %s, and was stopped: %s", model.name, wanted, reason)

@@ -99,6 +99,8 @@ class _Planner:
                 self._evict(model, "asleep")
             elif model.state == "stopped" and model.target and self._is_abandoned(model):
                 self._plan.abandoned.add(model.name)
+            elif self._is_stranded(model):
+                self._moves.add(model, "stopped")
         for gpu in {gpu for it in self._models if it.state == "awake" for gpu in it.gpus}:
             self._shrink_a_resident(gpu, 0)
         if self._spare_ram < 0:
@@ -166,7 +168,9 @@ class _Planner:
             return
         if not has_slot or must_wait:
             return
-        needs = {gpu: residents.needed_to_wake(model, self._node, gpu) for gpu in gpus}
+        needs = {
+            gpu: residents.needed_to_wake(model, self._models, self._node, gpu) for gpu in gpus
+        }
         if sum(self._shrink_a_resident(gpu, need, model) for gpu, need in needs.items()):
             return
         if model.state != "stopped" or self._take_ram(model):
@@ -253,7 +257,9 @@ class _Planner:
         if missing > 0 and can_sleep_deeper:
             # Take only one model off standby, and then measure again. The loader that it kept ready
             # frees its context too, which may be enough.
-            self._moves.add(min(can_sleep_deeper, key=lambda it: it.last_used), "asleep")
+            oldest = min(can_sleep_deeper, key=lambda it: it.last_used)
+            if oldest.state == "standby" or self._take_ram_for_sleep(oldest):
+                self._moves.add(oldest, "asleep")
         elif missing > 0 and on_standby and not victims:
             # All others have left, and the memory that was measured since is still too little.
             self._moves.add(min(on_standby, key=_cost_of_stopping), "stopped")
@@ -354,7 +360,20 @@ class _Planner:
     def _may_pause(self, model: Model, to: State) -> bool:
         since = model.draining_since
         has_drained = since is not None and self._now >= since + _LAST_TOKENS_SECONDS
-        return has_drained and to != "stopped" and _can_pause(model)
+        return has_drained and to != "stopped" and self._can_pause(model)
+
+    def _can_pause(self, model: Model) -> bool:
+        """Requests are paused only if they will get another turn, which a new pin may prevent."""
+        is_leaving = model.must_stop or model.must_sleep or not model.gpus
+        is_for_good = any(it.pinned and it.state != "awake" for it in self._models)
+        return model.can_pause_generation and not (is_leaving or is_for_good)
+
+    def _is_stranded(self, model: Model) -> bool:
+        """Whether its paused requests have waited for max_wait, and it still cannot wake."""
+        is_paused = model.state in SLEEPING and model.running > 0
+        cannot_wake = model.name in self._plan.blocked or self._now < model.not_before
+        can_stop = model.must_stop or not model.is_changed
+        return is_paused and cannot_wake and can_stop and self._is_overdue(model.waiting_since)
 
     def _wants_to_wake(self, model: Model) -> bool:
         is_wanted = model.pinned or model.waiting_since is not None
@@ -371,7 +390,7 @@ class _Planner:
 
     def _is_held(self, model: Model) -> bool:
         is_overdue = model.state == "awake" and self._is_overdue(model.running_since)
-        return is_overdue and not (model.must_stop or _can_pause(model))
+        return is_overdue and not (model.must_stop or self._can_pause(model))
 
     def _must_cut_requests(self, model: Model) -> bool:
         """A model that was restarted or removed is not waited for beyond max_wait."""
@@ -403,12 +422,6 @@ class _Planner:
 
 def _is_leaving(model: Model) -> bool:
     return model.target is not None or (model.must_stop and not model.running)
-
-
-def _can_pause(model: Model) -> bool:
-    """Without a GPU, a model is stopped to make room. One that must leave finishes its requests."""
-    is_leaving = model.must_stop or model.must_sleep
-    return model.can_pause_generation and bool(model.gpus) and not is_leaving
 
 
 def _cost_of_stopping(model: Model) -> tuple[bool, bool, bool, bool, float]:

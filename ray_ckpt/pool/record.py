@@ -148,6 +148,7 @@ class ModelRecord(Generic[M]):
         model.size = sizes.awake
         model.context = sizes.standby
         model.resident = sizes.resident
+        model.resident_cache = sizes.resident_cache
         model.unbacked = sizes.unbacked
         model.can_be_resident = sizes.can_be_resident
         model.can_pause_generation = sizes.can_pause_generation

@@ -27,10 +27,13 @@ def by_rights(models: Sequence[Model], node: Node) -> Node:
     return msgspec.structs.replace(node, gpu_free=free)
 
 
-def needed_to_wake(model: Model, node: Node, gpu: str) -> int:
+def needed_to_wake(model: Model, models: Sequence[Model], node: Node, gpu: str) -> int:
     """The bytes that must be really free, besides the share that always is."""
     if model.size is None or (model.state == "stopped" and not model.has_snapshot):
         return node.gpu_capacity[gpu]  # a server that starts cold measures the free memory
+    if model.state == "stopped":  # no resident can shrink during a start, while caches grow
+        awake = (it for it in models if it.state == "awake" and gpu in it.gpus)
+        return model.size + sum(it.unbacked for it in awake)
     return model.size - model.unbacked - model.allocated
 
 
@@ -48,6 +51,17 @@ def next_to_shrink(
     ]
     if missing <= 0 or not others:
         return None
-    # One that is changing its state comes first, so the next is chosen after a new measurement.
-    chosen = min(others, key=lambda it: (not it.target, it.waiting_since is not None, it.last_used))
-    return chosen, max(chosen.resident - missing - int(_STEP_SHARE * capacity), 0)
+    chosen = min(others, key=_order_of_shrinking)
+    if chosen.resident > chosen.resident_cache:
+        keeps = chosen.resident - missing - int(_STEP_SHARE * capacity)
+        return chosen, max(keeps, chosen.resident_cache)
+    return chosen, 0
+
+
+def _order_of_shrinking(model: Model) -> tuple[bool, bool, bool, float]:
+    """One that is shrinking already comes first, so that the next is chosen once it is done.
+
+    Weights go before any KV cache, since they are in RAM already and need not be copied there.
+    """
+    has_only_cache = model.resident <= model.resident_cache
+    return not model.target, has_only_cache, model.waiting_since is not None, model.last_used

@@ -71,6 +71,7 @@ class Model(msgspec.Struct, kw_only=True, eq=False):
     size: int | None = None  # on each of its GPUs, while it is awake
     context: int = 0  # the part of `size` that it keeps on standby
     resident: int = 0  # what it keeps besides, while it is resident
+    resident_cache: int = 0  # the part of that which is KV cache in use
     unbacked: int = 0  # the part of `size` that its KV cache has not taken, and may take when awake
     ram: int | None = None  # what its processes used after its last start
     sleep_ram: int = 0  # the RAM that its next sleep is expected to take, if it has no snapshot

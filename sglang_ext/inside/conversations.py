@@ -101,8 +101,7 @@ class _Conversations:
             private.flush_prefix_cache(scheduler)
             used = [it.used() for it in self._all]
             discarded = others
-        if order["is_checked"]:
-            kv_cache.clear(discarded)
+        step_pauser.discard(discarded, order)
         if order["is_lazy"] and self._can_be_lazy and self._tokens[0].cache.is_on_gpu:
             self._lazy = self._lazy or _LazyTokens(self._tokens[0])
             self._lazy.release(used[0])

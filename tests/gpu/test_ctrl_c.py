@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from ray_ckpt import Engine
-from ray_ckpt.gpu.capture import MemorySave
+from ray_ckpt.gpu.memory_save import MemorySave
 from ray_ckpt.gpu.restore import Loader
 from tests.gpu.programs import Buffers
 from tests.support.waiting import eventually

@@ -14,7 +14,7 @@ from ray_ckpt import Engine
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu.inside.tiles import TILE
 from ray_ckpt.gpu.sleep_plan import ASLEEP, RESIDENT, STANDBY
-from tests.gpu.programs import MIB, U64, Buffers
+from tests.gpu.programs import MIB, U64, Buffers, Cuda
 
 SLOT = 4 * MIB
 SLOTS = 32
@@ -71,6 +71,9 @@ class Talker(Buffers):
         said = [self.cuda.read(half + at * SLOT, SLOT) for half in self.halves for at in slots]
         return self.digest(), hashlib.sha1(b"".join(said)).hexdigest()
 
+    def allocate_spare(self):
+        return self.cuda.malloc(2 * MIB)
+
     def peek(self, slot):
         assert self.cuda.cudaSetDevice(0) == 0
         return any(self.cuda.read(self.halves[0] + slot * SLOT, 4096))
@@ -78,6 +81,10 @@ class Talker(Buffers):
     def write_unannounced(self, slot):
         assert self.cuda.cudaSetDevice(0) == 0
         return self.cuda.driver.cuMemcpyHtoD_v2(U64(self.halves[0] + slot * SLOT), b"x", U64(1))
+
+
+def free(address):
+    return Cuda().cudaFree(U64(address))
 
 
 def sleep(engine, plan):
@@ -143,6 +150,17 @@ def test_memory_that_a_cache_gains_has_nothing_of_another_model(gpu):
             other.resume()
             assert not other.call("peek", SLOTS - 1)
             assert other.call("talk", everything)
+
+
+def test_a_free_while_it_is_partly_resident_is_carried_out_after_the_wake(simulated):
+    with Engine.start(Talker, mode="off") as engine:
+        expected = engine.call("memory")
+        spare = engine.call("allocate_spare")
+        sleep(engine, keeping(2 * TILE + 20 * MIB))
+        assert engine._replica.tree.main.call(free, spare) == 0
+        sleep(engine, STANDBY)
+        engine.resume()
+        assert engine.call("memory") == expected
 
 
 def test_a_write_to_an_empty_tile_fails(simulated):

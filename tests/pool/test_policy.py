@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from benchmarks.gateway.gateway_simulation import Hardware, Request, Simulation
 from ray_ckpt.pool.meter import Meter
 from ray_ckpt.pool.placement import GPU_RESERVE
 from ray_ckpt.pool.policy import RAM_RESERVE, outlooks, plan
@@ -27,6 +28,13 @@ def ranks(name, size, state="standby", **more):
     return awake(name, size, state=state, **{**place, **more})
 
 
+def lazy(name, state="awake", keeps=0, cache=0, **more):
+    """A server with a right to 72 GiB, of which its KV cache has not taken 52."""
+    sizes = {"unbacked": 52 * GB, "resident": keeps * GB, "resident_cache": cache * GB}
+    able = {"can_be_resident": True, "can_pause_generation": True}
+    return sleeping(name, 72, state, **{**sizes, **able, **more})
+
+
 def wanted(model, since=NOW - 1):
     model.waiting_since = since
     return model
@@ -35,7 +43,7 @@ def wanted(model, since=NOW - 1):
 def decide(*models, gpus=(80,), ram=100 * GB, unreported=0, links=(), ask=plan, **limits):
     capacity = {str(at): size * GB for at, size in enumerate(gpus)}
     free = {
-        gpu: size - unreported * GB - sum(it.on_gpu for it in models if gpu in it.gpus)
+        gpu: size - unreported * GB - sum(it.allocated for it in models if gpu in it.gpus)
         for gpu, size in capacity.items()
     }
     return ask(models, Node(free, capacity, ram, dict(links)), Limits(**limits), NOW)
@@ -322,6 +330,90 @@ def test_ram_is_freed_for_the_weights_of_a_model_without_a_snapshot():
     assert moves(big, ranks("other", 5), ram=50 * GB, **node) == [("big", "standby")]
     second = ranks("second", 5, "awake", sleep_ram=20 * GB)
     assert moves(big, second, ram=70 * GB, **node) == [("big", "standby")]
+
+
+def test_a_victim_stays_resident_while_its_memory_is_not_needed():
+    assert moves(lazy("a"), wanted(lazy("b", "standby"))) == [("a", "resident")]
+    assert moves(lazy("a"), wanted(lazy("b", "standby")), keep_resident=False) == [("a", "standby")]
+    assert moves(lazy("a", "resident", 19), wanted(lazy("b", "standby"))) == [("b", "awake")]
+    assert moves(lazy("a", "resident", 19), idle_seconds=5) == [("a", "asleep")]
+
+
+def test_residents_give_up_all_weights_before_any_conversations_and_only_what_is_needed():
+    def shrunk(*others):
+        (move,) = decide(*others, wanted(lazy("new", "standby"))).moves
+        return move.name, move.to, move.keeps // GB
+
+    old, recent = lazy("old", "resident", 26, 7, last_used=1), lazy("recent", "resident", 26, 7)
+    assert shrunk(old, recent) == ("old", "resident", 22)
+    old.resident, recent.resident = 7 * GB, 50 * GB
+    assert shrunk(old, recent) == ("recent", "resident", 41)
+    recent.resident_cache = recent.resident
+    assert shrunk(old, recent) == ("old", "standby", 0)
+
+
+def test_a_growing_cache_takes_the_room_of_residents():
+    resident = lazy("b", "resident", 19)
+    assert moves(lazy("a", running=1), resident) == []
+    assert moves(lazy("a", running=1, unbacked=19 * GB), resident) == [("b", "resident")]
+    assert moves(lazy("a", running=1, unbacked=0), resident) == [("b", "standby")]
+
+
+def test_a_start_leaves_no_resident_where_a_cache_may_grow_or_a_server_measures():
+    small, resident = awake("a", 30, unbacked=20 * GB), lazy("b", "resident", 19)
+    start = wanted(Model(name="c", size=30 * GB, has_snapshot=True))
+    assert moves(small, resident, start) == [("b", "resident")]
+    assert moves(resident, start) == [("c", "awake")]
+    start.has_snapshot = False
+    assert moves(resident, start) == [("b", "standby")]
+
+
+def test_ram_is_freed_before_a_resident_without_a_snapshot_leaves():
+    resident = lazy("a", "resident", 30, sleep_ram=30 * GB)
+    resident.has_snapshot = False
+    others = sleeping("b", 9, "asleep"), wanted(Model(name="new"))
+    assert moves(resident, *others, ram=10 * GB) == [("b", "stopped")]
+
+
+def test_a_generation_is_paused_after_its_time_slice_however_long_it_has_run():
+    busy, other = lazy("a", running=1, running_since=0), wanted(lazy("b", "standby"))
+    assert (decide(busy, other).draining, moves(busy, other)) == ({"a"}, [])
+    busy.draining_since = NOW - 0.2
+    assert moves(busy, other) == [("a", "resident")]
+    other.pinned = True
+    assert moves(busy, other) == []
+
+
+@pytest.mark.parametrize("why", ["must_stop", "must_sleep"])
+def test_a_model_that_must_leave_finishes_its_paused_requests_first(why):
+    assert moves(wanted(lazy("a", "resident", 19, running=1, **{why: True}))) == [("a", "awake")]
+    draining = lazy("a", running=1, draining_since=NOW - 1, **{why: True})
+    assert moves(draining, wanted(lazy("b", "standby"))) == []
+
+
+def test_paused_requests_are_given_up_only_if_their_model_cannot_wake_for_max_wait():
+    def paused(seconds):
+        return wanted(lazy("a", "standby", running=1, not_before=NOW + 1), NOW - seconds)
+
+    assert (moves(paused(119)), moves(paused(120))) == ([], [("a", "stopped")])
+    busy = awake("busy", 70, running=1, awake_since=NOW)
+    assert moves(busy, wanted(lazy("a", "standby", running=1)), gpus=(80, 80)) == []
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_residents_never_overfill_a_gpu_and_every_paused_request_ends(seed):
+    draw = random.Random(seed)
+    names = [str(at) for at in range(draw.choice([2, 5, 8]))]
+    limits = Limits(time_slice=draw.choice([0, 2]), idle_seconds=20)
+    simulation = Simulation(names, draw.choice([1, 2]), limits, Hardware(capacity=80 * GB))
+    requests = [
+        Request(1 + at * 0.6, draw.choice(names), draw.choice([0.1, 0.1, 15]), draw.randrange(4000))
+        for at in range(120)
+    ]
+    lowest = []
+    simulation.check = lambda: lowest.append(min(simulation.free().values()))
+    simulation.run(requests)
+    assert len(simulation.waits) == len(requests) and min(lowest) > 0
 
 
 @pytest.mark.parametrize("seed", [*range(10), 29, 33])  # these two have a victim on two GPUs

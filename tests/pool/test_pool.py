@@ -136,6 +136,18 @@ def test_a_model_without_a_snapshot_copies_its_weights_only_once(simulated, monk
         assert sleep_and_wake() == (10, 10)
 
 
+def test_an_engine_gives_up_only_the_weights_that_the_next_one_needs_room_for(simulated):
+    simulated.equip(capacity=GPU_RESERVE + 200 * MIB)
+    with Pool(time_slice=0) as pool:
+        for name in "ab":
+            pool.add(name, Buffers, args=[[8 * MIB] * 15])
+        digests = {name: call(pool, name, "digest") for name in "ab"}
+        assert {name: call(pool, name, "digest") for name in "ab"} == digests
+        assert states(pool) == {"a": "resident", "b": "awake"}
+        assert 16 * MIB < pool.status()["a"]["gpu_bytes"] < 80 * MIB
+        assert call(pool, "a", "digest") == digests["a"]
+
+
 class KeepsContextsOnTwoGpus(engines._Member):
     """On two GPUs, it answers the pool as a server does whose ranks share GPU memory."""
 

@@ -9,10 +9,13 @@ import pytest
 import yaml
 from safetensors.numpy import load_file, save_file
 
+from tests.gpu.conftest import simulated, simulated_libraries  # noqa: F401
 from tests.sglang import servers as sglang
 from tests.support.gateway import Gateway, error_of, small
 from tests.support.manual import opening_example
+from tests.support.servers import node
 from tests.support.tiny_model import LAYERS, WIDTH
+from tests.support.waiting import eventually
 from tests.vllm.servers import BIN, ON_CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -65,6 +68,37 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
             gateway.admin.get("/models/chat/server_info").json()["snapshot"]["origin"] == "restored"
         )
         assert gateway.status()["code"]["origin"] == "restored"
+
+
+def test_a_long_generation_takes_turns_with_another_model(tiny_model, simulated, tmp_path):  # noqa: F811
+    """The gateway sees a GPU, so it puts vLLM to sleep and does not stop it."""
+    flags = [str(tiny_model), *ON_CPU]
+    models = {"long": {"vllm": flags, "python": str(BIN / "python")}, "short": small("short")}
+    config = {"max_awake": 1, "time_slice": 0, "mode": "restore", "models": models}
+    tokens = []
+    with Gateway(tmp_path, config, node(tmp_path)) as gateway, ThreadPoolExecutor() as threads:
+
+        def generate(salt):
+            extra = {"ignore_eos": True, "cache_salt": salt}
+            request = {"prompt": "Count:", "max_tokens": 900, "temperature": 0, "logprobs": 1}
+            for chunk in gateway.openai.completions.create(
+                model="long", stream=True, extra_body=extra, **request
+            ):
+                tokens.extend(chunk.choices[0].logprobs.token_logprobs)
+
+        gateway.complete("short").raise_for_status()
+        generate("alone")
+        expected = tokens.copy()
+        tokens.clear()
+        running = threads.submit(generate, "paused")
+        for _ in range(3):
+            count = len(tokens)
+            eventually(lambda count=count: len(tokens) > count)
+            gateway.complete("short").raise_for_status()
+            assert len(tokens) < len(expected)
+        running.result()
+        assert tokens == expected
+        assert gateway.status()["long"]["wakes"] == 4
 
 
 def write_adapter(folder, seed):

@@ -20,12 +20,17 @@ from vllm_ext.inside import private, worker
 
 def install() -> None:
     """The owner calls this in every process."""
-    for function in (attach, pause):
+    for function in (attach, has_whole_buffers, pause):
         private.add_to_engine_cores(function)
 
 
 def attach(core: Any) -> None:
     step_pauser.note_scheduler()
+
+
+def has_whole_buffers(core: Any) -> bool:
+    """Whether a part of the KV cache can be dropped only when no block at all is in use."""
+    return any(whole for _, _, whole in _describe_caches(core))
 
 
 def pause(core: Any, order: dict[str, Any]) -> None:
@@ -37,16 +42,18 @@ def _set_aside(core: Any, order: SleepOrder) -> None:
     if order["at_once"] and core.vllm_config.parallel_config.pipeline_parallel_size > 1:
         raise Busy("Its pipeline cannot be paused while requests run.", fix="Let them finish.")
     pool = core.scheduler.kv_cache_manager.block_pool
-    ranks = _in_workers(core, worker.describe_cache, len(pool.blocks))
+    ranks = _describe_caches(core)
     slot_bytes, rounding, whole = map(sum, zip(*ranks, strict=True))
     limit = order["limit"] * len(ranks) // order["ranks"]  # each data-parallel engine has a share
     used = _trim(pool, Cost(slot_bytes, rounding), limit - whole, order["at_once"])
-    discards_whole = order["is_checked"] and not used[1:].any()
+    discards_whole = whole >= limit and not used[1:].any()
     # The scheduler can give blocks memory only in its own process.
     is_lazy = order["is_lazy"] and len(ranks) == 1 and worker.is_in_this_process()
     if is_lazy and not isinstance(pool.get_new_blocks, functools.partial):
         pool.get_new_blocks = functools.partial(_with_memory, pool.get_new_blocks)
-    _in_workers(core, worker.keep_blocks, used.tobytes(), discards_whole, is_lazy)
+    _in_workers(
+        core, worker.keep_blocks, used.tobytes(), discards_whole, {**order, "is_lazy": is_lazy}
+    )
 
 
 def _trim(pool: Any, cost: Cost, limit: int, has_requests: bool) -> Mask:
@@ -71,6 +78,12 @@ def _with_memory(get_new_blocks: Callable[..., list[Any]], *args: Any, **kwargs:
     blocks = get_new_blocks(*args, **kwargs)
     worker.require_blocks([block.block_id for block in blocks])
     return blocks
+
+
+@functools.cache
+def _describe_caches(core: Any) -> list[Any]:
+    blocks = core.scheduler.kv_cache_manager.block_pool.blocks
+    return _in_workers(core, worker.describe_cache, len(blocks))
 
 
 def _in_workers(core: Any, function: Callable[..., Any], *args: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """vLLM's HTTP process. The owner calls these functions: see the protocol `Frontend`."""
 
+import functools
 import logging
 import queue
 import secrets
@@ -84,7 +85,8 @@ def empty_cache() -> None:
 
 def pause_gpu_work(sleep: SleepOrder | None) -> None:
     assert sleep is not None
-    if not sleep["at_once"]:
+    # This takes 20 ms, so an engine with one rank is otherwise paused wherever it is.
+    if not sleep["at_once"] and (sleep["ranks"] > 1 or _has_whole_buffers()):
         _wait_until_idle(clear_cache=False)
     _http.start_task(_State.api.in_engine_cores(engine_core.pause, sleep))  # it ends at the wake
 
@@ -139,6 +141,11 @@ def _attach(server: Any) -> None:
 
 async def _describe_start() -> Any:
     return _State.snapshot
+
+
+@functools.cache
+def _has_whole_buffers() -> bool:
+    return any(_http.run(_State.api.in_engine_cores(engine_core.has_whole_buffers)))
 
 
 def _wait_until_idle(clear_cache: bool) -> None:

@@ -157,9 +157,9 @@ class Api:
         by_engine = await self._in_each_engine("collective_rpc", name, None, args, None)
         return [result for results in by_engine for result in results]
 
-    async def in_engine_cores(self, function: Callable[..., Any], *args: Any) -> None:
+    async def in_engine_cores(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call a function of `add_to_engine_cores` in each scheduler, between two steps."""
-        await self._in_each_engine(method_name(function), *args)
+        return await self._in_each_engine(method_name(function), *args)
 
     async def _in_each_engine(self, method: str, *args: Any) -> list[Any]:
         """With data parallelism, vLLM's public calls would return only the first one's result."""

@@ -5,8 +5,9 @@ from typing import Any
 import numpy
 
 from ray_ckpt.gpu.inside import unused
-from ray_ckpt.workloads.server.inside import credentials, kv_cache
+from ray_ckpt.workloads.server.inside import credentials, kv_cache, step_pauser
 from ray_ckpt.workloads.server.inside.paged_cache import PagedCache
+from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
 from vllm_ext.inside import private
 
 
@@ -43,15 +44,15 @@ def describe_cache(worker: Any, blocks: int) -> tuple[int, int, int]:
     return *_State.cache.cost(), sum(buffer.nbytes for buffer in _State.whole)
 
 
-def keep_blocks(worker: Any, mask: bytes, discards_whole: bool, is_lazy: bool) -> None:
+def keep_blocks(worker: Any, mask: bytes, discards_whole: bool, order: SleepOrder) -> None:
     """`mask` has a byte for each block, which is 1 if it is in use."""
     assert _State.cache is not None
     used = numpy.frombuffer(mask, dtype=bool)
     private.synchronize(worker)
     unused.forget()
     if discards_whole:
-        kv_cache.clear(_State.whole)
-    if is_lazy and _State.cache.is_on_gpu:
+        step_pauser.discard(_State.whole, order)
+    if order["is_lazy"] and _State.cache.is_on_gpu:
         _State.cache.release(used)
     kv_cache.drop_unused(_State.cache, used)
     private.synchronize(worker)

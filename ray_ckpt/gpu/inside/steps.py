@@ -95,12 +95,6 @@ class _State:
     has_loaders_memory = False  # from `restore` until `resume`
 
 
-def sizes() -> tuple[int, int]:
-    """The bytes that are allocated, and those of them that are empty tiles of a KV cache."""
-    allocated = sum(allocator.allocated().values())
-    return allocated, tiles.empty_bytes() if allocated else 0  # a forked child has none
-
-
 def inspect(lock_seconds: float) -> Usage:
     """Check that this process can be captured, scan its memory, and defer frees from now on."""
     try:
@@ -128,7 +122,7 @@ def inspect(lock_seconds: float) -> Usage:
         "unseen": max(reserved - sum(table.sizes().values()), 0),
         "unused": sum(unused.mask(runs).count(0) for runs in table.allocations.values()) * CHUNK,
         "allocated": allocated,
-        "cache": sum(map(layout.size_of, tiles.pieces().values())),
+        "cache": tiles.sizes()["cache"],
     }
 
 
@@ -226,6 +220,8 @@ def unmap(lock_seconds: float, counts: list[int]) -> bool:
     }
     if not wanted:
         return allocator.unmap(_State.generation, [])
+    if _State.unmapped:  # it has been locked since, so only deferred frees can have happened
+        _State.generation = allocator.Table().generation
     parts = [(ordinal, allocations) for (_, ordinal), allocations in wanted.items()]
     with driver.reported_as(NotCapturable, f"Cannot release the GPU memory of {_me()}"):
         if not own.lock(lock_seconds):
@@ -235,6 +231,7 @@ def unmap(lock_seconds: float, counts: list[int]) -> bool:
             own.unlock()
             if is_unmapped := mapping.unmap(parts, _State.generation):
                 _State.unmapped = wanted
+            if _State.unmapped:
                 lock(lock_seconds)
     return is_unmapped
 

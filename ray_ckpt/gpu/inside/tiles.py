@@ -50,8 +50,12 @@ def pieces() -> dict[int, list[Run]]:
     return {_State.ordinal: sorted(_State.pieces.items())} if _State.pieces else {}
 
 
-def empty_bytes() -> int:
-    return TILE * len(_empty())
+def sizes() -> dict[str, int]:
+    """The bytes of all allocations, of the empty tiles among them, and of the pieces."""
+    if not (allocated := sum(allocator.allocated().values())):
+        return {"allocated": 0, "empty": 0, "cache": 0}  # a forked child has its parent's `_State`
+    cache = sum(_State.pieces.copy().values())  # the server's thread may be adding one
+    return {"allocated": allocated, "empty": TILE * len(_empty()), "cache": cache}
 
 
 def release(buffers: Sequence[Run], used: Sequence[Run]) -> None:

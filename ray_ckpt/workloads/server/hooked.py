@@ -174,7 +174,9 @@ class HookedServer(Server):
         try:
             tree.main.call(self.frontend.pause_gpu_work, sleep, timeout=150)
             for peer in tree.peers():
-                peer.call(step_pauser.wait_until_paused, timeout=150)
+                peer.call(
+                    step_pauser.wait_until_paused, bool(sleep and sleep["at_once"]), timeout=150
+                )
         except CheckpointError:
             self.unpause_gpu_work(tree)
             raise

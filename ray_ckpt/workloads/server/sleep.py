@@ -63,6 +63,7 @@ class ServerSleeper(Sleeper):
             "is_lazy": plan.has_lazy_cache,
             "at_once": running > 0,
             "is_checked": self._has_passed_wake or self._canary_before is not None,
+            "has_canary_now": self._canary_before is not None,
         }
         self._server.pause_gpu_work(tree, order)
 

@@ -167,7 +167,7 @@ class HttpServer:
         """Run a coroutine on the server's event loop, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+    def start_task(self, work: Coroutine[Any, Any, Any]) -> None:
         self._task = asyncio.run_coroutine_threadsafe(work, self._loop)
 
     @property

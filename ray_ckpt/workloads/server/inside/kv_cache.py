@@ -1,13 +1,17 @@
 """Keeps the part of a KV cache that is not in use out of a snapshot or a sleep."""
 
+from __future__ import annotations
+
 import ctypes
 import mmap
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray_ckpt.gpu.inside import unused
 from ray_ckpt.workloads.server.errors import Declined
-from ray_ckpt.workloads.server.inside.paged_cache import Mask, PagedCache
+
+if TYPE_CHECKING:  # it imports NumPy, which not every process of a server needs
+    from ray_ckpt.workloads.server.inside.paged_cache import Mask, PagedCache
 
 
 def require_found(server: str, missing_field: str | None) -> None:
@@ -23,10 +27,11 @@ def require_found(server: str, missing_field: str | None) -> None:
         )
 
 
-def clear(tensors: Iterable[Any]) -> None:
+def clear(tensors: Iterable[Any], overwrite: bool = False) -> None:
     """Make these tensors count as zeros, which take no space in a snapshot.
 
-    Whole chunks of GPU memory are only declared unused, so just a tensor's edges are overwritten.
+    Whole chunks of GPU memory are only declared unused, so without `overwrite` just a tensor's
+    edges are really overwritten.
     """
     import torch
 
@@ -41,7 +46,7 @@ def clear(tensors: Iterable[Any]) -> None:
         skipped = unused.declare((it.data_ptr(), it.nbytes) for it in dense)
         for tensor, (address, size) in zip(dense, skipped, strict=True):
             start = address - tensor.data_ptr()
-            tensor[:start].zero_()
+            tensor[: start + size * overwrite].zero_()
             tensor[start + size :].zero_()
             if tensor.device.type == "cpu":
                 _give_pages_back(tensor.data_ptr(), tensor.nbytes)

@@ -5,13 +5,14 @@ scheduler call `pause`. In a process without a scheduler, the owner's calls do n
 """
 
 import threading
-from collections.abc import Callable
-from typing import TypedDict
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
 
 from ray_ckpt.errors import Busy, NotCapturable
 from ray_ckpt.gpu.inside import unused
+from ray_ckpt.workloads.server.inside import kv_cache
 
-_TIMEOUT = 120
+_STEP_SECONDS = 30  # one step may take longer, as when it loads new weights
 
 _paused = threading.Event()
 _unpaused = threading.Event()
@@ -28,6 +29,7 @@ class SleepOrder(TypedDict):
     at_once: bool  # whether requests may be running. If not, all have finished
     # Whether a canary checks the wake. If not, only slots that are known to be free are dropped.
     is_checked: bool
+    has_canary_now: bool  # whether that is this sleep's wake, and not an earlier one
 
 
 def note_scheduler() -> None:
@@ -45,6 +47,13 @@ def pause(work: Callable[[], None]) -> None:
     _unpaused.wait()
 
 
+def discard(tensors: Sequence[Any], order: SleepOrder) -> None:
+    """Drop buffers whose slots we do not know, if a canary has shown or will show that we may."""
+    if order["is_checked"]:
+        # A resident engine would keep their content, and its canary would then prove nothing.
+        kv_cache.clear(tensors, overwrite=order["has_canary_now"])
+
+
 def too_much_running(size: int) -> Busy:
     return Busy(
         f"Its running requests have {size >> 20} MiB of KV cache, more than a sleep keeps.",
@@ -59,9 +68,10 @@ def prepare() -> None:
     _failures.clear()
 
 
-def wait_until_paused() -> None:
-    if _has_scheduler.is_set() and not _paused.wait(_TIMEOUT):
-        raise NotCapturable(f"The server's scheduler was still busy after {_TIMEOUT} s.")
+def wait_until_paused(at_once: bool) -> None:
+    if _has_scheduler.is_set() and not _paused.wait(seconds := _STEP_SECONDS if at_once else 120):
+        problem = f"The server's scheduler was still busy after {seconds} s."
+        raise Busy(problem, fix="Let its requests finish.") if at_once else NotCapturable(problem)
     if _failures and isinstance(_failures[0], Busy):
         raise _failures[0]
     if _failures:

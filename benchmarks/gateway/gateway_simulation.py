@@ -1,0 +1,251 @@
+"""Replays a trace over several 8B models in simulated time, with the gateway's real policy.
+
+It compares resident models with whole swaps, in which a model finishes its requests and then gives
+up its weights and its KV cache. For each, it adds GPUs until 99% of the requests wait under a
+second. A request's wait includes the time for which it is paused. Requests do not slow each other
+down, no prompt reuses a cached prefix, and every model has started before the trace begins.
+"""
+
+import argparse
+import heapq
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from benchmarks.shared import Results
+from ray_ckpt.pool import policy
+from ray_ckpt.pool.moves import Move
+from ray_ckpt.pool.state import Limits, Model, Node
+from ray_ckpt.serve.autoscaling.simulator.model import Service
+from ray_ckpt.serve.autoscaling.simulator.trace import read_trace
+
+GIB = 1 << 30
+_PLAN_SECONDS = 0.05  # between two plans while requests wait or run
+
+
+class Hardware(NamedTuple):
+    """An 8B model on an H200, as `gateway_turns` and `sleep_wake` have measured it."""
+
+    capacity: int = 140 * GIB
+    share: float = 0.9  # of the GPU, which the server may use
+    weights: int = 17 * GIB  # with the buffers that a sleep treats like them
+    context: int = GIB
+    token_bytes: int = 128 << 10
+    pause_s: float = 0.025
+    wake_s: float = 0.01
+    scan_s: float = 0.08  # for each sleep that moves memory
+    weights_per_s: float = 17 * GIB / 0.27  # from RAM, where they are compressed
+    cache_per_s: float = 16 * GIB / 0.39  # in either direction
+    whole_sleep_s: float = 0.22
+    whole_wake_s: float = 0.33
+    context_s: float = 0.3  # to give up a CUDA context, or to take it back
+    restore_s: float = 1.1
+
+
+class Request(NamedTuple):
+    arrival: float
+    model: str
+    duration: float
+    tokens: int
+
+
+class _Server:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.weights = 0  # the bytes that are on the GPU
+        self.cache = 0  # the bytes of its conversations, wherever they are
+        self.cache_is_on_gpu = False
+        self.waiting: list[Request] = []
+        self.running: list[tuple[float, Request]] = []  # a heap, by the `worked` at which each ends
+        self.worked = 0.0  # the seconds for which it has been at work
+        self.done_at = math.inf  # when its move ends
+        self.move: Move | None = None
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.model.state == "awake" and not self.model.target
+
+
+class Simulation:
+    """`check` is called before each plan."""
+
+    def __init__(self, names: Sequence[str], gpus: int, limits: Limits, hardware: Hardware) -> None:
+        self.limits = limits
+        self.hardware = hardware
+        self.gpus = [str(at) for at in range(gpus)]
+        self.now = 0.0
+        self.waits: list[float] = []
+        self.wakes = 0
+        self.check: Callable[[], None] = lambda: None
+        size = int(hardware.share * hardware.capacity)
+        self.servers = {}
+        for name, gpu in zip(names, itertools.cycle(self.gpus)):
+            model = Model(name=name, state="standby", gpus=(gpu,), size=size, has_snapshot=True)
+            model.context = hardware.context
+            model.can_be_resident = model.can_pause_generation = limits.keep_resident
+            self.servers[name] = server = _Server(model)
+            self._report(server)
+
+    def free(self) -> dict[str, int]:
+        free = dict.fromkeys(self.gpus, self.hardware.capacity)
+        for server in self.servers.values():
+            for gpu in server.model.gpus:
+                free[gpu] -= server.model.allocated
+        return free
+
+    def run(self, requests: Sequence[Request]) -> None:
+        coming = sorted(requests, reverse=True)
+        servers = self.servers.values()
+        while coming or any(it.waiting or it.running for it in servers):
+            times = [coming[-1].arrival if coming else math.inf, *(it.done_at for it in servers)]
+            for it in servers:
+                if it.waiting or it.running:
+                    times.append(self.now + _PLAN_SECONDS)
+                if it.running and it.is_at_work:
+                    times.append(self.now + it.running[0][0] - it.worked)
+            self._advance(min(times))
+            while coming and coming[-1].arrival <= self.now:
+                self.servers[coming[-1].model].waiting.append(coming.pop())
+            self._follow_plan()
+
+    def _advance(self, now: float) -> None:
+        for server in self.servers.values():
+            server.worked += (now - self.now) * server.is_at_work
+            while server.running and server.running[0][0] <= server.worked + 1e-9:
+                _, request = heapq.heappop(server.running)
+                self.waits.append(max(now - request.arrival - request.duration, 0))
+                server.model.last_used = now
+        self.now = now
+        for server in self.servers.values():
+            if server.move and server.done_at <= now:
+                self._finish(server, server.move)
+
+    def _follow_plan(self) -> None:
+        for server in self.servers.values():
+            self._admit(server)
+        self.check()
+        node = Node(self.free(), dict.fromkeys(self.gpus, self.hardware.capacity), 1 << 50)
+        plan = policy.plan([it.model for it in self.servers.values()], node, self.limits, self.now)
+        for move in plan.moves:
+            server = self.servers[move.name]
+            server.done_at = self.now + self._seconds_for(server, move)
+            server.move = move
+            server.model.target = move.to
+            server.model.gpus = move.gpus
+        for name, server in self.servers.items():
+            since = server.model.draining_since or self.now
+            server.model.draining_since = since if name in plan.draining else None
+
+    def _admit(self, server: _Server) -> None:
+        model = server.model
+        if server.is_at_work and model.draining_since is None:
+            most = (model.size or 0) - model.context - self.hardware.weights
+            for request in server.waiting:
+                heapq.heappush(server.running, (server.worked + request.duration, request))
+                server.cache = min(server.cache + request.tokens * self.hardware.token_bytes, most)
+            server.waiting = []
+        self._report(server)
+
+    def _kept(self, server: _Server, move: Move) -> tuple[int, int]:
+        """The weights and the cache that stay on the GPU after a move to sleep."""
+        cache = min(server.cache, self.limits.conversation_ram) * server.cache_is_on_gpu
+        if move.to != "resident" or move.keeps < cache:
+            return 0, 0
+        return min(server.weights, move.keeps - cache), cache
+
+    def _seconds_for(self, server: _Server, move: Move) -> float:
+        hardware = self.hardware
+        state = server.model.state
+        if move.to == "stopped" or state == "stopped":
+            return hardware.restore_s if state == "stopped" else hardware.whole_sleep_s
+        seconds = hardware.context_s * ("asleep" in (state, move.to))
+        if not self.limits.keep_resident and "awake" in (state, move.to):
+            return seconds + (hardware.whole_sleep_s if state == "awake" else hardware.whole_wake_s)
+        if move.to == "awake":
+            seconds += (hardware.weights - server.weights) / hardware.weights_per_s
+            cache = server.cache * (not server.cache_is_on_gpu)
+            return seconds + hardware.wake_s + cache / hardware.cache_per_s
+        weights, cache = self._kept(server, move)
+        moved = min(server.cache, self.limits.conversation_ram) * server.cache_is_on_gpu - cache
+        seconds += hardware.pause_s * (state == "awake")
+        seconds += hardware.scan_s * bool(moved or weights < server.weights)
+        return seconds + moved / hardware.cache_per_s
+
+    def _finish(self, server: _Server, move: Move) -> None:
+        model = server.model
+        is_lazy = self.limits.keep_resident
+        if move.to == "awake":
+            server.weights = self.hardware.weights
+            server.cache_is_on_gpu = True
+            model.awake_since = model.last_used = self.now
+            model.draining_since = None
+            self.wakes += 1
+        else:
+            server.weights, cache = self._kept(server, move)
+            server.cache_is_on_gpu = bool(server.weights or cache)
+            server.cache = min(server.cache, self.limits.conversation_ram) * is_lazy
+        is_empty = move.to == "resident" and not server.cache_is_on_gpu
+        model.state = "standby" if is_empty else move.to
+        if move.to == "stopped":
+            model.gpus = ()
+            server.cache = 0
+        model.target = server.move = None
+        server.done_at = math.inf
+        self._report(server)
+
+    def _report(self, server: _Server) -> None:
+        """Tell the policy what the scheduler would."""
+        model = server.model
+        cache = server.cache * server.cache_is_on_gpu
+        model.resident = server.weights + cache if model.state == "resident" else 0
+        model.resident_cache = cache if model.state == "resident" else 0
+        unbacked = (model.size or 0) - model.context - self.hardware.weights - server.cache
+        model.unbacked = unbacked * (self.limits.keep_resident and model.state != "stopped")
+        model.running = len(server.running)
+        is_waiting = server.waiting or (server.running and model.state != "awake")
+        model.waiting_since = (model.waiting_since or self.now) if is_waiting else None
+
+
+def summary(simulation: Simulation) -> Results:
+    cuts = statistics.quantiles(simulation.waits, n=100, method="inclusive")
+    seconds = {"median": cuts[49], "p90": cuts[89], "p99": cuts[98]}
+    return {**{name: round(it, 3) for name, it in seconds.items()}, "wakes": simulation.wakes}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", help="as for `ray-ckpt simulate`")
+    parser.add_argument("--models", type=int, default=8)
+    parser.add_argument("--zipf", type=float, default=1.5, help="the law's exponent")
+    parser.add_argument("--time-slice", type=float, default=Limits().time_slice)
+    parser.add_argument("--conversation-gib", type=float, default=Limits().conversation_ram / GIB)
+    parser.add_argument("--most-gpus", type=int, default=8)
+
+
+def run(args: argparse.Namespace) -> Results:
+    trace = read_trace(args.trace, Service(base_s=0.015, generated_token_s=0.006))
+    counting = Service(base_s=0, context_tokens_per_s=1, generated_token_s=1)
+    names = [f"model-{rank}" for rank in range(1, args.models + 1)]
+    weights = [rank**-args.zipf for rank in range(1, args.models + 1)]
+    chosen = random.Random(0).choices(names, weights, k=len(trace))
+    requests = [
+        Request(it.arrival + 1, name, it.duration, int(counted.duration))
+        for it, name, counted in zip(trace, chosen, read_trace(args.trace, counting), strict=True)
+    ]
+    results: Results = {"requests": len(requests)}
+    for label, keep_resident in (("resident", True), ("whole swaps", False)):
+        limits = Limits(
+            keep_resident=keep_resident,
+            time_slice=args.time_slice,
+            conversation_ram=int(args.conversation_gib * GIB),
+        )
+        results[label] = {}
+        for gpus in range(1, args.most_gpus + 1):
+            simulation = Simulation(names, gpus, limits, Hardware())
+            simulation.run(requests)
+            results[label][f"{gpus} GPUs"] = found = summary(simulation)
+            if found["p99"] < 1:
+                break
+    return results
