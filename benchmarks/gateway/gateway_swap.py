@@ -3,7 +3,7 @@
 The first runs on vLLM and the others on SGLang. They have different weights and the default share
 of GPU memory, so only one fits at a time. A swap is timed from the request to its first token, and
 includes putting an idle model to sleep. Without a GPU, give --shape tiny: the gateway then restores
-snapshots instead of waking them.
+snapshots instead of waking them. No model stays resident: `gateway_turns` times those swaps.
 
 With --ranks, the first two models have that many ranks, and any others have one. No model then has
 a snapshot. Those with several ranks go no further than standby, so the driver never checkpoints
@@ -36,6 +36,7 @@ from benchmarks.servers.served_model import ServedModel
 from benchmarks.shared import PROJECT, Results, say
 
 CLI = [sys.executable, "-m", "ray_ckpt.cli"]
+_WHOLE = {"keep_resident": False, "conversation_ram": "0"}
 FIRST_PATH, FIRST_BODY = KINDS["vllm"].first_request
 
 
@@ -138,7 +139,9 @@ def require_distinct(samples: list[Any]) -> None:
 
 def swap_with_snapshots(models: dict[str, ServedModel], args: Any, report: Report) -> None:
     max_awake = None if ON_GPU and not args.small else 1
-    file = write_models_file(models, args, store=served_model.store(args), max_awake=max_awake)
+    file = write_models_file(
+        models, args, store=served_model.store(args), max_awake=max_awake, **_WHOLE
+    )
     subprocess.run([*CLI, "build", file], cwd="/", stdout=sys.stderr, check=True)
     normal = [model.reference() for model in models.values()]
     expected = {name: launch["sample"] for name, launch in zip(models, normal, strict=True)}
@@ -183,7 +186,9 @@ def swap_without_root(
     home.mkdir(exist_ok=True)
     for model in models.values():
         model.env["RAY_CKPT_CACHE_DIR"] = str(home / "node-cache")
-    file = write_models_file(models, args, store=str(home / "snapshots"), max_awake=max_awake)
+    file = write_models_file(
+        models, args, store=str(home / "snapshots"), max_awake=max_awake, **_WHOLE
+    )
     results: Results = {}
 
     def add(more: Results) -> None:

@@ -10,6 +10,7 @@ Run it with the server's own Python. Without a GPU, give --shape tiny to see tha
            by itself, and is the only step for several --ranks. Its normal launch runs at the same
            time, so give --small on a GPU.
 
+In `times` and `cycles`, a sleep keeps no conversations.
 `ray-ckpt suspend` and `resume` run inside this process, so no time includes the start of Python.
 Each time is the median of the cycles that follow a first one.
 """
@@ -39,7 +40,7 @@ _RAY_CKPT = typer.main.get_command(app)
 
 
 def _sleep(server: Server, keep_context: bool) -> None:
-    flags = ["--keep-context"] if keep_context else []
+    flags = ["--conversation-ram=0", *["--keep-context"] * keep_context]
     _RAY_CKPT.main(["suspend", str(server.pid), "--timeout=60", *flags], standalone_mode=False)
 
 

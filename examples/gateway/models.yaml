@@ -5,6 +5,7 @@
 
 idle_seconds: 300 # An unused model leaves the GPU after this long.
 time_slice: 5 # A busy model keeps the GPU this long after its wake, while another waits.
+conversation_ram: 8GiB # This much of each model's KV cache lasts through a sleep.
 max_wait: 120 # A request that a long request of another model holds up this long gets 503.
 
 access_log: "-" # One line of JSON for each request, on standard output. A path works too.

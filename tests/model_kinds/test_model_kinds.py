@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.servers import served_model
 from benchmarks.servers.process import ON_GPU
@@ -128,7 +129,7 @@ def restore_and_sleep(case, report):
             with report.step(name), closing(Launcher.find(server.pid)) as launcher:
                 case.fill_cache(server)
                 with report.timed(name):
-                    launcher.sleep(plan, 60)
+                    launcher.sleep(replace(plan, conversation_ram=0), 60)
                 sizes = launcher.sizes()
                 report.sizes[f"{name}_left_out"] = sizes.left_out
                 report.sizes[f"{name}_copied"] = sizes.saved_in_ram

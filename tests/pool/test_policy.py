@@ -344,7 +344,8 @@ def test_residents_give_up_all_weights_before_any_conversations_and_only_what_is
         (move,) = decide(*others, wanted(lazy("new", "standby"))).moves
         return move.name, move.to, move.keeps // GB
 
-    old, recent = lazy("old", "resident", 26, 7, last_used=1), lazy("recent", "resident", 26, 7)
+    old, recent = lazy("old", "resident", 26, 7), lazy("recent", "resident", 26, 7)
+    old.last_used = NOW - 50
     assert shrunk(old, recent) == ("old", "resident", 22)
     old.resident, recent.resident = 7 * GB, 50 * GB
     assert shrunk(old, recent) == ("recent", "resident", 41)
