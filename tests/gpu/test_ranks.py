@@ -166,7 +166,7 @@ def test_memory_that_a_peer_has_mapped_stays_and_the_weights_go(
         assert engine._sleeper.sizes().must_keep_context
         for data in (b"first", b"again"):
             engine.suspend()
-            assert engine._sleeper._saved.unmapped == dict.fromkeys(
+            assert engine._sleeper._saved.memory.allocated == dict.fromkeys(
                 [0, 1], 8 * MIB + cuda.STACK_SIZE
             )
             engine.resume()

@@ -8,7 +8,7 @@ import pytest
 from ray_ckpt import Engine
 from ray_ckpt.errors import NotCapturable
 from ray_ckpt.front_end import FrontEnd
-from ray_ckpt.gpu import capture
+from ray_ckpt.gpu import memory_save
 from ray_ckpt.settings import Options
 from tests.gpu.programs import MIB, Checked, Managed, Sharing
 
@@ -39,13 +39,13 @@ def test_a_refused_sleep_advises_no_hook_where_the_front_end_has_none(simulated)
 
 @pytest.mark.parametrize("flags", [["busy"], ["busy", "deaf"]], ids=["times-out", "never-returns"])
 def test_a_lock_that_does_not_come_has_a_time_limit(simulated, monkeypatch, flags):
-    monkeypatch.setattr(capture, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(memory_save, "LOCK_SECONDS", 0.1)
     with simulated.behaving(*flags):
         engine = Engine.start(Checked)
     with engine:
         assert engine.info.origin == "cold"
         assert "did not end within 0.1 s" in engine.info.reason
-        monkeypatch.setattr(capture, "LOCK_SECONDS", 20)
+        monkeypatch.setattr(memory_save, "LOCK_SECONDS", 20)
         engine.suspend()  # so a lock that came late was given up
         engine.resume()
         assert engine.call("survived_a_capture")

@@ -179,5 +179,5 @@ def test_weights_that_were_updated_while_it_served_survive_a_sleep(cold, restore
     tell("suspend", server.process.pid)
     tell("resume", server.process.pid)
 
-    assert greedy(server.client()) == tokens
+    assert greedy(server.client(), cache_salt="after") == tokens
     assert "without a canary" not in server.log

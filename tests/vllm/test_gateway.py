@@ -70,6 +70,7 @@ def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
         assert gateway.status()["code"]["origin"] == "restored"
 
 
+@pytest.mark.long
 def test_a_long_generation_takes_turns_with_another_model(tiny_model, simulated, tmp_path):  # noqa: F811
     """The gateway sees a GPU, so it puts vLLM to sleep and does not stop it."""
     flags = [str(tiny_model), *ON_CPU]

@@ -106,7 +106,8 @@ def test_a_new_pod_needs_no_weights_and_other_spellings_find_the_snapshot(
 ):
     (config := tmp_path / "server.yaml").write_text(f"model: {MODEL}\napi_key: yaml\nport: 1")
     flags = ["--config", config, "--dtype", "float32", "--enforce_eager", "--max_model_len=1024"]
-    flags += ["--kv-cache-memory-bytes", "1G", "--revision=main", "--snapshot-mode=require"]
+    flags += ["--kv-cache-memory-bytes", "1G", "--enable_prompt_tokens_details"]
+    flags += ["--revision=main", "--snapshot-mode=require"]
     flags += capture.flags[1 + len(ON_CPU) :]
 
     with second_pod(program, flags, capture, tmp_path) as server:

@@ -78,7 +78,7 @@ def test_attention_sinks_survive_a_restore_and_a_sleep(with_constant, normal):
     assert greedy(server.client()) == normal.tokens
     tell("suspend", server.process.pid)
     tell("resume", server.process.pid)
-    assert greedy(server.client()) == normal.tokens
+    assert greedy(server.client(), cache_salt="after") == normal.tokens
 
 
 def test_a_model_that_needs_its_kv_cache_never_answers_without_it(with_constant, normal):

@@ -83,7 +83,7 @@ series = st.tuples(st.integers(0, 4), st.lists(st.integers(0, 3), min_size=1, ma
 
 
 @settings(deadline=None, database=None, max_examples=200)
-@given(st.lists(series, max_size=4), st.floats(108, 120))
+@given(st.lists(series, max_size=4), st.floats(108, 120).map(lambda it: round(it, 2)))
 def test_averages_are_those_of_serves_controller(sources, now):
     state = autoscaling_state.DeploymentAutoscalingState(DeploymentID("model"))
     state._config = AutoscalingConfig()

@@ -50,6 +50,7 @@ def attach_vllm(monkeypatch):
         config = SimpleNamespace(compilation_config=compilation)
         rank = SimpleNamespace(model_runner=runner, vllm_config=config)
         api = SimpleNamespace(in_workers=lambda function: [function(rank)])
+        api.in_engine_cores = lambda function: [None]
         monkeypatch.setattr(frontend._State, "api", api, raising=False)
         monkeypatch.setattr(frontend._http, "run", lambda answers: answers)
         return frontend.count_workers()

@@ -60,6 +60,8 @@ def drop_unused(cache: PagedCache, used: Mask) -> None:
     else:
         for address, size in ranges:
             _give_pages_back(address, size)
+            for edge in (address, address + size - min(size, mmap.PAGESIZE)):
+                ctypes.memset(edge, 0, min(size, mmap.PAGESIZE))
 
 
 def _give_pages_back(address: int, size: int) -> None:
