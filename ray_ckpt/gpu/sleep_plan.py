@@ -32,6 +32,5 @@ class SleepPlan(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, gives_up_context=False)
 
 
-RESIDENT = SleepPlan(keeps=EVERYTHING, has_lazy_cache=True)
 STANDBY = SleepPlan()
 ASLEEP = SleepPlan(gives_up_context=True)

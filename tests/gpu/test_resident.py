@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from ray_ckpt import Engine
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu.inside.tiles import TILE
-from ray_ckpt.gpu.sleep_plan import ASLEEP, RESIDENT, STANDBY
+from ray_ckpt.gpu.sleep_plan import ASLEEP, EVERYTHING, STANDBY, SleepPlan
 from tests.gpu.programs import MIB, U64, Buffers, Cuda
 
+RESIDENT = SleepPlan(keeps=EVERYTHING, has_lazy_cache=True)
 SLOT = 4 * MIB
 SLOTS = 32
 WEIGHTS = [8 * MIB] * 4

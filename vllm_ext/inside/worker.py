@@ -31,16 +31,17 @@ def clear_cache(worker: Any) -> None:
 
 
 def describe_cache(worker: Any, blocks: int) -> tuple[int, int, int]:
-    """Returns the `Cost` of its blocks, and the bytes that can only be kept or dropped together."""
-    if not _State.cache:
-        _State.cache = PagedCache(blocks)
-        _State.whole = []
-        for buffer, views in private.kv_buffers(worker):
-            if private.has_constants_in_kv_cache(worker):
-                break  # all of it is saved like the weights
-            known = [(view, at) for view in views if (at := _block_dimension(view, blocks)) >= 0]
-            if len(known) < len(views) or not _State.cache.add(buffer, known):
-                _State.whole.append(buffer)
+    """Returns the `Cost` of its blocks, and the bytes that can only be kept or dropped together.
+
+    Call it once. A cache that contains constants counts as neither, and is saved like the weights.
+    """
+    _State.cache = PagedCache(blocks)
+    _State.whole = []
+    buffers = [] if private.has_constants_in_kv_cache(worker) else private.kv_buffers(worker)
+    for buffer, views in buffers:
+        known = [(view, at) for view in views if (at := _block_dimension(view, blocks)) >= 0]
+        if len(known) < len(views) or not _State.cache.add(buffer, known):
+            _State.whole.append(buffer)
     return *_State.cache.cost(), sum(buffer.nbytes for buffer in _State.whole)
 
 
