@@ -39,7 +39,7 @@ KINDS = {
         sglang="--quantization fp8 --kv-cache-dtype fp8_e4m3",
         vllm="--quantization fp8 --kv-cache-dtype fp8",
     ),
-    "linear": Kind("linear", sglang="--max-mamba-cache-size 64"),
+    "linear": Kind("linear", sglang="--max-mamba-cache-size 64", vllm="--enable-prefix-caching"),
     "mla": Kind("mla"),
     "window": Kind("window", vllm_model="llama_window"),
     "vision": Kind("vision"),
@@ -57,9 +57,13 @@ KINDS = {
     ),
 }
 SECONDS = float(os.environ.get("KINDS_SECONDS", 900))  # the time limit of one case
+NAME = "model"
 
-_NAME = "model"
-_ADAPTER_NAMES = {"sglang": f"{_NAME}:adapter", "vllm": "adapter"}
+_REPORT_CACHED_TOKENS = {
+    "sglang": "--enable-cache-report",
+    "vllm": "--enable-prompt-tokens-details",
+}
+_ADAPTER_NAMES = {"sglang": f"{NAME}:adapter", "vllm": "adapter"}
 _CACHE_TOKENS = 400_000  # SGLang's KV cache has room for this many, and about as many fill vLLM's
 _VLLM_CACHE_BYTES = 1_600_000_000
 # These only let several servers share the GPU, and start soon.
@@ -88,7 +92,8 @@ class Case(ServedModel):
         self._logs = logs
         self._new_nodes_compile_caches = work / f"compile-caches-{self.name}"
         models = work / "models"
-        words = ["--served-model-name", _NAME, *(_SMALL[server].split() if ON_GPU else [])]
+        words = ["--served-model-name", NAME, _REPORT_CACHED_TOKENS[server]]
+        words += _SMALL[server].split() if ON_GPU else []
         for word in getattr(KINDS[kind], server).split():
             words.append(word.replace("MODELS", str(models)))
         model = (server == "vllm" and KINDS[kind].vllm_model) or KINDS[kind].model
@@ -143,7 +148,7 @@ class Case(ServedModel):
     def _answers(self, server: Server) -> list[str]:
         """Greedy answers. The long prompt exceeds the sliding window, and stays in the cache."""
         self.kind.flush(server)
-        names = [_NAME, _ADAPTER_NAMES[self.kind.package]] if self._kind_name == "lora" else [_NAME]
+        names = [NAME, _ADAPTER_NAMES[self.kind.package]] if self._kind_name == "lora" else [NAME]
         greedy = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
         texts = []
         for name in names:
@@ -156,7 +161,7 @@ class Case(ServedModel):
         if self._kind_name == "vision":
             image = {"type": "image_url", "image_url": {"url": _image_url()}}
             content = [image, {"type": "text", "text": "What is this?"}]
-            body = {"model": _NAME, "messages": [{"role": "user", "content": content}], **greedy}
+            body = {"model": NAME, "messages": [{"role": "user", "content": content}], **greedy}
             answer = server.call("/v1/chat/completions", body)
             texts.append(answer["choices"][0]["message"]["content"])
         assert all(texts) and texts[0] != texts[1], f"these answers prove nothing: {texts}"

@@ -19,8 +19,9 @@ from msgspec.structs import replace
 from benchmarks.servers import served_model
 from benchmarks.servers.process import ON_GPU
 from benchmarks.shared import PROJECT
-from ray_ckpt.gpu.sleep_plan import ASLEEP, STANDBY
+from ray_ckpt.gpu.sleep_plan import ASLEEP, EVERYTHING, STANDBY, SleepPlan
 from ray_ckpt.workloads.server.control import Launcher
+from tests.model_kinds import conversations
 from tests.model_kinds.case import KINDS, SECONDS, Case, is_installed
 
 pytestmark = [
@@ -31,6 +32,12 @@ pytestmark = [
 ]
 # Only whole chunks of 2 MiB are left out, so the edges of each buffer are missing from the count.
 LEAST_SHARE_LEFT_OUT = 0.9
+# The first is the default of `ray-ckpt suspend`, and the gateway uses the other two.
+PLANS_THAT_KEEP_CONVERSATIONS = {
+    "kept_asleep": ASLEEP,
+    "kept_resident": SleepPlan(keeps=EVERYTHING, repeats=True, has_lazy_cache=True),
+    "kept_standby": SleepPlan(repeats=True, has_lazy_cache=True),
+}
 
 
 class Report:
@@ -40,6 +47,7 @@ class Report:
         self.sizes = {}
         self.texts = {}
         self.failures = {}
+        self.was_paused = False  # a quick generation can end before the pause takes hold
 
     @contextmanager
     def step(self, name):
@@ -64,7 +72,8 @@ class Report:
         sizes = " ".join(f"{name}={value / 1e6:.0f}" for name, value in self.sizes.items())
         equal = [name for name in self.texts if name != "normal" and self.is_normal(name)]
         verdict = f"FAILED {self.failures}" if self.failures else "passed"
-        return f"{self.case.name} | s: {seconds} | MB: {sizes} | equal text: {equal} | {verdict}"
+        checks = f"equal text: {equal} | paused: {self.was_paused}"
+        return f"{self.case.name} | s: {seconds} | MB: {sizes} | {checks} | {verdict}"
 
 
 @pytest.fixture(scope="session")
@@ -136,6 +145,12 @@ def restore_and_sleep(case, report):
                 with report.timed(f"{name}_wake"):
                     launcher.wake()
                 report.texts[name] = case.texts(server)
+        for name, plan in PLANS_THAT_KEEP_CONVERSATIONS.items():
+            with report.step(name), closing(Launcher.find(server.pid)) as launcher:
+                conversations.check_next_turn(server, launcher, plan)
+                report.texts[name] = case.texts(server)
+        with report.step("pause"), closing(Launcher.find(server.pid)) as launcher:
+            report.was_paused = conversations.check_pause(server, launcher, plan)
 
 
 @contextmanager
