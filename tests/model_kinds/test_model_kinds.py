@@ -150,6 +150,7 @@ def restore_and_sleep(case, report):
                 conversations.check_next_turn(server, launcher, plan)
                 report.texts[name] = case.texts(server)
         with report.step("pause"), closing(Launcher.find(server.pid)) as launcher:
+            plan = PLANS_THAT_KEEP_CONVERSATIONS["kept_standby"]
             report.was_paused = conversations.check_pause(server, launcher, plan)
 
 
