@@ -34,6 +34,7 @@ class Server:
             )
         self._deadline = self._began + limit
         self.pid = self._process.pid
+        self.url = f"http://127.0.0.1:{self._port}"
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._began

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from ray_ckpt.errors import Busy
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.workloads.server.inside.frontend import Activation, HttpServer, check_names, lacking
+from ray_ckpt.workloads.server.inside.gate import Gate
 from ray_ckpt.workloads.server.inside.step_pauser import SleepOrder
 from sglang_ext.flags import TABLE
 from sglang_ext.inside import private, traffic
@@ -23,6 +23,9 @@ _http = HttpServer(
 _installed = threading.Event()
 _listening = threading.Event()
 _warm = threading.Event()
+# This process uses the GPU itself while it prepares a request's images, video or audio.
+_media = Gate()
+_MEDIA_SECONDS = 2  # how long a pause of running requests waits for that work
 
 
 def install() -> None:
@@ -69,9 +72,9 @@ def canary() -> str:
 
 
 def pause_gpu_work(sleep: SleepOrder | None) -> None:
-    if sleep and sleep["at_once"] and sys.modules["torch"].cuda.is_initialized():
+    if sleep and sleep["at_once"] and _http.run(_media.close(_MEDIA_SECONDS)):
         raise Busy(
-            "Its HTTP server prepares images on the GPU, and cannot be paused in that.",
+            f"It has been preparing a request's media on the GPU for over {_MEDIA_SECONDS} s.",
             fix="Let its requests finish.",
         )
     _http.run(_order({"do": "pause", "sleep": sleep}))
@@ -89,13 +92,18 @@ misread = _http.misread
 send = _http.send
 wait_until_disconnected = _http.wait_until_disconnected
 pause_requests = _http.pause_requests
-unpause_requests = _http.unpause_requests
+
+
+def unpause_requests() -> None:
+    _http.run(_media.open())
+    _http.unpause_requests()
 
 
 def activate(launch: Activation, fds: Fds) -> None:
     async def configure() -> None:
         private.set_frontend_fields(launch["fields"])
         _http.key = launch["fields"]["api_key"] or _http.key
+        private.wrap_media_processing(_media.run)
         private.report(launch["flags"], launch["snapshot"])
         await _order_and_keep_ahead(
             {"do": "activate", "fields": launch["fields"], "env": launch["env"]}

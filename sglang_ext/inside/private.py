@@ -1,6 +1,7 @@
 """SGLang's internals, apart from its KV cache. Written against SGLang 0.5.17 and 1.0.1."""
 
 import argparse
+import functools
 import json
 import pkgutil
 import shlex
@@ -36,6 +37,7 @@ NEEDED = (
     "sglang.srt.mem_cache.base_prefix_cache.EvictParams",
     "sglang.srt.managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler",
     "sglang.srt.managers.tokenizer_manager.TokenizerManager.get_internal_state",
+    "sglang.srt.multimodal.processors.base_processor.BaseMultimodalProcessor.process_mm_data_async",
     "sglang.srt.runtime_context.RuntimeContext.override",
     "sglang.srt.utils.set_random_seed",
     # SGLang only logs a hook that it could not install. One that it did install has `__wrapped__`.
@@ -83,6 +85,13 @@ def model_facts() -> tuple[str, bool, bool]:
 
     manager = state().tokenizer_manager
     return manager.served_model_name, bool(manager.is_generation), get_device().device == "cpu"
+
+
+def wrap_media_processing(wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper(original, *args, **kwargs)` awaited in place of the preparation of media."""
+    if processor := state().tokenizer_manager.mm_processor:
+        original = processor.process_mm_data_async
+        processor.process_mm_data_async = functools.partial(wrapper, original)
 
 
 def send_order(order: dict[str, Any]) -> None:

@@ -59,6 +59,7 @@ KINDS = {
 SECONDS = float(os.environ.get("KINDS_SECONDS", 900))  # the time limit of one case
 NAME = "model"
 
+_GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 _REPORT_CACHED_TOKENS = {
     "sglang": "--enable-cache-report",
     "vllm": "--enable-prompt-tokens-details",
@@ -149,23 +150,25 @@ class Case(ServedModel):
         """Greedy answers. The long prompt exceeds the sliding window, and stays in the cache."""
         self.kind.flush(server)
         names = [NAME, _ADAPTER_NAMES[self.kind.package]] if self._kind_name == "lora" else [NAME]
-        greedy = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
         texts = []
         for name in names:
             for (prompt,) in (prompts(1, 700 if ON_GPU else 200), prompts(1, 40, random.Random(1))):
                 salt = {"cache_salt": os.urandom(16).hex()}
-                body = {"model": name, "prompt": prompt, **greedy, **salt}
+                body = {"model": name, "prompt": prompt, **_GREEDY, **salt}
                 texts.append(server.call("/v1/completions", body)["choices"][0]["text"])
         if self._kind_name == "lora":
             assert texts[:2] != texts[2:], "the adapter changes nothing"
         if self._kind_name == "vision":
-            image = {"type": "image_url", "image_url": {"url": _image_url()}}
-            content = [image, {"type": "text", "text": "What is this?"}]
-            body = {"model": NAME, "messages": [{"role": "user", "content": content}], **greedy}
-            answer = server.call("/v1/chat/completions", body)
-            texts.append(answer["choices"][0]["message"]["content"])
+            texts.append(self.ask_about_image(server))
         assert all(texts) and texts[0] != texts[1], f"these answers prove nothing: {texts}"
         return texts
+
+    def ask_about_image(self, server: Server) -> str:
+        image = {"type": "image_url", "image_url": {"url": _image_url()}}
+        content = [image, {"type": "text", "text": "What is this?"}]
+        body = {"model": NAME, "messages": [{"role": "user", "content": content}], **_GREEDY}
+        answer = server.call("/v1/chat/completions", body | {"cache_salt": os.urandom(16).hex()})
+        return str(answer["choices"][0]["message"]["content"])
 
     def fill_cache(self, server: Server) -> None:
         """Write to the cache pools, since a sleep would leave out zeros anyway."""

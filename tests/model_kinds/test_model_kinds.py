@@ -3,6 +3,7 @@
 GPU time is scarce, so a case goes on after a step has failed, and reports all of its steps.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -47,7 +48,6 @@ class Report:
         self.sizes = {}
         self.texts = {}
         self.failures = {}
-        self.was_paused = False  # a quick generation can end before the pause takes hold
 
     @contextmanager
     def step(self, name):
@@ -72,8 +72,7 @@ class Report:
         sizes = " ".join(f"{name}={value / 1e6:.0f}" for name, value in self.sizes.items())
         equal = [name for name in self.texts if name != "normal" and self.is_normal(name)]
         verdict = f"FAILED {self.failures}" if self.failures else "passed"
-        checks = f"equal text: {equal} | paused: {self.was_paused}"
-        return f"{self.case.name} | s: {seconds} | MB: {sizes} | {checks} | {verdict}"
+        return f"{self.case.name} | s: {seconds} | MB: {sizes} | equal text: {equal} | {verdict}"
 
 
 @pytest.fixture(scope="session")
@@ -149,9 +148,13 @@ def restore_and_sleep(case, report):
             with report.step(name), closing(Launcher.find(server.pid)) as launcher:
                 conversations.check_next_turn(server, launcher, plan)
                 report.texts[name] = case.texts(server)
+                report.sizes["unbacked"] = launcher.sizes().unbacked
         with report.step("pause"), closing(Launcher.find(server.pid)) as launcher:
             plan = PLANS_THAT_KEEP_CONVERSATIONS["kept_standby"]
-            report.was_paused = conversations.check_pause(server, launcher, plan)
+            conversations.check_pause(server, launcher, plan)
+            if case.name.endswith("vision"):
+                ask = functools.partial(case.ask_about_image, server)
+                conversations.check_pauses_among_images(launcher, plan, ask)
 
 
 @contextmanager
@@ -193,6 +196,8 @@ def compare(case, report):
                 assert size > 0, "the server's log does not give their size"
             elif name == "gpu_stored":
                 assert size <= sizes["gpu"] - LEAST_SHARE_LEFT_OUT * pools
+            elif name == "unbacked":
+                assert size > 0 or case.name == "sglang-window", "its KV cache has all its memory"
             elif name.endswith("_left_out"):
                 assert size >= LEAST_SHARE_LEFT_OUT * pools
             elif name.endswith("_copied"):  # work buffers change too, but are much smaller

@@ -238,10 +238,10 @@ class HttpServer:
             time.sleep(0.01)
 
     def pause_requests(self, timeout: float | None) -> int:
-        return self.run(self.pauser.pause(timeout))
+        return self.run(self.pauser.gate.close(timeout))
 
     def unpause_requests(self) -> None:
-        self.run(self.pauser.unpause())
+        self.run(self.pauser.gate.open())
 
     def activate(
         self, launch: Activation, fds: Fds, configure: Callable[[], Coroutine[Any, Any, None]]
