@@ -102,7 +102,7 @@ class _Planner:
             elif self._is_stranded(model):
                 self._moves.add(model, "stopped")
         for gpu in {gpu for it in self._models if it.state == "awake" for gpu in it.gpus}:
-            self._shrink_a_resident(gpu, 0)
+            self._shrink_residents(gpu, 0)
         if self._spare_ram < 0:
             self._stop_a_sleeper(self._models)
         return self._plan
@@ -166,24 +166,37 @@ class _Planner:
         must_wait = [placement for placement in crowded if self._free_memory(model, placement)]
         if self._gpus.is_excluded(model, gpus):
             return
-        if not has_slot or must_wait:
+        if not has_slot or not all(self._can_overlap(model, it) for it in must_wait):
             return
         needs = {
             gpu: residents.needed_to_wake(model, self._models, self._node, gpu) for gpu in gpus
         }
-        if sum(self._shrink_a_resident(gpu, need, model) for gpu, need in needs.items()):
+        if sum(self._shrink_residents(gpu, need, model) for gpu, need in needs.items()):
             return
+        if any(residents.missing(self._node, it.gpu, needs[it.gpu]) > 0 for it in must_wait):
+            return  # its victims must become resident first, and then shrink
         if model.state != "stopped" or self._take_ram(model):
             self._moves.add(model, "awake", gpus)
 
-    def _shrink_a_resident(self, gpu: str, needed: int, besides: Model | None = None) -> bool:
-        """Returns whether a resident is in the way of `needed` bytes, and must give some up."""
-        if not (found := residents.next_to_shrink(self._models, self._node, gpu, needed, besides)):
-            return False
-        model, keeps = found
-        if model.name not in self._moves.moving and self._take_ram_for_sleep(model):
-            self._moves.add(model, "resident" if keeps else "standby", keeps=keeps)
-        return True
+    def _can_overlap(self, model: Model, placement: Placement) -> bool:
+        """Whether a sleeper may wake while its victims are still becoming resident.
+
+        That needs victims which are idle, and whose KV caches have memory only where it is in use.
+        They then neither take nor move anything on their way.
+        """
+        victims = placement.victims
+        leaving = {move.name for move in self._moves.added if move.to == "resident"}
+        are_quiet = all(it.name in leaving and it.unbacked and not it.running for it in victims)
+        has_room = placement.shortfall <= sum(it.on_gpu - it.context for it in victims)
+        return are_quiet and has_room and model.state in SLEEPING and not self._limits.max_awake
+
+    def _shrink_residents(self, gpu: str, needed: int, besides: Model | None = None) -> bool:
+        """Returns whether residents are in the way of `needed` bytes, and must give some up."""
+        found = residents.to_shrink(self._models, self._node, gpu, needed, besides)
+        for model, keeps in found:
+            if model.name not in self._moves.moving and self._take_ram_for_sleep(model):
+                self._moves.add(model, "resident" if keeps else "standby", keeps=keeps)
+        return bool(found)
 
     def _held_in_the_way(self, model: Model, victims: list[Model]) -> list[Model]:
         """The held models among its victims, or all of them if it needs the slot of any one."""

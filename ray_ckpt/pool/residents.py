@@ -37,25 +37,40 @@ def needed_to_wake(model: Model, models: Sequence[Model], node: Node, gpu: str) 
     return model.size - model.unbacked - model.allocated
 
 
-def next_to_shrink(
-    models: Sequence[Model], node: Node, gpu: str, needed: int, besides: Model | None = None
-) -> tuple[Model, int] | None:
-    """The resident that must give up memory so that `needed` bytes fit, and what it may keep.
+def missing(node: Node, gpu: str, needed: int) -> int:
+    """How many bytes must be freed before `needed` bytes fit beside the share that stays free."""
+    stays_free = max(int(_FREE_SHARE * node.gpu_capacity[gpu]), GPU_RESERVE)
+    return needed + stays_free - node.gpu_free[gpu]
 
-    Returns None if they fit, or if there is no resident left.
+
+def to_shrink(
+    models: Sequence[Model], node: Node, gpu: str, needed: int, besides: Model | None = None
+) -> list[tuple[Model, int]]:
+    """The residents that must give up memory so that `needed` bytes fit, and what each may keep.
+
+    The list is empty if they fit, or if there is no resident left.
     """
-    capacity = node.gpu_capacity[gpu]
-    missing = needed + max(int(_FREE_SHARE * capacity), GPU_RESERVE) - node.gpu_free[gpu]
+    size = missing(node, gpu, needed)
     others = [
         it for it in models if it.state == "resident" and gpu in it.gpus and it is not besides
     ]
-    if missing <= 0 or not others:
-        return None
-    chosen = min(others, key=_order_of_shrinking)
-    if chosen.resident > chosen.resident_cache:
-        keeps = chosen.resident - missing - int(_STEP_SHARE * capacity)
-        return chosen, max(keeps, chosen.resident_cache)
-    return chosen, 0
+    others.sort(key=_order_of_shrinking)
+    if size <= 0 or not others:
+        return []
+    if others[0].target or not _has_weights(others[0]):
+        return [(others[0], 0)]
+    step = int(_STEP_SHARE * node.gpu_capacity[gpu])
+    found = []
+    for model in filter(_has_weights, others):
+        if size > 0:
+            keeps = max(model.resident - size - step, model.resident_cache)
+            found.append((model, keeps))
+            size -= model.resident - keeps
+    return found
+
+
+def _has_weights(resident: Model) -> bool:
+    return resident.resident > resident.resident_cache
 
 
 def _order_of_shrinking(model: Model) -> tuple[bool, bool, bool, float]:
@@ -63,5 +78,5 @@ def _order_of_shrinking(model: Model) -> tuple[bool, bool, bool, float]:
 
     Weights go before any KV cache, since they are in RAM already and need not be copied there.
     """
-    has_only_cache = model.resident <= model.resident_cache
-    return not model.target, has_only_cache, model.waiting_since is not None, model.last_used
+    is_waited_for = model.waiting_since is not None
+    return not model.target, not _has_weights(model), is_waited_for, model.last_used

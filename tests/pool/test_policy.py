@@ -333,10 +333,26 @@ def test_ram_is_freed_for_the_weights_of_a_model_without_a_snapshot():
 
 
 def test_a_victim_stays_resident_while_its_memory_is_not_needed():
-    assert moves(lazy("a"), wanted(lazy("b", "standby"))) == [("a", "resident")]
+    assert moves(lazy("a", unbacked=0), wanted(lazy("b", "standby"))) == [("a", "resident")]
     assert moves(lazy("a"), wanted(lazy("b", "standby")), keep_resident=False) == [("a", "standby")]
     assert moves(lazy("a", "resident", 19), wanted(lazy("b", "standby"))) == [("b", "awake")]
     assert moves(lazy("a", "resident", 19), idle_seconds=5) == [("a", "asleep")]
+
+
+def test_a_wake_waits_for_its_victim_only_if_that_may_take_memory_or_must_give_some_up():
+    other, both = wanted(lazy("b", "standby")), [("a", "resident"), ("b", "awake")]
+    assert moves(lazy("a"), other) == both
+    assert moves(lazy("a", running=1, draining_since=NOW - 1), other) == both[:1]
+    assert moves(lazy("a", unbacked=10 * GB), other) == both[:1]
+    assert moves(lazy("a"), other, max_awake=1) == both[:1]
+    assert moves(lazy("a"), other, unreported=7) != both
+    assert moves(lazy("a"), wanted(Model(name="b", size=30 * GB, has_snapshot=True))) == both[:1]
+
+
+def test_all_residents_whose_weights_are_in_the_way_give_them_up_at_once():
+    residents = [lazy(name, "resident", size, 2) for name, size in [("a", 4), ("b", 20), ("c", 30)]]
+    found = decide(*residents, wanted(lazy("new", "standby"))).moves
+    assert [(move.name, move.keeps // GB) for move in found] == [("a", 2), ("b", 15)]
 
 
 def test_residents_give_up_all_weights_before_any_conversations_and_only_what_is_needed():
