@@ -22,6 +22,7 @@ PACKAGES = {
     "benchmarks.gateway": [
         "gateway_swap",
         "gateway_turns",
+        "gateway_crowd",
         "gateway_simulation",
         "gateway_overhead",
         "gateway_soak",

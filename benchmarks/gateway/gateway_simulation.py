@@ -10,17 +10,15 @@ import argparse
 import heapq
 import itertools
 import math
-import random
-import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from benchmarks.gateway import trace_requests
 from benchmarks.shared import Results
 from ray_ckpt.pool import policy
 from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.state import Limits, Model, Node
 from ray_ckpt.serve.autoscaling.simulator.model import Service
-from ray_ckpt.serve.autoscaling.simulator.trace import read_trace
 
 GIB = 1 << 30
 _PLAN_SECONDS = 0.05  # between two plans while requests wait or run
@@ -209,30 +207,20 @@ class Simulation:
         model.waiting_since = (model.waiting_since or self.now) if is_waiting else None
 
 
-def summary(simulation: Simulation) -> Results:
-    cuts = statistics.quantiles(simulation.waits, n=100, method="inclusive")
-    seconds = {"median": cuts[49], "p90": cuts[89], "p99": cuts[98]}
-    return {**{name: round(it, 3) for name, it in seconds.items()}, "wakes": simulation.wakes}
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", help="as for `ray-ckpt simulate`")
+    trace_requests.add_arguments(parser)
     parser.add_argument("--models", type=int, default=8)
-    parser.add_argument("--zipf", type=float, default=1.5, help="the law's exponent")
     parser.add_argument("--time-slice", type=float, default=Limits().time_slice)
     parser.add_argument("--conversation-gib", type=float, default=Limits().conversation_ram / GIB)
     parser.add_argument("--most-gpus", type=int, default=8)
 
 
 def run(args: argparse.Namespace) -> Results:
-    trace = read_trace(args.trace, Service(base_s=0.015, generated_token_s=0.006))
-    counting = Service(base_s=0, context_tokens_per_s=1, generated_token_s=1)
+    service = Service(base_s=0.015, generated_token_s=0.006)
     names = [f"model-{rank}" for rank in range(1, args.models + 1)]
-    weights = [rank**-args.zipf for rank in range(1, args.models + 1)]
-    chosen = random.Random(0).choices(names, weights, k=len(trace))
     requests = [
-        Request(it.arrival + 1, name, it.duration, int(counted.duration))
-        for it, name, counted in zip(trace, chosen, read_trace(args.trace, counting), strict=True)
+        Request(arrival + 1, name, service.duration(context, generated), context + generated)
+        for arrival, name, context, generated in trace_requests.read(args, names)
     ]
     results: Results = {"requests": len(requests)}
     for label, keep_resident in (("resident", True), ("whole swaps", False)):
@@ -245,7 +233,8 @@ def run(args: argparse.Namespace) -> Results:
         for gpus in range(1, args.most_gpus + 1):
             simulation = Simulation(names, gpus, limits, Hardware())
             simulation.run(requests)
-            results[label][f"{gpus} GPUs"] = found = summary(simulation)
+            found = trace_requests.percentiles(simulation.waits)
+            results[label][f"{gpus} GPUs"] = {**found, "wakes": simulation.wakes}
             if found["p99"] < 1:
                 break
     return results

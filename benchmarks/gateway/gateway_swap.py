@@ -36,7 +36,7 @@ from benchmarks.servers.served_model import ServedModel
 from benchmarks.shared import PROJECT, Results, say
 
 CLI = [sys.executable, "-m", "ray_ckpt.cli"]
-_WHOLE = {"keep_resident": False, "conversation_ram": "0"}
+WHOLE = {"keep_resident": False, "conversation_ram": "0"}
 FIRST_PATH, FIRST_BODY = KINDS["vllm"].first_request
 
 
@@ -62,6 +62,10 @@ def write_models_file(models: dict[str, ServedModel], args: Any, **settings: Any
     file = args.work.resolve() / f"models-{args.label}.yaml"
     file.write_text(json.dumps({**settings, "models": entries}))
     return str(file)
+
+
+def build(file: str) -> None:
+    subprocess.run([*CLI, "build", file], cwd="/", stdout=sys.stderr, check=True)
 
 
 def serving(file: str, mode: str, args: Any, wrapper: tuple[str, ...] = ()) -> closing[Server]:
@@ -140,9 +144,9 @@ def require_distinct(samples: list[Any]) -> None:
 def swap_with_snapshots(models: dict[str, ServedModel], args: Any, report: Report) -> None:
     max_awake = None if ON_GPU and not args.small else 1
     file = write_models_file(
-        models, args, store=served_model.store(args), max_awake=max_awake, **_WHOLE
+        models, args, store=served_model.store(args), max_awake=max_awake, **WHOLE
     )
-    subprocess.run([*CLI, "build", file], cwd="/", stdout=sys.stderr, check=True)
+    build(file)
     normal = [model.reference() for model in models.values()]
     expected = {name: launch["sample"] for name, launch in zip(models, normal, strict=True)}
     require_distinct(list(expected.values()))
@@ -187,7 +191,7 @@ def swap_without_root(
     for model in models.values():
         model.env["RAY_CKPT_CACHE_DIR"] = str(home / "node-cache")
     file = write_models_file(
-        models, args, store=str(home / "snapshots"), max_awake=max_awake, **_WHOLE
+        models, args, store=str(home / "snapshots"), max_awake=max_awake, **WHOLE
     )
     results: Results = {}
 

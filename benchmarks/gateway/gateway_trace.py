@@ -1,26 +1,23 @@
 """Replays a trace through the gateway, spread over models by a Zipf law, and draws who was awake.
 
-Its servers are small ones that take 20 ms a token, unless --file names a file of models.
+Its servers are small ones that take 20 ms a token. `gateway_crowd` replays a trace over real ones.
 """
 
 import argparse
 import asyncio
 import itertools
-import random
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import aiohttp
 
+from benchmarks.gateway import trace_requests
 from benchmarks.shared import Results
-from ray_ckpt.serve.autoscaling.simulator.model import Service
-from ray_ckpt.serve.autoscaling.simulator.trace import read_trace
 from tests.support.gateway import Gateway, small
 from tests.support.servers import node
 
-TOKEN_SECONDS = Service().generated_token_s
+TOKEN_SECONDS = 0.02
 COLOURS = {
     "awake": "#2b6cb0",
     "changing": "#ed8936",
@@ -30,22 +27,21 @@ COLOURS = {
 }
 
 
-async def replay(url, requests, is_small):
+async def replay(url, requests, make_body, watch):
     """Returns each request's wait for its first byte, and samples of the models' states."""
+    bodies = [{"model": it.model, "stream": True, **make_body(it)} for it in requests]
     began, samples = time.monotonic(), []
 
-    async def send(session, arrival, name, tokens):
+    async def send(session, arrival, body):
         await asyncio.sleep(began + arrival - time.monotonic())
-        body = {"model": name, "prompt": "Count:", "max_tokens": tokens, "stream": True}
-        body |= {"pause": TOKEN_SECONDS} if is_small else {"ignore_eos": True}
         async with session.post("/v1/completions", json=body, raise_for_status=True) as response:
             await response.content.readany()
             wait = time.monotonic() - began - arrival
             await response.read()
         return wait
 
-    async def watch(session):
-        while True:
+    async def sample_states(session):
+        while watch:
             async with session.get("/status") as response:
                 rows = (await response.json())["models"]
             states = {it["name"]: "changing" if it["target"] else it["state"] for it in rows}
@@ -53,8 +49,9 @@ async def replay(url, requests, is_small):
             await asyncio.sleep(0.1)
 
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        watcher = asyncio.create_task(watch(session))
-        waits = await asyncio.gather(*(send(session, *it) for it in requests))
+        watcher = asyncio.create_task(sample_states(session))
+        pairs = zip(requests, bodies, strict=True)
+        waits = await asyncio.gather(*(send(session, it.arrival, body) for it, body in pairs))
         watcher.cancel()
     return waits, samples
 
@@ -72,7 +69,7 @@ def draw(names, requests, samples, path):
                 times = [at for step in run for at in step[:2]]
                 span = times[0], times[-1] - times[0]
                 axes.broken_barh([span], (row - 0.3, 0.5), color=COLOURS[state], linewidth=0)
-        arrivals = sorted({round(at) for at, model, _ in requests if model == name})
+        arrivals = sorted({round(it.arrival) for it in requests if it.model == name})
         axes.plot(arrivals, [row + 0.35] * len(arrivals), "|", color="black", markersize=3)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Seconds. Ticks mark requests", ylim=(len(names) - 0.4, -0.6))
@@ -83,34 +80,27 @@ def draw(names, requests, samples, path):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", help="as for `ray-ckpt simulate`")
-    parser.add_argument("--file", type=Path, help="a file of models, with absolute paths")
-    parser.add_argument("--models", type=int, default=8, help="small servers")
-    parser.add_argument("--max-awake", type=int, default=3, help="of the small servers")
-    parser.add_argument("--zipf", type=float, default=1.5, help="the law's exponent")
-    parser.add_argument("--seconds", type=float, default=300, help="of the trace")
+    trace_requests.add_arguments(parser, seconds=300)
+    parser.add_argument("--models", type=int, default=8)
+    parser.add_argument("--max-awake", type=int, default=3)
     parser.add_argument("--plot", type=Path)
 
 
+def _body(request: trace_requests.TraceRequest) -> Results:
+    tokens = min(request.generated_tokens, 256)
+    return {"prompt": "Count:", "max_tokens": tokens, "pause": TOKEN_SECONDS}
+
+
 def run(args: argparse.Namespace) -> Results:
-    trace = [it for it in read_trace(args.trace, Service()) if it.arrival < args.seconds]
     models = {f"model-{at}": small(f"m{at}") for at in range(1, args.models + 1)}
-    config = args.file.read_text() if args.file else {"max_awake": args.max_awake, "models": models}
+    requests = trace_requests.read(args, list(models))
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        gateway = Gateway(folder, config, node(folder))
+        gateway = Gateway(folder, {"max_awake": args.max_awake, "models": models}, node(folder))
         gateway.cli("build", gateway.file).check_returncode()
         with gateway:
-            names = list(gateway.status())
-            weights = [rank**-args.zipf for rank in range(1, len(names) + 1)]
-            chosen = random.Random(0).choices(names, weights, k=len(trace))
-            requests = [
-                (it.arrival, name, min(round(it.duration / TOKEN_SECONDS), 256))
-                for it, name in zip(trace, chosen, strict=True)
-            ]
-            waits, samples = asyncio.run(replay(gateway.url, requests, not args.file))
+            waits, samples = asyncio.run(replay(gateway.url, requests, _body, watch=True))
             wakes = sum(row["wakes"] for row in gateway.status().values())
-    cuts = statistics.quantiles(waits, n=100, method="inclusive")
-    seconds = {"median": cuts[49], "p90": cuts[89], "p99": cuts[98], "longest": max(waits)}
     if args.plot:
-        draw(names, requests, samples, args.plot)
+        draw(list(models), requests, samples, args.plot)
+    seconds = trace_requests.percentiles(waits)
     return {"requests": len(waits), "wakes": wakes, "to the first byte": seconds}

@@ -3,13 +3,14 @@
 The first runs on vLLM and the others on SGLang, with the default share of GPU memory. Each time is
 from a request to its first token. The steps run in the order given, on one gateway:
 
-  resident    Swaps between resident models, with a short request and with a long conversation.
-  pressure    One model fills its KV cache until the others begin to give way, and they then wake.
-  arrival     A request arrives while another model generates. That text must stay the same.
-  throughput  Each model alone after those swaps, against its normal launch.
-  turns       All models take turns under load. A request that runs alone must give the same tokens.
-  ram         Like `resident`, after the file has been reloaded with `keep_resident: false`.
+  short         Swaps with a short request, to a resident model and to one with its weights in RAM.
+  conversation  The same with the next turn of a long conversation, which is in RAM too.
+  pressure      One model fills its KV cache until the others begin to give way, and they then wake.
+  arrival       Requests arrive while another model generates. That text must stay the same.
+  throughput    Each model alone after those swaps, against its normal launch.
+  turns         All models take turns under load, now and then through RAM.
 
+In each step, requests that run alone must give the tokens and log-probabilities of a normal launch.
 Without a GPU, the gateway stops a model to make room, so this only shows that the benchmark runs.
 """
 
@@ -18,8 +19,6 @@ import json
 import os
 import random
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,8 +33,14 @@ from benchmarks.servers.process import ON_GPU, Server, gpu_mib
 from benchmarks.servers.served_model import ServedModel
 from benchmarks.shared import Results, early_and_late, say
 
-STEPS = ("resident", "pressure", "arrival", "throughput", "turns", "ram")
+STEPS = ("short", "conversation", "pressure", "arrival", "throughput", "turns")
 _TIME_SLICE = 5  # the gateway's default
+_TURNS_BETWEEN_MOVES = 20  # in the step `turns`, one of this many sends its victims to RAM
+
+
+def _sample(model: ServedModel, server: Any) -> Any:
+    model.kind.flush(server)
+    return model.kind.sample(server, 1, 24 if ON_GPU else 4)
 
 
 def _throughput(model: ServedModel, server: Any) -> list[float]:
@@ -50,28 +55,31 @@ def _throughput(model: ServedModel, server: Any) -> list[float]:
 
 
 class Steps:
-    def __init__(self, gateway: Server, models: dict[str, ServedModel], args: Any) -> None:
+    def __init__(
+        self,
+        gateway: Server,
+        models: dict[str, ServedModel],
+        args: argparse.Namespace,
+        normal: Results,
+        reload: Callable[..., None],
+    ) -> None:
+        """`reload` gives the gateway these settings, and the defaults for all others."""
         self.gateway = gateway
         self.models = models
         self.args = args
-        self.samples: Results = {}
-        self.normal_rates: dict[str, list[float]] = {}
-        self.reload: Callable[..., None]
+        self.normal = normal
+        self.reload = reload
 
     def check(self, name: str) -> None:
-        sample = self.models[name].sample(ServerBehindGateway(self.gateway, name))
-        if sample != self.samples.setdefault(name, sample):
-            raise SystemExit(f"WRONG: {name} gave {sample}, and not {self.samples[name]}.")
+        sample = _sample(self.models[name], ServerBehindGateway(self.gateway, name))
+        if sample != (expected := self.normal[name]["sample"]):
+            raise SystemExit(f"WRONG: {name} gave {sample}, and not {expected}.")
 
-    def resident(self) -> Results:
-        return self._swaps("resident")
+    def short(self) -> Results:
+        return self._swaps([[200], [200]])
 
-    def ram(self) -> Results:
-        self.reload(keep_resident=False)
-        try:
-            return self._swaps("standby")
-        finally:
-            self.reload()
+    def conversation(self) -> Results:
+        return self._swaps(prompts(2, self.args.conversation, random.Random()))
 
     def pressure(self) -> Results:
         first, second = list(self.models)[:2]
@@ -95,17 +103,19 @@ class Steps:
         results = {}
         names = list(self.models)
         for busy, other in (names[:2], names[1::-1]):
-            expected = self._complete(busy, [200], self.args.generated, is_new=True)
+            expected = self._complete(busy, [200], self.args.generated // 4, is_new=True)
             self._complete(other, [200], 1)
             with ThreadPoolExecutor() as threads:
                 long = threads.submit(self._complete, busy, [200], self.args.generated, True)
-                time.sleep(0.5)
+                time.sleep(0.25)
                 waits = []
                 while not long.done():
                     waits.append(self._timed(other, [200])[0])
-                    time.sleep(0.5)
-            if long.result() != expected:
+                    time.sleep(0.25)
+            if long.result()[: len(expected)] != expected:
                 raise SystemExit(f"WRONG: the pauses have changed the text of {busy}.")
+            if len(long.result()) != self.args.generated:
+                raise SystemExit(f"WRONG: the generation of {busy} was cut short.")
             results[busy] = {
                 "waits": waits,
                 "longest, less the time slice": max(waits) - _TIME_SLICE,
@@ -116,64 +126,75 @@ class Steps:
         results = {}
         for name, model in self.models.items():
             rate = statistics.median(_throughput(model, ServerBehindGateway(self.gateway, name)))
-            results[name] = {"tokens a second": rate}
-            if normal := self.normal_rates.get(name):
-                results[name]["share of a normal launch's"] = rate / statistics.median(normal)
+            normal = statistics.median(self.normal[name]["throughput"])
+            results[name] = {"tokens a second": rate, "share of a normal launch's": rate / normal}
         return results
 
     def turns(self) -> Results:
         """Each turn has a burst of requests, which may be paused, and one that is checked."""
-        self.reload(time_slice=0)
         names = list(self.models)
         draw = random.Random(0)
         usage = []
 
         def burst(name: str) -> None:
-            rows = prompts(8, draw.randrange(16, 1024 if ON_GPU else 32), draw)
+            rows = prompts(4, draw.randrange(16, 512 if ON_GPU else 32), draw)
+            tokens = draw.choice([4, 4, 4, 40])
             server = ServerBehindGateway(self.gateway, name)
-            if self.models[name].kind.generate(server, rows, 32) != 8 * 32:
+            if self.models[name].kind.generate(server, rows, tokens) != 4 * tokens:
                 raise SystemExit(f"WRONG: a request to {name} was cut short.")
 
+        before = self._wakes()
         with ThreadPoolExecutor() as threads:
             for turn in range(self.args.turns):
-                name = names[turn % len(names)]
+                if (phase := turn % _TURNS_BETWEEN_MOVES) < 2:
+                    self.reload(time_slice=0, keep_resident=phase == 1)
                 load = threads.submit(burst, names[(turn + 1) % len(names)])
-                self.check(name)
+                self.check(names[turn % len(names)])
                 load.result()
-                if turn % len(names) == 0:
+                if phase == _TURNS_BETWEEN_MOVES - 1 or turn == self.args.turns - 1:
                     usage.append((gpu_mib(), *self.gateway.usage()))
         self.reload()
-        wakes = sum(row["wakes"] for row in self._status().values())
-        return {"wakes so far": wakes, **early_and_late(("GPU MiB", "host MiB", "fds"), usage)}
+        growth = early_and_late(("GPU MiB", "host MiB", "fds"), usage)
+        return {"wakes": self._wakes() - before, **growth, "each": usage}
 
-    def _swaps(self, state: str) -> Results:
+    def _swaps(self, two_prompts: list[list[int]]) -> Results:
         names = list(self.models)[:2]
-        short = {name: [200] for name in names}
-        long = dict(zip(names, prompts(2, self.args.conversation, random.Random()), strict=True))
-        results: Results = {}
-        for label, texts in (("short", short), ("conversation", long)):
-            expected = {}
-            results[label] = {name: {"each": []} for name in names}
-            for name in names:
-                results[label][name]["new"] = self._timed(name, texts[name])[0]
-                self._timed(name, texts[name])
-                results[label][name]["no swap"], expected[name] = self._timed(name, texts[name])
-            for name in names * self.args.runs:
-                time.sleep(0.3)
+        texts = dict(zip(names, two_prompts, strict=True))
+        expected = {}
+        results: Results = {name: {} for name in names}
+        for name in names:
+            results[name]["new"] = self._timed(name, texts[name])[0]
+            self._timed(name, texts[name])
+            results[name]["no swap"], expected[name] = self._timed(name, texts[name])
+        for state in ("resident", "standby"):
+            each: dict[str, list[float]] = {name: [] for name in names}
+            for name, other in [names, names[::-1]] * self.args.runs:
+                if state == "standby":
+                    self._move_to_ram(name, other)
+                time.sleep(0.7 if state == "standby" else 0.3)
                 if (found := self._status()[name]["state"]) != state and ON_GPU:
-                    say(f"{name} is {found}, and not {state}")
-                    results[label][name].setdefault("other states", []).append(found)
+                    raise SystemExit(f"{name} is {found}, and not {state}.")
                 seconds, answer = self._timed(name, texts[name])
                 if answer != expected[name] and ON_GPU:
                     raise SystemExit(f"WRONG: {name} gave {answer}, and not {expected[name]}.")
-                results[label][name]["each"].append(seconds)
-            for row in results[label].values():
-                row["median"] = statistics.median(row["each"])
-            results[label]["GPU bytes"] = [it["gpu_bytes"] for it in self._status().values()]
-            say(f"{state}, {label}: {results[label]}")
+                each[name].append(seconds)
+            for name, seconds_of_each in each.items():
+                median = statistics.median(seconds_of_each)
+                results[name][state] = {"median": median, "each": seconds_of_each}
+                say(f"{name} from {state}: {median:.3f} s")
         for name in names:
             self.check(name)
         return results
+
+    def _move_to_ram(self, name: str, other: str) -> None:
+        """Leave `name` on standby and `other` awake, under the default settings."""
+        self._complete(name, [200], 1)
+        self.reload(keep_resident=False)
+        self._complete(other, [200], 1)
+        self.reload()
+
+    def _wakes(self) -> int:
+        return sum(row["wakes"] for row in self._status().values())
 
     def _timed(self, name: str, prompt: list[int]) -> tuple[float, Any]:
         began = time.perf_counter()
@@ -193,66 +214,70 @@ class Steps:
         return {row["name"]: row for row in self.gateway.call("/status")["models"]}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     served_model.add_model_arguments(parser)
     gateway_swap.add_python_arguments(parser)
     add_time_limit(parser)
     parser.set_defaults(step_limit=3600, one_gpu=None, default_kernels=True)
     add = parser.add_argument
-    add("--steps", default=",".join(STEPS))
     add("--models", type=int, default=3, choices=range(2, 9), metavar="COUNT")
+    add("--conversation", type=int, default=50_000, help="the longest prompt, in tokens")
+
+
+def make_models(args: argparse.Namespace) -> dict[str, ServedModel]:
+    models = gateway_swap.make_models(args, ranks=1)
+    override = json.dumps({"max_position_embeddings": args.conversation + 2048})
+    for model in models.values():
+        model.flags += [model.kind.override_flag, override]
+    return models
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--steps", default=",".join(STEPS))
     add("--runs", type=int, default=15, help="swaps to each of the first two models")
-    add("--conversation", type=int, default=50_000, help="its length in tokens")
     add("--generated", type=int, default=8000, help="tokens of the long generation")
     add("--turns", type=int, default=500)
-    add(
-        "--quick",
-        action="store_true",
-        help="compile nothing, take no snapshots, and compare with each server's own first answer",
-    )
+
+
+def _normal_launch(model: ServedModel) -> Results:
+    """Its results are kept, so that the steps can be spread over several runs."""
+    if not (results := model.saved("turns")):
+        with model.running("warm", model.normal_command()) as server:
+            server.first_token(*model.kind.first_request)
+            server.wait_until_healthy()
+            results = {"sample": _sample(model, server), "throughput": _throughput(model, server)}
+        model.save("turns", results)
+    return results
 
 
 def run(args: argparse.Namespace) -> Results:
     chosen = served_model.chosen_steps(args.steps, STEPS)
     report = Report(args)
-    models = gateway_swap.make_models(args, ranks=1)
-    context = max(args.conversation, args.generated) + 2048
-    for model in models.values():
-        model.flags += [model.kind.override_flag, json.dumps({"max_position_embeddings": context})]
-        if args.quick and ON_GPU:
-            model.flags += model.kind.quick_flags.split()
-            model.env |= model.kind.small_env
-    mode = "restore" if args.quick else "require"
-    store = served_model.empty_store(args) if args.quick else served_model.store(args)
+    models = make_models(args)
 
     def write(**settings: Any) -> str:
-        limit = {} if ON_GPU else {"max_awake": 1}
-        return gateway_swap.write_models_file(models, args, store=store, **limit, **settings)
+        settings |= {} if ON_GPU else {"max_awake": 1}
+        store = served_model.store(args)
+        return gateway_swap.write_models_file(models, args, store=store, **settings)
 
-    normal = {}
-    if not args.quick:
-        subprocess.run(
-            [*gateway_swap.CLI, "build", write()], cwd="/", stdout=sys.stderr, check=True
-        )
-        for name, it in models.items():
-            normal[name] = it.normal_launch("warm", lambda server, it=it: _throughput(it, server))
-    with gateway_swap.serving(write(), mode, args) as gateway:
-        steps = Steps(gateway, models, args)
-        steps.samples = {name: launch["sample"] for name, launch in normal.items()}
-        steps.normal_rates = {name: launch["throughput"] for name, launch in normal.items()}
+    def reload(**settings: Any) -> None:
+        write(**settings)
+        gateway.call("/admin/reload", {})
 
-        def reload(**settings: Any) -> None:
-            write(**settings)
-            gateway.call("/admin/reload", {})
-
-        steps.reload = reload
+    gateway_swap.build(write())
+    normal = {name: _normal_launch(model) for name, model in models.items()}
+    gateway_swap.require_distinct([launch["sample"] for launch in normal.values()])
+    with gateway_swap.serving(write(), "require", args) as gateway:
+        steps = Steps(gateway, models, args, normal, reload)
         gateway.first_token("/health", None)
         for name in list(models) * 3:  # a start, a first wake, and a first swap between residents
             steps.check(name)
             say(f"{name} has answered after {gateway.elapsed():.1f} s")
-        gateway_swap.require_distinct(list(steps.samples.values()))
         for step in chosen:
-            say(f"== {step}")
+            say(f"== {step}, after {gateway.elapsed():.0f} s")
             with report.guarded():  # the other steps are still worth their time on a GPU
+                reload()
                 report.add({step: getattr(steps, step)()})
     return report.results

@@ -40,7 +40,6 @@ class SGLang:
         "--sampling-backend pytorch"
     )
     small_env: ClassVar[dict[str, str]] = {}
-    quick_flags = "--cuda-graph-max-bs-prefill 8 --sampling-backend pytorch"
     override_flag = "--json-model-override-args"  # its value replaces fields of config.json
     other_flag = "--max-running-requests=32"  # changes its buffers and CUDA graphs
     first_request = (
@@ -98,10 +97,6 @@ class VLLM:
         '"pass_config":{"fuse_allreduce_rms":false}}'
     )
     small_env: ClassVar = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
-    quick_flags = (
-        '--compilation-config {"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY",'
-        '"cudagraph_capture_sizes":[1,2,4,8,64]}'
-    )
     override_flag = "--hf-overrides"
     other_flag = "--max-num-seqs=32"
     first_request = "/v1/completions", {"prompt": _QUESTION, "temperature": 0, "max_tokens": 1}

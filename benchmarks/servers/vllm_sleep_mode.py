@@ -1,4 +1,4 @@
-"""vLLM's own sleep mode at level 1, to compare with sleep_wake and gateway_swap.
+"""vLLM's own sleep mode at level 1, to compare with gateway_turns and gateway_swap.
 
 Run it with vLLM's Python. Two servers take turns on a GPU. Their KV caches are small, so that both
 can start at once.
@@ -16,7 +16,8 @@ FLAGS = "--enable-sleep-mode", "--kv-cache-memory-bytes=13G", "--gpu-memory-util
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     served_model.add_model_arguments(parser)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.set_defaults(default_kernels=True)
+    parser.add_argument("--runs", type=int, default=15)
 
 
 def run(args: argparse.Namespace) -> Results:
@@ -33,8 +34,8 @@ def run(args: argparse.Namespace) -> Results:
         list(threads.map(lambda it: it.call("/sleep?level=1", {}), (old, new)))
         old.call("/wake_up", {})
         for _ in range(1 + args.runs):
-            model.sample(old)
-            time.sleep(1)
+            model.kind.sample(old, 1, 24)
+            time.sleep(0.3)
             began = time.perf_counter()
             old.call("/sleep?level=1", {})
             asleep = time.perf_counter()
