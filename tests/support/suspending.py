@@ -118,6 +118,8 @@ def check_pause_between_tokens(server):
     expected = generate()
     tokens.clear()
     with ThreadPoolExecutor() as pool, closing(Launcher.find(pid)) as launcher:
+        launcher.sleep(SleepPlan(), 1)  # a stream that has ended does not count as running
+        launcher.wake()
         running = pool.submit(generate)
         eventually(lambda: tokens)
         try:

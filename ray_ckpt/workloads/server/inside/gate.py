@@ -12,7 +12,7 @@ class Gate:
     """Use it only on one event loop."""
 
     def __init__(self) -> None:
-        self._running = 0
+        self._tickets: set[object] = set()  # one for each piece of work that is running
         self._opened = asyncio.Event()
         self._idle = asyncio.Event()
         self._opened.set()
@@ -22,26 +22,34 @@ class Gate:
     def is_open(self) -> bool:
         return self._opened.is_set()
 
-    async def run(self, work: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        """Wait until the gate is open, and then do the work."""
+    async def enter(self) -> object:
+        """Wait until the gate is open. The work counts as running until its ticket leaves."""
         while not self.is_open:
             await self._opened.wait()
-        self._running += 1
+        self._tickets.add(ticket := object())
         self._idle.clear()
+        return ticket
+
+    def leave(self, ticket: object) -> None:
+        """It may be called more than once."""
+        self._tickets.discard(ticket)
+        if not self._tickets:
+            self._idle.set()
+
+    async def run(self, work: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
+        ticket = await self.enter()
         try:
             return await work(*args, **kwargs)
         finally:
-            self._running -= 1
-            if not self._running:
-                self._idle.set()
+            self.leave(ticket)
 
     async def close(self, timeout: float | None) -> int:
-        """Returns how many calls of `run` are still at work after `timeout` seconds."""
+        """Returns how many pieces of work are still running after `timeout` seconds."""
         self._opened.clear()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._idle.wait()
-        return self._running
+        return len(self._tickets)
 
     async def open(self) -> None:
         self._opened.set()

@@ -25,7 +25,18 @@ class RequestPauser:
             if path in _NEED_NO_GPU:
                 await self.app(scope, receive, send)
                 return
-        await self.gate.run(self.app, scope, receive, send)
+        ticket = await self.gate.enter()
+
+        async def send_and_note_end(message: Any) -> None:
+            """A request ends with its response. SGLang's call goes on for 2 s after a stream."""
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                self.gate.leave(ticket)
+
+        try:
+            await self.app(scope, receive, send_and_note_end)
+        finally:
+            self.gate.leave(ticket)
 
 
 async def _answer_healthy(send: Any) -> None:
