@@ -36,7 +36,7 @@ def _circle(gateway: Server, names: list[str]) -> Results:
     for name in names * 3:
         time.sleep(0.7)
         began = time.perf_counter()
-        gateway.call(FIRST_PATH, {**FIRST_BODY, "model": name})
+        gateway.call(FIRST_PATH, {**FIRST_BODY, "model": name, "stream": True})
         seconds.append(time.perf_counter() - began)
     counted = seconds[len(names) :]
     sizes = [row["gpu_bytes"] for row in gateway.call("/status")["models"]]

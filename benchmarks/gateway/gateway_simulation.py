@@ -2,8 +2,11 @@
 
 It compares resident models with whole swaps, in which a model finishes its requests and then gives
 up its weights and its KV cache. For each, it adds GPUs until 99% of the requests wait under a
-second. A request's wait includes the time for which it is paused. Requests do not slow each other
-down, no prompt reuses a cached prefix, and every model has started before the trace begins.
+second for their model. That wait includes the time for which a request is paused.
+
+The time to the first token also includes the prompts, which a model works through one at a time, in
+the order of their arrival. It generates tokens for all other requests meanwhile, at a fixed rate.
+No prompt reuses a cached prefix, and every model has started before the trace begins.
 """
 
 import argparse
@@ -14,11 +17,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from benchmarks.gateway import trace_requests
+from benchmarks.gateway.trace_requests import TraceRequest
 from benchmarks.shared import Results
 from ray_ckpt.pool import policy
 from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.state import Limits, Model, Node
-from ray_ckpt.serve.autoscaling.simulator.model import Service
 
 GIB = 1 << 30
 _PLAN_SECONDS = 0.05  # between two plans while requests wait or run
@@ -28,10 +31,12 @@ class Hardware(NamedTuple):
     """An 8B model on an H200, as `gateway_turns` and `sleep_wake` have measured it."""
 
     capacity: int = 140 * GIB
-    share: float = 0.9  # of the GPU, which the server may use
+    share: float = 0.94  # of the GPU, which a server may use for its cache and all else
     weights: int = 17 * GIB  # with the buffers that a sleep treats like them
     context: int = GIB
     token_bytes: int = 128 << 10
+    prompt_tokens_per_s: float = 38_000
+    token_s: float = 0.007
     pause_s: float = 0.025
     wake_s: float = 0.01
     scan_s: float = 0.08  # for each sleep that moves memory
@@ -39,15 +44,8 @@ class Hardware(NamedTuple):
     cache_per_s: float = 16 * GIB / 0.39  # in either direction
     whole_sleep_s: float = 0.22
     whole_wake_s: float = 0.33
-    context_s: float = 0.3  # to give up a CUDA context, or to take it back
+    context_s: float = 0.6  # to give up a CUDA context, or to take it back
     restore_s: float = 1.1
-
-
-class Request(NamedTuple):
-    arrival: float
-    model: str
-    duration: float
-    tokens: int
 
 
 class _Server:
@@ -56,8 +54,11 @@ class _Server:
         self.weights = 0  # the bytes that are on the GPU
         self.cache = 0  # the bytes of its conversations, wherever they are
         self.cache_is_on_gpu = False
-        self.waiting: list[Request] = []
-        self.running: list[tuple[float, Request]] = []  # a heap, by the `worked` at which each ends
+        self.waiting: list[TraceRequest] = []
+        # Heaps of requests, by the `worked` at which each gives its first token, and its last.
+        self.prompting: list[tuple[float, TraceRequest]] = []
+        self.running: list[tuple[float, float, TraceRequest]] = []  # also with the seconds it takes
+        self.prompts_end = 0.0  # the `worked` at which it has worked through all prompts so far
         self.worked = 0.0  # the seconds for which it has been at work
         self.done_at = math.inf  # when its move ends
         self.move: Move | None = None
@@ -76,6 +77,7 @@ class Simulation:
         self.gpus = [str(at) for at in range(gpus)]
         self.now = 0.0
         self.waits: list[float] = []
+        self.first_tokens: list[float] = []
         self.wakes = 0
         self.check: Callable[[], None] = lambda: None
         size = int(hardware.share * hardware.capacity)
@@ -94,7 +96,7 @@ class Simulation:
                 free[gpu] -= server.model.allocated
         return free
 
-    def run(self, requests: Sequence[Request]) -> None:
+    def run(self, requests: Sequence[TraceRequest]) -> None:
         coming = sorted(requests, reverse=True)
         servers = self.servers.values()
         while coming or any(it.waiting or it.running for it in servers):
@@ -102,8 +104,8 @@ class Simulation:
             for it in servers:
                 if it.waiting or it.running:
                     times.append(self.now + _PLAN_SECONDS)
-                if it.running and it.is_at_work:
-                    times.append(self.now + it.running[0][0] - it.worked)
+                for heap in (it.prompting, it.running) if it.is_at_work else ():
+                    times += [self.now + due - it.worked for due, *_ in heap[:1]]
             self._advance(min(times))
             while coming and coming[-1].arrival <= self.now:
                 self.servers[coming[-1].model].waiting.append(coming.pop())
@@ -112,9 +114,11 @@ class Simulation:
     def _advance(self, now: float) -> None:
         for server in self.servers.values():
             server.worked += (now - self.now) * server.is_at_work
+            while server.prompting and server.prompting[0][0] <= server.worked + 1e-9:
+                self.first_tokens.append(now - heapq.heappop(server.prompting)[1].arrival)
             while server.running and server.running[0][0] <= server.worked + 1e-9:
-                _, request = heapq.heappop(server.running)
-                self.waits.append(max(now - request.arrival - request.duration, 0))
+                _, seconds, request = heapq.heappop(server.running)
+                self.waits.append(max(now - request.arrival - seconds, 0))
                 server.model.last_used = now
         self.now = now
         for server in self.servers.values():
@@ -140,10 +144,16 @@ class Simulation:
     def _admit(self, server: _Server) -> None:
         model = server.model
         if server.is_at_work and model.draining_since is None:
-            most = (model.size or 0) - model.context - self.hardware.weights
+            hardware = self.hardware
+            most = (model.size or 0) - model.context - hardware.weights
             for request in server.waiting:
-                heapq.heappush(server.running, (server.worked + request.duration, request))
-                server.cache = min(server.cache + request.tokens * self.hardware.token_bytes, most)
+                server.prompts_end = max(server.prompts_end, server.worked)
+                server.prompts_end += request.context_tokens / hardware.prompt_tokens_per_s
+                end = server.prompts_end + request.generated_tokens * hardware.token_s
+                heapq.heappush(server.prompting, (server.prompts_end, request))
+                heapq.heappush(server.running, (end, end - server.worked, request))
+                tokens = request.context_tokens + request.generated_tokens
+                server.cache = min(server.cache + tokens * hardware.token_bytes, most)
             server.waiting = []
         self._report(server)
 
@@ -216,12 +226,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Results:
-    service = Service(base_s=0.015, generated_token_s=0.006)
     names = [f"model-{rank}" for rank in range(1, args.models + 1)]
-    requests = [
-        Request(arrival + 1, name, service.duration(context, generated), context + generated)
-        for arrival, name, context, generated in trace_requests.read(args, names)
-    ]
+    requests = [it._replace(arrival=it.arrival + 1) for it in trace_requests.read(args, names)]
     results: Results = {"requests": len(requests)}
     for label, keep_resident in (("resident", True), ("whole swaps", False)):
         limits = Limits(
@@ -234,7 +240,11 @@ def run(args: argparse.Namespace) -> Results:
             simulation = Simulation(names, gpus, limits, Hardware())
             simulation.run(requests)
             found = trace_requests.percentiles(simulation.waits)
-            results[label][f"{gpus} GPUs"] = {**found, "wakes": simulation.wakes}
+            results[label][f"{gpus} GPUs"] = {
+                "wait": found,
+                "to the first token": trace_requests.percentiles(simulation.first_tokens),
+                "wakes": simulation.wakes,
+            }
             if found["p99"] < 1:
                 break
     return results

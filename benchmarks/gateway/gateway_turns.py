@@ -47,11 +47,11 @@ def _throughput(model: ServedModel, server: Any) -> list[float]:
     """Tokens a second, for prompts that no earlier request has cached."""
     batch, length, tokens = (64, 128, 256) if ON_GPU else (4, 16, 16)
     rates = []
-    for _ in range(4):
+    for _ in range(8):
         began = time.perf_counter()
         count = model.kind.generate(server, prompts(batch, length, random.Random()), tokens)
         rates.append(count / (time.perf_counter() - began))
-    return rates[1:]
+    return rates[3:]  # by then the GPU is as warm in one launch as in another
 
 
 class Steps:
@@ -175,7 +175,7 @@ class Steps:
                 if (found := self._status()[name]["state"]) != state and ON_GPU:
                     raise SystemExit(f"{name} is {found}, and not {state}.")
                 seconds, answer = self._timed(name, texts[name])
-                if answer != expected[name] and ON_GPU:
+                if not answer or (answer != expected[name] and ON_GPU):
                     raise SystemExit(f"WRONG: {name} gave {answer}, and not {expected[name]}.")
                 each[name].append(seconds)
             for name, seconds_of_each in each.items():
@@ -202,13 +202,15 @@ class Steps:
         return time.perf_counter() - began, answer
 
     def _complete(self, name: str, prompt: list[int], tokens: int, is_new: bool = False) -> Any:
-        """Returns the log-probability of each token."""
+        """Returns the log-probability of each token. It asks for a stream, as most clients do."""
         body = {"model": name, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "logprobs": 1}
+        body |= {"ignore_eos": True, "logprobs": 1, "stream": True}
         if is_new:
             body["cache_salt"] = os.urandom(8).hex()
-        (choice,) = self.gateway.call("/v1/completions", body)["choices"]
-        return choice["logprobs"]["token_logprobs"]
+        lines = self.gateway.call("/v1/completions", body).splitlines()
+        events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
+        found = (event["choices"][0]["logprobs"] for event in events)
+        return [value for some in found if some for value in some["token_logprobs"]]
 
     def _status(self) -> dict[str, Results]:
         return {row["name"]: row for row in self.gateway.call("/status")["models"]}

@@ -24,11 +24,10 @@ from ray_ckpt.gpu.sleep_plan import EVERYTHING
 from ray_ckpt.pool import residents
 from ray_ckpt.pool.moves import Move, Moves
 from ray_ckpt.pool.placement import Gpus, Placement, freed_by_sleep
+from ray_ckpt.pool.ram import RamBudget, cost_of_stopping, needed_to_start
 from ray_ckpt.pool.spread import IN_USE_SECONDS, Outlook
 from ray_ckpt.pool.state import SLEEPING, WITH_CONTEXT, Limits, Model, Node, State
 
-RAM_RESERVE = 1 << 30
-_UNMEASURED_RAM = 2 << 30  # what a model is assumed to need for each GPU, until it is measured
 # A model still counts as busy this long after a request, since its client may send the next one.
 _BETWEEN_REQUESTS_SECONDS = 0.1
 _LAST_TOKENS_SECONDS = 0.1  # after a time slice, requests have this long to finish without a pause
@@ -70,15 +69,7 @@ class _Planner:
         )
         awake = sum("awake" in (it.state, it.target) and not it.is_extra for it in models)
         self._free_slots = (limits.max_awake or len(models)) - awake
-        starting = [it for it in models if it.state == "stopped" and it.target]
-        falling_asleep = [
-            it for it in models if it.state in ("awake", "resident") and it.target in SLEEPING
-        ]
-        self._spare_ram = node.ram_free - RAM_RESERVE
-        # The RAM that the starts and sleeps under way are expected to take.
-        self._promised_ram = sum(map(_ram_of, starting))
-        self._promised_ram += sum(it.sleep_ram for it in falling_asleep)
-        self._is_freeing_ram = any(it.target == "stopped" for it in models)
+        self._ram = RamBudget(models, node, self._moves)
 
     def run(self) -> Plan:
         for model in self._models:
@@ -102,9 +93,9 @@ class _Planner:
             elif self._is_stranded(model):
                 self._moves.add(model, "stopped")
         for gpu in {gpu for it in self._models if it.state == "awake" for gpu in it.gpus}:
-            self._shrink_residents(gpu, 0)
-        if self._spare_ram < 0:
-            self._stop_a_sleeper(self._models)
+            self._make_room_to_grow(gpu)
+        if self._ram.spare < 0:
+            self._ram.stop_a_sleeper(self._models)
         return self._plan
 
     def outlook(self, model: Model) -> Outlook:
@@ -190,11 +181,18 @@ class _Planner:
         has_room = placement.shortfall <= sum(it.on_gpu - it.context for it in victims)
         return are_quiet and has_room and model.state in SLEEPING and not self._limits.max_awake
 
+    def _make_room_to_grow(self, gpu: str) -> None:
+        """Keep memory free for the awake models' KV caches: from residents, then from contexts."""
+        if self._shrink_residents(gpu, 0) or gpu in self._moves.changing:
+            return
+        if sleeper := residents.context_in_the_way(self._models, self._node, gpu):
+            self._moves.add(sleeper, "asleep")
+
     def _shrink_residents(self, gpu: str, needed: int, besides: Model | None = None) -> bool:
         """Returns whether residents are in the way of `needed` bytes, and must give some up."""
         found = residents.to_shrink(self._models, self._node, gpu, needed, besides)
         for model, keeps in found:
-            if model.name not in self._moves.moving and self._take_ram_for_sleep(model):
+            if model.name not in self._moves.moving and self._ram.take_for_sleep(model):
                 self._moves.add(model, "resident" if keeps else "standby", keeps=keeps)
         return bool(found)
 
@@ -252,7 +250,9 @@ class _Planner:
         elif must_move or (own_are_busy and best_are_idle and model.has_snapshot):
             self._moves.add(model, "stopped")
             return None
-        return own if len(own) == count else None
+        if len(own) < count:
+            return None
+        return [residents.for_now(it, model, self._models, self._node) for it in own]
 
     def _free_memory(self, model: Model, placement: Placement) -> bool:
         """Make room on one GPU, keeping the contexts that fit. False if no model can leave it."""
@@ -271,11 +271,11 @@ class _Planner:
             # Take only one model off standby, and then measure again. The loader that it kept ready
             # frees its context too, which may be enough.
             oldest = min(can_sleep_deeper, key=lambda it: it.last_used)
-            if oldest.state == "standby" or self._take_ram_for_sleep(oldest):
+            if oldest.state == "standby" or self._ram.take_for_sleep(oldest):
                 self._moves.add(oldest, "asleep")
         elif missing > 0 and on_standby and not victims:
             # All others have left, and the memory that was measured since is still too little.
-            self._moves.add(min(on_standby, key=_cost_of_stopping), "stopped")
+            self._moves.add(min(on_standby, key=cost_of_stopping), "stopped")
         return bool(self._gpus.can_leave(placement.gpu, model))
 
     def _take_slot(self) -> bool:
@@ -288,41 +288,20 @@ class _Planner:
 
     def _take_ram(self, model: Model) -> bool:
         """Whether a start may begin now. If no more RAM can be freed, it begins and may fail."""
-        need = _ram_of(model)
-        if need > self._spare_ram - self._promised_ram:
+        need = needed_to_start(model)
+        if need > self._ram.spare - self._ram.promised:
             unchanged = [it for it in self._models if not it.is_irreplaceable]
-            if self._promised_ram or self._stop_a_sleeper(unchanged):
+            if self._ram.promised or self._ram.stop_a_sleeper(unchanged):
                 return False
             held = self._candidates_if_all_are_held()
             # Do not stop an awake model for one whose RAM use is not measured yet.
             if model.ram is not None and self._evict_next("stopped"):
                 if held:
                     self._plan.blocked.add(model.name)
-                self._is_freeing_ram = True
+                self._ram.is_being_freed = True
                 return False
-        self._promised_ram += need
+        self._ram.promised += need
         return True
-
-    def _take_ram_for_sleep(self, model: Model) -> bool:
-        """Whether a model may move its memory to RAM now.
-
-        A model without a snapshot moves all of its weights to RAM. If they do not fit, it is
-        stopped and needs a cold start. So sleepers that can be restored are stopped to make room.
-        """
-        if model.sleep_ram > max(self._spare_ram - self._promised_ram, 0):
-            restorable = [it for it in self._models if it.has_snapshot and not it.is_irreplaceable]
-            if self._promised_ram or self._stop_a_sleeper(restorable):
-                return False
-        self._promised_ram += model.sleep_ram
-        return True
-
-    def _stop_a_sleeper(self, among: Sequence[Model]) -> bool:
-        """Stop one at a time, and then measure again. Returns whether RAM is about to be freed."""
-        sleepers = [it for it in among if it.state in SLEEPING]
-        if sleepers and not self._is_freeing_ram:
-            self._moves.add(min(sleepers, key=_cost_of_stopping), "stopped")
-            self._is_freeing_ram = True
-        return self._is_freeing_ram
 
     def _evict_next(self, to: State) -> bool:
         """Evict the next candidate, if there is one.
@@ -367,7 +346,7 @@ class _Planner:
         can_stay = model.can_be_resident and self._limits.keep_resident
         if model.state == "awake" and to == "standby" and can_stay:
             self._moves.add(model, "resident", keeps=EVERYTHING)
-        elif not moves_to_ram or self._take_ram_for_sleep(model):
+        elif not moves_to_ram or self._ram.take_for_sleep(model):
             self._moves.add(model, to)
 
     def _may_pause(self, model: Model, to: State) -> bool:
@@ -435,14 +414,3 @@ class _Planner:
 
 def _is_leaving(model: Model) -> bool:
     return model.target is not None or (model.must_stop and not model.running)
-
-
-def _cost_of_stopping(model: Model) -> tuple[bool, bool, bool, bool, float]:
-    """Lost changes cost the most, then lost requests, a delay to waiting ones, and a cold start."""
-    is_waited_for = model.waiting_since is not None
-    has_requests = model.running > 0
-    return model.is_changed, has_requests, is_waited_for, not model.has_snapshot, model.last_used
-
-
-def _ram_of(model: Model) -> int:
-    return _UNMEASURED_RAM * max(model.gpu_count, 1) if model.ram is None else model.ram

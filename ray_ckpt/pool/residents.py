@@ -3,14 +3,16 @@
 An awake model has a right to its full size, but its KV cache takes memory only as it fills.
 Residents stay in what is left over, and give that up when it is needed. So placement.py decides who
 is awake as if residents had only their contexts, and this file then makes the memory really free.
+Even those contexts stay until a cache has grown so far that it needs their memory.
 """
 
 from collections.abc import Sequence
 
 import msgspec
 
-from ray_ckpt.pool.placement import GPU_RESERVE
-from ray_ckpt.pool.state import Model, Node
+from ray_ckpt.gpu.staging import CONTEXT_SIZE
+from ray_ckpt.pool.placement import GPU_RESERVE, Placement
+from ray_ckpt.pool.state import WITH_CONTEXT, Model, Node
 
 # Residents leave this share of a GPU free, for the activations of the awake models and for their KV
 # caches to grow into until the next plan.
@@ -27,6 +29,29 @@ def by_rights(models: Sequence[Model], node: Node) -> Node:
     return msgspec.structs.replace(node, gpu_free=free)
 
 
+def for_now(placement: Placement, sleeper: Model, models: Sequence[Model], node: Node) -> Placement:
+    """Take off the shortfall the contexts that may stay until the sleeper's KV cache has grown.
+
+    None may stay if freeing one of them later would mean stopping its model.
+    """
+    others = [it for it in models if placement.gpu in it.gpus and it is not sleeper]
+    if any(it.must_keep_context for it in others):
+        return placement
+    leaving = [*placement.victims, *(it for it in others if it.state in WITH_CONTEXT)]
+    contexts = sum(it.context + CONTEXT_SIZE for it in leaving)  # each may keep a loader ready
+    not_needed_yet = max(sleeper.unbacked - _stays_free(node, placement.gpu), 0)
+    return placement._replace(shortfall=placement.shortfall - min(contexts, not_needed_yet))
+
+
+def context_in_the_way(models: Sequence[Model], node: Node, gpu: str) -> Model | None:
+    """A model on standby whose context has memory that an awake model will soon need."""
+    if missing(node, gpu, 0) <= 0 or by_rights(models, node).gpu_free[gpu] >= CONTEXT_SIZE:
+        return None
+    on_standby = (it for it in models if it.state == "standby" and gpu in it.gpus)
+    can_sleep_deeper = [it for it in on_standby if not it.must_keep_context]
+    return min(can_sleep_deeper, key=_order_of_shrinking, default=None)
+
+
 def needed_to_wake(model: Model, models: Sequence[Model], node: Node, gpu: str) -> int:
     """The bytes that must be really free, besides the share that always is."""
     if model.size is None or (model.state == "stopped" and not model.has_snapshot):
@@ -39,8 +64,7 @@ def needed_to_wake(model: Model, models: Sequence[Model], node: Node, gpu: str) 
 
 def missing(node: Node, gpu: str, needed: int) -> int:
     """How many bytes must be freed before `needed` bytes fit beside the share that stays free."""
-    stays_free = max(int(_FREE_SHARE * node.gpu_capacity[gpu]), GPU_RESERVE)
-    return needed + stays_free - node.gpu_free[gpu]
+    return needed + _stays_free(node, gpu) - node.gpu_free[gpu]
 
 
 def to_shrink(
@@ -67,6 +91,10 @@ def to_shrink(
             found.append((model, keeps))
             size -= model.resident - keeps
     return found
+
+
+def _stays_free(node: Node, gpu: str) -> int:
+    return max(int(_FREE_SHARE * node.gpu_capacity[gpu]), GPU_RESERVE)
 
 
 def _has_weights(resident: Model) -> bool:

@@ -16,14 +16,14 @@ from ray_ckpt.pool.member import M, Member, Recipe
 from ray_ckpt.pool.moves import Move
 from ray_ckpt.pool.record import ModelRecord
 from ray_ckpt.pool.spread import Outlook
-from ray_ckpt.pool.state import Limits, Node
+from ray_ckpt.pool.state import WITH_CONTEXT, Limits, Node
 from ray_ckpt.pool.status import Gpu, NodeStatus, Status
 from ray_ckpt.threads import Group
 
 log = logging.getLogger("ray_ckpt")
 
 # The time between two plans when nothing happens.
-_CONTENDED_SECONDS = 0.05  # while requests wait, a model drains, or one may need a resident's room
+_CONTENDED_SECONDS = 0.05  # while requests wait, a model drains, or one may need a sleeper's room
 _QUIET_SECONDS = 0.5
 _MEASURE_SECONDS = 0.5  # between two questions to a model whose KV cache may be growing
 _CLOSED = "The pool is closed."
@@ -245,9 +245,8 @@ class Scheduler(Generic[M]):
                 models = [record.model for record in self._records.values()]
                 is_growing = any(it.unbacked and it.running for it in models)
                 is_waiting = any(it.waiting_since or it.draining_since for it in models)
-                self._is_contended = is_waiting or (
-                    is_growing and any(it.resident for it in models)
-                )
+                can_give_way = any(it.state in WITH_CONTEXT for it in models)
+                self._is_contended = is_waiting or (is_growing and can_give_way)
             self._replan.wait(_CONTENDED_SECONDS if self._is_contended else _QUIET_SECONDS)
 
     def _follow_plan(self, node: Node) -> None:

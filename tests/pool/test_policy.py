@@ -2,10 +2,12 @@ import random
 
 import pytest
 
-from benchmarks.gateway.gateway_simulation import Hardware, Request, Simulation
+from benchmarks.gateway.gateway_simulation import Hardware, Simulation
+from benchmarks.gateway.trace_requests import TraceRequest as Request
 from ray_ckpt.pool.meter import Meter
 from ray_ckpt.pool.placement import GPU_RESERVE
-from ray_ckpt.pool.policy import RAM_RESERVE, outlooks, plan
+from ray_ckpt.pool.policy import outlooks, plan
+from ray_ckpt.pool.ram import RAM_RESERVE
 from ray_ckpt.pool.spread import Outlook
 from ray_ckpt.pool.state import Limits, Model, Node
 from tests.support.cuda import EIGHT_GPUS
@@ -345,7 +347,7 @@ def test_a_wake_waits_for_its_victim_only_if_that_may_take_memory_or_must_give_s
     assert moves(lazy("a", running=1, draining_since=NOW - 1), other) == both[:1]
     assert moves(lazy("a", unbacked=10 * GB), other) == both[:1]
     assert moves(lazy("a"), other, max_awake=1) == both[:1]
-    assert moves(lazy("a"), other, unreported=7) != both
+    assert moves(lazy("a"), other, unreported=12) != both
     assert moves(lazy("a"), wanted(Model(name="b", size=30 * GB, has_snapshot=True))) == both[:1]
 
 
@@ -374,6 +376,19 @@ def test_a_growing_cache_takes_the_room_of_residents():
     assert moves(lazy("a", running=1), resident) == []
     assert moves(lazy("a", running=1, unbacked=19 * GB), resident) == [("b", "resident")]
     assert moves(lazy("a", running=1, unbacked=0), resident) == [("b", "standby")]
+
+
+def test_contexts_stay_until_a_growing_cache_needs_their_memory():
+    def others(count):
+        return [sleeping(str(at), 72, last_used=NOW - 50 + at) for at in range(count)]
+
+    assert moves(wanted(lazy("a", "standby")), *others(10)) == [("a", "awake")]
+    assert moves(lazy("a", running=1), *others(10)) == []
+    assert moves(lazy("a", running=1, unbacked=9 * GB), *others(10)) == [("0", "asleep")]
+    assert moves(lazy("a", running=1, unbacked=0), *others(7)) == []
+    assert moves(wanted(lazy("a", "standby", unbacked=0)), *others(10)) == [("0", "asleep")]
+    kept = sleeping("ranks", 72, must_keep_context=True)
+    assert moves(wanted(lazy("a", "standby")), kept, *others(10)) == [("0", "asleep")]
 
 
 def test_a_start_leaves_no_resident_where_a_cache_may_grow_or_a_server_measures():
@@ -422,9 +437,10 @@ def test_residents_never_overfill_a_gpu_and_every_paused_request_ends(seed):
     draw = random.Random(seed)
     names = [str(at) for at in range(draw.choice([2, 5, 8]))]
     limits = Limits(time_slice=draw.choice([0, 2]), idle_seconds=20)
-    simulation = Simulation(names, draw.choice([1, 2]), limits, Hardware(capacity=80 * GB))
+    hardware = Hardware(capacity=80 * GB, share=draw.choice([0.9, 0.96]))
+    simulation = Simulation(names, draw.choice([1, 2]), limits, hardware)
     requests = [
-        Request(1 + at * 0.6, draw.choice(names), draw.choice([0.1, 0.1, 15]), draw.randrange(4000))
+        Request(1 + at * 0.6, draw.choice(names), draw.randrange(9000), draw.choice([9, 9, 2500]))
         for at in range(120)
     ]
     lowest = []

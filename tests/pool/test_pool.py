@@ -12,7 +12,7 @@ from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.sleep_plan import STANDBY
 from ray_ckpt.pool import engines
 from ray_ckpt.pool.placement import GPU_RESERVE
-from ray_ckpt.pool.policy import RAM_RESERVE
+from ray_ckpt.pool.ram import RAM_RESERVE
 from tests.gpu.programs import MIB, Buffers
 from tests.support.cuda import CONTEXT_SIZE
 from tests.support.waiting import eventually

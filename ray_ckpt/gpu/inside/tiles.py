@@ -87,13 +87,16 @@ def back(ranges: Iterable[Run]) -> None:
     missing = sorted(_overlapping(_State.tiles, ranges) - _State.pieces.keys())
     if not missing:
         return
-    with driver.pushed(_State.ordinal):
+    with driver.pushed(_State.ordinal), ExitStack() as releases:
         _wait_for_spare_memory(TILE * len(missing))
+        handles = []
+        for _ in missing:  # before we wait for the GPU, which is still at work on an earlier step
+            handles.append(_allocate_patiently())
+            releases.callback(driver.release, handles[-1])  # a mapping keeps the memory by itself
         driver.call("cuCtxSynchronize")  # a running kernel may be reading the zeros
-        for tile in missing:
-            handle = _allocate_patiently()
+        for tile, handle in zip(missing, handles, strict=True):
             driver.unmap(tile, TILE)
-            _map_and_release(tile, TILE, handle)
+            driver.map_handle(_State.ordinal, tile, TILE, handle)
             _State.pieces[tile] = TILE
             driver.clear(tile, TILE)
         driver.call("cuCtxSynchronize")
@@ -201,11 +204,6 @@ def _make_zeros() -> bool:
 def _map_zeros(tiles: Sequence[int]) -> None:
     for address, size in layout.joined((tile, TILE) for tile in tiles):
         driver.map_repeated_for_reading(_State.ordinal, address, size, _State.zeros, TILE)
-
-
-def _map_and_release(address: int, size: int, handle: int) -> None:
-    driver.map_handle(_State.ordinal, address, size, handle)
-    driver.release(handle)  # from here on the mapping alone keeps the memory
 
 
 def _allocate(size: int) -> int:
