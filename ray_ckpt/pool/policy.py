@@ -154,18 +154,18 @@ class _Planner:
             self._plan.draining.update(it.name for it in victims if it.draining_since is not None)
             return
         # If nothing more can be freed, try it even though it seems not to fit.
-        must_wait = [placement for placement in crowded if self._free_memory(model, placement)]
+        clearing = [placement for placement in crowded if self._free_memory(model, placement)]
         if self._gpus.is_excluded(model, gpus):
             return
-        if not has_slot or not all(self._can_overlap(model, it) for it in must_wait):
+        if not has_slot or not all(self._can_overlap(model, it) for it in clearing):
             return
         needs = {
             gpu: residents.needed_to_wake(model, self._models, self._node, gpu) for gpu in gpus
         }
+        if any(residents.missing_bytes(self._node, it.gpu, needs[it.gpu]) > 0 for it in clearing):
+            return  # its victims must become resident before we choose which residents shrink
         if sum(self._shrink_residents(gpu, need, model) for gpu, need in needs.items()):
             return
-        if any(residents.missing(self._node, it.gpu, needs[it.gpu]) > 0 for it in must_wait):
-            return  # its victims must become resident first, and then shrink
         if model.state != "stopped" or self._take_ram(model):
             self._moves.add(model, "awake", gpus)
 
@@ -173,7 +173,7 @@ class _Planner:
         """Whether a sleeper may wake while its victims are still becoming resident.
 
         That needs victims which are idle, and whose KV caches have memory only where it is in use.
-        They then neither take nor move anything on their way.
+        They then have no memory to move. With max_awake, the overlap could exceed that limit.
         """
         victims = placement.victims
         leaving = {move.name for move in self._moves.added if move.to == "resident"}
@@ -183,7 +183,8 @@ class _Planner:
 
     def _make_room_to_grow(self, gpu: str) -> None:
         """Keep memory free for the awake models' KV caches: from residents, then from contexts."""
-        if self._shrink_residents(gpu, 0) or gpu in self._moves.changing:
+        sleepers = (it for it in self._models if it.state in SLEEPING and gpu in it.gpus)
+        if self._shrink_residents(gpu, 0) or any(it.name in self._moves.moving for it in sleepers):
             return
         if sleeper := residents.context_in_the_way(self._models, self._node, gpu):
             self._moves.add(sleeper, "asleep")
@@ -252,7 +253,7 @@ class _Planner:
             return None
         if len(own) < count:
             return None
-        return [residents.for_now(it, model, self._models, self._node) for it in own]
+        return [residents.sparing_contexts(it, model, self._models, self._node) for it in own]
 
     def _free_memory(self, model: Model, placement: Placement) -> bool:
         """Make room on one GPU, keeping the contexts that fit. False if no model can leave it."""

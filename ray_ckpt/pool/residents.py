@@ -29,23 +29,30 @@ def by_rights(models: Sequence[Model], node: Node) -> Node:
     return msgspec.structs.replace(node, gpu_free=free)
 
 
-def for_now(placement: Placement, sleeper: Model, models: Sequence[Model], node: Node) -> Placement:
-    """Take off the shortfall the contexts that may stay until the sleeper's KV cache has grown.
+def sparing_contexts(
+    placement: Placement, sleeper: Model, models: Sequence[Model], node: Node
+) -> Placement:
+    """Reduce the shortfall by the contexts that may stay until the sleeper's KV cache has grown.
 
-    None may stay if freeing one of them later would mean stopping its model.
+    None may stay if the sleeper is to have the whole GPU, or if freeing one of them later would
+    mean stopping its model.
     """
     others = [it for it in models if placement.gpu in it.gpus and it is not sleeper]
-    if any(it.must_keep_context for it in others):
+    if sleeper.size is None or any(it.must_keep_context for it in others):
         return placement
     leaving = [*placement.victims, *(it for it in others if it.state in WITH_CONTEXT)]
     contexts = sum(it.context + CONTEXT_SIZE for it in leaving)  # each may keep a loader ready
-    not_needed_yet = max(sleeper.unbacked - _stays_free(node, placement.gpu), 0)
+    not_needed_yet = max(sleeper.unbacked - _headroom(node, placement.gpu), 0)
     return placement._replace(shortfall=placement.shortfall - min(contexts, not_needed_yet))
 
 
 def context_in_the_way(models: Sequence[Model], node: Node, gpu: str) -> Model | None:
-    """A model on standby whose context has memory that an awake model will soon need."""
-    if missing(node, gpu, 0) <= 0 or by_rights(models, node).gpu_free[gpu] >= CONTEXT_SIZE:
+    """A model on standby that must give up its context, since the awake models need the memory.
+
+    That is so once little is free, if their full sizes would not leave room for a loader.
+    """
+    is_overbooked = by_rights(models, node).gpu_free[gpu] < CONTEXT_SIZE
+    if not is_overbooked or missing_bytes(node, gpu, 0) <= 0:
         return None
     on_standby = (it for it in models if it.state == "standby" and gpu in it.gpus)
     can_sleep_deeper = [it for it in on_standby if not it.must_keep_context]
@@ -62,9 +69,9 @@ def needed_to_wake(model: Model, models: Sequence[Model], node: Node, gpu: str) 
     return model.size - model.unbacked - model.allocated
 
 
-def missing(node: Node, gpu: str, needed: int) -> int:
+def missing_bytes(node: Node, gpu: str, needed: int) -> int:
     """How many bytes must be freed before `needed` bytes fit beside the share that stays free."""
-    return needed + _stays_free(node, gpu) - node.gpu_free[gpu]
+    return needed + _headroom(node, gpu) - node.gpu_free[gpu]
 
 
 def to_shrink(
@@ -74,26 +81,28 @@ def to_shrink(
 
     The list is empty if they fit, or if there is no resident left.
     """
-    size = missing(node, gpu, needed)
+    missing = missing_bytes(node, gpu, needed)
     others = [
         it for it in models if it.state == "resident" and gpu in it.gpus and it is not besides
     ]
     others.sort(key=_order_of_shrinking)
-    if size <= 0 or not others:
+    if missing <= 0 or not others:
         return []
-    if others[0].target or not _has_weights(others[0]):
+    if others[0].target:
+        return [(others[0], others[0].resident)]  # wait for it, and then measure again
+    if not _has_weights(others[0]):
         return [(others[0], 0)]
     step = int(_STEP_SHARE * node.gpu_capacity[gpu])
     found = []
     for model in filter(_has_weights, others):
-        if size > 0:
-            keeps = max(model.resident - size - step, model.resident_cache)
+        if missing > 0:
+            keeps = max(model.resident - missing - step, model.resident_cache)
             found.append((model, keeps))
-            size -= model.resident - keeps
+            missing -= model.resident - keeps
     return found
 
 
-def _stays_free(node: Node, gpu: str) -> int:
+def _headroom(node: Node, gpu: str) -> int:
     return max(int(_FREE_SHARE * node.gpu_capacity[gpu]), GPU_RESERVE)
 
 
@@ -102,7 +111,7 @@ def _has_weights(resident: Model) -> bool:
 
 
 def _order_of_shrinking(model: Model) -> tuple[bool, bool, bool, float]:
-    """One that is shrinking already comes first, so that the next is chosen once it is done.
+    """A sleeper that is changing its state comes first, so that no other is chosen meanwhile.
 
     Weights go before any KV cache, since they are in RAM already and need not be copied there.
     """

@@ -74,7 +74,7 @@ def canary() -> str:
 def pause_gpu_work(sleep: SleepOrder | None) -> None:
     if sleep and sleep["at_once"] and _http.run(_media.close(_MEDIA_SECONDS)):
         raise Busy(
-            f"It has been preparing a request's media on the GPU for over {_MEDIA_SECONDS} s.",
+            f"It has been fetching or preparing a request's media for over {_MEDIA_SECONDS} s.",
             fix="Let its requests finish.",
         )
     _http.run(_order({"do": "pause", "sleep": sleep}))

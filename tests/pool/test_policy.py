@@ -346,6 +346,8 @@ def test_a_wake_waits_for_its_victim_only_if_that_may_take_memory_or_must_give_s
     assert moves(lazy("a"), other) == both
     assert moves(lazy("a", running=1, draining_since=NOW - 1), other) == both[:1]
     assert moves(lazy("a", unbacked=10 * GB), other) == both[:1]
+    conversations = [lazy(name, "resident", 16, 16) for name in "qr"]
+    assert moves(lazy("a"), other, *conversations) == both[:1]
     assert moves(lazy("a"), other, max_awake=1) == both[:1]
     assert moves(lazy("a"), other, unreported=12) != both
     assert moves(lazy("a"), wanted(Model(name="b", size=30 * GB, has_snapshot=True))) == both[:1]
@@ -387,6 +389,11 @@ def test_contexts_stay_until_a_growing_cache_needs_their_memory():
     assert moves(lazy("a", running=1, unbacked=9 * GB), *others(10)) == [("0", "asleep")]
     assert moves(lazy("a", running=1, unbacked=0), *others(7)) == []
     assert moves(wanted(lazy("a", "standby", unbacked=0)), *others(10)) == [("0", "asleep")]
+    retried = wanted(lazy("a", "standby"))
+    retried.size = None
+    assert moves(retried, *others(10)) == [("0", "asleep")]
+    leaving = lazy("b", target="resident", unbacked=62 * GB)
+    assert moves(lazy("a", running=1, unbacked=12 * GB), leaving, *others(10)) == [("0", "asleep")]
     kept = sleeping("ranks", 72, must_keep_context=True)
     assert moves(wanted(lazy("a", "standby")), kept, *others(10)) == [("0", "asleep")]
 

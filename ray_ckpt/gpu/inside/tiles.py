@@ -90,7 +90,7 @@ def back(ranges: Iterable[Run]) -> None:
     with driver.pushed(_State.ordinal), ExitStack() as releases:
         _wait_for_spare_memory(TILE * len(missing))
         handles = []
-        for _ in missing:  # before we wait for the GPU, which is still at work on an earlier step
+        for _ in missing:  # allocate first, while the GPU finishes its previous step
             handles.append(_allocate_patiently())
             releases.callback(driver.release, handles[-1])  # a mapping keeps the memory by itself
         driver.call("cuCtxSynchronize")  # a running kernel may be reading the zeros

@@ -12,7 +12,7 @@ class Gate:
     """Use it only on one event loop."""
 
     def __init__(self) -> None:
-        self._tickets: set[object] = set()  # one for each piece of work that is running
+        self._entries: set[object] = set()  # one for each piece of work that is running
         self._opened = asyncio.Event()
         self._idle = asyncio.Event()
         self._opened.set()
@@ -23,25 +23,25 @@ class Gate:
         return self._opened.is_set()
 
     async def enter(self) -> object:
-        """Wait until the gate is open. The work counts as running until its ticket leaves."""
+        """Wait until the gate is open. The work counts as running until `leave` gets the result."""
         while not self.is_open:
             await self._opened.wait()
-        self._tickets.add(ticket := object())
+        self._entries.add(entry := object())
         self._idle.clear()
-        return ticket
+        return entry
 
-    def leave(self, ticket: object) -> None:
+    def leave(self, entry: object) -> None:
         """It may be called more than once."""
-        self._tickets.discard(ticket)
-        if not self._tickets:
+        self._entries.discard(entry)
+        if not self._entries:
             self._idle.set()
 
     async def run(self, work: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        ticket = await self.enter()
-        try:
-            return await work(*args, **kwargs)
-        finally:
-            self.leave(ticket)
+        """Do the work to its end, even if the caller is cancelled: it may have started a thread."""
+        entry = await self.enter()
+        task = asyncio.ensure_future(work(*args, **kwargs))
+        task.add_done_callback(lambda _: self.leave(entry))
+        return await asyncio.shield(task)
 
     async def close(self, timeout: float | None) -> int:
         """Returns how many pieces of work are still running after `timeout` seconds."""
@@ -49,7 +49,8 @@ class Gate:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._idle.wait()
-        return len(self._tickets)
+        return len(self._entries)
 
     async def open(self) -> None:
+        """It is a coroutine so that another thread can have the loop run it."""
         self._opened.set()

@@ -25,18 +25,18 @@ class RequestPauser:
             if path in _NEED_NO_GPU:
                 await self.app(scope, receive, send)
                 return
-        ticket = await self.gate.enter()
+        entry = await self.gate.enter()
 
         async def send_and_note_end(message: Any) -> None:
             """A request ends with its response. SGLang's call goes on for 2 s after a stream."""
             await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                self.gate.leave(ticket)
+                self.gate.leave(entry)
 
         try:
             await self.app(scope, receive, send_and_note_end)
         finally:
-            self.gate.leave(ticket)
+            self.gate.leave(entry)
 
 
 async def _answer_healthy(send: Any) -> None:
