@@ -16,7 +16,6 @@ import time
 from benchmarks.gateway import gateway_swap, gateway_trace, gateway_turns, trace_requests
 from benchmarks.gateway.gateway_swap import FIRST_BODY, FIRST_PATH, ServerBehindGateway
 from benchmarks.report import Report
-from benchmarks.servers import served_model
 from benchmarks.servers.kinds import prompts
 from benchmarks.servers.process import ON_GPU, Server, wait_for_an_empty_gpu
 from benchmarks.servers.served_model import ServedModel
@@ -25,7 +24,7 @@ from benchmarks.shared import Results, say
 
 def _check_all(gateway: Server, models: dict[str, ServedModel], samples: Results) -> None:
     for name, model in models.items():
-        sample = model.kind.sample(ServerBehindGateway(gateway, name), 1, 8)
+        sample = gateway_turns.short_sample(model, ServerBehindGateway(gateway, name))
         if sample != samples.setdefault(model.weights, sample):
             raise SystemExit(f"WRONG: {name} gave {sample}, and not {samples[model.weights]}.")
 
@@ -51,15 +50,12 @@ def _replay(gateway: Server, names: list[str], args: argparse.Namespace) -> Resu
         tokens = request.generated_tokens if ON_GPU else 2
         return {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
 
-    def wakes() -> int:
-        return sum(row["wakes"] for row in gateway.call("/status")["models"])
-
     requests = trace_requests.read(args, names)
-    before = wakes()
+    before = gateway_turns.count_wakes(gateway)
     waits, _ = asyncio.run(gateway_trace.replay(gateway.url, requests, body, watch=False))
     return {
         "requests": len(waits),
-        "wakes": wakes() - before,
+        "wakes": gateway_turns.count_wakes(gateway) - before,
         "to the first token": trace_requests.percentiles(waits),
     }
 
@@ -72,15 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Results:
     report = Report(args)
-    store = served_model.store(args)
     originals = gateway_turns.make_models(args)
-    gateway_swap.build(gateway_swap.write_models_file(originals, args, store=store))
+    gateway_swap.build(gateway_turns.write_models_file(originals, args))
     copies = itertools.islice(itertools.cycle(originals.items()), args.copies)
     models = {f"{name}-{at}": model for at, (name, model) in enumerate(copies)}
     samples: Results = {}
     for label, settings in (("resident", {}), ("whole swaps", gateway_swap.WHOLE)):
-        limit = {} if ON_GPU else {"max_awake": 1}
-        file = gateway_swap.write_models_file(models, args, store=store, **limit, **settings)
+        file = gateway_turns.write_models_file(models, args, **settings)
         wait_for_an_empty_gpu()
         with report.guarded(), gateway_swap.serving(file, "require", args) as gateway:
             gateway.first_token("/health", None)

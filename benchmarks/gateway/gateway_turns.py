@@ -22,6 +22,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from benchmarks.gateway import gateway_swap
@@ -38,9 +39,13 @@ _TIME_SLICE = 5  # the gateway's default
 _TURNS_BETWEEN_MOVES = 20  # in the step `turns`, one of this many sends its victims to RAM
 
 
-def _sample(model: ServedModel, server: Any) -> Any:
+def short_sample(model: ServedModel, server: Any) -> Any:
     model.kind.flush(server)
     return model.kind.sample(server, 1, 24 if ON_GPU else 4)
+
+
+def count_wakes(gateway: Server) -> int:
+    return sum(row["wakes"] for row in gateway.call("/status")["models"])
 
 
 def _throughput(model: ServedModel, server: Any) -> list[float]:
@@ -71,7 +76,7 @@ class Steps:
         self.reload = reload
 
     def check(self, name: str) -> None:
-        sample = _sample(self.models[name], ServerBehindGateway(self.gateway, name))
+        sample = short_sample(self.models[name], ServerBehindGateway(self.gateway, name))
         if sample != (expected := self.normal[name]["sample"]):
             raise SystemExit(f"WRONG: {name} gave {sample}, and not {expected}.")
 
@@ -103,7 +108,7 @@ class Steps:
         results = {}
         names = list(self.models)
         for busy, other in (names[:2], names[1::-1]):
-            expected = self._complete(busy, [200], self.args.generated // 4, is_new=True)
+            expected = self._complete(busy, [200], self.args.generated, is_new=True)
             self._complete(other, [200], 1)
             with ThreadPoolExecutor() as threads:
                 long = threads.submit(self._complete, busy, [200], self.args.generated, True)
@@ -112,7 +117,7 @@ class Steps:
                 while not long.done():
                     waits.append(self._timed(other, [200])[0])
                     time.sleep(0.25)
-            if long.result()[: len(expected)] != expected:
+            if long.result() != expected:
                 raise SystemExit(f"WRONG: the pauses have changed the text of {busy}.")
             if len(long.result()) != self.args.generated:
                 raise SystemExit(f"WRONG: the generation of {busy} was cut short.")
@@ -143,7 +148,7 @@ class Steps:
             if self.models[name].kind.generate(server, rows, tokens) != 4 * tokens:
                 raise SystemExit(f"WRONG: a request to {name} was cut short.")
 
-        before = self._wakes()
+        before = count_wakes(self.gateway)
         with ThreadPoolExecutor() as threads:
             for turn in range(self.args.turns):
                 if (phase := turn % _TURNS_BETWEEN_MOVES) < 2:
@@ -153,9 +158,8 @@ class Steps:
                 load.result()
                 if phase == _TURNS_BETWEEN_MOVES - 1 or turn == self.args.turns - 1:
                     usage.append((gpu_mib(), *self.gateway.usage()))
-        self.reload()
         growth = early_and_late(("GPU MiB", "host MiB", "fds"), usage)
-        return {"wakes": self._wakes() - before, **growth, "each": usage}
+        return {"wakes": count_wakes(self.gateway) - before, **growth, "each": usage}
 
     def _swaps(self, two_prompts: list[list[int]]) -> Results:
         names = list(self.models)[:2]
@@ -192,9 +196,6 @@ class Steps:
         self.reload(keep_resident=False)
         self._complete(other, [200], 1)
         self.reload()
-
-    def _wakes(self) -> int:
-        return sum(row["wakes"] for row in self._status().values())
 
     def _timed(self, name: str, prompt: list[int]) -> tuple[float, Any]:
         began = time.perf_counter()
@@ -234,6 +235,11 @@ def make_models(args: argparse.Namespace) -> dict[str, ServedModel]:
     return models
 
 
+def write_models_file(models: dict[str, ServedModel], args: Any, **settings: Any) -> str:
+    settings |= {} if ON_GPU else {"max_awake": 1}
+    return gateway_swap.write_models_file(models, args, store=served_model.store(args), **settings)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
@@ -245,24 +251,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _normal_launch(model: ServedModel) -> Results:
     """Its results are kept, so that the steps can be spread over several runs."""
-    if not (results := model.saved("turns")):
-        with model.running("warm", model.normal_command()) as server:
-            server.first_token(*model.kind.first_request)
-            server.wait_until_healthy()
-            results = {"sample": _sample(model, server), "throughput": _throughput(model, server)}
-        model.save("turns", results)
-    return results
+    return model.saved("turns") or model.normal_launch(
+        "turns", partial(_throughput, model), partial(short_sample, model)
+    )
 
 
 def run(args: argparse.Namespace) -> Results:
     chosen = served_model.chosen_steps(args.steps, STEPS)
     report = Report(args)
     models = make_models(args)
-
-    def write(**settings: Any) -> str:
-        settings |= {} if ON_GPU else {"max_awake": 1}
-        store = served_model.store(args)
-        return gateway_swap.write_models_file(models, args, store=store, **settings)
+    write = partial(write_models_file, models, args)
 
     def reload(**settings: Any) -> None:
         write(**settings)

@@ -204,13 +204,16 @@ class ServedModel:
             self.save("sample", {"sample": sample})
             return sample
 
-    def normal_launch(self, step: str, throughput: Any = None) -> Results:
-        """Time a normal launch, and save its results. `throughput` measures the running server."""
+    def normal_launch(self, step: str, throughput: Any = None, sample: Any = None) -> Results:
+        """Time a normal launch, and save its results.
+
+        `throughput` measures the running server, and `sample` replaces the method of that name.
+        """
         with self.running(step, self.normal_command()) as server:
             result: Results = {"first_token": server.first_token(*self.kind.first_request)}
             say(f"{step}: first token after {result['first_token']:.2f} s")
             server.wait_until_healthy()
-            result["sample"] = self.sample(server)
+            result["sample"] = (sample or self.sample)(server)
             result["throughput"] = throughput(server) if throughput else []
             result["exit"] = server.terminate()
         self.save(step, result)
