@@ -146,6 +146,8 @@ def swap_with_snapshots(models: dict[str, ServedModel], args: Any, report: Repor
     file = write_models_file(
         models, args, store=served_model.store(args), max_awake=max_awake, **WHOLE
     )
+    for model in models.values():
+        model.compile_before_capture()
     build(file)
     normal = [model.reference() for model in models.values()]
     expected = {name: launch["sample"] for name, launch in zip(models, normal, strict=True)}

@@ -20,6 +20,7 @@ from benchmarks.shared import Results, locked, say
 
 SAMPLE_TOKENS = 32 if ON_GPU else 8  # the length of each answer that is compared
 _SMALL_SAMPLE_TOKENS = 3
+_NORMAL_LAUNCHES = ("cold", "compiling", "warm")  # the names under which their results are saved
 _CACHE_VARIABLES = (
     "TRITON_CACHE_DIR TVM_FFI_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR "
     "SGLANG_CACHE_DIR SGLANG_DG_CACHE_DIR CUDA_CACHE_PATH FLASHINFER_WORKSPACE_BASE "
@@ -178,8 +179,19 @@ class ServedModel:
             say("\n".join(f"  | {line[-400:]}" for line in tail))
             raise
 
+    def compile_before_capture(self) -> None:
+        """Have a normal launch do the compiling, if that would change the snapshot's results.
+
+        On a GPU, a vLLM that compiles can differ in the last bits from one that loads what was
+        compiled. The `reference` loads it, so the capture must load it too.
+        """
+        is_affected = ON_GPU and self.kind.package == "vllm" and not self._is_small
+        if is_affected and not any(map(self.saved, _NORMAL_LAUNCHES)):
+            self.normal_launch("compiling")
+
     def capture(self, name: str, command: list[str]) -> float:
         """Run a command whose mode is "create", and return its seconds."""
+        self.compile_before_capture()
         with self.running(name, command) as server:
             if status := server.wait_for_exit():
                 raise RuntimeError(f"the launcher exited with status {status}")
@@ -222,8 +234,7 @@ class ServedModel:
     def reference(self) -> Results:
         """A normal launch with warm compile caches, whose tokens a restored server must give.
 
-        Call it after a capture, which fills those caches. vLLM's results can differ in the last
-        bits between a launch that compiles and one that loads what was compiled.
+        Call it after a capture, when those caches are full.
         """
         return self.saved("warm") or self.normal_launch("warm")
 
@@ -237,7 +248,7 @@ class ServedModel:
     def results_file(self, step: str) -> Path:
         """Results are kept for each set of flags and, if ray-ckpt took part, for each label."""
         digest = hashlib.sha256(str(self.flags).encode()).hexdigest()[:12]
-        label = "" if step in ("cold", "warm", "sample") else f"-{self.args.label}"
+        label = "" if step in (*_NORMAL_LAUNCHES, "sample") else f"-{self.args.label}"
         return self.folder / f"{step}{label}-{digest}.json"
 
     def log(self, name: str) -> Path:
