@@ -18,7 +18,14 @@ from benchmarks.shared import PROJECT
 
 # Each name is that of a module, in the package given here.
 PACKAGES = {
-    "benchmarks.servers": ["server_start", "new_node", "sleep_wake", "vllm_sleep_mode", "launch"],
+    "benchmarks.servers": [
+        "server_start",
+        "new_node",
+        "sleep_wake",
+        "vllm_sleep_mode",
+        "launch",
+        "llama_server",
+    ],
     "benchmarks.gateway": [
         "gateway_swap",
         "gateway_turns",
@@ -28,7 +35,15 @@ PACKAGES = {
         "gateway_soak",
         "gateway_trace",
     ],
-    "benchmarks.gpu": ["transfer", "loaders", "disk", "suspend", "packing"],
+    "benchmarks.gpu": [
+        "transfer",
+        "loaders",
+        "disk",
+        "suspend",
+        "suspend_often",
+        "allocators",
+        "packing",
+    ],
     "benchmarks.serve": [
         "serve_gpu",
         "serve_overhead",

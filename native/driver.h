@@ -11,29 +11,17 @@
 #define EXPORT __attribute__((visibility("default")))
 #define HUGE_PAGE ((size_t)2 << 20) /* the granularity of the driver's mappings */
 
-enum { CU_PINNED = 1, CU_ON_DEVICE = 1, CU_READ_WRITE = 3, CU_POSIX_FD = 1, CU_VIRTUAL_RDMA = 110 };
+enum { CU_PINNED = 1, CU_ON_DEVICE = 1, CU_POSIX_FD = 1, CU_VIRTUAL_RDMA = 110 };
+enum { CU_READ = 1, CU_READ_WRITE = 3 };
 
 struct cu_properties { /* CUmemAllocationProp */
   int type, handle_types, location_type, device;
   void *win32;
-  unsigned char flags[8]; /* the second is gpuDirectRDMACapable */
+  unsigned char flags[8]; /* compressionType, gpuDirectRDMACapable, and two bytes of usage */
 };
 
 struct cu_access { /* CUmemAccessDesc */
   int location_type, device, flags;
 };
-
-/* Each library lists its calls as X(name, parameters...), which these macros declare and load. */
-#define CU_DECLARE(name, ...) static int (*name)(__VA_ARGS__);
-#define CU_FIND(name, ...) found &= (name = dlsym(library, #name)) != NULL;
-#define CU_FIND_ALL(calls, all_found)                 \
-  do {                                                \
-    void *library = dlopen("libcuda.so.1", RTLD_NOW); \
-    bool found = library;                             \
-    if (library) {                                    \
-      calls(CU_FIND)                                  \
-    }                                                 \
-    all_found = found;                                \
-  } while (0)
 
 #endif

@@ -116,7 +116,10 @@ def test_no_module_is_reached_by_a_string_that_these_tests_cannot_see():
         assert not re.search(r'call(_all)?\(\s*f?"[\w.{}]+:', text), module
 
 
-@pytest.mark.parametrize("module", ["ray_ckpt.sandbox.supervisor.main", "ray_ckpt.gpu.loader.main"])
+@pytest.mark.parametrize(
+    "module",
+    ["ray_ckpt.sandbox.supervisor.main", "ray_ckpt.gpu.loader.main", "ray_ckpt.gpu.helper.main"],
+)
 def test_a_helper_process_needs_only_the_standard_library(module):
     script = f"import sys; sys.path.append({str(ROOT)!r}); import {module}"
     subprocess.run([sys.executable, "-I", "-S", "-c", script], check=True)

@@ -19,13 +19,18 @@ _HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN
 
 
 class Server:
-    def __init__(self, command: list[str], env: dict[str, str], log: Path, limit: float) -> None:
+    """Unless its command names a `port` already, it is given a free one with --host and --port."""
+
+    def __init__(
+        self, command: list[str], env: dict[str, str], log: Path, limit: float, port: int = 0
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+            self._port = port or probe.getsockname()[1]
+        address = [] if port else ["--host", "127.0.0.1", "--port", str(self._port)]
         with log.open("wb") as out:
             self._began = time.perf_counter()
             self._process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--port", str(self._port)],
+                [*command, *address],
                 env=env,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -43,18 +48,21 @@ class Server:
         return self._process.wait(self._left())
 
     def first_token(self, path: str, body: Any) -> float:
+        self.wait_until_listening()
+        self.call(path, body)
+        return self.elapsed()
+
+    def wait_until_listening(self) -> None:
         while not self._listens():
             if (status := self._process.poll()) is not None:
                 raise RuntimeError(f"the server exited with status {status}")
             # Asking more often would take a small host's cores from the server.
             time.sleep(min(self._left(), 0.005 if self.elapsed() < 10 else 0.05))
-        self.call(path, body)
-        return self.elapsed()
 
     def wait_until_healthy(self) -> None:
         """A normal launch answers before its own warm-up is over."""
         while self._send("/health", None)[0] != 200:
-            time.sleep(0.2)
+            time.sleep(0.05)
 
     def call(self, path: str, body: Any = None) -> Any:
         status, answer = self._send(path, body)

@@ -1,267 +1,171 @@
-/* Device memory from CUDA's virtual memory calls. An address stays reserved while its physical
- * pages are dropped and replaced, so pointers and CUDA graphs stay valid. */
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <stdlib.h>
-
+/* The table of the physical GPU memory that we can move, and of the addresses that show it.
+ *
+ * All of it comes from CUDA's virtual memory calls. An address stays reserved while its physical
+ * memory is dropped and replaced, so pointers and CUDA graphs stay valid. */
 #include "alloc.h"
 
-#define CALLS(X)                                                                    \
-  X(cuCtxGetCurrent, void **)                                                       \
-  X(cuDeviceGetAttribute, int *, int, int)                                          \
-  X(cuCtxGetDevice, int *)                                                          \
-  X(cuCtxPushCurrent_v2, void *)                                                    \
-  X(cuCtxPopCurrent_v2, void **)                                                    \
-  X(cuCtxSynchronize, void)                                                         \
-  X(cuMemCreate, uint64_t *, size_t, const struct cu_properties *, uint64_t)        \
-  X(cuMemRelease, uint64_t)                                                         \
-  X(cuMemAddressReserve, uint64_t *, size_t, size_t, uint64_t, uint64_t)            \
-  X(cuMemAddressFree, uint64_t, size_t)                                             \
-  X(cuMemMap, uint64_t, size_t, size_t, uint64_t, uint64_t)                         \
-  X(cuMemUnmap, uint64_t, size_t)                                                   \
-  X(cuMemSetAccess, uint64_t, size_t, const struct cu_access *, size_t)
-CALLS(CU_DECLARE)
+#include <search.h>
+#include <unistd.h>
 
-#define MAX_DEVICES 64
-enum { INVALID_VALUE = 1, CHANGED = -1 };
-
-/* One allocation. Managed memory is listed only so that a snapshot can be refused while it lives. */
-struct block {
-  uint64_t address, size;
-  void *context;
-  int device;
-  bool managed, mapped, freed; /* freed: cudaFree was called, and the unmap is deferred */
-};
-
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct block *blocks;
-static size_t count, capacity;
-static uint64_t generation;           /* changes with every allocation and free */
-static uint64_t readers[MAX_DEVICES]; /* for each device, a bit for each peer with access */
-static int captures;                  /* streams that are being captured into graphs */
-static bool deferring, ready;
+pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
+struct memories memories;
+static void *mappings; /* a tree, by address */
 
 /* The child of a fork cannot use its parent's GPU memory, so it starts with an empty table. */
 static void forget_parent(void) {
-  pthread_mutex_init(&lock, NULL);
-  blocks = NULL;
-  count = capacity = captures = deferring = 0;
+  pthread_mutex_init(&table_lock, NULL);
+  LIST_INIT(&memories);
+  mappings = NULL;
 }
 
-static void find_driver(void) {
-  CU_FIND_ALL(CALLS, ready);
-  pthread_atfork(NULL, NULL, forget_parent);
+__attribute__((constructor)) static void start(void) { pthread_atfork(NULL, NULL, forget_parent); }
+
+/* Memory that is missing from the table would be lost in a sleep, so do not go on without a record. */
+void *new_zeroed(size_t size) { return calloc(1, size) ?: (abort(), NULL); }
+
+static int compare_ranges(const void *one, const void *other) {
+  const struct range *a = one, *b = other;
+  return a->address + a->size <= b->address ? -1 : b->address + b->size <= a->address;
 }
 
-static int current_device(void) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  int device;
-  pthread_once(&once, find_driver);
-  return ready && !cuCtxGetDevice(&device) && device < MAX_DEVICES ? device : -1;
+void *find_range(void *const *tree, uint64_t address, uint64_t size) {
+  void **found = tfind(&(struct range){address, size}, tree, compare_ranges);
+  return found ? *found : NULL;
 }
 
-bool memory_has_context(void) { return current_device() >= 0; }
+void add_range(void **tree, struct range *range) {
+  if (!tsearch(range, tree, compare_ranges)) abort();
+}
 
-static struct block *find(uint64_t address) {
-  for (size_t i = count; i--;)
-    if (blocks[i].address == address) return &blocks[i];
+void remove_range(void **tree, struct range *range) { tdelete(range, tree, compare_ranges); }
+
+struct mapping *mapping_at(uint64_t address, uint64_t size) {
+  return find_range(&mappings, address, size);
+}
+
+struct mapping *first_mapping_in(uint64_t address, uint64_t end) {
+  struct mapping *first = NULL, *found;
+  for (; address < end && (found = mapping_at(address, end - address)); end = found->range.address)
+    first = found;
+  return first;
+}
+
+struct memory *memory_add(uint64_t handle, uint64_t size, const struct cu_properties *properties) {
+  struct memory *memory = new_zeroed(sizeof *memory);
+  memory->handle = handle;
+  memory->size = size;
+  memory->properties = *properties;
+  memory->exported = -1;
+  LIST_INSERT_HEAD(&memories, memory, link);
+  return memory;
+}
+
+void memory_release_if_unused(struct memory *memory) {
+  if (memory->references || !LIST_EMPTY(&memory->mappings)) return;
+  if (memory->handle) cu.cuMemRelease(memory->handle);
+  if (memory->exported >= 0) close(memory->exported);
+  LIST_REMOVE(memory, link);
+  free(memory);
+}
+
+struct mapping *mapping_add(struct memory *memory, uint64_t address, enum origin origin) {
+  struct mapping *mapping = new_zeroed(sizeof *mapping);
+  mapping->range = (struct range){address, memory->size};
+  mapping->memory = memory;
+  mapping->origin = origin;
+  LIST_INSERT_HEAD(&memory->mappings, mapping, link);
+  add_range(&mappings, &mapping->range);
+  return mapping;
+}
+
+void mapping_forget(struct mapping *mapping) {
+  LIST_REMOVE(mapping, link);
+  remove_range(&mappings, &mapping->range);
+  memory_release_if_unused(mapping->memory);
+  free(mapping);
+}
+
+void access_change(struct access *access, const struct cu_access *changes, size_t count) {
+  for (const struct cu_access *change = changes; change < changes + count; change++) {
+    if (change->location_type != CU_ON_DEVICE || change->device >= MAX_DEVICES) continue;
+    uint64_t bit = 1ull << change->device;
+    access->readers = change->flags ? access->readers | bit : access->readers & ~bit;
+    access->writers = change->flags == CU_READ_WRITE ? access->writers | bit : access->writers & ~bit;
+  }
+}
+
+int mapping_grant(const struct mapping *mapping) {
+  struct cu_access grants[MAX_DEVICES];
+  size_t count = 0;
+  for (int device = 0; device < MAX_DEVICES; device++) {
+    int flags = mapping->access.writers >> device & 1 ? CU_READ_WRITE : CU_READ;
+    if (mapping->access.readers >> device & 1)
+      grants[count++] = (struct cu_access){CU_ON_DEVICE, device, flags};
+  }
+  return count ? cu.cuMemSetAccess(mapping->range.address, mapping->range.size, grants, count) : 0;
+}
+
+static int map(const struct mapping *mapping, uint64_t handle) {
+  struct range range = mapping->range;
+  int status = cu.cuMemMap(range.address, range.size, 0, handle, 0);
+  if (!status && (status = mapping_grant(mapping))) cu.cuMemUnmap(range.address, range.size);
+  return status;
+}
+
+/* After a failure, the memory is released if nothing else uses it. */
+struct mapping *map_anywhere(struct memory *memory, enum origin origin, struct access access) {
+  uint64_t address, size = memory->size;
+  if (cu.cuMemAddressReserve(&address, size, 0, 0, 0)) return memory_release_if_unused(memory), NULL;
+  struct mapping *mapping = mapping_add(memory, address, origin);
+  mapping->access = access;
+  if (!map(mapping, memory->handle)) return mapping;
+  mapping_forget(mapping);
+  cu.cuMemAddressFree(address, size);
   return NULL;
 }
 
-static bool add(struct block block) {
-  if (count == capacity) {
-    struct block *grown = realloc(blocks, (2 * capacity + 256) * sizeof *blocks);
-    if (!grown) return false;
-    blocks = grown, capacity = 2 * capacity + 256;
-  }
-  blocks[count++] = block;
-  generation++;
-  return true;
-}
-
-/* Make a mapped block accessible to its own device, and to each peer that has asked for access. */
-static int grant(const struct block *block) {
-  struct cu_access access[MAX_DEVICES];
-  size_t n = 0;
-  for (int device = 0; device < MAX_DEVICES; device++)
-    if (device == block->device || readers[block->device] >> device & 1)
-      access[n++] = (struct cu_access){CU_ON_DEVICE, device, CU_READ_WRITE};
-  return cuMemSetAccess(block->address, block->size, access, n);
-}
-
-static int map(struct block *block, uint64_t handle) {
-  int status = cuMemMap(block->address, block->size, 0, handle, 0);
-  if (!status && (status = grant(block))) cuMemUnmap(block->address, block->size);
-  block->mapped = !status;
-  return status;
-}
-
-/* Free a block taken from the table. Synchronise first: cuMemUnmap does not wait for kernels. */
-static int release(struct block block) {
-  bool pushed = !cuCtxPushCurrent_v2(block.context);
-  int status = pushed ? cuCtxSynchronize() : 0;
-  if (block.mapped) cuMemUnmap(block.address, block.size);
-  cuMemAddressFree(block.address, block.size);
-  if (pushed) cuCtxPopCurrent_v2(&block.context);
-  return status;
-}
-
-/* Remove a block from the table, and return it. The caller holds the lock. */
-static struct block take(struct block *block) {
-  struct block taken = *block;
-  *block = blocks[--count];
-  return taken;
-}
-
-/* Run the deferred frees, unless a snapshot or a graph capture is in progress, and unlock. */
-static void settle_and_unlock(void) {
-  for (size_t i = 0; i < count && !deferring && !captures;) {
-    if (!blocks[i++].freed) continue;
-    struct block block = take(&blocks[i - 1]);
-    pthread_mutex_unlock(&lock);
-    release(block);
-    pthread_mutex_lock(&lock);
-    i = 0;
-  }
-  pthread_mutex_unlock(&lock);
-}
-
-bool memory_allocate(void **out, size_t size) {
-  struct block block = {.size = (size + HUGE_PAGE - 1) & -HUGE_PAGE, .device = current_device()};
-  struct cu_properties properties = {CU_PINNED, 0, CU_ON_DEVICE, block.device, NULL, {0}};
-  uint64_t handle;
-  if (block.device < 0 || block.size < size || cuCtxGetCurrent(&block.context)) return false;
-  /* NCCL registers cudaMalloc's memory for RDMA. Virtual memory allows that only with this flag. */
+struct mapping *memory_allocate(uint64_t size, int device, enum origin origin, struct access peers) {
+  struct cu_properties properties = {CU_PINNED, CU_POSIX_FD, CU_ON_DEVICE, device, NULL, {0}};
+  uint64_t handle, own = 1ull << device;
+  /* Programs register cuMemAlloc's memory for RDMA. Virtual memory allows that only with this flag. */
   int rdma = 0;
-  if (!cuDeviceGetAttribute(&rdma, CU_VIRTUAL_RDMA, block.device)) properties.flags[1] = rdma;
-  if (cuMemCreate(&handle, block.size, &properties, 0)) return false;
-  bool done = false;
-  if (!cuMemAddressReserve(&block.address, block.size, 0, 0, 0)) {
-    pthread_mutex_lock(&lock);
-    done = !map(&block, handle) && add(block);
-    pthread_mutex_unlock(&lock);
-    if (!done && block.mapped) cuMemUnmap(block.address, block.size);
-    if (!done) cuMemAddressFree(block.address, block.size);
-  }
-  cuMemRelease(handle); /* from here on the mapping alone keeps the pages */
-  if (done) *out = (void *)block.address;
-  return done;
+  if (!cu.cuDeviceGetAttribute(&rdma, CU_VIRTUAL_RDMA, device)) properties.flags[1] = rdma;
+  if (cu.cuMemCreate(&handle, size, &properties, 0)) return NULL;
+  note_taken();
+  struct access access = {peers.readers | own, peers.writers | own};
+  return map_anywhere(memory_add(handle, size, &properties), origin, access);
 }
 
-bool memory_free(void *pointer, int *status) {
-  pthread_mutex_lock(&lock);
-  struct block *block = find((uint64_t)pointer), taken = {0};
-  bool ours = block && !block->managed;
-  *status = ours && block->freed ? INVALID_VALUE : 0;
-  if (block) generation++;
-  /* Defer the free: synchronising breaks a graph capture, and a snapshot may be reading it. */
-  if (ours && (deferring || captures || block->freed)) block->freed = true;
-  else if (block) taken = take(block);
-  pthread_mutex_unlock(&lock);
-  if (ours && taken.address) *status = release(taken);
-  return ours;
+void mapping_free(struct mapping *mapping) {
+  struct range range = mapping->range;
+  if (mapping->memory->handle) cu.cuMemUnmap(range.address, range.size);
+  mapping_forget(mapping);
+  cu.cuMemAddressFree(range.address, range.size);
 }
 
-/* Called by native/sharing. */
-EXPORT bool rc_alloc_contains(const void *pointer) {
-  bool found = false;
-  pthread_mutex_lock(&lock);
-  for (size_t i = 0; i < count; i++)
-    found |= (uint64_t)pointer - blocks[i].address < blocks[i].size;
-  pthread_mutex_unlock(&lock);
-  return found;
-}
-
-void memory_note_managed(void *pointer) {
-  int device = current_device();
-  pthread_mutex_lock(&lock);
-  add((struct block){.address = (uint64_t)pointer, .device = device, .managed = true});
-  pthread_mutex_unlock(&lock);
-}
-
-/* cudaDeviceEnablePeerAccess does not cover virtual memory, so grant access to each range. */
-void memory_allow_peer(int owner) {
-  int reader = current_device();
-  if (reader < 0 || owner < 0 || owner >= MAX_DEVICES) return;
-  pthread_mutex_lock(&lock);
-  bool known = readers[owner] >> reader & 1;
-  readers[owner] |= 1ull << reader;
-  for (size_t i = 0; i < count && !known; i++)
-    if (blocks[i].device == owner && blocks[i].mapped) grant(&blocks[i]);
-  pthread_mutex_unlock(&lock);
-}
-
-/* Virtual memory belongs to no context, so a device reset would leave it behind. */
-void memory_forget_device(void) {
-  int device = current_device();
-  if (device < 0) return;
-  pthread_mutex_lock(&lock);
-  for (size_t i = count; i--;) {
-    if (blocks[i].device != device) continue;
-    if (blocks[i].managed) take(&blocks[i]);
-    else blocks[i].freed = true;
-  }
-  for (int owner = 0; owner < MAX_DEVICES; owner++) readers[owner] &= ~(1ull << device);
-  generation++;
-  settle_and_unlock();
-}
-
-void memory_count_capture(int change) {
-  pthread_mutex_lock(&lock);
-  if (captures + change >= 0) captures += change;
-  settle_and_unlock();
-}
-
-bool memory_is_capturing(void) { return __atomic_load_n(&captures, __ATOMIC_RELAXED); }
-
-/* The functions below are called by ray_ckpt/gpu/inside/allocator.py. */
-
-struct summary {
-  uint64_t generation, blocks, managed;
-};
-
-/* Fill in `summary`, and write the address, size and device of up to `room` blocks to `rows`. */
-EXPORT void rc_alloc_list(struct summary *summary, uint64_t (*rows)[3], size_t room) {
-  pthread_mutex_lock(&lock);
-  *summary = (struct summary){generation, 0, 0};
-  for (const struct block *block = blocks; block < blocks + count; block++) {
-    if (block->managed) summary->managed++;
-    else if (summary->blocks++ < room) {
-      uint64_t *row = rows[summary->blocks - 1];
-      row[0] = block->address, row[1] = block->size, row[2] = block->device;
-    }
-  }
-  pthread_mutex_unlock(&lock);
-}
-
-/* While `defer` is set, frees are deferred, so every block keeps its address. */
-EXPORT void rc_alloc_defer_frees(int defer) {
-  pthread_mutex_lock(&lock);
-  deferring = defer;
-  settle_and_unlock();
-}
-
-/* Drop the physical pages of the blocks that begin at any of `addresses`, unless `generation` is
- * no longer the `expected` one. */
-EXPORT int rc_alloc_unmap(uint64_t expected, const uint64_t *addresses, size_t wanted) {
-  pthread_mutex_lock(&lock);
-  int status = expected == generation ? 0 : CHANGED;
-  for (size_t i = 0; i < wanted && !status; i++) {
-    struct block *block = find(addresses[i]);
-    if (block && block->mapped && !(status = cuMemUnmap(block->address, block->size)))
-      block->mapped = false;
-  }
-  pthread_mutex_unlock(&lock);
+/* Unmap the mappings that come before `end`, or all if that is NULL. */
+static int unmap_until(struct memory *memory, const struct mapping *end) {
+  int status = 0;
+  for (struct mapping *it = LIST_FIRST(&memory->mappings); it != end; it = LIST_NEXT(it, link))
+    status = cu.cuMemUnmap(it->range.address, it->range.size) ?: status;
   return status;
 }
 
-/* Map new physical memory at a block's address, replacing any from a failed attempt. */
-EXPORT int rc_alloc_map(uint64_t address, uint64_t handle) {
-  pthread_mutex_lock(&lock);
-  struct block *block = find(address);
-  int status = block ? 0 : INVALID_VALUE;
-  if (block && block->mapped) status = cuMemUnmap(block->address, block->size);
-  if (!status) status = map(block, handle);
-  pthread_mutex_unlock(&lock);
+int memory_drop(struct memory *memory) {
+  int status = memory->handle ? unmap_until(memory, NULL) : 0;
+  if (status || !memory->handle) return status;
+  cu.cuMemRelease(memory->handle);
+  memory->handle = 0;
+  memory->is_loaders = false;
+  return 0;
+}
+
+/* Takes the handle, even if it fails. */
+int memory_replace(struct memory *memory, uint64_t handle) {
+  int status = memory_drop(memory);
+  for (struct mapping *it = LIST_FIRST(&memory->mappings); it && !status; it = LIST_NEXT(it, link))
+    if ((status = map(it, handle))) unmap_until(memory, it);
+  if (status) cu.cuMemRelease(handle);
+  else memory->handle = handle;
   return status;
 }

@@ -1,14 +1,11 @@
 /* The driver listens on an abstract socket, whose name would collide between copies that share a
  * network namespace. Move it into the folder that is private to the sandbox. */
-#define _GNU_SOURCE
+#include "alloc.h"
+
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
-
-#include "alloc.h"
 
 #define PREFIX "\0cuda-"
 

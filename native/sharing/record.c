@@ -29,8 +29,8 @@ static void forget_parent(void) {
 
 __attribute__((constructor)) static void start(void) { pthread_atfork(NULL, NULL, forget_parent); }
 
-/* The marker is for a process that is not Python, which the owner cannot ask. */
-void record_kind(enum kind kind) {
+/* The allocator library calls this too. The marker is for ray_ckpt/gpu/preloads.py. */
+EXPORT void rc_sharing_record(enum kind kind) {
   if (__atomic_fetch_or(&kinds, kind, __ATOMIC_RELAXED) & kind) return;
   char name[64];
   snprintf(name, sizeof name, "sharing-%d-%d", getpid(), kind);
@@ -54,7 +54,7 @@ void record_communicator(void *const *out, const void *maker) {
     unfinished += !handle;
   }
   pthread_mutex_unlock(&lock);
-  if (!fits) record_kind(UNLISTED);
+  if (!fits) rc_sharing_record(UNLISTED);
 }
 
 /* After a failure, the caller's variable may be gone without ever being set. So we stop reading. */
@@ -74,7 +74,7 @@ void record_settle(bool failed) {
     }
   }
   pthread_mutex_unlock(&lock);
-  if (lost) record_kind(UNLISTED);
+  if (lost) rc_sharing_record(UNLISTED);
 }
 
 void record_forget(const void *communicator) {

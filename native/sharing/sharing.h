@@ -1,5 +1,5 @@
 /* The sharing library, which is preloaded into an engine that sees a GPU. It records what ties a
- * process to others: its NCCL communicators, and GPU memory that several processes map.
+ * process to others: its NCCL communicators, and what the allocator library sees it share.
  *
  * Start reading at hooks.c. ray_ckpt/gpu/inside/sharing.py reads the record. */
 #ifndef RC_SHARING_H
@@ -16,7 +16,7 @@ enum kind {
 };
 
 /* record.c. `maker` is the address of the NCCL function that made the communicator. */
-void record_kind(enum kind kind);
+void rc_sharing_record(enum kind kind);
 void record_communicator(void *const *out, const void *maker); /* NCCL may set *out later */
 void record_settle(bool failed); /* read each `out` that NCCL has set since */
 void record_forget(const void *communicator);

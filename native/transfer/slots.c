@@ -9,8 +9,13 @@ static bool ready;
 
 EXPORT const char *rc_failed_call(void) { return failed_call; }
 
+/* In a process with the allocator library, our calls must go past that library's gate. */
 static void find_driver(void) {
-  CU_FIND_ALL(CALLS, ready);
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  void *(*past_gate)(const char *) = dlsym(RTLD_DEFAULT, "rc_driver_function");
+  if (!(ready = library)) return;
+#define FIND(name, ...) ready &= (name = past_gate ? past_gate(#name) : dlsym(library, #name)) != NULL;
+  CALLS(FIND)
 }
 
 int open_slots(struct slots *slots, char *memory, size_t size, unsigned count) {

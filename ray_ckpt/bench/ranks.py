@@ -204,12 +204,9 @@ class _Rank:
 
 
 def _allocate(size: int) -> int:
-    """Use the allocator library's cudaMalloc, as PyTorch would. A cold start may be without it."""
+    """Allocate as a program would. `driver.call` would go past the allocator library."""
     address = U64()
-    malloc = getattr(C.CDLL(None), "cudaMalloc", None)
-    if not malloc:
-        driver.call("cuMemAlloc_v2", C.byref(address), U64(size))
-    elif malloc(C.byref(address), U64(size)):
+    if C.CDLL("libcuda.so.1").cuMemAlloc_v2(C.byref(address), U64(size)):
         raise CheckpointError(f"cannot allocate {size >> 20} MiB of GPU memory")
     return address.value
 

@@ -20,6 +20,14 @@ _COLUMNS = (
     *("APP", "USED", "OWN", "SHARED", "MODEL"),
 )
 
+_BY_DRIVER = "gpu_driver_bytes"
+_WHY_BY_DRIVER = {
+    "small": "small allocations",
+    "graphs": "allocations inside CUDA graphs",
+    "ranks": "the buffers of NCCL and its like",
+    "unsupported": "compressed or special memory, or calls of a newer CUDA",
+}
+
 
 def ls(
     name: Annotated[str | None, typer.Option(help="Only the snapshots of this workload.")] = None,
@@ -74,7 +82,7 @@ def inspect(
             rows.append(
                 (f"  {kind}", _sizes([it for it in details["blobs"] if it["kind"] == kind]))
             )
-        rows += [(name, str(value)) for name, value in details["facts"].items()]
+        rows += _fact_rows(details["facts"])
         if details["identity"]:
             rows += [("identity", ""), *((f"  {k}", v) for k, v in details["identity"].items())]
         if details["inputs"]:
@@ -85,6 +93,17 @@ def inspect(
             rows.append(("not shown", f"its identity, facts and inputs, since {details['hidden']}"))
         print(end="\n" if index else "")
         common.print_table((), rows)
+
+
+def _fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    """The facts, with the GPU memory that the driver has saved divided by its reasons."""
+    rows = [(name, str(value)) for name, value in facts.items() if not name.startswith(_BY_DRIVER)]
+    if total := facts.get(_BY_DRIVER):
+        parts = {why: facts.get(f"{_BY_DRIVER}_{name}", 0) for name, why in _WHY_BY_DRIVER.items()}
+        parts["the CUDA context, with its code and textures"] = total - sum(parts.values())
+        rows.append(("GPU memory saved by the driver, which is slower", show_size(total)))
+        rows += [(f"  {why}", show_size(size)) for why, size in parts.items() if size > 0]
+    return rows
 
 
 def verify(

@@ -38,6 +38,7 @@ def suspend(
 ) -> None:
     """Move a program's GPU state to RAM. Its requests or CUDA calls wait until `resume`."""
     from ray_ckpt.gpu.any_program import Program
+    from ray_ckpt.gpu.sizes import Sizes
     from ray_ckpt.gpu.sleep_plan import EVERYTHING, SleepPlan
     from ray_ckpt.sizes import parse_size, show_size
 
@@ -55,14 +56,17 @@ def suspend(
         began = time.monotonic()
         freed = target.sleep(plan, timeout)
         seconds = time.monotonic() - began
-        sizes = None if isinstance(target, Program) else target.sizes()
+        if isinstance(target, Program):
+            sizes = Sizes(must_keep_context=target.must_keep_context())
+        else:
+            sizes = target.sizes()
     if freed is None:
         return print(f"Nothing to do: {name} is suspended.")
     gave_back = f"; it gave back {show_size(freed)}" if freed else ""
     print(f"Suspended {name} in {seconds:.2f} s{gave_back}.")
-    if sizes and sizes.must_keep_context and plan.gives_up_context:
+    if sizes.must_keep_context and plan.gives_up_context:
         size = f" (up to {show_size(sizes.standby)} on each GPU)" if sizes.standby else ""
-        print(f"Its CUDA contexts and the memory that its ranks share stay on the GPUs{size}.")
+        print(f"Its CUDA contexts and the memory that it shares stay on the GPUs{size}.")
 
 
 def resume(pid: Pid) -> None:
@@ -77,7 +81,7 @@ def resume(pid: Pid) -> None:
 
 
 def _target(pid: int) -> "AbstractContextManager[Launcher | Program]":
-    """A launcher of ours moves its server's memory itself. Any other program needs the driver."""
+    """A launcher of ours pauses its server's requests, and moves the memory itself."""
     from ray_ckpt.gpu.any_program import Program
     from ray_ckpt.workloads.server.control import Launcher
 
@@ -87,9 +91,9 @@ def _target(pid: int) -> "AbstractContextManager[Launcher | Program]":
 
 def run(command: Annotated[list[str], typer.Argument(help="A program and its arguments.")]) -> None:
     """Run a program, unchanged and under this PID, so that it suspends and resumes faster."""
-    from ray_ckpt.gpu.staging import run_environment
+    from ray_ckpt.gpu.keeper_client import start_keeper
 
-    env = run_environment(os.environ)
+    env = start_keeper(os.environ)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -8,6 +8,7 @@ from ray_ckpt.errors import ConfigError, NoRoom, NotCapturable, Unsupported
 from ray_ckpt.gpu import driver, guard, staging, ties
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.driver_only import DriverOnlyProcess
+from ray_ckpt.gpu.keeper_client import Keeper, KeeperClient
 from ray_ckpt.gpu.lock import gpu_lock
 from ray_ckpt.gpu.sizes import listed_by_nvml, used_by_anyone
 from ray_ckpt.gpu.sleep_plan import SleepPlan
@@ -18,9 +19,7 @@ _YEARS = 1e8  # in seconds
 
 
 class Program(DriverOnlyProcess):
-    """The driver keeps track of whether it sleeps, so it can be woken by another command."""
-
-    slow_work_advice = "Try a longer --timeout."
+    """Its keeper or the driver keeps track of whether it sleeps, so another command can wake it."""
 
     def __init__(self, pid: int) -> None:
         try:
@@ -46,15 +45,19 @@ class Program(DriverOnlyProcess):
         # The program may use any GPU, whichever ones are visible to this command.
         self._env = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
         self._devices = Devices(self._env)
+        self._keeper = KeeperClient.find(pid)
 
     def sleep(self, plan: SleepPlan, timeout: float) -> int | None:
         """Returns the bytes of GPU memory that it freed, or None if it was asleep already."""
-        if not plan.gives_up_context:
+        if plan.keeps or not (plan.gives_up_context or self._keeper):
             raise ConfigError(
                 f"Process {self.pid} is not sglang-fast-launch, vllm-fast-launch or `ray-ckpt "
                 "launch`, or has left the server to its own launcher.",
-                fix="Leave out --keep-context and --keep-weights.",
+                fix="Leave out --keep-weights. For --keep-context, start it with `ray-ckpt run`.",
             )
+        if self._keeper:
+            self._require_no_ranks()
+            return self._keeper.call(Keeper.sleep, plan.gives_up_context, timeout)
         # Exclusive, since another command may be putting this same program to sleep.
         with gpu_lock(self._env, exclusive=True):
             if (state := self.state()) == driver.CHECKPOINTED:
@@ -71,20 +74,25 @@ class Program(DriverOnlyProcess):
                     driver.unlock(self.pid)
                 raise
             after = self._devices.free()
-            # Under `ray-ckpt run` the driver reuses its staging buffer, and RAM use does not grow.
-            needs = staging.needed_back(before, after, max(growth, self._staging_buffer_size()))
+            needs = staging.needed_back(before, after, growth)
             by_uuid = {self._devices.uuids[gpu]: size for gpu, size in needs.items()}
             notes.remember(self._note, by_uuid, _YEARS)
         return sum(needs.values())
 
     def wake(self) -> bool:
         """False if it was awake already. After NoRoom it can be tried again."""
+        if self._keeper:
+            return self._keeper.call(Keeper.wake)
         with gpu_lock(self._env, exclusive=True):
             if self.state() == driver.RUNNING:
                 return False
             self.run_again(self._require_gpu_memory)
             notes.forget(self._note)
         return True
+
+    def must_keep_context(self) -> bool:
+        """Whether its last sleep could go no further than standby."""
+        return bool(self._keeper and self._keeper.call(Keeper.must_keep_context))
 
     def _require_no_ranks(self) -> None:
         found = ties.seen_from_outside(self.pid, self.name)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ray_ckpt.gpu import guard
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.inside import steps
-from ray_ckpt.gpu.memory_save import MemorySave, allow_frees, can_pack, gpu_users, inspect, ties_of
+from ray_ckpt.gpu.memory_save import MemorySave, can_pack, gpu_users, inspect, open_gate, ties_of
 from ray_ckpt.gpu.sizes import listed_by_nvml
 from ray_ckpt.gpu.together import together
 from ray_ckpt.rpc.peer import Peer
@@ -45,14 +45,14 @@ def estimate(peers: Sequence[Peer], env: Mapping[str, str], host_pids: Collectio
 
     with ExitStack() as afterwards:
         for peer in users:
-            afterwards.callback(allow_frees, peer)
+            afterwards.callback(open_gate, peer)
         usages = together(inspect, users)
         stored = sum(together(stored_by, range(len(users))))
     regions = (region for usage in usages for region in usage["regions"])
     # The threads' stacks are freed before the driver's checkpoint, like our own allocations.
     ours = sum(len(region["stored"]) * CHUNK + region["stack_size"] for region in regions)
     listed = listed_by_nvml(env, host_pids).total() if users else 0
-    by_driver = max(listed - ours, sum(usage["unseen"] for usage in usages))
+    by_driver = max(listed - ours, sum(sum(usage["left"].values()) for usage in usages))
     unused = sum(usage["unused"] for usage in usages)
     return Estimate(stored, by_driver, unused, guard.use_nccl(ties))
 

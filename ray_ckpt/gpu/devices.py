@@ -142,10 +142,7 @@ def facts(env: Mapping[str, str]) -> dict[str, str]:
 
 def preload(env: Mapping[str, str]) -> list[str]:
     """Return the GPU libraries for the engine's LD_PRELOAD, of which the allocator is the first."""
-    if not (gpus := find(env)):
-        return []
-    names = ["alloc", "staging", "peers"] if len(gpus.visible) > 1 else ["alloc", "staging"]
-    return [library_path(name) for name in names]
+    return [library_path("alloc"), library_path("staging")] if find(env) else []
 
 
 def allocator_conflict(run_dir: str, failure: Exception | None = None) -> NotCapturable | None:

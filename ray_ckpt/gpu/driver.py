@@ -3,10 +3,10 @@
 import ctypes as C
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ray_ckpt.errors import CheckpointError, DriverRefusedRestore, NoRoom, Unsupported
-from ray_ckpt.gpu import structures
+from ray_ckpt.gpu import process, structures
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
 RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
@@ -23,9 +23,10 @@ class DriverError(Exception):
     """A call that the driver refused. Callers outside this package see a CheckpointError."""
 
     def __init__(self, name: str, code: int) -> None:
-        text = C.c_char_p()
-        _library().cuGetErrorName(code, C.byref(text))
-        super().__init__(f"{name} failed with {(text.value or b'an error').decode()} ({code})")
+        text = C.c_void_p()
+        process.call("cuGetErrorName", code, C.byref(text), library=process.DRIVER)
+        meaning = process.read_text(text.value) if text.value else "an error"
+        super().__init__(f"{name} failed with {meaning} ({code})")
         self.name = name
         self.code = code
 
@@ -50,20 +51,15 @@ def needing_memory(doing: str) -> Iterator[None]:
         raise NoRoom(f"{doing}: {error}.", fix="Free some GPU memory and try again.") from None
 
 
-@functools.cache
-def _library() -> C.CDLL:
-    try:
-        return C.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise Unsupported(f"Cannot load the NVIDIA driver ({error}).", fix="Install it.") from None
-
-
 def call(name: str, *args: object) -> None:
     """Call a driver function. A plain int is passed as a C int, so wrap wider values in U64."""
-    function = getattr(_library(), name, None)
-    if function is None:
-        raise Unsupported(f"The NVIDIA driver lacks {name}.", fix="Install version 570 or later.")
-    if code := function(*args):
+    try:
+        code = process.call(name, *args, library=process.DRIVER)
+    except process.NoSuchFunction:
+        raise Unsupported(
+            f"The NVIDIA driver lacks {name}.", fix="Install version 570 or later."
+        ) from None
+    if code:
         raise DriverError(name, code)
 
 
@@ -88,12 +84,19 @@ def bus_id(ordinal: int) -> str:
 
 
 class Context:
-    """A reference to a GPU's primary context, which is the one that the CUDA runtime uses."""
+    """A reference to a GPU's primary context, which is the one that the CUDA runtime uses.
+
+    For a program that has made a context of its own instead, it is that one.
+    """
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self._handle = C.c_void_p()
-        call("cuDevicePrimaryCtxRetain", C.byref(self._handle), ordinal)
+        with suppress(process.NoSuchFunction):
+            self._handle.value = process.call_for_address("rc_alloc_own_context", ordinal)
+        self._is_primary = not self._handle
+        if self._is_primary:
+            call("cuDevicePrimaryCtxRetain", C.byref(self._handle), ordinal)
 
     def use(self) -> None:
         """Make it current on this thread."""
@@ -105,7 +108,8 @@ class Context:
 
     def __exit__(self, *_: object) -> None:
         call("cuCtxSetCurrent", None)
-        call("cuDevicePrimaryCtxRelease_v2", self.ordinal)
+        if self._is_primary:
+            call("cuDevicePrimaryCtxRelease_v2", self.ordinal)
 
 
 @contextmanager
@@ -207,14 +211,14 @@ def export(handle: int) -> int:
     return fd.value
 
 
-@contextmanager
-def imported(fd: int) -> Iterator[int]:
-    handle = U64()
-    call("cuMemImportFromShareableHandle", C.byref(handle), U64(fd), _POSIX_FD)
-    try:
-        yield handle.value
-    finally:
-        call("cuMemRelease", handle)
+def import_handle(fd: int) -> int:
+    call(
+        "cuMemImportFromShareableHandle",
+        C.byref(handle := U64()),
+        process.Descriptor(fd),
+        _POSIX_FD,
+    )
+    return handle.value
 
 
 def ordinal_of(handle: int) -> int:
@@ -230,10 +234,15 @@ def state(pid: int) -> int:
     return found.value
 
 
+def milliseconds(seconds: float) -> int:
+    """A time limit as the driver takes it. With 0, it would wait for ever."""
+    return min(max(round(seconds * 1000), 1), 2**31 - 1)
+
+
 def lock(pid: int, seconds: float) -> None:
     """Wait for the process's GPU work to end, and block its CUDA calls."""
-    milliseconds = min(max(round(seconds * 1000), 1), 2**32 - 1)  # 0 would wait for ever
-    call("cuCheckpointProcessLock", pid, C.byref(structures.CheckpointLockArgs(milliseconds)))
+    arguments = structures.CheckpointLockArgs(milliseconds(seconds))
+    call("cuCheckpointProcessLock", pid, C.byref(arguments))
 
 
 def checkpoint(pid: int) -> None:
@@ -242,10 +251,13 @@ def checkpoint(pid: int) -> None:
 
 def restore(pid: int, pairs: Sequence[Sequence[str]] = ()) -> None:
     """`pairs` contains the old and the new UUID of every GPU, or is empty if none changes."""
+    if not pairs:
+        return call("cuCheckpointProcessRestore", pid, None)
     raw = bytes.fromhex("".join(uuid[4:].replace("-", "") for pair in pairs for uuid in pair))
-    table = (structures.CheckpointGpuPair * len(pairs)).from_buffer_copy(raw)
-    arguments = structures.CheckpointRestoreArgs(table, len(pairs))
-    call("cuCheckpointProcessRestore", pid, C.byref(arguments) if pairs else None)
+    with process.copied(len(raw), lambda _: raw) as address:
+        table = C.cast(address, C.POINTER(structures.CheckpointGpuPair))
+        arguments = structures.CheckpointRestoreArgs(table, len(pairs))
+        call("cuCheckpointProcessRestore", pid, C.byref(arguments))
 
 
 def unlock(pid: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import subprocess
 import threading
@@ -12,9 +11,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import RestoreFailed
+from ray_ckpt.gpu import owned_process
 from ray_ckpt.gpu.loader.protocol import Reports
-from ray_ckpt.rpc import calls, failures, helper_process
-from ray_ckpt.rpc.channel import Channel
+from ray_ckpt.rpc import calls, failures
 from ray_ckpt.rpc.peer import Args
 from ray_ckpt.threads import Group
 from ray_ckpt.timing import Phases
@@ -33,18 +32,10 @@ class LoaderClient(Reports):
     """Wait for a report with `threads.wait_for`, which also raises the loader's errors."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        self._channel = Channel(ours)
+        self.process, self._channel = owned_process.start(
+            LoaderProcess.__module__, {**env, **_LEAN_CONTEXT}
+        )
         self._sending = threading.Lock()
-        argv = helper_process.command(LoaderProcess.__module__)
-        with theirs:
-            self.process = subprocess.Popen(
-                [*argv, str(theirs.fileno()), str(os.getpid())],
-                env={**env, "LD_PRELOAD": "", **_LEAN_CONTEXT},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
         self.threads = Group("ray-ckpt-gpu")
         self.unread: set[str] = set()  # blobs that were sent to the loader and not yet read
         self.allocated = self.checked = self.fetching = self.has_context = False

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from ray_ckpt.errors import CheckpointError, EngineDied, NoRoom, NotCapturable
-from ray_ckpt.front_end import if_hooks
 from ray_ckpt.gpu import guard, restore, staging
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.gpu.inside import inherited, nccl_steps, sharing, steps
+from ray_ckpt.gpu.inside.state import Scan
 from ray_ckpt.gpu.region_save import RegionSave
 from ray_ckpt.gpu.sizes import BytesByGpu
 from ray_ckpt.gpu.ties import Ties
@@ -31,16 +31,18 @@ _SLOWEST = 20e6  # bytes a second: the time limit of a save assumes no less
 _PACKING_MEMORY = 256 << 20  # staging buffers on the GPU, at capture and at restore
 
 
-class _NotUnmapped(NotCapturable):
-    """A process has declined to unmap its memory, and has all of it still."""
-
-
 class MemorySave:
     """Moves the allocator library's memory from the GPU to `files`."""
 
     def __init__(
-        self, users: Sequence[Peer], files: OpenBlobs, env: Mapping[str, str], phases: Phases
+        self,
+        users: Sequence[Peer],
+        files: OpenBlobs,
+        env: Mapping[str, str],
+        phases: Phases,
+        lock_seconds: float | None = None,
     ) -> None:
+        self._lock_seconds = lock_seconds
         self.ties = ties_of(users)
         self._users = self._unlocked = users
         self._files = files
@@ -57,7 +59,7 @@ class MemorySave:
         self.written_first = 0  # the part of `written` that is no divided KV cache
         self.is_mostly_new = False  # whether less than half of that memory was known
         self.unused = 0  # bytes that were left out because they were declared unused
-        self.unseen = 0  # bytes that torch got from another allocator, which the driver must copy
+        self.left = 0  # bytes that the allocator library has left for the driver to copy
         self.allocated = BytesByGpu()  # with torch's cache, which is emptied and not saved
 
     @property
@@ -89,9 +91,9 @@ class MemorySave:
         """
         with ExitStack() as undo:
             for peer in self._users:
-                undo.callback(allow_frees, peer)
+                undo.callback(open_gate, peer)
             with self._phases("gpu.scan"):
-                usages = together(inspect, self._users)
+                usages = together(lambda peer: inspect(peer, self._lock_seconds), self._users)
                 self._accept(usages)
                 self._saves = self._plan([it["regions"] for it in usages], pack, known)
             self._check_space(usages, headroom)
@@ -101,14 +103,13 @@ class MemorySave:
             saves = [save for some in self._saves for save in some]
             stored = sum(save.found["stored"].count(1) for save in saves) * CHUNK
             self.is_mostly_new = 2 * sum(save.size for save in saves) > stored
-            touched: list[Process] = []
             try:
-                self._unmap_and_lock(keep, touched)
+                self._unmap_and_lock(keep)
                 self.unmap_more(keep, headroom and headroom - self.written, self._phases)
                 yield self._describe(self._processes)
             except Exception as error:
-                if touched and not isinstance(error, EngineDied):
-                    self._undo(self._describe(touched), error)
+                if not isinstance(error, EngineDied):
+                    self._undo(self._describe(self._processes), error)
                 raise
             undo.pop_all()
 
@@ -116,7 +117,7 @@ class MemorySave:
         """After `unmapped`, give up the rest of the weights, and then the KV cache, as needed."""
         self._phases = phases
         if self.on_gpu > keep and any(save.on_gpu for some in self._saves for save in some):
-            self._unmap_and_lock(keep, [])
+            self._unmap_and_lock(keep)
         for index in list(self._unsaved_caches) if self.on_gpu > keep else ():
             peer = self._users[index]
             try:
@@ -195,17 +196,25 @@ class MemorySave:
                     "CUDA_DEVICE_ORDER=PCI_BUS_ID.",
                 )
             gpus = [self._devices.uuids.index(uuid) for uuid in usage["uuids"]]
-            self._processes.append(Process(pid=peer.pid, gpus=gpus, regions=[]))
+            self._processes.append(
+                Process(
+                    pid=peer.pid,
+                    gpus=gpus,
+                    regions=[],
+                    is_python=usage["is_python"],
+                    left_to_driver=usage["left"],
+                )
+            )
             self.allocated.update({gpus[at]: size for at, size in usage["allocated"].items()})
             self.allocated.update(
                 {gpus[it["ordinal"]]: it["stack_size"] for it in usage["regions"]}
             )
         self.unused = sum(usage["unused"] for usage in usages)
-        self.unseen = sum(usage["unseen"] for usage in usages)
+        self.left = sum(sum(usage["left"].values()) for usage in usages)
         self._unsaved_caches = {at: it["cache"] for at, it in enumerate(usages) if it["cache"]}
 
     def _plan(
-        self, regions: list[list[steps.Scan]], pack: bool, known: KnownChunks | None
+        self, regions: list[list[Scan]], pack: bool, known: KnownChunks | None
     ) -> list[list[RegionSave]]:
         """For each process, what to write of each of its regions."""
 
@@ -275,24 +284,14 @@ class MemorySave:
                 threads.spawn(write, peer, regions)
         threads.join()
 
-    def _unmap_and_lock(self, keep: int, touched: list[Process]) -> None:
-        """Adds to `touched` the processes whose memory must be put back after an error."""
+    def _unmap_and_lock(self, keep: int) -> None:
         if sum(map(len, self._saves)) > 1:  # only an engine with one region keeps a part of it
             keep = 0
         keep -= sum(self._unsaved_caches.values())
-
-        def unmap(index: int) -> None:
-            touched.append(self._processes[index])
-            try:
-                self._unmap(index, self._saves[index], keep)
-            except _NotUnmapped:
-                touched.remove(self._processes[index])
-                raise
-
         # A rank whose kernel waits for one that is locked reaches its time limit, which undoes all.
         try:
             with self._phases("gpu.unmap"):
-                together(unmap, range(len(self._users)))
+                together(lambda at: self._unmap(at, self._saves[at], keep), range(len(self._users)))
         finally:
             self._describe_unmapped()
         with self._phases("gpu.checkpoint"):
@@ -301,19 +300,10 @@ class MemorySave:
             self._unlocked = []
 
     def _unmap(self, index: int, saves: list[RegionSave], keep: int) -> None:
-        peer = self._users[index]
-        before = [save.count for save in saves]
-        counts = [save.count_to_keep(keep) for save in saves]
-        for save, count in zip(saves, counts, strict=True):
-            save.count = count
-        if not peer.call(steps.unmap, LOCK_SECONDS, counts, timeout=4 * LOCK_SECONDS + 60):
-            for save, count in zip(saves, before, strict=True):
-                save.count = count
-            raise _NotUnmapped(
-                f"Process {peer.pid} allocated or freed GPU memory during capture, or began "
-                "long work.",
-                fix=if_hooks("Stop its GPU threads in before_snapshot()."),
-            )
+        for save in saves:
+            save.count = save.count_to_keep(keep)
+        counts = [save.count for save in saves]
+        self._users[index].call(steps.unmap, LOCK_SECONDS, counts, timeout=4 * LOCK_SECONDS + 60)
 
     def _undo(self, device: Device, cause: Exception) -> None:
         try:
@@ -361,14 +351,15 @@ def can_pack(devices: Devices, usages: list[steps.Usage]) -> bool:
     )
 
 
-def inspect(peer: Peer) -> steps.Usage:
-    return peer.call(steps.inspect, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 120)
+def inspect(peer: Peer, lock_seconds: float | None = None) -> steps.Usage:
+    seconds = lock_seconds or LOCK_SECONDS
+    return peer.call(steps.inspect, seconds, timeout=6 * seconds + 120)
 
 
 def _lock(peer: Peer) -> None:
     peer.call(steps.lock, LOCK_SECONDS, timeout=2 * LOCK_SECONDS + 60)
 
 
-def allow_frees(peer: Peer) -> None:
+def open_gate(peer: Peer) -> None:
     with suppress(EngineDied):
-        peer.call(steps.allow_frees)
+        peer.call(steps.open_gate)

@@ -1,12 +1,9 @@
 """Page-locked RAM on a GPU's NUMA node, which the GPU can read and write directly."""
 
-import ctypes as C
 import mmap
-import os
 import threading
-from contextlib import suppress
 
-from ray_ckpt.gpu import driver
+from ray_ckpt.gpu import driver, process
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.node import libc, limits
 from ray_ckpt.snapshot.chunks import CHUNK
@@ -27,9 +24,13 @@ class Pinned:
         self._cpus = near if 2 * len(near) >= threads else set()
         self._size = -(-size // CHUNK) * CHUNK
         self._pinned = False
-        self._memory = mmap.mmap(-1, self._size + CHUNK, flags=mmap.MAP_PRIVATE)
-        address = C.addressof(C.c_char.from_buffer(self._memory))
-        self.address = address + -address % CHUNK
+        how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._start = process.call_for_address(
+            "mmap", None, U64(self._size + CHUNK), *how, -1, None
+        )
+        if self._start == -1:
+            raise MemoryError
+        self.address = self._start + -self._start % CHUNK
         self._faulting = threading.Thread(target=self._fault, daemon=True)
         self._faulting.start()
 
@@ -40,20 +41,19 @@ class Pinned:
         self._pinned = True
 
     def run_nearby(self) -> None:
-        """Move the calling thread to the GPU's NUMA node."""
+        """Move the calling thread to the GPU's NUMA node, if it may run there."""
         if self._cpus:
-            with suppress(OSError):
-                os.sched_setaffinity(0, self._cpus)
+            mask = sum(1 << cpu for cpu in self._cpus).to_bytes(max(self._cpus) // 8 + 1, "little")
+            process.call("sched_setaffinity", 0, U64(len(mask)), mask)
 
     def close(self) -> None:
         """Call it once no copy uses the memory. The context must be current."""
         self._faulting.join()
         if self._pinned:
             driver.call("cuMemHostUnregister", U64(self.address))
-        self._memory.close()
+        process.call("munmap", U64(self._start), U64(self._size + CHUNK))
 
     def _fault(self) -> None:
         self.run_nearby()  # the first touch decides the NUMA node
-        with suppress(OSError):
-            self._memory.madvise(libc.MADV_HUGEPAGE)
-        C.memset(self.address, 1, self._size)
+        process.call("madvise", U64(self.address), U64(self._size), libc.MADV_HUGEPAGE)
+        process.call("memset", U64(self.address), 1, U64(self._size))

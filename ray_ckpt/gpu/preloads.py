@@ -13,7 +13,7 @@ from ray_ckpt.native import library_path
 class AllocatorUse(enum.IntEnum):
     """Which GPU memory the allocator library serves. Other processes cannot map that memory."""
 
-    NONE = 0  # the library is not loaded
+    NONE = 0  # it only watches what the engine shares
     ONLY_TORCH = 1  # PyTorch's tensors, except those that it allocates for a CUDA graph
     ALL = 2
 
@@ -27,11 +27,9 @@ def for_sleep(env: Mapping[str, str], use: AllocatorUse) -> Preloads:
     """What an engine needs to sleep. Of NCCL's variables, those that `env` has are left out."""
     if not devices.find(env):
         return Preloads([], {})
-    if use is AllocatorUse.NONE:
-        return Preloads([library_path("sharing")], {})
-    variables = _absent(nccl_settings.FOR_SLEEP, env)
-    if use is AllocatorUse.ONLY_TORCH:
-        variables["RAY_CKPT_ONLY_TORCH_MEMORY"] = "1"
+    variables = {} if use is AllocatorUse.NONE else _absent(nccl_settings.FOR_SLEEP, env)
+    if use is not AllocatorUse.ALL:
+        variables["RAY_CKPT_GPU_MEMORY"] = "none" if use is AllocatorUse.NONE else "torch"
     return Preloads([*devices.preload(env), library_path("sharing")], variables)
 
 

@@ -6,6 +6,7 @@ from itertools import accumulate, islice
 
 from ray_ckpt.gpu import layout
 from ray_ckpt.gpu.inside import steps
+from ray_ckpt.gpu.inside.state import Scan
 from ray_ckpt.gpu.unchanged import KnownChunks
 from ray_ckpt.snapshot.blobs import SHARD_SIZE, OpenBlobs, Part
 from ray_ckpt.snapshot.chunks import CHUNK, FINGERPRINT
@@ -20,7 +21,7 @@ class RegionSave:
         self,
         pid: int,
         gpu: int,
-        found: steps.Scan,
+        found: Scan,
         fingerprints: bytes,
         known: KnownChunks | None,
         numbers: Iterator[int],

@@ -73,7 +73,7 @@ class Loader:
         copy: they get their memory while it is still being filled. `peers` may yield the
         processes one by one, and the driver begins with each as soon as it is yielded.
 
-        Of several ranks, none is unlocked before all have their contexts, and none stays unlocked
+        Of several ranks, none is unlocked before all have their contexts, and no gate opens
         before all have their memory.
         """
         with phases("gpu.wait_memory"):
@@ -161,16 +161,14 @@ class Loader:
         self, peer: Peer, process: Process, when_checked: bool, seconds: list[dict[str, float]]
     ) -> None:
         expected = [self._devices.uuids[gpu] for gpu in process.gpus]
-        is_rank = process.pid in self._ranks
-        if is_rank:
+        if process.pid in self._ranks:
             self._restore_context_with_others(peer)
-        stay_locked = is_rank or bool(process.communicator_memory)
         ours, theirs = socket.socketpair()
         with theirs, self._devices.restoring(self._pairs):
             with ours:
                 engine = Fds([ours.fileno()])
                 self._client.send(LoaderProcess.hand_over, process.pid, when_checked, engine)
-            arguments = self._pairs, expected, stay_locked, Fds([theirs.fileno()])
+            arguments = self._pairs, expected, Fds([theirs.fileno()])
             seconds.append(peer.call(steps.restore, *arguments, timeout=600))
 
     def _restore_context_with_others(self, peer: Peer) -> None:

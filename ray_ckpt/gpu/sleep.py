@@ -46,6 +46,7 @@ class SavedGpuState:
     `host_pids` are the engine's PIDs as the owner sees them, and `headroom` is the free RAM.
     `last_context_size` is what the driver copied at the engine's last checkpoint, if it had one.
     `is_copy` says that the engine was restored from a snapshot; see `must_keep_context`.
+    `lock_seconds` is how long its GPU work may take to end.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class SavedGpuState:
         known: KnownChunks | None = None,
         last_context_size: int = 0,
         is_copy: bool = False,
+        lock_seconds: float | None = None,
     ) -> None:
         self.plan = plan
         self.must_keep_context = False  # if so, `plan` keeps the contexts whatever is asked for
@@ -69,6 +71,7 @@ class SavedGpuState:
         self._env = env
         self._host_pids = host_pids
         self._last_context_size = last_context_size
+        self._known = known
         self._is_kept = plan.repeats and not known
         self._users = gpu_users(peers)
         self._device: Device | None = None  # None if there is nothing to restore
@@ -77,7 +80,9 @@ class SavedGpuState:
             sink = files.enter_context(closing(RamFiles()))
             self._files = files.enter_context(closing(OpenBlobs(sink)))
             if self._users:
-                self.memory = self._save = MemorySave(self._users, self._files, env, phases)
+                self.memory = self._save = MemorySave(
+                    self._users, self._files, env, phases, lock_seconds
+                )
                 self.must_keep_context = must_keep_context(self._save.ties, is_copy)
                 self.has_restored_ranks = is_copy and guard.use_nccl(self._save.ties)
                 with self._save.unmapped(
@@ -89,13 +94,13 @@ class SavedGpuState:
     def _bound_driver_copy(self) -> int:
         """The most that the driver will copy, once our own allocations are unmapped.
 
-        Neither we nor torch see memory that a program maps itself, such as vLLM's extensible KV
-        cache. So without NVML's list or an earlier checkpoint, all that is in use may be ours.
+        We do not see all of the driver's memory, such as that of a program's code and textures.
+        So without NVML's list or an earlier checkpoint, all that is in use may be ours.
         """
         if self.contexts:
             return self.contexts.total()
         if self._last_context_size:
-            return max(self._last_context_size, self._save.unseen)
+            return max(self._last_context_size, self._save.left)
         return sizes.used_by_anyone(self._env).total()
 
     def give_up(self, plan: SleepPlan, phases: Phases) -> None:
@@ -120,14 +125,28 @@ class SavedGpuState:
                 with_context = not plan.gives_up_context
                 self._ready_loader.enter_context(ready_loader.kept(self._env, with_context, gpus))
 
-    def kept_chunks(self) -> KnownChunks | None:
-        """What was saved, for later sleeps to compare with, if the plan asked for that."""
-        if not (self._is_kept and self._device and self._save.written_first):
-            return None
-        return KnownChunks(*self._save.saved_first(), self._files)
+    def restore(self, phases: Phases) -> KnownChunks | None:
+        """Put the memory back. After NoRoom nothing is lost, and it can be tried again.
 
-    def restore(self, phases: Phases) -> None:
-        """After NoRoom nothing is lost, and it can be tried again."""
+        Returns what the next sleep can compare with: what was `known`, or what this one has saved.
+        A copy in RAM is dropped if RAM is short, or if most of the memory has changed since.
+        """
+        known = self._known
+        written = self.memory.written_first if self.memory else 0
+        has_room = ram_headroom() >= ((known and known.size_in_ram) or written)
+        with ExitStack() as undo:
+            if self._is_kept and self._device and written and has_room:
+                known = KnownChunks(*self._save.saved_first(), self._files, size_in_ram=written)
+                undo.callback(known.close)
+            self._restore(phases)
+            undo.pop_all()
+        is_outdated = self.memory and self.memory.is_mostly_new  # as after new weights
+        if self._known and self._known.size_in_ram and (is_outdated or not has_room):
+            threading.Thread(target=self._known.close, daemon=True).start()
+            return None
+        return known
+
+    def _restore(self, phases: Phases) -> None:
         if self._device is None:
             return self._close_files()
         with closing(Loader(self._env)) as loader:

@@ -1,9 +1,6 @@
 """The driver's checkpoint copies GPU memory to a buffer in the process's RAM: it "stages" it."""
 
-import os
-from collections.abc import Mapping, Sequence
-
-from ray_ckpt.native import library_path
+from collections.abc import Sequence
 
 CONTEXT_SIZE = 640 << 20  # an empty context on a large GPU, with some to spare
 
@@ -26,14 +23,3 @@ def needed_back(
     if staged // 2 <= total <= most:
         return freed
     return {gpu: (most if total > most else staged) // len(used) for gpu in used}
-
-
-def run_environment(env: Mapping[str, str]) -> dict[str, str]:
-    """`env` for `ray-ckpt run`, with the library that makes the driver's staging faster."""
-    library = library_path("staging")
-    added = {"RAY_CKPT_KEEP_STAGING": "1"}
-    if " " in library:  # LD_PRELOAD cannot name such a path, but the search path can
-        folder, library = os.path.split(library)
-        added["LD_LIBRARY_PATH"] = ":".join(filter(None, [env.get("LD_LIBRARY_PATH"), folder]))
-    added["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), library]))
-    return {**env, **added}

@@ -13,11 +13,10 @@ NCCL_RANKS = 1  # it has made a communicator with several ranks
 SHARED_MEMORY = 2  # it has offered GPU memory to another process, or mapped another's
 MULTICAST = 4  # it has made or joined a multicast object
 UNLISTED = 8  # it may have a communicator that the record lacks
-_KINDS = NCCL_RANKS, SHARED_MEMORY, MULTICAST, UNLISTED
 MARKER = "sharing-{pid}-{kind}"  # the file in the engine's run folder that stands for one bit
 
-# A line of /proc/net/unix for the socket that NCCL binds for each communicator: its inode and rank.
-_NCCL_SOCKET = re.compile(r" (\d+) [@/]tmp/nccl-socket-(\d+)-")
+_NCCL_SOCKET = re.compile(r"[@/]tmp/nccl-socket-(\d+)-")  # NCCL binds one for each communicator
+_NAMED_SOCKET = re.compile(r"^(?:\S+ +){6}(\d+) (.+)$", re.MULTILINE)  # a line of /proc/net/unix
 
 
 class Communicator(TypedDict):
@@ -46,19 +45,17 @@ class Ties(TypedDict):
     wrong_settings: list[str]  # the names of REQUIRED_FOR_SNAPSHOTS that have another value
 
 
-def seen_from_outside(pid: int, name: str, run_dir: str | None = None) -> Ties:
-    """The ties of a process that cannot run our code. `run_dir` is that of its engine, if any."""
-    markers = os.listdir(run_dir) if run_dir else []
-    kinds = sum(kind for kind in _KINDS if MARKER.format(pid=pid, kind=kind) in markers)
+def seen_from_outside(pid: int, name: str) -> Ties:
+    """The ties of a process that cannot run our code."""
     entries = kernel.read(f"/proc/{pid}/environ").split("\0")
     env = dict(entry.partition("=")[::2] for entry in entries)
     return {
         "name": name,
         "uses_gpu": True,
         "communicators": [],
-        "has_other_communicators": bool(kinds & (NCCL_RANKS | UNLISTED)) or any(nccl_ranks(pid)),
-        "shares_memory": bool(kinds & SHARED_MEMORY),
-        "has_multicast": bool(kinds & MULTICAST),
+        "has_other_communicators": any(nccl_ranks(pid)),
+        "shares_memory": False,
+        "has_multicast": False,
         "shared_gpu_variable": shared_gpu_variable(env.get),
         "host_id": env.get("NCCL_HOSTID", ""),
         "old_nccl": "",
@@ -71,13 +68,18 @@ def nccl_ranks(pid: int) -> list[int]:
 
     That works however NCCL was linked. But a rank of 0 does not show whether there are others.
     """
-    ranks = dict(_NCCL_SOCKET.findall(kernel.read(f"/proc/{pid}/net/unix")))
+    return [int(found[1]) for found in map(_NCCL_SOCKET.match, unix_sockets(pid)) if found]
+
+
+def unix_sockets(pid: int) -> list[str]:
+    """The names of the process's Unix sockets. An abstract name begins with "@"."""
+    names = dict(_NAMED_SOCKET.findall(kernel.read(f"/proc/{pid}/net/unix")))
     inodes = set()
     with suppress(OSError):  # it has ended, or is another user's
-        for fd in os.listdir(f"/proc/{pid}/fd") if ranks else []:
+        for fd in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
                 inodes.add(os.readlink(f"/proc/{pid}/fd/{fd}").removeprefix("socket:[")[:-1])
-    return [int(rank) for inode, rank in ranks.items() if inode in inodes]
+    return [name for inode, name in names.items() if inode in inodes]
 
 
 def shared_gpu_variable(value_of: Callable[[str], str | None]) -> str:

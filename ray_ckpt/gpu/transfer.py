@@ -9,13 +9,12 @@ import os
 from collections.abc import Sequence
 
 from ray_ckpt.errors import Damaged, NoRoom, StoreError
-from ray_ckpt.gpu import driver
+from ray_ckpt.gpu import driver, process
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.layout import Run
 from ray_ckpt.native import library_path
 
 library = C.CDLL(library_path("transfer"), use_errno=True)
-library.rc_failed_call.restype = C.c_char_p
 library.rc_ring_stream.restype = U64
 _SHORT = -2
 
@@ -26,7 +25,8 @@ def table(runs: Sequence[Run]) -> tuple[object, object]:
 
 def check(status: int) -> None:
     if status > 0:
-        raise driver.DriverError(library.rc_failed_call().decode(), status)
+        name = process.call_for_address("rc_failed_call", library="transfer")
+        raise driver.DriverError(process.read_text(name), status)
     if status == _SHORT:
         raise Damaged("A file of GPU memory is shorter than the manifest says.")
     if status:

@@ -17,7 +17,10 @@ class KnownChunks:
     It keeps the files open, so they stay readable if the cache or gc deletes them.
     """
 
-    def __init__(self, device: Device, blobs: Sequence[Blob], source: BlobSource) -> None:
+    def __init__(
+        self, device: Device, blobs: Sequence[Blob], source: BlobSource, size_in_ram: int = 0
+    ) -> None:
+        self.size_in_ram = size_in_ram  # of the files, if they are a sleep's and not a snapshot's
         # By process, since each process computes its fingerprints with a secret of its own.
         self._parts: dict[int, dict[bytes, Part]] = {}
         self._fds: dict[tuple[int, int], int] = {}  # by device and inode

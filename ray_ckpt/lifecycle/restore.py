@@ -150,6 +150,9 @@ def restore(
             loader.load(state.device, device_blobs, snapshot, phases)
 
     snapshot.prefetch()
+    for process in state.device.processes if state.device else ():
+        if not process.is_python:
+            tree.native_peer(process.pid)  # its helper starts while CRIU works
     # The driver takes longest for processes with GPU memory, so they get their pages first.
     first = [it.pid for it in state.device.processes if it.regions] if state.device else []
     local = snapshot.tier != "store"

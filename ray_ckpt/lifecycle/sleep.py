@@ -24,7 +24,6 @@ from ray_ckpt.gpu import devices, sizes
 from ray_ckpt.gpu.lock import gpu_lock
 from ray_ckpt.gpu.sizes import Sizes
 from ray_ckpt.gpu.sleep_plan import SleepPlan
-from ray_ckpt.lifecycle.driver_only_peer import DriverOnlyPeer
 from ray_ckpt.lifecycle.start import errors_worded_for, log
 from ray_ckpt.node.memory import ram_headroom
 from ray_ckpt.rpc.calls import Unimported
@@ -65,7 +64,6 @@ class Sleeper(ABC):
         self._cache = 0  # the part that such a cache has taken
         self._contexts = sizes.BytesByGpu()  # what stays on standby
         self._chunks: KnownChunks | None = None
-        self._kept_in_ram = 0  # the size of `_chunks`, if they are a sleep's and not a snapshot's
         self._must_keep_context = False
         self._has_restored_ranks = False
 
@@ -141,7 +139,7 @@ class Sleeper(ABC):
                 with gpu_lock(tree.launch.env, exclusive=True), phases("gpu"):
                     until_done.enter_context(_ctrl_c_delayed())
                     try:
-                        self._restore(self._saved, phases)
+                        self._chunks = self._saved.restore(phases)
                     except EngineDied:
                         _end(tree)
                         raise
@@ -169,7 +167,7 @@ class Sleeper(ABC):
                 can_be_resident=self._can_be_resident(),
                 can_pause_generation=self.can_pause_generation,
                 saved_in_ram=memory.written if memory else 0,
-                kept_in_ram=self._kept_in_ram,
+                kept_in_ram=self._chunks.size_in_ram if self._chunks else 0,
                 left_out=memory.unused if memory else 0,
                 must_keep_context=self._must_keep_context,
                 needs_gpus_alone=self._has_restored_ranks,
@@ -203,7 +201,7 @@ class Sleeper(ABC):
     def _measure_allocations(self, replica: Replica) -> None:
         """For an engine on one GPU. This makes no call to CUDA, so the engine may be at work."""
         tree = replica.tree
-        found = tree.call_all(tiles.sizes)
+        found = tree.call_gpu_code(tiles.sizes)
         self._allocated = sum(it["allocated"] for it in found)
         self._unbacked = sum(it["empty"] for it in found)
         self._cache = sum(it["cache"] for it in found)
@@ -244,24 +242,6 @@ class Sleeper(ABC):
         freed = had - self._resident_bytes()
         return freed + self._contexts.total() if self._saved.plan.gives_up_context else freed
 
-    def _restore(self, saved: SavedGpuState, phases: Phases) -> None:
-        """Put the memory back, and keep or drop the copy in RAM that spares later sleeps work."""
-        written = saved.memory.written_first if saved.memory else 0
-        has_room = ram_headroom() >= (self._kept_in_ram or written)
-        is_outdated = saved.memory and saved.memory.is_mostly_new  # as after new weights
-        with ExitStack() as undo:
-            if kept := saved.kept_chunks() if has_room else None:
-                undo.callback(kept.close)
-            saved.restore(phases)
-            undo.pop_all()
-        if kept:
-            self._chunks = kept
-            self._kept_in_ram = written
-        elif self._chunks and self._kept_in_ram and (is_outdated or not has_room):
-            threading.Thread(target=self._chunks.close, daemon=True).start()
-            self._chunks = None
-            self._kept_in_ram = 0
-
     def _last_context_size(self, replica: Replica) -> int:
         """The contexts' size at the last sleep, or else at the capture. It is 0 if unknown."""
         if not self._contexts and (device := _snapshot_device(replica)):
@@ -279,7 +259,7 @@ class Sleeper(ABC):
         elif not listed and devices.find(tree.launch.env):
             # Take the largest process, not the sum: a forked child reports its parent's
             # allocations too.
-            for allocated in tree.call_all(allocator.allocated):
+            for allocated in tree.call_gpu_code(allocator.allocated):
                 self._allocations |= sizes.BytesByGpu(allocated)
         self._allocations |= listed - self._contexts
         self._must_keep_context = replica.shares_gpu_memory or _has_tied_processes(replica)
@@ -319,9 +299,7 @@ def _has_tied_processes(replica: Replica) -> bool:
     from ray_ckpt.gpu.inside import sharing
     from ray_ckpt.gpu.sleep import must_keep_context
 
-    others = [peer for peer in tree.gpu_peers() if isinstance(peer, DriverOnlyPeer)]
-    ties = tree.call_all(sharing.ties) + [peer.call(sharing.ties) for peer in others]
-    return must_keep_context(ties, is_copy=False)
+    return must_keep_context(tree.call_gpu_code(sharing.ties), is_copy=False)
 
 
 @contextmanager

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ray_ckpt.errors import CheckpointError, EngineDied
+from ray_ckpt.errors import CheckpointError, EngineDied, NotCapturable
+from ray_ckpt.gpu.inside.device_files import is_device
+from ray_ckpt.gpu.native_peer import NativePeer, native_agents
 from ray_ckpt.lifecycle.agent_client import Agent
-from ray_ckpt.lifecycle.driver_only_peer import DriverOnlyPeer, gpu_pids
 from ray_ckpt.lifecycle.inside import boot
+from ray_ckpt.native import FOLDER as LIBRARIES
 from ray_ckpt.rpc.peer import Args, Peer, T
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
 from ray_ckpt.sandbox.output import Listener
@@ -38,6 +40,7 @@ class Tree:
         self.exit_fd = self.sandbox.exit_fd
         self.main = Agent(self.sandbox, 0)
         self._main_is_python = False
+        self._native_peers: dict[int, NativePeer] = {}
 
     @property
     def recording_folder(self) -> str:
@@ -90,19 +93,42 @@ class Tree:
         return [self.main, *others] if self._main_is_python else others
 
     def gpu_peers(self) -> list[Peer]:
-        """`peers`, and the processes that use a GPU and are not Python."""
-        peers: list[Peer] = [*self.peers()]
+        """`peers` and `native_peers`. Raises NotCapturable if any other process uses a GPU."""
+        peers: list[Peer] = [*self.peers(), *self.native_peers()]
         if not self.isolated:  # without a sandbox, /proc shows the host's other programs too
             return peers
-        others = gpu_pids(self.sandbox, [peer.pid for peer in peers])
-        return peers + [self.gpu_peer(pid) for pid in sorted(others)]
+        others = self.sandbox.call(Supervisor.read_processes, [peer.pid for peer in peers])
+        if file := next((it for it in others["files"] if is_device(str(it["path"]))), None):
+            raise NotCapturable(
+                f"Process {file['pid']} has {file['path']} open, but has not started CUDA with "
+                "ray-ckpt's libraries loaded.",
+                fix="Let it inherit LD_PRELOAD and RAY_CKPT_RUN_DIR. If it only watches the GPU, "
+                "start it outside the engine.",
+            )
+        return peers
+
+    def native_peers(self) -> list[NativePeer]:
+        """The processes that have started CUDA, and are not Python."""
+        pids = native_agents(self.sandbox.folder)
+        for ended in self._native_peers.keys() - set(pids):
+            self._native_peers.pop(ended).close()
+        return list(map(self.native_peer, pids))
+
+    def native_peer(self, pid: int) -> NativePeer:
+        if pid not in self._native_peers:
+            folder = self.sandbox.wait_until_ready
+            libraries = self.inside(LIBRARIES)
+            self._native_peers[pid] = NativePeer(pid, folder, libraries, self.launch.env)
+        return self._native_peers[pid]
 
     def gpu_peer(self, pid: int) -> Peer:
         """The peer for a process that uses a GPU, or did when it was saved."""
         agent = self.main if pid == self.main.pid else Agent(self.sandbox, pid)
-        if agent.listens():
-            return agent
-        return DriverOnlyPeer(self.sandbox, pid, self.environment())
+        return agent if agent.listens() else self.native_peer(pid)
+
+    def call_gpu_code(self, function: Callable[[], T]) -> list[T]:
+        """`call_all` for a function of gpu/inside/, which works on the native peers too."""
+        return self.call_all(function) + [peer.call(function) for peer in self.native_peers()]
 
     def call_all(self, function: Callable[[*Args], T], *args: *Args) -> list[T]:
         """Call a function in every process at once, and return the results in any order.
@@ -164,3 +190,5 @@ class Tree:
 
     def close(self) -> None:
         self.sandbox.close()
+        while self._native_peers:
+            self._native_peers.popitem()[1].close()

@@ -8,9 +8,11 @@ import os
 
 from ray_ckpt.errors import Unsupported
 
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+
 
 def library_path(name: str) -> str:
-    path = os.path.join(os.path.dirname(os.path.abspath(__file__)), f"libray_ckpt_{name}.so")
+    path = os.path.join(FOLDER, f"libray_ckpt_{name}.so")
     if not os.path.exists(path):
         raise Unsupported(
             f"{path} is missing.", fix="Install ray-ckpt with pip, which compiles it."

@@ -119,3 +119,11 @@ def translated(place: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise translate(error, place) from error
+
+
+def new_socket_folder_name() -> str:
+    """A path for a new temporary folder, short enough for the 107 bytes of a socket's path."""
+    import tempfile
+
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/dev/shm"
+    return os.path.join(parent, f"ray-ckpt-{os.urandom(8).hex()}")

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ray_ckpt.errors import EngineDied, Unsupported
-from ray_ckpt.node import libc, process_settings
+from ray_ckpt.node import libc, private, process_settings
 from ray_ckpt.node.programs import find_program
 from ray_ckpt.rpc import calls, helper_process
 from ray_ckpt.rpc.calls import Fds
@@ -49,7 +49,8 @@ class Sandbox:
     ) -> None:
         self.isolated = isolated
         self.private_network = isolated and private_network
-        self.run_dir = RUN_DIR if isolated else _plain_run_dir()  # as the engine sees it
+        # The run folder, as the engine sees it.
+        self.run_dir = RUN_DIR if isolated else private.new_socket_folder_name()
         self.shared: list[str] = []  # the folders of the host's /dev/shm that the engine sees
         self.settings = process_settings.read()
         self._pasta = find_program("pasta") if self.private_network else None
@@ -191,11 +192,3 @@ class Sandbox:
                 self._process.stderr.close()
             folder, self._folder = self._folder, None
             close_all([self.exit_fd] if folder is None else [self.exit_fd, folder])
-
-
-def _plain_run_dir() -> str:
-    import tempfile
-
-    # A socket's path has at most 107 bytes.
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/dev/shm"
-    return os.path.join(parent, f"ray-ckpt-{os.urandom(8).hex()}")

@@ -1,5 +1,7 @@
 """The GPU state in a snapshot, by process and GPU."""
 
+from collections import Counter
+
 import msgspec
 
 from ray_ckpt.snapshot.chunks import CHUNK
@@ -31,6 +33,9 @@ class Process(msgspec.Struct, kw_only=True):
     # NVIDIA's checkpoint API copies the CUDA contexts, and any GPU memory that native/alloc did not
     # allocate, into the process's RAM. This is the size of that copy.
     driver_bytes: int = 0
+    # The parts of it that the program has allocated, by the reason that native/alloc left them.
+    left_to_driver: dict[str, int] = {}
+    is_python: bool = True  # if not, a helper takes its steps
     # The free GPU memory that the driver needs to restore its checkpoint, by index into `visible`.
     driver_memory: dict[int, int] = {}
     # The free GPU memory that its suspended NCCL communicators need to resume, likewise. It has an
@@ -47,11 +52,15 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     kernels: dict[str, bytes]  # our GPU kernels, compiled, so that a restore needs no compiler
 
     def facts(self) -> dict[str, int]:
-        """Byte counts for the manifest: allocated, all zero, and saved by the driver."""
+        """Byte counts for the manifest: allocated, all zero, and saved by the driver, and why."""
         regions = [region for process in self.processes for region in process.regions]
+        left: Counter[str] = Counter()
+        for process in self.processes:
+            left.update(process.left_to_driver)
         return {
             "gpu_processes": len(self.processes),
             "gpu_bytes": sum(region.size for region in regions),
             "gpu_zero_bytes": sum(region.stored.count(0) for region in regions) * CHUNK,
             "gpu_driver_bytes": sum(process.driver_bytes for process in self.processes),
+            **{f"gpu_driver_bytes_{reason}": size for reason, size in left.items()},
         }

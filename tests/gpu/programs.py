@@ -5,9 +5,11 @@ import hashlib
 import importlib
 import multiprocessing
 import os
+import signal
 import threading
 import time
 
+from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.inside import device_files
 
 MIB = 1 << 20
@@ -20,8 +22,7 @@ class Cuda:
         self._runtime = C.CDLL(os.environ["TEST_CUDA_RUNTIME"])  # RTLD_LOCAL, as torch loads it
 
     def __getattr__(self, name):
-        """A runtime call as the dynamic linker would bind it: a preloaded library comes first."""
-        return getattr(C.CDLL(None), name, None) or getattr(self._runtime, name)
+        return getattr(self._runtime, name)
 
     def malloc(self, size):
         pointer = U64()
@@ -46,8 +47,6 @@ def reshape(module, threads, constants):
 
 
 def driver_stage():
-    from ray_ckpt.gpu import driver
-
     return driver.state(os.getpid())
 
 
@@ -89,9 +88,11 @@ class Buffers:
         self.cuda.write(address + 2 * MIB - 8, os.urandom(8))
 
     def uuids(self):
-        from ray_ckpt.gpu.driver import uuids
+        return driver.uuids()
 
-        return uuids()
+    def scribble_past_the_gate(self):
+        with driver.Context(0):
+            driver.call("cuMemcpyHtoD_v2", U64(self.buffers[0][1]), os.urandom(8), U64(8))
 
 
 class Checked(Buffers):
@@ -166,31 +167,35 @@ class Tuned:
         return [(ours[0] - self.address, ours[1]), foreign[1]]
 
 
-class Watched(Checked):
-    """A thread of its own keeps reading the GPU, whatever else goes on."""
+class Counting(Checked):
+    """A thread of its own keeps adding 1 to a number on the GPU, whatever else goes on.
 
-    def __init__(self, pause):
-        from ray_ckpt.gpu.inside import steps
+    The thread blocks all signals, and keeps Python's global lock during its writes.
+    """
 
+    def __init__(self):
         super().__init__()
-        steps._ARRIVAL_SECONDS = 0.5  # a busy machine may be slow to run the thread
-        self.seen, self.reads = set(), 0
-        threading.Thread(target=self._watch, args=(pause,), daemon=True).start()
+        self.address, self.count, self.errors = self.cuda.malloc(2 * MIB), 0, []
+        self.cuda.write(self.address, bytes(8))
+        threading.Thread(target=self._count, daemon=True).start()
 
-    def _watch(self, pause):
+    def _count(self):
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         assert self.cuda.cudaSetDevice(0) == 0
-        data, address = C.create_string_buffer(8), U64(self.buffers[0][1])
+        write, number = C.PyDLL("libcuda.so.1").cuMemcpyHtoD_v2, U64()
         while True:
-            self.seen.add((self.cuda.driver.cuMemcpyDtoH_v2(data, address, U64(8)), data.raw))
-            self.reads += 1
-            time.sleep(pause)
+            self.count += 1
+            status = write(U64(self.address), C.byref(U64(self.count)), U64(8))
+            status |= self.cuda.driver.cuMemcpyDtoH_v2(C.byref(number), U64(self.address), U64(8))
+            if status or number.value != self.count:
+                self.errors.append((status, number.value, self.count))
 
     def findings(self):
-        """Each status and value that the thread has had, once it has read again."""
-        reads = self.reads
-        while self.reads < reads + 2:
+        """The calls that have failed and the writes that were lost, once it has counted on."""
+        count = self.count
+        while self.count < count + 2:
             time.sleep(0.01)
-        return set(self.seen)
+        return self.errors
 
 
 class Sparse(Buffers):
@@ -218,12 +223,11 @@ class Sharing(Buffers):
 
 
 class Unseen(Buffers):
-    """Memory that the allocator library does not see, as from a static runtime."""
+    """Memory that the allocator library does not see, like that of a program's textures."""
 
     def __init__(self, size):
         super().__init__([2 * MIB])
-        pointer = U64()
-        assert self.cuda.driver.cuMemAlloc_v2(C.byref(pointer), U64(size)) == 0
+        driver.call("cuMemAlloc_v2", C.byref(pointer := U64()), U64(size))
         self.cuda.write(pointer.value, os.urandom(MIB) * (size // MIB))
         self.buffers.append((0, pointer.value, size))
 
@@ -263,7 +267,7 @@ class ForksAfterNvml:
     def __init__(self):
         assert C.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
         # The simulated driver has one descriptor for NVML and CUDA, and would close it itself.
-        copies = list(map(os.dup, device_files.descriptors()))
+        copies = list(map(os.dup, device_files.descriptors("/proc/self")))
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         context.Process(target=_child, args=("cuda", theirs), daemon=True).start()

@@ -1,14 +1,19 @@
 """Server commands that hold GPU memory."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from ray_ckpt import Engine
 from ray_ckpt.gpu.devices import Devices
 from ray_ckpt.store.repository import Repository
+from tests.gpu.programs import Buffers
+from tests.gpu.test_suspend import cli
 from tests.support.ports import free_port
+from tests.support.suspending import tell
 from tests.workloads.command.launches import Launch, compile_server
 
 BESIDE = ["--listen=127.0.0.1:0", "--mode=require"]
@@ -39,14 +44,14 @@ def compiled(folder, monkeypatch):
     return ["--port", port, "--", program, "127.0.0.1", port]
 
 
-def test_a_compiled_server_takes_the_drivers_own_path(gpu, tmp_path, monkeypatch):
+def test_a_compiled_server_gets_the_transfer_engine(gpu, tmp_path, monkeypatch):
     words = compiled(tmp_path, monkeypatch)
     with Launch(*words) as first:
         assert first.origin == "captured"
         with Launch(*BESIDE, *words) as copy:
             assert copy.line() == first.line()
             assert gpu.used >= 2 * (4 << 20)
-    assert (facts()["gpu_processes"], facts()["gpu_bytes"]) == (1, 0)
+    assert (facts()["gpu_processes"], facts()["gpu_bytes"]) == (1, 4 << 20)
     gpu.wait_until_idle()
 
 
@@ -87,3 +92,25 @@ def test_a_compiled_server_goes_on_if_the_driver_refuses(simulated, tmp_path, mo
     with simulated.behaving("refuse"), Launch(*compiled(tmp_path, monkeypatch)) as launch:
         assert (launch.origin, launch.line()[1]) == ("cold", "one")
         assert "The driver cannot checkpoint process" in launch.log
+
+
+def test_a_compiled_server_sleeps_at_both_depths(gpu, tmp_path, monkeypatch):
+    with Launch("--listen=127.0.0.1:0", *compiled(tmp_path, monkeypatch)) as launch:
+        line, pid = launch.line(), launch.process.pid
+        for flags in (["--keep-context"], []):
+            assert "it gave back" in tell("suspend", pid, *flags)
+            if not flags:
+                gpu.wait_until_idle()
+            tell("resume", pid)
+            assert launch.line() == line
+        assert launch.origin == "captured"
+
+
+def test_inspect_says_what_the_driver_has_saved_and_why(gpu):
+    with Engine.start(Buffers, args=([4 << 20, 1 << 20, 1 << 19],)) as engine:
+        assert engine.info.origin == "captured"
+    (manifest,) = Repository(os.environ["RAY_CKPT_STORE"], {}).manifests()
+    shown = cli("inspect", manifest.key)
+    assert re.search(
+        r"saved by the driver.*\n +small allocations +1\.5 MiB\n +the CUDA context", shown
+    )

@@ -153,14 +153,16 @@ def test_memory_that_a_cache_gains_has_nothing_of_another_model(gpu):
             assert other.call("talk", everything)
 
 
-def test_a_free_while_it_is_partly_resident_is_carried_out_after_the_wake(simulated):
-    with Engine.start(Talker, mode="off") as engine:
+def test_a_free_while_it_is_partly_resident_waits_for_the_wake(simulated):
+    with ThreadPoolExecutor() as threads, Engine.start(Talker, mode="off") as engine:
         expected = engine.call("memory")
         spare = engine.call("allocate_spare")
         sleep(engine, keeping(2 * TILE + 20 * MIB))
-        assert engine._replica.tree.main.call(free, spare) == 0
+        freeing = threads.submit(engine._replica.tree.main.call, free, spare)
         sleep(engine, STANDBY)
+        assert not freeing.done()
         engine.resume()
+        assert freeing.result(60) == 0
         assert engine.call("memory") == expected
 
 

@@ -35,7 +35,8 @@ def test_copies_between_gpus_without_peer_access_work(simulated):
 
 def test_an_initialisation_that_fails_under_the_allocator_is_tried_without(simulated):
     script = Script(f"""{CUDA}
-    assert cuda.driver.cuMemFree_v2(U64(cuda.malloc(2 * MIB))) == 0, "not cudaMalloc's memory"
+    from ray_ckpt.gpu.inside import allocator
+    assert cuda.malloc(2 * MIB) and not allocator.allocated(), "not cudaMalloc's memory"
     """)
     with script.start() as engine:
         assert engine.info.origin == "cold"

@@ -9,10 +9,8 @@ import pytest
 from ray_ckpt.native import library_path
 from tests.support import cuda
 
-# It stands for NCCL, for the driver's lookup function, and for the lookup in cuda-bindings.
+# It stands for NCCL.
 LIBRARY = """
-#include <dlfcn.h>
-#include <string.h>
 #pragma GCC visibility push(default)
 static void **unfinished;
 int ncclCommSplit(void *parent, int colour, int key, void **out, void *config) {
@@ -22,21 +20,13 @@ int ncclCommSplit(void *parent, int colour, int key, void **out, void *config) {
 int ncclCommGetAsyncError(void *comm, int *status) { return *unfinished = (void *)8, *status = 0; }
 int ncclCommAbort(void *communicator) { return 0; }
 int ncclCommRegister(void *comm, void *buffer, long size, void **out) { return *out = buffer, 0; }
-static int retain(void *out, void *address) { return 0; }
-int cuGetProcAddress_v2(const char *name, void **out) { return *out = retain, 0; }
-int retain_through_lookup(void *library, void *address) {
-  int (*look_up)(const char *, void **) = dlsym(library, "cuGetProcAddress_v2");
-  int (*found)(void *, void *);
-  return look_up("cuMemRetainAllocationHandle", (void **)&found) ?: found(0, address);
-}
 """
 
 
 @pytest.fixture
 def run(simulated, tmp_path):
     (tmp_path / "library.c").write_text(LIBRARY)
-    (folder := tmp_path / "cuda/bindings").mkdir(parents=True)
-    cuda.compile_library(path := folder / "cydriver.so", tmp_path / "library.c")
+    cuda.compile_library(path := tmp_path / "library.so", tmp_path / "library.c")
     preload = ":".join(map(library_path, ["trace", "alloc", "sharing"]))
 
     def run(script):
@@ -78,5 +68,5 @@ for size, is_ours in [(2 * MIB, True), (4096, False)]:
     address = U64(cuda.malloc(size))
     assert library.ncclCommRegister(None, address, U64(size), C.byref(made := U64(1))) == 0
     assert made.value == (0 if is_ours else address.value)
-    assert library.retain_through_lookup(U64(library._handle), address) == is_ours
+    assert cuda.driver.cuMemRetainAllocationHandle(C.byref(U64()), address) == 1
 """)

@@ -11,15 +11,14 @@ from pathlib import Path
 import pytest
 
 from ray_ckpt import Engine
-from ray_ckpt.bench import bare
 from ray_ckpt.errors import NoRoom
 from ray_ckpt.gpu import devices, ready_loader
-from ray_ckpt.gpu.staging import run_environment
 from tests.gpu.programs import MIB, Checked, Hog, Sharing
 from tests.support.manual import commands, opening_example
 
 RAY_CKPT = [sys.executable, "-m", "ray_ckpt.cli"]
 COUNTER = Path(__file__).parents[2] / "examples/udp_counter.py"
+UNDER_RUN = pytest.mark.parametrize("under_run", [False, True], ids=["plain", "run"])
 
 
 def cli(*words, status=0, **env):
@@ -31,8 +30,8 @@ def cli(*words, status=0, **env):
 
 
 @contextmanager
-def counter():
-    command = [*RAY_CKPT, "run", "--", sys.executable, COUNTER, "0"]
+def counter(under_run=False):
+    command = [*([*RAY_CKPT, "run", "--"] if under_run else []), sys.executable, COUNTER, "0"]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE) as server,
         socket.socket(type=socket.SOCK_DGRAM) as client,
@@ -100,8 +99,9 @@ def test_a_kept_context_stays_on_the_gpu_without_the_memory(gpu, monkeypatch):
         assert engine.call("digest") == digest
 
 
-def test_a_counter_on_the_gpu_survives(gpu, tmp_path):
-    with counter() as (pid, client):
+@UNDER_RUN
+def test_a_counter_on_the_gpu_survives(gpu, tmp_path, under_run):
+    with counter(under_run) as (pid, client):
         suspend, resume = commands(opening_example("docs/gpu.md").replace("$PID", str(pid)))
         assert count(client) == 101
         assert "Suspended process" in cli(*suspend[1:])
@@ -116,8 +116,9 @@ def test_a_counter_on_the_gpu_survives(gpu, tmp_path):
         assert (int(client.recv(64)), count(client)) == (102, 103)
 
 
-def test_a_program_that_cannot_be_suspended_goes_on(simulated):
-    with counter() as (pid, client):
+@UNDER_RUN
+def test_a_program_that_cannot_be_suspended_goes_on(simulated, under_run):
+    with counter(under_run) as (pid, client):
         with simulated.behaving("busy"):
             assert "within 0.1 s" in cli("suspend", pid, "--timeout", 0.1, status=1)
         with simulated.behaving("refuse"):
@@ -144,38 +145,3 @@ def test_wrong_pids_are_named(simulated):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         assert f"does not know process {other.pid} (cat)" in cli("suspend", other.pid, status=1)
     assert f"no process {other.pid}" in cli("resume", other.pid, status=2)
-
-
-def test_run_passes_arguments_and_status_through():
-    script = "import sys; print(sys.argv[1:]); sys.exit(7)"
-    assert "['--help', 'a b']" in cli(
-        "run", sys.executable, "-c", script, "--help", "a b", status=7
-    )
-    assert "Cannot run 'no such program'" in cli("run", "--", "no such program", status=127)
-
-
-def test_run_gives_the_staging_buffer_huge_pages_and_uses_it_again(simulated):
-    def staging(pid):
-        """The address of the one large mapping that asks for huge pages."""
-        found, start = [], None
-        for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
-            if "-" in line.split()[0]:
-                start, end = (int(word, 16) for word in line.split()[0].split("-"))
-            elif line.startswith("VmFlags") and " hg" in line and end - start > 40 * MIB:
-                found.append(start)
-        (address,) = found
-        return address
-
-    env = run_environment(os.environ)
-    with bare.started("tests.gpu.programs:Unseen", 40 * MIB, [], env) as tree:
-        pid = tree.main.pid
-        cli("suspend", pid)
-        first = staging(pid)
-        cli("resume", pid)
-        assert staging(pid) == first
-        bare.call(tree, "scribble")
-        digest = bare.call(tree, "digest")
-        cli("suspend", pid)
-        assert staging(pid) == first
-        cli("resume", pid)
-        assert bare.call(tree, "digest") == digest

@@ -40,31 +40,19 @@ def bring_back(peer, device, blobs, files):
         loader.attach([peer], Phases())
 
 
-class Interrupted:
-    """A peer in which something else happens just before one step."""
+def test_capture_gives_up_if_memory_is_written_past_the_gate(gpu):
+    class Interrupted:
+        def call(self, target, *args, **options):
+            if target.__name__ == "save":
+                bare.call(tree, "scribble_past_the_gate")
+            return tree.main.call(target, *args, **options)
 
-    def __init__(self, tree, step, method):
-        self.tree, self.pid, self.step, self.method = tree, tree.main.pid, step, method
-
-    def call(self, target, *args, **options):
-        if target.__name__ == self.step:
-            bare.call(self.tree, self.method)
-            self.digest = bare.call(self.tree, "digest")
-        return self.tree.main.call(target, *args, **options)
-
-
-@pytest.mark.parametrize(
-    ("step", "method", "cause"),
-    [("save", "scribble", "wrote to GPU memory"), ("save", "drop", "allocated or freed")],
-)
-def test_capture_gives_up_if_memory_changes(gpu, step, method, cause):
-    with started([256 * MIB, 2 * MIB]) as tree:  # more than a real driver takes for the attempt
-        peer, before = Interrupted(tree, step, method), gpu.used
-        with pytest.raises(NotCapturable, match=cause):
+    with started() as tree:
+        peer, digest = Interrupted(), bare.call(tree, "digest")
+        peer.pid = tree.main.pid
+        with pytest.raises(NotCapturable, match="wrote to GPU memory"):
             save(peer)
-        assert bare.call(tree, "digest") == peer.digest
-        if method == "drop":  # the free was put off, not lost
-            eventually(lambda: gpu.used <= before - 128 * MIB)
+        assert bare.call(tree, "digest") != digest
 
 
 @pytest.mark.parametrize(

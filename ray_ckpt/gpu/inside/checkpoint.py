@@ -1,38 +1,37 @@
-"""Makes the driver's checkpoint calls on this same process, and remembers how far they got."""
+"""Makes the driver's checkpoint calls from within the process, and remembers how far they got."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
 
-from ray_ckpt.gpu import driver
+from ray_ckpt.gpu import driver, process
+from ray_ckpt.gpu.inside.state import state
 
 Outcome = queue.SimpleQueue[Exception | None]
 
 
-class _State:
+class _Worker:
     """One long-lived thread makes every call.
 
     The owner's requests arrive on new threads, and the driver may tie its lock to a thread.
     """
 
-    stage = driver.RUNNING
     steps: queue.SimpleQueue[tuple[Callable[[], None], Outcome]] = queue.SimpleQueue()
     thread: threading.Thread | None = None
 
 
 def lock(seconds: float) -> bool:
     """Wait for the GPU's work to end, and block CUDA calls. False if it did not end in time."""
-    if _State.stage == driver.LOCKED:
+    if state.stage == driver.LOCKED:
         return True
     decided = threading.Lock()  # taken by whichever is first: the answer or the time limit
 
     def step() -> None:
-        driver.lock(os.getpid(), seconds)
+        driver.lock(process.current.pid(), seconds)
         if decided.acquire(blocking=False):
-            _State.stage = driver.LOCKED
+            state.stage = driver.LOCKED
         else:
-            driver.unlock(os.getpid())
+            driver.unlock(process.current.pid())
 
     outcome = _submit(step)
     try:
@@ -49,39 +48,40 @@ def lock(seconds: float) -> bool:
 
 
 def checkpoint() -> None:
-    _advance(lambda: driver.checkpoint(os.getpid()), driver.CHECKPOINTED)
+    _advance(lambda: driver.checkpoint(process.current.pid()), driver.CHECKPOINTED)
 
 
 def restore(pairs: Sequence[Sequence[str]]) -> None:
     """Undo `checkpoint`, if it was done."""
-    if _State.stage == driver.CHECKPOINTED:
-        _advance(lambda: driver.restore(os.getpid(), pairs), driver.LOCKED)
+    if state.stage == driver.CHECKPOINTED:
+        _advance(lambda: driver.restore(process.current.pid(), pairs), driver.LOCKED)
 
 
 def unlock() -> None:
     """Undo `lock`, if it was done."""
-    if _State.stage == driver.LOCKED:
-        _advance(lambda: driver.unlock(os.getpid()), driver.RUNNING)
+    if state.stage == driver.LOCKED:
+        _advance(lambda: driver.unlock(process.current.pid()), driver.RUNNING)
 
 
 def _advance(step: Callable[[], None], stage: int) -> None:
     if error := _submit(step).get():
         raise error
-    _State.stage = stage
+    state.stage = stage
 
 
 def _submit(step: Callable[[], None]) -> Outcome:
-    if not (_State.thread and _State.thread.is_alive()):
-        _State.thread = threading.Thread(target=_work, name="ray-ckpt-driver", daemon=True)
-        _State.thread.start()
+    if not (_Worker.thread and _Worker.thread.is_alive()):
+        _Worker.thread = threading.Thread(target=_work, name="ray-ckpt-driver", daemon=True)
+        _Worker.thread.start()
     outcome = Outcome()
-    _State.steps.put((step, outcome))
+    _Worker.steps.put((step, outcome))
     return outcome
 
 
 def _work() -> None:
+    process.current.use_lasting_thread()
     while True:
-        step, outcome = _State.steps.get()
+        step, outcome = _Worker.steps.get()
         try:
             step()
         except Exception as error:

@@ -6,22 +6,22 @@ from contextlib import suppress
 _DEVICE = "/dev/nvidia"
 
 
-def devices() -> list[str]:
-    """The NVIDIA device files that this process has open or mapped."""
-    return sorted({*descriptors().values(), *mappings().values()})
+def devices(folder: str) -> list[str]:
+    """The NVIDIA device files that the process with this folder in /proc has open or mapped."""
+    return sorted({*descriptors(folder).values(), *mappings(folder).values()})
 
 
-def descriptors() -> dict[int, str]:
+def descriptors(folder: str) -> dict[int, str]:
     found = {}
-    for fd in os.listdir("/proc/self/fd"):
+    for fd in os.listdir(f"{folder}/fd"):
         with suppress(OSError):
-            found[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+            found[int(fd)] = os.readlink(f"{folder}/fd/{fd}")
     return {fd: path for fd, path in found.items() if is_device(path)}
 
 
-def mappings() -> dict[range, str]:
+def mappings(folder: str) -> dict[range, str]:
     found = {}
-    with open("/proc/self/maps", errors="replace") as maps:
+    with open(f"{folder}/maps", errors="replace") as maps:
         for line in maps:
             if _DEVICE in line and is_device(path := line.split(None, 5)[-1].strip()):
                 start, end = line.partition(" ")[0].split("-")

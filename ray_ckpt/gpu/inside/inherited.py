@@ -8,7 +8,7 @@ import ctypes as C
 import mmap
 import os
 
-from ray_ckpt.gpu import driver
+from ray_ckpt.gpu import driver, process
 from ray_ckpt.gpu.inside import device_files
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
@@ -18,9 +18,9 @@ _PROT_NONE, _MAP_FIXED = 0, 0x10
 
 def needs_checkpoint() -> bool:
     """Whether this process uses a GPU. If it only inherited the device files, close them."""
-    if _forked() and device_files.devices() and _parent_had_cuda():
+    if _forked() and device_files.devices(process.folder()) and _parent_had_cuda():
         close()
-    return bool(device_files.descriptors() or device_files.mappings())
+    return bool(device_files.devices(process.folder()))
 
 
 def close() -> bool:
@@ -29,20 +29,20 @@ def close() -> bool:
     Call it only when this process has no device files of its own. The descriptors and addresses
     stay reserved, so that a later use of them fails and cannot reach something else.
     """
-    if not (_forked() and device_files.devices()):
+    if not (_forked() and device_files.devices(process.folder())):
         return False
     with open(os.devnull, "r+b", buffering=0) as null:
-        for fd in device_files.descriptors():
-            os.dup2(null.fileno(), fd, os.get_inheritable(fd))
+        for fd in device_files.descriptors(process.folder()):
+            process.call("dup3", process.Descriptor(null.fileno()), fd, os.O_CLOEXEC)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    for area in device_files.mappings():
+    for area in device_files.mappings(process.folder()):
         at, size = C.c_void_p(area.start), C.c_size_t(len(area))
-        C.CDLL(None).mmap(at, size, _PROT_NONE, flags, -1, C.c_long(0))
+        process.call("mmap", at, size, _PROT_NONE, flags, -1, C.c_long(0))
     return True
 
 
 def _forked() -> bool:
-    with open("/proc/self/stat", "rb") as stat:
+    with open(f"{process.folder()}/stat", "rb") as stat:
         return bool(int(stat.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
 
 

@@ -1,7 +1,7 @@
 """The two steps that a process takes beside those of steps.py, if it is one of several NCCL ranks.
 
 All ranks take each step at the same time, with the driver locked. NCCL needs the driver, so each
-step unlocks it. The threads that wait for the lock stay paused meanwhile: NCCL does not refuse a
+step unlocks it. The program's threads wait at the gate meanwhile: NCCL does not refuse a
 collective on a suspended communicator, and its kernel would use memory that is not mapped.
 """
 
@@ -9,7 +9,7 @@ from ray_ckpt.errors import EngineDied, NotCapturable
 from ray_ckpt.gpu import driver
 from ray_ckpt.gpu.inside import allocator, nccl, sharing, steps
 from ray_ckpt.gpu.inside import checkpoint as own
-from ray_ckpt.gpu.inside.sharing import process_name as _me
+from ray_ckpt.gpu.process import name as _me
 
 _NCCL_LOG = "With NCCL_DEBUG=WARN, NCCL logs the cause."
 
@@ -39,7 +39,7 @@ def resume_communicators() -> None:
     A failure cannot be repaired.
     """
     try:
-        with allocator.other_threads_paused():
+        with allocator.nccl_admitted():
             own.unlock()
             nccl.resume(sharing.communicators())
     except (nccl.NcclError, driver.DriverError) as error:
@@ -48,7 +48,7 @@ def resume_communicators() -> None:
 
 
 def _suspend_and_lock_again(communicators: list[nccl.Communicator]) -> None:
-    with allocator.other_threads_paused():
+    with allocator.nccl_admitted():
         own.unlock()
         try:
             nccl.suspend(communicators)

@@ -5,13 +5,13 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 
-from ray_ckpt.gpu import driver, layout
+from ray_ckpt.gpu import driver, layout, process
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.kernels.module import Kernel
 from ray_ckpt.gpu.kernels.packing import PACKED_AT_ONCE, Packer
 from ray_ckpt.gpu.layout import Run
 from ray_ckpt.gpu.pinned import Pinned, thread_count
-from ray_ckpt.gpu.transfer import check, library, table
+from ray_ckpt.gpu.transfer import check, table
 from ray_ckpt.native.bulk import make_huge
 from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.threads import Group
@@ -43,12 +43,12 @@ def write_files(
             memory.pin()
             try:
                 shape = U64(memory.address), U64(SLOT_SIZE), SLOTS
-                check(library.rc_lane_open(C.byref(lane), *shape))
+                check(_call("rc_lane_open", C.byref(lane), *shape))
                 for index, (fd, runs) in pending:
                     if not threads.error:
                         sizes[index] = _write(lane, fd, runs, packer)
             finally:
-                library.rc_lane_close(lane)
+                _call("rc_lane_close", lane)
 
     for packer in [Packer(pack) if pack else None for _ in range(count)]:
         threads.spawn(work, Pinned(context.ordinal, SLOTS * SLOT_SIZE, count), packer)
@@ -58,17 +58,22 @@ def write_files(
 
 def _write(lane: C.c_void_p, fd: int, runs: Sequence[Run], packer: Packer | None) -> list[int]:
     _allocate(fd, layout.size_of(runs))
+    file = process.Descriptor(fd)
     if not packer:
-        check(library.rc_lane_save(lane, fd, U64(0), *table(runs)))
+        check(_call("rc_lane_save", lane, file, U64(0), *table(runs)))
         return [CHUNK] * (layout.size_of(runs) // CHUNK)
     sizes: list[int] = []
     for run in runs:
         for ((address, size),) in layout.cut([run], PACKED_AT_ONCE * CHUNK):
             stored = packer.pack(address, size // CHUNK)
-            check(library.rc_lane_save(lane, fd, U64(sum(sizes)), *table(layout.joined(stored))))
+            check(_call("rc_lane_save", lane, file, U64(sum(sizes)), *table(layout.joined(stored))))
             sizes += (size for _, size in stored)
     os.ftruncate(fd, sum(sizes))
     return sizes
+
+
+def _call(name: str, *args: object) -> int:
+    return process.call(name, *args, library="transfer")
 
 
 def _allocate(fd: int, size: int) -> None:

@@ -1,8 +1,9 @@
-"""The steps of a capture and a restore that run inside a process of the engine.
+"""The steps of a capture and a restore that run inside a process of the engine, or in its helper.
 
 The owner calls them in this order: inspect, save, unmap, lock, checkpoint; restore, resume.
 `restore` undoes whichever of the steps before it were taken. A sleep may unmap only some of the
 allocations at first, and more later. A divided KV cache comes last: inspect_cache, save, unmap.
+The program's threads wait at the allocator library's gate from `inspect` until `resume`.
 
 Several ranks take each step together, and restore_context before restore. With NCCL they also take
 the steps of nccl_steps.py, one before checkpoint and one before resume.
@@ -13,13 +14,12 @@ import random
 import socket
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from typing import ClassVar, TypedDict
+from typing import TypedDict
 
 from ray_ckpt.errors import NotCapturable, RestoreFailed
 from ray_ckpt.front_end import if_hooks
-from ray_ckpt.gpu import driver, layout, stack
+from ray_ckpt.gpu import driver, layout, process, stack
 from ray_ckpt.gpu.inside import (
     allocator,
     device_files,
@@ -32,18 +32,18 @@ from ray_ckpt.gpu.inside import (
 )
 from ray_ckpt.gpu.inside import checkpoint as own
 from ray_ckpt.gpu.inside.save import write_files
-from ray_ckpt.gpu.inside.sharing import process_name as _me
+from ray_ckpt.gpu.inside.state import Scan, state
 from ray_ckpt.gpu.kernels import fingerprint
 from ray_ckpt.gpu.kernels.module import Kernel, compile_kernel
 from ray_ckpt.gpu.kernels.packing import Packer
 from ray_ckpt.gpu.kernels.scan import Scanner
+from ray_ckpt.gpu.process import name as _me
 from ray_ckpt.node import memory
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 from ray_ckpt.snapshot.chunks import CHUNK
 from ray_ckpt.threads import Group
 
-_ARRIVAL_SECONDS = 0.003  # for a busy thread to reach its next CUDA call, and wait there
 IDLE_SECONDS = 20  # to lock a process that has had no time to start GPU work
 _STOP_WORK = if_hooks("Stop the threads that use the GPU in before_snapshot().")
 _SPAWN = (
@@ -52,23 +52,14 @@ _SPAWN = (
 )
 
 
-class Scan(TypedDict):
-    """The allocations on one GPU."""
-
-    ordinal: int
-    allocations: list[layout.Run]
-    stored: bytes  # for each chunk 1, or 0 if it is all zeros
-    sums: bytes  # for each chunk
-    stack_size: int
-
-
 class Usage(TypedDict):
     uuids: list[str]
     regions: list[Scan]
-    unseen: int  # bytes that torch has reserved and the allocator library did not allocate
+    left: dict[str, int]  # bytes that the allocator library has left to the driver, by reason
     unused: int  # bytes that were declared unused, such as a server's cache pools
     allocated: dict[int, int]  # bytes by ordinal, before torch's cache was emptied
     cache: int  # bytes in the pieces of a divided KV cache (tiles.py), which no region has
+    is_python: bool  # whether the steps run in the process itself, and not in a helper
 
 
 class Save(TypedDict):
@@ -79,70 +70,50 @@ class Save(TypedDict):
     pack: bool
 
 
-class _State:
-    """This is saved with the process, so a restored copy finds what the capture left here."""
-
-    generation = 0
-    kernels: ClassVar[dict[str, bytes]] = {}
-    fingerprint_key = b""
-    closed_inherited = False
-    uuids: Sequence[str] = ()  # as the driver reported them at capture
-    current: Sequence[str] = ()  # where the last restore put them
-    regions: Sequence[Scan] = ()  # those of the latest inspection
-    is_cache = False  # whether that was `inspect_cache`
-    # The allocations that have lost their memory, by `is_cache` and ordinal.
-    unmapped: ClassVar[dict[tuple[bool, int], list[layout.Run]]] = {}
-    has_loaders_memory = False  # from `restore` until `resume`
-
-
 def inspect(lock_seconds: float) -> Usage:
-    """Check that this process can be captured, scan its memory, and defer frees from now on."""
+    """Check that this process can be captured, close the gate, and scan its memory."""
     try:
-        _State.uuids = driver.uuids()
+        state.uuids = driver.uuids()
     except driver.DriverError as error:
         raise NotCapturable(f"{_me()} has {_devices()} open: {error}.", fix=_SPAWN) from None
-    table = allocator.Table()
-    _refuse_unsupported(table)
-    allocated = table.sizes()
-    # Lock and unlock first. If a kernel never ends, this times out where other calls would hang.
-    lock(lock_seconds)
+    allocated = allocator.allocated()
     with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
-        own.unlock()
-        if sharing.has_had_ranks():
-            nccl.wait_for_torch_watchdog()
-        reserved = _empty_torch_cache()
-        allocator.defer_frees(True)
+        _stop_gpu_work(lock_seconds)
+        if (torch := sys.modules.get("torch.cuda")) and torch.is_initialized():
+            allocator.open_gate()  # PyTorch's own calls have to pass it
+            if sharing.has_had_ranks():
+                nccl.wait_for_torch_watchdog()
+            torch.empty_cache()
+            _stop_gpu_work(lock_seconds)
+        allocator.prepare()
         table = allocator.Table()
-        _State.generation = table.generation
+        _refuse_unsupported(table)
         whole = {at: _in_order_of_eviction(runs) for at, runs in table.allocations.items()}
-        _State.regions = [_scan(ordinal, runs) for ordinal, runs in whole.items() if runs]
+        state.regions = [_scan(ordinal, runs) for ordinal, runs in whole.items() if runs]
     return {
-        "uuids": list(_State.current or _State.uuids),
-        "regions": list(_State.regions),
-        "unseen": max(reserved - sum(table.sizes().values()), 0),
+        "uuids": list(state.current or state.uuids),
+        "regions": list(state.regions),
+        "left": allocator.left_to_driver(),
         "unused": sum(unused.mask(runs).count(0) for runs in table.allocations.values()) * CHUNK,
         "allocated": allocated,
         "cache": tiles.sizes()["cache"],
+        "is_python": process.current.is_own,
     }
 
 
 def inspect_cache() -> list[Scan]:
-    """Scan the pieces of a divided KV cache, which `inspect` has left out.
-
-    This unlocks the process while its other memory is gone. That is safe because only a server
-    divides its cache, and then keeps its own threads off the GPU until it wakes.
-    """
+    """Scan the pieces of a divided KV cache, which `inspect` has left out."""
     with driver.reported_as(NotCapturable, f"Cannot read the GPU memory of {_me()}"):
         own.unlock()
-        _State.regions = [_scan(*region) for region in tiles.pieces().items()]
-    _State.is_cache = True
-    return list(_State.regions)
+        state.regions = [_scan(*region) for region in tiles.pieces().items()]
+    state.is_cache = True
+    return list(state.regions)
 
 
 def packed_size(samples: int) -> int:
     """Estimate the bytes of the stored chunks once packed, by packing `samples` on each GPU."""
     total = 0
-    for region in _State.regions:
+    for region in state.regions:
         runs = layout.runs(region["allocations"], region["stored"])
         chunks = [at for address, size in runs for at in range(address, address + size, CHUNK)]
         if not chunks:
@@ -162,10 +133,10 @@ def packed_size(samples: int) -> int:
 
 def fingerprints() -> list[bytes]:
     """For each region, the fingerprints of its stored chunks, under this process's own secret."""
-    _State.fingerprint_key = key = _State.fingerprint_key or os.urandom(fingerprint.KEY_SIZE)
+    state.fingerprint_key = key = state.fingerprint_key or os.urandom(fingerprint.KEY_SIZE)
     found = []
     doing = f"Cannot read the GPU memory of {_me()}"
-    for region in _State.regions:
+    for region in state.regions:
         with (
             driver.reported_as(NotCapturable, doing),
             driver.needing_memory(doing),
@@ -199,70 +170,56 @@ def save(saves: list[Save], gpus: int, files: Fds) -> tuple[list[list[int]], dic
             _compiled("unpack")
 
     if any(plan["pack"] for plan in saves):
-        threads.spawn(compile_for_loader, _State.regions[0]["ordinal"])
-    for region, plan in zip(_State.regions, saves, strict=True):
+        threads.spawn(compile_for_loader, state.regions[0]["ordinal"])
+    for region, plan in zip(state.regions, saves, strict=True):
         runs = layout.cut(layout.runs(region["allocations"], plan["wanted"]), plan["file_size"])
         threads.spawn(write, region, {next(fds): shard for shard in runs}, plan["pack"])
     threads.join()
-    for_loader = {name: code for name, code in _State.kernels.items() if name in ("scan", "unpack")}
+    for_loader = {name: code for name, code in state.kernels.items() if name in ("scan", "unpack")}
     return [sizes[fd] for fd in files], for_loader
 
 
-def unmap(lock_seconds: float, counts: list[int]) -> bool:
-    """Give up the memory of the first allocations of each region that was saved.
-
-    Returns False and does nothing if memory was allocated or freed since `inspect`, or is in use.
-    """
-    wanted = _State.unmapped | {
-        (_State.is_cache, region["ordinal"]): region["allocations"][:count]
-        for region, count in zip(_State.regions, counts, strict=False)
+def unmap(lock_seconds: float, counts: list[int]) -> None:
+    """Give up the memory of the first allocations of each region that was saved."""
+    state.unmapped |= {
+        (state.is_cache, region["ordinal"]): region["allocations"][:count]
+        for region, count in zip(state.regions, counts, strict=False)
         if count
     }
-    if not wanted:
-        return allocator.unmap(_State.generation, [])
-    if _State.unmapped:  # it has been locked since, so only deferred frees can have happened
-        _State.generation = allocator.Table().generation
-    parts = [(ordinal, allocations) for (_, ordinal), allocations in wanted.items()]
+    if not state.unmapped:
+        return
     with driver.reported_as(NotCapturable, f"Cannot release the GPU memory of {_me()}"):
-        if not own.lock(lock_seconds):
-            return False
-        time.sleep(_ARRIVAL_SECONDS)
-        with allocator.other_threads_paused():
-            own.unlock()
-            if is_unmapped := mapping.unmap(parts, _State.generation):
-                _State.unmapped = wanted
-            if _State.unmapped:
-                lock(lock_seconds)
-    return is_unmapped
+        own.unlock()  # the driver unmaps nothing while it is locked
+        for (_, ordinal), allocations in state.unmapped.items():
+            mapping.unmap(ordinal, allocations)
+    lock(lock_seconds)
 
 
 def lock(seconds: float) -> None:
     with driver.reported_as(NotCapturable, f"The driver cannot lock {_me()}"):
         if not own.lock(seconds):
-            raise NotCapturable(
-                f"The GPU work of {_me()} did not end within {seconds:g} s (a kernel that keeps "
-                f"running, or NCCL).",
-                fix=_STOP_WORK,
-            )
+            raise _still_working(seconds)
 
 
 def checkpoint() -> int:
     """Returns the bytes that the driver moved into this process's memory."""
     doing = f"The driver cannot checkpoint {_me()}"
-    before = memory.resident(os.getpid())
+    if allocator.Table().from_loaders:  # the driver would save it, and then fail to restore it
+        raise NotCapturable(f"{doing}, which still has memory from its last wake.")
+    before = memory.resident(process.outer_pid())
     with driver.reported_as(NotCapturable, doing, driver.CHECKPOINT_LIMITS):
         if tiles.has_zeros():
-            own.unlock()  # as in `inspect_cache`
+            own.unlock()
             tiles.drop_zeros()
             lock(IDLE_SECONDS)
         own.checkpoint()
-    _State.closed_inherited |= inherited.close()
-    if device_files.devices():
+    state.closed_inherited |= inherited.close()
+    if _devices():
         raise NotCapturable(
             f"{_me()} still has {_devices()} open after the driver's checkpoint.",
             fix=if_hooks("Close it in before_snapshot() and reopen it in after_restore()."),
         )
-    return max(memory.resident(os.getpid()) - before, 0)
+    return max(memory.resident(process.outer_pid()) - before, 0)
 
 
 def restore_context(pairs: list[tuple[str, str]]) -> None:
@@ -271,79 +228,87 @@ def restore_context(pairs: list[tuple[str, str]]) -> None:
         own.restore(pairs)
 
 
-def restore(
-    pairs: list[tuple[str, str]], expected: list[str], stay_locked: bool, fds: Fds
-) -> dict[str, float]:
+def restore(pairs: list[tuple[str, str]], expected: list[str], fds: Fds) -> dict[str, float]:
     """Bring the driver's state back, and map the memory that the loader sends. Returns times."""
     began = time.perf_counter()
     with closing(Channel(socket.socket(fileno=os.dup(fds[0])))) as loader, _restoring():
         restore_context(pairs)
         restored = time.perf_counter()
-        # Other threads may use CUDA once it is unlocked, so wait until the memory is offered.
         loader.socket.settimeout(None)
-        if _State.unmapped and not loader.socket.recv(1, socket.MSG_PEEK):
+        if state.unmapped and not loader.socket.recv(1, socket.MSG_PEEK):
             raise RestoreFailed(f"{_me()} got no GPU memory from the loader.")
         offered = time.perf_counter()
-        with allocator.other_threads_paused():
-            own.unlock()
-            _State.has_loaders_memory = True
-            try:
-                is_whole = _map_all(loader, pairs, expected)
-            except Exception:
-                with suppress(NotCapturable):
-                    lock(IDLE_SECONDS)
-                raise
-            if stay_locked or not is_whole:
+        own.unlock()
+        state.has_loaders_memory = True
+        try:
+            _map_all(loader, pairs, expected)
+        except Exception:
+            with suppress(NotCapturable):
                 lock(IDLE_SECONDS)
+            raise
     unused.forget()
-    _State.current = expected
+    state.current = expected
     return {"driver": restored - began, "map": time.perf_counter() - offered}
 
 
 def unmap_again() -> None:
     """Give up the memory that `restore` has mapped, because another rank did not get its own."""
-    if _State.has_loaders_memory:
+    if state.has_loaders_memory:
         unmap(IDLE_SECONDS, [])
-        _State.has_loaders_memory = False
+        state.has_loaders_memory = False
 
 
 def resume() -> None:
     """Let the process use CUDA again. Call it once the memory is filled and checked."""
     with driver.reported_as(RestoreFailed, f"The driver cannot unlock {_me()}"):
         own.unlock()
-    _State.has_loaders_memory = False
-    allow_frees()
+    state.has_loaders_memory = False
+    state.unmapped = {}
+    open_gate()
 
 
-def allow_frees() -> None:
-    """Carry out the frees that were deferred since `inspect`."""
-    _State.regions = ()
-    _State.is_cache = False
-    _State.unmapped = {}
-    allocator.defer_frees(False)
+def open_gate() -> None:
+    """Undo `inspect`, unless memory is missing."""
+    if not state.unmapped:
+        state.regions = ()
+        state.is_cache = False
+        allocator.open_gate()
+
+
+def _stop_gpu_work(seconds: float) -> None:
+    """Close the gate, and wait for the work that has begun, in all of the process's contexts."""
+    if not allocator.close_gate(seconds):
+        raise _still_working(seconds)
+    lock(seconds)  # if a kernel never ends, this times out where other calls would hang
+    own.unlock()
+
+
+def _still_working(seconds: float) -> NotCapturable:
+    return NotCapturable(
+        f"The GPU work of {_me()} did not end within {seconds:g} s (a kernel that keeps running, "
+        "the capture of a CUDA graph, or NCCL).",
+        fix=_STOP_WORK,
+    )
 
 
 def _restoring() -> AbstractContextManager[None]:
-    advice = _SPAWN if _State.closed_inherited else ""  # it may have used the inherited files
+    advice = _SPAWN if state.closed_inherited else ""  # it may have used the inherited files
     return driver.reported_as(RestoreFailed, f"The driver cannot restore {_me()}", advice)
 
 
-def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str]) -> bool:
-    """Returns whether the memory is filled and checked already."""
+def _map_all(loader: Channel, pairs: list[tuple[str, str]], expected: list[str]) -> None:
     # After a move to another GPU, the driver may still report the old UUIDs. In that case, check
     # the GPU of each piece of memory instead.
     found = driver.uuids()
-    is_whole = True
-    moved = pairs or _State.current == expected
-    if found != expected and not (moved and found == _State.uuids):
+    moved = pairs or state.current == expected
+    if found != expected and not (moved and found == state.uuids):
         raise _misplaced(", ".join(found), ", ".join(expected))
     tiles.restore_zeros()
-    for (_, ordinal), allocations in _State.unmapped.items():
+    for (_, ordinal), allocations in state.unmapped.items():
         try:
-            is_whole = mapping.map_from(loader, ordinal, allocations, found != expected)
+            mapping.map_from(loader, ordinal, allocations, found != expected)
         except mapping.Misplaced:
             raise _misplaced("another GPU", expected[ordinal]) from None
-    return is_whole
 
 
 def _misplaced(found: str, expected: str) -> RestoreFailed:
@@ -354,7 +319,7 @@ def _misplaced(found: str, expected: str) -> RestoreFailed:
 
 
 def _refuse_unsupported(table: allocator.Table) -> None:
-    if table.managed:
+    if table.left["managed"]:
         raise NotCapturable(
             f"{_me()} uses managed memory (cudaMallocManaged), which the driver cannot checkpoint.",
             fix=if_hooks(
@@ -364,15 +329,6 @@ def _refuse_unsupported(table: allocator.Table) -> None:
         )
 
 
-def _empty_torch_cache() -> int:
-    """Returns the bytes that torch has still reserved."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not cuda.is_initialized():
-        return 0
-    cuda.empty_cache()
-    return sum(map(cuda.memory_reserved, range(cuda.device_count())))
-
-
 def _in_order_of_eviction(allocations: list[layout.Run]) -> list[layout.Run]:
     """Those that are not divided. The more of one is unused, the sooner a sleep gives it up."""
     whole = [it for it in allocations if not tiles.is_divided(it[0])]
@@ -380,9 +336,9 @@ def _in_order_of_eviction(allocations: list[layout.Run]) -> list[layout.Run]:
 
 
 def _compiled(name: str) -> bytes:
-    if name not in _State.kernels:
-        _State.kernels[name] = compile_kernel(name)
-    return _State.kernels[name]
+    if name not in state.kernels:
+        state.kernels[name] = compile_kernel(name)
+    return state.kernels[name]
 
 
 def _kernel(name: str) -> Kernel:
@@ -405,4 +361,4 @@ def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
 
 
 def _devices() -> str:
-    return ", ".join(device_files.devices())
+    return ", ".join(device_files.devices(process.folder()))

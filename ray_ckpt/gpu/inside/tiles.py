@@ -78,8 +78,9 @@ def release(buffers: Sequence[Run], used: Sequence[Run]) -> None:
         for address, size in allocations:
             first, end = (bisect.bisect_left(of_buffers, at) for at in (address, address + size))
             tiles = [tile for tile in of_buffers[first:end] if tile + TILE <= address + size]
-            if not is_divided(address) and not unused.isdisjoint(tiles):
-                _divide((address, size), tiles, unused, table.generation)
+            # A program that has mapped the memory itself may unmap it again, so that stays whole.
+            if address in table.plain and not (is_divided(address) or unused.isdisjoint(tiles)):
+                _divide((address, size), tiles, unused)
 
 
 def back(ranges: Iterable[Run]) -> None:
@@ -159,7 +160,7 @@ def _empty() -> list[int]:
     return [tile for tile in _State.tiles if tile not in _State.pieces]
 
 
-def _divide(allocation: Run, tiles: list[int], unused: set[int], generation: int) -> None:
+def _divide(allocation: Run, tiles: list[int], unused: set[int]) -> None:
     """Replace one allocation's memory by pieces. It stays whole if there is no room for those."""
     address, size = allocation
     kept = layout.without([allocation], [(tile, TILE) for tile in tiles])
@@ -179,8 +180,7 @@ def _divide(allocation: Run, tiles: list[int], unused: set[int], generation: int
                 meanwhile.callback(driver.unmap, start + offset, length)
                 driver.copy(start + offset, start, length)
             driver.call("cuCtxSynchronize")
-        if not allocator.unmap(generation, [address]):
-            return
+        allocator.unmap([address])
         for (start, length), handle in zip(kept, copies, strict=True):
             driver.map_handle(_State.ordinal, start, length, handle)
     _map_zeros([tile for tile in tiles if tile in unused])

@@ -19,7 +19,7 @@ def declare(ranges: Iterable[Run]) -> list[Run]:
 
     Returns the part of each that will be left out: its whole chunks, if it is in our allocations.
     """
-    ours = sorted(run for runs in allocator.Table().allocations.values() for run in runs)
+    ours = layout.united(run for runs in allocator.Table().allocations.values() for run in runs)
     left_out = []
     for address, size in ranges:
         first, end = address + -address % CHUNK, (address + size) // CHUNK * CHUNK

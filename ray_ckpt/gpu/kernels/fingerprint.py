@@ -1,9 +1,8 @@
 """Keyed fingerprints of GPU memory. native/fingerprint.h says why they can be trusted."""
 
-import ctypes as C
 from collections.abc import Sequence
 
-from ray_ckpt.gpu import layout
+from ray_ckpt.gpu import layout, process
 from ray_ckpt.gpu.driver import U64, call
 from ray_ckpt.gpu.kernels.module import Kernel
 from ray_ckpt.snapshot.chunks import CHUNK, FINGERPRINT
@@ -22,4 +21,4 @@ def fingerprints(kernel: Kernel, key: bytes, stretches: Sequence[layout.Run]) ->
         kernel.launch(length // CHUNK, address, key_address, results + done)
         done += length // CHUNK * FINGERPRINT
     call("cuCtxSynchronize")
-    return C.string_at(results, size)
+    return process.read(results, size)

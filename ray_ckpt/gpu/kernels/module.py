@@ -4,6 +4,7 @@ import ctypes as C
 import os
 from contextlib import ExitStack
 
+from ray_ckpt.gpu import process
 from ray_ckpt.gpu.driver import U64, call
 
 _THREADS = 512  # as the kernels expect
@@ -14,12 +15,12 @@ def compile_kernel(name: str) -> bytes:
     """The shipped PTX as machine code for this GPU."""
     with open(os.path.join(os.path.dirname(__file__), f"{name}.ptx"), "rb") as file:
         ptx = file.read() + b"\0"
-    link, code, size = C.c_void_p(), C.c_void_p(), U64()
+    link, code, size = C.c_void_p(), U64(), U64()
     call("cuLinkCreate_v2", 0, None, None, C.byref(link))
     try:
         call("cuLinkAddData_v2", link, _INPUT_PTX, ptx, U64(len(ptx)), name.encode(), 0, None, None)
         call("cuLinkComplete", link, C.byref(code), C.byref(size))
-        return C.string_at(code, size.value)
+        return process.read(code.value, size.value)
     finally:
         call("cuLinkDestroy", link)
 
@@ -49,12 +50,16 @@ class Kernel(ExitStack):
         return self._make("cuEventCreate", 3, "cuEventDestroy_v2")  # blocking wait, no timing
 
     def launch(self, chunks: int, *pointers: int, stream: int = 0) -> None:
-        values = (U64 * len(pointers))(*pointers)
-        arguments = (U64 * len(pointers))(
-            *(C.addressof(values) + 8 * i for i in range(len(values)))
-        )
-        grid, block = (chunks, 1, 1), (_THREADS, 1, 1)
-        call("cuLaunchKernel", self._function, *grid, *block, 0, U64(stream), arguments, None)
+        count = len(pointers)
+
+        def arguments_at(address: int) -> bytes:
+            """The address of each argument, followed by the arguments."""
+            places = range(address + 8 * count, address + 16 * count, 8)
+            return bytes((U64 * (2 * count))(*places, *pointers))
+
+        shape = chunks, 1, 1, _THREADS, 1, 1
+        with process.copied(16 * count, arguments_at) as arguments:
+            call("cuLaunchKernel", self._function, *shape, 0, U64(stream), U64(arguments), None)
 
     def _make(self, create: str, argument: object, destroy: str) -> int:
         call(create, C.byref(made := U64()), argument)

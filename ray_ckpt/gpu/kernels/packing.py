@@ -3,6 +3,7 @@
 import ctypes as C
 from collections.abc import Sequence
 
+from ray_ckpt.gpu import process
 from ray_ckpt.gpu.driver import U64
 from ray_ckpt.gpu.kernels.module import Kernel, wait_for
 from ray_ckpt.gpu.layout import Run
@@ -23,7 +24,7 @@ class Packer:
         """Returns where the bytes to store for each chunk are. They last until the next call."""
         self._kernel.launch(count, address, self._staging, self._sizes, stream=self._stream)
         wait_for(self._stream, self._event)
-        sizes = (C.c_uint32 * count).from_address(self._sizes)
+        sizes = memoryview(process.read(self._sizes, 4 * count)).cast("I")
         return [
             ((address if size == CHUNK else self._staging) + at * CHUNK, size)
             for at, size in enumerate(sizes)

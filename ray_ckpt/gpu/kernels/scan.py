@@ -1,8 +1,8 @@
 """Checksums and zero detection on the GPU, which reads its memory far faster than the link."""
 
-import ctypes as C
 from collections.abc import Iterable
 
+from ray_ckpt.gpu import process
 from ray_ckpt.gpu.driver import call
 from ray_ckpt.gpu.kernels.module import Kernel
 from ray_ckpt.gpu.layout import Run
@@ -27,4 +27,4 @@ class Scanner:
             self._kernel.launch(size // CHUNK, address, self._sums + 8 * done, used + done)
             done += size // CHUNK
         call("cuCtxSynchronize")
-        return C.string_at(self._sums, 8 * done), C.string_at(used, done)
+        return process.read(self._sums, 8 * done), process.read(used, done)

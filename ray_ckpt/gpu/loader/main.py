@@ -5,7 +5,6 @@ It works while CRIU and the driver restore the engine. The engine keeps the memo
 
 import os
 import queue
-import select
 import socket
 import sys
 import threading
@@ -15,12 +14,12 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from ray_ckpt.errors import CheckpointError, RestoreFailed
-from ray_ckpt.gpu import driver, stack
+from ray_ckpt.gpu import driver, owned_process, stack
 from ray_ckpt.gpu.loader.protocol import RegionPlan, Reports
 from ray_ckpt.gpu.loader.region import RegionLoad
 from ray_ckpt.gpu.loader.ring import Ring, Sources
 from ray_ckpt.gpu.together import together
-from ray_ckpt.node import libc, limits
+from ray_ckpt.node import limits
 from ray_ckpt.rpc import calls, failures
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel, close_all
@@ -184,7 +183,7 @@ class LoaderProcess:
                         unanswered -= 1
                     fds = [driver.export(handle) for handle in handles]
                     try:
-                        peer.send(self._checked.is_set(), fds)
+                        peer.send(None, fds)
                     finally:
                         close_all(fds)
                     unanswered += 1
@@ -210,13 +209,8 @@ def _check_most(region: RegionLoad) -> None:
 
 def main() -> None:
     sys.setswitchinterval(0.0005)  # a job that waits for the GIL leaves the link idle
-    owner = Channel(socket.socket(fileno=int(sys.argv[1])))
-    watch = select.poll()
-    watch.register(owner.socket, select.POLLRDHUP)
-    with suppress(OSError):  # the owner's forked children may keep its end of the socket open
-        watch.register(libc.pidfd_open(int(sys.argv[2])), select.POLLIN)
+    owner = owned_process.channel_to_owner()
     loader = LoaderProcess(owner)
     loader.threads.spawn(loader.run)
     loader.threads.spawn(loader.listen)
-    watch.poll()
-    os._exit(0)  # the kernel driver frees faster than we could
+    owned_process.exit_with_owner(owner)

@@ -33,10 +33,10 @@ def compile_library(output: Path, *arguments: object) -> None:
 def build(folder: Path) -> Path:
     sources = [source for source in HERE.glob("*.c") if source.stem not in ("runtime", "nccl")]
     # It has no soname, so a process that loaded it by path can still load the real one by name.
-    compile_library(folder / "libcuda.so.1", *sources, "-pthread")
+    compile_library(folder / "libcuda.so.1", *sources, "-pthread", "-Wl,-Bsymbolic")
     (folder / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
     driver = [f"-L{folder}", "-l:libcuda.so.1"]
-    compile_library(folder / "libcudart.so.13", HERE / "runtime.c", *driver)
+    compile_library(folder / "libcudart.so.13", HERE / "runtime.c", "-Wl,-Bsymbolic")
     (folder / "old").mkdir()
     for place, version in ((folder, 23007), (folder / "old", 22705)):
         options = [f"-DVERSION={version}", "-O1", "-pthread", "-Wl,-soname,libnccl.so.2"]

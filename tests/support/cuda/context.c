@@ -3,7 +3,8 @@
 
 struct process process = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
 __thread struct context *current;
-static __thread struct context *pushed;
+static __thread struct context *pushed[8];
+static __thread int depth;
 
 int enter(bool needs_context) {
   pthread_mutex_lock(&process.lock);
@@ -150,13 +151,13 @@ EXPORT int cuCtxGetCurrent(struct context **context) {
 EXPORT int cuCtxPushCurrent_v2(struct context *context) {
   ENTER(false);
   REQUIRE(context && context->references, INVALID_CONTEXT);
-  pushed = current, current = context;
+  pushed[depth++] = current, current = context;
   return 0;
 }
 
 EXPORT int cuCtxPopCurrent_v2(struct context **context) {
   ENTER(true);
-  *context = current, current = pushed;
+  *context = current, current = depth ? pushed[--depth] : NULL;
   return 0;
 }
 
@@ -169,15 +170,41 @@ EXPORT int cuCtxGetDevice(int *ordinal) {
 EXPORT int cuCtxSynchronize(void) {
   while (flag("busy")) usleep(10000);
   ENTER(true);
-  if (process.capture) return process.capture = CAPTURE_INVALIDATED, CAPTURE_UNSUPPORTED;
+  REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED);
   run_all_streams();
   return 0;
 }
 
-/* For the simulated runtime: start or end a graph capture; returns how the last one went. */
-EXPORT int simulated_capture(bool begin) {
+EXPORT int cuCtxEnablePeerAccess(struct context *peer, unsigned flags) {
   ENTER(true);
-  int status = process.capture == CAPTURE_INVALIDATED ? CAPTURE_INVALIDATED : 0;
-  process.capture = begin;
-  return status;
+  return peer == current || flags ? INVALID_VALUE : 0;
+}
+
+EXPORT int cuDevicePrimaryCtxReset_v2(int ordinal) {
+  DEVICE(ordinal);
+  struct context *context = &process.contexts[ordinal];
+  if (!context->references) return 0;
+  context->references = 0;
+  return release(context->memory);
+}
+
+/* A function's name gets the suffix of the newest version that is not newer than the one asked for.
+ * Version 99000 stands for a later driver. */
+EXPORT int cuGetProcAddress_v2(const char *name, void **out, int version, uint64_t flags,
+                               int *result) {
+  static const char *const suffixes[] = {"_v99", "_v2", ""};
+  void *(*find)(void *, const char *) = dlvsym(RTLD_DEFAULT, "dlsym", "GLIBC_2.2.5"); /* no hook */
+  Dl_info self;
+  dladdr(&process, &self);
+  void *library = dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  *out = NULL;
+  for (int i = version < 99000; i < 3 && !*out; i++) {
+    char symbol[80];
+    snprintf(symbol, sizeof symbol, "%s%s_ptsz", name, suffixes[i]);
+    if (flags == 2) *out = find(library, symbol);
+    symbol[strlen(symbol) - 5] = 0;
+    if (!*out) *out = find(library, symbol);
+  }
+  if (result) *result = !*out;
+  return 0;
 }

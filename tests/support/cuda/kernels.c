@@ -57,6 +57,16 @@ static void unpack(const struct launch *launch) {
   }
 }
 
+/* The tests' own kernel: add a number to each 64-bit word. */
+static void add(const struct launch *launch) {
+  size_t count = launch->blocks * RC_LANES;
+  uint64_t *words = malloc(8 * count);
+  transfer(false, launch->pointers[0], words, 8 * count);
+  for (size_t i = 0; i < count; i++) words[i] += launch->pointers[1];
+  transfer(true, launch->pointers[0], words, 8 * count);
+  free(words);
+}
+
 /* For each pointer, the bytes that a block uses there: positive on the GPU, negative pinned. */
 static const struct kernel {
   const char *code;
@@ -67,9 +77,10 @@ static const struct kernel {
     {MACHINE_CODE "rc_fingerprint", fingerprint, {RC_CHUNK, 1, -32}},
     {MACHINE_CODE "rc_pack", pack, {RC_CHUNK, RC_CHUNK, -4}},
     {MACHINE_CODE "rc_unpack", unpack, {-24}},
+    {MACHINE_CODE "add_to_words", add, {8 * RC_LANES}},
 };
 
-#define EACH_KERNEL for (const struct kernel *kernel = kernels; kernel < kernels + 4; kernel++)
+#define EACH_KERNEL for (const struct kernel *kernel = kernels; kernel < kernels + 5; kernel++)
 #define NAME(kernel) ((kernel)->code + strlen(MACHINE_CODE))
 
 struct module {
@@ -107,7 +118,7 @@ EXPORT int cuLinkDestroy(struct module *link) {
 
 EXPORT int cuModuleLoadData(struct module **module, const char *image) {
   ENTER(true);
-  EACH_KERNEL if (!strcmp(image, kernel->code)) {
+  EACH_KERNEL if (!strcmp(image, kernel->code) || (kernel->run == add && strstr(image, NAME(kernel)))) {
     *(*module = malloc(sizeof **module)) = (struct module){kernel, current};
     return 0;
   }
@@ -140,5 +151,6 @@ EXPORT int cuLaunchKernel(struct module *function, unsigned blocks, unsigned gri
     uint64_t at = launch.pointers[i] = *arguments[i];
     REQUIRE(bytes > 0 ? accessible(at, bytes) : pinned((char *)at, -bytes, true), ILLEGAL_ADDRESS);
   }
+  if (launch.run == add) launch.pointers[1] = *arguments[1];
   return enqueue_kernel(stream, launch);
 }

@@ -12,7 +12,7 @@ static void *inaccessible(uint64_t address, size_t size) {
   return mmap((void *)address, size, PROT_NONE, flags, -1, 0);
 }
 
-static struct mapping *overlapping(uint64_t address, size_t size) {
+struct mapping *overlapping(uint64_t address, size_t size) {
   struct mapping *m = process.mappings;
   while (m && (m->address >= address + size || address >= m->address + m->size)) m = m->next;
   return m;
@@ -133,6 +133,12 @@ EXPORT int cuMemAlloc_v2(uint64_t *address, size_t size) {
   return allocate(current - process.contexts, size, address);
 }
 
+EXPORT int cuMemAllocPitch_v2(uint64_t *address, size_t *pitch, size_t width, size_t height,
+                              unsigned element) {
+  REQUIRE(element == 4 || element == 8 || element == 16, INVALID_VALUE);
+  return cuMemAlloc_v2(address, (*pitch = (width + 511) & -512) * height);
+}
+
 EXPORT int cuMemAllocManaged(uint64_t *address, size_t size, unsigned flags) {
   ENTER(true);
   int status = flags == 1 ? allocate(current - process.contexts, size, address) : INVALID_VALUE;
@@ -144,6 +150,8 @@ EXPORT int cuMemFree_v2(uint64_t address) {
   ENTER(true);
   return release(address);
 }
+
+EXPORT int cuMemFree_v99(uint64_t address) { return cuMemFree_v2(address); }
 
 EXPORT int cuIpcGetMemHandle(char *handle, uint64_t address) {
   ENTER(true);
@@ -177,24 +185,56 @@ EXPORT int cuIpcCloseMemHandle(uint64_t address) {
   return unmap_plain(address, true);
 }
 
-EXPORT int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
+EXPORT int cuPointerGetAttribute(void *value, int attribute, uint64_t address) {
+  enum { CONTEXT = 1, MEMORY_TYPE = 2, ORDINAL = 9, POOL = 17 };
   ENTER(false);
   struct mapping *m = overlapping(address, 1);
-  REQUIRE(m && (attribute == 2 || attribute == 9), INVALID_VALUE);
-  *value = attribute == 2 ? 2 : ordinal_of(m->memory->gpu); /* its kind, or its GPU */
+  REQUIRE(m, INVALID_VALUE);
+  int ordinal = ordinal_of(m->memory->gpu);
+  void *context = m->plain && !m->pool ? &process.contexts[ordinal] : NULL;
+  if (attribute == CONTEXT) *(void **)value = context;
+  else if (attribute == POOL) *(void **)value = m->pool;
+  else if (attribute == MEMORY_TYPE) *(int *)value = 2;
+  else if (attribute == ORDINAL) *(int *)value = ordinal;
+  else return INVALID_VALUE;
   return 0;
 }
 
-/* For the simulated runtime. Between GPUs, virtual memory needs peer access or the peer call. */
-EXPORT int simulated_copy(uint64_t to, uint64_t from, size_t size, bool peer_call) {
+EXPORT int cuMemGetAddressRange_v2(uint64_t *start, size_t *size, uint64_t address) {
+  ENTER(true);
+  struct mapping *m = overlapping(address, 1);
+  REQUIRE(m, NOT_FOUND);
+  *start = m->address, *size = m->size;
+  return 0;
+}
+
+/* Between GPUs, virtual memory needs peer access or the peer call. */
+static int copy_on_gpus(uint64_t to, uint64_t from, size_t size, struct stream *stream,
+                        bool is_peer_call) {
   ENTER(true);
   struct mapping *a = overlapping(to, 1), *b = overlapping(from, 1);
-  REQUIRE(a && b, INVALID_VALUE);
-  REQUIRE(peer_call || (a->plain && b->plain) || a->readers & b->readers, INVALID_VALUE);
-  void *data = malloc(size);
-  transfer(false, from, data, size), transfer(true, to, data, size);
-  free(data);
-  return 0;
+  REQUIRE(a && b && !a->read_only, INVALID_VALUE);
+  REQUIRE(is_peer_call || (a->plain && b->plain) || a->readers & b->readers, INVALID_VALUE);
+  return enqueue_copy(stream, to, from, size);
+}
+
+EXPORT int cuMemcpyDtoDAsync_v2(uint64_t to, uint64_t from, size_t size, struct stream *stream) {
+  return copy_on_gpus(to, from, size, stream, false);
+}
+
+EXPORT int cuMemcpyPeerAsync(uint64_t to, struct context *to_context, uint64_t from,
+                             struct context *from_context, size_t size, struct stream *stream) {
+  REQUIRE(to_context && from_context && to_context != from_context, INVALID_CONTEXT);
+  return copy_on_gpus(to, from, size, stream, true);
+}
+
+/* The words of CUDA_MEMCPY2D. Each side has seven, with its address as the fifth. */
+EXPORT int cuMemcpy2DUnaligned_v2(const uint64_t *copy) {
+  const uint64_t *from = copy, *to = copy + 7, width = copy[14], height = copy[15];
+  int status = 0;
+  for (size_t row = 0; row < height && !status; row++)
+    status = copy_on_gpus(to[4] + row * to[6], from[4] + row * from[6], width, NULL, false);
+  return status;
 }
 
 EXPORT int cuMemAddressReserve(uint64_t *address, size_t size, size_t alignment, uint64_t hint,
@@ -218,6 +258,14 @@ EXPORT int cuMemCreate(struct memory **handle, size_t size, const struct cu_prop
   if (!status && wanted->flags[1]) note("rdma");
   if (!status) (*handle)->exportable = wanted->handle_types == CU_POSIX_FD;
   return status;
+}
+
+EXPORT int cuMemRetainAllocationHandle(struct memory **handle, uint64_t address) {
+  ENTER(false);
+  struct mapping *m = overlapping(address, 1);
+  REQUIRE(m && !m->plain, INVALID_VALUE);
+  (*handle = m->memory)->references++;
+  return 0;
 }
 
 EXPORT int cuMemRelease(struct memory *handle) {

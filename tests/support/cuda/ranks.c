@@ -2,15 +2,7 @@
  * that wait for other processes. Such a kernel can also be captured in a graph. */
 #include "simulated.h"
 
-#define MAX_NODES 16
-
 static struct membership *memberships;
-
-static struct graph {
-  void *stream;
-  int count;
-  struct collective nodes[MAX_NODES];
-} *capturing;
 
 EXPORT int simulated_join(struct membership *member) {
   ENTER(true);
@@ -61,7 +53,7 @@ static int begin_kernel(const struct collective *kernel) {
 }
 
 /* Unlike other work, a collective runs at once, in the calling thread and without our lock. */
-static int run(void *stream, const struct collective *kernel) {
+int run_collective(void *stream, const struct collective *kernel) {
   int status = cuStreamSynchronize(stream) ?: begin_kernel(kernel);
   if (status) return status;
   status = kernel->run(kernel);
@@ -70,43 +62,7 @@ static int run(void *stream, const struct collective *kernel) {
 }
 
 EXPORT int simulated_launch(void *stream, struct collective kernel) {
-  if (!capturing || capturing->stream != stream) return run(stream, &kernel);
-  REQUIRE(capturing->count < MAX_NODES, OUT_OF_MEMORY);
-  capturing->nodes[capturing->count++] = kernel;
-  return 0;
-}
-
-EXPORT int cuStreamBeginCapture_v2(void *stream, int mode) {
-  ENTER(true);
-  REQUIRE(stream, CAPTURE_UNSUPPORTED);
-  REQUIRE(mode >= 0 && mode <= 2, INVALID_VALUE);
-  REQUIRE(!capturing, ILLEGAL_STATE);
-  capturing = calloc(1, sizeof *capturing);
-  capturing->stream = stream;
-  return 0;
-}
-
-EXPORT int cuStreamEndCapture(void *stream, struct graph **graph) {
-  ENTER(true);
-  REQUIRE(capturing && capturing->stream == stream, ILLEGAL_STATE);
-  *graph = capturing;
-  capturing = NULL;
-  return 0;
-}
-
-EXPORT int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph,
-                                       uint64_t flags) {
-  ENTER(true);
-  REQUIRE(graph && !flags, INVALID_VALUE);
-  *executable = graph;
-  return 0;
-}
-
-EXPORT int cuGraphLaunch(struct graph *graph, void *stream) {
-  int status = 0;
-  for (int node = 0; node < graph->count && !status; node++)
-    status = run(stream, &graph->nodes[node]);
-  return status;
+  return is_captured(stream) ? capture_collective(stream, kernel) : run_collective(stream, &kernel);
 }
 
 /* The object has no memory here. It only prevents checkpoints, until cuMemRelease. */

@@ -1,37 +1,44 @@
-/* A small CUDA runtime on top of the simulated driver. It is a library of its own. */
-#include <stdbool.h>
-
+/* A small CUDA runtime, which finds the driver's functions as the real one does. It is a library of
+ * its own, and a test links it into a program as a static runtime. */
 #include "driver.h"
 
 struct ipc_handle {
   char bytes[64];
 };
 
-int cuInit(unsigned), cuCtxGetDevice(int *), cuCtxSetCurrent(void *), cuMemFree_v2(void *);
-int cuDevicePrimaryCtxRetain(void **, int), cuDevicePrimaryCtxRelease_v2(int);
-int cuMemAlloc_v2(void **, size_t), cuMemAllocManaged(void **, size_t, unsigned);
-int cuIpcGetMemHandle(void *, void *), simulated_capture(bool);
-int cuIpcOpenMemHandle_v2(void **, struct ipc_handle, unsigned), cuIpcCloseMemHandle(void *);
-int simulated_copy(char *, char *, size_t, bool);
+typedef int function();
+
+static function *find(const char *name) {
+  int (*look_up)(const char *, function **, int, uint64_t, int *);
+  function *found;
+  look_up = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuGetProcAddress_v2");
+  look_up("cuGetProcAddress", &found, 13000, 0, NULL);
+  found(name, &found, 13000, 0l, NULL);
+  return found;
+}
+
+#define DRIVER(name) ({ static function *found; found ?: (found = find(#name)); })
 
 static void *contexts[8];
 static __thread int last_error;
 
 static int noted(int status) { return status ? last_error = status : 0; }
 
+static int retain(int device) {
+  if (contexts[device]) return 0;
+  return DRIVER(cuInit)(0) ?: DRIVER(cuDevicePrimaryCtxRetain)(&contexts[device], device);
+}
+
 EXPORT int cudaSetDevice(int device) {
-  void *context = contexts[device];
-  int status = cuInit(0);
-  if (!status && !context) status = cuDevicePrimaryCtxRetain(&context, device);
-  return noted(status ? status : cuCtxSetCurrent(contexts[device] = context));
+  return noted(retain(device) ?: DRIVER(cuCtxSetCurrent)(contexts[device]));
 }
 
 static int prepare(void) {
   int device;
-  return cuCtxGetDevice(&device) ? cudaSetDevice(0) : 0;
+  return DRIVER(cuCtxGetDevice)(&device) ? cudaSetDevice(0) : 0;
 }
 
-#define CALL(call) (prepare() ?: noted(call))
+#define CALL(name, ...) (prepare() ?: noted(DRIVER(name)(__VA_ARGS__)))
 
 EXPORT int cudaGetLastError(void) {
   int status = last_error;
@@ -40,62 +47,56 @@ EXPORT int cudaGetLastError(void) {
 }
 
 EXPORT int cudaMalloc(void **out, size_t size) {
-  return CALL(size ? cuMemAlloc_v2(out, size) : (*out = NULL, 0));
+  return size ? CALL(cuMemAlloc, out, size) : (*out = NULL, prepare());
 }
 
 EXPORT int cudaMallocManaged(void **out, size_t size, unsigned flags) {
-  return CALL(cuMemAllocManaged(out, size, flags));
+  return CALL(cuMemAllocManaged, out, size, flags);
 }
 
-EXPORT int cudaFree(void *pointer) { return CALL(pointer ? cuMemFree_v2(pointer) : 0); }
+EXPORT int cudaFree(void *pointer) { return pointer ? CALL(cuMemFree, pointer) : prepare(); }
 
 EXPORT int cudaIpcGetMemHandle(void *handle, void *pointer) {
-  return CALL(cuIpcGetMemHandle(handle, pointer));
+  return CALL(cuIpcGetMemHandle, handle, pointer);
 }
 
 EXPORT int cudaIpcOpenMemHandle(void **out, struct ipc_handle handle, unsigned flags) {
-  return CALL(cuIpcOpenMemHandle_v2(out, handle, flags));
+  return CALL(cuIpcOpenMemHandle, out, handle, flags);
 }
 
-EXPORT int cudaIpcCloseMemHandle(void *pointer) { return CALL(cuIpcCloseMemHandle(pointer)); }
+EXPORT int cudaIpcCloseMemHandle(void *pointer) { return CALL(cuIpcCloseMemHandle, pointer); }
 
-EXPORT int cudaDeviceEnablePeerAccess(int peer, unsigned flags) { return CALL(peer < 0 || flags); }
+EXPORT int cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  return noted(retain(peer)) ?: CALL(cuCtxEnablePeerAccess, contexts[peer], flags);
+}
+
+EXPORT int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
+  return kind == 1 ? CALL(cuMemcpyHtoD, to, from, size) : CALL(cuMemcpyDtoH, to, from, size);
+}
 
 EXPORT int cudaMemcpyAsync(char *to, char *from, size_t size, int kind, void *stream) {
-  return CALL(simulated_copy(to, from, size, false));
+  return CALL(cuMemcpyDtoDAsync, to, from, size, stream);
 }
 
-EXPORT int cudaMemcpy2D(char *to, size_t to_pitch, char *from, size_t from_pitch, size_t width,
+EXPORT int cudaMemcpy2D(uint64_t to, size_t to_pitch, uint64_t from, size_t from_pitch, size_t width,
                         size_t height, int kind) {
-  int status = prepare();
-  for (size_t row = 0; row < height && !status; row++)
-    status = noted(simulated_copy(to + row * to_pitch, from + row * from_pitch, width, false));
-  return status;
-}
-
-EXPORT int cudaMemcpyPeer(char *to, int to_gpu, char *from, int from_gpu, size_t size) {
-  return CALL(simulated_copy(to, from, size, true));
-}
-
-EXPORT int cudaMemcpyPeerAsync(char *to, int to_gpu, char *from, int from_gpu, size_t size,
-                               void *stream) {
-  return CALL(simulated_copy(to, from, size, true));
+  uint64_t copy[] = {0, 0, 4, 0, from, 0, from_pitch, 0, 0, 4, 0, to, 0, to_pitch, width, height};
+  return CALL(cuMemcpy2DUnaligned, copy);
 }
 
 EXPORT int cudaDeviceReset(void) {
   int device;
-  if (cuCtxGetDevice(&device)) return 0;
+  if (DRIVER(cuCtxGetDevice)(&device)) return 0;
   contexts[device] = NULL;
-  return noted(cuDevicePrimaryCtxRelease_v2(device));
+  return noted(DRIVER(cuDevicePrimaryCtxReset)(device));
 }
 
-EXPORT int cudaStreamCreate(void **stream) { return CALL((*stream = contexts, 0)); }
+EXPORT int cudaStreamCreate(void **stream) { return CALL(cuStreamCreate, stream, 0); }
 
 EXPORT int cudaStreamBeginCapture(void *stream, int mode) {
-  return CALL(!stream || mode < 0 || simulated_capture(true));
+  return CALL(cuStreamBeginCapture, stream, mode);
 }
 
 EXPORT int cudaStreamEndCapture(void *stream, void **graph) {
-  *graph = stream;
-  return CALL(simulated_capture(false));
+  return CALL(cuStreamEndCapture, stream, graph);
 }

@@ -64,6 +64,7 @@ struct mapping {
   struct memory *memory;
   unsigned readers; /* a bit for each ordinal with access */
   bool read_only;
+  void *pool;
   bool plain, managed; /* from cuMemAlloc, from cuMemAllocManaged */
 };
 
@@ -75,7 +76,7 @@ struct context {
 extern struct process {
   pthread_mutex_t lock;
   pthread_cond_t changed;
-  int state, count, gpus[MAX_GPUS], control, capture, multicast_objects;
+  int state, count, gpus[MAX_GPUS], control, captures, multicast_objects;
   _Atomic int waiting_kernels; /* collectives that have begun and not ended */
   bool initialised, forked, was_restored;
   struct host host;
@@ -89,7 +90,7 @@ struct stream;
 struct launch {
   void (*run)(const struct launch *);
   unsigned blocks;
-  uint64_t pointers[3];
+  uint64_t pointers[3]; /* or numbers */
 };
 
 /* host.c */
@@ -106,14 +107,20 @@ int adopt_memory(struct memory *, int fd);
 bool maps_peers(void);
 bool another_rank_is(int state);
 void tell_ranks_our_state(void);
+int run_collective(void *stream, const struct collective *);
 
 /* Elsewhere */
 int cuStreamSynchronize(struct stream *);
+bool is_captured(struct stream *);
+bool break_captures(void);
+int capture_collective(struct stream *, struct collective);
 int enter(bool needs_context);
 void leave(int *);
 int ordinal_of(int gpu);
 int allocate(int ordinal, size_t size, uint64_t *address);
 int release(uint64_t address);
+struct mapping *overlapping(uint64_t address, size_t size);
+int enqueue_copy(struct stream *, uint64_t to, uint64_t from, size_t size);
 bool accessible(uint64_t address, size_t size);
 bool writable(uint64_t address, size_t size);
 void transfer(bool to_device, uint64_t address, void *data, size_t size);
