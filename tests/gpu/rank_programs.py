@@ -25,7 +25,7 @@ def die():
 def has_loaders_memory():
     from ray_ckpt.gpu.inside import steps
 
-    return steps._State.has_loaders_memory
+    return steps.state.has_loaders_memory
 
 
 def start_replay():
