@@ -42,6 +42,13 @@ _ALLOWED = {
     "distributed_executor_backend": ("mp", "uni"),
     "mm_tensor_ipc": ("direct_rpc",),
 }
+_FIXES = {
+    "enable_sleep_mode": (
+        "Drop the flag. To free the GPU without it, run `ray-ckpt suspend PID` in place of POST "
+        "/sleep and `ray-ckpt resume PID` in place of POST /wake_up, or let `ray-ckpt gateway` "
+        "swap the models."
+    ),
+}
 _REMOTE_WEIGHTS = ("ipc_cache", "modelexpress", "tensorizer")
 VARIABLES = {
     "VLLM_USE_RUST_FRONTEND": refusals.OTHER_HTTP_SERVER,
@@ -72,7 +79,7 @@ def asks_for_sharing(flags: Flags) -> str | None:
 
 def check(flags: Flags, env: Mapping[str, str]) -> None:
     """Raises Declined, naming the flag as the user spelt it."""
-    refusals.check_fields(flags, FIELDS, _ALLOWED)
+    refusals.check_fields(flags, FIELDS, _ALLOWED, _FIXES)
     refusals.check_variables(env, VARIABLES)
     load_format = flags.text("load_format") or ""
     if load_format.lower() in _REMOTE_WEIGHTS:

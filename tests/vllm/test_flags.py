@@ -131,7 +131,6 @@ def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):
         "--enable-eplb",
         "--api-server-count 2",
         "--uds /run/vllm.sock",
-        "--enable-sleep-mode",
         "--enable-extensible-kv-cache",
         "--kv-transfer-config.kv_connector NixlConnector",
         "--distributed-executor-backend ray",
@@ -143,6 +142,14 @@ def test_the_model_is_the_one_that_vllm_would_load(make, tmp_path):
 def test_what_a_snapshot_cannot_honour_is_named(make, line):
     with pytest.raises(Declined, match="s3://" if "s3" in line else line.split()[0].split("=")[0]):
         make(line)
+
+
+def test_the_refusal_of_sleep_mode_says_what_to_use_instead(make):
+    with pytest.raises(Declined, match="--enable-sleep-mode") as raised:
+        make("--enable-sleep-mode")
+    assert raised.value.fix.startswith("Drop the flag.")
+    assert all(f"ray-ckpt {it}" in raised.value.fix for it in ("suspend", "resume", "gateway"))
+    make("--no-enable-sleep-mode")
 
 
 def test_without_vllm_it_names_the_install_command():

@@ -24,12 +24,18 @@ def fields_in(fields_by_reason: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_fields(
-    flags: Flags, reasons: Mapping[str, str], allowed: Mapping[str, Collection[str]]
+    flags: Flags,
+    reasons: Mapping[str, str],
+    allowed: Mapping[str, Collection[str]],
+    fixes: Mapping[str, str] | None = None,
 ) -> None:
-    """Decline a flag whose field is in `reasons`, unless its value is one of those in `allowed`."""
+    """Decline a flag whose field is in `reasons`, unless its value is one of those in `allowed`.
+
+    `fixes` has advice for some of the fields.
+    """
     if flag := first_turned_on(flags, reasons, allowed):
         assert flag.field is not None
-        raise Declined(f"{flag.name} {reasons[flag.field]}.")
+        raise Declined(f"{flag.name} {reasons[flag.field]}.", fix=(fixes or {}).get(flag.field, ""))
 
 
 def first_turned_on(
