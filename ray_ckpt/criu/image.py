@@ -1,15 +1,15 @@
 """Dumps a sandbox's processes into blobs, and restores them in another sandbox."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from ray_ckpt.criu import command as criu
 from ray_ckpt.criu.packing import PackedFile, Packer, Unpacker
-from ray_ckpt.errors import CheckpointError, Damaged, RestoreFailed
+from ray_ckpt.errors import CheckpointError, Damaged, EngineDied, RestoreFailed
 from ray_ckpt.front_end import if_hooks
 from ray_ckpt.inputs.kubelet import stable
 from ray_ckpt.inputs.places import is_library
@@ -23,7 +23,7 @@ from ray_ckpt.snapshot.manifest import Blob
 from ray_ckpt.timing import Phases
 
 if TYPE_CHECKING:
-    from ray_ckpt.sandbox.resources import Resources
+    from ray_ckpt.sandbox.resources import File, Resources
     from ray_ckpt.sandbox.supervisor.messages import RestorePlan
 
 _NOT_SAVED = [f"{os.path.basename(RUN_DIR)}/{name}" for name in ("roots", "scratch", "inputs")]
@@ -111,7 +111,9 @@ def dump(
         for criu_id, (treatment, file) in resources.held.items():
             held.append(HeldFile(criu_id, treatment, file.path))
             if treatment in ("shared", "own"):
-                with open(sandbox.call(Supervisor.open_file, file.link)[0], "rb") as content:
+                with _naming(file, resources):
+                    (fd,) = sandbox.call(Supervisor.kept_file, criu_id)
+                with open(fd, "rb") as content:
                     held[-1].content = files.add_file(f"held-{len(held)}", content.fileno())
         image = Image(
             main=main,
@@ -126,6 +128,36 @@ def dump(
             renewals=renewals,
         )
         return image, [*images.finish(), *files.finish(), *(blob for blob, _ in moved)]
+
+
+@contextmanager
+def keeping_held_files(sandbox: Sandbox, resources: "Resources") -> Iterator[None]:
+    """Have the supervisor open the files whose content `dump` stores. Call `dump` within this.
+
+    The engine runs on after the dump, and may then close a file that the dumped processes have
+    open. A file that it has closed already is removed from `resources`.
+    """
+    try:
+        for criu_id, (treatment, file) in list(resources.held.items()):
+            with _naming(file, resources):
+                is_stored = treatment in ("shared", "own")
+                if is_stored and not sandbox.call(Supervisor.keep_file, file.link, criu_id):
+                    del resources.held[criu_id]
+        yield
+    finally:
+        with suppress(EngineDied):
+            sandbox.call(Supervisor.close_kept_files)
+
+
+@contextmanager
+def _naming(file: "File", resources: "Resources") -> Iterator[None]:
+    """Put the process and the file into the error of a call about that file."""
+    try:
+        yield
+    except EngineDied:
+        raise
+    except CheckpointError as error:
+        raise resources.table.unreadable(file, error.problem) from None
 
 
 def restore(

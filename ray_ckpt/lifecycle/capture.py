@@ -176,9 +176,11 @@ class Capture:
         python = [peer.pid for peer in tree.peers()]
         plan = partial(randomness.renewals, resources, start.launch, python)
         self.recording.note_dump(resources)
-        process_image, blobs = image.dump(
-            tree.sandbox, start.launch, tree.main.pid, resources, draft, scratch, start.phases, plan
-        )
+        with image.keeping_held_files(tree.sandbox, resources):
+            main = tree.main.pid
+            process_image, blobs = image.dump(
+                tree.sandbox, start.launch, main, resources, draft, scratch, start.phases, plan
+            )
         # A file that was opened since the first inspection is not in the snapshot. A restore would
         # open it by its path, and nothing would check its content.
         after = inspect(tree.sandbox, start.launch)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ray_ckpt.errors import CheckpointError, EngineDied
 from ray_ckpt.rpc import failures
-from ray_ckpt.rpc.channel import Channel, close_all
+from ray_ckpt.rpc.channel import Channel, DescriptorsLost, close_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,14 +73,23 @@ def call(
     """
     step = f"the step '{function.__name__}'"
     result: T
+
+    def no_reply(problem: Exception) -> CheckpointError:
+        if isinstance(problem, DescriptorsLost):
+            return CheckpointError(f"{callee} failed at {step}: {problem}")
+        if isinstance(problem, TimeoutError) and timeout is not None:
+            return CallTimedOut(f"{callee} did not finish {step} in {timeout:g} s")
+        return ConnectionLost(f"{callee} ended during {step}")
+
     try:
         send_call(channel, function, args)
-        meanwhile()
+    except OSError as problem:
+        raise no_reply(problem) from None
+    meanwhile()  # an OSError of this function says nothing about the other process
+    try:
         error, result = receive_reply(channel, timeout)
     except (EOFError, OSError) as problem:
-        if isinstance(problem, TimeoutError) and timeout is not None:
-            raise CallTimedOut(f"{callee} did not finish {step} in {timeout:g} s") from None
-        raise ConnectionLost(f"{callee} ended during {step}") from None
+        raise no_reply(problem) from None
     if error is None:
         return result
     if isinstance(error, CheckpointError):
@@ -115,7 +124,10 @@ def run_next(channel: Channel, receiver: object, timeout: float | None = None) -
 
 def answer_next(channel: Channel, receiver: object = None) -> None:
     """Receive one call, run it and reply. It names a method of `receiver`, or else a function."""
-    (name, args), fds = channel.receive()
+    try:
+        (name, args), fds = channel.receive()
+    except DescriptorsLost as error:
+        return channel.send((failures.encode(error), None))
     failure = result = None
     try:
         function = getattr(receiver, name.partition(":")[2]) if receiver else find(name)

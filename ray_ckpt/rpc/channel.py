@@ -21,6 +21,10 @@ _HEADER = struct.Struct("<QI")
 _FDS_AT_ONCE = 250  # The kernel accepts at most 253 in one message.
 
 
+class DescriptorsLost(OSError):
+    """A message arrived without all its descriptors. It is dropped, and the channel still works."""
+
+
 class Channel:
     """One end of a connection.
 
@@ -36,7 +40,13 @@ class Channel:
         for at in range(0, len(fds), _FDS_AT_ONCE):
             batch = array.array("i", fds[at : at + _FDS_AT_ONCE])
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, batch)]
-            self.socket.sendmsg([b"f"], rights, socket.MSG_NOSIGNAL)
+            # Each batch travels with one byte: zero, or the number of the error that stopped it.
+            try:
+                self.socket.sendmsg([b"\0"], rights, socket.MSG_NOSIGNAL)
+            except OSError as error:
+                if isinstance(error, ConnectionError) or not error.errno:
+                    raise
+                self.socket.sendall(bytes([error.errno]), socket.MSG_NOSIGNAL)
 
     def receive(self, timeout: float | None = None) -> tuple[Any, list[int]]:
         """Return the next message, and its descriptors, which the caller must close."""
@@ -44,16 +54,21 @@ class Channel:
         size, count = _HEADER.unpack(self._read(_HEADER.size))
         message = marshal.loads(self._read(size))
         fds = array.array("i")
+        problem = ""
         try:
-            while len(fds) < count:
+            for _ in range(0, count, _FDS_AT_ONCE):
                 space = socket.CMSG_SPACE(_FDS_AT_ONCE * fds.itemsize)
                 data, rights, flags, _ = self.socket.recvmsg(1, space, socket.MSG_CMSG_CLOEXEC)
                 for _, _, payload in rights:
                     fds.frombytes(payload)
                 if not data:
                     raise EOFError("the other process closed the connection")
-                if flags & socket.MSG_CTRUNC:
-                    raise OSError(f"cannot receive {count} descriptors: raise `ulimit -n`")
+                if data[0]:
+                    problem = os.strerror(data[0])
+                elif flags & socket.MSG_CTRUNC:
+                    problem = "`ulimit -n` is too low, or a security policy forbids it"
+            if problem:
+                raise DescriptorsLost(f"cannot pass descriptors between processes ({problem})")
         except BaseException:
             close_all(fds)
             raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import signal
 import socket
 import subprocess
 import threading
@@ -136,9 +137,18 @@ class Sandbox:
         """Run a method in the supervisor, and `meanwhile` here. If that raises, call `close`."""
         with self._lock:
             self.wait_until_ready()
-            return calls.call(
-                self._channel, method, *args, callee="the sandbox", meanwhile=meanwhile
-            )
+            try:
+                return calls.call(
+                    self._channel, method, *args, callee="the sandbox", meanwhile=meanwhile
+                )
+            except calls.ConnectionLost as error:
+                # The supervisor ends with the engine's main process, so say how that ended. If the
+                # status is SIGKILL, it may be the supervisor that was killed.
+                if (status := self.wait(0)) is None or status == -signal.SIGKILL:
+                    raise
+                how = f"signal {-status}" if status < 0 else f"exit status {status}"
+                cause = f"the engine's main process had ended with {how}"
+                raise error.restated(f"{error.problem}, because {cause}") from None
 
     def network_problem(self) -> str | None:
         """Wait for a private network to reach the outside. Returns the reason if it cannot."""

@@ -46,13 +46,16 @@ class File(msgspec.Struct):
     how: str
     link: str
     path: str
-    criu_id: str
-    mode: int
-    size: int
-    deleted: bool
-    private: bool
     flags: int
+    criu_id: str = ""
+    mode: int = 0
+    size: int = 0
+    deleted: bool = False
+    private: bool = False
     locked: bool = False
+    problem: str = (
+        ""  # why the file cannot be examined; the fields from `criu_id` on are then unset
+    )
 
 
 class Socket(msgspec.Struct):
@@ -78,6 +81,18 @@ class Table(msgspec.Struct):
         """Name a process for a message."""
         name = next(process.name for process in self.processes if process.pid == pid)
         return f"process {pid} ({name})"
+
+    def unreadable(self, file: File, why: str) -> NotCapturable:
+        """The error for a file that the supervisor cannot examine, read or pass on."""
+        return NotCapturable(
+            f"{self.describe(file.pid)} holds {file.path} ({file.how}), which cannot be read for "
+            f"the snapshot: {why}.",
+            fix=if_hooks(
+                "Put it where root can read it, or close it in before_snapshot() and reopen it in "
+                "after_restore().",
+                otherwise="Put it where root can read it, such as on a local disk.",
+            ),
+        )
 
 
 class Resources(msgspec.Struct):
@@ -116,6 +131,8 @@ def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ())
     exclusions = Exclusions(launch)
     programs = _programs_at_own_path(table)
     for file in table.files:
+        if file.problem:
+            raise table.unreadable(file, file.problem)
         if file.criu_id in programs and not file.deleted:
             resources.installed.add(file.path)
         elif stat.S_ISDIR(file.mode):

@@ -1,7 +1,10 @@
+import errno
 import os
+import resource
 import socket
 import traceback
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -87,3 +90,41 @@ def test_a_call_that_fails_names_the_process_and_the_step(is_ours, behaviour, ki
             meanwhile=lambda: behaviour(theirs),
         )
     assert (raised.type, str(raised.value)) == (kind, text)
+
+
+def return_unpassable():
+    return Fds([os.open(__file__, os.O_RDONLY)])
+
+
+def test_descriptors_that_cannot_be_passed_fail_one_call_and_not_the_connection(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ETOOMANYREFS, os.strerror(errno.ETOOMANYREFS))
+
+    ours, theirs = map(Channel, socket.socketpair())
+    run = partial(calls.call, ours, callee="it", meanwhile=lambda: calls.answer_next(theirs))
+    with closing(ours), closing(theirs), open(__file__, "rb") as file:
+        with_file = (copy_into_new_file, "label", Fds([file.fileno()] * 300))
+        with monkeypatch.context() as patch:
+            patch.setattr(socket.socket, "sendmsg", refuse)
+            for arguments in (with_file, (return_unpassable,)):
+                with pytest.raises(CheckpointError, match="Too many references") as raised:
+                    run(*arguments)
+                assert raised.type is CheckpointError
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 99, limits[1])
+        )
+        try:
+            with pytest.raises(CheckpointError, match="ulimit -n"):
+                run(*with_file)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        label, (fd,) = run(*with_file)
+        os.close(fd)
+        assert label == "label"
+
+
+def test_an_error_of_the_caller_s_own_work_is_not_blamed_on_the_other_process():
+    ours, theirs = map(Channel, socket.socketpair())
+    with closing(ours), closing(theirs), pytest.raises(FileNotFoundError):
+        calls.call(ours, fail, True, callee="it", meanwhile=lambda: os.stat(""))

@@ -16,6 +16,7 @@ import socket
 import threading
 from contextlib import suppress
 
+from ray_ckpt.errors import NotCapturable
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel, close_all
@@ -53,6 +54,7 @@ class Supervisor:
         self.egress: Egress | None = None
         self.ours: set[int] = set()  # the processes that are not the engine's, such as pasta
         self.opens: Opens | None = None
+        self.kept_files: dict[str, int] = {}  # descriptors, by CRIU's name for each file
         self.queued_pages: tuple[list[int], list[PageBlob], float] | None = None
         self.early_fill = Group("ray-ckpt-fill")
         self.renewals: dict[int, list[Renewal]] = {}
@@ -230,8 +232,24 @@ class Supervisor:
 
         return used_ranges((self.main, *descendants(self.main)))
 
-    def open_file(self, link: str) -> Fds:
-        return Fds([os.open(link, os.O_RDONLY)])
+    def keep_file(self, link: str, criu_id: str) -> bool:
+        """Open a file of the engine for `kept_file`. Returns False if the engine has closed it."""
+        from ray_ckpt.sandbox.supervisor import procfs
+
+        try:
+            fd = procfs.open_for_reading(link, criu_id)
+        except OSError as error:
+            raise NotCapturable(error.strerror) from None
+        if fd is not None:
+            self.kept_files[criu_id] = fd
+        return fd is not None
+
+    def kept_file(self, criu_id: str) -> Fds:
+        return Fds([self.kept_files.pop(criu_id)])
+
+    def close_kept_files(self) -> None:
+        while self.kept_files:
+            os.close(self.kept_files.popitem()[1])
 
     def can_open(self, files: Fds) -> bool:
         """Whether root can open these files, as CRIU does again. NFS with root_squash refuses."""

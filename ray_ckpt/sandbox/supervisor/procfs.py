@@ -1,11 +1,12 @@
 """Reads the engine's processes, open files and sockets from /proc, for sandbox/resources.py."""
 
+import errno
 import fcntl
 import os
 import socket
 import stat
 import struct
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ray_ckpt.node import libc
@@ -14,6 +15,9 @@ from ray_ckpt.sandbox.supervisor.children import descendants
 from ray_ckpt.sandbox.supervisor.messages import ProcessTable
 
 Record = dict[str, Any]
+
+_READ_AT_ONCE = os.O_RDONLY | os.O_NONBLOCK
+_CLOSED = (errno.ENOENT, errno.EBADF, errno.ENOTSOCK)
 
 
 def read_processes(main: int, ours: set[int]) -> ProcessTable:
@@ -48,37 +52,72 @@ def _fields(path: str) -> dict[str, str]:
         return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
+def open_for_reading(link: str, criu_id: str) -> int | None:
+    """Open a regular file that `read_processes` listed. Returns None if it has been closed since.
+
+    The link may lead to another file by now. To open that could block, as a FIFO does, or have
+    effects, as a device does. So the file is identified first, without being opened.
+    """
+    with ExitStack() as stack:
+        try:
+            stack.callback(os.close, found := os.open(link, libc.O_PATH))
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        if _criu_id(found) != criu_id or not stat.S_ISREG(os.fstat(found).st_mode):
+            return None
+        stack.callback(os.close, fd := os.open(f"/proc/self/fd/{found}", _READ_AT_ONCE))
+        os.pread(fd, 1, 0)  # some file systems let anyone open a file, and refuse only the read
+        return os.dup(fd)
+
+
+def _criu_id(fd: int) -> str:
+    mount = int(_fields(f"/proc/self/fdinfo/{fd}")["mnt_id"])
+    return f"file[{mount:x}:{os.fstat(fd).st_ino:x}]"
+
+
 def _file(pid: int, link: str, how: str, flags: int = 0) -> Record:
+    """Describe a file. Raises FileNotFoundError if the process no longer has it."""
+    record: Record = {"pid": pid, "how": how, "link": link, "path": "a file", "flags": flags}
     fd = os.open(link, libc.O_PATH)
     try:
+        record["path"] = os.readlink(f"/proc/self/fd/{fd}")
         info = os.fstat(fd)
-        mount = int(_fields(f"/proc/self/fdinfo/{fd}")["mnt_id"])
+        return record | {
+            "criu_id": _criu_id(fd),
+            "mode": info.st_mode,
+            "size": info.st_size,
+            "deleted": not info.st_nlink,
+            "private": info.st_dev == os.stat("/dev/shm").st_dev,
+        }
+    except OSError as error:  # as on a dead network mount, or a FUSE mount that excludes root
+        return record | {"problem": error.strerror}
     finally:
         os.close(fd)
-    return {
-        "pid": pid,
-        "how": how,
-        "link": link,
-        "path": os.readlink(link),
-        "criu_id": f"file[{mount:x}:{info.st_ino:x}]",
-        "mode": info.st_mode,
-        "size": info.st_size,
-        "deleted": not info.st_nlink,
-        "private": info.st_dev == os.stat("/dev/shm").st_dev,
-        "flags": flags,
-    }
 
 
 def _descriptors(pid: int, found: ProcessTable) -> None:
     for fd in os.listdir(f"/proc/{pid}/fd"):
         link = f"/proc/{pid}/fd/{fd}"
-        with suppress(FileNotFoundError):
-            if stat.S_ISSOCK(os.stat(link).st_mode):
+        try:
+            target = _target(link)
+            if target.startswith("socket:"):
                 found["sockets"].append(_socket(pid, int(fd)))
-            elif os.readlink(link).startswith("/"):
+            elif target.startswith("/"):
                 info = _fields(f"/proc/{pid}/fdinfo/{fd}")
                 file = _file(pid, link, f"fd {fd}", int(info["flags"], 8))
                 found["files"].append({**file, "locked": "lock" in info})
+        except OSError as error:
+            if error.errno not in _CLOSED:  # the process runs, and may close or reuse a descriptor
+                raise
+
+
+def _target(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return "/"  # it is a file, and `_file` reports the problem
 
 
 def _mappings(pid: int, found: ProcessTable) -> None:
@@ -99,7 +138,10 @@ def _mappings(pid: int, found: ProcessTable) -> None:
 
 
 def _socket(pid: int, fd: int) -> Record:
-    with socket.socket(fileno=linux.borrow_fd(pid, fd)) as sock:
+    with ExitStack() as stack:
+        stack.callback(os.close, borrowed := linux.borrow_fd(pid, fd))
+        sock = socket.socket(fileno=borrowed)
+        stack.callback(sock.detach)
         record: Record = {"pid": pid, "fd": fd, "kind": "other", "local": "", "peer": ""}
         if sock.family == socket.AF_UNIX:
             record["kind"] = "unix"
