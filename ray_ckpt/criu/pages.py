@@ -21,6 +21,7 @@ from ray_ckpt.snapshot.manifest import Blob
 
 _PAGE = 4096
 _PIECE = 64 << 10
+_SIGNAL_FRAMES = 32 << 10  # room on a stack for several; one takes 3 KiB, or 11 KiB with AMX
 _FREED_AT_ONCE = 32 << 20
 _ZEROS = bytes(_PIECE)
 _PAGEMAP_MAGIC = struct.pack("<II", 0x54564319, 0x56084025)
@@ -31,6 +32,7 @@ _GROWS_DOWN, _LOCKED, _HUGETLB = 0x100, 0x2000, 0x40000  # flags of a mapping
 
 # Field numbers from CRIU's images/*.proto.
 _CORE_THREAD_INFO, _THREAD_REGISTERS, _REGISTERS_FS_BASE = 2, 2, 22
+_REGISTERS_SP, _CORE_THREAD, _THREAD_SIGNAL_STACK, _STACK_START, _STACK_SIZE = 20, 5, 7, 1, 2
 _HEAD_PAGES_ID = 1
 _RUN_ADDRESS, _RUN_PAGES_32, _RUN_FLAGS, _RUN_PAGES = 1, 2, 4, 5
 _MM_AREAS = 14
@@ -61,7 +63,7 @@ def split(folder: str, sink: BlobSink) -> list[tuple[Blob, bytes]]:
     """
     try:
         names = (re.fullmatch(r"pagemap-(\d+)\.img", name) for name in sorted(os.listdir(folder)))
-        pinned = _thread_blocks(folder)
+        pinned = _pages_written_early(folder)
         maps = [_plan(folder, int(name[1]), pinned) for name in names if name]
     except (ValueError, LookupError, FileNotFoundError):
         return []
@@ -78,20 +80,29 @@ def split(folder: str, sink: BlobSink) -> list[tuple[Blob, bytes]]:
     return shards.done
 
 
-def _thread_blocks(folder: str) -> list[int]:
-    """The pages around each thread's control block, which must stay in CRIU's image.
+def _pages_written_early(folder: str) -> list[int]:
+    """The pages that may be written before the page fill, and so must stay in CRIU's image.
 
-    CRIU and the kernel write to them during the restore, before the page fill.
+    CRIU and the kernel write to each thread's control block. A signal may also arrive before a
+    process has stopped, as SIGCHLD does when its child stops first. The kernel then puts a frame
+    for the handler on a thread's stack, or on its alternate stack for signals.
     """
-    pages = set()
+    spans = []
     for name in os.listdir(folder):
         if name.startswith("core-"):
             core = decode(protobuf.read_image(f"{folder}/{name}")[1][0])
-            if _CORE_THREAD_INFO in core:  # a zombie has no registers
-                registers = decode(decode(core[_CORE_THREAD_INFO][0])[_THREAD_REGISTERS][0])
-                base = number(registers, _REGISTERS_FS_BASE) // _PAGE
-                pages |= {(base + step) * _PAGE for step in (-1, 0, 1)}
-    return sorted(pages)
+            if _CORE_THREAD_INFO not in core:  # a zombie has no registers
+                continue
+            registers = decode(decode(core[_CORE_THREAD_INFO][0])[_THREAD_REGISTERS][0])
+            block = number(registers, _REGISTERS_FS_BASE)
+            top = number(registers, _REGISTERS_SP)
+            spans += [(block - _PAGE, block + _PAGE), (top - _SIGNAL_FRAMES, top)]
+            for stack in map(decode, decode(core[_CORE_THREAD][0]).get(_THREAD_SIGNAL_STACK, [])):
+                start = number(stack, _STACK_START)
+                top = start + number(stack, _STACK_SIZE)
+                spans.append((max(start, top - _SIGNAL_FRAMES), top))
+    pages = (range(low // _PAGE, high // _PAGE + 1) for low, high in spans)
+    return sorted({page * _PAGE for span in pages for page in span})
 
 
 def _plan(folder: str, pid: int, pinned: list[int]) -> PageMap:

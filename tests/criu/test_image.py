@@ -1,6 +1,8 @@
 import ctypes
 import mmap
 import os
+import signal
+import subprocess
 import sys
 import threading
 import time
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ray_ckpt import Engine
-from ray_ckpt.criu import pages
+from ray_ckpt.criu import command, pages
 from ray_ckpt.store.repository import Repository
 from tests.support.subjects import Areas, Holder, Memory, Plain
 
@@ -54,6 +56,32 @@ def test_pages_are_moved_even_if_criu_takes_all_of_them_for_a_stack():
         assert second.call("canary") == first.call("canary")
     (manifest,) = Repository(os.environ["RAY_CKPT_STORE"]).manifests()
     assert sum(blob.size for blob in manifest.blobs if blob.kind == "pages") > 64 << 20
+
+
+class Parent(Plain):
+    def __init__(self, program):
+        super().__init__()
+        self.child = subprocess.Popen([program], stdout=subprocess.PIPE)
+        self.child.stdout.readline()
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+def test_a_signal_that_arrives_before_the_pages_is_handled_after_them(tmp_path, monkeypatch):
+    program = tmp_path / "signalled"
+    subprocess.run(["cc", "-o", program, Path(__file__).with_name("signalled.c")], check=True)
+    # CRIU runs this just before it lets the processes stop. It signals the engine's process group.
+    script = tmp_path / "send"
+    script.write_text(
+        '#!/bin/sh\n[ "$CRTOOLS_SCRIPT_ACTION" != pre-resume ] || kill -USR1 "-$CRTOOLS_INIT_PID"'
+    )
+    script.chmod(0o700)
+    usual = command.restore_command
+    monkeypatch.setattr(
+        command, "restore_command", lambda *args: [*usual(*args), f"--action-script={script}"]
+    )
+    with Engine.start(Parent, (str(program),)) as engine:
+        assert engine.info.origin == "captured", engine.info.reason
+        assert engine.call("run", "self.child.stdout.readline()") == b"handled\n"
 
 
 def test_each_clone_appends_to_the_log_even_if_it_was_removed(tmp_path):
