@@ -7,9 +7,6 @@ waits until the scheduler is idle, unless it is to pause running requests.
 """
 
 import collections
-import contextlib
-import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +16,6 @@ from sglang_ext.inside import cache_pools, conversations, private
 
 _backlog: collections.deque[Any] = collections.deque()  # an order, and whatever came after it
 _schedulers: list[Any] = []  # this process's scheduler, once it is ready
-_process_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def install() -> None:
@@ -27,7 +23,6 @@ def install() -> None:
         private.hook(private.REPORTS_READY, _attach)
         private.hook(private.TAKES_INPUT, _take_input)
         private.hook(private.SLEEPS, _sleep)
-        private.hook("psutil.Process.__init__", _note_handle)
 
 
 def attached() -> bool:
@@ -83,7 +78,6 @@ def _carry_out(order: dict[str, Any], scheduler: Any) -> None:
         private.set_fields(order["fields"])
         private.set_seed(scheduler, order["fields"]["random_seed"])
         credentials.set_environment(order["env"])
-        _renew_handles()
 
 
 def _prepare_cache(scheduler: Any, sleep: SleepOrder | None) -> None:
@@ -96,19 +90,3 @@ def _prepare_cache(scheduler: Any, sleep: SleepOrder | None) -> None:
         cache_pools.drop_image_embeddings()
         kv_cache.clear(cache_pools.tensors(scheduler))
     private.synchronize(scheduler)
-
-
-def _note_handle(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:
-    original(handle, *args, **kwargs)
-    _process_handles[id(handle)] = handle
-
-
-def _renew_handles() -> None:
-    """Renew psutil's handles, which identify a process by a start time that a restore changes.
-
-    Otherwise psutil refuses to signal the server when the scheduler fails or its watchdog fires.
-    """
-    psutil = sys.modules["psutil"]
-    for handle in list(_process_handles.values()):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process.__init__(handle, handle.pid)

@@ -410,3 +410,18 @@ def test_the_search_for_generators_leaves_asyncio_intact():
     first, second = script.restore(question), script.restore(question)
     assert first[:2] == (True, False)
     assert first[2] != second[2]
+
+
+def test_psutil_still_knows_the_processes_of_a_clone():
+    script = Script("""
+        import psutil, subprocess
+        child = psutil.Popen(['sleep', '600'])
+        handles = {psutil.Process(), psutil.Process(child.pid)}
+    """)
+    script.capture()
+    running = "[it.is_running() and it in handles for it in handles]"
+    assert script.restore(f"{running}, child.terminate(), child.wait()") == (
+        [True, True],
+        None,
+        -15,
+    )

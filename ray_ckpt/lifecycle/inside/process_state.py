@@ -7,7 +7,7 @@ import re
 import sys
 
 from ray_ckpt.inputs.inside import kept, recorder
-from ray_ckpt.lifecycle.inside import generators, proc_environ, prometheus, sqlite
+from ray_ckpt.lifecycle.inside import generators, proc_environ, prometheus, psutil_handles, sqlite
 from ray_ckpt.node import libc
 
 # For each environment variable that differs, its value at capture and now. None means unset.
@@ -27,6 +27,7 @@ def prepare_for_dump() -> None:
     """Drop what a copy should not inherit."""
     gc.collect()  # garbage may have files and connections open
     sqlite.list_databases()
+    psutil_handles.list_handles()
     for stream in (sys.stdout, sys.stderr):  # or every copy would print the buffered text again
         if stream and not stream.closed:
             stream.flush()
@@ -76,6 +77,7 @@ def adopt_launch(
             setattr(sys.modules[module], cache, None)
     prometheus.open_files()
     sqlite.adopt_databases()
+    psutil_handles.renew_handles()
     generators.reseed(nonce)
     return early_reads
 

@@ -34,7 +34,7 @@ class Origins:
     """The generators that exist in this process now."""
 
     def __init__(self) -> None:
-        objects = _tracked_objects()
+        objects = tracked_objects()
         self.numpy: NumpyGenerators | None = None
         if "numpy.random" in sys.modules:
             from ray_ckpt.lifecycle.inside import numpy_generators
@@ -74,7 +74,7 @@ def _reads_entropy(candidate: Any) -> bool:
     return str(getattr(candidate.raw, "name", "")) in ("/dev/urandom", "/dev/random")
 
 
-def _tracked_objects() -> list[Any]:
+def tracked_objects() -> list[Any]:
     """Like gc.get_objects, but with the objects that a server has hidden with gc.freeze."""
     if not gc.get_freeze_count():
         return gc.get_objects()
