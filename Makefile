@@ -110,9 +110,10 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 	$(OFFLINE) $(BIN)/python -c "from transformers import AutoModelForCausalLM, LlamaForCausalLM"
 	touch $@
 
-.tools/long.done: requirements/long.txt | .tools/test.done
+.tools/long.done: requirements/long.txt requirements/web-servers.txt | .tools/test.done
 	scripts/install.sh .venv --requirement $<
-	scripts/get-system-packages.sh chromium default-jdk-headless systemd
+	scripts/get-system-packages.sh chromium default-jdk-headless nginx-light systemd
+	scripts/install.sh .tools/web-servers --requirement requirements/web-servers.txt
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/conda" --override-channels \
 		-c conda-forge 'llama.cpp=*=cpu*' docker-compose
 	$(BIN)/python scripts/get-models.py $(LONG_MODELS)

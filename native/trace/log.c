@@ -103,7 +103,7 @@ static void append(struct record *record, const char *base, const char *path, co
     parts[0].iov_len = sizeof *record;
     long size = sizeof *record + record->base_size + record->path_size + record->target_size;
     long fd = RAW(SYS_open, log_path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-    if (fd == -ENOENT) {
+    if (fd == -ENOENT || fd == -EACCES) {  // after a recording, other users cannot enter the run folder
         __atomic_store_n(&state, FOLDER_GONE, __ATOMIC_RELEASE);
         return;
     }

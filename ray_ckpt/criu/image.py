@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ray_ckpt.criu import command as criu
+from ray_ckpt.criu import control_sockets
 from ray_ckpt.criu.packing import PackedFile, Packer, Unpacker
 from ray_ckpt.errors import CheckpointError, Damaged, EngineDied, RestoreFailed
 from ray_ckpt.front_end import if_hooks
@@ -54,6 +55,7 @@ class Image(msgspec.Struct):
     settings: ProcessSettings  # the umask, limits and priority of the launch
     limits: dict[int, Limits]  # by PID
     renewals: list[Renewal] = []  # the writes that give each copy new random generators
+    control_sockets: list[str] = []  # their paths
 
 
 class CriuFailed(RestoreFailed):
@@ -106,6 +108,7 @@ def dump(
         portable.drop_ports(f"{scratch}/image", resources.unbound)
         if any(file.flags & os.O_NOFOLLOW for file in resources.table.files):
             portable.drop_nofollow(f"{scratch}/image")
+        socket_paths = portable.move_control_sockets(f"{scratch}/image")
         moved = pages.split(f"{scratch}/image", sink)
         held = []
         for criu_id, (treatment, file) in resources.held.items():
@@ -126,6 +129,7 @@ def dump(
             settings=sandbox.settings,
             limits=limits,
             renewals=renewals,
+            control_sockets=socket_paths,
         )
         return image, [*images.finish(), *files.finish(), *(blob for blob, _ in moved)]
 
@@ -198,7 +202,7 @@ def restore(
                     inherited[held.criu_id] = _open_held(held, unpacker, scratch, launch, in_place)
                     stack.callback(os.close, inherited[held.criu_id])
 
-        with phases("criu"):
+        with phases("criu"), control_sockets.placed(image.control_sockets, sandbox.folder, launch):
             folders = (held for held in image.held if held.treatment == "cwd")
             plan: RestorePlan = {
                 "argv": criu.restore_command(criu.find(), sandbox.private_network),

@@ -10,6 +10,7 @@ import msgspec
 
 from ray_ckpt.errors import Damaged, RestoreFailed
 from ray_ckpt.native import bulk
+from ray_ckpt.node.owners import Owner, other_owner
 from ray_ckpt.snapshot.blobs import BlobSink, BlobSource
 from ray_ckpt.snapshot.manifest import Blob, BlobKind
 from ray_ckpt.threads import in_parallel
@@ -29,6 +30,7 @@ class PackedFile(msgspec.Struct, array_like=True):
     target: str = ""  # a link's target, or the name of a file's blob
     offset: int = 0
     size: int = 0
+    owner: Owner | None = None  # if it is not the user who packed it
 
     @property
     def has_own_blob(self) -> bool:
@@ -107,6 +109,9 @@ class Packer:
                     with open(full, "rb") as file:
                         entries.append(self.add_file(path, file.fileno()))
                     os.unlink(full)
+                else:
+                    continue
+                entries[-1].owner = other_owner(info)
         return entries
 
     def finish(self) -> list[Blob]:
@@ -170,6 +175,8 @@ class Unpacker:
             else:
                 self._copy(entry, path)
                 files.add(entry.path)
+            if entry.owner:
+                os.lchown(path, *entry.owner)
 
     def write(self, entry: PackedFile, fd: int) -> None:
         done = 0

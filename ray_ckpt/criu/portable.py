@@ -7,13 +7,15 @@ import glob
 import os
 from collections.abc import Callable, Collection
 
-from ray_ckpt.criu import protobuf
+from ray_ckpt.criu import control_sockets, protobuf
 from ray_ckpt.criu.protobuf import Message
+from ray_ckpt.sandbox.resources import is_control_socket
 
 _LSM_TYPE, _SELINUX = 6, 1
 _THREAD_CORE, _CREDS, _PROCESS_LABEL, _SOCKET_CREATE_LABEL, _SOCKET_LABEL = 5, 10, 15, 16, 5
 _INET_SOCKET, _INODE, _SOURCE_PORT, _SOURCE_ADDRESS = 4, 2, 7, 11
 _REGULAR_FILE, _FLAGS = 3, 2
+_UNIX_SOCKET, _NAME, _STATE, _CONNECTED, _DELETED = 16, 11, 4, 1, 15
 
 
 def drop_selinux_labels(folder: str) -> None:
@@ -41,6 +43,22 @@ def drop_ports(folder: str, inodes: Collection[int]) -> None:
 
     if inodes:
         edit(folder, "files.img", [_INET_SOCKET], unbind)
+
+
+def move_control_sockets(folder: str) -> list[str]:
+    """Give the control sockets the paths that control_sockets.py expects. Returns their own."""
+    paths: list[str] = []
+
+    def move(sock: Message) -> None:
+        name = sock[_NAME][0]
+        path = os.fsdecode(name).rstrip("\0") if isinstance(name, bytes) else ""
+        if is_control_socket(path) and protobuf.number(sock, _STATE) != _CONNECTED:
+            sock[_NAME] = [os.fsencode(control_sockets.path_in_image(len(paths))) + b"\0"]
+            sock.pop(_DELETED, None)  # another server on the capturing node had taken the path
+            paths.append(path)
+
+    edit(folder, "files.img", [_UNIX_SOCKET], move)
+    return paths
 
 
 def drop_nofollow(folder: str) -> None:

@@ -13,6 +13,7 @@ from ray_ckpt.inputs.recorded import IGNORED
 from ray_ckpt.snapshot.launch import ROOTS_DIR, RUN_DIR, Launch
 
 LOG = "a log or a lock"
+MONITORING = "lets an operator's tools watch or control a running server"
 
 # These patterns are compiled on first use, because most checks need none of them.
 _PRIVATE_SHM = rf"({RUN_DIR}|/dev/shm/\.?tmp)(/|$)"
@@ -23,6 +24,8 @@ _CACHE_ANYWHERE = (
     r"|/blobs/(\.huggingface-shared-blobs|[0-9a-f]{2}/\.?[0-9a-f]{64}\.)"
     r"|/(models|datasets|spaces)--[^/]+/((trees|\.no_exist)(/|$)|snapshots$)"
 )
+# The counters of each running JVM, and Gunicorn's control socket with its usual folder.
+_FOR_OPERATORS = r"^/tmp/hsperfdata_[^/]+(/\d+)?$|/\.gunicorn$|/gunicorn\.ctl$"
 _MODEL_FILE = (
     r"\.(safetensors|bin|pth?|gguf|onnx|ckpt|np[yz]|model|ya?ml)$|/models--[^/]*/(refs|snapshots)/"
     r"|/(\w+_)?(config|tokenizer|vocab)\.json$"
@@ -83,6 +86,8 @@ class Exclusions:
                 return OURS
             if f"{path}/".startswith(self._ray) and "/runtime_resources/" not in path:
                 return HOST
+        if re.search(_FOR_OPERATORS, path):
+            return MONITORING
         if f"{path}/".startswith(self._chosen_caches):  # the folder may contain models too
             return None if re.search(_MODEL_FILE, path) else CACHE
         is_cache = re.match(self._caches, path) or re.search(_CACHE_ANYWHERE, path)

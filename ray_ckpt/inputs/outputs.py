@@ -14,6 +14,7 @@ from ray_ckpt.inputs.digests import Digests
 from ray_ckpt.inputs.homes import CACHES, homes
 from ray_ckpt.inputs.moved_folders import Moved
 from ray_ckpt.inputs.recorded import Inputs, Output
+from ray_ckpt.node.owners import Owner
 from ray_ckpt.snapshot.launch import Launch
 
 
@@ -52,18 +53,22 @@ def put_back(output: Output, path: str, write: Callable[[int], None], umask: int
     with suppress(FileExistsError):
         if output.kind == "folder":
             os.mkdir(path, output.mode | stat.S_IRWXU)
+            if output.owner:
+                os.lchown(path, *output.owner)
         elif output.kind == "link":
             os.symlink(output.detail, path)
         else:
-            _create(path, output.mode & ~umask, write)
+            _create(path, output.mode & ~umask, output.owner, write)
 
 
-def _create(path: str, mode: int, write: Callable[[int], None]) -> None:
+def _create(path: str, mode: int, owner: Owner | None, write: Callable[[int], None]) -> None:
     """Create a file atomically. It is linked into place, as a rename could replace another file."""
     partial = os.path.join(os.path.dirname(path), f".ray-ckpt-{os.urandom(6).hex()}.incomplete")
     fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         write(fd)
+        if owner:
+            os.fchown(fd, *owner)
         os.link(partial, path)
     finally:
         os.close(fd)
@@ -78,6 +83,8 @@ def _difference(output: Output, path: str, cache: Digests) -> str | None:
         folder = next(up for up in places.ancestors(path) if os.path.lexists(up))
         writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
         return None if writable else f"is gone, and cannot be made in {folder}"
+    if output.owner and output.kind != "log" and info.st_uid != output.owner[0]:
+        return "belongs to another user now"
     if output.kind == "folder":
         return None if stat.S_ISDIR(info.st_mode) else "is no longer a folder"
     if output.kind == "link":

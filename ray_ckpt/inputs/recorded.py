@@ -86,6 +86,7 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     detail: bytes = b""  # a file's digest, or a link's target
     can_put_back: bool = True  # otherwise its absence is a miss
     may_exist: bool = True  # if False, a cold start that found the file might act differently
+    owner: tuple[int, int] | None = None  # its user and group, if root gave it to another
 
 
 class Excluded(msgspec.Struct, frozen=True, array_like=True):

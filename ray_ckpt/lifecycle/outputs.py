@@ -58,6 +58,8 @@ def put_back(
             else:
                 os.fchmod(unnamed, output.mode & ~umask)
                 write(unnamed)
+                if output.owner:
+                    os.fchown(unnamed, *output.owner)
         except OSError as error:
             # If a folder has moved, its outputs are also put at their old path, which may fail.
             if needed:

@@ -17,8 +17,11 @@ TCP_USER_TIMEOUT = 18
 
 _MFD_CLOEXEC = 1
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with FALLOC_FL_KEEP_SIZE
-# Older versions of the C library have no functions for these, so they are called by number.
+# The C library may lack a function for these, or have one that does more, so they are called by
+# number.
 _NUMBERS = {
+    "setresuid": 117,
+    "setresgid": 119,
     "fallocate": 285,
     "prlimit64": 302,
     "memfd_create": 319,
@@ -50,6 +53,12 @@ def punch_hole(fd: int, offset: int, size: int) -> None:
 def set_limit(pid: int, kind: int, soft: int, hard: int) -> None:
     """Set a resource limit of a process, as resource.prlimit does. -1 means unlimited."""
     _call("prlimit64", pid, kind, bytes((ctypes.c_int64 * 2)(soft, hard)), 0)
+
+
+def set_real_ids(uid: int, gid: int) -> None:
+    """Set the real user and group of this thread. The functions of `os` set every thread's."""
+    _call("setresgid", gid, -1, -1)
+    _call("setresuid", uid, -1, -1)
 
 
 def _call(name: str, *arguments: int | bytes) -> int:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TypedDict
 
 from ray_ckpt.node import libc
+from ray_ckpt.node.owners import real_ids_of
 
 Limits = list[list[int]]  # soft and hard, by RLIMIT_* number
 
@@ -47,7 +48,7 @@ def change(pid: int, captured: Limits, old: ProcessSettings, new: ProcessSetting
     """
     for kind, (then, now) in enumerate(zip(old["limits"], new["limits"], strict=True)):
         if then != now:
-            with suppress(OSError):
+            with suppress(OSError), real_ids_of(pid):
                 soft, hard = captured[kind]
                 hard = now[1] if hard == then[1] else min(hard, now[1], key=_unsigned)
                 soft = now[0] if soft == then[0] else soft

@@ -20,6 +20,8 @@ from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 _PLAIN_DEVICES = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
 _NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/dev/zero", "/SYSV", "/[aio]")
 _LOCK = re.compile(r"(^|[._-])lo?ck(file)?($|[._-])", re.IGNORECASE)
+# A JVM keeps its counters for `jstat` in this file. Only the JVM itself and such tools read them.
+_JVM_COUNTERS = re.compile(r"/tmp/hsperfdata_[^/]+/\d+")
 _REOPEN = if_hooks(
     "Close it in before_snapshot() and reopen it in after_restore().",
     otherwise="Configure the server so that it does not keep this open.",
@@ -201,7 +203,11 @@ def _classify_file(
                 fix=_REOPEN,
             )
         treatment = "database"
-    elif file.deleted or (access == os.O_RDWR and _is_lock(file, exclusions)):
+    elif (
+        file.deleted
+        or _JVM_COUNTERS.fullmatch(file.path)
+        or (access == os.O_RDWR and _is_lock(file, exclusions))
+    ):
         treatment = "own"
     elif access == os.O_WRONLY and file.flags & os.O_APPEND:
         treatment = "log"
@@ -235,6 +241,16 @@ def _is_udp_client(sock: Socket, table: Table) -> bool:
     return sock.autobound and marks and not is_sent_to
 
 
+def is_control_socket(path: str) -> bool:
+    """Whether it is a socket on the host through which only an operator talks to the server.
+
+    Each start of such a server takes the path from the one before, so a restored copy does too.
+    That is not safe for other sockets: the processes of one copy could reach those of another.
+    """
+    is_on_host = path.startswith("/") and not path.startswith("/dev/shm/")
+    return is_on_host and os.path.basename(path) == "gunicorn.ctl"
+
+
 def _classify_socket(sock: Socket, resources: Resources, private_network: bool) -> None:
     process = resources.table.describe(sock.pid)
     shares = None
@@ -247,6 +263,8 @@ def _classify_socket(sock: Socket, resources: Resources, private_network: bool) 
             )
         if sock.local.startswith("@"):
             shares = f"has bound the abstract socket {sock.local}"
+        elif is_control_socket(sock.local):
+            return
         elif sock.local and not sock.local.startswith("/dev/shm/"):
             raise NotCapturable(
                 f"{process} has bound the socket {sock.local}, which copies would take from each "

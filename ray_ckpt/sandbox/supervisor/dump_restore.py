@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from ray_ckpt.errors import Damaged, StoreError
-from ray_ckpt.native import bulk
+from ray_ckpt.native import bulk, library_path
 from ray_ckpt.node import libc
 from ray_ckpt.rpc.channel import close_all
 from ray_ckpt.sandbox.supervisor.children import Children, signal_if_alive
@@ -71,10 +71,16 @@ def dump(
     # CRIU cannot probe the kernel with a user's ids, so first have it fill its cache as root.
     if uid:
         run_criu(children, [argv[0], "check", "--no-default-config"], lambda: None, timeout)
+    # native/limits says why. LD_PRELOAD cannot name a path with a space or a colon.
+    preload = f"{scratch}/limits.so"
+    os.symlink(library_path("limits"), preload)
     try:
-        return run_criu(children, argv, as_owner, timeout, SHM_COPY=f"{target}/shm")
+        return run_criu(
+            children, argv, as_owner, timeout, SHM_COPY=f"{target}/shm", LD_PRELOAD=preload
+        )
     finally:
-        for parent, folders, files in os.walk(f"{target}/"):
+        # Root can read the files as they are, and so keeps the owners of those in /dev/shm.
+        for parent, folders, files in os.walk(f"{target}/") if uid else ():
             for name in folders + files:
                 os.lchown(os.path.join(parent, name), uid, gid)
 

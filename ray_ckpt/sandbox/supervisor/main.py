@@ -139,6 +139,7 @@ class Supervisor:
 
     def opened_files(self) -> list[Opened] | str:
         """Stop watching. Returns what the engine has opened, or why that is not known."""
+        os.chmod(self.run_dir, 0o700)  # see `_admit_other_users`
         opens, self.opens = self.opens, None
         return opens.stop() if opens else []
 
@@ -150,8 +151,11 @@ class Supervisor:
             self.ours = set(descendants(1))
             # A restored copy compares its own environment with this one.
             with open(f"{self.run_dir}/environment", "wb") as file:
-                os.fchmod(file.fileno(), 0o644)
+                os.fchmod(file.fileno(), 0o600)
+                os.fchown(file.fileno(), config["uid"], config["gid"])
                 marshal.dump(env, file)
+            if config["uid"] == 0:
+                self._admit_other_users(env)
             _skip_pids()
             pid_reader, pid_writer = os.pipe()
 
@@ -184,6 +188,20 @@ class Supervisor:
             os.close(pid_writer)
         self.main = pid
         return pid
+
+    def _admit_other_users(self, env: dict[str, str]) -> None:
+        """Prepare for processes that change to another user, as a server's workers often do.
+
+        They need the temporary folder, and must be able to record their inputs. The run folder is
+        open to them only while it is recorded, which ends before any client reaches the server.
+        """
+        if env.get("TMPDIR", "").startswith(f"{namespaces.SHM}/"):
+            os.chmod(env["TMPDIR"], 0o1777)
+        if self.opens:
+            os.mknod(f"{self.run_dir}/inputs/log")
+            modes = {"inputs/log": 0o666, "inputs": 0o777, "agents": 0o777, "": 0o711}
+            for name, mode in modes.items():
+                os.chmod(f"{self.run_dir}/{name}", mode)
 
     def send_signal(self, number: int) -> None:
         os.kill(self.main, number)

@@ -23,6 +23,9 @@ def send(
     """Return the status and the body of the answer. Raises OSError if there is none."""
     import http.client
 
+    # A capture waits for the server to close its end, which Hypercorn otherwise delays by seconds.
+    if "connection" not in map(str.lower, headers):
+        headers = {**headers, "Connection": "close"}
     with closing(http.client.HTTPConnection(upstream.host, upstream.port)) as connection:
         connection.sock = upstream.connect(timeout)
         try:

@@ -31,6 +31,8 @@ from ray_ckpt.workloads.server.spec import ServerSpec
 log = logging.getLogger("ray_ckpt")
 
 _REQUEST_SECONDS = 1500  # the first request may compile the model
+# How to keep some servers from detaching, by the name of the program.
+_FOREGROUND = {"nginx": "add -g 'daemon off;'", "gunicorn": "leave out --daemon"}
 
 
 class StartFailed(CheckpointError):
@@ -159,7 +161,7 @@ class CommandServer(Server):
             status = tree.wait(0 if isinstance(error, readiness.NotReady) else 1)
             if status is not None:
                 tree.sandbox.wait_for_output()
-                what = _early_exit(status, moment)
+                what = _early_exit(self.name, status, moment)
             elif isinstance(error, EngineDied):
                 raise
             else:
@@ -174,7 +176,8 @@ class CommandServer(Server):
             raise failure from None
 
 
-def _early_exit(status: int, moment: str) -> CheckpointError:
+def _early_exit(name: str, status: int, moment: str) -> CheckpointError:
     """Say how the command ended. The caller puts the command's name before the message."""
-    fix = "" if status else "If it runs as a daemon, keep it in the foreground."
+    how = f": {_FOREGROUND[name]}" if name in _FOREGROUND else ""
+    fix = "" if status else f"If it runs as a daemon, keep it in the foreground{how}."
     return CheckpointError(f"{describe_exit(status)} before {moment}.", fix=fix)

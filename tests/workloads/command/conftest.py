@@ -1,4 +1,6 @@
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -26,3 +28,11 @@ def port():
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     return compile_server(tmp_path_factory.mktemp("compiled") / "server")
+
+
+@pytest.fixture
+def public_folder():
+    """An empty folder that other users may read, unlike pytest's own."""
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o755)
+        yield folder

@@ -78,7 +78,7 @@ def test_go(port):
 @pytest.mark.skipif(not shutil.which("javac"), reason="needs a JDK")
 def test_java_unless_it_has_a_generator_that_seeds_itself_once(port):
     subprocess.run(["javac", "-d", ".", HERE / "Secrets.java"], check=True)
-    words = ["--port", port, "--", "java", "-XX:-UsePerfData", "Secrets", port]
+    words = ["--port", port, "--", "java", "Secrets", port]
     check_that_copies_differ(words)
     for algorithm in ("DRBG", "SHA1PRNG"):
         with Launch(*words, algorithm) as launch:
