@@ -20,6 +20,8 @@ from ray_ckpt.snapshot.launch import ROOTS_DIR, Launch
 _PLAIN_DEVICES = {"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"}
 _NOT_FILES = ("/proc/", "/sys/", "/memfd:", "/dev/zero", "/SYSV", "/[aio]")
 _LOCK = re.compile(r"(^|[._-])lo?ck(file)?($|[._-])", re.IGNORECASE)
+# A JVM keeps its counters for `jstat` in this file. Only the JVM itself and such tools read them.
+_JVM_COUNTERS = re.compile(r"/tmp/hsperfdata_[^/]+/\d+")
 _REOPEN = if_hooks(
     "Close it in before_snapshot() and reopen it in after_restore().",
     otherwise="Configure the server so that it does not keep this open.",
@@ -46,13 +48,16 @@ class File(msgspec.Struct):
     how: str
     link: str
     path: str
-    criu_id: str
-    mode: int
-    size: int
-    deleted: bool
-    private: bool
     flags: int
+    criu_id: str = ""
+    mode: int = 0
+    size: int = 0
+    deleted: bool = False
+    private: bool = False
     locked: bool = False
+    problem: str = (
+        ""  # why the file cannot be examined; the fields from `criu_id` on are then unset
+    )
 
 
 class Socket(msgspec.Struct):
@@ -78,6 +83,18 @@ class Table(msgspec.Struct):
         """Name a process for a message."""
         name = next(process.name for process in self.processes if process.pid == pid)
         return f"process {pid} ({name})"
+
+    def unreadable(self, file: File, why: str) -> NotCapturable:
+        """The error for a file that the supervisor cannot examine, read or pass on."""
+        return NotCapturable(
+            f"{self.describe(file.pid)} holds {file.path} ({file.how}), which cannot be read for "
+            f"the snapshot: {why}.",
+            fix=if_hooks(
+                "Put it where root can read it, or close it in before_snapshot() and reopen it in "
+                "after_restore().",
+                otherwise="Put it where root can read it, such as on a local disk.",
+            ),
+        )
 
 
 class Resources(msgspec.Struct):
@@ -116,6 +133,8 @@ def inspect(sandbox: Sandbox, launch: Launch, gpu_allowed: Collection[int] = ())
     exclusions = Exclusions(launch)
     programs = _programs_at_own_path(table)
     for file in table.files:
+        if file.problem:
+            raise table.unreadable(file, file.problem)
         if file.criu_id in programs and not file.deleted:
             resources.installed.add(file.path)
         elif stat.S_ISDIR(file.mode):
@@ -184,7 +203,11 @@ def _classify_file(
                 fix=_REOPEN,
             )
         treatment = "database"
-    elif file.deleted or (access == os.O_RDWR and _is_lock(file, exclusions)):
+    elif (
+        file.deleted
+        or _JVM_COUNTERS.fullmatch(file.path)
+        or (access == os.O_RDWR and _is_lock(file, exclusions))
+    ):
         treatment = "own"
     elif access == os.O_WRONLY and file.flags & os.O_APPEND:
         treatment = "log"
@@ -218,6 +241,16 @@ def _is_udp_client(sock: Socket, table: Table) -> bool:
     return sock.autobound and marks and not is_sent_to
 
 
+def is_control_socket(path: str) -> bool:
+    """Whether it is a socket on the host through which only an operator talks to the server.
+
+    Each start of such a server takes the path from the one before, so a restored copy does too.
+    That is not safe for other sockets: the processes of one copy could reach those of another.
+    """
+    is_on_host = path.startswith("/") and not path.startswith("/dev/shm/")
+    return is_on_host and os.path.basename(path) == "gunicorn.ctl"
+
+
 def _classify_socket(sock: Socket, resources: Resources, private_network: bool) -> None:
     process = resources.table.describe(sock.pid)
     shares = None
@@ -230,6 +263,8 @@ def _classify_socket(sock: Socket, resources: Resources, private_network: bool) 
             )
         if sock.local.startswith("@"):
             shares = f"has bound the abstract socket {sock.local}"
+        elif is_control_socket(sock.local):
+            return
         elif sock.local and not sock.local.startswith("/dev/shm/"):
             raise NotCapturable(
                 f"{process} has bound the socket {sock.local}, which copies would take from each "

@@ -16,6 +16,7 @@ import socket
 import threading
 from contextlib import suppress
 
+from ray_ckpt.errors import NotCapturable
 from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel, close_all
@@ -53,6 +54,7 @@ class Supervisor:
         self.egress: Egress | None = None
         self.ours: set[int] = set()  # the processes that are not the engine's, such as pasta
         self.opens: Opens | None = None
+        self.kept_files: dict[str, int] = {}  # descriptors, by CRIU's name for each file
         self.queued_pages: tuple[list[int], list[PageBlob], float] | None = None
         self.early_fill = Group("ray-ckpt-fill")
         self.renewals: dict[int, list[Renewal]] = {}
@@ -137,6 +139,7 @@ class Supervisor:
 
     def opened_files(self) -> list[Opened] | str:
         """Stop watching. Returns what the engine has opened, or why that is not known."""
+        os.chmod(self.run_dir, 0o700)  # see `_admit_other_users`
         opens, self.opens = self.opens, None
         return opens.stop() if opens else []
 
@@ -148,8 +151,11 @@ class Supervisor:
             self.ours = set(descendants(1))
             # A restored copy compares its own environment with this one.
             with open(f"{self.run_dir}/environment", "wb") as file:
-                os.fchmod(file.fileno(), 0o644)
+                os.fchmod(file.fileno(), 0o600)
+                os.fchown(file.fileno(), config["uid"], config["gid"])
                 marshal.dump(env, file)
+            if config["uid"] == 0:
+                self._admit_other_users(env)
             _skip_pids()
             pid_reader, pid_writer = os.pipe()
 
@@ -182,6 +188,20 @@ class Supervisor:
             os.close(pid_writer)
         self.main = pid
         return pid
+
+    def _admit_other_users(self, env: dict[str, str]) -> None:
+        """Prepare for processes that change to another user, as a server's workers often do.
+
+        They need the temporary folder, and must be able to record their inputs. The run folder is
+        open to them only while it is recorded, which ends before any client reaches the server.
+        """
+        if env.get("TMPDIR", "").startswith(f"{namespaces.SHM}/"):
+            os.chmod(env["TMPDIR"], 0o1777)
+        if self.opens:
+            os.mknod(f"{self.run_dir}/inputs/log")
+            modes = {"inputs/log": 0o666, "inputs": 0o777, "agents": 0o777, "": 0o711}
+            for name, mode in modes.items():
+                os.chmod(f"{self.run_dir}/{name}", mode)
 
     def send_signal(self, number: int) -> None:
         os.kill(self.main, number)
@@ -230,8 +250,24 @@ class Supervisor:
 
         return used_ranges((self.main, *descendants(self.main)))
 
-    def open_file(self, link: str) -> Fds:
-        return Fds([os.open(link, os.O_RDONLY)])
+    def keep_file(self, link: str, criu_id: str) -> bool:
+        """Open a file of the engine for `kept_file`. Returns False if the engine has closed it."""
+        from ray_ckpt.sandbox.supervisor import procfs
+
+        try:
+            fd = procfs.open_for_reading(link, criu_id)
+        except OSError as error:
+            raise NotCapturable(error.strerror) from None
+        if fd is not None:
+            self.kept_files[criu_id] = fd
+        return fd is not None
+
+    def kept_file(self, criu_id: str) -> Fds:
+        return Fds([self.kept_files.pop(criu_id)])
+
+    def close_kept_files(self) -> None:
+        while self.kept_files:
+            os.close(self.kept_files.popitem()[1])
 
     def can_open(self, files: Fds) -> bool:
         """Whether root can open these files, as CRIU does again. NFS with root_squash refuses."""
