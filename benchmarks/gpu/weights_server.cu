@@ -12,7 +12,7 @@
 
 constexpr size_t NUMBERS = 4096 * 8192;
 constexpr int BLOCKS = 1024, THREADS = 256;
-constexpr double RATE_SECONDS = 0.4;
+constexpr double RATE_SECONDS = 0.2;
 
 #define EACH(i, step) \
   for (size_t i = (blockIdx.x * THREADS + threadIdx.x) * step; i < NUMBERS; i += BLOCKS * THREADS * step)

@@ -13,7 +13,7 @@ from typing import Any
 
 ROWS, COLUMNS = 4096, 8192
 BATCH = 256  # an intermediate result has 4 MiB
-RATE_SECONDS = 0.4
+RATE_SECONDS = 0.2
 
 
 class Torch:

@@ -40,60 +40,79 @@ class Command:
         self.words = words
         self.port = port
         self.store = str(Path(args.store or args.work).resolve() / f"snapshots-{name}")
-        self.env = {**os.environ, **env, "RAY_CKPT_STORE": self.store}
+        # A snapshot depends on the home folder, which scripts/loopback.py makes anew for each run.
+        (home := args.work.resolve() / f"home-{name}").mkdir(parents=True, exist_ok=True)
+        self.own_env = {**env, "HOME": str(home)}
+        self.env = {**os.environ, **self.own_env, "RAY_CKPT_STORE": self.store}
         self.sample = sample
         self._args = args
+        self._public_port = port + 100
         self._first_request = first_request
         self._rate = rate
 
     def capture(self) -> None:
-        with self._running("capture", self._launch("create")) as server:
+        with self._running("capture", self._launch("create"), self._public_port) as server:
             if status := server.wait_for_exit():
                 raise RuntimeError(f"the capture exited with status {status}")
 
     def measure(self) -> Results:
-        """Compare a normal start with restores from the capture's snapshot."""
-        with self._running("normal", self.words) as server:
-            server.wait_until_listening()
-            server.wait_until_healthy()
-            normal = server.first_token(*self._first_request)
-            expected = self.sample(server)
-            normal_rates = self._rates(server)
+        """Time restores from the capture's snapshot, and compare them with a normal start."""
         restores = []
-        for number in range(self._args.runs):
-            with self._running("restore", self._launch("require")) as server:
+        samples = []
+        for number in range(1, 1 + self._args.runs):
+            with self._running("restore", self._launch("require"), self._public_port) as server:
                 restores.append(server.first_token(*self._first_request))
-                self._check(server, expected)
-                if number == self._args.runs - 1:
-                    restored_rates = self._rates(server)
-                    wakes = self._wakes(server, expected)
+                samples.append(self.sample(server))
+                if number == self._args.runs:
+                    normal, expected, rates = self._beside_normal_start(server)
+                    wakes = self._wakes(server, samples)
             time.sleep(0.5)  # the driver takes a moment to free its memory
+        if wrong := [sample for sample in samples if sample != expected]:
+            raise SystemExit(f"WRONG: {self.name} gave {wrong[0]}, and not {expected}.")
         (manifest,) = Repository(self.store, {}).manifests()
         facts: dict[str, Any] = manifest.facts
+        # The bytes that the transfer engine has moved, and those that the program has besides.
         ours = facts.get("gpu_bytes", 0) - facts.get("gpu_zero_bytes", 0)
+        left = sum(size for name, size in facts.items() if name.startswith("gpu_driver_bytes_"))
         results = {
             "normal start": normal,
             "restore": statistics.median(restores),
             **wakes,
-            "throughput": statistics.median(restored_rates) / statistics.median(normal_rates),
-            "share through the transfer engine": ours and ours / (ours + facts["gpu_driver_bytes"]),
+            "throughput": statistics.median(after / before for before, after in rates),
+            "share of the allocated bytes": ours and ours / (ours + left),
+            "share with the CUDA context": ours and ours / (ours + facts["gpu_driver_bytes"]),
         }
         say(f"{self.name}: " + ", ".join(f"{key} {value:.3f}" for key, value in results.items()))
-        each = {"restore": restores, "normal rate": normal_rates, "restored rate": restored_rates}
+        each = {"restore": restores, "normal and restored rate": rates}
         return results | {"each": each, "facts": facts, "sample": expected}
 
     def _launch(self, mode: str) -> list[str]:
         options = [f"--port={self.port}", "--ready=/health", f"--mode={mode}"]
-        return [*CLI, "launch", *options, f"--listen=127.0.0.1:{self.port}", "--", *self.words]
+        return [
+            *CLI,
+            "launch",
+            *options,
+            f"--listen=127.0.0.1:{self._public_port}",
+            "--",
+            *self.words,
+        ]
 
-    def _check(self, server: Server, expected: Any) -> None:
-        if (sample := self.sample(server)) != expected:
-            raise SystemExit(f"WRONG: {self.name} gave {sample}, and not {expected}.")
+    def _beside_normal_start(
+        self, restored: Server
+    ) -> tuple[float, Any, list[tuple[float, float]]]:
+        """Returns the seconds and the sample of a normal start, and pairs of the two rates.
 
-    def _rates(self, server: Server) -> list[float]:
-        return [self._rate(server) for _ in range(1 + self._args.runs)][1:]
+        The servers take turns, so that they meet the same noise.
+        """
+        with self._running("normal", self.words, self.port) as normal:
+            normal.wait_until_listening()
+            normal.wait_until_healthy()
+            seconds = normal.first_token(*self._first_request)
+            sample = self.sample(normal)
+            rates = [(self._rate(normal), self._rate(restored)) for _ in range(2 * self._args.runs)]
+        return seconds, sample, rates[1:]
 
-    def _wakes(self, server: Server, expected: Any) -> dict[str, float]:
+    def _wakes(self, server: Server, samples: list[Any]) -> dict[str, float]:
         """The median seconds from a wake to the answer to the first request, at each depth."""
         launcher = Launcher.find(server.pid)
         assert launcher
@@ -103,22 +122,20 @@ class Command:
                 seconds = []
                 for _ in range(self._args.runs):
                     launcher.sleep(plan, 30)
-                    time.sleep(1)  # let its loader get ready, as during a real sleep
+                    time.sleep(0.6)  # let its loader get ready, as during a real sleep
                     began = time.perf_counter()
                     launcher.wake()
                     server.call(*self._first_request)
                     seconds.append(time.perf_counter() - began)
-                    self._check(server, expected)
+                    samples.append(self.sample(server))
                 found[name] = statistics.median(seconds)
         return found
 
     @contextmanager
-    def _running(self, step: str, command: list[str]) -> Iterator[Server]:
+    def _running(self, step: str, command: list[str], port: int) -> Iterator[Server]:
         log = self._args.work / f"{self.name}-{step}.log"
         try:
-            with closing(
-                Server(command, self.env, log, self._args.step_limit, self.port)
-            ) as server:
+            with closing(Server(command, self.env, log, self._args.step_limit, port)) as server:
                 yield server
         except Exception:
             say(log.read_text(errors="replace")[-4000:])

@@ -63,6 +63,7 @@ def swap(llama: LlamaServer, expected: Results, args: argparse.Namespace) -> Res
         "vllm": gateway_swap.models_file_entry(vllm) | {"store": served_model.store(args)},
         "llama": {"command": llama.words, "port": PORT, "ready": "/health", "store": llama.store},
     }
+    entries["llama"]["env"] = llama.own_env
     file = args.work.resolve() / "models-llama.yaml"
     file.write_text(json.dumps({"max_awake": 1, **gateway_swap.WHOLE, "models": entries}))
     vllm.compile_before_capture()

@@ -99,6 +99,15 @@ GATED(cuPointerSetAttribute)
 GATED(cuMemGetAccess)
 GATED(cuMemGetInfo_v2)
 
+/* The driver's lock does not stop the calls that ask whether work has ended, and they crash a process
+ * that is checkpointed. JAX makes one every few seconds. pools.c has those that wait for the work. */
+ASYNC(cuStreamQuery)
+GATED(cuEventQuery)
+TWO_GATED(cuEventElapsedTime)
+ASYNC(cuEventRecord)
+ASYNC(cuEventRecordWithFlags)
+ASYNC(cuStreamWaitEvent)
+
 /* Hooks without a name, for such calls that a later driver adds. */
 #define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
 #define SPARES(X) EIGHT(X, 00) EIGHT(X, 01) EIGHT(X, 02) EIGHT(X, 03) /* 0 to 31, in octal */

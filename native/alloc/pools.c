@@ -350,7 +350,6 @@ uint64_t pools_left_to_driver(void) {
 static int synchronised(int status) {
   struct pool *pool;
   if (status || !has_surplus) return status;
-  PASS_GATE(USES_MEMORY);
   LOCK_TABLE;
   if (!captures_exclude()) return 0;
   update_queues(false);
@@ -359,6 +358,13 @@ static int synchronised(int status) {
   captures_allow();
   return 0;
 }
+
+/* `object` is a stream, an event or a context. cuCtxSynchronize has none, and ignores it. */
+#define SYNCHRONISE(name)                      \
+  DRIVER_HOOK(GATE_IT, name, (void *object)) { \
+    PASS_GATE(USES_MEMORY);                    \
+    return synchronised(REAL(name)(object));   \
+  }
 
 #define STREAM_HOOKS(suffix, default_stream)                                                        \
   DRIVER_HOOK(TAKE_NOTHING, cuMemAllocAsync##suffix, (uint64_t *out, size_t size, void *stream)) {  \
@@ -378,22 +384,13 @@ static int synchronised(int status) {
     int status = free_async(address, stream ?: default_stream, &is_ours);                           \
     return is_ours ? status : REAL(cuMemFreeAsync##suffix)(address, stream);                        \
   }                                                                                                 \
-  DRIVER_HOOK(IGNORE_IT, cuStreamSynchronize##suffix, (void *stream)) {                             \
-    return synchronised(REAL(cuStreamSynchronize##suffix)(stream));                                 \
-  }
+  SYNCHRONISE(cuStreamSynchronize##suffix)
 
 STREAM_HOOKS(, LEGACY_STREAM)
 STREAM_HOOKS(_ptsz, THREADS_STREAM)
-
-DRIVER_HOOK(IGNORE_IT, cuEventSynchronize, (void *event)) {
-  return synchronised(REAL(cuEventSynchronize)(event));
-}
-
-DRIVER_HOOK(IGNORE_IT, cuCtxSynchronize, (void)) { return synchronised(REAL(cuCtxSynchronize)()); }
-
-DRIVER_HOOK(IGNORE_IT, cuCtxSynchronize_v2, (void *context)) {
-  return synchronised(REAL(cuCtxSynchronize_v2)(context));
-}
+SYNCHRONISE(cuEventSynchronize)
+SYNCHRONISE(cuCtxSynchronize)
+SYNCHRONISE(cuCtxSynchronize_v2)
 
 /* A destroyed stream finishes its work, but we can no longer ask it how far it has got. */
 static void before_destroying(void *stream) {

@@ -83,7 +83,7 @@ def dump(
     `scratch` is an empty folder with room for their memory. `plan_renewals` is called with the
     folder of CRIU's images, before the pages are moved out of them.
     """
-    from ray_ckpt.criu import pages, portable
+    from ray_ckpt.criu import mapped_parts, pages, portable
 
     os.makedirs(f"{sandbox.folder}/scratch", exist_ok=True)
     with phases("dump"), ExitStack() as stack:
@@ -109,6 +109,10 @@ def dump(
         if any(file.flags & os.O_NOFOLLOW for file in resources.table.files):
             portable.drop_nofollow(f"{scratch}/image")
         socket_paths = portable.move_control_sockets(f"{scratch}/image")
+        shared = {
+            name: file.size for name, (how, file) in resources.held.items() if how == "shared"
+        }
+        parts = mapped_parts.narrow(f"{scratch}/image", shared)
         moved = pages.split(f"{scratch}/image", sink)
         held = []
         for criu_id, (treatment, file) in resources.held.items():
@@ -117,7 +121,8 @@ def dump(
                 with _naming(file, resources):
                     (fd,) = sandbox.call(Supervisor.kept_file, criu_id)
                 with open(fd, "rb") as content:
-                    held[-1].content = files.add_file(f"held-{len(held)}", content.fileno())
+                    name = f"held-{len(held)}"
+                    held[-1].content = files.add_file(name, content.fileno(), parts.get(criu_id))
         image = Image(
             main=main,
             pipes=sandbox.pipes,

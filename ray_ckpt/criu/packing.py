@@ -17,6 +17,7 @@ from ray_ckpt.threads import in_parallel
 
 CHUNK_SIZE = 256 << 10  # small enough to stay in a core's cache between verifying and copying
 _LARGE = 1 << 20
+_STEP = 4 << 20
 _CHECK_STEP = 8 << 20
 STALL_SECONDS = 60
 
@@ -67,18 +68,22 @@ class Packer:
         self._small = BlobWriter(sink, name or kind, kind)
         self._large: list[Blob] = []
 
-    def add_file(self, path: str, fd: int) -> PackedFile:
+    def add_file(self, path: str, fd: int, part: range | None = None) -> PackedFile:
+        """Pack the file, or only this `part` of its bytes."""
         info = os.fstat(fd)
         mode = stat.S_IMODE(info.st_mode)
-        if info.st_size < _LARGE:
+        part = part or range(info.st_size)
+        if len(part) < _LARGE:
             offset = self._small.size
-            self._small.write(os.pread(fd, info.st_size, 0))
+            self._small.write(os.pread(fd, len(part), part.start))
             return PackedFile(
                 path, "file", mode, self._small.name, offset, self._small.size - offset
             )
         name = f"{self._small.name}-{len(self._large)}"
-        with closing(BlobWriter(self._sink, name, self._kind, info.st_size)) as writer:
-            while data := os.pread(fd, 4 << 20, writer.size):
+        with closing(BlobWriter(self._sink, name, self._kind, len(part))) as writer:
+            while data := os.pread(
+                fd, min(len(part) - writer.size, _STEP), part.start + writer.size
+            ):
                 writer.write(data)
             self._large.append(writer.finish())
         return PackedFile(path, "file", mode, name, 0, writer.size)

@@ -63,6 +63,7 @@ class Program(DriverOnlyProcess):
             if (state := self.state()) == driver.CHECKPOINTED:
                 return None
             self._require_no_ranks()
+            self._require_no_jax()
             self._require_ram()
             before = self._devices.free()
             try:
@@ -102,6 +103,14 @@ class Program(DriverOnlyProcess):
             found["has_other_communicators"] |= any(any(ties.nccl_ranks(it)) for it in relatives)
         if obstacle := guard.obstacle([found], are_all=False):
             raise obstacle.restated(f"Cannot suspend {self.name}: {obstacle.problem}")
+
+    def _require_no_jax(self) -> None:
+        """JAX keeps asking about its streams, which crashes a process that is checkpointed."""
+        if "/xla_cuda_plugin.so" in kernel.read(f"/proc/{self.pid}/maps"):
+            raise NotCapturable(
+                f"Cannot suspend {self.name}: it uses JAX, which the driver alone would crash.",
+                fix="Start it with `ray-ckpt run -- COMMAND`.",
+            )
 
     def _require_ram(self) -> None:
         # If NVML does not list the program, assume that it has all that is used on the fullest GPU.

@@ -1,5 +1,7 @@
 """Whatever becomes of a file that the engine has open, the engine goes on serving."""
 
+import ctypes
+import mmap
 import os
 import shutil
 import signal
@@ -9,10 +11,14 @@ from contextlib import suppress
 import pytest
 
 from ray_ckpt import Engine
+from ray_ckpt.criu import mapped_parts
 from ray_ckpt.errors import EngineDied
 from ray_ckpt.sandbox.client import Sandbox, Supervisor
+from ray_ckpt.store.repository import Repository
 from tests.support.subjects import Holder, Plain
 from tests.support.waiting import eventually
+
+PIECES = (5 << 20, 7 << 20)  # the offsets at which PartlyMapped maps its file
 
 
 @pytest.fixture
@@ -123,3 +129,38 @@ def test_an_engine_that_dies_after_the_dump_is_reported_with_its_signal(data, mo
     with Engine.start(Holder, (f"open({str(data)!r})",)) as engine:
         assert (engine.info.origin, engine.info.cause) == ("cold", "engine_died")
         assert "main process had ended with signal 15" in engine.info.reason
+
+
+class PartlyMapped(Plain):
+    """Maps two pieces of a file. It does without Python's mmap, which keeps the file open."""
+
+    def __init__(self, path, keeps_it_open):
+        self.fd = os.open(path, os.O_RDONLY)
+        map_file = ctypes.CDLL(None).mmap
+        map_file.restype = ctypes.c_void_p
+        self.pieces = [
+            map_file(None, 4096, mmap.PROT_READ, flags, self.fd, ctypes.c_long(offset))
+            for flags, offset in zip((mmap.MAP_SHARED, mmap.MAP_PRIVATE), PIECES, strict=True)
+        ]
+        if not keeps_it_open:
+            os.close(self.fd)
+
+    def mapped(self):
+        return [ctypes.string_at(address, 8) for address in self.pieces]
+
+    def read(self):
+        return os.pread(self.fd, 8, 0)
+
+
+@pytest.mark.parametrize("keeps_it_open", [False, True])
+def test_of_a_closed_file_only_the_mapped_part_is_stored(tmp_path, monkeypatch, keeps_it_open):
+    monkeypatch.setattr(mapped_parts, "SMALLEST_SAVING", 1 << 20)
+    (path := tmp_path / "model").write_bytes(content := os.urandom(12 << 20))
+    args = str(path), keeps_it_open
+    Engine.start(PartlyMapped, args=args).close()
+    with Engine.start(PartlyMapped, args=args, mode="require") as engine:
+        assert engine.call("mapped") == [content[at : at + 8] for at in PIECES]
+        assert not keeps_it_open or engine.call("read") == content[:8]
+    (manifest,) = Repository(os.environ["RAY_CKPT_STORE"]).manifests()
+    stored = len(content) if keeps_it_open else PIECES[1] + 4096 - (4 << 20)
+    assert stored in [blob.size for blob in manifest.blobs if blob.kind == "files"]

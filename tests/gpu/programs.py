@@ -178,6 +178,14 @@ class Counting(Checked):
         self.address, self.count, self.errors = self.cuda.malloc(2 * MIB), 0, []
         self.cuda.write(self.address, bytes(8))
         threading.Thread(target=self._count, daemon=True).start()
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def _poll(self):
+        """As JAX does."""
+        assert self.cuda.cudaSetDevice(0) == 0
+        while self.cuda.driver.cuStreamQuery(None) in (0, driver.NOT_READY):
+            time.sleep(0.001)
+        self.errors.append("cuStreamQuery")
 
     def _count(self):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -13,7 +13,6 @@ from ray_ckpt.store.repository import Repository
 from tests.gpu.programs import Buffers
 from tests.gpu.test_suspend import cli
 from tests.support.ports import free_port
-from tests.support.suspending import tell
 from tests.workloads.command.launches import Launch, compile_server
 
 BESIDE = ["--listen=127.0.0.1:0", "--mode=require"]
@@ -98,10 +97,10 @@ def test_a_compiled_server_sleeps_at_both_depths(gpu, tmp_path, monkeypatch):
     with Launch("--listen=127.0.0.1:0", *compiled(tmp_path, monkeypatch)) as launch:
         line, pid = launch.line(), launch.process.pid
         for flags in (["--keep-context"], []):
-            assert "it gave back" in tell("suspend", pid, *flags)
+            assert "it gave back" in cli("suspend", pid, *flags)
             if not flags:
                 gpu.wait_until_idle()
-            tell("resume", pid)
+            cli("resume", pid)
             assert launch.line() == line
         assert launch.origin == "captured"
 

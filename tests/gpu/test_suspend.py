@@ -1,6 +1,7 @@
 """Suspend and resume in place: an Engine, and any CUDA program by its PID."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -145,3 +146,12 @@ def test_wrong_pids_are_named(simulated):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         assert f"does not know process {other.pid} (cat)" in cli("suspend", other.pid, status=1)
     assert f"no process {other.pid}" in cli("resume", other.pid, status=2)
+
+
+def test_jax_is_not_given_to_the_driver_alone(simulated, tmp_path, monkeypatch):
+    plugin = shutil.copy(simulated.runtime, tmp_path / "xla_cuda_plugin.so")
+    with monkeypatch.context() as patch:
+        patch.setenv("LD_PRELOAD", str(plugin))
+        with counter() as (pid, client):
+            assert "Start it with `ray-ckpt run" in cli("suspend", pid, status=1)
+            assert count(client) == 101

@@ -148,6 +148,7 @@ EXPORT int cuStreamSynchronize(struct stream *stream) {
 }
 
 EXPORT int cuStreamQuery(struct stream *stream) {
+  if (process.state == CHECKPOINTED) abort(); /* the real driver's lock does not stop this call */
   ENTER(true);
   REQUIRE(!break_captures(), CAPTURE_UNSUPPORTED);
   return named(stream)->done < named(stream)->queued ? NOT_READY : 0;
