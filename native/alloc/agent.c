@@ -15,6 +15,8 @@
 #include "libraries.h"
 
 #define MAX_ARGUMENTS 12
+#define MAX_CONNECTIONS 256
+#define MAX_FUNCTIONS 256
 
 enum kind {
   WORD,
@@ -51,6 +53,14 @@ struct listener {
 /* The driver may tie its lock to a thread, so there is a second socket for the calls that take it. */
 static struct listener listeners[] = {{.name = "agent-"}, {.name = "locker-", .uses_one_thread = true}};
 static bool is_started;
+bool agent_listens;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int connections[MAX_CONNECTIONS]; /* for a forked child to close. An unused one is 0 */
+static struct function {
+  char name[48];
+  void *library, *address;
+} functions[MAX_FUNCTIONS];
 
 void *rc_driver_function(const char *name);
 
@@ -88,11 +98,29 @@ static bool receive_all(int connection, void *data, size_t size, int *descriptor
   return true;
 }
 
+/* Each function is looked up only once, since dlsym takes the linker's lock. A thread that waits at
+ * the gate has that lock if it is in a library's constructor. */
+EXPORT void *rc_agent_find(void *library, const char *name) {
+  struct function *it = functions, *end = functions + MAX_FUNCTIONS;
+  pthread_mutex_lock(&lock);
+  while (it < end && it->address && (it->library != library || strcmp(it->name, name))) it++;
+  bool is_drivers = !library && !strncmp(name, "cu", 2);
+  void *address = it < end ? it->address : NULL;
+  pthread_mutex_unlock(&lock);
+  if (address) return address;
+  address = is_drivers ? rc_driver_function(name) : next_dlsym()(library, name);
+  pthread_mutex_lock(&lock);
+  if (it < end && !it->address) {
+    *it = (struct function){.library = library, .address = address};
+    snprintf(it->name, sizeof it->name, "%s", name);
+  }
+  pthread_mutex_unlock(&lock);
+  return address;
+}
+
 static struct reply call(struct request *request, const uint64_t *a) {
-  const char *name = request->function;
   request->function[sizeof request->function - 1] = 0;
-  bool is_drivers = !request->library && !strncmp(name, "cu", 2);
-  int64_t (*function)() = is_drivers ? rc_driver_function(name) : next_dlsym()(request->library, name);
+  int64_t (*function)() = rc_agent_find(request->library, request->function);
   if (!function) return (struct reply){0};
   errno = 0;
   int64_t result = function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11]);
@@ -122,9 +150,32 @@ static bool answer_next(int connection) {
   return is_open;
 }
 
+/* The caller holds the lock. */
+static void replace_connection(int old, int new) {
+  for (int i = 0; i < MAX_CONNECTIONS; i++)
+    if (connections[i] == old) return (void)(connections[i] = new);
+}
+
+static void hang_up(int connection) {
+  pthread_mutex_lock(&lock);
+  replace_connection(connection, 0);
+  close(connection);
+  pthread_mutex_unlock(&lock);
+}
+
+/* In a sandbox, only the owner reaches the folder. It may be another user than this process is. */
+static bool is_trusted(int connection) {
+  struct ucred peer;
+  socklen_t size = sizeof peer;
+  if (!keeper_folder()) return true;
+  return !getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) &&
+         (!peer.uid || peer.uid == getuid() || peer.uid == geteuid());
+}
+
 static void *answer(void *connection) {
-  while (answer_next((intptr_t)connection)) continue;
-  close((intptr_t)connection);
+  if (is_trusted((intptr_t)connection))
+    while (answer_next((intptr_t)connection)) continue;
+  hang_up((intptr_t)connection);
   return NULL;
 }
 
@@ -157,9 +208,15 @@ static void *accept_all(void *data) {
   struct listener *listener = data;
   while (is_still_ours(listener)) {
     intptr_t connection = accept4(listener->fd, NULL, NULL, SOCK_CLOEXEC);
-    if (connection < 0) usleep(10000); /* the process may be out of descriptors */
-    else if (listener->uses_one_thread) answer((void *)connection);
-    else if (!start_thread(answer, (void *)connection)) close(connection);
+    if (connection < 0) {
+      usleep(10000); /* the process may be out of descriptors */
+      continue;
+    }
+    pthread_mutex_lock(&lock);
+    replace_connection(0, connection);
+    pthread_mutex_unlock(&lock);
+    if (listener->uses_one_thread) answer((void *)connection);
+    else if (!start_thread(answer, (void *)connection)) hang_up(connection);
   }
   return NULL;
 }
@@ -176,30 +233,48 @@ static int open_socket(long system_call, const char *folder, const char *name, i
   return -1;
 }
 
-static void listen_in(const char *folder, struct listener *listener) {
+static bool listen_in(const char *folder, struct listener *listener) {
   listener->fd = open_socket(SYS_bind, folder, listener->name, getpid());
-  if (listener->fd < 0 || RAW(SYS_listen, listener->fd, 64)) return;
+  if (listener->fd < 0 || RAW(SYS_listen, listener->fd, 64)) return false;
   listener->address = address_of(listener->fd);
-  start_thread(accept_all, listener);
+  return start_thread(accept_all, listener);
 }
 
 /* A Python process of an engine has an agent that runs our Python code itself. */
+static bool has_python_agent(const char *folder) {
+  int connection = open_socket(SYS_connect, folder, "agents/", getpid());
+  if (connection >= 0) close(connection);
+  return connection >= 0;
+}
+
+/* The lock keeps other threads from allocating before it is known whether the agent listens. The
+ * first listener starts last, since its socket shows that the agent is there. */
 void agent_start(void) {
   const char *folder = getenv("RAY_CKPT_RUN_DIR") ?: keeper_folder();
-  if (!folder || __atomic_exchange_n(&is_started, true, __ATOMIC_RELAXED)) return;
-  int python_agent = open_socket(SYS_connect, folder, "agents/", getpid());
-  if (python_agent >= 0) return (void)close(python_agent);
-  listen_in(folder, &listeners[1]); /* first, since the other one shows that the agent is there */
-  listen_in(folder, &listeners[0]);
+  pthread_mutex_lock(&lock);
+  if (folder && !is_started && !has_python_agent(folder))
+    agent_listens = listen_in(folder, &listeners[1]) && listen_in(folder, &listeners[0]);
+  is_started = true;
+  pthread_mutex_unlock(&lock);
 }
 
 static void forget_parent(void) {
   for (int i = 0; i < 2; i++)
     if (is_started && is_still_ours(&listeners[i])) close(listeners[i].fd);
-  is_started = false;
+  for (int i = 0; i < MAX_CONNECTIONS; i++)
+    if (connections[i]) close(connections[i]);
+  memset(connections, 0, sizeof connections);
+  is_started = agent_listens = false;
+  pthread_mutex_unlock(&lock);
 }
 
-__attribute__((constructor)) static void start(void) { pthread_atfork(NULL, NULL, forget_parent); }
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+
+static void after_fork(void) { pthread_mutex_unlock(&lock); }
+
+__attribute__((constructor)) static void start(void) {
+  pthread_atfork(before_fork, after_fork, forget_parent);
+}
 
 /* Call a function of another process's agent, and get the descriptor that it returns, or -1. */
 int agent_fetch_descriptor(const char *folder, int pid, const char *function, uint64_t argument) {

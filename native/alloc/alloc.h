@@ -98,6 +98,8 @@ struct memory {
   int exported;    /* for CUDA IPC, a descriptor of it, or else -1 */
   bool is_loaders; /* it was imported from the loader. The driver can neither export nor restore it */
   bool is_shared;  /* something outside this process may use it, so it must stay */
+  bool is_left;    /* to the driver's checkpoint; see `has_unseen_users` */
+  bool is_divided; /* ray_ckpt/gpu/inside/tiles.py maps its addresses, so it has no handle */
 };
 
 enum origin {
@@ -160,6 +162,7 @@ int memory_replace(struct memory *memory, uint64_t handle);
 
 int free_pointer(uint64_t address, bool *is_ours);
 void free_deferred(void);
+void note_peer_copy(int device);
 void *primary_context(int device); /* NULL unless the program has retained it */
 
 /* pools.c. Callers hold `table_lock`. */
@@ -177,6 +180,7 @@ enum reason { TAKEN = -1, SMALL, OF_GRAPHS, FOR_RANKS, SHARED, UNSUPPORTED, MANA
 
 extern bool has_unknown_calls; /* see TAKE_NOTHING */
 bool takes_memory(void);
+bool has_unseen_users(void);
 enum reason reason_to_leave(void); /* for an allocation by the present caller */
 bool is_called_by(const char *library);
 void note_taken(void);
@@ -192,11 +196,13 @@ struct memory *memory_of_handle(uint64_t handle); /* NULL for a handle of the dr
 
 /* shared.c */
 
-int memory_share(struct memory *memory); /* callers have neither passed the gate nor locked */
+int memory_share(struct memory *memory);    /* callers have neither passed the gate nor locked */
+int memory_make_own(struct memory *memory); /* callers have closed the gate, and locked */
 
 /* agent.c */
 
 void agent_start(void);
+extern bool agent_listens;
 const char *keeper_folder(void); /* NULL unless this is a program under `ray-ckpt run` */
 int agent_fetch_descriptor(const char *folder, int pid, const char *function, uint64_t argument);
 

@@ -23,8 +23,10 @@ enum {
   X(cuCheckpointProcessUnlock, int, void *)                                  \
   X(cuCtxGetCurrent, void **)                                                \
   X(cuCtxGetDevice, int *)                                                   \
+  X(cuCtxGetFlags, unsigned *)                                               \
   X(cuCtxPopCurrent_v2, void **)                                             \
   X(cuCtxPushCurrent_v2, void *)                                             \
+  X(cuCtxSetFlags, unsigned)                                                 \
   X(cuCtxSynchronize, void)                                                  \
   X(cuDeviceGetAttribute, int *, int, int)                                   \
   X(cuDeviceGetCount, int *)                                                 \
@@ -51,6 +53,8 @@ enum {
   X(cuMemSetAccess, uint64_t, size_t, const struct cu_access *, size_t)      \
   X(cuMemUnmap, uint64_t, size_t)                                            \
   X(cuMemcpyDtoD_v2, uint64_t, uint64_t, size_t)                             \
+  X(cuMemcpyPeer, uint64_t, void *, uint64_t, void *, size_t)                \
+  X(cuMemcpyPeer_ptds, uint64_t, void *, uint64_t, void *, size_t)           \
   X(cuMemcpyPeerAsync, uint64_t, void *, uint64_t, void *, size_t, void *)   \
   X(cuPointerGetAttribute, void *, int, uint64_t)                            \
   X(cuStreamGetCtx, void *, void **)                                         \

@@ -38,6 +38,14 @@ static void forget_parent(void) {
 
 __attribute__((constructor)) static void start(void) { pthread_atfork(NULL, NULL, forget_parent); }
 
+/* A thread that is cancelled here would keep the lock. CUDA's calls are no cancellation points. */
+static void wait_for_change(void) {
+  int before;
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before);
+  pthread_cond_wait(&changed, &lock);
+  pthread_setcancelstate(before, NULL);
+}
+
 static bool is_this_thread_capturing(void) {
   struct capture *capture;
   LIST_FOREACH(capture, &captures, link)
@@ -54,19 +62,20 @@ static bool may_pass(enum passage passage) {
  * what PyEval_RestoreThread takes, or NULL if this thread did not have that lock. */
 static void *release_python(void) {
   typedef void *get_state(void);
+  if (keeper_folder()) return NULL;
   get_state *with_lock = next_dlsym()(RTLD_DEFAULT, "PyThreadState_GetUnchecked")
                              ?: next_dlsym()(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");
   get_state *of_thread = next_dlsym()(RTLD_DEFAULT, "PyGILState_GetThisThreadState");
   get_state *release = next_dlsym()(RTLD_DEFAULT, "PyEval_SaveThread");
   dlerror();
-  if (keeper_folder() || !with_lock || !of_thread || !release) return NULL;
+  if (!with_lock || !of_thread || !release) return NULL;
   return with_lock() && with_lock() == of_thread() ? release() : NULL;
 }
 
 /* Counts this thread as inside if it may pass. */
 static bool try_to_pass(enum passage passage, bool waits) {
   pthread_mutex_lock(&lock);
-  while (waits && !may_pass(passage)) pthread_cond_wait(&changed, &lock);
+  while (waits && !may_pass(passage)) wait_for_change();
   bool passes = may_pass(passage);
   inside += passes;
   pthread_mutex_unlock(&lock);
@@ -108,7 +117,7 @@ static double now(void) {
 int gate_close(double seconds) {
   pthread_mutex_lock(&lock);
   int status = is_this_thread_capturing() ? CAPTURE_UNSUPPORTED : 0;
-  while (!status && state != OPEN) pthread_cond_wait(&changed, &lock);
+  while (!status && state != OPEN) wait_for_change();
   if (!status) state = CLOSING;
   for (double end = now() + seconds; !status && (inside || !LIST_EMPTY(&captures));) {
     pthread_mutex_unlock(&lock);
@@ -154,7 +163,7 @@ static void *before_capture(void *stream) {
   pthread_mutex_lock(&lock);
   LIST_INSERT_HEAD(&captures, capture, link);
   pthread_cond_broadcast(&changed); /* a closing gate admits calls again */
-  while (excluders) pthread_cond_wait(&changed, &lock);
+  while (excluders) wait_for_change();
   pthread_mutex_unlock(&lock);
   return stream;
 }

@@ -95,9 +95,10 @@ GATED(cuTexObjectCreate)
 GATED(cuTexRefSetAddress_v2)
 GATED(cuTexRefSetAddress2D_v2)
 GATED(cuTexRefSetAddress2D_v3)
-GATED(cuPointerSetAttribute)
 GATED(cuMemGetAccess)
 GATED(cuMemGetInfo_v2)
+GATED(cuCtxGetLimit) /* a sleep sets the stack limit to 0, and back */
+GATED(cuCtxSetLimit)
 
 /* The driver's lock does not stop the calls that ask whether work has ended, and they crash a process
  * that is checkpointed. JAX makes one every few seconds. pools.c has those that wait for the work. */

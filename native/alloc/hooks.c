@@ -96,16 +96,27 @@ static struct hook *hook_named(const char *name) {
   return NULL;
 }
 
+/* The driver exports its first, 32-bit versions too, under names without a suffix. */
+static bool is_before_our_version(const char *name) {
+  EACH_HOOK if (is_version_of(hook, name)) return true;
+  return false;
+}
+
 /* Another library's function of the same name is left alone. */
 static void *find_hooked(void *library, const char *name) {
   bool has_driver = find_functions(RTLD_NOLOAD);
   void *found = find_in_others(library, name, __builtin_return_address(0));
   struct hook *hook = hook_named(name);
-  return has_driver && found == hook->real ? hook->ours : found;
+  if (!has_driver || !found) return found;
+  if (hook) return found == hook->real ? hook->ours : found;
+  bool is_drivers = found == next_dlsym()(driver, name);
+  dlerror();
+  return is_drivers ? for_newer_call(name, found) : found;
 }
 
 __attribute__((used)) void *before_dlsym(void *library, const char *name) {
-  return library != RTLD_NEXT && hook_named(name) ? find_hooked : next_dlsym();
+  bool is_ours = hook_named(name) || (starts_gpu_work(name) && !is_before_our_version(name));
+  return library != RTLD_NEXT && is_ours ? find_hooked : next_dlsym();
 }
 
 JUMPING_HOOK(dlsym); /* RTLD_NEXT and RTLD_DEFAULT depend on the caller */

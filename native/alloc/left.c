@@ -35,7 +35,7 @@ static const char *calling_library(void) {
   void *frames[FRAMES];
   for (int i = 0, depth = backtrace(frames, FRAMES); i < depth; i++) {
     const char *library = object_at(frames[i]);
-    if (library && !strstr(library, "/libray_ckpt_") && !strstr(library, "/libcudart")) return library;
+    if (library && !strstr(library, "libray_ckpt_") && !strstr(library, "/libcudart")) return library;
   }
   return "";
 }
@@ -49,7 +49,36 @@ static char wanted(void) {
   return letter;
 }
 
-bool takes_memory(void) { return wanted() != 'n' && !has_unknown_calls; }
+/* Under `ray-ckpt run`, nothing could move the memory of a process that has no agent. */
+bool takes_memory(void) {
+  return wanted() != 'n' && !has_unknown_calls && (agent_listens || !keeper_folder());
+}
+
+static bool has_deep_binding;
+
+/* A library that is loaded with RTLD_DEEPBIND finds the driver's functions before ours. */
+__attribute__((used)) void *before_dlopen(const char *path, int flags) {
+  static void *next;
+  if (path && flags & RTLD_DEEPBIND) has_deep_binding = true;
+  return next ?: (next = next_dlsym()(RTLD_NEXT, "dlopen"));
+}
+
+JUMPING_HOOK(dlopen); /* the search for a library depends on the caller */
+
+static int is_unseen_user(struct dl_phdr_info *object, size_t size, void *unused) {
+  static const char *const names[] = {"/libnvoptix.", "/libnvcuvid.", "/libnvidia-encode.",
+                                      "/libnvidia-opticalflow.", "/libgdrapi.", "/libibverbs."};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+    if (strstr(object->dlpi_name, names[i])) return true;
+  return (void)size, (void)unused, false;
+}
+
+/* Whether the program may use its memory without passing the gate: through the GPU's video and ray
+ * tracing units, a network card, or calls that miss our hooks. Under `ray-ckpt run`, its memory is then
+ * left to the driver. An engine is not at work during a sleep, since its requests are paused. */
+bool has_unseen_users(void) {
+  return keeper_folder() && (has_deep_binding || dl_iterate_phdr(is_unseen_user, NULL));
+}
 
 /* These libraries give their memory to other processes and to network cards, in ways that we do not
  * all see. Those would keep the old memory after a wake. */

@@ -29,19 +29,26 @@ EXPORT int rc_alloc_hold(unsigned milliseconds) {
 EXPORT int rc_alloc_prepare(void) {
   struct memory *memory;
   LOCK_TABLE;
+  bool leaves_all = has_unseen_users();
   pools_release_unused();
   LIST_FOREACH(memory, &memories, link) {
     struct access access = {1ull << memory->properties.device, 0};
-    if (!memory->is_shared && !readable_mapping(memory) && !map_anywhere(memory, WINDOW, access))
-      return OUT_OF_MEMORY;
+    int status = leaves_all && memory->is_loaders ? memory_make_own(memory) : 0;
+    if (status) return status;
+    memory->is_left = leaves_all;
+    if (memory->is_shared || memory->is_left || readable_mapping(memory)) continue;
+    if (!map_anywhere(memory, WINDOW, access)) return OUT_OF_MEMORY;
   }
   return 0;
 }
 
+/* Open the gate, unless memory is missing. */
 EXPORT void rc_alloc_let_go(void) {
   struct memory *memory;
   if (!is_held) return;
   LOCK_TABLE;
+  LIST_FOREACH(memory, &memories, link)
+    if (!memory->handle && !memory->is_divided) return;
   LIST_FOREACH(memory, &memories, link) {
     struct mapping *newest = LIST_FIRST(&memory->mappings);
     if (newest && newest->origin == WINDOW) mapping_free(newest);
@@ -71,6 +78,7 @@ EXPORT void rc_alloc_list(struct summary *summary, struct row *rows, size_t room
     struct mapping *it = readable_mapping(memory);
     if (memory->is_loaders) summary->loaders += memory->size;
     if (memory->is_shared) summary->left[SHARED] += memory->size;
+    else if (memory->is_left) summary->left[UNSUPPORTED] += memory->size;
     else if (it && summary->count++ < room)
       rows[summary->count - 1] = (struct row){it->range.address, memory->size,
                                               memory->properties.device, it->origin == PLAIN};
@@ -100,13 +108,16 @@ EXPORT void *rc_alloc_own_context(int device) {
   return NULL;
 }
 
-/* Drop the physical memory at each of `addresses`. Others than ours are skipped. */
+/* Drop the physical memory at each of `addresses`. Others than ours are skipped. While the gate is
+ * open, only tiles.py does that. */
 EXPORT int rc_alloc_unmap(const uint64_t *addresses, size_t count) {
   int status = 0;
   LOCK_TABLE;
   for (size_t i = 0; i < count && !status; i++) {
     struct mapping *mapping = mapping_at(addresses[i], 1);
-    if (mapping && mapping->range.address == addresses[i]) status = memory_drop(mapping->memory);
+    if (!mapping || mapping->range.address != addresses[i]) continue;
+    status = memory_drop(mapping->memory);
+    mapping->memory->is_divided |= !is_held && !status;
   }
   return status;
 }

@@ -5,6 +5,7 @@ enum { PITCH_UNIT = 512 }; /* the driver's own, on every GPU that can be checkpo
 
 static uint64_t peers[MAX_DEVICES]; /* for each device, a bit for each other one with access */
 static void *primary_contexts[MAX_DEVICES];
+static _Atomic uint64_t copying_devices; /* a bit for each that has taken part in a peer copy */
 static _Atomic int deferred; /* how many frees wait for the end of a graph capture */
 
 static int current_device(void) {
@@ -79,12 +80,23 @@ DRIVER_HOOK(IGNORE_IT, cuMemAllocManaged, (uint64_t *out, size_t size, unsigned 
   return left(REAL(cuMemAllocManaged)(out, size, flags), out, size, MANAGED);
 }
 
-/* Unlike cuMemFree, cuMemUnmap does not wait for the GPU's work. */
+void note_peer_copy(int device) {
+  if (device < MAX_DEVICES) copying_devices |= 1ull << device;
+}
+
+static int synchronise(void *context) {
+  if (!context || cu.cuCtxPushCurrent_v2(context)) return 0;
+  int status = cu.cuCtxSynchronize();
+  cu.cuCtxPopCurrent_v2(&context);
+  return status;
+}
+
+/* Unlike cuMemFree, cuMemUnmap does not wait for the work that may use the memory. */
 static int synchronise_and_free(struct mapping *mapping) {
-  void *context = mapping->context;
-  bool is_pushed = !cu.cuCtxPushCurrent_v2(context);
-  int status = is_pushed ? cu.cuCtxSynchronize() : 0;
-  if (is_pushed) cu.cuCtxPopCurrent_v2(&context);
+  int status = synchronise(mapping->context);
+  uint64_t own = 1ull << mapping->memory->properties.device;
+  uint64_t others = (mapping->access.readers | copying_devices) & ~own;
+  for (; others; others &= others - 1) synchronise(primary_context(__builtin_ctzll(others)));
   LOCK_TABLE;
   mapping_free(mapping);
   return status;

@@ -98,39 +98,52 @@ static uint64_t row_at(struct side side, size_t row) {
   return side.address + (side.y + row) * side.pitch + side.x;
 }
 
-/* A copy between GPUs does not make the host wait, even if the call is a synchronous one. */
-static int repeat_as_peer_copy(struct copy copy, void *stream) {
+static int copy_on_legacy_stream(uint64_t to, void *to_context, uint64_t from, void *from_context,
+                                 size_t size, void *no_stream) {
+  return (void)no_stream, cu.cuMemcpyPeer(to, to_context, from, from_context, size);
+}
+
+static int copy_on_threads_stream(uint64_t to, void *to_context, uint64_t from, void *from_context,
+                                  size_t size, void *no_stream) {
+  return (void)no_stream, cu.cuMemcpyPeer_ptds(to, to_context, from, from_context, size);
+}
+
+static int repeat_as_peer_copy(struct copy copy, __typeof__(cu.cuMemcpyPeerAsync) call, void *stream) {
   int to = gpu_of(copy.to, copy.width), from = gpu_of(copy.from, copy.width), status = 0;
   if (to < 0 || from < 0 || to == from) return INVALID_VALUE;
   void *to_context = context_of(copy.to, to), *from_context = context_of(copy.from, from);
+  note_peer_copy(to);
+  note_peer_copy(from);
   for (size_t row = 0; row < copy.height && !status; row++)
-    status = cu.cuMemcpyPeerAsync(row_at(copy.to, row), to_context, row_at(copy.from, row),
-                                  from_context, copy.width, stream);
+    status = call(row_at(copy.to, row), to_context, row_at(copy.from, row), from_context, copy.width,
+                  stream);
   return status;
 }
 
 /* A synchronous call has no stream, and ignores what we pass on in its place. */
-#define COPY(name, on_stream)                                                                     \
-  DRIVER_HOOK(GATE_IT, name, (uint64_t to, uint64_t from, size_t size, void *stream)) {           \
-    PASS_GATE(USES_MEMORY);                                                                       \
-    int status = REAL(name)(to, from, size, stream);                                              \
-    return status == INVALID_VALUE ? repeat_as_peer_copy(one_row(to, from, size), on_stream) : status; \
+#define COPY(name, peer_call, default_stream)                                                 \
+  DRIVER_HOOK(GATE_IT, name, (uint64_t to, uint64_t from, size_t size, void *stream)) {       \
+    PASS_GATE(USES_MEMORY);                                                                   \
+    int status = REAL(name)(to, from, size, stream);                                          \
+    if (status != INVALID_VALUE) return status;                                               \
+    return repeat_as_peer_copy(one_row(to, from, size), peer_call, stream ?: default_stream); \
   }
-#define COPY_2D(name, on_stream)                                                      \
-  DRIVER_HOOK(GATE_IT, name, (const struct copy *copy, void *stream)) {               \
-    PASS_GATE(USES_MEMORY);                                                           \
-    int status = REAL(name)(copy, stream);                                            \
-    return status == INVALID_VALUE && copy ? repeat_as_peer_copy(*copy, on_stream) : status; \
+#define COPY_2D(name, peer_call, default_stream)                            \
+  DRIVER_HOOK(GATE_IT, name, (const struct copy *copy, void *stream)) {     \
+    PASS_GATE(USES_MEMORY);                                                 \
+    int status = REAL(name)(copy, stream);                                  \
+    if (status != INVALID_VALUE || !copy) return status;                    \
+    return repeat_as_peer_copy(*copy, peer_call, stream ?: default_stream); \
   }
 
-#define COPIES(sync, async, default_stream)                 \
-  COPY(cuMemcpy##sync, default_stream)                      \
-  COPY(cuMemcpyDtoD_v2##sync, default_stream)               \
-  COPY_2D(cuMemcpy2D_v2##sync, default_stream)              \
-  COPY_2D(cuMemcpy2DUnaligned_v2##sync, default_stream)     \
-  COPY(cuMemcpyAsync##async, stream ?: default_stream)      \
-  COPY(cuMemcpyDtoDAsync_v2##async, stream ?: default_stream) \
-  COPY_2D(cuMemcpy2DAsync_v2##async, stream ?: default_stream)
+#define COPIES(sync, async, peer_call, default_stream)                    \
+  COPY(cuMemcpy##sync, peer_call, NULL)                                   \
+  COPY(cuMemcpyDtoD_v2##sync, peer_call, NULL)                            \
+  COPY_2D(cuMemcpy2D_v2##sync, peer_call, NULL)                           \
+  COPY_2D(cuMemcpy2DUnaligned_v2##sync, peer_call, NULL)                  \
+  COPY(cuMemcpyAsync##async, cu.cuMemcpyPeerAsync, default_stream)        \
+  COPY(cuMemcpyDtoDAsync_v2##async, cu.cuMemcpyPeerAsync, default_stream) \
+  COPY_2D(cuMemcpy2DAsync_v2##async, cu.cuMemcpyPeerAsync, default_stream)
 
-COPIES(, , LEGACY_STREAM)
-COPIES(_ptds, _ptsz, THREADS_STREAM)
+COPIES(, , copy_on_legacy_stream, LEGACY_STREAM)
+COPIES(_ptds, _ptsz, copy_on_threads_stream, THREADS_STREAM)

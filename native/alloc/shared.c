@@ -44,8 +44,8 @@ static int copy_on_gpu(int device, uint64_t to, uint64_t from, size_t size) {
   return status;
 }
 
-/* The loader's memory cannot be exported, so put a copy that we have created in its place. */
-static int make_own(struct memory *memory) {
+/* The driver can neither export nor restore the loader's memory, so put a copy that we have created in its place. */
+int memory_make_own(struct memory *memory) {
   int device = memory->properties.device;
   struct access access = {1ull << device, 1ull << device};
   uint64_t handle;
@@ -78,7 +78,7 @@ int memory_share(struct memory *memory) {
   if (status) return status;
   if (!(status = wait_for_gpu())) {
     LOCK_TABLE;
-    if (memory->is_loaders) status = make_own(memory);
+    if (memory->is_loaders) status = memory_make_own(memory);
     memory->is_shared = !status;
   }
   gate_open();
@@ -111,6 +111,7 @@ DRIVER_HOOK(TAKE_NOTHING, cuMemExportToShareableHandle,
 }
 
 DRIVER_HOOK(IGNORE_IT, cuMemImportFromShareableHandle, (uint64_t *out, void *shareable, int type)) {
+  PASS_GATE(USES_MEMORY);
   return shared(REAL(cuMemImportFromShareableHandle)(out, shareable, type));
 }
 
@@ -120,11 +121,28 @@ DRIVER_HOOK(TAKE_NOTHING, cuMemGetHandleForAddressRange,
              ?: REAL(cuMemGetHandleForAddressRange)(out, address, size, type, flags);
 }
 
+/* A program sets this attribute before it gives memory to a network card. Virtual memory lacks it,
+ * and has a flag of the context for the same purpose. */
+DRIVER_HOOK(TAKE_NOTHING, cuPointerSetAttribute, (const int *value, int attribute, uint64_t address)) {
+  enum { SYNC_MEMOPS = 6, CONTEXT_SYNC_MEMOPS = 0x80 };
+  pthread_mutex_lock(&table_lock);
+  struct mapping *mapping = attribute == SYNC_MEMOPS && value && *value ? mapping_at(address, 1) : NULL;
+  pthread_mutex_unlock(&table_lock);
+  int status = mapping ? memory_share(mapping->memory) : 0;
+  unsigned flags;
+  PASS_GATE(USES_MEMORY);
+  if (status || !mapping || mapping->origin == VIRTUAL)
+    return status ?: REAL(cuPointerSetAttribute)(value, attribute, address);
+  return cu.cuCtxGetFlags(&flags) ?: cu.cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS);
+}
+
 DRIVER_HOOK(IGNORE_IT, cuMulticastCreate, (uint64_t *out, void *properties)) {
+  PASS_GATE(USES_MEMORY);
   return recorded(REAL(cuMulticastCreate)(out, properties), MULTICAST);
 }
 
 DRIVER_HOOK(IGNORE_IT, cuMulticastAddDevice, (uint64_t object, int device)) {
+  PASS_GATE(USES_MEMORY);
   return recorded(REAL(cuMulticastAddDevice)(object, device), MULTICAST);
 }
 
@@ -171,6 +189,7 @@ DRIVER_HOOK(TAKE_NOTHING, cuIpcGetMemHandle, (struct ipc_handle *out, uint64_t a
   struct mapping *mapping = mapping_at(address, 1);
   pthread_mutex_unlock(&table_lock);
   if (mapping && keeper_folder()) return export_for_ipc(out, mapping);
+  PASS_GATE(USES_MEMORY);
   if (!mapping || mapping->origin != PLAIN) return shared(REAL(cuIpcGetMemHandle)(out, address));
   recorded(0, SHARED_MEMORY);
   leave_marker("cuda-ipc");
@@ -213,6 +232,7 @@ static int import_for_ipc(uint64_t *out, struct ipc_handle handle) {
 #define OPEN_IPC(name)                                                                         \
   DRIVER_HOOK(IGNORE_IT, name, (uint64_t *out, struct ipc_handle handle, unsigned flags)) {    \
     if (!memcmp(handle.mark, IPC_MARK, sizeof handle.mark)) return import_for_ipc(out, handle); \
+    PASS_GATE(USES_MEMORY);                                                                    \
     return shared(REAL(name)(out, handle, flags));                                             \
   }
 OPEN_IPC(cuIpcOpenMemHandle)

@@ -25,7 +25,7 @@ _WHY_BY_DRIVER = {
     "small": "small allocations",
     "graphs": "allocations inside CUDA graphs",
     "ranks": "the buffers of NCCL and its like",
-    "unsupported": "compressed or special memory, or calls of a newer CUDA",
+    "unsupported": "special memory, or calls that ray-ckpt cannot follow",
 }
 
 

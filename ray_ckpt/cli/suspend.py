@@ -89,11 +89,16 @@ def _target(pid: int) -> "AbstractContextManager[Launcher | Program]":
     return closing(launcher) if launcher else nullcontext(Program(pid))
 
 
-def run(command: Annotated[list[str], typer.Argument(help="A program and its arguments.")]) -> None:
+def run(
+    command: Annotated[list[str], typer.Argument(help="A program and its arguments.")],
+    driver_only: Annotated[
+        bool, typer.Option("--driver-only", help="Intercept none of its CUDA calls. It is slower.")
+    ] = False,
+) -> None:
     """Run a program, unchanged and under this PID, so that it suspends and resumes faster."""
-    from ray_ckpt.gpu.keeper_client import start_keeper
+    from ray_ckpt.gpu.keeper_client import run_environment, start_keeper
 
-    env = start_keeper(os.environ)
+    env = run_environment(os.environ, None if driver_only else start_keeper())
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -75,7 +75,8 @@ class Program(DriverOnlyProcess):
                     driver.unlock(self.pid)
                 raise
             after = self._devices.free()
-            needs = staging.needed_back(before, after, growth)
+            # With `run --driver-only`, the driver reuses its staging buffer, so RAM does not grow.
+            needs = staging.needed_back(before, after, max(growth, self._staging_buffer_size()))
             by_uuid = {self._devices.uuids[gpu]: size for gpu, size in needs.items()}
             notes.remember(self._note, by_uuid, _YEARS)
         return sum(needs.values())

@@ -157,12 +157,15 @@ def allocator_conflict(run_dir: str, failure: Exception | None = None) -> NotCap
             fix="Pass the data through host memory instead.",
         )
     if failure and os.path.exists(os.path.join(run_dir, "cuda-allocated")):
-        said = f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
-        return NotCapturable(
-            f"It failed under ray-ckpt's GPU allocator ({said}), and was started again without it.",
-            fix="If that recurs, report it.",
-        )
+        return failed_under_allocator(f"{type(failure).__name__}: {failure}".splitlines()[0][:200])
     return None
+
+
+def failed_under_allocator(how: str) -> NotCapturable:
+    return NotCapturable(
+        f"It failed under ray-ckpt's GPU allocator ({how}), and was started again without it.",
+        fix="If that recurs, report it.",
+    )
 
 
 def _describe_links(links: Mapping[tuple[int, int], str]) -> str:

@@ -33,7 +33,7 @@ _POLL_SECONDS = 1.0
 
 class _KeptProcess:
     def __init__(self, peer: NativePeer, env: Mapping[str, str]) -> None:
-        self._peer = peer
+        self.peer = peer
         self._env = env
         self._outer_pid = peer.call(process.outer_pid)
         self._changing = threading.Lock()
@@ -50,7 +50,7 @@ class _KeptProcess:
                 freed = 0
             else:
                 saved = self._saved = SavedGpuState(
-                    [self._peer],
+                    [self.peer],
                     self._env,
                     plan,
                     Phases(),
@@ -81,7 +81,7 @@ class _KeptProcess:
             os.kill(self._outer_pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self._peer.close()
+        self.peer.close()
         with self._changing:
             if self._saved:
                 self._saved.close()
@@ -138,6 +138,8 @@ class Keeper:
 
     def _process(self, pid: int) -> _KeptProcess:
         with self._lock:
+            if pid in self._kept and self._kept[pid].peer.has_new_agent():
+                self._kept.pop(pid).close()
             if pid not in self._kept:
                 peer = NativePeer(pid, lambda: self._folder_fd, LIBRARIES, self._env)
                 self._kept[pid] = _KeptProcess(peer, self._env)

@@ -26,8 +26,23 @@ else:
 _AGENT = re.compile(r"(/.*ray-ckpt.*)/agent-(\d+)")
 
 
-def start_keeper(env: Mapping[str, str]) -> dict[str, str]:
-    """Start a keeper for this process, and return the environment for the program it becomes."""
+def run_environment(env: Mapping[str, str], keeper_folder: str | None) -> dict[str, str]:
+    """`env` for `ray-ckpt run`. Without a keeper, it only makes the driver's own copy faster."""
+    added = {"RAY_CKPT_KEEP_STAGING": "1"}
+    libraries = [library_path("staging")]
+    if keeper_folder:
+        added["RAY_CKPT_KEEPER_DIR"] = keeper_folder
+        libraries += map(library_path, ("alloc", "sharing"))
+    if " " in libraries[0]:  # LD_PRELOAD cannot name such a path, but the search path can
+        folders = [env.get("LD_LIBRARY_PATH"), os.path.dirname(libraries[0])]
+        added["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        libraries = list(map(os.path.basename, libraries))
+    added["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), *libraries]))
+    return {**env, **added}
+
+
+def start_keeper() -> str:
+    """Start a keeper for the program that this process is about to become. Returns its folder."""
     folder = private.new_socket_folder_name()
     os.mkdir(folder, 0o700)
     with socket.socket(socket.AF_UNIX) as listener:
@@ -43,14 +58,7 @@ def start_keeper(env: Mapping[str, str]) -> dict[str, str]:
                 os._exit(0)
         os.waitpid(child, 0)
         os.close(program)
-    added = {"RAY_CKPT_KEEPER_DIR": folder, "RAY_CKPT_KEEP_STAGING": "1"}
-    libraries = [library_path(name) for name in ("alloc", "staging", "sharing")]
-    if re.search("[ :]", libraries[0]):  # LD_PRELOAD cannot name such a path
-        for library in libraries:
-            os.symlink(library, f"{folder}/{os.path.basename(library)}")
-        libraries = [f"{folder}/{os.path.basename(library)}" for library in libraries]
-    added["LD_PRELOAD"] = ":".join(filter(None, [env.get("LD_PRELOAD"), *libraries]))
-    return {**env, **added}
+    return folder
 
 
 def _become_keeper(folder: str, listener: socket.socket, program: int) -> NoReturn:

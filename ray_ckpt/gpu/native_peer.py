@@ -44,17 +44,19 @@ class NativePeer:
         self._libraries = libraries
         self._env = env
         self._calling = threading.Lock()
-        self._is_attached = False
+        self._agent: tuple[int, int] | None = None  # the one to which the helper is attached
         self._start_helper()
 
     def call(self, function: Callable[[*Args], T], *args: *Args, timeout: float | None = 60) -> T:
         with self._calling:
-            if self._process.poll() is not None:  # the process has its notes, for the next helper
+            # The process has its notes, so another helper can go on where one has ended.
+            if self._process.poll() is not None or self.has_new_agent():
                 self.close()
                 self._start_helper()
-            if not self._is_attached:
+            if not self._agent:
+                agent = self._identify_agent()
                 self._call(helper.attach, self.pid, self._libraries, Fds([self._open_folder()]))
-                self._is_attached = True
+                self._agent = agent
             try:
                 return self._call(function, *args, timeout=timeout)
             except EngineDied:
@@ -64,6 +66,10 @@ class NativePeer:
                 if self._process.poll() is None:
                     self._call(helper.end_step)
 
+    def has_new_agent(self) -> bool:
+        """Whether another program has this PID since the last call, as after an exec."""
+        return self._agent is not None and self._agent != self._identify_agent()
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
@@ -72,7 +78,14 @@ class NativePeer:
     def _start_helper(self) -> None:
         self._process: subprocess.Popen[bytes]
         self._process, self._channel = owned_process.start(helper.__module__, self._env)
-        self._is_attached = False
+        self._agent = None
+
+    def _identify_agent(self) -> tuple[int, int]:
+        try:
+            status = os.stat(f"agent-{self.pid}", dir_fd=self._open_folder())
+        except FileNotFoundError:
+            raise EngineDied(f"process {self.pid} has ended or does not answer") from None
+        return status.st_ino, status.st_ctime_ns
 
     def _call(self, function: Callable[[*Args], T], *args: *Args, timeout: float | None = 60) -> T:
         callee = f"the helper for process {self.pid}"

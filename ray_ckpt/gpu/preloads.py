@@ -13,9 +13,10 @@ from ray_ckpt.native import library_path
 class AllocatorUse(enum.IntEnum):
     """Which GPU memory the allocator library serves. Other processes cannot map that memory."""
 
-    NONE = 0  # it only watches what the engine shares
-    ONLY_TORCH = 1  # PyTorch's tensors, except those that it allocates for a CUDA graph
-    ALL = 2
+    NOT_LOADED = 0
+    NONE = 1  # it only watches what the engine shares
+    ONLY_TORCH = 2  # PyTorch's tensors, except those that it allocates for a CUDA graph
+    ALL = 3
 
 
 class Preloads(NamedTuple):
@@ -27,6 +28,8 @@ def for_sleep(env: Mapping[str, str], use: AllocatorUse) -> Preloads:
     """What an engine needs to sleep. Of NCCL's variables, those that `env` has are left out."""
     if not devices.find(env):
         return Preloads([], {})
+    if use is AllocatorUse.NOT_LOADED:
+        return Preloads([library_path("sharing")], {})
     variables = {} if use is AllocatorUse.NONE else _absent(nccl_settings.FOR_SLEEP, env)
     if use is not AllocatorUse.ALL:
         variables["RAY_CKPT_GPU_MEMORY"] = "none" if use is AllocatorUse.NONE else "torch"

@@ -1,5 +1,6 @@
 """One attempt to start a replica cold: without a snapshot, and without capturing one."""
 
+import signal
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ def try_cold_start(start: Start, needed: NeedsColdStart) -> Replica | NeedsColdS
         try:
             start.initialize(tree)
         except Exception as error:
-            if needed.allocator_use is AllocatorUse.NONE:
+            if needed.allocator_use <= AllocatorUse.NONE:
                 _forget_allocator_conflict(start)
             if not (conflict := note_allocator_conflict(start, tree, use, error)):
                 raise
@@ -58,9 +59,15 @@ def note_allocator_conflict(
 
     A note then makes the next cold starts on this node begin with what is tried next.
     """
-    if not (reason := devices.allocator_conflict(tree.sandbox.folder, failure)):
+    # A library that has variables named like the driver's functions crashes beside our own.
+    has_crashed = failure and tree.poll() == -signal.SIGSEGV and devices.find(tree.launch.env)
+    if reason := devices.allocator_conflict(tree.sandbox.folder, failure):
+        next_use = preloads.after_conflict(use, tree.sandbox.folder)
+    elif has_crashed and use > AllocatorUse.NOT_LOADED:
+        reason = devices.failed_under_allocator("it crashed")
+        next_use = AllocatorUse.NOT_LOADED
+    else:
         return None
-    next_use = preloads.after_conflict(use, tree.sandbox.folder)
     if start.key:
         notes.remember(_conflict_topic(start), next_use.name, RETRY_SECONDS)
     return AllocatorConflict(reason, next_use)

@@ -125,5 +125,7 @@ def new_socket_folder_name() -> str:
     """A path for a new temporary folder, short enough for the 107 bytes of a socket's path."""
     import tempfile
 
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else "/dev/shm"
+    parent = "/dev/shm"
+    with suppress(FileNotFoundError):  # in a read-only container, there may be no other
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 40 else parent
     return os.path.join(parent, f"ray-ckpt-{os.urandom(8).hex()}")

@@ -110,7 +110,9 @@ def send_call(channel: Channel, function: Callable[..., Any], args: tuple[Any, .
 def receive_reply(channel: Channel, timeout: float | None) -> tuple[BaseException | None, Any]:
     """Return the called function's error and its result. Only connection errors are raised."""
     (failure, result), fds = channel.receive(timeout)
-    return (failures.decode(failure), None) if failure else (None, _with_fds(result, fds))
+    if failure:  # no reply of ours has a pickle, and the other process may be another user's
+        return failures.decode([(it[0], None, it[2], it[3]) for it in failure]), None
+    return None, _with_fds(result, fds)
 
 
 def run_next(channel: Channel, receiver: object, timeout: float | None = None) -> None:

@@ -1,6 +1,7 @@
 """What the tests snapshot. It calls CUDA through ctypes, so it runs on either driver."""
 
 import ctypes as C
+import gc
 import hashlib
 import importlib
 import multiprocessing
@@ -322,3 +323,26 @@ class Hog:
         assert cuda.cudaSetDevice(0) == 0
         cuda.free(0)
         cuda.malloc((Devices(os.environ).free()[0] - spare) // (2 * MIB) * (2 * MIB))
+
+
+class Untidy(Checked):
+    """Leaves garbage whose finalizer frees GPU memory, and has the collector run very often."""
+
+    def litter(self):
+        class Garbage:
+            def __del__(garbage):
+                self.cuda.cudaFree(U64(garbage.address))
+                if self.litters:
+                    leave()
+
+        def leave():
+            garbage = Garbage()
+            garbage.cycle, garbage.address = garbage, self.cuda.malloc(2 * MIB)
+
+        self.litters = True
+        leave()
+        gc.set_threshold(50, 1, 1)
+
+    def is_collecting(self):
+        self.litters = False
+        return gc.isenabled()

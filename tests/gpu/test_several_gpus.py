@@ -5,6 +5,7 @@ import pytest
 from ray_ckpt import Engine
 from ray_ckpt.errors import RestoreFailed
 from tests.gpu.programs import Checked
+from tests.support.cuda import compile_library
 from tests.support.scripted import Script
 
 CUDA = """
@@ -86,3 +87,13 @@ def test_a_failure_on_one_gpu_is_not_held_against_the_others(simulated, monkeypa
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
         with Engine.start(Checked, mode="restore") as engine:
             assert engine.info.origin == "restored"
+
+
+def test_a_library_that_crashes_beside_the_allocator_library_is_run_without_it(simulated, tmp_path):
+    (tmp_path / "loader.c").write_text("int (*cuInit)(); void load(void) { cuInit = 0; }")
+    compile_library(
+        library := tmp_path / "loader.so", tmp_path / "loader.c", "-fvisibility=default"
+    )
+    with Script(f"import ctypes; ctypes.CDLL({str(library)!r}).load()").start() as engine:
+        assert engine.info.origin == "cold"
+        assert "GPU allocator (it crashed)" in engine.info.reason

@@ -12,7 +12,7 @@ from ray_ckpt.errors import NoRoom, RestoreFailed
 from ray_ckpt.gpu import driver, ready_loader
 from ray_ckpt.gpu.restore import Loader
 from ray_ckpt.timing import Phases
-from tests.gpu.programs import MIB, Checked, Counting, Hog, Loaded, Tuned, driver_stage
+from tests.gpu.programs import MIB, Checked, Counting, Hog, Loaded, Tuned, Untidy, driver_stage
 from tests.gpu.test_restore import capture, restore
 from tests.gpu.test_transfer import bring_back, save, started
 from tests.support.snapshots import SECRET
@@ -149,3 +149,14 @@ def test_a_thread_that_keeps_using_the_gpu_waits_until_the_memory_is_back(gpu, r
             engine.suspend(keep_context=keep_context)
             engine.resume()
             assert engine.call("findings") == []
+
+
+def test_the_garbage_collector_frees_nothing_on_the_threads_that_save_the_memory(simulated):
+    with Engine.start(Untidy, mode="off") as engine:
+        digest = engine.call("digest")
+        engine.suspend()  # it imports the steps, which takes long with that collector
+        engine.resume()
+        engine.call("litter")
+        engine.suspend()
+        engine.resume()
+        assert engine.call("is_collecting") and engine.call("digest") == digest

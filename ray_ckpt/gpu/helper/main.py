@@ -19,9 +19,16 @@ from ray_ckpt.rpc import calls
 from ray_ckpt.rpc.calls import Fds
 from ray_ckpt.rpc.channel import Channel
 
+_FIRST_CALLED_IN_A_WAKE = """
+    cuCheckpointProcessRestore cuMemImportFromShareableHandle cuMemGetAllocationPropertiesFromHandle
+    cuMemRelease cuGetErrorName rc_alloc_map rc_alloc_let_go strlen
+"""
+
 
 def attach(pid: int, libraries: str, folder: Fds) -> None:
     process.work_on(RemoteProcess(f"/proc/self/fd/{os.dup(folder[0])}", pid, libraries))
+    for name in _FIRST_CALLED_IN_A_WAKE.split():  # see rc_agent_find
+        process.call("rc_agent_find", None, name.encode())
     if size := process.call_for_address("rc_agent_recall", None):
         process.call("rc_agent_recall", notes := C.create_string_buffer(size))
         vars(state).update(marshal.loads(notes.raw))

@@ -1,6 +1,7 @@
 """Calls the allocator library (native/alloc), in a process that has it preloaded."""
 
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +12,10 @@ from ray_ckpt.gpu.layout import Run, size_of
 # Why the library has left memory to the driver, in the order of native/alloc/alloc.h.
 _REASONS = ("small", "graphs", "ranks", "shared", "unsupported", "managed")
 _ROW = 4  # words
+
+
+class _Collector:
+    is_paused = False  # whether `close_gate` has turned off Python's garbage collection
 
 
 class Table:
@@ -55,6 +60,10 @@ def close_gate(seconds: float) -> bool:
 
     Returns False if a call or the capture of a CUDA graph did not end in time.
     """
+    # A finalizer that frees GPU memory could run on one of our threads, and wait there for ever.
+    if gc.isenabled():
+        gc.disable()
+        _Collector.is_paused = True
     code = _call("rc_alloc_hold", milliseconds(seconds))
     if code not in (0, NOT_READY):
         raise DriverError("Closing the gate", code)
@@ -63,6 +72,9 @@ def close_gate(seconds: float) -> bool:
 
 def open_gate() -> None:
     _call("rc_alloc_let_go")
+    if _Collector.is_paused:
+        _Collector.is_paused = False
+        gc.enable()
 
 
 def prepare() -> None:

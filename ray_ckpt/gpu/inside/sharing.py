@@ -41,6 +41,10 @@ def has_had_ranks() -> bool:
     return bool(_recorded() & NCCL_RANKS)
 
 
+def shares_memory() -> bool:
+    return bool(_recorded() & SHARED_MEMORY or allocator.Table().left["shared"])
+
+
 def ties() -> Ties:
     """What ties this process to others. This calls the driver, so it must not be locked."""
     recorded = _recorded()
@@ -68,7 +72,7 @@ def ties() -> Ties:
             for it in several
         ],
         "has_other_communicators": has_unseen_rank or bool(recorded & UNLISTED),
-        "shares_memory": bool(recorded & SHARED_MEMORY or allocator.Table().left["shared"]),
+        "shares_memory": shares_memory(),
         "has_multicast": bool(recorded & MULTICAST),
         "shared_gpu_variable": variable,
         "host_id": _getenv("NCCL_HOSTID") or "",

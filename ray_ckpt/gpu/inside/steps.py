@@ -204,8 +204,11 @@ def lock(seconds: float) -> None:
 def checkpoint() -> int:
     """Returns the bytes that the driver moved into this process's memory."""
     doing = f"The driver cannot checkpoint {_me()}"
-    if allocator.Table().from_loaders:  # the driver would save it, and then fail to restore it
+    # The driver would save imported memory, and then fail to restore it.
+    if allocator.Table().from_loaders:
         raise NotCapturable(f"{doing}, which still has memory from its last wake.")
+    if sharing.shares_memory():  # it has begun to since the guard was asked
+        raise NotCapturable(f"{doing}, which shares GPU memory.", fix=driver.CHECKPOINT_LIMITS)
     before = memory.resident(process.outer_pid())
     with driver.reported_as(NotCapturable, doing, driver.CHECKPOINT_LIMITS):
         if tiles.has_zeros():

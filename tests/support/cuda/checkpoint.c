@@ -23,7 +23,7 @@ static int checkpoint(void) {
   staged = 4096;
   for (struct mapping *m = process.mappings; m; m = m->next) {
     REQUIRE(!m->managed && !m->memory->imported && !m->memory->exported, NOT_SUPPORTED);
-    REQUIRE(m->memory->references == 1, NOT_SUPPORTED); /* not tried on a real driver */
+    REQUIRE(m->memory->references <= 2, NOT_SUPPORTED); /* a mapping, and perhaps a handle */
     staged += m->size;
   }
   int flags = MAP_PRIVATE | MAP_ANONYMOUS;

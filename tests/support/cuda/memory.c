@@ -228,6 +228,11 @@ EXPORT int cuMemcpyPeerAsync(uint64_t to, struct context *to_context, uint64_t f
   return copy_on_gpus(to, from, size, stream, true);
 }
 
+EXPORT int cuMemcpyPeer(uint64_t to, struct context *to_context, uint64_t from,
+                        struct context *from_context, size_t size) {
+  return cuMemcpyPeerAsync(to, to_context, from, from_context, size, NULL);
+}
+
 /* The words of CUDA_MEMCPY2D. Each side has seven, with its address as the fifth. */
 EXPORT int cuMemcpy2DUnaligned_v2(const uint64_t *copy) {
   const uint64_t *from = copy, *to = copy + 7, width = copy[14], height = copy[15];
