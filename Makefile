@@ -9,7 +9,7 @@ PARALLEL := $(MAKE) --no-print-directory --jobs=4 --output-sync
 # The model of `make demo`. To serve another, run `make demo MODEL=NAME` with a name or a folder.
 MODEL := openai-community/gpt2
 TEST_MODELS := sentence-transformers/all-MiniLM-L6-v2
-LONG_MODELS := HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
+LONG_MODELS := HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2 openai/whisper-tiny
 
 # Servers with an environment of their own. Each NAME has requirements/NAME.txt, tests/NAME/, and
 # scripts/get-NAME.sh, which builds .tools/NAME.
@@ -112,7 +112,7 @@ test-oldest-ray: .tools/criu.done .tools/oldest-ray.done
 
 .tools/long.done: requirements/long.txt requirements/web-servers.txt | .tools/test.done
 	scripts/install.sh .venv --requirement $<
-	scripts/get-system-packages.sh chromium default-jdk-headless nginx-light systemd
+	scripts/get-system-packages.sh chromium default-jdk-headless espeak-ng nginx-light systemd
 	scripts/install.sh .tools/web-servers --requirement requirements/web-servers.txt
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/conda" --override-channels \
 		-c conda-forge 'llama.cpp=*=cpu*' docker-compose

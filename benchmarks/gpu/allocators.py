@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     add("--steps", default=",".join(STEPS))
     add("--runs", type=int, default=5)
+    add("--rounds", type=int, default=9, help="of the throughput measurement")
     add("--step-limit", type=float, default=120, help="seconds that one server may run")
     add_time_limit(parser)
 

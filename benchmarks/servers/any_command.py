@@ -35,6 +35,7 @@ class Command:
         first_request: tuple[str, Any],
         sample: Callable[[Server], Any],
         rate: Callable[[Server], float],
+        warmup: Path | None = None,
     ) -> None:
         self.name = name
         self.words = words
@@ -49,6 +50,7 @@ class Command:
         self._public_port = port + 100
         self._first_request = first_request
         self._rate = rate
+        self.warmup = warmup
 
     def capture(self) -> None:
         with self._running("capture", self._launch("create"), self._public_port) as server:
@@ -88,6 +90,7 @@ class Command:
 
     def _launch(self, mode: str) -> list[str]:
         options = [f"--port={self.port}", "--ready=/health", f"--mode={mode}"]
+        options += [f"--warmup={self.warmup}"] if self.warmup else []
         return [
             *CLI,
             "launch",
@@ -109,7 +112,7 @@ class Command:
             normal.wait_until_healthy()
             seconds = normal.first_token(*self._first_request)
             sample = self.sample(normal)
-            rates = [(self._rate(normal), self._rate(restored)) for _ in range(2 * self._args.runs)]
+            rates = [(self._rate(normal), self._rate(restored)) for _ in range(self._args.rounds + 1)]
         return seconds, sample, rates[1:]
 
     def _wakes(self, server: Server, samples: list[Any]) -> dict[str, float]:

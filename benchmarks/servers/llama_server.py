@@ -17,7 +17,7 @@ from benchmarks.servers import llama_gguf, served_model
 from benchmarks.servers.any_command import Command
 from benchmarks.servers.kinds import KINDS, prompts
 from benchmarks.servers.served_model import SAMPLE_TOKENS, ServedModel
-from benchmarks.shared import Results, in_new_process, locked
+from benchmarks.shared import PROJECT, Results, in_new_process, locked
 
 PORT = 28090
 STEPS = ("capture", "measure", "swap")
@@ -54,7 +54,10 @@ class LlamaServer(Command):
             raise SystemExit(f"{args.program} was not found. Give its path with --program.")
         words = [program, "-m", str(model), "--port", str(PORT)]
         first_request = KINDS["vllm"].first_request
-        super().__init__("llama", words, PORT, {}, args, first_request, sample, tokens_a_second)
+        warmup = PROJECT / "examples/launch_warmup.jsonl"
+        super().__init__(
+            "llama", words, PORT, {}, args, first_request, sample, tokens_a_second, warmup
+        )
 
 
 def swap(llama: LlamaServer, expected: Results, args: argparse.Namespace) -> Results:
@@ -63,7 +66,7 @@ def swap(llama: LlamaServer, expected: Results, args: argparse.Namespace) -> Res
         "vllm": gateway_swap.models_file_entry(vllm) | {"store": served_model.store(args)},
         "llama": {"command": llama.words, "port": PORT, "ready": "/health", "store": llama.store},
     }
-    entries["llama"]["env"] = llama.own_env
+    entries["llama"] |= {"env": llama.own_env, "warmup": str(llama.warmup)}
     file = args.work.resolve() / "models-llama.yaml"
     file.write_text(json.dumps({"max_awake": 1, **gateway_swap.WHOLE, "models": entries}))
     vllm.compile_before_capture()
@@ -85,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--program", default="llama-server", help="a build of it with CUDA")
     add("--steps", default=",".join(STEPS))
     add("--runs", type=int, default=5)
+    add("--rounds", type=int, default=9, help="of the throughput measurement")
     add("--seconds", type=float, default=10, help="of load on both models at once")
     add("--default-kernels", action="store_true", help="vLLM's own choice, and not Triton's")
     add("server_words", nargs="*", metavar="FLAG", help="after --, more flags for vLLM")

@@ -3,13 +3,16 @@
 import os
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from ray_ckpt import Engine
 from ray_ckpt.gpu.devices import Devices
+from ray_ckpt.gpu.sleep_plan import SleepPlan
 from ray_ckpt.store.repository import Repository
+from ray_ckpt.workloads.server.control import Launcher
 from tests.gpu.programs import Buffers
 from tests.gpu.test_suspend import cli
 from tests.support.ports import free_port
@@ -102,7 +105,12 @@ def test_a_compiled_server_sleeps_at_both_depths(gpu, tmp_path, monkeypatch):
                 gpu.wait_until_idle()
             cli("resume", pid)
             assert launch.line() == line
-        assert launch.origin == "captured"
+        with closing(Launcher.find(pid)) as launcher:  # as the gateway makes room, bit by bit
+            for keeps, resident in ((4 << 20, 4 << 20), (2 << 20, 0)):
+                launcher.sleep(SleepPlan(keeps=keeps), 30)
+                assert launcher.sizes().resident == resident
+            launcher.wake()
+        assert (launch.origin, launch.line()) == ("captured", line)
 
 
 def test_inspect_says_what_the_driver_has_saved_and_why(gpu):
