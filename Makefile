@@ -20,7 +20,7 @@ SERVER_STAMPS := $(SERVERS:%=.tools/%.done)
 GROUPS := test-servers test-ray test-gpu test-inputs test-store test-rest
 servers_TESTS := $(SERVERS:%=tests/%) tests/ray_llm
 ray_TESTS := tests/fleet tests/serve tests/test_demo.py
-gpu_TESTS := tests/bench tests/gateway tests/gpu tests/pool tests/workloads
+gpu_TESTS := tests/bench tests/gateway tests/gpu tests/pool
 inputs_TESTS := tests/inputs
 store_TESTS := tests/cli tests/store
 rest_TESTS := $(addprefix --ignore=,$(foreach group,$(GROUPS:test-%=%),$($(group)_TESTS)))

@@ -112,7 +112,9 @@ class Command:
             normal.wait_until_healthy()
             seconds = normal.first_token(*self._first_request)
             sample = self.sample(normal)
-            rates = [(self._rate(normal), self._rate(restored)) for _ in range(self._args.rounds + 1)]
+            rates = [
+                (self._rate(normal), self._rate(restored)) for _ in range(self._args.rounds + 1)
+            ]
         return seconds, sample, rates[1:]
 
     def _wakes(self, server: Server, samples: list[Any]) -> dict[str, float]:

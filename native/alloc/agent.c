@@ -50,8 +50,10 @@ struct listener {
   struct sockaddr_un address;
 };
 
-/* The driver may tie its lock to a thread, so there is a second socket for the calls that take it. */
-static struct listener listeners[] = {{.name = "agent-"}, {.name = "locker-", .uses_one_thread = true}};
+/* The driver may tie its lock to a thread, so there is a second socket for the calls that take
+ * it. */
+static struct listener listeners[] = {{.name = "agent-"},
+                                      {.name = "locker-", .uses_one_thread = true}};
 static bool is_started;
 bool agent_listens;
 

@@ -100,8 +100,9 @@ GATED(cuMemGetInfo_v2)
 GATED(cuCtxGetLimit) /* a sleep sets the stack limit to 0, and back */
 GATED(cuCtxSetLimit)
 
-/* The driver's lock does not stop the calls that ask whether work has ended, and they crash a process
- * that is checkpointed. JAX makes one every few seconds. pools.c has those that wait for the work. */
+/* The driver's lock does not stop the calls that ask whether work has ended, and they crash a
+ * process that is checkpointed. JAX makes one every few seconds. pools.c has those that wait for
+ * the work. */
 ASYNC(cuStreamQuery)
 GATED(cuEventQuery)
 TWO_GATED(cuEventElapsedTime)

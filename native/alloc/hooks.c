@@ -1,9 +1,9 @@
 /* Gives a program our functions in place of the driver's, however it finds them.
  *
- * Linked code reaches our exported function of the same name. Every CUDA runtime, static or shared,
- * asks dlsym for cuGetProcAddress, and that for the rest. In both, we let the lookup run, and replace
- * its result only if that is the very function that one of our hooks stands for. So the driver
- * itself decides which version of a call a program gets. */
+ * Linked code reaches our exported function of the same name. Every CUDA runtime, static or
+ * shared, asks dlsym for cuGetProcAddress, and that for the rest. In both, we let the lookup
+ * run, and replace its result only if that is the very function that one of our hooks stands
+ * for. So the driver itself decides which version of a call a program gets. */
 #include "alloc.h"
 
 #include "libraries.h"
@@ -40,8 +40,8 @@ bool load_driver(void) { return find_functions(0); }
 
 void *real_function(struct hook *hook) { return load_driver() ? hook->real : no_driver; }
 
-/* ray-ckpt's own code calls the driver through this, so it neither waits at the gate nor gets memory
- * that a sleep would move. */
+/* ray-ckpt's own code calls the driver through this, so it neither waits at the gate nor gets
+ * memory that a sleep would move. */
 EXPORT void *rc_driver_function(const char *name) {
   return load_driver() ? next_dlsym()(driver, name) : NULL;
 }

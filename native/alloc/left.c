@@ -73,9 +73,10 @@ static int is_unseen_user(struct dl_phdr_info *object, size_t size, void *unused
   return (void)size, (void)unused, false;
 }
 
-/* Whether the program may use its memory without passing the gate: through the GPU's video and ray
- * tracing units, a network card, or calls that miss our hooks. Under `ray-ckpt run`, its memory is then
- * left to the driver. An engine is not at work during a sleep, since its requests are paused. */
+/* Whether the program may use its memory without passing the gate: through the GPU's video and
+ * ray tracing units, a network card, or calls that miss our hooks. Under `ray-ckpt run`, its
+ * memory is then left to the driver. An engine is not at work during a sleep, since its requests
+ * are paused. */
 bool has_unseen_users(void) {
   return keeper_folder() && (has_deep_binding || dl_iterate_phdr(is_unseen_user, NULL));
 }
@@ -89,9 +90,9 @@ static bool communicates(const char *library) {
   return false;
 }
 
-/* "torch" says that the engine's processes share memory. The servers' own all-reduce kernels share
- * buffers that they allocate themselves, and the tensors of CUDA graphs, which PyTorch allocates while
- * it captures them. That leaves us the weights and the KV cache. */
+/* "torch" says that the engine's processes share memory. The servers' own all-reduce kernels
+ * share buffers that they allocate themselves, and the tensors of CUDA graphs, which PyTorch
+ * allocates while it captures them. That leaves us the weights and the KV cache. */
 enum reason reason_to_leave(void) {
   if (!takes_memory()) return has_unknown_calls ? UNSUPPORTED : FOR_RANKS;
   const char *library = calling_library();

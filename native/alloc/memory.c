@@ -20,7 +20,8 @@ static void forget_parent(void) {
 
 __attribute__((constructor)) static void start(void) { pthread_atfork(NULL, NULL, forget_parent); }
 
-/* Memory that is missing from the table would be lost in a sleep, so do not go on without a record. */
+/* Memory that is missing from the table would be lost in a sleep, so do not go on without a
+ * record. */
 void *new_zeroed(size_t size) { return calloc(1, size) ?: (abort(), NULL); }
 
 static int compare_ranges(const void *one, const void *other) {

@@ -1,4 +1,4 @@
-/* The functions with which ray_ckpt/gpu/inside/allocator.py takes memory off the GPU and puts it back. */
+/* What ray_ckpt/gpu/inside/allocator.py calls to take memory off the GPU and put it back. */
 #include "alloc.h"
 
 enum { GRAPH_MEMORY_RESERVED = 2 };
@@ -24,8 +24,8 @@ EXPORT int rc_alloc_hold(unsigned milliseconds) {
   return status;
 }
 
-/* Call this while the gate is closed and the GPU is idle. It gives up what the pools do not use, and
- * maps the memory for which the program has only a handle. */
+/* Call this while the gate is closed and the GPU is idle. It gives up what the pools do not use,
+ * and maps the memory for which the program has only a handle. */
 EXPORT int rc_alloc_prepare(void) {
   struct memory *memory;
   LOCK_TABLE;
@@ -92,7 +92,8 @@ EXPORT void rc_alloc_ask_driver(uint64_t left[REASONS]) {
   LOCK_TABLE;
   left[SMALL] += pools_left_to_driver();
   for (int device = 0; device < MAX_DEVICES; device++)
-    if (primary_context(device) && !cu.cuDeviceGetGraphMemAttribute(device, GRAPH_MEMORY_RESERVED, &size))
+    if (primary_context(device) &&
+        !cu.cuDeviceGetGraphMemAttribute(device, GRAPH_MEMORY_RESERVED, &size))
       left[OF_GRAPHS] += size;
 }
 
@@ -122,7 +123,8 @@ EXPORT int rc_alloc_unmap(const uint64_t *addresses, size_t count) {
   return status;
 }
 
-/* Put the loader's memory behind an address, replacing any from a failed attempt. Takes the handle. */
+/* Put the loader's memory behind an address, replacing any from a failed attempt. Takes the
+ * handle. */
 EXPORT int rc_alloc_map(uint64_t address, uint64_t handle) {
   LOCK_TABLE;
   struct mapping *mapping = mapping_at(address, 1);

@@ -85,7 +85,8 @@ static int gpu_of(struct side side, size_t width) {
   int type, device;
   if (side.memory_type != DEVICE_MEMORY && side.memory_type != UNIFIED_MEMORY) return -1;
   if (width > side.pitch || cu.cuPointerGetAttribute(&type, MEMORY_TYPE, side.address)) return -1;
-  return type != DEVICE_MEMORY || cu.cuPointerGetAttribute(&device, DEVICE, side.address) ? -1 : device;
+  if (type != DEVICE_MEMORY || cu.cuPointerGetAttribute(&device, DEVICE, side.address)) return -1;
+  return device;
 }
 
 static void *context_of(struct side side, int device) {

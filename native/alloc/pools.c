@@ -1,12 +1,13 @@
 /* Stream-ordered allocation: cuMemAllocAsync and its pools.
  *
  * The driver's pools cannot give up their memory and keep their addresses, so we serve large
- * requests from "segments" of our own. The program still has the driver's handle for each pool, which
- * serves the small requests. Memory that a CUDA graph allocates belongs to the graph, and is left too.
+ * requests from "segments" of our own. The program still has the driver's handle for each pool,
+ * which serves the small requests. Memory that a CUDA graph allocates belongs to the graph, and
+ * is left too.
  *
- * A segment is divided into "spans". A freed span is "pending" until its stream has reached the free.
- * That stream may use it again at once, and others only after that. To keep a free cheap, we record
- * an event in the stream only when another one needs memory. */
+ * A segment is divided into "spans". A freed span is "pending" until its stream has reached the
+ * free. That stream may use it again at once, and others only after that. To keep a free cheap,
+ * we record an event in the stream only when another one needs memory. */
 #include "alloc.h"
 
 #define SMALLEST ((size_t)1 << 20)
@@ -159,7 +160,8 @@ static bool is_idle(const struct queue *queue) {
   return !status;
 }
 
-/* Learn which frees the GPU has reached, or wait for all. The caller has excluded graph captures. */
+/* Learn which frees the GPU has reached, or wait for all. The caller has excluded graph
+ * captures. */
 static void update_queues(bool waits) {
   for (struct queue *queue = LIST_FIRST(&queues), *next; queue; queue = next) {
     next = LIST_NEXT(queue, link);

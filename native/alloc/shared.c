@@ -29,7 +29,8 @@ static int shared(int status) {
 /* The driver's lock returns once the work of all contexts has ended. */
 static int wait_for_gpu(void) {
   unsigned arguments[16] = {1000 * PATIENCE_SECONDS};
-  return cu.cuCheckpointProcessLock(getpid(), arguments) ?: cu.cuCheckpointProcessUnlock(getpid(), NULL);
+  return cu.cuCheckpointProcessLock(getpid(), arguments)
+             ?: cu.cuCheckpointProcessUnlock(getpid(), NULL);
 }
 
 static int copy_on_gpu(int device, uint64_t to, uint64_t from, size_t size) {
@@ -44,7 +45,7 @@ static int copy_on_gpu(int device, uint64_t to, uint64_t from, size_t size) {
   return status;
 }
 
-/* The driver can neither export nor restore the loader's memory, so put a copy that we have created in its place. */
+/* The driver can neither export nor restore the loader's memory, so put a copy in its place. */
 int memory_make_own(struct memory *memory) {
   int device = memory->properties.device;
   struct access access = {1ull << device, 1ull << device};
@@ -123,10 +124,12 @@ DRIVER_HOOK(TAKE_NOTHING, cuMemGetHandleForAddressRange,
 
 /* A program sets this attribute before it gives memory to a network card. Virtual memory lacks it,
  * and has a flag of the context for the same purpose. */
-DRIVER_HOOK(TAKE_NOTHING, cuPointerSetAttribute, (const int *value, int attribute, uint64_t address)) {
+DRIVER_HOOK(TAKE_NOTHING, cuPointerSetAttribute,
+            (const int *value, int attribute, uint64_t address)) {
   enum { SYNC_MEMOPS = 6, CONTEXT_SYNC_MEMOPS = 0x80 };
+  bool is_for_rdma = attribute == SYNC_MEMOPS && value && *value;
   pthread_mutex_lock(&table_lock);
-  struct mapping *mapping = attribute == SYNC_MEMOPS && value && *value ? mapping_at(address, 1) : NULL;
+  struct mapping *mapping = is_for_rdma ? mapping_at(address, 1) : NULL;
   pthread_mutex_unlock(&table_lock);
   int status = mapping ? memory_share(mapping->memory) : 0;
   unsigned flags;
@@ -147,7 +150,8 @@ DRIVER_HOOK(IGNORE_IT, cuMulticastAddDevice, (uint64_t object, int device)) {
 }
 
 DRIVER_HOOK(TAKE_NOTHING, cuMulticastBindMem,
-            (uint64_t object, size_t at, uint64_t handle, size_t offset, size_t size, uint64_t flags)) {
+            (uint64_t object, size_t at, uint64_t handle, size_t offset, size_t size,
+             uint64_t flags)) {
   return share_handle(&handle) ?: REAL(cuMulticastBindMem)(object, at, handle, offset, size, flags);
 }
 

@@ -1,8 +1,9 @@
-/* The program's own use of CUDA's virtual memory calls, as by JAX and PyTorch's expandable segments.
+/* The program's own use of CUDA's virtual memory calls, as by JAX and PyTorch's expandable
+ * segments.
  *
- * A wake replaces physical memory, and with it the driver's handle. So the program gets handles of
- * ours, which stay the same. Calls about other memory pass neither the gate nor the table: NCCL
- * makes them while the gate is closed. */
+ * A wake replaces physical memory, and with it the driver's handle. So the program gets handles
+ * of ours, which stay the same. Calls about other memory pass neither the gate nor the table:
+ * NCCL makes them while the gate is closed. */
 #include "alloc.h"
 
 /* Our handle is the address of a `struct memory`, with this in the upper bits. The driver's handles

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, NoReturn
 
-from ray_ckpt.errors import Unsupported
+from ray_ckpt.errors import CheckpointError, Unsupported
+from ray_ckpt.front_end import FrontEnd
 from ray_ckpt.gpu.ties import unix_sockets
 from ray_ckpt.native import library_path
 from ray_ckpt.node import libc, private
@@ -92,7 +93,11 @@ class KeeperClient:
     def call(self, method: Callable[[Keeper, int, *Args], T], *args: *Args) -> T:
         with closing(Channel(self._connect())) as channel:
             callee = f"the keeper of process {self._pid}"
-            return calls.call(channel, method, self._inner_pid, *args, callee=callee)
+            try:
+                return calls.call(channel, method, self._inner_pid, *args, callee=callee)
+            except CheckpointError as error:
+                error.front_end = FrontEnd.COMMAND  # so that its advice names no hooks
+                raise
 
     def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)

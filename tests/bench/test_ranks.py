@@ -29,6 +29,7 @@ def processes_on(simulated):
     return found
 
 
+@pytest.mark.long
 def test_the_doctor_restores_two_ranks_and_the_node_remembers_it(simulated):
     simulated.equip(gpus=(1, 2, 3))
     ((_program, _doctor, *flags),) = commands(opening_example("docs/several-gpus.md"))

@@ -48,6 +48,7 @@ def test_two_months_are_estimated_from_a_sample_with_progress(run, tmp_path, mon
     assert rows["restore-aware", "restore"]["starts"] == pytest.approx(17568, rel=0.1)
 
 
+@pytest.mark.long
 def test_a_table_and_a_plot(run, tmp_path):
     status, out, _ = run("trace.csv", "--plot", "chart.png")
     assert status == 0

@@ -63,6 +63,7 @@ def test_a_dump_that_fails_part_way_leaves_nothing_in_the_way_of_the_next(tmp_pa
         assert script.restore("lock.acquire(False)")
 
 
+@pytest.mark.long
 def test_libraries_that_would_open_an_io_uring_work():
     script = Script(
         """

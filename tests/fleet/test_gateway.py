@@ -100,6 +100,7 @@ def burst(http, model):
     return list((counts() - before).values())
 
 
+@pytest.mark.long
 def test_requests_go_to_the_node_that_has_their_model_awake(url, tmp_path, monkeypatch):
     from ray import serve
 

@@ -53,6 +53,7 @@ def cgroup():
             group.path.rmdir()
 
 
+@pytest.mark.long
 def test_a_tight_limit_skips_the_capture_and_moves_the_cache_to_disk(cgroup, small_mount, tmp_path):
     ram, tight = small_mount("ram", "4g"), BALLAST + 170 * MIB
     settings = {"RAY_CKPT_KEY": SECRET, "RAY_CKPT_RAM_CACHE_DIR": str(ram)}

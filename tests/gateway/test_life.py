@@ -43,6 +43,7 @@ def test_a_waiting_request_follows_its_alias_through_a_reload(folder):
         assert text_of(waiting.result()) == "b"
 
 
+@pytest.mark.long
 def test_a_reload_disturbs_only_what_changed(folder):
     models = {"kept": small("kept", pin=True), "changed": small("old"), "dropped": small("dropped")}
     with Gateway(folder, {"models": models}) as gateway, ThreadPoolExecutor() as threads:
@@ -75,6 +76,7 @@ def test_a_reload_disturbs_only_what_changed(folder):
         assert gone(family) and "Traceback" not in gateway.log
 
 
+@pytest.mark.long
 def test_a_model_that_cannot_start_fails_alone_and_is_tried_again(folder):
     (broken := folder / "bad.broken").touch()
     models = {

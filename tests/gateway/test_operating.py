@@ -18,6 +18,7 @@ MIB = 1 << 20
 CRASHES = {"command": ["sh", "-c", "echo no such flag; exit 3"], "port": 8080}
 
 
+@pytest.mark.long
 def test_the_commands_that_steer_a_model(simulated, folder):
     simulated.equip(capacity=GPU_RESERVE + 200 * MIB)
     models = {"org/a": on_gpu("a", 16, preload=True), "pinned": small("pinned", gpus=0, pin=True)}
@@ -55,6 +56,7 @@ def test_the_commands_that_steer_a_model(simulated, folder):
         assert error_of(gateway.http.get("/status?timeline=x")) == (400, "invalid_query")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["auto", "off"])
 def test_a_changed_model_takes_over_only_once_it_has_answered(folder, mode):
     """With the mode `off` there is no private network, and the two versions share a port."""
@@ -125,6 +127,7 @@ def test_sigterm_to_every_process_drains(folder):
         assert gone([it.pid for it in family]) and "Traceback" not in gateway.log
 
 
+@pytest.mark.long
 def test_models_swap_without_privileges(simulated, folder):
     simulated.equip(capacity=GPU_RESERVE + 120 * MIB)
     models = {name: on_gpu(name, 64, port=free_port()) for name in "ab"}

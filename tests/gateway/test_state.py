@@ -59,6 +59,7 @@ def test_changed_weights_outlast_a_swap_and_are_never_replaced_by_the_old_ones(g
     assert gateway.text("a") == "a"
 
 
+@pytest.mark.long
 def test_a_command_saves_its_state_whenever_it_is_stopped(folder, tmp_path):
     saved = tmp_path / "saved"
     saver = small("a", env={"SAVE_TO": str(saved)})

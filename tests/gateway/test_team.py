@@ -176,6 +176,7 @@ def write_certificate(folder):
     return ssl.create_default_context(cafile=folder / "cert.pem")
 
 
+@pytest.mark.long
 def test_tls_with_a_certificate_that_is_renewed(folder, tmp_path):
     trust, renewed = write_certificate(tmp_path / "tls"), write_certificate(tmp_path / "renewed")
     certificate, key = tmp_path / "tls/cert.pem", tmp_path / "tls/key.pem"

@@ -57,6 +57,7 @@ def test_a_compiled_server_gets_the_transfer_engine(gpu, tmp_path, monkeypatch):
     gpu.wait_until_idle()
 
 
+@pytest.mark.long
 def test_python_behind_a_shell_gets_the_transfer_engine(gpu):
     port = free_port()
     words = ["--port", port, "--", "sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", IN_PYTHON]

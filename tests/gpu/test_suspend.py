@@ -121,7 +121,8 @@ def test_a_counter_on_the_gpu_survives(gpu, tmp_path, under_run):
 def test_a_program_that_cannot_be_suspended_goes_on(simulated, under_run):
     with counter(under_run) as (pid, client):
         with simulated.behaving("busy"):
-            assert "within 0.1 s" in cli("suspend", pid, "--timeout", 0.1, status=1)
+            said = cli("suspend", pid, "--timeout", 0.1, status=1)
+            assert "within 0.1 s" in said and "before_snapshot" not in said
         with simulated.behaving("refuse"):
             assert "Managed memory" in cli("suspend", pid, status=1)
         os.kill(pid, signal.SIGSTOP)

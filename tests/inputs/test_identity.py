@@ -316,7 +316,9 @@ def test_routes_models_and_serve_decorators_count():
     assert len({key_of(describe_class(defined(source))) for source in sources}) == len(sources)
 
 
-@pytest.mark.parametrize("source", [NOTEBOOK, WEB], ids=["plain", "web"])
+@pytest.mark.parametrize(
+    "source", [NOTEBOOK, pytest.param(WEB, marks=pytest.mark.long)], ids=["plain", "web"]
+)
 def test_the_key_is_the_same_in_any_process_and_after_pickling(tmp_path, source):
     def key(name, seed, text):
         ending = (

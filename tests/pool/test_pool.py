@@ -129,10 +129,10 @@ def test_a_model_without_a_snapshot_copies_its_weights_only_once(simulated, monk
         call(pool, "a", "scribble")
         assert sleep_and_wake() == (2, 10)
         with pool.use("b"):
-            monkeypatch.setattr("ray_ckpt.lifecycle.sleep.ram_headroom", lambda: 9 * MIB)
+            monkeypatch.setattr("ray_ckpt.gpu.sleep.ram_headroom", lambda: 9 * MIB)
         call(pool, "a", "digest")
         assert sleeper.sizes().kept_in_ram == 0
-        monkeypatch.setattr("ray_ckpt.lifecycle.sleep.ram_headroom", lambda: 1 << 30)
+        monkeypatch.setattr("ray_ckpt.gpu.sleep.ram_headroom", lambda: 1 << 30)
         assert sleep_and_wake() == (10, 10)
 
 

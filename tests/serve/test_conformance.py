@@ -418,6 +418,7 @@ def test_ray_core_is_refused_by_name(decorated):
         decorated.call("use_ray")
 
 
+@pytest.mark.long
 def test_a_failed_health_check_replaces_the_replica(ways):
     def replaced(way):
         with contextlib.suppress(ray.exceptions.ActorDiedError):  # the router may hear of it late

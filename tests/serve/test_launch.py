@@ -14,6 +14,7 @@ from tests.support.proxy_behaviours import BEHAVIOURS, Proxied
 from tests.support.ray_cluster import PROJECT, deploy
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_command_is_captured_and_its_copies_serve(cluster):
     command = small("a", 8000)["command"]

@@ -150,6 +150,7 @@ def test_what_a_start_read_of_its_replica_is_an_input_unless_it_is_read_again():
         assert handle.remote().result() == (origin, language, True)
 
 
+@pytest.mark.long
 def test_only_a_shell_goes_without_a_thread_for_user_code():
     def wrapper_of(replica):
         return replica._replica_impl._user_callable_wrapper._run_user_code_in_separate_thread
@@ -163,6 +164,7 @@ def test_only_a_shell_goes_without_a_thread_for_user_code():
     assert threaded == {"shell": False, "plain": True}
 
 
+@pytest.mark.long
 def test_a_failed_start_gives_its_reason():
     with pytest.raises(RuntimeError, match=r'(?s)raise ValueError\("no weights here"\)'):
         ray_cluster.deploy(target("broken"))

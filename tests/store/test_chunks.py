@@ -146,7 +146,9 @@ def test_nothing_is_shared_across_sealing_keys(store, node, monkeypatch):
 
 
 @stores()
-@pytest.mark.parametrize("fault", ["flip", "truncate", "delete"])
+@pytest.mark.parametrize(
+    "fault", ["flip", *(pytest.param(it, marks=pytest.mark.long) for it in ("truncate", "delete"))]
+)
 def test_the_next_capture_heals_a_chunk_for_every_snapshot(store, node, cli, fault):
     publish(node("a"), first := model(*range(8)), "first")
     (name,) = chunk_files(store)

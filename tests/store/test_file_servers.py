@@ -50,6 +50,7 @@ def served(exported, mount, squashed_client):
         subprocess.run(["umount", "--lazy", mount], check=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("owner", ["user", "root"])
 @pytest.mark.parametrize("sealed", [False, True], ids=["in-place", "through-the-cache"])
 def test_root_needs_no_rights_in_the_store_or_the_cache(owner, sealed, tmp_path, monkeypatch):

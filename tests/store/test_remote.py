@@ -194,6 +194,7 @@ def test_replicas_on_a_node_share_one_download(bucket, node, python):
     assert stored < sum(bucket.relay.answered) < 1.02 * stored
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_download_is_taken_over(bucket, node, python, monkeypatch, tmp_path, fate):
     publish(node("a"), blobs := contents())

@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 KEYS = {"RAY_CKPT_API_KEY": "k", "RAY_CKPT_ADMIN_KEY": "admin"}
 
 
-@pytest.fixture(params=["captured before", pytest.param("captured here", marks=pytest.mark.long)])
+@pytest.fixture(params=["captured before", "captured here"])
 def sglang_model(request, tiny_model):
     if request.param == "captured here":
         return {"sglang": ["--model-path", str(tiny_model), *sglang.ON_CPU]}
@@ -33,6 +33,7 @@ def sglang_model(request, tiny_model):
     return {"sglang": flags, "env": env, "mode": "require"}
 
 
+@pytest.mark.long
 def test_vllm_and_sglang_take_turns(capture, normal, sglang_model, tmp_path):
     """This is the manual's example, with the tiny model in place of its two large ones."""
     config = yaml.safe_load(opening_example("docs/gateway.md")) | {"max_awake": 1, "time_slice": 0}
