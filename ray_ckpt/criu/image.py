@@ -116,13 +116,15 @@ def dump(
         moved = pages.split(f"{scratch}/image", sink)
         held = []
         for criu_id, (treatment, file) in resources.held.items():
-            held.append(HeldFile(criu_id, treatment, file.path))
-            if treatment in ("shared", "own"):
-                with _naming(file, resources):
-                    (fd,) = sandbox.call(Supervisor.kept_file, criu_id)
-                with open(fd, "rb") as content:
-                    name = f"held-{len(held)}"
-                    held[-1].content = files.add_file(name, content.fileno(), parts.get(criu_id))
+            if treatment not in ("shared", "own"):
+                held.append(HeldFile(criu_id, treatment, file.path))
+                continue
+            with _naming(file, resources):
+                (fd,) = sandbox.call(Supervisor.kept_file, criu_id)
+            with open(fd, "rb") as content:
+                for name, part in parts.get(criu_id, {criu_id: None}).items():
+                    held.append(HeldFile(name, treatment, file.path))
+                    held[-1].content = files.add_file(f"held-{len(held)}", content.fileno(), part)
         image = Image(
             main=main,
             pipes=sandbox.pipes,

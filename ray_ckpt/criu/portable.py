@@ -79,7 +79,7 @@ def edit(folder: str, images: str, fields: list[int], change: Callable[[Message]
             change(message)
         elif path[0] in message:
             message[path[0]] = [edited(inner, path[1:]) for inner in message[path[0]]]
-        return b"".join(protobuf.encode({field: it}) for field in message for it in message[field])
+        return protobuf.encode_message(message)
 
     for name in glob.glob(images, root_dir=folder):
         magic, messages = protobuf.read_image(f"{folder}/{name}")

@@ -61,6 +61,11 @@ def encode(fields: Mapping[int, int | bytes]) -> bytes:
     return data
 
 
+def encode_message(message: Message) -> bytes:
+    """The opposite of `decode`."""
+    return b"".join(encode({field: it}) for field in message for it in message[field])
+
+
 def _encode_varint(value: int) -> bytes:
     if value < 128:
         return bytes([value])

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from itertools import cycle
 
 import pytest
 
@@ -18,7 +19,7 @@ from ray_ckpt.store.repository import Repository
 from tests.support.subjects import Holder, Plain
 from tests.support.waiting import eventually
 
-PIECES = (5 << 20, 7 << 20)  # the offsets at which PartlyMapped maps its file
+PIECES = (5 << 20, 6 << 20, 12 << 20)  # the offsets at which PartlyMapped maps its file
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def test_an_engine_that_dies_after_the_dump_is_reported_with_its_signal(data, mo
 
 
 class PartlyMapped(Plain):
-    """Maps two pieces of a file. It does without Python's mmap, which keeps the file open."""
+    """Maps pieces of a file. It does without Python's mmap, which keeps the file open."""
 
     def __init__(self, path, keeps_it_open):
         self.fd = os.open(path, os.O_RDONLY)
@@ -140,7 +141,7 @@ class PartlyMapped(Plain):
         map_file.restype = ctypes.c_void_p
         self.pieces = [
             map_file(None, 4096, mmap.PROT_READ, flags, self.fd, ctypes.c_long(offset))
-            for flags, offset in zip((mmap.MAP_SHARED, mmap.MAP_PRIVATE), PIECES, strict=True)
+            for flags, offset in zip(cycle([mmap.MAP_SHARED, mmap.MAP_PRIVATE]), PIECES)
         ]
         if not keeps_it_open:
             os.close(self.fd)
@@ -153,14 +154,15 @@ class PartlyMapped(Plain):
 
 
 @pytest.mark.parametrize("keeps_it_open", [False, True])
-def test_of_a_closed_file_only_the_mapped_part_is_stored(tmp_path, monkeypatch, keeps_it_open):
+def test_of_a_closed_file_only_the_mapped_parts_are_stored(tmp_path, monkeypatch, keeps_it_open):
     monkeypatch.setattr(mapped_parts, "SMALLEST_SAVING", 1 << 20)
-    (path := tmp_path / "model").write_bytes(content := os.urandom(12 << 20))
+    (path := tmp_path / "model").write_bytes(content := os.urandom(PIECES[-1] + 100))
     args = str(path), keeps_it_open
     Engine.start(PartlyMapped, args=args).close()
     with Engine.start(PartlyMapped, args=args, mode="require") as engine:
         assert engine.call("mapped") == [content[at : at + 8] for at in PIECES]
         assert not keeps_it_open or engine.call("read") == content[:8]
     (manifest,) = Repository(os.environ["RAY_CKPT_STORE"]).manifests()
+    # The first two pieces are close enough to share a part. The last is among the small files.
     stored = len(content) if keeps_it_open else PIECES[1] + 4096 - (4 << 20)
     assert stored in [blob.size for blob in manifest.blobs if blob.kind == "files"]
