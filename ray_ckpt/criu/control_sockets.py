@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from ray_ckpt.inputs.places import ancestors
+from ray_ckpt.inputs.places import ancestors, temporary_path_in
 from ray_ckpt.snapshot.launch import RUN_DIR, Launch
 
 
@@ -27,7 +27,7 @@ def placed(paths: Sequence[str], run_folder: str, launch: Launch) -> Iterator[No
             link = run_folder + os.path.dirname(path_in_image(index)).removeprefix(RUN_DIR)
             # A socket can be moved only within its file system.
             nearest = next(filter(os.path.isdir, ancestors(path)), "/")
-            folder = f"{nearest}/.ray-ckpt-{os.urandom(6).hex()}.incomplete"
+            folder = temporary_path_in(nearest)
             try:
                 os.mkdir(folder, 0o700)
             except OSError:

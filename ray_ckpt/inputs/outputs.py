@@ -63,7 +63,7 @@ def put_back(output: Output, path: str, write: Callable[[int], None], umask: int
 
 def _create(path: str, mode: int, owner: Owner | None, write: Callable[[int], None]) -> None:
     """Create a file atomically. It is linked into place, as a rename could replace another file."""
-    partial = os.path.join(os.path.dirname(path), f".ray-ckpt-{os.urandom(6).hex()}.incomplete")
+    partial = places.temporary_path_in(os.path.dirname(path))
     fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         write(fd)

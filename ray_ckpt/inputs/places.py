@@ -107,3 +107,8 @@ def status(path: str | bytes, follow: bool = True) -> os.stat_result | None:
 def shown(path: str | bytes) -> str:
     """A path for a message, with escapes for any bytes that are not UTF-8."""
     return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def temporary_path_in(folder: str) -> str:
+    """A new path for something that is moved or linked to its own path once it is complete."""
+    return os.path.join(folder, f".ray-ckpt-{os.urandom(6).hex()}.incomplete")

@@ -55,9 +55,8 @@ class File(msgspec.Struct):
     deleted: bool = False
     private: bool = False
     locked: bool = False
-    problem: str = (
-        ""  # why the file cannot be examined; the fields from `criu_id` on are then unset
-    )
+    # Why the file cannot be examined. The fields from `criu_id` on are then unset.
+    problem: str = ""
 
 
 class Socket(msgspec.Struct):

@@ -276,7 +276,7 @@ class ForksAfterNvml:
     def __init__(self):
         assert C.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
         # The simulated driver has one descriptor for NVML and CUDA, and would close it itself.
-        copies = list(map(os.dup, device_files.descriptors("/proc/self")))
+        copies = list(map(os.dup, device_files.descriptors()))
         context = multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         context.Process(target=_child, args=("cuda", theirs), daemon=True).start()

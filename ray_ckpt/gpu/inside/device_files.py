@@ -3,15 +3,18 @@
 import os
 from contextlib import suppress
 
+from ray_ckpt.gpu import process
+
 _DEVICE = "/dev/nvidia"
 
 
-def devices(folder: str) -> list[str]:
-    """The NVIDIA device files that the process with this folder in /proc has open or mapped."""
-    return sorted({*descriptors(folder).values(), *mappings(folder).values()})
+def devices() -> list[str]:
+    """The NVIDIA device files that the process has open or mapped."""
+    return sorted({*descriptors().values(), *mappings().values()})
 
 
-def descriptors(folder: str) -> dict[int, str]:
+def descriptors() -> dict[int, str]:
+    folder = process.folder()
     found = {}
     for fd in os.listdir(f"{folder}/fd"):
         with suppress(OSError):
@@ -19,9 +22,9 @@ def descriptors(folder: str) -> dict[int, str]:
     return {fd: path for fd, path in found.items() if is_device(path)}
 
 
-def mappings(folder: str) -> dict[range, str]:
+def mappings() -> dict[range, str]:
     found = {}
-    with open(f"{folder}/maps", errors="replace") as maps:
+    with open(f"{process.folder()}/maps", errors="replace") as maps:
         for line in maps:
             if _DEVICE in line and is_device(path := line.split(None, 5)[-1].strip()):
                 start, end = line.partition(" ")[0].split("-")

@@ -18,9 +18,9 @@ _PROT_NONE, _MAP_FIXED = 0, 0x10
 
 def needs_checkpoint() -> bool:
     """Whether this process uses a GPU. If it only inherited the device files, close them."""
-    if _forked() and device_files.devices(process.folder()) and _parent_had_cuda():
+    if _forked() and device_files.devices() and _parent_had_cuda():
         close()
-    return bool(device_files.devices(process.folder()))
+    return bool(device_files.devices())
 
 
 def close() -> bool:
@@ -29,13 +29,13 @@ def close() -> bool:
     Call it only when this process has no device files of its own. The descriptors and addresses
     stay reserved, so that a later use of them fails and cannot reach something else.
     """
-    if not (_forked() and device_files.devices(process.folder())):
+    if not (_forked() and device_files.devices()):
         return False
     with open(os.devnull, "r+b", buffering=0) as null:
-        for fd in device_files.descriptors(process.folder()):
+        for fd in device_files.descriptors():
             process.call("dup3", process.Descriptor(null.fileno()), fd, os.O_CLOEXEC)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    for area in device_files.mappings(process.folder()):
+    for area in device_files.mappings():
         at, size = C.c_void_p(area.start), C.c_size_t(len(area))
         process.call("mmap", at, size, _PROT_NONE, flags, -1, C.c_long(0))
     return True

@@ -66,7 +66,7 @@ def ties() -> Ties:
     required = nccl_settings.REQUIRED_FOR_SNAPSHOTS if several else {}
     return {
         "name": process.name(),
-        "uses_gpu": bool(device_files.devices(process.folder())),
+        "uses_gpu": bool(device_files.devices()),
         "communicators": [
             {"size": it.size, "rank": it.rank, "ordinal": it.ordinal, "uuid": uuids[it.ordinal]}
             for it in several

@@ -364,4 +364,4 @@ def _scan(ordinal: int, allocations: list[layout.Run]) -> Scan:
 
 
 def _devices() -> str:
-    return ", ".join(device_files.devices(process.folder()))
+    return ", ".join(device_files.devices())
